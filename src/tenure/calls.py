@@ -1,0 +1,30 @@
+"""Calling a store, which may be anybody's code and may fail in any way."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from tenure.errors import StoreUnavailableError, TenureError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def ask(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a store's method. Whatever goes wrong comes out as a `TenureError`."""
+    try:
+        return method(*args, **kwargs)
+    except TenureError:
+        raise
+    except Exception as error:
+        # Only the type: a driver's message may quote a password.
+        raise StoreUnavailableError(
+            f"a store failed with {type(error).__name__}; check that it is up, and try again"
+        ) from error
+
+
+def insist(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """`ask`, and once more if no answer came. For calls that are safe to repeat."""
+    try:
+        return ask(method, *args, **kwargs)
+    except StoreUnavailableError:
+        return ask(method, *args, **kwargs)

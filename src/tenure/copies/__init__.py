@@ -1,0 +1,1 @@
+"""Sealed copies of a ledger: they take pages, and know no SQL."""

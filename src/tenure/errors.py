@@ -1,0 +1,87 @@
+"""Every error, sorted by what the caller does next. None holds a key, password, claim or row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tenure.lease.rules import LeaseRecord
+
+
+class TenureError(Exception):
+    """The base of all of tenure's errors. SQL errors stay `sqlite3`'s own."""
+
+
+class UsageError(TenureError, ValueError):
+    """A wrong setting, argument or call. Nothing was touched."""
+
+
+class InvalidIdError(UsageError):
+    """An organization, tenant id or claim is malformed. Nothing was touched."""
+
+
+class InvalidSourceError(UsageError):
+    """The file to import cannot be read as a ledger. Nothing was touched."""
+
+
+class UnknownTenantError(TenureError):
+    """The tenant does not exist. Nothing was touched."""
+
+
+class TenantExistsError(TenureError):
+    """An import would replace a ledger without being told to. Nothing was touched."""
+
+
+class LeaseHeldError(TenureError):
+    """Another replica owns the tenant: `record.owner` and `record.address` say which."""
+
+    def __init__(self, record: LeaseRecord) -> None:
+        super().__init__(record)
+        self.record = record
+
+    def __str__(self) -> str:
+        where = f" at {self.record.address}" if self.record.address else ""
+        return (
+            f"the tenant is held by {self.record.owner}{where}, in epoch {self.record.epoch};"
+            " send the work there, or wait for the lease to end"
+        )
+
+
+class FencedError(TenureError):
+    """The lease cannot be proved now. This transaction was not applied."""
+
+
+class LeaseLostError(FencedError):
+    """The lease is gone for good. This transaction was not applied; open the tenant again."""
+
+
+class TenantClosedError(FencedError):
+    """The handle was given up. This transaction was not applied; open the tenant again."""
+
+
+class OutcomeUnknownError(TenureError):
+    """Committed locally but not acknowledged. The transaction survives whole or not at all."""
+
+
+class StoreUnavailableError(TenureError):
+    """A store did not answer. This transaction was not applied."""
+
+
+class BusyError(TenureError):
+    """A wait reached its limit. This transaction was not applied."""
+
+
+class LimitError(TenureError):
+    """A size limit was reached, or the disk is full. This transaction was not applied."""
+
+
+class CopyDamagedError(TenureError):
+    """A needed copy is missing or damaged. The open was refused and no copy changed."""
+
+
+class StoreMismatchError(TenureError):
+    """The stores do not belong together. The open was refused and no copy changed."""
+
+
+class WrongKeyError(TenureError):
+    """No key given unwraps this tenant. The open was refused and no copy changed."""

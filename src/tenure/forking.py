@@ -1,0 +1,45 @@
+"""Keeping a forked child away from its parent's leases, connections and files."""
+
+import ctypes
+import os
+import sqlite3
+import weakref
+from typing import Any
+
+from tenure.errors import UsageError
+
+
+class Origin:
+    """The process in which something was made."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def is_here(self) -> bool:
+        return os.getpid() == self._pid
+
+    def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "this belongs to the process that forked this one; make a new Router after the fork"
+            )
+
+
+class ForkSafeConnection(sqlite3.Connection):
+    """A connection that a forked child never closes: closing would delete the parent's WAL."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _connections.add(self)
+
+
+_connections: weakref.WeakSet[ForkSafeConnection] = weakref.WeakSet()
+
+
+def _leak_connections() -> None:
+    # A reference held from Python would be dropped when the child's interpreter exits.
+    for connection in _connections:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+
+
+os.register_at_fork(after_in_child=_leak_connections)

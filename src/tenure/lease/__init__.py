@@ -1,0 +1,1 @@
+"""Leases: the pure rules, the store port, the holder and its renewal."""

@@ -1,0 +1,208 @@
+"""The owner's side of a lease: the fence, the confirm, renewal and release."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from tenure.calls import ask, insist
+from tenure.errors import (
+    FencedError,
+    LeaseLostError,
+    StoreUnavailableError,
+    TenantClosedError,
+    UsageError,
+)
+from tenure.forking import Origin
+from tenure.ids import tenant_name
+from tenure.lease import rules
+from tenure.lease.rules import ORIGIN, Holder, LeaseRecord
+from tenure.lease.store import LeaseStore, Renewal
+from tenure.lease.terms import DEFAULT_TTL_S, make_terms
+from tenure.runtime import Runtime
+from tenure.waiting import PATIENCE_S, Turn
+
+_MESSAGES = {
+    LeaseLostError: "the lease has run out or passed to another owner; open the tenant again",
+    TenantClosedError: "the tenant was handed off or abandoned; open it again",
+}
+
+
+class TenantLease:
+    """One grant of one tenant's lease, from `acquire` to its end. It is never used twice.
+
+    Used without a router it renews only when `renew` is called. As a context manager it acquires
+    and releases. An `owner` given here must not have two holders for one tenant at a time.
+    """
+
+    def __init__(
+        self,
+        store: LeaseStore,
+        organization: str,
+        tenant_id: str,
+        *,
+        ttl: float = DEFAULT_TTL_S,
+        margin: float | None = None,
+        owner: str | None = None,
+        address: str | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self._name = tenant_name(organization, tenant_id)
+        self._terms = make_terms(owner, address, ttl, margin)
+        self._store = store
+        self._runtime = runtime or Runtime()
+        self._origin = Origin()
+        self._calls = Turn(self._runtime)
+        self._first_use = Turn(self._runtime)
+        self._holder = Holder(self._terms.owner, 0)
+        self._deadline = -math.inf
+        self._watermark = ORIGIN
+        self._ending: type[FencedError] | None = None
+
+    @property
+    def owner(self) -> str:
+        return self._holder.owner
+
+    @property
+    def epoch(self) -> int:
+        """The number of the grant; 0 before it."""
+        return self._holder.epoch
+
+    def acquire(self) -> LeaseRecord:
+        """Take the lease and return its row, or raise `LeaseHeldError`."""
+        self._check_not_over()
+        if not self._first_use.try_take():
+            raise UsageError("a TenantLease is acquired once; make a new one")
+        try:
+            return insist(self._request_grant)
+        except BaseException:
+            self._first_use.give()
+            raise
+
+    def _request_grant(self) -> LeaseRecord:
+        terms = self._terms
+        deadline = self._next_deadline()
+        try:
+            record = ask(
+                self._store.acquire, self._name, terms.owner, terms.address, terms.ttl_ms()
+            )
+        except StoreUnavailableError:
+            # HOLD-3: it may have been granted, but nobody knows from when to count.
+            with suppress(StoreUnavailableError):
+                hand_back(self._store, self._name, terms.owner, ask(self._store.read, self._name))
+            raise
+        if not rules.is_inside_fence(self._runtime.monotonic(), deadline):
+            hand_back(self._store, self._name, terms.owner, record)
+            raise StoreUnavailableError(
+                "the lease store took longer to answer than the lease lasts; raise ttl"
+            )
+        self._holder = Holder(terms.owner, record.epoch)
+        self._deadline = deadline
+        return record
+
+    def check(self) -> None:
+        """The fence: raise `FencedError` unless the lease holds by this replica's own clock."""
+        self._check_not_over()
+        if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):
+            raise FencedError(
+                "the lease cannot be proved: no renewal has succeeded in time;"
+                " check the lease store, and try again"
+            )
+
+    def confirm(self) -> None:
+        """Raise `LeaseLostError` unless the store says that nobody has come after this holder."""
+        self._check_granted()
+        if not rules.is_held_by(insist(self._store.read, self._name), self._holder):
+            self._end(LeaseLostError)
+        self._check_not_over()
+
+    def report_stored(self, sequence: int) -> None:
+        """Have the next renewal or release carry the watermark (this epoch, `sequence`)."""
+        self._watermark = max(self._watermark, rules.Position(self.epoch, sequence))
+
+    def renew(self) -> None:
+        """Extend the lease. A refusal is a `LeaseLostError`, and final."""
+        self._check_granted()
+        self._in_turn(lambda: _renew(self._store, [self]))
+        self._check_not_over()
+
+    def mark_forgotten(self) -> None:
+        """Raise the floor to this epoch. This holder is then over, but may still `release`."""
+        self._check_granted()
+        self._end(TenantClosedError)
+        if not self._in_turn(lambda: insist(self._store.mark_forgotten, self._name, self._holder)):
+            raise LeaseLostError(_MESSAGES[LeaseLostError])
+
+    def release(self) -> None:
+        """Stop acknowledging, then free the lease. This holder is over whatever the reply."""
+        self.abandon()
+        self._in_turn(
+            lambda: insist(self._store.release, self._name, self._holder, self._watermark)
+        )
+
+    def abandon(self) -> None:
+        """Stop acknowledging, and leave the lease to run out."""
+        self._origin.check()
+        self._end(TenantClosedError)
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _next_deadline(self) -> float:
+        return rules.fence_deadline(self._runtime.monotonic(), self._terms.ttl, self._terms.margin)
+
+    def _in_turn(self, call: Callable[[], object]) -> object:
+        """HOLD-7: one renewal or release at a time."""
+        if not self._calls.take(PATIENCE_S):
+            raise StoreUnavailableError("an earlier call to the lease store has not returned")
+        try:
+            return call()
+        finally:
+            self._calls.give()
+
+    def _end(self, ending: type[FencedError]) -> None:
+        self._ending = self._ending or ending
+
+    def _check_granted(self) -> None:
+        self._check_not_over()
+        if not self.epoch:
+            raise UsageError("the lease has not been acquired yet")
+
+    def _check_not_over(self) -> None:
+        self._origin.check()
+        if self._ending:
+            raise self._ending(_MESSAGES[self._ending])
+
+
+def hand_back(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
+    """Free the grant in `record` if it is `owner`'s, who has no holder for it."""
+    ask(store.release, name, Holder(owner, record.epoch), ORIGIN)
+
+
+def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:
+    """Renew in one call those with no call of their own under way, and return them."""
+    free = [lease for lease in leases if lease._calls.try_take()]
+    try:
+        _renew(store, free)
+    finally:
+        for lease in free:
+            lease._calls.give()
+    return free
+
+
+def _renew(store: LeaseStore, leases: Sequence[TenantLease]) -> None:
+    live = [lease for lease in leases if not lease._ending]
+    if not live:
+        return
+    deadlines = [lease._next_deadline() for lease in live]
+    renewals = [Renewal(x._name, x._holder, x._watermark, x._terms.ttl_ms()) for x in live]
+    answers = ask(store.renew, renewals)
+    for lease, deadline, granted in zip(live, deadlines, answers, strict=True):
+        if granted:
+            lease._deadline = deadline
+        else:
+            lease._end(LeaseLostError)

@@ -1,0 +1,51 @@
+"""The one seam to time, threads and waiting. A simulation replaces it and runs the same code."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+# The fence must count the time that the machine spends suspended.
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+class Signal(Protocol):
+    """Set once, and then for good."""
+
+    def set(self) -> None: ...
+
+    def wait(self, timeout: float, /) -> bool:
+        """Whether it was set within `timeout` seconds."""
+
+
+class Runtime:
+    """Real clocks and threads. Subclass it to inject others."""
+
+    def monotonic(self) -> float:
+        """Seconds on a clock that never steps."""
+        return time.clock_gettime(_CLOCK)
+
+    def wall_ms(self) -> int:
+        """Milliseconds since 1970. It dates copies, and is the embedded lease store's clock."""
+        return time.time_ns() // 1_000_000
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def lock(self) -> AbstractContextManager[object]:
+        """A reentrant mutex. Its holder never waits for a store or a signal."""
+        return threading.RLock()
+
+    def signal(self) -> Signal:
+        return threading.Event()
+
+    def spawn(self, task: Callable[[], object]) -> None:
+        """Start a background task, which does not keep the process alive."""
+        threading.Thread(target=task, name="tenure", daemon=True).start()
+
+    def at_exit(self, task: Callable[[], object]) -> Callable[[], None]:
+        """Run `task` when the process exits normally. Returns the call that cancels this."""
+        atexit.register(task)
+        return lambda: atexit.unregister(task)

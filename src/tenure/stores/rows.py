@@ -1,0 +1,32 @@
+"""What the SQL bindings share: the layout of a lease row, and the check of a store's format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tenure.errors import StoreMismatchError
+from tenure.lease.rules import LeaseRecord, Position
+
+FORMAT = "1"
+COLUMNS = "name, epoch, owner, address, expires_ms, floor, watermark_epoch, watermark_sequence"
+
+
+def to_row(name: str, lease: LeaseRecord) -> tuple[object, ...]:
+    fields = lease.epoch, lease.owner, lease.address, lease.expires_ms, lease.floor
+    return name, *fields, *lease.watermark
+
+
+def from_row(row: Sequence[Any]) -> tuple[str, LeaseRecord]:
+    name, epoch, owner, address, expires_ms, floor, *watermark = row
+    return name, LeaseRecord(epoch, owner, address, expires_ms, floor, Position(*watermark))
+
+
+def name_range(prefix: str) -> tuple[str, str]:
+    """Bounds that hold exactly the ASCII names with this prefix. Unlike LIKE, it has no escapes."""
+    return prefix, prefix + "\x7f"
+
+
+def check_format(found: str) -> None:
+    if found != FORMAT:
+        raise StoreMismatchError(
+            f"the store is in format {found!r}, and this tenure reads {FORMAT}; upgrade tenure"
+        )

@@ -1,0 +1,145 @@
+"""A SQLite file that many threads and processes share, under both embedded stores."""
+
+import fcntl
+import os
+import secrets
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tenure.errors import StoreUnavailableError
+from tenure.forking import ForkSafeConnection, Origin
+from tenure.runtime import Runtime
+from tenure.stores.rows import FORMAT, check_format
+from tenure.waiting import Turn
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT_S = 10.0
+
+_POLL_S = 0.0005
+_ID_BYTES = 16
+_SETUP = (
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA synchronous = FULL",
+    "PRAGMA fullfsync = ON",
+    "PRAGMA secure_delete = ON",
+    "PRAGMA journal_size_limit = 16777216",
+)
+_BEGIN = "BEGIN IMMEDIATE"
+_CREATE_META = "CREATE TABLE IF NOT EXISTS tenure_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
+_FILL_META = "INSERT OR IGNORE INTO tenure_meta VALUES ('format', ?), ('id', ?)"
+_READ_META = "SELECT value FROM tenure_meta WHERE name IN ('format', 'id') ORDER BY name"
+_FIND = "SELECT 1 FROM sqlite_master WHERE name = ?"
+
+
+class SqliteFile:
+    """One connection for writes and one for reads, so that a read never waits for a write."""
+
+    def __init__(self, path: Path, table: str, schema: Sequence[str], runtime: Runtime) -> None:
+        self._path = path
+        self._runtime = runtime
+        self._origin = Origin()
+        self._writing = Turn(runtime)
+        self._reading = runtime.lock()
+        self._resources = ExitStack()
+        try:
+            self._open(table, schema)
+        except BaseException as error:
+            self._resources.close()
+            if isinstance(error, OSError | sqlite3.Error):
+                raise self._unavailable(error) from error
+            raise
+
+    def _open(self, table: str, schema: Sequence[str]) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock_fd = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._resources.callback(os.close, self._lock_fd)
+        self._writer = self._connect()
+        self._reader = self._connect()
+        self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
+
+        def create(db: sqlite3.Connection) -> str:
+            db.execute(_CREATE_META)
+            db.execute(_FILL_META, (FORMAT, secrets.token_hex(_ID_BYTES)))
+            [(version,), (identity,)] = db.execute(_READ_META)
+            check_format(version)
+            if not db.execute(_FIND, (table,)).fetchall():
+                for sql in schema:
+                    db.execute(sql)
+            return str(identity)
+
+        self.identity = self.write(create)
+
+    def _connect(self) -> sqlite3.Connection:
+        db = ForkSafeConnection(
+            self._path, timeout=LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False
+        )
+        self._resources.callback(db.close)
+        return db
+
+    def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
+        self._origin.check()
+        try:
+            with self._reading:
+                return self._reader.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise self._unavailable(error) from error
+
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` as one durable transaction, with every other writer kept out."""
+
+        def transact() -> T:
+            self._writer.execute(_BEGIN)
+            with self._writer:
+                return work(self._writer)
+
+        return self._exclusively(transact)
+
+    def _exclusively(self, work: Callable[[], T]) -> T:
+        """SQLite's own lock ends before its checkpoint; before 3.51.3 that can corrupt a file."""
+        self._origin.check()
+        deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
+        if not self._writing.take(LOCK_TIMEOUT_S):
+            raise self._locked()
+        try:
+            self._lock_file(deadline)
+            try:
+                return work()
+            finally:
+                fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
+        except (OSError, ValueError, sqlite3.Error) as error:
+            raise self._unavailable(error) from error
+        finally:
+            self._writing.give()
+
+    def _lock_file(self, deadline: float) -> None:
+        while True:
+            with suppress(BlockingIOError):
+                return fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._runtime.monotonic() >= deadline:
+                raise self._locked()
+            self._runtime.sleep(_POLL_S)
+
+    def close(self) -> None:
+        self._origin.check()
+        # Closing a connection under a running statement would crash the process.
+        if not self._writing.take(2 * LOCK_TIMEOUT_S):
+            raise self._locked()
+        try:
+            with self._reading:
+                self._resources.close()
+                self._lock_fd = -1  # its number may be given to another file
+        finally:
+            self._writing.give()
+
+    def _locked(self) -> StoreUnavailableError:
+        return StoreUnavailableError(
+            f"{self._path} has been locked for {LOCK_TIMEOUT_S:g} s;"
+            " resume or end the process that is frozen in it"
+        )
+
+    def _unavailable(self, error: BaseException) -> StoreUnavailableError:
+        return StoreUnavailableError(f"the store at {self._path} cannot be used: {error}")

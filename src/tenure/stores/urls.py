@@ -1,0 +1,80 @@
+"""From a folder or a URL to a store."""
+
+import os
+import re
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote
+
+from tenure.copies.store import CopyStore
+from tenure.errors import UsageError
+from tenure.lease.store import LeaseStore
+from tenure.runtime import Runtime
+from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(.*)", re.DOTALL)
+
+
+class OpenLeaseStore(LeaseStore, Protocol):
+    def close(self) -> None: ...
+
+
+class OpenCopyStore(CopyStore, Protocol):
+    def close(self) -> None: ...
+
+
+def open_lease_store(url: Location, *, runtime: Runtime | None = None) -> OpenLeaseStore:
+    """The lease store in an embedded folder or at a URL, created if missing. Close it after use."""
+    runtime = runtime or Runtime()
+    scheme, rest = _split(url)
+    if not scheme:
+        return SqliteLeaseStore(_folder(rest) / "leases.db", runtime)
+    if scheme == "sqlite":
+        return SqliteLeaseStore(_path(rest), runtime)
+    raise UsageError(f"leases go in a folder or at a sqlite: URL, not {scheme}:")
+
+
+def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCopyStore:
+    """The copy store in an embedded folder or at a URL, created if missing. Close it after use."""
+    runtime = runtime or Runtime()
+    scheme, rest = _split(url)
+    if not scheme:
+        return SqliteCopyStore(_folder(rest) / "copies.db", runtime)
+    if scheme == "sqlite":
+        return SqliteCopyStore(_path(rest), runtime)
+    raise UsageError(f"copies go in a folder or at a sqlite: or file: URL, not {scheme}:")
+
+
+def embedded_folder(url: Location) -> Path | None:
+    """The folder that `url` names, or None if it is a URL."""
+    scheme, rest = _split(url)
+    return None if scheme else _folder(rest)
+
+
+def copies_beside(url: Location) -> Location:
+    """Where copies go by default. SQLite keeps them in a file apart from the leases."""
+    scheme, _ = _split(url)
+    return f"{url}.copies" if scheme == "sqlite" else url
+
+
+def _split(url: Location) -> tuple[str, str]:
+    found = _URL.fullmatch(url) if isinstance(url, str) else None
+    return (found[1].lower(), found[2]) if found else ("", os.fspath(url))
+
+
+def _folder(text: str) -> Path:
+    if not text or "\0" in text:
+        raise UsageError("the store's path is empty or holds a NUL")
+    # Absolute, so that the process may change its directory.
+    return Path(text).expanduser().absolute()
+
+
+def _path(rest: str) -> Path:
+    """The path of `scheme:relative`, `scheme:/absolute` or `scheme:///absolute`."""
+    if rest.startswith("//") and not rest.startswith("///"):
+        raise UsageError("a local URL has no host: write scheme:///absolute/path or scheme:path")
+    if "?" in rest or rest.lstrip("/") == ":memory:":
+        raise UsageError("a local URL names a path on disk, and takes no options")
+    return _folder(unquote(rest))

@@ -1,0 +1,165 @@
+"""Turns, jobs and pools, built on `Runtime` alone so that a simulation runs them unchanged."""
+
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Generic, TypeVar
+
+from tenure.errors import BusyError
+from tenure.runtime import Runtime, Signal
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PATIENCE_S = 120.0
+"""How long one caller waits for another's work on a store."""
+
+_LINGER_S = 1.0
+
+
+class Turn:
+    """A right that one caller has at a time, in order of arrival. It is tied to no thread."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lock = runtime.lock()
+        self._taken = False
+        self._waiting: list[Signal] = []
+
+    def try_take(self) -> bool:
+        with self._lock:
+            was_free, self._taken = not self._taken, True
+            return was_free
+
+    def take(self, timeout: float, wake: Signal | None = None) -> bool:
+        """Whether the turn came in time. Setting `wake` ends the wait early."""
+        with self._lock:
+            if self.try_take():
+                return True
+            wake = wake or self._runtime.signal()
+            self._waiting.append(wake)
+        try:
+            wake.wait(timeout)
+        except BaseException:
+            if self._was_served(wake):
+                self.give()
+            raise
+        return self._was_served(wake)
+
+    def _was_served(self, wake: Signal) -> bool:
+        with self._lock:
+            if wake in self._waiting:
+                self._waiting.remove(wake)
+                return False
+            return True
+
+    def give(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.pop(0).set()
+            else:
+                self._taken = False
+
+
+class Job(Generic[T]):
+    """A call that runs once, in its maker's context, and whose outcome many can wait for."""
+
+    _value: T
+
+    def __init__(self, runtime: Runtime, call: Callable[[], T]) -> None:
+        self._call = partial(contextvars.copy_context().run, call)
+        self._start = Turn(runtime)
+        self._done = runtime.signal()
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        """Run the call here, unless it has begun elsewhere."""
+        if not self._start.try_take():
+            return
+        try:
+            self._value = self._call()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def result(self, timeout: float = PATIENCE_S) -> T:
+        if not self._done.wait(timeout):
+            raise BusyError(f"work on a store is still under way after {timeout:g} s; try again")
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class Pool:
+    """Runs tasks in order of arrival on at most `size` workers, which leave when idle."""
+
+    def __init__(self, runtime: Runtime, size: int) -> None:
+        self._runtime = runtime
+        self._size = size
+        self._lock = runtime.lock()
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._idle: list[Signal] = []
+        self._workers = 0
+        self._closed = False
+
+    def backlog(self) -> int:
+        return len(self._tasks)
+
+    def submit(self, task: Callable[[], object]) -> None:
+        """Queue a task, which must handle its own errors."""
+        with self._lock:
+            self._tasks.append(task)
+            if self._idle:
+                self._idle.pop().set()
+            elif self._workers < self._size:
+                # No thread starts during exit. Whoever needs the outcome then does the work.
+                with suppress(RuntimeError):
+                    self._runtime.spawn(self._work)
+                    self._workers += 1
+
+    def map(self, call: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """`call` of each item, in order, with at most `size` under way or waiting to be taken."""
+        ahead: deque[Job[U]] = deque()
+        for item in items:
+            job = Job(self._runtime, partial(call, item))
+            if ahead:
+                self.submit(job.run)
+            ahead.append(job)
+            if len(ahead) == self._size:
+                yield _finish(ahead.popleft())
+        while ahead:
+            yield _finish(ahead.popleft())
+
+    def close(self) -> None:
+        """Let workers leave as soon as nothing is queued."""
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._idle.pop().set()
+
+    def _work(self) -> None:
+        while task := self._next():
+            task()
+            del task  # an idle worker must not keep the task's data alive
+
+    def _next(self) -> Callable[[], object] | None:
+        patient = True
+        while True:
+            with self._lock:
+                if self._tasks:
+                    return self._tasks.popleft()
+                if self._closed or not patient:
+                    self._workers -= 1
+                    return None
+                wake = self._runtime.signal()
+                self._idle.append(wake)
+            patient = wake.wait(_LINGER_S)
+            with self._lock, suppress(ValueError):
+                self._idle.remove(wake)
+
+
+def _finish(job: Job[T]) -> T:
+    job.run()  # so a caller never waits on a pool that is full of its own kind
+    return job.result()
