@@ -69,7 +69,8 @@ class Job(Generic[T]):
     _value: T
 
     def __init__(self, runtime: Runtime, call: Callable[[], T]) -> None:
-        self._call = partial(contextvars.copy_context().run, call)
+        self._call = call
+        self._context = contextvars.copy_context()
         self._start = Turn(runtime)
         self._done = runtime.signal()
         self._error: BaseException | None = None
@@ -79,7 +80,7 @@ class Job(Generic[T]):
         if not self._start.try_take():
             return
         try:
-            self._value = self._call()
+            self._value = self._context.run(self._call)
         except BaseException as error:
             self._error = error
         self._done.set()

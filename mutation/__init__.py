@@ -1,0 +1,1 @@
+"""Evidence that every guard is needed."""

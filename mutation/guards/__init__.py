@@ -1,0 +1,1 @@
+"""Broken guards that mutmut cannot express, by area."""

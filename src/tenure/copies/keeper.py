@@ -1,0 +1,81 @@
+"""One epoch's snapshots, and the pruning that follows them."""
+
+from contextlib import suppress
+
+from tenure.copies import plan
+from tenure.copies.base import Base
+from tenure.copies.log import Cut
+from tenure.copies.names import Listed
+from tenure.copies.plan import Snapshot
+from tenure.copies.shelf import Archive
+from tenure.errors import StoreUnavailableError
+from tenure.lease.holder import TenantLease
+from tenure.pages import Image, no_progress
+from tenure.runtime import Runtime
+
+MIN_LOG_BYTES = 4 << 20
+"""A log below this restores quickly, however small the ledger."""
+
+MAX_SWEPT = 1000
+
+# A prune lists everything, so it waits until it can drop one part in this many.
+_PRUNE_RATIO = 8
+
+
+class Keeper:
+    """Knows this owner's own history, which alone decides what may be deleted."""
+
+    def __init__(
+        self,
+        archive: Archive,
+        lease: TenantLease,
+        runtime: Runtime,
+        base: Base,
+        previous_base: int | None,
+        replayed_bytes: int,
+    ) -> None:
+        self._archive = archive
+        self._lease = lease
+        self._runtime = runtime
+        self._history = base.history
+        self._retain_ms = base.retain_ms
+        self._previous_base = previous_base
+        self._covered_bytes = -replayed_bytes
+        self._attempt_ms = base.time_ms
+
+    def is_due(self, logged_bytes: int, ledger_bytes: int, interval: float) -> bool:
+        """ROUTE-8: the log has outgrown the ledger, or holds a change and the interval is up."""
+        uncovered = logged_bytes - self._covered_bytes
+        age_ms = self._runtime.wall_ms() - self._history.line.snapshots[-1].time_ms
+        outgrown = uncovered > max(ledger_bytes, MIN_LOG_BYTES)
+        return outgrown or (uncovered > 0 and age_ms >= interval * 1000)
+
+    def store(self, cut: Cut, image: Image) -> None:
+        """Store a snapshot at `cut`, whose segments must have been flushed."""
+        # The time names the attempt, so it must rise even if the clock does not.
+        self._attempt_ms = max(self._runtime.wall_ms(), self._attempt_ms + 1)
+        snapshot = Snapshot(cut.position, self._attempt_ms)
+        self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
+        self._covered_bytes = cut.logged_bytes
+        line = self._history.line
+        line = line._replace(snapshots=(*line.snapshots, snapshot))
+        self._history = self._history._replace(line=line)
+
+    def prune(self) -> None:
+        # COPY-13: whoever acquires after this confirm lists the new snapshot.
+        self._lease.confirm()
+        kept = plan.trimmed(self._history, self._runtime.wall_ms(), self._retain_ms)
+        count = len(kept.line.snapshots)
+        dropped = len(self._history.line.snapshots) - count
+        if dropped * _PRUNE_RATIO >= count or kept.branches != self._history.branches:
+            self._history = kept
+            self._archive.shelf.delete(self._garbage(self._archive.shelf.listing()))
+
+    def sweep(self, listing: list[Listed]) -> None:
+        """COPY-14. What is left over costs only room, so it does not fail the open."""
+        with suppress(StoreUnavailableError):
+            self._archive.shelf.delete(self._garbage(listing)[:MAX_SWEPT])
+
+    def _garbage(self, listing: list[Listed]) -> list[str]:
+        doomed = plan.garbage(listing, self._history, self._lease.epoch, self._previous_base)
+        return [copy.name for copy in doomed]

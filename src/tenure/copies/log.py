@@ -1,0 +1,145 @@
+"""One epoch's log: commits wait here until they are uploaded and the lease is confirmed."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tenure.copies.shelf import Archive
+from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
+from tenure.lease.holder import TenantLease
+from tenure.lease.rules import Position
+from tenure.pages import Changes
+from tenure.runtime import Runtime
+from tenure.waiting import PATIENCE_S, Turn
+
+
+class Cut(NamedTuple):
+    """A boundary between segments."""
+
+    position: Position
+    tip: Position
+    """The last segment before it, which may be an earlier epoch's."""
+    logged_bytes: int
+
+
+class _Segment:
+    def __init__(self, sequence: int, changes: Changes, now: float, wall_ms: int) -> None:
+        self.sequence = sequence
+        self.changes = changes
+        self.begun_at = now
+        self.time_ms = wall_ms
+        self.objects: list[tuple[str, bytes]] = []
+
+
+class Log:
+    def __init__(
+        self,
+        archive: Archive,
+        lease: TenantLease,
+        runtime: Runtime,
+        tip: Position,
+        on_failure: Callable[[TenureError], None],
+    ) -> None:
+        self._archive = archive
+        self._lease = lease
+        self._runtime = runtime
+        self._inherited_tip = tip
+        self._on_failure = on_failure
+        self._lock = runtime.lock()
+        self._flushing = Turn(runtime)
+        self._unflushed: deque[_Segment] = deque()
+        self._growing: _Segment | None = None
+        self._closed = False
+        self.committed = 0
+        """The sequence number of the segment that holds the newest commit."""
+        self.flushed = 0
+        self.logged_bytes = 0
+        self.failure: TenureError | None = None
+        """Why the latest flush failed, if it did."""
+
+    def append(self, changes: Changes) -> None:
+        """Take a commit. It joins the newest segment unless that is cut off or on its way."""
+        wall_ms = self._runtime.wall_ms()
+        with self._lock:
+            if segment := self._growing:
+                self.logged_bytes -= _size(segment.changes)
+                segment.changes.pages.update(changes.pages)
+                segment.changes = changes._replace(pages=segment.changes.pages)
+                segment.time_ms = wall_ms
+            else:
+                segment = _Segment(self.committed + 1, changes, self._runtime.monotonic(), wall_ms)
+                self._unflushed.append(segment)
+                self._growing = segment
+                self.committed += 1
+            self.logged_bytes += _size(segment.changes)
+
+    def cut(self) -> Cut:
+        """End the newest segment at the newest commit."""
+        with self._lock:
+            self._growing = None
+            position = Position(self._lease.epoch, self.committed)
+            return Cut(position, self._tip_at(self.committed), self.logged_bytes)
+
+    def is_overdue(self, rpo: float) -> bool:
+        """COPY-7: whether the oldest unflushed commit is `rpo` old."""
+        with self._lock:
+            waiting = self._unflushed
+            return bool(waiting) and self._runtime.monotonic() - waiting[0].begun_at >= rpo
+
+    def flush(self, through: int) -> None:
+        """Return once that segment is stored, and the lease was confirmed after that."""
+        if self.flushed >= through:
+            return
+        earlier = self.failure
+        if not self._flushing.take(PATIENCE_S):
+            raise StoreUnavailableError("an earlier upload to the copy store has not returned")
+        try:
+            while self.flushed < through:
+                # Those who waited on a flush share its failure, and do not each time out in turn.
+                if self.failure and self.failure is not earlier:
+                    raise type(self.failure)(*self.failure.args)
+                self._flush_next()
+        finally:
+            self._flushing.give()
+
+    def close(self) -> None:
+        """Start no more uploads."""
+        self._closed = True
+
+    def _flush_next(self) -> None:
+        if self._closed:
+            raise TenantClosedError("the tenant was given up before this commit was stored")
+        with self._lock:
+            segment = self._unflushed[0]
+            if segment is self._growing:
+                self._growing = None
+        try:
+            self._upload(segment)
+            self._lease.confirm()
+        except TenureError as error:
+            # A copy of its own, as failures are told apart by identity.
+            self.failure = type(error)(*error.args)
+            self._on_failure(error)
+            raise
+        self._lease.report_stored(segment.sequence)
+        with self._lock:
+            self.failure = None
+            self.flushed = self._unflushed.popleft().sequence
+
+    def _upload(self, segment: _Segment) -> None:
+        # COPY-4: sealed once, because a fresh salt would give a retry other bytes.
+        segment.objects = segment.objects or self._archive.seal_segment(
+            Position(self._lease.epoch, segment.sequence),
+            self._tip_at(segment.sequence - 1),
+            segment.time_ms,
+            segment.changes,
+        )
+        for name, data in segment.objects:
+            self._archive.shelf.put(name, data)
+
+    def _tip_at(self, sequence: int) -> Position:
+        return Position(self._lease.epoch, sequence) if sequence else self._inherited_tip
+
+
+def _size(changes: Changes) -> int:
+    return len(changes.pages) * changes.page_size

@@ -1,0 +1,98 @@
+"""One tenant's objects in a copy store: plain on a `Shelf`, sealed in an `Archive`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from tenure.calls import ask, insist
+from tenure.copies import names, parts
+from tenure.copies.parts import Header, Part
+from tenure.copies.plan import Snapshot
+from tenure.copies.sealing import damaged, seal, unseal
+from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
+from tenure.errors import LimitError, StoreMismatchError, TenureError
+from tenure.ids import TenantKey
+from tenure.lease.rules import Position
+from tenure.pages import Changes, Image, Progress
+
+
+class Shelf:
+    """Names here are relative to the tenant's prefix, so no other tenant's can be reached."""
+
+    def __init__(self, store: CopyStore, key: TenantKey) -> None:
+        self._store = store
+        self.prefix = key.prefix
+
+    def listing(self) -> list[names.Listed]:
+        found = ask(lambda: list(self._store.list(self.prefix)))
+        return [copy for name in found if (copy := names.parse(name.removeprefix(self.prefix)))]
+
+    def get(self, name: str) -> bytes:
+        data = ask(self._store.get, self.prefix + name)
+        if data is None:
+            raise damaged(self.prefix + name, "is missing")
+        return data
+
+    def put(self, name: str, data: bytes) -> None:
+        whole = self.prefix + name
+        if len(data) > MAX_OBJECT_BYTES:
+            raise LimitError(f"{whole} would be over {MAX_OBJECT_BYTES} bytes; lower retain")
+        # COPY-4: a try whose reply was lost may have stored these very bytes.
+        if not insist(self._store.put_if_absent, whole, data):
+            self._check_own(whole, data)
+
+    def _check_own(self, whole: str, data: bytes) -> None:
+        if ask(self._store.get, whole) != data:
+            raise StoreMismatchError(
+                f"another writer has stored {whole}; all replicas must share one lease store"
+            )
+
+    def delete(self, doomed: Iterable[str]) -> None:
+        for name in doomed:
+            ask(self._store.delete, self.prefix + name)
+
+
+class Archive:
+    """Segments and snapshots under one data key."""
+
+    def __init__(self, shelf: Shelf, data_key: bytes) -> None:
+        self.shelf = shelf
+        self._data_key = data_key
+
+    def seal_segment(
+        self, position: Position, parent: Position, time_ms: int, changes: Changes
+    ) -> list[tuple[str, bytes]]:
+        """The segment's objects, in the order to store them."""
+        header = Header(parent, time_ms, changes.page_size, changes.page_count)
+        bodies = parts.of_changes(changes)
+        return list(self._seal(names.segment_name(position), header, len(bodies), bodies))
+
+    def put_snapshot(
+        self, snapshot: Snapshot, parent: Position, image: Image, progress: Progress
+    ) -> None:
+        manifest = names.snapshot_name(*snapshot)
+        header = Header(parent, snapshot.time_ms, image.page_size, image.page_count)
+        size = image.page_size * image.page_count
+        sent: list[str] = []
+        try:
+            for name, data in self._seal(manifest, header, *parts.of_image(image)):
+                sent.append(name)
+                self.shelf.put(name, data)
+                progress(min(len(sent) * parts.PART_BYTES, size), size)
+        except BaseException:
+            # Once the manifest is sent, a successor may come to rely on the chunks.
+            if manifest not in sent:
+                with suppress(TenureError):
+                    self.shelf.delete(sent)
+            raise
+
+    def get_part(self, name: str) -> Part:
+        return parts.decode(unseal(self._data_key, self.shelf.prefix + name, self.shelf.get(name)))
+
+    def _seal(
+        self, manifest: str, header: Header, count: int, bodies: Iterable[bytes]
+    ) -> Iterator[tuple[str, bytes]]:
+        """COPY-2: the manifest comes last, so a copy is whole once it is listed."""
+        for number, body in enumerate(bodies):
+            name = manifest if number == count - 1 else names.chunk_name(manifest, number)
+            content = parts.encode(header, number, body)
+            yield name, seal(self._data_key, self.shelf.prefix + name, content)

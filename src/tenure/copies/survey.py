@@ -1,0 +1,53 @@
+"""Finding out what the copy store holds of a tenant, and whether it fits the lease row."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenure.copies import base, names, plan
+from tenure.copies.base import Base
+from tenure.copies.names import Listed
+from tenure.copies.shelf import Shelf
+from tenure.errors import CopyDamagedError, StoreMismatchError
+from tenure.lease.rules import ORIGIN, LeaseRecord
+
+
+class Found(NamedTuple):
+    epoch: int
+    base: Base
+    """That epoch's base, with its line continued to the newest segment listed."""
+
+
+def base_epoch(
+    shelf: Shelf, listing: Sequence[Listed], lease: LeaseRecord, own_epoch: int
+) -> int | None:
+    """The epoch to continue, unless the listing shows that the lease store is behind."""
+    if stray := plan.out_of_place(listing, lease, own_epoch):
+        raise StoreMismatchError(
+            f"{shelf.prefix}{stray.name} is newer than the lease store knows of: that store was"
+            " replaced or rolled back; use the one that these copies belong to"
+        )
+    return plan.base_to_continue(listing, lease.floor)
+
+
+def survey(
+    shelf: Shelf,
+    listing: Sequence[Listed],
+    lease: LeaseRecord,
+    own_epoch: int,
+    store_id: str,
+    keys: Sequence[bytes],
+) -> Found | None:
+    """The history to continue, or None if this tenant has none."""
+    epoch = base_epoch(shelf, listing, lease, own_epoch)
+    head = ORIGIN if epoch is None else plan.head_of(listing, epoch)
+    if plan.falls_short(head, lease):
+        raise CopyDamagedError(
+            f"the copies under {shelf.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
+            " was stored; check that this is the right copy store, or restore it from a backup"
+        )
+    if epoch is None:
+        return None
+    name = names.base_name(epoch)
+    found = base.decode(shelf.get(name), shelf.prefix + name, store_id, keys)
+    line = plan.continued(found.history.line, listing, head)
+    return Found(epoch, found._replace(history=found.history._replace(line=line)))
