@@ -1,0 +1,80 @@
+"""An import's three steps: tell the kind of source, fill the target, check it."""
+
+import errno
+import sqlite3
+import stat
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tenure.errors import InvalidSourceError, LimitError
+from tenure.importing.database import copy_database, is_database
+from tenure.importing.files import Progress, code_of, connect, copy_bytes, too_big
+from tenure.importing.integrity import is_sound
+from tenure.importing.script import run_script
+
+# A dump writes a blob's byte as two characters, and UTF-16 each of those as two bytes.
+PIPED_BYTES_PER_LEDGER_BYTE = 4
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# SQLite reports a quota or a limit on file size as a failed write.
+_SQLITE_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+
+
+def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progress) -> None:
+    """Make a whole, checked and closed SQLite file in WAL mode at `target` (CLI-1, CLI-2).
+
+    `target` is a new name in a private folder, which the caller removes whatever happens.
+    `progress(done, total)` counts bytes of the source.
+    """
+    try:
+        with TemporaryDirectory(dir=target.parent) as scratch:
+            _fill(source, target, Path(scratch), max_bytes, progress)
+        _finish(target, max_bytes)
+    except InvalidSourceError as error:
+        raise InvalidSourceError(f"cannot import {source}: {error}") from None
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise _no_room(target) from error
+        raise InvalidSourceError(f"cannot import {source}: {error.strerror}") from error
+    except sqlite3.Error as error:
+        # SQLite's own message, which can quote a row, stays out of the traceback too.
+        if getattr(error, "sqlite_errorcode", None) in _SQLITE_NO_ROOM:
+            raise _no_room(target) from None
+        raise InvalidSourceError(f"cannot import {source}: {_failure(error)}") from None
+
+
+def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress) -> None:
+    mode = source.stat().st_mode
+    if stat.S_ISFIFO(mode):
+        copy_bytes(source, scratch / "piped", max_bytes * PIPED_BYTES_PER_LEDGER_BYTE)
+        source = scratch / "piped"
+    elif not stat.S_ISREG(mode):
+        raise InvalidSourceError("it is neither a file nor a pipe")
+    if is_database(source):
+        copy_database(source, target, scratch, max_bytes, progress)
+    else:
+        run_script(source, target, max_bytes, progress)
+
+
+def _finish(target: Path, max_bytes: int) -> None:
+    # A new connection reads the schema afresh: a dump writes part of it as plain rows.
+    with connect(target) as db:
+        if not is_sound(db):
+            raise InvalidSourceError(
+                "it is damaged; PRAGMA integrity_check says where,"
+                " and sqlite3's .recover may save the rows"
+            )
+        # This also writes the first page of a database that has none.
+        db.execute("PRAGMA journal_mode = WAL").fetchall()
+    if target.stat().st_size > max_bytes:
+        raise too_big(max_bytes)
+
+
+def _failure(error: sqlite3.Error) -> str:
+    if code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return f"it is damaged, or needs a newer SQLite than {sqlite3.sqlite_version}"
+    return f"SQLite cannot read it ({getattr(error, 'sqlite_errorname', type(error).__name__)})"
+
+
+def _no_room(target: Path) -> LimitError:
+    return LimitError(f"the disk that holds {target.parent} is full; make room and import again")

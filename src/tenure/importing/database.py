@@ -1,0 +1,150 @@
+"""A consistent copy of a database file, which others may be writing.
+
+Closing any descriptor of a file drops all of this process's locks on it, and the caller may have
+the source open. So only SQLite, which knows this, opens the file, unless SQLite cannot read it.
+"""
+
+import sqlite3
+import struct
+from pathlib import Path
+
+from tenure.errors import BusyError, InvalidSourceError
+from tenure.importing.files import (
+    CHUNK_BYTES,
+    Progress,
+    code_of,
+    connect,
+    copy_bytes,
+    pragma,
+    too_big,
+)
+from tenure.runtime import Runtime
+
+LOCK_TIMEOUT_S = 30.0
+
+# SQLite's own wait backs off to 100 ms, and so misses the gaps between a busy writer's commits.
+_POLL_S = 0.0005
+_LOGS = ("-wal", "-journal")
+_SIZES = struct.Struct(">16xH10xI")  # the header's page size and page count
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+_NEEDS_TO_WRITE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+def is_database(source: Path) -> bool:
+    # SQLite takes a file of no bytes, or one, for an empty database.
+    if source.stat().st_size < _SIZES.size:
+        return False
+    try:
+        with connect(source, "mode=ro&immutable=1") as db:
+            pragma(db, "schema_version")
+    except sqlite3.Error as error:
+        return code_of(error) not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
+    return True
+
+
+def copy_database(
+    source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress
+) -> None:
+    """Copy every page as of one commit, waiting for a writer for up to `LOCK_TIMEOUT_S`."""
+    source = source.resolve()  # the logs lie beside the file, not beside a link to it
+    runtime = Runtime()
+    deadline = runtime.monotonic() + LOCK_TIMEOUT_S
+    while not _try_copy(source, target, scratch, max_bytes, progress):
+        if runtime.monotonic() >= deadline:
+            raise BusyError(
+                f"{source} has been locked for {LOCK_TIMEOUT_S:g} s;"
+                " end the transaction or the program that holds it, and import again"
+            )
+        runtime.sleep(_POLL_S)
+
+
+def _try_copy(
+    source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress
+) -> bool:
+    """False if a writer was in the way."""
+    # A read-only connection would leave behind the -wal and -shm that it made. One that may
+    # write removes them, but would also apply a log that it found, and so change the source.
+    has_log = any(_beside(source, suffix).exists() for suffix in _LOGS)
+    try:
+        _back_up(source, "mode=ro" if has_log else "mode=rw", target, max_bytes, progress)
+    except sqlite3.Error as error:
+        if code_of(error) in _LOCKED:
+            return False
+        if code_of(error) not in _NEEDS_TO_WRITE:
+            raise
+        # A hot journal, or WAL mode in a read-only folder: let SQLite do its writing on a copy.
+        if not _copy_at_rest(source, scratch / "copy", max_bytes):
+            return False
+        _back_up(scratch / "copy", "mode=rw", target, max_bytes, progress)
+    return True
+
+
+def _back_up(source: Path, mode: str, target: Path, max_bytes: int, progress: Progress) -> None:
+    with connect(source, mode) as db:
+        # One read transaction spans all steps. Without it, each commit restarts the backup.
+        db.execute("BEGIN")
+        try:
+            page_count = pragma(db, "page_count")
+        except sqlite3.Error as error:
+            if code_of(error) == sqlite3.SQLITE_CORRUPT:
+                _check_length(source, _promised_bytes(source))
+            raise
+        page_bytes = pragma(db, "page_size")
+        total = page_count * page_bytes
+        if total > max_bytes:
+            raise too_big(max_bytes)
+        length = source.stat().st_size
+        progress(0, total)
+        with connect(target) as copy:
+            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            db.backup(
+                copy,
+                pages=CHUNK_BYTES // page_bytes,
+                progress=lambda _status, left, _all: progress(total - left * page_bytes, total),
+            )
+        # SQLite pads a last page that was cut short with zeros, which no later check need
+        # notice. A page that a checkpoint was just then appending is whole by now.
+        if length % page_bytes and source.stat().st_size == length:
+            _check_length(source, total)
+
+
+def _promised_bytes(source: Path) -> int:
+    with source.open("rb") as file:
+        page_bytes, page_count = _SIZES.unpack(file.read(_SIZES.size))
+    return int((65536 if page_bytes == 1 else page_bytes) * page_count)
+
+
+def _check_length(source: Path, promised: int) -> None:
+    length = source.stat().st_size
+    if length < promised:
+        raise InvalidSourceError(
+            f"it is truncated, to {length:,} of {promised:,} bytes; copy it again"
+        )
+
+
+def _copy_at_rest(source: Path, copy: Path, max_bytes: int) -> bool:
+    """Copy the file and its logs with no lock. False if any of them changed meanwhile."""
+    before = _versions(source)
+    for suffix in ("", *_LOGS):
+        _beside(copy, suffix).unlink(missing_ok=True)
+        try:
+            copy_bytes(_beside(source, suffix), _beside(copy, suffix), max_bytes)
+        except FileNotFoundError:
+            if not suffix:
+                raise
+    return _versions(source) == before
+
+
+def _versions(source: Path) -> list[tuple[int, int, int] | None]:
+    def version(path: Path) -> tuple[int, int, int] | None:
+        try:
+            found = path.stat()
+        except FileNotFoundError:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns
+
+    return [version(_beside(source, suffix)) for suffix in ("", *_LOGS)]
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)

@@ -1,0 +1,104 @@
+"""A connection on which a stranger's SQL can fill one file, and do nothing else."""
+
+import re
+import sqlite3
+
+from tenure.errors import LimitError
+from tenure.importing.diagnosis import at
+from tenure.importing.files import code_of, pragma
+from tenure.importing.scanner import Statement
+from tenure.runtime import Runtime
+
+STATEMENT_TIMEOUT_S = 600.0
+
+_STEPS_PER_LOOK = 100_000
+_PATH_PRAGMAS = frozenset({"temp_store_directory", "data_store_directory", "lock_proxy_file"})
+# The rest are skipped: they tune a connection that ends with the import, or the whole process.
+_PRAGMAS = re.compile(
+    """application_id | auto_vacuum | case_sensitive_like | defer_foreign_keys | encoding
+    | foreign_keys | ignore_check_constraints | incremental_vacuum | legacy_alter_table
+    | page_size | recursive_triggers | user_version | writable_schema | quick_check
+    | (table|index|foreign_key)_(x?info|list|check)""",
+    re.VERBOSE,
+)
+_NATIVE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
+_MAY_RESIZE_PAGES = re.compile("PRAGMA|VACUUM", re.IGNORECASE)
+
+
+class Sandbox:
+    def __init__(self, db: sqlite3.Connection, max_bytes: int) -> None:
+        self._db = db
+        self._max_bytes = max_bytes
+        self._runtime = Runtime()
+        self._deadline: float | None = None
+        self._refused: str | None = None
+        db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
+        db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
+        db.set_progress_handler(self._is_overdue, _STEPS_PER_LOOK)
+        self._confine()
+
+    def run(self, statement: Statement) -> None:
+        """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
+        self._deadline = None
+        try:
+            for _ in self._db.execute(statement.sql):
+                pass
+        except sqlite3.Error as error:
+            raise self._reason(statement, error) from None
+        if _MAY_RESIZE_PAGES.match(statement.sql):
+            self._confine()
+
+    def _confine(self) -> None:
+        self._db.set_authorizer(None)
+        for schema in ("main", "temp"):
+            pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
+            pragma(self._db, f"{schema}.max_page_count = {pages}")
+        self._db.set_authorizer(self._authorize)
+
+    def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
+        # A plain VACUUM attaches '', a nameless temporary file. An expression arrives as None.
+        if action == sqlite3.SQLITE_ATTACH and first != "":
+            return self._refuse("ATTACH or VACUUM INTO")
+        if action == sqlite3.SQLITE_FUNCTION and second in _NATIVE_FUNCTIONS:
+            return self._refuse(f"{second}()")
+        if action == sqlite3.SQLITE_PRAGMA:
+            name = str(first).lower()
+            if name in _PATH_PRAGMAS:
+                return self._refuse(f"PRAGMA {name}")
+            if second is not None and not _PRAGMAS.fullmatch(name):
+                return sqlite3.SQLITE_IGNORE
+        return sqlite3.SQLITE_OK
+
+    def _refuse(self, what: str) -> int:
+        self._refused = what
+        return sqlite3.SQLITE_DENY
+
+    def _is_overdue(self) -> bool:
+        if self._deadline is None:
+            self._deadline = self._runtime.monotonic() + STATEMENT_TIMEOUT_S
+        return self._runtime.monotonic() > self._deadline
+
+    def _reason(self, statement: Statement, error: sqlite3.Error) -> BaseException:
+        code = code_of(error)
+        if self._refused:
+            cause = f"a script may not reach other files, as {self._refused} would"
+            return at(statement.line, cause)
+        if code == sqlite3.SQLITE_FULL:
+            # SQLite has one code for both.
+            return LimitError(
+                f"at line {statement.line} the ledger would be over {self._max_bytes:,} bytes,"
+                " or the disk is full; raise max_ledger_bytes, or make room"
+            )
+        if code == sqlite3.SQLITE_INTERRUPT and self._is_overdue():
+            return LimitError(
+                f"the statement at line {statement.line} ran for over {STATEMENT_TIMEOUT_S:g} s"
+            )
+        # Python drops an exception that is raised in a callback, and stops the statement.
+        # Ours raise nothing, so it came from a signal.
+        if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH) or _was_denied(error):
+            return KeyboardInterrupt()
+        return error
+
+
+def _was_denied(error: sqlite3.Error) -> bool:
+    return code_of(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")

@@ -1,0 +1,106 @@
+"""Running a script as the sqlite3 shell would, but all or nothing."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tenure.errors import InvalidSourceError
+from tenure.importing.diagnosis import at, explain, foreign
+from tenure.importing.dialects import dialect_of_misread
+from tenure.importing.files import Progress, code_of, connect, pragma
+from tenure.importing.sandbox import Sandbox
+from tenure.importing.scanner import Statement, statements
+from tenure.importing.text import read_text
+from tenure.ledger.statements import Kind, kind_of
+
+# How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
+_NATIVE = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
+# `.schema` lists SQLite's own tables, and a dump may hold statistics that this build lacks.
+_HARMLESS = re.compile(
+    r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
+)
+_NO_SEQUENCES = "no such table: sqlite_sequence"
+_MAKE_SEQUENCES = (
+    "CREATE TABLE tenure_import (id INTEGER PRIMARY KEY AUTOINCREMENT)",
+    "DROP TABLE tenure_import",
+)
+_ESCAPE = re.compile(r"\\(?:\\|u?([0-9a-fA-F]{4})|\+([0-9a-fA-F]{6})|U([0-9a-fA-F]{8}))")
+
+
+def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -> None:
+    with source.open("rb") as file, connect(target) as db:
+        if sqlite3.sqlite_version_info < (3, 50):
+            db.create_function("unistr", 1, _unistr, deterministic=True)
+        _run_all(db, Sandbox(db, max_bytes), statements(_reported(file, progress)))
+
+
+def _reported(file: BinaryIO, progress: Progress) -> Iterator[str]:
+    total = os.fstat(file.fileno()).st_size
+    progress(0, total)
+    for piece in read_text(file):
+        yield piece
+        progress(min(file.tell(), total), total)
+
+
+def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[Statement]) -> None:
+    native = False
+    begun_at = 0
+    last: Statement | None = None
+    for statement in script:
+        native = native or _NATIVE.match(statement.sql) is not None
+        if not native and (dialect := dialect_of_misread(statement)):
+            raise foreign(statement.line, dialect)
+        if statement.sql in ("", ";"):
+            continue
+        if not db.in_transaction:
+            begun_at = statement.line
+        _run_one(db, sandbox, statement)
+        last = statement
+    if last is None:
+        raise InvalidSourceError("it holds no SQL statement")
+    _check_ending(db, last, begun_at)
+
+
+def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: Statement) -> None:
+    try:
+        sandbox.run(statement)
+    except sqlite3.Error as error:
+        if code_of(error) == sqlite3.SQLITE_IOERR:
+            raise
+        if str(error) == _NO_SEQUENCES and not _has_sequences(db):
+            # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
+            for sql in _MAKE_SEQUENCES:
+                _run_one(db, sandbox, statement._replace(sql=sql))
+            _run_one(db, sandbox, statement)
+        elif not _HARMLESS.fullmatch(str(error)):
+            raise explain(db, statement, error) from None
+
+
+def _has_sequences(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'").fetchall())
+
+
+def _check_ending(db: sqlite3.Connection, last: Statement, begun_at: int) -> None:
+    if db.in_transaction:
+        raise at(
+            last.line,
+            f"the file is truncated, as the transaction begun in line {begun_at} has no COMMIT",
+        )
+    kind = kind_of(last.sql)
+    if kind is Kind.ROLLBACK:
+        raise at(last.line, "the file ends in ROLLBACK, as a dump does that errors have truncated")
+    # The dump of an empty database creates nothing either, but it does commit.
+    if kind is not Kind.COMMIT and pragma(db, "schema_version") == 0:
+        raise at(last.line, "the file ends before it has created anything, so it may be truncated")
+
+
+def _unistr(text: str | None) -> str | None:
+    """From version 3.50 the shell dumps control characters through this function."""
+
+    def unescape(escape: re.Match[str]) -> str:
+        return chr(int(escape[escape.lastindex], 16)) if escape.lastindex else "\\"
+
+    return None if text is None else _ESCAPE.sub(unescape, text)
