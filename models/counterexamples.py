@@ -1,0 +1,11 @@
+"""What goes wrong without each guard, as found by the solver."""
+
+from models import lease_fence, lease_row
+from models.removal import counterexample
+from models.story import Story
+
+REMOVALS = [*lease_row.REMOVALS, *lease_fence.REMOVALS]
+
+
+def counterexamples() -> list[Story]:
+    return [counterexample(removal) for removal in REMOVALS]

@@ -1,0 +1,346 @@
+"""Real holders on a real lease store, over a faulty network, against a reference model.
+
+The reference is written from the specification and shares no code with the rules. Any binding can
+be put under it: see `machine_for`.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import astuple
+from enum import Enum, auto
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tenure.errors import (
+    FencedError,
+    LeaseHeldError,
+    LeaseLostError,
+    StoreUnavailableError,
+    TenantClosedError,
+    TenureError,
+)
+from tenure.lease.holder import TenantLease
+from tenure.lease.rules import LeaseRecord
+from tenure.lease.store import LeaseStore
+from tenure.runtime import Runtime
+
+# Every span is a multiple of a quarter second, which floats hold exactly.
+TTL_MS, MARGIN_MS = 2000, 500
+OWNERS = "replica", "Replica", "replica "
+
+
+class Binding(NamedTuple):
+    """A store whose clock stands still, except when `advance` moves it by some milliseconds."""
+
+    store: LeaseStore
+    advance: Callable[[int], None]
+
+
+class Fate(Enum):
+    ARRIVES = auto()
+    IS_SLOW = auto()
+    TAKES_THE_WHOLE_FENCE = auto()
+    REQUEST_IS_LOST = auto()
+    REPLY_IS_LOST = auto()
+    LANDS_LATE = auto()
+
+
+_DELAYS_MS = {Fate.IS_SLOW: 250, Fate.TAKES_THE_WHOLE_FENCE: TTL_MS - MARGIN_MS}
+
+
+class ReferenceRow:
+    def __init__(self, now_ms):
+        self.now_ms = now_ms
+        self.epoch = self.expiry = self.floor = 0
+        self.owner = self.address = None
+        self.watermark = (0, 0)
+
+    def read(self):
+        return self.epoch, self.owner, self.address, self.expiry, self.floor, self.watermark
+
+    def names(self, holder):
+        return (self.owner, self.epoch) == tuple(holder)
+
+    def is_live(self):
+        return self.now_ms < self.expiry
+
+    def acquire(self, owner, address, ttl_ms):
+        if self.is_live():
+            return "held", self.read()
+        self.epoch += 1
+        self.owner, self.address, self.expiry = owner, address, self.now_ms + ttl_ms
+        return self.read()
+
+    def renew(self, holder, watermark, ttl_ms):
+        if allowed := self.names(holder) and self.is_live():
+            self.expiry = max(self.expiry, self.now_ms + ttl_ms)
+            self.watermark = max(self.watermark, tuple(watermark))
+        return allowed
+
+    def release(self, holder, watermark):
+        if allowed := self.names(holder):
+            self.owner, self.address, self.expiry = None, None, 0
+            self.watermark = max(self.watermark, tuple(watermark))
+        return allowed
+
+    def mark_forgotten(self, holder):
+        if allowed := self.names(holder) and self.is_live():
+            self.floor = self.epoch
+        return allowed
+
+
+class Replica(Runtime):
+    """A real holder, its clock, its line to the store, and what the reference expects of it."""
+
+    def __init__(self, machine, owner):
+        self._machine = machine
+        self.now_ms = self.deadline_ms = self.epoch = self.stored = 0
+        self.ending = None
+        self.was_frozen = False
+        self.fates = []
+        self.answers = []
+        self.lease = TenantLease(
+            self,
+            *machine.name.split("/"),
+            ttl=TTL_MS / 1000,
+            margin=MARGIN_MS / 1000,
+            owner=owner,
+            address=f"http://{owner}",
+            runtime=self,
+        )
+
+    def monotonic(self):
+        return self.now_ms / 1000
+
+    def expected_refusal(self):
+        return self.ending or (FencedError if self.now_ms >= self.deadline_ms else None)
+
+    def end(self, ending):
+        self.ending = self.ending or ending
+
+    def _send(self, method, *args):
+        machine, fate = self._machine, self.fates.pop(0) if self.fates else Fate.ARRIVES
+        if fate is Fate.LANDS_LATE:
+            machine.late.append((method, args))
+        if fate in (Fate.LANDS_LATE, Fate.REQUEST_IS_LOST):
+            raise TimeoutError
+        answer = machine.apply(method, args)
+        if fate is Fate.REPLY_IS_LOST:
+            raise TimeoutError
+        machine.pass_time(_DELAYS_MS.get(fate, 0))
+        self.answers.append(answer)
+        if isinstance(answer, LeaseHeldError):
+            raise answer
+        return answer
+
+    def read(self, name):
+        return self._send("read", name)
+
+    def acquire(self, name, owner, address, ttl_ms):
+        deadline_ms = self.now_ms + TTL_MS - MARGIN_MS
+        record = self._send("acquire", name, owner, address, ttl_ms)
+        if self.now_ms < deadline_ms:
+            self.epoch, self.deadline_ms = record.epoch, deadline_ms
+        else:
+            self._machine.seen["a grant was used up on its way"] += 1
+        return record
+
+    def renew(self, renewals):
+        [renewal] = renewals
+        reported = (self.epoch, self.stored) if self.stored else (0, 0)
+        self._machine.expect("watermark", renewal.watermark, reported)
+        deadline_ms = self.now_ms + TTL_MS - MARGIN_MS
+        was_fenced = self.expected_refusal()
+        if self._send("renew", renewals) == [True]:
+            self._machine.seen["a fenced holder resumed"] += bool(was_fenced)
+            self.deadline_ms = deadline_ms
+            return [True]
+        self._machine.seen["a renewal was refused"] += 1
+        self.end(LeaseLostError)
+        return [False]
+
+    def release(self, name, holder, watermark):
+        self._machine.expect("over before sending", bool(refusal_of(self.lease.check)), True)
+        return self._send("release", name, holder, watermark)
+
+    def mark_forgotten(self, name, holder):
+        self._machine.expect("over before sending", bool(refusal_of(self.lease.check)), True)
+        return self._send("mark_forgotten", name, holder)
+
+
+def refusal_of(call):
+    try:
+        call()
+    except TenureError as error:
+        return type(error)
+    return None
+
+
+_OWNERS = st.sampled_from(OWNERS)
+_PICKS = st.integers(0, 10)
+_FATES = st.just([]) | st.lists(st.sampled_from(Fate), min_size=1, max_size=3)
+_SPANS_MS = st.sampled_from([250, 1250, TTL_MS - MARGIN_MS, 1750, TTL_MS])
+
+
+class LeaseMachine(RuleBasedStateMachine):
+    connect: Callable[[], AbstractContextManager[Binding]]
+    seen: Counter[str]
+
+    def __init__(self):
+        super().__init__()
+        self._resources = ExitStack()
+        self.store, self._advance = self._resources.enter_context(type(self).connect())
+        self.name = f"model/t-{secrets.token_hex(16)}"
+        self.row = ReferenceRow(self.store.now_ms())
+        self.replicas = []
+        self.late = []
+        self.surprises = []
+
+    def teardown(self):
+        self._resources.close()
+
+    def expect(self, what, found, expected):
+        """Noted for an invariant, because a holder would take a failed assert for an outage."""
+        if found != expected:
+            self.surprises.append(f"{what}: {found!r}, not {expected!r}")
+
+    def apply(self, method, args):
+        """Make one call on the store and on the reference, which must answer alike."""
+        try:
+            answer = getattr(self.store, method)(*args)
+            plain = astuple(answer) if isinstance(answer, LeaseRecord) else answer
+        except LeaseHeldError as error:
+            answer, plain = error, ("held", astuple(error.record))
+        if method == "renew":
+            self.expect(method, plain, [self.row.renew(*renewal[1:]) for renewal in args[0]])
+        else:
+            self.expect(method, plain, getattr(self.row, method)(*args[1:]))
+        return answer
+
+    def _pick(self, pick, fates):
+        """Mostly one that has not ended, as that is where things happen."""
+        granted = [replica for replica in self.replicas if replica.epoch]
+        choices = 3 * [replica for replica in granted if not replica.ending] + granted[-2:]
+        replica = choices[pick % len(choices)]
+        replica.fates, replica.answers = list(fates), []
+        return replica
+
+    @initialize(owner=_OWNERS)
+    def start(self, owner):
+        self.acquire(owner, [])
+
+    @rule(ms=_SPANS_MS)
+    def pass_time(self, ms):
+        self._move_store_clock(ms)
+        for replica in self.replicas:
+            replica.now_ms += ms
+
+    @rule(ms=_SPANS_MS | st.just(-1000))
+    def step_the_store_clock(self, ms):
+        """ASSUME-3 no longer holds for those who hold a grant now."""
+        self._move_store_clock(ms)
+        for replica in self.replicas:
+            replica.was_frozen = True
+
+    def _move_store_clock(self, ms):
+        self._advance(ms)
+        self.row.now_ms += ms
+
+    @rule(owner=_OWNERS, fates=_FATES)
+    def acquire(self, owner, fates):
+        if any(old.lease.owner == owner and not old.ending for old in self.replicas if old.epoch):
+            return  # one owner has one holder at a time
+        replica = Replica(self, owner)
+        replica.fates = list(fates)
+        self.replicas.append(replica)
+        was_free = not self.row.is_live()
+        refusal = refusal_of(replica.lease.acquire)
+        assert refusal in ([None] if replica.epoch else [LeaseHeldError, StoreUnavailableError])
+        if was_free and fates in ([], [Fate.REPLY_IS_LOST], [Fate.TAKES_THE_WHOLE_FENCE]):
+            assert refusal is None, "a grant that cannot be used is handed back, and tried again"
+
+    @rule(owner=_OWNERS, fates=_FATES)
+    def take_over(self, owner, fates):
+        self.pass_time(TTL_MS)
+        self.acquire(owner, fates)
+
+    @rule(pick=_PICKS, fates=_FATES, stored=st.integers(0, 3))
+    def renew(self, pick, fates, stored):
+        replica = self._pick(pick, fates)
+        if stored:
+            replica.lease.report_stored(stored)
+            replica.stored = max(replica.stored, stored)
+        refusal = refusal_of(replica.lease.renew)
+        assert refusal is (replica.ending or (None if replica.answers else StoreUnavailableError))
+
+    @rule(pick=_PICKS, fates=_FATES)
+    def renew_after_the_fence(self, pick, fates):
+        self.pass_time(TTL_MS - MARGIN_MS)
+        self.renew(pick, fates, 0)
+
+    @rule(pick=_PICKS, fates=_FATES)
+    def confirm(self, pick, fates):
+        replica = self._pick(pick, fates)
+        refusal = refusal_of(replica.lease.confirm)
+        if replica.answers and not self.row.names((replica.lease.owner, replica.epoch)):
+            self.seen["a confirm failed"] += 1
+            replica.end(LeaseLostError)
+        assert refusal is (replica.ending or (None if replica.answers else StoreUnavailableError))
+
+    @rule(pick=_PICKS, fates=_FATES, how=st.sampled_from(["release", "mark_forgotten", "abandon"]))
+    def end(self, pick, fates, how):
+        replica = self._pick(pick, fates)
+        refusal = refusal_of(getattr(replica.lease, how))
+        if how == "release":
+            assert refusal is (None if replica.answers else StoreUnavailableError)
+            assert refusal or not self.row.names((replica.lease.owner, replica.epoch))
+        elif how == "mark_forgotten":
+            assert (refusal is None) == (replica.answers == [True])
+        replica.end(TenantClosedError)
+
+    @precondition(lambda self: self.late)
+    @rule(pick=_PICKS)
+    def land_a_late_call(self, pick):
+        self.seen["a call landed late"] += 1
+        self.apply(*self.late.pop(pick % len(self.late)))
+
+    @invariant()
+    def the_store_is_the_reference(self):
+        assert not self.surprises
+        assert astuple(self.store.read(self.name)) == self.row.read()
+
+    @invariant()
+    def each_fence_is_the_reference(self):
+        for replica in self.replicas:
+            assert replica.lease.epoch == replica.epoch
+            assert refusal_of(replica.lease.check) is replica.expected_refusal()
+
+    @invariant()
+    def a_holder_inside_its_fence_is_the_owner(self):
+        for replica in self.replicas:
+            if not replica.was_frozen and not refusal_of(replica.lease.check):
+                self.seen["a later epoch was served"] += replica.epoch > 1
+                assert self.row.names((replica.lease.owner, replica.epoch))
+                assert self.row.is_live()
+
+
+STATES_THAT_MATTER = {
+    "a grant was used up on its way",
+    "a fenced holder resumed",
+    "a renewal was refused",
+    "a confirm failed",
+    "a call landed late",
+    "a later epoch was served",
+}
+
+
+def machine_for(connect: Callable[[], AbstractContextManager[Binding]]) -> type[LeaseMachine]:
+    """A machine over what `connect` gives. Each run takes a new tenant, so a store may be shared.
+
+    Afterwards, its `seen` counts how often the runs reached each of `STATES_THAT_MATTER`.
+    """
+    return type("LeaseMachine", (LeaseMachine,), {"connect": connect, "seen": Counter()})
