@@ -1,5 +1,6 @@
 """What the SQL bindings share: the layout of a lease row, and the check of a store's format."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,12 @@ from tenure.lease.rules import LeaseRecord, Position
 
 FORMAT = "1"
 COLUMNS = "name, epoch, owner, address, expires_ms, floor, watermark_epoch, watermark_sequence"
+
+_ID_BYTES = 16
+
+
+def new_identity() -> str:
+    return secrets.token_hex(_ID_BYTES)
 
 
 def to_row(name: str, lease: LeaseRecord) -> tuple[object, ...]:

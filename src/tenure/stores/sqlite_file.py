@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 from tenure.errors import StoreUnavailableError
 from tenure.forking import ForkSafeConnection, Origin
 from tenure.runtime import Runtime
-from tenure.stores.rows import FORMAT, check_format
+from tenure.stores.rows import FORMAT, check_format, new_identity
 from tenure.waiting import Turn
 
 T = TypeVar("T")
@@ -20,7 +19,6 @@ T = TypeVar("T")
 LOCK_TIMEOUT_S = 10.0
 
 _POLL_S = 0.0005
-_ID_BYTES = 16
 _SETUP = (
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
@@ -63,7 +61,7 @@ class SqliteFile:
 
         def create(db: sqlite3.Connection) -> str:
             db.execute(_CREATE_META)
-            db.execute(_FILL_META, (FORMAT, secrets.token_hex(_ID_BYTES)))
+            db.execute(_FILL_META, (FORMAT, new_identity()))
             [(version,), (identity,)] = db.execute(_READ_META)
             check_format(version)
             if not db.execute(_FIND, (table,)).fetchall():

@@ -10,6 +10,7 @@ from tenure.copies.store import CopyStore
 from tenure.errors import UsageError
 from tenure.lease.store import LeaseStore
 from tenure.runtime import Runtime
+from tenure.stores.directory import DirectoryCopyStore
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 
 Location = str | os.PathLike[str]
@@ -44,6 +45,8 @@ def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCop
         return SqliteCopyStore(_folder(rest) / "copies.db", runtime)
     if scheme == "sqlite":
         return SqliteCopyStore(_path(rest), runtime)
+    if scheme == "file":
+        return DirectoryCopyStore(_path(rest))
     raise UsageError(f"copies go in a folder or at a sqlite: or file: URL, not {scheme}:")
 
 

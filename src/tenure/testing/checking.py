@@ -1,0 +1,137 @@
+"""Running conformance checks: the throwaway names, the races and the report."""
+
+import reprlib
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from tenure.errors import TenureError
+from tenure.ids import organization_prefix, tenant_name
+from tenure.runtime import Runtime
+from tenure.waiting import PATIENCE_S, Job
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+RACERS = 8
+ROUNDS = 5
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxother = _BRIEF.maxstring = 200
+
+
+class CheckResult(NamedTuple):
+    """What one check found. `problem` is None if the store passed."""
+
+    name: str
+    promise: str
+    problem: str | None
+    seconds: float
+
+
+class ConformanceError(TenureError, AssertionError):
+    """A store broke its contract. `failures` holds the checks that showed it."""
+
+    def __init__(self, failures: Sequence[CheckResult]) -> None:
+        super().__init__(failures)
+        self.failures = failures
+
+    def __str__(self) -> str:
+        lines = (f"\n  {f.name} ({f.promise}): {f.problem}" for f in self.failures)
+        return "the store does not conform:" + "".join(lines)
+
+
+class _UnmetError(Exception):
+    """A check's own finding, as opposed to the store's error."""
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise _UnmetError(problem)
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise _UnmetError(f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}")
+
+
+class Trial(Generic[S]):
+    """A store, and an organization that nobody else uses."""
+
+    def __init__(self, store: S, runtime: Runtime) -> None:
+        self.store = store
+        self.runtime = runtime
+        self._organization = f"tenure-check-{secrets.token_hex(8)}"
+        self.prefix = organization_prefix(self._organization)
+        self.names: list[str] = []
+
+    def new_name(self) -> str:
+        """A new tenant's name, which sorts after those before it."""
+        self.names.append(tenant_name(self._organization, f"t-{len(self.names):032x}"))
+        return self.names[-1]
+
+    def race(self, call: Callable[[int], T], racers: int = RACERS) -> list[T]:
+        """`call(0)`, `call(1)` and so on, started together on as many threads."""
+        start = self.runtime.signal()
+
+        def run(number: int) -> T | Exception:
+            start.wait(PATIENCE_S)
+            try:
+                return call(number)
+            except Exception as error:
+                return error  # raised below, once no racer can disturb the cleaning up
+
+        jobs = [Job(self.runtime, partial(run, number)) for number in range(racers)]
+        for job in jobs:
+            self.runtime.spawn(job.run)
+        start.set()
+        results: list[T] = []
+        for outcome in [job.result() for job in jobs]:
+            if isinstance(outcome, Exception):
+                raise outcome
+            results.append(outcome)
+        return results
+
+
+Check = Callable[[Trial[S]], None]
+Listener = Callable[[CheckResult], object]
+
+
+def run_checks(
+    store: S,
+    checks: Sequence[tuple[Check[S], str]],
+    clean_up: Check[S],
+    runtime: Runtime | None,
+    on_result: Listener | None,
+) -> None:
+    runtime = runtime or Runtime()
+    failures = []
+    for check, promise in checks:
+        trial = Trial(store, runtime)
+        started = runtime.monotonic()
+        try:
+            problem = _problem(check, trial)
+        finally:
+            untidy = _problem(clean_up, trial)
+        name = check.__name__.lstrip("_")
+        result = CheckResult(name, promise, problem or untidy, runtime.monotonic() - started)
+        if result.problem:
+            failures.append(result)
+        if on_result:
+            on_result(result)
+    if failures:
+        raise ConformanceError(failures)
+
+
+def _problem(check: Check[S], trial: Trial[S]) -> str | None:
+    try:
+        check(trial)
+    except _UnmetError as finding:
+        return str(finding)
+    except TenureError as error:
+        return f"{type(error).__name__}: {error}"
+    except Exception as error:
+        # Only the type: a driver's message may quote a password.
+        return f"the store raised {type(error).__name__}"
+    return None

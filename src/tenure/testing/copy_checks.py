@@ -1,0 +1,150 @@
+"""What every copy store must do (COPY-1)."""
+
+import os
+from functools import partial
+
+from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
+from tenure.runtime import Runtime
+from tenure.testing.checking import RACERS, ROUNDS, Listener, Trial, expect, require, run_checks
+
+_LONG_LISTING = 1050  # S3 answers with 1,000 names a page
+_MAX_LOOKS = 200
+_EVERY_BYTE = bytes(range(256)) + b"\\'\0 "
+
+CopyTrial = Trial[CopyStore]
+
+
+def check_copy_store(
+    store: CopyStore, *, runtime: Runtime | None = None, on_result: Listener | None = None
+) -> None:
+    """Run every check, telling `on_result` of each, and raise `ConformanceError` if any failed.
+
+    It is safe on a store in use: about 1,100 objects, 15 MiB in all, are written under throwaway
+    organizations and deleted again. No check can tell whether a put would survive a power cut.
+    """
+    run_checks(store, _CHECKS, _clean_up, runtime, on_result)
+
+
+def _new_name(trial: CopyTrial) -> str:
+    return f"{trial.new_name()}/e0000000000000001/base"
+
+
+def _listing(trial: CopyTrial, prefix: str) -> list[str]:
+    return sorted(trial.store.list(prefix))
+
+
+def _round_trip(trial: CopyTrial) -> None:
+    for data in (b"", _EVERY_BYTE):
+        name = _new_name(trial)
+        expect("an object never stored", trial.store.get(name), None)
+        expect("the answer to a first put", trial.store.put_if_absent(name, data), True)
+        expect("the object just stored", trial.store.get(name), data)
+
+
+def _largest_object(trial: CopyTrial) -> None:
+    name, data = _new_name(trial), os.urandom(MAX_OBJECT_BYTES)
+    trial.store.put_if_absent(name, data)
+    require(trial.store.get(name) == data, "an object of 8 MiB came back changed")
+
+
+def _conditional_put(trial: CopyTrial) -> None:
+    name = _new_name(trial)
+    trial.store.put_if_absent(name, b"first")
+    answer = trial.store.put_if_absent(name, b"second")
+    require(
+        trial.store.get(name) == b"first",
+        "the store ignores the condition and overwrites; tenure loses no acknowledged write by"
+        " that, as it never sends two contents under one name, but the store would not stop"
+        " another writer who did",
+    )
+    expect("the answer to a second put", answer, False)
+
+
+def _racing_puts(trial: CopyTrial) -> None:
+    def put(name: str, racer: int) -> bool:
+        return trial.store.put_if_absent(name, b"%d" % racer)
+
+    for _ in range(ROUNDS):
+        name = _new_name(trial)
+        answers = trial.race(partial(put, name))
+        expect(f"winners among {RACERS} puts", sum(answers), 1)
+        expect("the object after the race", trial.store.get(name), b"%d" % answers.index(True))
+
+
+def _whole_puts(trial: CopyTrial) -> None:
+    data = os.urandom(1 << 20)
+
+    def put_or_look(name: str, racer: int) -> None:
+        if racer == 0:
+            trial.store.put_if_absent(name, data)
+            return
+        for _ in range(_MAX_LOOKS):
+            if (found := trial.store.get(name)) is not None:
+                require(found == data, f"a reader saw {len(found)} of {len(data)} bytes")
+                return
+            Runtime().sleep(0.001)  # the put takes real time, whatever the trial's clock
+
+    for _ in range(ROUNDS):
+        trial.race(partial(put_or_look, _new_name(trial)), racers=2)
+
+
+def _listing_by_prefix(trial: CopyTrial) -> None:
+    tenant = trial.new_name()
+    ends = "/e1/a", "/e1/a.0", "/e1/a-0", "/e10/a", "/e2/a", "0/e1/a"
+    names: list[str] = []
+    for name in (tenant + end for end in ends):
+        trial.store.put_if_absent(name, b"x")
+        names = sorted([*names, name])
+        expect("the listing after a put", _listing(trial, trial.prefix), names)
+    for end in ("", "/", "/e1", "/e1/", "/e1/a", "/e1/a.", "/e3/"):
+        wanted = [name for name in names if name.startswith(tenant + end)]
+        expect(f"the listing of <tenant>{end}", _listing(trial, tenant + end), wanted)
+
+
+def _long_listing(trial: CopyTrial) -> None:
+    stem = _new_name(trial)
+    names = [f"{stem}.{number:06d}" for number in range(_LONG_LISTING)]
+    trial.race(lambda racer: [trial.store.put_if_absent(n, b"x") for n in names[racer::RACERS]])
+    found = _listing(trial, trial.prefix)
+    if found != names:  # the listing can't be trusted to clean up
+        _delete(trial, names)
+    require(found == names, f"{len(names)} objects were stored, and {len(found)} listed")
+
+
+def _deletion(trial: CopyTrial) -> None:
+    name = _new_name(trial)
+    neighbour = f"{name}.000000"
+    for each in (name, neighbour):
+        trial.store.put_if_absent(each, b"old")
+        trial.store.get(each)  # gives a cache the chance to keep it
+    trial.store.delete(name)
+    trial.store.delete(name)
+    expect("a deleted object", trial.store.get(name), None)
+    expect("the listing after a delete", _listing(trial, trial.prefix), [neighbour])
+    expect("a put under a freed name", trial.store.put_if_absent(name, b"new"), True)
+    expect("the object under a freed name", trial.store.get(name), b"new")
+
+
+def _clean_up(trial: CopyTrial) -> None:
+    # A store whose listing ignores the prefix must not lose real copies to its check.
+    _delete(trial, [n for n in trial.store.list(trial.prefix) if n.startswith(trial.prefix)])
+
+
+def _delete(trial: CopyTrial, names: list[str]) -> None:
+    def delete_share(racer: int) -> None:
+        for name in names[racer::RACERS]:
+            trial.store.delete(name)
+
+    trial.race(delete_share)
+
+
+_CHECKS = (
+    (_round_trip, "get returns exactly what was put, and None for nothing"),
+    (_largest_object, "an object of 8 MiB is kept whole"),
+    (_conditional_put, "a put leaves an existing object alone, and says so"),
+    (_racing_puts, "of concurrent puts under one name, one wins"),
+    (_whole_puts, "a reader sees a put whole or not at all"),
+    (_listing_by_prefix, "a listing is current, and holds exactly the names with its prefix"),
+    (_long_listing, "a listing goes past 1,000 objects"),
+    (_deletion, "a delete removes one object at once, and may be repeated"),
+)
