@@ -182,7 +182,9 @@ def refusal_of(call):
 
 _OWNERS = st.sampled_from(OWNERS)
 _PICKS = st.integers(0, 10)
-_FATES = st.just([]) | st.lists(st.sampled_from(Fate), min_size=1, max_size=3)
+_CURABLE = [], [Fate.REPLY_IS_LOST], [Fate.TAKES_THE_WHOLE_FENCE]
+_COMMON = *_CURABLE, [Fate.LANDS_LATE]
+_FATES = st.sampled_from(_COMMON) | st.lists(st.sampled_from(Fate), max_size=3)
 _SPANS_MS = st.sampled_from([250, 1250, TTL_MS - MARGIN_MS, 1750, TTL_MS])
 
 
@@ -260,13 +262,18 @@ class LeaseMachine(RuleBasedStateMachine):
         was_free = not self.row.is_live()
         refusal = refusal_of(replica.lease.acquire)
         assert refusal in ([None] if replica.epoch else [LeaseHeldError, StoreUnavailableError])
-        if was_free and fates in ([], [Fate.REPLY_IS_LOST], [Fate.TAKES_THE_WHOLE_FENCE]):
+        if was_free and fates in _CURABLE:
             assert refusal is None, "a grant that cannot be used is handed back, and tried again"
 
-    @rule(owner=_OWNERS, fates=_FATES)
-    def take_over(self, owner, fates):
-        self.pass_time(TTL_MS)
+    @rule(owner=_OWNERS, fates=_FATES, unseen=st.booleans())
+    def take_over(self, owner, fates, unseen):
+        (self.step_the_store_clock if unseen else self.pass_time)(TTL_MS)
         self.acquire(owner, fates)
+
+    @rule(fates=_FATES)
+    def take_over_and_confirm(self, fates):
+        self.take_over(f"newcomer {len(self.replicas)}", [], unseen=True)
+        self.confirm(0, fates)
 
     @rule(pick=_PICKS, fates=_FATES, stored=st.integers(0, 3))
     def renew(self, pick, fates, stored):
@@ -281,6 +288,8 @@ class LeaseMachine(RuleBasedStateMachine):
     def renew_after_the_fence(self, pick, fates):
         self.pass_time(TTL_MS - MARGIN_MS)
         self.renew(pick, fates, 0)
+        if self.late:
+            self.land_a_late_call(pick)
 
     @rule(pick=_PICKS, fates=_FATES)
     def confirm(self, pick, fates):

@@ -16,7 +16,7 @@ from tenure.stores.sqlite import SqliteLeaseStore
 
 # No shrinking: a run is short enough to read as it is, and a mutant should fail fast.
 QUICK = quick(
-    max_examples=60, stateful_step_count=40, phases=[Phase.generate], report_multiple_bugs=False
+    max_examples=120, stateful_step_count=20, phases=[Phase.generate], report_multiple_bugs=False
 )
 
 
