@@ -7,6 +7,7 @@ from bisect import bisect_left
 from tenure.errors import InvalidSourceError
 from tenure.importing.dialects import dialect_of_failed
 from tenure.importing.scanner import Statement
+from tenure.importing.strays import find_stray
 
 _NAME = r"[\w .$-]{1,200}"
 # Many of SQLite's messages quote a token or a value. These hold at most names from the schema.
@@ -36,6 +37,8 @@ def explain(
     is_syntax = _SYNTAX.fullmatch(complaint)
     if statement.sql.startswith("."):
         return at(statement.line, "a dot-command, which only the sqlite3 shell runs; remove it")
+    if stray := find_stray(statement):
+        return at(*stray)
     if _CUT_SHORT.match(complaint) and not statement.terminated:
         return _truncated(statement)
     line = _line_of(db, statement, complaint) if is_syntax else statement.line

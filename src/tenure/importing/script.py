@@ -13,11 +13,13 @@ from tenure.importing.dialects import dialect_of_misread
 from tenure.importing.files import Progress, code_of, connect, pragma
 from tenure.importing.sandbox import Sandbox
 from tenure.importing.scanner import Statement, statements
+from tenure.importing.strays import find_stray
 from tenure.importing.text import read_text
 from tenure.ledger.statements import Kind, kind_of
 
 # How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
 _NATIVE = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
+_DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 # `.schema` lists SQLite's own tables, and a dump may hold statistics that this build lacks.
 _HARMLESS = re.compile(
     r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
@@ -53,6 +55,8 @@ def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[Statemen
         native = native or _NATIVE.match(statement.sql) is not None
         if not native and (dialect := dialect_of_misread(statement)):
             raise foreign(statement.line, dialect)
+        if _DEFINITION.match(statement.sql) and (stray := find_stray(statement)):
+            raise at(*stray)
         if statement.sql in ("", ";"):
             continue
         if not db.in_transaction:
