@@ -245,6 +245,14 @@ def test_an_index_that_disagrees_with_its_table_is_noticed(source, refusal, make
 
 
 @pytest.mark.spec("CLI-2")
+@pytest.mark.parametrize("damaged", [b"CREATE TABLX", b"CREATE TABL\xff"])
+def test_a_damaged_schema(source, refusal, damaged):
+    source.write_bytes(make(source).read_bytes().replace(b"CREATE TABLE", damaged))
+
+    assert refusal(source).startswith("it is damaged")
+
+
+@pytest.mark.spec("CLI-2")
 @pytest.mark.parametrize("journal_mode", ["delete", "wal"])
 @pytest.mark.parametrize("length", [15, 50, 100, 4096, 10_000, -4096, -1])
 def test_a_truncated_file(source, refusal, connect, journal_mode, length):

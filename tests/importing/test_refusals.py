@@ -131,6 +131,7 @@ def test_no_error_quotes_a_row(build, sql):
         "attach '{}/other.db' as other",
         "attach '{}' || '/other.db' as other",
         "attach 'file:{}/other.db?mode=rwc' as other",
+        "attach '' as nameless",
         "vacuum into '{}/other.db'",
         "pragma temp_store_directory = '{}'",
         "pragma main.\"TEMP_STORE_DIRECTORY\"('{}')",

@@ -32,6 +32,9 @@ def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progre
         _finish(target, max_bytes)
     except InvalidSourceError as error:
         raise InvalidSourceError(f"cannot import {source}: {error}") from None
+    except UnicodeDecodeError:
+        # Python raises this in place of an error of SQLite's that quotes damaged bytes.
+        raise InvalidSourceError(f"cannot import {source}: it is damaged") from None
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise _no_room(target) from error

@@ -22,7 +22,6 @@ _PRAGMAS = re.compile(
     re.VERBOSE,
 )
 _NATIVE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
-_MAY_RESIZE_PAGES = re.compile("PRAGMA|VACUUM", re.IGNORECASE)
 
 
 class Sandbox:
@@ -30,6 +29,7 @@ class Sandbox:
         self._db = db
         self._max_bytes = max_bytes
         self._runtime = Runtime()
+        self._verb = ""
         self._deadline: float | None = None
         self._refused: str | None = None
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
@@ -39,14 +39,15 @@ class Sandbox:
 
     def run(self, statement: Statement) -> None:
         """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
+        self._verb = statement.sql[: len("VACUUM")].upper()
         self._deadline = None
         try:
             for _ in self._db.execute(statement.sql):
                 pass
         except sqlite3.Error as error:
             raise self._reason(statement, error) from None
-        if _MAY_RESIZE_PAGES.match(statement.sql):
-            self._confine()
+        if self._verb in ("PRAGMA", "VACUUM"):
+            self._confine()  # the limit counts pages, and their size may have changed
 
     def _confine(self) -> None:
         self._db.set_authorizer(None)
@@ -56,8 +57,8 @@ class Sandbox:
         self._db.set_authorizer(self._authorize)
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
-        # A plain VACUUM attaches '', a nameless temporary file. An expression arrives as None.
-        if action == sqlite3.SQLITE_ATTACH and first != "":
+        # A plain VACUUM attaches '', a nameless temporary file.
+        if action == sqlite3.SQLITE_ATTACH and (self._verb, first) != ("VACUUM", ""):
             return self._refuse("ATTACH or VACUUM INTO")
         if action == sqlite3.SQLITE_FUNCTION and second in _NATIVE_FUNCTIONS:
             return self._refuse(f"{second}()")
