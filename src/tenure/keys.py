@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tenure.disk import sync
 from tenure.errors import UsageError
 
 KEY_BYTES = 32
@@ -46,14 +47,11 @@ def _parse(text: str, where: str) -> tuple[bytes, ...]:
 
 def _create(path: Path) -> None:
     """Of replicas that start at once, one wins, and none sees half a key."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as file:
         file.write(secrets.token_hex(KEY_BYTES) + "\n")
         file.flush()
         os.fsync(file.fileno())
         with suppress(FileExistsError):
             os.link(file.name, path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync(path.parent)

@@ -85,9 +85,13 @@ class Job(Generic[T]):
             self._error = error
         self._done.set()
 
-    def result(self, timeout: float = PATIENCE_S) -> T:
+    def wait(self, timeout: float = PATIENCE_S) -> None:
+        """Return once the call has ended, well or not."""
         if not self._done.wait(timeout):
             raise BusyError(f"work on a store is still under way after {timeout:g} s; try again")
+
+    def result(self, timeout: float = PATIENCE_S) -> T:
+        self.wait(timeout)
         if self._error is not None:
             raise self._error
         return self._value

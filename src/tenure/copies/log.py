@@ -86,11 +86,13 @@ class Log:
             waiting = self._unflushed
             return bool(waiting) and self._runtime.monotonic() - waiting[0].begun_at >= rpo
 
-    def flush(self, through: int) -> None:
-        """Return once that segment is stored, and the lease was confirmed after that."""
+    def flush(self, through: int, earlier: TenureError | None) -> None:
+        """Return once that segment is stored, and the lease was confirmed after that.
+
+        `earlier` is `failure` as the caller found it when it began to wait.
+        """
         if self.flushed >= through:
             return
-        earlier = self.failure
         if not self._flushing.take(PATIENCE_S):
             raise StoreUnavailableError("an earlier upload to the copy store has not returned")
         try:
@@ -101,6 +103,9 @@ class Log:
                 self._flush_next()
         finally:
             self._flushing.give()
+
+    def flush_all(self) -> None:
+        self.flush(self.committed, self.failure)
 
     def close(self) -> None:
         """Start no more uploads."""

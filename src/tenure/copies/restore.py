@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, NamedTuple
 
 from tenure.copies import names
 from tenure.copies.parts import Part
@@ -42,7 +42,7 @@ def restore(archive: Archive, line: Line, path: Path, pool: Pool, progress: Prog
 
 
 class _Writer:
-    def __init__(self, archive: Archive, file: BinaryIO, pool: Pool, progress: Progress) -> None:
+    def __init__(self, archive: Archive, file: IO[bytes], pool: Pool, progress: Progress) -> None:
         self._archive = archive
         self._file = file
         self._pool = pool

@@ -153,6 +153,9 @@ class Vault:
                     return
         raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} exports in a row; try again")
 
+    def is_empty(self, key: TenantKey) -> bool:
+        return not Shelf(self._copies, key).listing()
+
     def close(self) -> None:
         self._pool.close()
 
@@ -209,5 +212,5 @@ def _confirmed(grant: Grant, step: Callable[[], T]) -> T:
 
 
 def _landmarks(listing: list[Listed]) -> set[str]:
-    """What changes in a listing when an owner snapshots, prunes or sweeps, but not as it commits."""
+    """What changes when an owner snapshots, prunes or sweeps, but not as it commits."""
     return {copy.name for copy in listing if copy.kind is not names.Kind.SEGMENT}

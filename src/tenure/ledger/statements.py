@@ -23,6 +23,7 @@ class Kind(Enum):
     ROLLBACK = auto()
     SAVEPOINT = auto()
     VACUUM = auto()
+    VACUUM_ELSEWHERE = auto()
     FOREIGN_KEYS = auto()
     RETURNING = auto()
     OTHER = auto()
@@ -36,7 +37,8 @@ _KINDS = tuple(
         (Kind.COMMIT, rf"(?:COMMIT|END){_TAIL}"),
         (Kind.ROLLBACK, rf"ROLLBACK{_TAIL}"),
         (Kind.SAVEPOINT, r"SAVEPOINT\b"),
-        (Kind.VACUUM, r"VACUUM\b"),
+        (Kind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
+        (Kind.VACUUM_ELSEWHERE, r"VACUUM\b"),
         (Kind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+(?:{_NAME}\.)?["'`\[]?foreign_keys\b"""),
         (Kind.RETURNING, r"(?:WITH|INSERT|REPLACE|UPDATE|DELETE)\b.*\bRETURNING\b"),
     )

@@ -1,0 +1,54 @@
+"""ROUTE-7: one task that renews all of a replica's leases, in batches, and does nothing else."""
+
+from collections.abc import Callable
+
+from tenure.errors import TenureError
+from tenure.lease.holder import TenantLease, renew_together
+from tenure.lease.store import LeaseStore
+from tenure.lease.terms import Terms
+from tenure.runtime import Runtime
+
+Listener = Callable[[TenureError | None], None]
+"""Hears after each round why the store did not answer, or None. It must not wait."""
+
+BATCH = 500
+ROUNDS_PER_FENCE = 4
+"""So that two rounds in a row can fail before anybody is fenced."""
+
+
+class Renewer:
+    def __init__(self, store: LeaseStore, terms: Terms, runtime: Runtime) -> None:
+        self._store = store
+        self._period = (terms.ttl - terms.margin) / ROUNDS_PER_FENCE
+        self._lock = runtime.lock()
+        self._watched: dict[TenantLease, Listener] = {}
+        self._stop = runtime.signal()
+        runtime.spawn(self._run)
+
+    def watch(self, lease: TenantLease, listener: Listener) -> None:
+        with self._lock:
+            self._watched[lease] = listener
+
+    def unwatch(self, lease: TenantLease) -> None:
+        with self._lock:
+            self._watched.pop(lease, None)
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _run(self) -> None:
+        while not self._stop.wait(self._period):
+            self._round()
+
+    def _round(self) -> None:
+        with self._lock:
+            watched = dict(self._watched)
+        leases = list(watched)
+        for start in range(0, len(leases), BATCH):
+            batch, failure = leases[start : start + BATCH], None
+            try:
+                batch = renew_together(self._store, batch)
+            except TenureError as error:
+                failure = error
+            for lease in batch:
+                watched[lease](failure)

@@ -1,0 +1,100 @@
+"""What a tenant's SQL may do. A cached statement skips the authorizer, so no rule has state."""
+
+import sqlite3
+
+FACADE_PRAGMAS = frozenset(
+    {
+        "analysis_limit",
+        "automatic_index",
+        "cell_size_check",
+        "foreign_keys",
+        "ignore_check_constraints",
+        "legacy_alter_table",
+        "query_only",
+        "read_uncommitted",
+        "recursive_triggers",
+        "reverse_unordered_selects",
+        "trusted_schema",
+    }
+)
+"""Settings that each facade has for itself."""
+
+# With an argument these read, or write through a transaction like any statement.
+_WITH_ARGUMENT = FACADE_PRAGMAS | {
+    "application_id",
+    "defer_foreign_keys",
+    "foreign_key_check",
+    "foreign_key_list",
+    "incremental_vacuum",
+    "index_info",
+    "index_list",
+    "index_xinfo",
+    "integrity_check",
+    "optimize",
+    "quick_check",
+    "table_info",
+    "table_list",
+    "table_xinfo",
+    "user_version",
+}
+_WITHOUT_ARGUMENT = _WITH_ARGUMENT | {
+    "auto_vacuum",
+    "busy_timeout",
+    "cache_size",
+    "cache_spill",
+    "checkpoint_fullfsync",
+    "collation_list",
+    "compile_options",
+    "data_version",
+    "database_list",
+    "encoding",
+    "freelist_count",
+    "fullfsync",
+    "function_list",
+    "hard_heap_limit",
+    "journal_mode",
+    "journal_size_limit",
+    "locking_mode",
+    "max_page_count",
+    "mmap_size",
+    "module_list",
+    "page_count",
+    "page_size",
+    "pragma_list",
+    "schema_version",
+    "secure_delete",
+    "soft_heap_limit",
+    "synchronous",
+    "temp_store",
+    "threads",
+    "wal_autocheckpoint",
+    "writable_schema",
+}
+_NATIVE_CODE = frozenset({"load_extension", "fts3_tokenizer"})
+_TEMPORARY = "temp"
+
+_NO_ATTACH = "ATTACH is not supported: what is written to another file would not be copied"
+_NO_TRANSACTION = "tenure begins and ends every transaction; use commit() and rollback()"
+_NO_PRAGMA = "this PRAGMA is not supported: tenure manages the ledger's file and journal itself"
+_NO_NATIVE_CODE = "loading native code is not supported"
+
+
+def refusal(action: int, first: str | None, second: str | None) -> str | None:
+    """LEDGER-6: why this step of a statement is refused, or None."""
+    if action == sqlite3.SQLITE_ATTACH:
+        return _NO_ATTACH
+    if action == sqlite3.SQLITE_TRANSACTION:
+        return _NO_TRANSACTION
+    if action == sqlite3.SQLITE_FUNCTION and second in _NATIVE_CODE:
+        return _NO_NATIVE_CODE
+    if action == sqlite3.SQLITE_PRAGMA:
+        allowed = _WITHOUT_ARGUMENT if second is None else _WITH_ARGUMENT
+        return None if str(first).lower() in allowed else _NO_PRAGMA
+    return None
+
+
+def leaves_state(action: int, first: str | None, database: str | None) -> bool:
+    """LEDGER-7: whether this step may leave something behind on the connection."""
+    if action == sqlite3.SQLITE_PRAGMA:
+        return str(first).lower() in FACADE_PRAGMAS
+    return action == sqlite3.SQLITE_INSERT and database == _TEMPORARY

@@ -1,0 +1,124 @@
+"""The guarded cursor."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+from tenure.ledger.rows import Rows
+from tenure.ledger.session import Session
+from tenure.ledger.statements import split
+
+if TYPE_CHECKING:
+    from tenure.ledger.connection import Connection
+
+RowFactory = Callable[[Any, Any], Any]
+
+
+class Cursor:
+    """Like `sqlite3.Cursor`. Every call but `close` proves the lease first."""
+
+    def __init__(self, connection: Connection, session: Session) -> None:
+        self._connection = connection
+        self._session = session
+        self._rows = Rows()
+        self._closed = False
+        self._lastrowid: int | None = None
+        self.arraysize = 1
+        self.row_factory: RowFactory | None = connection.row_factory
+
+    @property
+    def connection(self) -> Connection:
+        return self._connection
+
+    @property
+    def description(self) -> Any:
+        return self._rows.description
+
+    @property
+    def rowcount(self) -> int:
+        return self._rows.rowcount
+
+    @property
+    def lastrowid(self) -> int | None:
+        return self._lastrowid
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Self:
+        self._reset(sql)
+        self._rows = self._session.execute(sql, parameters)
+        self._lastrowid = self._rows.lastrowid
+        return self
+
+    def executemany(self, sql: str, parameters: Iterable[Any], /) -> Self:
+        self._reset(sql)
+        self._rows = self._session.execute_many(sql, parameters)
+        return self
+
+    def executescript(self, script: str, /) -> Self:
+        """Run each statement as `execute` would. Unlike `sqlite3`, it does not commit first."""
+        self._reset(script)
+        for sql in split(script):
+            rows = self._session.execute(sql, ())
+            while rows.cursor and self._session.fetch(rows, 1):
+                pass
+        return self
+
+    def fetchone(self) -> Any:
+        rows = self._fetch(1)
+        return rows[0] if rows else None
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        size = self.arraysize if size is None else size
+        return self._fetch(size if size > 0 else None)
+
+    def fetchall(self) -> list[Any]:
+        return self._fetch(None)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        for row in self._fetch(1):
+            return row
+        raise StopIteration
+
+    def close(self) -> None:
+        self._closed = True
+        self._rows.cursor = None  # the last reference, so its statement ends
+
+    def setinputsizes(self, sizes: object, /) -> None:
+        """Does nothing, as in `sqlite3`."""
+
+    def setoutputsize(self, size: object, column: object = None, /) -> None:
+        """Does nothing, as in `sqlite3`."""
+
+    def _reset(self, sql: str) -> None:
+        if not isinstance(sql, str):
+            raise TypeError(f"SQL must be a str, not {type(sql).__name__}")
+        self._check_open()
+        self._rows = Rows()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise sqlite3.ProgrammingError("this cursor is closed")
+
+    def _fetch(self, count: int | None) -> list[Any]:
+        self._check_open()
+        rows = self._session.fetch(self._rows, count)
+        factory = self.row_factory
+        if factory is None or not rows:
+            return rows
+        wants_real_cursor = isinstance(factory, type) and issubclass(factory, sqlite3.Row)
+        cursor = _stand_in(self.description) if wants_real_cursor else self
+        return [factory(cursor, row) for row in rows]
+
+
+@lru_cache(maxsize=256)
+def _stand_in(description: Any) -> sqlite3.Cursor:
+    """`sqlite3.Row` insists on a real cursor. This one has the column names, and no ledger."""
+    columns = ", ".join('0 AS "{}"'.format(name.replace('"', '""')) for name, *_ in description)
+    with closing(sqlite3.connect(":memory:")) as db:
+        return db.execute(f"SELECT {columns} WHERE 0")

@@ -1,0 +1,72 @@
+"""The one real connection to a ledger, on which tenure's SQL and the tenant's are kept apart."""
+
+import secrets
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tenure.forking import ForkSafeConnection
+from tenure.ledger import authorizer
+from tenure.runtime import Runtime
+
+# The statement cache is keyed by text, and a hit skips the authorizer. With this mark a tenant's
+# SQL can never hit a statement that was prepared for tenure.
+_OWN = f" -- {secrets.token_hex(8)}"
+
+_STEPS_BETWEEN_CHECKS = 200_000
+
+
+class Engine:
+    """Use `raw` only with `lock` held: closing it under a running statement would crash."""
+
+    def __init__(self, path: Path, runtime: Runtime) -> None:
+        self.raw = ForkSafeConnection(path, isolation_level=None, check_same_thread=False)
+        self.lock = runtime.lock()
+        self.running = 0
+        """How many of the tenant's calls are under way. A user function can nest them."""
+        self.stopped = False
+        self.interrupted = False
+        self.refusal: str | None = None
+        self.has_state = False
+        """Whether a tenant's statement may have left a pragma or a temporary object behind."""
+        self._trusted = False
+        self._total_changes = 0
+        self.raw.set_authorizer(self._authorize)
+        # Unlike interrupt(), a flag is not missed by a statement that is about to start.
+        self.raw.set_progress_handler(self._must_halt, _STEPS_BETWEEN_CHECKS)
+
+    def own(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        """Run tenure's own SQL, which the authorizer lets through."""
+        self.raw.text_factory = str
+        self._trusted = True
+        try:
+            return self.raw.execute(sql + _OWN, parameters).fetchall()
+        finally:
+            self._trusted = False
+
+    def total_changes(self) -> int:
+        if not self.stopped:
+            self._total_changes = self.raw.total_changes
+        return self._total_changes
+
+    def close(self) -> None:
+        with self.lock:
+            # From inside a user function it is left to the garbage collector.
+            if not self.running:
+                self.raw.close()
+
+    def _authorize(
+        self, action: int, first: str | None, second: str | None, database: str | None, _: object
+    ) -> int:
+        if self._trusted:
+            return sqlite3.SQLITE_OK
+        if reason := authorizer.refusal(action, first, second):
+            self.refusal = reason
+            return sqlite3.SQLITE_DENY
+        if authorizer.leaves_state(action, first, database):
+            self.has_state = True
+        return sqlite3.SQLITE_OK
+
+    def _must_halt(self) -> bool:
+        return self.stopped or (self.interrupted and not self._trusted)

@@ -1,0 +1,175 @@
+"""A live ledger: its files, the capture of each commit, and checkpoints."""
+
+import sqlite3
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Protocol
+
+from tenure.errors import LimitError, TenantClosedError, UsageError
+from tenure.ledger.engine import Engine
+from tenure.ledger.scope import Stage
+from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
+from tenure.pages import Changes, Image
+from tenure.runtime import Runtime
+
+OLDEST_SQLITE = (3, 35)
+CHECKPOINT_BYTES = 4 << 20
+DESCRIPTORS = 4
+
+_SETUP = (
+    "PRAGMA locking_mode = EXCLUSIVE",
+    "PRAGMA synchronous = OFF",  # durability comes from the copies
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA wal_autocheckpoint = 0",
+    # Before SQLite 3.50.2, a spill and a ROLLBACK TO can leave committed frames with no salt.
+    "PRAGMA cache_spill = OFF",
+    "PRAGMA secure_delete = ON",
+    "PRAGMA temp_store = MEMORY",  # so that no row lies outside the private folder
+    "SELECT count(*) FROM sqlite_master",  # creates the WAL
+)
+_PAGE_SIZE = "PRAGMA page_size"
+_MAX_PAGES = "PRAGMA max_page_count = {}"
+_FOREIGN_KEYS = "PRAGMA foreign_keys = {:d}"
+_CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
+_PLAIN = "PRAGMA journal_mode = DELETE"
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_PRIMARY_CODE = 0xFF
+
+
+class Observer(Protocol):
+    def committed(self, changes: Changes) -> None:
+        """Take a commit's pages."""
+
+    def ran_out_of_room(self, error: LimitError) -> None: ...
+
+    def tampered(self) -> None:
+        """The ledger has stopped for good. Its lock may be held, so this must not wait."""
+
+
+class Ledger:
+    """Its caller makes sure of one transaction at a time, and sets `observer` before the first."""
+
+    observer: Observer
+
+    def __init__(self, path: Path, runtime: Runtime, max_bytes: int, foreign_keys: bool) -> None:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise UsageError(f"SQLite {sqlite3.sqlite_version} is too old; tenure needs 3.35")
+        with ExitStack() as opened:
+            self.engine = engine = Engine(path, runtime)
+            opened.callback(engine.close)
+            for sql in _SETUP:
+                engine.own(sql)
+            [(self._page_size,)] = engine.own(_PAGE_SIZE)
+            engine.own(_MAX_PAGES.format(max_bytes // self._page_size))
+            engine.own(_FOREIGN_KEYS.format(foreign_keys))
+            self.stage = Stage(engine)
+            self._main = opened.enter_context(closing(WatchedFile(path)))
+            self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
+            opened.pop_all()
+        self.size_bytes = self._main.known.size
+        self._pinned = False
+
+    def commit(self, sql: str) -> bool:
+        """Run a statement that commits, and hand its pages on. Returns whether there were any."""
+        try:
+            return self._commit(sql)
+        except TamperedError:
+            raise self.break_off() from None
+
+    def _commit(self, sql: str) -> bool:
+        self._check_files()
+        try:
+            self.engine.own(sql)
+        except BaseException as error:
+            if read_frames(self._wal, self._wal.look().size):
+                raise TamperedError from error  # it committed after all
+            self._wal.cut_back()
+            raise
+        stamp = self._wal.look()
+        if stamp == self._wal.known:
+            return False
+        changes = read_frames(self._wal, stamp.size)
+        if not changes:
+            raise TamperedError
+        self.observer.committed(changes)
+        # Only now: if anything stops this short, the next check fails rather than leave a hole.
+        self._wal.known = stamp
+        self.size_bytes = changes.page_size * changes.page_count
+        if stamp.size > CHECKPOINT_BYTES and not self._pinned:
+            # The commit stands whatever happens here; the next one finds any trouble.
+            with suppress(sqlite3.Error, TamperedError):
+                self._checkpoint()
+        return True
+
+    def pin(self) -> Image:
+        """The ledger as of now. Commits may go on; no checkpoint changes it until `unpin`."""
+        with self.engine.lock:
+            try:
+                self._checkpoint()
+            except TamperedError:
+                raise self.break_off() from None
+            except sqlite3.Error as error:
+                raise LimitError(f"the ledger cannot be checkpointed: {error}") from error
+            self._pinned = True
+        return Image(self._read, self._page_size, self.size_bytes // self._page_size)
+
+    def unpin(self) -> None:
+        self._pinned = False
+
+    def stop(self) -> None:
+        """Interrupt a running query, and commit no more. It never waits."""
+        self.engine.stopped = True
+
+    def break_off(self) -> TenantClosedError:
+        """Stop, because the ledger can no longer be trusted. Returns the error to raise."""
+        if not self.engine.stopped:
+            self.stop()
+            self.observer.tampered()
+        return TenantClosedError(
+            "the live ledger was closed, or something else changed its files; open the tenant again"
+        )
+
+    def close(self) -> None:
+        self.stop()
+        self.engine.close()
+        self._main.close()
+        self._wal.close()
+
+    def _read(self, length: int, offset: int) -> bytes:
+        try:
+            data = self._main.read(length, offset)
+            self._main.check()
+        except TamperedError:
+            raise self.break_off() from None
+        # Checked afterwards: once it is closed, the descriptor may be another file's.
+        if self.engine.stopped:
+            raise self.break_off()
+        return data
+
+    def _checkpoint(self) -> None:
+        self._check_files()
+        try:
+            self.engine.own(_CHECKPOINT)
+        finally:
+            self._main.known = self._main.look()
+        stamp = self._wal.look()
+        if stamp.size or self._main.known.size != self.size_bytes:
+            raise TamperedError
+        self._wal.known = stamp
+
+    def _check_files(self) -> None:
+        """LEDGER-2."""
+        if self.engine.stopped:
+            raise TamperedError
+        self._main.check()
+        self._wal.check()
+
+
+def is_out_of_room(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_OK) & _PRIMARY_CODE in _NO_ROOM
+
+
+def make_plain(path: Path) -> None:
+    """Turn a restored file into one that needs no WAL beside it."""
+    with closing(sqlite3.connect(path)) as db:
+        db.execute(_PLAIN)

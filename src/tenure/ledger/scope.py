@@ -1,0 +1,84 @@
+"""LEDGER-7: what one facade has set up, put on the shared connection only for its transactions."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from tenure.ledger.authorizer import FACADE_PRAGMAS
+from tenure.ledger.engine import Engine
+from tenure.ledger.functions import Definition
+
+_GET = "PRAGMA {}"
+_SET = "PRAGMA {} = {:d}"
+_READ_TEMPORARY = "SELECT * FROM sqlite_temp_master"
+_UNLOCK_SCHEMA = "PRAGMA writable_schema = ON"
+_CLEAR_TEMPORARY = "DELETE FROM sqlite_temp_master"
+_ADD_TEMPORARY = "INSERT INTO sqlite_temp_master VALUES (?, ?, ?, ?, ?)"
+_RELOAD_SCHEMA = "PRAGMA writable_schema = RESET"
+# A change of temp_store throws the temporary database away.
+_FREE_TEMPORARY = ("PRAGMA temp_store = FILE", "PRAGMA temp_store = MEMORY")
+
+
+class Scope:
+    """One facade's own."""
+
+    def __init__(self) -> None:
+        self.text_factory: Callable[[bytes], Any] = str
+        self.total_changes = 0
+        self.definitions: dict[object, Definition] = {}
+        self.pragmas: dict[str, int] = {}
+        self.temporary: list[Any] = []
+        """Its rows of the temporary schema."""
+
+
+class Stage:
+    """Puts one scope at a time on the connection, outside any transaction or statement."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._usual = _read_pragmas(engine)
+        self._with_tables: WeakSet[Scope] = WeakSet()
+
+    def enter(self, scope: Scope) -> None:
+        engine = self._engine
+        for definition in scope.definitions.values():
+            definition.install(engine.raw)
+        if scope.temporary:
+            _show_temporary(engine, scope.temporary)
+        _set_pragmas(engine, scope.pragmas)
+        engine.has_state = bool(scope.temporary or scope.pragmas)
+
+    def leave(self, scope: Scope) -> None:
+        engine = self._engine
+        for definition in scope.definitions.values():
+            definition.remove(engine.raw)
+        if not engine.has_state:
+            return
+        scope.pragmas = dict(_read_pragmas(engine).items() - self._usual.items())
+        _set_pragmas(engine, {name: self._usual[name] for name in scope.pragmas})
+        # Only the schema's rows are taken away. The tables' pages stay, out of anybody's reach,
+        # until no scope has any. This also expires every statement, so none skips the authorizer.
+        scope.temporary = engine.own(_READ_TEMPORARY)
+        _show_temporary(engine, [])
+        if scope.temporary:
+            self._with_tables.add(scope)
+        if not any(other.temporary for other in self._with_tables):
+            for sql in _FREE_TEMPORARY:
+                engine.own(sql)
+
+
+def _read_pragmas(engine: Engine) -> dict[str, int]:
+    return {name: engine.own(_GET.format(name))[0][0] for name in FACADE_PRAGMAS}
+
+
+def _set_pragmas(engine: Engine, values: dict[str, int]) -> None:
+    for name, value in values.items():
+        engine.own(_SET.format(name, value))
+
+
+def _show_temporary(engine: Engine, rows: list[Any]) -> None:
+    engine.own(_UNLOCK_SCHEMA)
+    engine.own(_CLEAR_TEMPORARY)
+    for row in rows:
+        engine.own(_ADD_TEMPORARY, row)
+    engine.own(_RELOAD_SCHEMA)

@@ -1,0 +1,213 @@
+"""One facade's use of the ledger, for as long as it has the turn. All its SQL passes here."""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from tenure.errors import FencedError, LimitError
+from tenure.ledger.file import Ledger, is_out_of_room
+from tenure.ledger.functions import Definition
+from tenure.ledger.rows import Rows
+from tenure.ledger.scope import Scope
+from tenure.ledger.statements import Kind
+
+T = TypeVar("T")
+
+_BEGIN = "BEGIN"
+_COMMIT = "COMMIT"
+_ROLLBACK = "ROLLBACK"
+_VACUUM = "VACUUM"
+_ENDED = "this transaction has ended"
+_ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
+
+
+class Transaction:
+    """`prove` raises `FencedError` unless the lease holds, and precedes all but a rollback."""
+
+    def __init__(self, ledger: Ledger, scope: Scope, prove: Callable[[], None]) -> None:
+        self._ledger = ledger
+        self._engine = ledger.engine
+        self._scope = scope
+        self._prove = prove
+        self._open_rows: WeakSet[Rows] = WeakSet()
+        self._finished = False
+        self.begun = False
+        self.wrote = False
+        self.failure: Exception | None = None
+        """Why the rest of the transaction is refused, if it is."""
+        with self._engine.lock:
+            self._restage(ledger.stage.enter)
+            self._changes_before = self._engine.total_changes() - scope.total_changes
+
+    def begin(self) -> None:
+        self._guarded(self._begin)
+
+    def execute(self, sql: str, parameters: Any, kind: Kind) -> Rows:
+        def run() -> Rows:
+            # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
+            if kind is not Kind.FOREIGN_KEYS:
+                self._begin()
+            rows = Rows(self._cursor().execute(sql, parameters))
+            # A write's rows are read at once, so that its errors are raised here and not lost.
+            if kind is Kind.RETURNING or rows.description is None:
+                rows.keep_all()
+            else:
+                self._open_rows.add(rows)
+            return rows
+
+        return self._guarded(run)
+
+    def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
+        def checked() -> Iterator[Any]:
+            for each in parameters:
+                self.check()
+                yield each
+
+        def run() -> Rows:
+            self._begin()
+            rows = Rows(self._cursor().executemany(sql, checked()))
+            rows.keep_all()
+            return rows
+
+        return self._guarded(run)
+
+    def fetch(self, rows: Rows, count: int | None) -> list[Any]:
+        def run() -> list[Any]:
+            self._engine.raw.text_factory = self._scope.text_factory
+            return rows.take(count)
+
+        return self._guarded(run)
+
+    def define(self, definition: Definition) -> None:
+        self._guarded(lambda: definition.install(self._engine.raw))
+
+    def keep_rows(self, keep: Callable[[Rows], None]) -> None:
+        """Let open results outlive the transaction."""
+
+        def run() -> None:
+            self._engine.raw.text_factory = self._scope.text_factory
+            for rows in self._open_rows:
+                keep(rows)
+
+        self._guarded(run)
+
+    def commit(self) -> None:
+        """Commit locally. If it fails and `failure` is not set, the transaction is still open."""
+        self._check_not_nested()
+        self._guarded(self._commit)
+
+    def vacuum(self) -> None:
+        """It commits by itself, so nothing may have begun."""
+        self.wrote = self._guarded(lambda: self._ledger.commit(_VACUUM))
+
+    def rollback(self) -> None:
+        with self._engine.lock:
+            if self._finished:
+                return
+            self._check_not_nested()
+            self.begun = False
+            self.failure = None
+            self._restage(self._undo)
+
+    def finish(self) -> None:
+        """Roll back what is not committed, and leave the connection to the next facade."""
+        with self._engine.lock:
+            if not self._finished:
+                self.rollback()
+                self._finished = True
+                self._restage(self._ledger.stage.leave)
+
+    def is_running(self) -> bool:
+        """Whether the caller is inside one of this transaction's statements."""
+        with self._engine.lock:
+            return self._engine.running > 0
+
+    def interrupt(self) -> None:
+        if not self._finished:
+            self._engine.interrupted = True
+
+    def check(self) -> None:
+        """LEDGER-3. A refusal says that nothing was applied, so it holds for the rest too."""
+        try:
+            self._prove()
+        except FencedError as error:
+            self.failure = error
+            raise
+        if self.failure:
+            raise self.failure
+
+    def _guarded(self, step: Callable[[], T]) -> T:
+        engine = self._engine
+        engine.interrupted = False
+        self.check()
+        with engine.lock:
+            if self._finished:
+                raise sqlite3.ProgrammingError(_ENDED)
+            engine.refusal = None
+            engine.running += 1
+            try:
+                return step()
+            except BaseException as error:
+                self._explain(error)
+                raise
+            finally:
+                engine.running -= 1
+                self._scope.total_changes = engine.total_changes() - self._changes_before
+
+    def _explain(self, error: BaseException) -> None:
+        """Note whether the transaction is over, and raise a clearer error if there is one."""
+        engine = self._engine
+        if engine.stopped:
+            self.check()
+            self.failure = self._ledger.break_off()
+            raise self.failure from None
+        if self.begun and not engine.raw.in_transaction:
+            self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
+        if isinstance(error, sqlite3.Error) and is_out_of_room(error):
+            self.failure = LimitError(
+                f"the ledger would pass max_ledger_bytes, or its disk is full or failing: {error}"
+            )
+            self._ledger.observer.ran_out_of_room(self.failure)
+            raise self.failure from error
+        if isinstance(error, sqlite3.Error) and engine.refusal:
+            raise sqlite3.NotSupportedError(engine.refusal) from None
+
+    def _cursor(self) -> sqlite3.Cursor:
+        self._engine.raw.text_factory = self._scope.text_factory
+        return self._engine.raw.cursor()
+
+    def _begin(self) -> None:
+        if not self.begun:
+            self._engine.own(_BEGIN)
+            self.begun = True
+
+    def _commit(self) -> None:
+        self._finish_statements()
+        if self.begun:
+            self.wrote = self._ledger.commit(_COMMIT)
+            self.begun = False
+
+    def _undo(self, _: Scope) -> None:
+        self._finish_statements()
+        if self._engine.raw.in_transaction:
+            self._engine.own(_ROLLBACK)
+
+    def _finish_statements(self) -> None:
+        for rows in self._open_rows:
+            rows.cut_off(sqlite3.ProgrammingError(_ENDED))
+
+    def _restage(self, step: Callable[[Scope], None]) -> None:
+        """A connection that cannot be put in order must not serve another facade."""
+        if self._engine.stopped:
+            return
+        try:
+            step(self._scope)
+        except BaseException as error:
+            self._ledger.break_off()
+            if not isinstance(error, sqlite3.Error):
+                raise
+
+    def _check_not_nested(self) -> None:
+        if self.is_running():
+            raise sqlite3.ProgrammingError("a transaction cannot end inside its own statement")

@@ -1,0 +1,1 @@
+"""What lies behind `Router` and `Tenant`: one replica and the tenants that it has open."""

@@ -1,0 +1,55 @@
+"""A router's limits, checked once."""
+
+import resource
+from dataclasses import dataclass
+
+from tenure.errors import UsageError
+from tenure.lease.terms import check_seconds
+from tenure.ledger.file import DESCRIPTORS
+
+MAX_WAIT_S = 86_400
+MAX_PERIOD_S = 100 * 365 * 86_400
+MIN_PERIOD_S = 0.01
+MIN_LEDGER_BYTES = 1 << 16
+USUAL_MAX_OPEN = 1000
+
+_SPARE_DESCRIPTORS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    rpo: float
+    snapshot_interval: float
+    retain: float | None
+    max_open: int
+    idle_timeout: float
+    busy_timeout: float
+    drain_timeout: float
+    max_ledger_bytes: int
+    foreign_keys: bool
+
+    def __post_init__(self) -> None:
+        check_seconds("rpo", self.rpo, 0, MAX_WAIT_S)
+        check_seconds("busy_timeout", self.busy_timeout, 0, MAX_WAIT_S)
+        check_seconds("drain_timeout", self.drain_timeout, 0, MAX_WAIT_S)
+        check_seconds("snapshot_interval", self.snapshot_interval, MIN_PERIOD_S, MAX_PERIOD_S)
+        check_seconds("idle_timeout", self.idle_timeout, MIN_PERIOD_S, MAX_PERIOD_S)
+        if self.retain is not None:
+            check_seconds("retain", self.retain, 0, MAX_PERIOD_S)
+        _check_count("max_open", self.max_open, 1)
+        _check_count("max_ledger_bytes", self.max_ledger_bytes, MIN_LEDGER_BYTES)
+        if not isinstance(self.foreign_keys, bool):
+            raise UsageError("foreign_keys must be True or False")
+
+
+def usual_max_open() -> int:
+    """As many as fit in three quarters of the process's descriptors."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return USUAL_MAX_OPEN
+    return max(1, min(USUAL_MAX_OPEN, (limit * 3 // 4 - _SPARE_DESCRIPTORS) // DESCRIPTORS))
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise UsageError(f"{name} must be a whole number, at least {least}")

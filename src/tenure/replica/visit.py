@@ -1,0 +1,150 @@
+"""One transaction at an open tenant: the commit protocol, for blocking and async callers alike."""
+
+from contextlib import suppress
+
+from tenure.errors import (
+    FencedError,
+    OutcomeUnknownError,
+    StoreUnavailableError,
+    TenureError,
+)
+from tenure.ledger.block import BlockSession
+from tenure.ledger.connection import Connection
+from tenure.ledger.scope import Scope
+from tenure.ledger.transaction import Transaction
+from tenure.replica.handle import Handle
+from tenure.runtime import Signal
+
+
+class Visit:
+    """COPY-3: fence, work, fence, local commit, flush, fence, acknowledge.
+
+    It is in flight from when it is made until `dismiss`, which `end` and a failed `begin` call.
+    """
+
+    def __init__(self, handle: Handle, strict: bool) -> None:
+        handle.admit()
+        self._handle = handle
+        self._strict = strict
+        self._settings = handle.services.settings
+        self._admitted = True
+        self._transaction: Transaction | None = None
+        self._session: BlockSession | None = None
+        self._seen = 0
+        self._earlier_failure: TenureError | None = None
+        self._must_confirm = False
+        self._wrote = False
+        self._cancelled = False
+
+    def begin(
+        self, scope: Scope, timeout: float | None = None, wake: Signal | None = None
+    ) -> Transaction:
+        handle, log = self._handle, self._handle.log
+        try:
+            # COPY-6: unknown outcomes do not pile up.
+            if log.failure and log.is_overdue(self._settings.rpo):
+                log.flush_all()
+            handle.door.take_turn(self._settings.busy_timeout if timeout is None else timeout, wake)
+            try:
+                self._prove()
+                handle.door.claim_turn()
+                self._transaction = Transaction(handle.ledger, scope, self._prove)
+            except BaseException:
+                handle.door.give_turn()
+                raise
+        except BaseException:
+            self.dismiss()
+            raise
+        return self._transaction
+
+    def begin_block(self, timeout: float | None = None, wake: Signal | None = None) -> Connection:
+        scope = Scope()
+        transaction = self.begin(scope, timeout, wake)
+        self._session = BlockSession(scope, self._handle.lease.check, transaction)
+        return Connection(self._session)
+
+    def commit(self) -> None:
+        """Commit a block locally."""
+        if self._transaction:
+            self._transaction.commit()
+
+    def leave(self) -> None:
+        """Roll back what is not committed, and let the next transaction run while this settles."""
+        self._handle.services.origin.check()
+        transaction, self._transaction = self._transaction, None
+        if not transaction:
+            return
+        if self._session:
+            self._session.detach()
+        try:
+            self._wrote = transaction.wrote
+            self._seen = self._handle.log.committed
+            self._earlier_failure = self._handle.log.failure
+            # A write's flush confirms after its commit. One that a read waits for may not.
+            self._must_confirm = self._strict and not self._wrote
+            transaction.finish()
+        finally:
+            self._handle.door.give_turn()
+
+    def must_wait(self) -> bool:
+        """Whether `settle` would call a store."""
+        return self._must_flush() or self._must_confirm
+
+    def settle(self, *, committed: bool) -> None:
+        """COPY-5: return once all that the transaction could see is flushed."""
+        try:
+            if self._must_flush():
+                self._handle.log.flush(self._seen, self._earlier_failure)
+            if self._must_confirm:
+                self._handle.confirm()
+            if committed:
+                self._handle.lease.check()
+        except TenureError as error:
+            if self._wrote:
+                raise OutcomeUnknownError(
+                    f"the commit was not acknowledged, and survives whole or not at all: {error}"
+                ) from error
+            if committed:
+                raise
+            # Not a FencedError: a rollback is never fenced.
+            raise StoreUnavailableError(
+                f"nothing was applied, and what was read may not last: {error}"
+            ) from error
+
+    def dismiss(self) -> None:
+        admitted, self._admitted = self._admitted, False
+        if admitted:
+            self._handle.door.dismiss()
+
+    def end(self, *, committed: bool) -> None:
+        try:
+            self.leave()
+            self.settle(committed=committed)
+        finally:
+            self.dismiss()
+
+    def fail(self, error: BaseException) -> None:
+        """End after `error`. It may tell of rows, so it stands only if those are flushed."""
+        with suppress(*outranked_by(error)):
+            self.end(committed=False)
+
+    def cancel(self) -> None:
+        """From any thread: refuse every later statement and the commit."""
+        self._cancelled = True
+        if transaction := self._transaction:
+            transaction.interrupt()
+
+    def _prove(self) -> None:
+        self._handle.lease.check()
+        if self._cancelled:
+            raise FencedError("the call was cancelled")
+
+    def _must_flush(self) -> bool:
+        log = self._handle.log
+        return self._seen > log.flushed and (self._strict or log.is_overdue(self._settings.rpo))
+
+
+def outranked_by(error: BaseException) -> tuple[type[Exception], ...]:
+    """Failures to settle that must not hide `error`. A refusal or an interrupt tells of no row."""
+    is_telling = isinstance(error, Exception) and not isinstance(error, FencedError)
+    return () if is_telling else (TenureError,)

@@ -1,0 +1,304 @@
+"""The public face of one replica."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from inspect import iscoroutinefunction
+from itertools import islice
+from pathlib import Path
+from typing import Self, TypeVar
+
+from tenure.copies.store import CopyStore
+from tenure.copies.vault import DEFAULT_RETAIN_S, Vault
+from tenure.errors import LeaseHeldError, TenantClosedError, TenureError, UsageError
+from tenure.events import Dispatcher, Event
+from tenure.ids import TenantKey
+from tenure.importing import build_ledger
+from tenure.keys import find_keys
+from tenure.lease.renewer import Renewer
+from tenure.lease.store import LeaseStore
+from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
+from tenure.listing import PAGE, TenantInfo, list_tenants
+from tenure.pages import Image, Progress, no_progress
+from tenure.replica.aio import offload
+from tenure.replica.handle import Handle
+from tenure.replica.opener import Opener, no_room
+from tenure.replica.registry import Registry
+from tenure.replica.services import Services
+from tenure.replica.settings import MAX_WAIT_S, Settings, usual_max_open
+from tenure.replica.transfer import with_image, write_export
+from tenure.replica.wiring import connect_stores
+from tenure.replica.workdir import Workdir, remove
+from tenure.runtime import Runtime
+from tenure.stores.urls import Location, embedded_folder
+from tenure.tenant import Tenant
+from tenure.waiting import Turn
+
+T = TypeVar("T")
+
+DEFAULT_MAX_LEDGER_BYTES = 2 << 30
+
+_WORK = "work"
+_IMPORTED = "imported.db"
+_POLLS_PER_TERM = 40
+
+
+class Router:
+    """One replica, and a context manager. docs/api.md gives the settings; times are in seconds.
+
+    Each `_async` method is its blocking namesake run off the loop. Cancelled, it lets the step
+    under way finish before it raises.
+    """
+
+    def __init__(
+        self,
+        store: Location | LeaseStore,
+        *,
+        copies: Location | CopyStore | None = None,
+        key: bytes | Sequence[bytes] | None = None,
+        address: str | None = None,
+        ttl: float = DEFAULT_TTL_S,
+        margin: float | None = None,
+        rpo: float = 0,
+        snapshot_interval: float = 3600,
+        retain: float | None = DEFAULT_RETAIN_S,
+        max_open: int | None = None,
+        idle_timeout: float = 300,
+        busy_timeout: float = 30,
+        drain_timeout: float = 30,
+        max_ledger_bytes: int = DEFAULT_MAX_LEDGER_BYTES,
+        foreign_keys: bool = True,
+        workdir: Location | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        runtime = runtime or Runtime()
+        self._terms = terms = make_terms(None, address, ttl, margin)
+        settings = Settings(
+            rpo=rpo,
+            snapshot_interval=snapshot_interval,
+            retain=retain,
+            max_open=usual_max_open() if max_open is None else max_open,
+            idle_timeout=idle_timeout,
+            busy_timeout=busy_timeout,
+            drain_timeout=drain_timeout,
+            max_ledger_bytes=max_ledger_bytes,
+            foreign_keys=foreign_keys,
+        )
+        if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
+            raise UsageError("on_event must be a plain function that takes an Event")
+        folder = embedded_folder(store) if isinstance(store, str | os.PathLike) else None
+        keys = find_keys(key, folder)
+        if workdir is None:
+            workdir = folder / _WORK if folder else tempfile.gettempdir()
+
+        with ExitStack() as stack:
+            self._leases, copy_store = connect_stores(store, copies, runtime, stack)
+            self._workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute())))
+            retain_ms = None if retain is None else round(retain * 1000)
+            self._vault = Vault(self._leases, copy_store, keys, retain_ms, runtime)
+            stack.callback(self._vault.close)
+            renewer = Renewer(self._leases, terms, runtime)
+            self._services = Services(settings, runtime, Dispatcher(runtime, on_event), renewer)
+            stack.callback(self._services.close)
+            self._opener = Opener(self._services, self._leases, terms, self._vault, self._workdir)
+            self._registry = Registry(self._services, self._opener)
+            stack.callback(self._registry.close)
+            stack.callback(runtime.at_exit(self._close_at_exit))
+            self._resources = stack.pop_all()
+        self._closing = Turn(runtime)
+        self._closed = False
+
+    @property
+    def owner(self) -> str:
+        """This replica's id in the leases that it holds."""
+        return self._terms.owner
+
+    def open_tenant(
+        self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
+    ) -> Tenant:
+        """Take the tenant's lease and restore its ledger, unless it is open here already.
+
+        Waits up to `wait` for another owner's lease to end, then raises `LeaseHeldError`.
+        """
+        key = TenantKey(organization, tenant_id)
+        return self._patiently(wait, partial(self._registry.open, key, bool(create)))
+
+    def forget(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
+        """Erase the tenant for good, and return whether it existed. It is safe to repeat."""
+        key = TenantKey(organization, tenant_id)
+        forget = partial(self._opener.forget, key)
+        return self._patiently(wait, partial(self._registry.alone, key, _end_anyhow, forget))
+
+    def import_ledger(
+        self,
+        organization: str,
+        tenant_id: str,
+        path: Location,
+        *,
+        replace: bool = False,
+        wait: float = 0,
+        progress: Progress | None = None,
+    ) -> None:
+        """Make a SQLite file or a SQL script the tenant's ledger, whole or not at all.
+
+        `progress(done, total)` hears of the bytes read, and then of the bytes stored.
+        """
+        key = TenantKey(organization, tenant_id)
+        progress = progress or no_progress
+        self._check_open()
+        check_seconds("wait", wait, 0, MAX_WAIT_S)
+        if not replace:
+            self._opener.require_absent(key)
+
+        def store(image: Image) -> None:
+            work = partial(self._opener.replace, key, image, replace, progress)
+            self._patiently(wait, partial(self._registry.alone, key, Handle.release, work))
+
+        try:
+            scratch = self._workdir.new_folder(key)
+        except OSError as error:
+            raise no_room(error) from error
+        try:
+            max_bytes = self._services.settings.max_ledger_bytes
+            build_ledger(Path(path), scratch / _IMPORTED, max_bytes=max_bytes, progress=progress)
+            with_image(scratch / _IMPORTED, store)
+        finally:
+            remove(scratch)
+
+    def export(
+        self,
+        organization: str,
+        tenant_id: str,
+        path: Location,
+        *,
+        replace: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write the tenant's copies as a plain SQLite file. It works while any replica serves."""
+        key = TenantKey(organization, tenant_id)
+        self._check_open()
+        build = partial(self._vault.export, key, progress=progress or no_progress)
+        write_export(Path(path), replace, build)
+
+    def tenants(self, organization: str | None = None) -> Iterator[TenantInfo]:
+        """Every tenant that exists, on any replica or on none."""
+        self._check_open()
+        return list_tenants(self._leases, organization)
+
+    def drain(self) -> None:
+        """Hand every tenant off, and open no more. Raises if one fails; it keeps serving."""
+        self._services.origin.check()
+        self._registry.drain(Handle.release)
+
+    def close(self) -> None:
+        """Drain and end. Tenants that cannot be handed off are abandoned, and this raises."""
+        self._services.origin.check()
+        if self._closing.try_take():
+            self._closed = True
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def open_tenant_async(
+        self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
+    ) -> Tenant:
+        check_seconds("wait", wait, 0, MAX_WAIT_S)
+        tenant = self._registry.find(TenantKey(organization, tenant_id))
+        attempt = partial(self.open_tenant, organization, tenant_id, create=create)
+        return tenant or await self._patiently_async(wait, attempt)
+
+    async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
+        return await self._patiently_async(wait, partial(self.forget, organization, tenant_id))
+
+    async def import_ledger_async(
+        self,
+        organization: str,
+        tenant_id: str,
+        path: Location,
+        *,
+        replace: bool = False,
+        wait: float = 0,
+        progress: Progress | None = None,
+    ) -> None:
+        call = partial(self.import_ledger, organization, tenant_id, path)
+        await offload(self._services, partial(call, replace=replace, wait=wait, progress=progress))
+
+    async def export_async(
+        self,
+        organization: str,
+        tenant_id: str,
+        path: Location,
+        *,
+        replace: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        call = partial(self.export, organization, tenant_id, path)
+        await offload(self._services, partial(call, replace=replace, progress=progress))
+
+    async def tenants_async(self, organization: str | None = None) -> AsyncIterator[TenantInfo]:
+        tenants = self.tenants(organization)
+        while page := await offload(self._services, lambda: list(islice(tenants, PAGE))):
+            for tenant in page:
+                yield tenant
+
+    async def drain_async(self) -> None:
+        await offload(self._services, self.drain)
+
+    async def close_async(self) -> None:
+        await offload(self._services, self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close_async()
+
+    def _patiently(self, wait: float, attempt: Callable[[], T]) -> T:
+        pauses = self._pauses(wait)
+        while True:
+            try:
+                return attempt()
+            except LeaseHeldError:
+                if (pause := pauses()) <= 0:
+                    raise
+            self._services.runtime.sleep(pause)
+
+    async def _patiently_async(self, wait: float, attempt: Callable[[], T]) -> T:
+        pauses = self._pauses(wait)
+        while True:
+            try:
+                return await offload(self._services, attempt)
+            except LeaseHeldError:
+                if (pause := pauses()) <= 0:
+                    raise
+            await asyncio.sleep(pause)
+
+    def _pauses(self, wait: float) -> Callable[[], float]:
+        """Gives the pause before the next try for a lease; not positive once time is up."""
+        check_seconds("wait", wait, 0, MAX_WAIT_S)
+        now = self._services.runtime.monotonic
+        deadline = now() + wait
+        return lambda: min(deadline - now(), self._terms.ttl / _POLLS_PER_TERM)
+
+    def _check_open(self) -> None:
+        self._services.origin.check()
+        if self._closed:
+            raise TenantClosedError("this router is closed; make a new one")
+
+    def _close_at_exit(self) -> None:
+        if self._services.origin.is_here():
+            self.close()
+
+
+def _end_anyhow(handle: Handle) -> None:
+    """What could not be flushed was about to be erased."""
+    with suppress(TenureError):
+        handle.retire()

@@ -1,0 +1,146 @@
+"""The public handle of one open tenant."""
+
+import asyncio
+import inspect
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar, overload
+
+from tenure.errors import UsageError
+from tenure.ledger.connection import Connection
+from tenure.ledger.standing import StandingSession
+from tenure.replica.aio import Lanes, offload
+from tenure.replica.handle import Handle
+from tenure.replica.visit import Visit
+
+T = TypeVar("T")
+
+
+class _AsyncWorkError(UsageError, TypeError):
+    pass
+
+
+class Tenant:
+    """From `Router.open_tenant`, and shared by all of that router's callers.
+
+    With `strict=True` a transaction that only reads also confirms the lease with the store, and
+    one that writes waits for its flush whatever `rpo` is.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._lanes: Lanes | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._handle.lease.epoch
+
+    def __repr__(self) -> str:
+        return f"<Tenant {self._handle.key.name} in epoch {self.epoch}>"
+
+    def transaction(self, *, strict: bool = False) -> AbstractContextManager[Connection, None]:
+        """One transaction. An exception rolls it back; leaving the block acknowledges it."""
+        return _Block(self._handle, strict)
+
+    def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
+        """Call `work(db)` in one transaction, and return its result once that is acknowledged."""
+        with _Block(self._handle, strict) as db:
+            result = work(db)
+            if inspect.isawaitable(result):
+                if inspect.iscoroutine(result):
+                    result.close()
+                raise _AsyncWorkError("run() cannot await; use `await tenant.run_async(work)`")
+            return result
+
+    @overload
+    async def run_async(
+        self, work: Callable[[Connection], Awaitable[T]], *, strict: bool = False
+    ) -> T: ...
+
+    @overload
+    async def run_async(self, work: Callable[[Connection], T], *, strict: bool = False) -> T: ...
+
+    async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
+        """`run` for asyncio. Plain work runs on a thread, and `async def` work on the loop.
+
+        Cancelled before its commit, it rolls back. After that, it settles before it raises.
+        """
+        lanes = self._lanes
+        if not lanes or lanes.loop is not asyncio.get_running_loop():
+            lanes = self._lanes = Lanes(self._handle)
+        return await lanes.run(work, strict)
+
+    def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
+        """A long-lived DB-API connection, whose `commit` returns once acknowledged.
+
+        A transaction begins at the first statement of any kind, and holds the tenant's turn until
+        it ends. The tenant is not evicted until the connection is closed.
+        """
+        handle = self._handle
+        handle.admit()
+        handle.door.count_connection(1)
+        handle.door.dismiss()
+        on_close = partial(handle.door.count_connection, -1)
+        new_visit = partial(Visit, handle, strict)
+        session = StandingSession(handle.lease.check, new_visit, on_close, autocommit)
+        connection = Connection(session)
+        weakref.finalize(connection, _discard, handle, session)
+        return connection
+
+    def snapshot(self) -> None:
+        """Store a snapshot now, and prune what is no longer needed. Commits go on meanwhile."""
+        self._handle.admit()
+        try:
+            self._handle.snapshots.take()
+        finally:
+            self._handle.door.dismiss()
+
+    def release(self) -> None:
+        """Hand the tenant off: refuse new work, wait for the rest, flush, and free the lease.
+
+        If the wait or the flush fails, this raises and the tenant keeps serving.
+        """
+        self._handle.release()
+
+    def abandon(self) -> None:
+        """Stop at once, as a crash would: nothing more is flushed, and the lease runs out."""
+        self._handle.abandon()
+
+    async def snapshot_async(self) -> None:
+        await self._offload(self.snapshot)
+
+    async def release_async(self) -> None:
+        await self._offload(self.release)
+
+    async def _offload(self, call: Callable[[], None]) -> None:
+        self._handle.door.refuse_own_wait(blocking=False)
+        await offload(self._handle.services, call)
+
+
+class _Block:
+    def __init__(self, handle: Handle, strict: bool) -> None:
+        self._handle = handle
+        self._strict = strict
+
+    def __enter__(self) -> Connection:
+        visit = Visit(self._handle, self._strict)
+        db = visit.begin_block()
+        self._visit = visit
+        return db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            return self._visit.fail(error)
+        try:
+            self._visit.commit()
+        except BaseException as refusal:
+            self._visit.fail(refusal)
+            raise
+        return self._visit.end(committed=True)
+
+
+def _discard(handle: Handle, session: StandingSession) -> None:
+    if handle.services.origin.is_here():
+        session.discard()
