@@ -1,0 +1,82 @@
+"""Every failure is one line on stderr and an exit code: 2 for a wrong call, otherwise 1."""
+
+import os
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import click
+
+from tenure.cli.terminal import tell
+from tenure.errors import InvalidSourceError, LeaseHeldError, TenureError, UsageError
+
+FAILED = 1
+WRONG_CALL = 2
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, exit_code: int = FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # type: ignore[misc, unused-ignore]
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        tell(f"tenure: {self.message}")
+
+
+class PlainFailures(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _translated():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _translated():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (Failure, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get("TENURE_TRACEBACK"):
+            raise
+        if isinstance(error, OSError):
+            _drop_unwritten_output()
+        raise _failure(error) from error
+
+
+def _failure(error: BaseException) -> Failure:
+    match error:
+        case click.UsageError():
+            hint = f" (see `{error.ctx.command_path} --help`)" if error.ctx else ""
+            return Failure(error.format_message().removesuffix(".") + hint, WRONG_CALL)
+        case click.ClickException():
+            return Failure(error.format_message(), error.exit_code)
+        case KeyboardInterrupt() | click.Abort():
+            return Failure("interrupted; a change under way was made whole or not at all")
+        case LeaseHeldError():
+            return Failure(f"{error} (--wait)")
+        case UsageError() if not isinstance(error, InvalidSourceError):
+            return Failure(str(error), WRONG_CALL)
+        case TenureError() | sqlite3.Error():
+            return Failure(str(error))
+        case BrokenPipeError():
+            return Failure("the output was closed before its end")
+        case OSError(strerror=str(cause)):
+            return Failure(f"{error.filename}: {cause}" if error.filename else cause)
+        case _:
+            # The message of an unforeseen error could hold anything, even a key.
+            return Failure(f"unexpected {type(error).__name__}; TENURE_TRACEBACK=1 shows where")
+
+
+def _drop_unwritten_output() -> None:
+    """Otherwise Python fails at it again on exit, with more lines and an exit code of its own."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

@@ -1,0 +1,125 @@
+"""The arguments and options that verbs share, and the stores that these name."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import click
+
+from tenure import Router
+from tenure.cli.failures import Failure
+from tenure.cli.terminal import tell
+from tenure.errors import TenureError
+from tenure.ids import TenantKey
+from tenure.stores.urls import embedded_folder
+
+Verb = Callable[..., None]
+
+DEFAULT_WAIT_S = 30
+MAX_WAIT_S = 86_400
+
+_LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Stores:
+    """Where the leases and the copies are. Nothing has been opened yet."""
+
+    store: str
+    copies: str | None
+
+    def missing(self) -> Path | None:
+        """A local store that opening would create, which for a reader means a mistyped path."""
+        paths = (_local_path(self.store, "leases.db"), _local_path(self.copies, "copies.db"))
+        return next((path for path in paths if path and not path.exists()), None)
+
+    def require(self) -> None:
+        if path := self.missing():
+            raise Failure(f"there is no store at {path}; check --store and --copies")
+
+    @contextmanager
+    def router(self, *, key: bytes | None = None) -> Iterator[Router]:
+        # With no `retain` of its own, a command never shortens the history that a service keeps.
+        router = Router(self.store, copies=self.copies, key=key, retain=None)
+        try:
+            yield router
+        except BaseException:
+            with suppress(TenureError):
+                router.close()
+            raise
+        try:
+            router.close()
+        except TenureError as error:
+            # The work is acknowledged. To report a failure now would invite doing it twice.
+            tell(f"tenure: done, but the lease is left to run out: {error}")
+
+
+def _local_path(location: str | None, file_in_folder: str) -> Path | None:
+    if location is None:
+        return None
+    if folder := embedded_folder(location):
+        return folder / file_in_folder
+    local = _LOCAL_URL.fullmatch(location)
+    return Path(unquote(local[1])).expanduser() if local else None
+
+
+def store_options(verb: Verb) -> Verb:
+    """Adds --store and --copies, and passes them on as `stores`."""
+
+    @click.option(
+        "--store",
+        envvar="TENURE_STORE",
+        show_envvar=True,
+        required=True,
+        metavar="FOLDER|URL",
+        help="Where the leases are.",
+    )
+    @click.option(
+        "--copies",
+        envvar="TENURE_COPIES",
+        show_envvar=True,
+        metavar="FOLDER|URL",
+        help="Where the copies are, if not beside the leases.",
+    )
+    @functools.wraps(verb)
+    def with_stores(store: str, copies: str | None, **rest: Any) -> None:
+        verb(stores=Stores(store, copies), **rest)
+
+    return with_stores
+
+
+def tenant_arguments(verb: Verb) -> Verb:
+    """Adds ORGANIZATION and TENANT, and passes them on, validated, as `tenant`."""
+
+    @click.argument("organization")
+    @click.argument("tenant")
+    @functools.wraps(verb)
+    def with_tenant(organization: str, tenant: str, **rest: Any) -> None:
+        verb(tenant=TenantKey(organization, tenant), **rest)
+
+    return with_tenant
+
+
+def _check_wait(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+    # click.FloatRange would let NaN through.
+    if not 0 <= seconds <= MAX_WAIT_S:
+        raise click.BadParameter(f"it must be 0 to {MAX_WAIT_S} seconds")
+    return seconds
+
+
+wait_option = click.option(
+    "--wait",
+    type=float,
+    callback=_check_wait,
+    is_flag=False,
+    flag_value=DEFAULT_WAIT_S,
+    default=0,
+    metavar="[SECONDS]",
+    help=f"Wait for another owner's lease to end; {DEFAULT_WAIT_S} s if no number is given.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")

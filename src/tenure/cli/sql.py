@@ -1,0 +1,153 @@
+"""The `sql` verb."""
+
+import secrets
+import sqlite3
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import click
+
+from tenure import Connection, Router, Tenant
+from tenure.cli.failures import Failure
+from tenure.cli.formats import distinct, json_list, table
+from tenure.cli.options import Stores, json_option, store_options, tenant_arguments, wait_option
+from tenure.cli.terminal import show
+from tenure.errors import LimitError, UnknownTenantError
+from tenure.ids import MIN_KEY_BYTES, TenantKey
+from tenure.ledger.statements import Kind, kind_of, split
+
+MAX_SQL_BYTES = 64 << 20
+MAX_RESULT_BYTES = 512 << 20
+
+_HOLDS_SOMETHING = """
+    SELECT EXISTS (SELECT 1 FROM main.sqlite_master) OR user_version OR application_id
+    FROM pragma_user_version, pragma_application_id"""
+
+
+class Result(NamedTuple):
+    columns: list[str]
+    rows: list[Sequence[object]]
+
+
+@click.command()
+@tenant_arguments
+@click.argument("text", metavar="[SQL]", default="-")
+@json_option
+@wait_option
+@store_options
+def sql(tenant: TenantKey, text: str, as_json: bool, wait: float, stores: Stores) -> None:
+    """Run SQL on a tenant's ledger, as one transaction.
+
+    Rows are printed once it is acknowledged. With no SQL, or -, it comes from standard input.
+    Only SQL that writes, and succeeds, creates a tenant.
+
+    \b
+    Example:
+      tenure sql acme "$TENANT" "select seat from booking" --json --store ./data
+    """
+    results = _run_on(stores, tenant, _statements(text), wait)
+    show(json_list(_objects(results)) if as_json else _tables(results))
+
+
+def _statements(text: str) -> list[str]:
+    data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1) if text == "-" else _as_typed(text)
+    if len(data) > MAX_SQL_BYTES:
+        raise LimitError(f"the SQL is over {MAX_SQL_BYTES:,} bytes; `tenure import` takes more")
+    try:
+        statements = [sql for sql in split(data.decode("utf-8-sig")) if not _is(Kind.EMPTY, sql)]
+    except ValueError:
+        statements = None
+    if statements is None or b"\0" in data:
+        raise click.UsageError("the SQL must be UTF-8 text, with no NUL")
+    # A script's own BEGIN and COMMIT ask for what happens anyway.
+    if statements and _is(Kind.BEGIN, statements[0]) and _is(Kind.COMMIT, statements[-1]):
+        statements = statements[1:-1]
+    if not statements:
+        raise click.UsageError("there is no SQL statement to run")
+    return statements
+
+
+def _as_typed(argument: str) -> bytes:
+    return argument.encode(errors="surrogateescape")
+
+
+def _is(kind: Kind, statement: str) -> bool:
+    return kind_of(statement) is kind
+
+
+def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) -> list[Result]:
+    is_new = stores.missing() is not None
+    if is_new and not _would_write(key, statements):
+        stores.require()
+    with stores.router() as router:
+        try:
+            tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait, create=is_new)
+        except UnknownTenantError:
+            if not _would_write(key, statements):
+                raise
+            tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait)
+        return _run(tenant, statements)
+
+
+def _would_write(key: TenantKey, statements: list[str]) -> bool:
+    """Opening a tenant creates it, so rehearse on a throwaway one, behind the same guard."""
+    with (
+        TemporaryDirectory(prefix="tenure-") as folder,
+        Router(folder, key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
+    ):
+        stand_in = router.open_tenant(key.organization, key.tenant_id)
+        try:
+            _run(stand_in, statements)
+        except Failure as failure:
+            # A missing table is the symptom. The missing tenant is the cause.
+            if failure.message.startswith("no such table"):
+                return False
+            raise Failure(f"{failure.message}; {key.name} was not created") from None
+        return bool(stand_in.run(lambda db: db.execute(_HOLDS_SOMETHING).fetchone()[0]))
+
+
+def _run(tenant: Tenant, statements: list[str]) -> list[Result]:
+    if len(statements) == 1 and _is(Kind.VACUUM, statements[0]):
+        with closing(tenant.connect(autocommit=True)) as db:
+            return _execute(db, statements)
+    return tenant.run(lambda db: _execute(db, statements), strict=True)
+
+
+def _execute(db: Connection, statements: list[str]) -> list[Result]:
+    db.text_factory = lambda data: data.decode(errors="backslashreplace")
+    results = []
+    held_bytes = 0
+    for number, statement in enumerate(statements, 1):
+        try:
+            cursor = db.execute(statement)
+            result = Result([column[0] for column in cursor.description or ()], [])
+            for row in cursor:
+                held_bytes += sys.getsizeof(row) + sum(map(sys.getsizeof, row))
+                if held_bytes > MAX_RESULT_BYTES:
+                    raise LimitError(
+                        f"the rows take over {MAX_RESULT_BYTES:,} bytes of memory;"
+                        " ask for fewer, or use `tenure export`"
+                    )
+                result.rows.append(row)
+        except sqlite3.Error as error:
+            where = f", in statement {number}; none was applied" if len(statements) > 1 else ""
+            raise Failure(f"{error}{where}") from None
+        if result.columns:
+            results.append(result)
+    return results
+
+
+def _tables(results: list[Result]) -> Iterator[str]:
+    for index, result in enumerate(results):
+        if index:
+            yield ""
+        yield from table(*result)
+
+
+def _objects(results: list[Result]) -> Iterator[dict[str, object]]:
+    for columns, rows in results:
+        names = distinct(columns)
+        yield from (dict(zip(names, row, strict=True)) for row in rows)

@@ -1,0 +1,126 @@
+"""The verbs that need a store but no key: `status` and `forget`."""
+
+import secrets
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import click
+
+from tenure.cli.failures import Failure
+from tenure.cli.formats import json_list, table_line
+from tenure.cli.options import Stores, json_option, store_options, tenant_arguments, wait_option
+from tenure.cli.terminal import show, tell
+from tenure.errors import UnknownTenantError
+from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
+from tenure.lease import rules
+from tenure.lease.store import LeaseStore
+from tenure.listing import TenantInfo, list_tenants
+from tenure.stores import open_lease_store
+
+_ROWS_PER_CLOCK_READING = 100
+_MAX_ANSWER_CHARS = 80
+# Rows are printed as they come, so the widths cannot depend on them.
+_WIDTHS = {
+    "organization": 12,
+    "tenant": 34,
+    "lease": 7,
+    "left": 7,
+    "epoch": 5,
+    "watermark": 9,
+    "owner": 32,
+    "address": 0,
+}
+
+
+@click.command()
+@click.argument("organization", required=False)
+@click.argument("tenant", required=False)
+@json_option
+@store_options
+def status(organization: str | None, tenant: str | None, as_json: bool, stores: Stores) -> None:
+    """List tenants, and who holds each.
+
+    The time left is on the store's clock. The watermark is the newest epoch:sequence that an
+    owner has reported stored. It needs no key.
+
+    \b
+    Example:
+      tenure status acme --store ./data
+    """
+    if organization is not None:
+        organization_prefix(organization)
+    key = None if organization is None or tenant is None else TenantKey(organization, tenant)
+    stores.require()
+    with closing(open_lease_store(stores.store)) as leases:
+        tenants = list_tenants(leases, organization) if key is None else [_find(leases, key)]
+        described = _describe_all(leases, iter(tenants))
+        show(json_list(described) if as_json else _table(described))
+
+
+def _find(leases: LeaseStore, key: TenantKey) -> TenantInfo:
+    record = leases.read(key.name)
+    if not rules.exists(record):
+        raise UnknownTenantError(f"there is no tenant {key.name}; check the ids and the store")
+    return TenantInfo(key.organization, key.tenant_id, record)
+
+
+def _describe_all(leases: LeaseStore, tenants: Iterator[TenantInfo]) -> Iterator[dict[str, Any]]:
+    while batch := list(islice(tenants, _ROWS_PER_CLOCK_READING)):
+        now_ms = leases.now_ms()
+        yield from (_describe(info, now_ms) for info in batch)
+
+
+def _describe(info: TenantInfo, now_ms: int) -> dict[str, Any]:
+    record = info.record
+    is_live = not rules.has_expired(record, now_ms)
+    return {
+        "organization": info.organization,
+        "tenant": info.tenant_id,
+        "lease": "held" if is_live else "free" if record.owner is None else "expired",
+        "seconds_left": (record.expires_ms - now_ms) / 1000 if is_live else None,
+        "epoch": record.epoch,
+        "watermark": record.watermark._asdict(),
+        "owner": record.owner,
+        "address": record.address,
+    }
+
+
+def _table(described: Iterable[dict[str, Any]]) -> Iterator[str]:
+    widths = list(_WIDTHS.values())
+    yield table_line(list(_WIDTHS), widths)
+    for fields in described:
+        left = fields["seconds_left"]
+        cells = fields | {
+            "left": left and f"{left:.1f} s",
+            "watermark": "{epoch}:{sequence}".format(**fields["watermark"]),
+        }
+        yield table_line([cells[column] or "-" for column in _WIDTHS], widths)
+
+
+@click.command()
+@tenant_arguments
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@wait_option
+@store_options
+def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
+    """Delete a tenant's ledger and all its history, for good.
+
+    It asks first, and needs no key.
+
+    \b
+    Example:
+      tenure forget acme "$TENANT" --store ./data
+    """
+    stores.require()
+    if not yes:
+        tell(f"This deletes the ledger of {tenant.name} and all its history, for good.")
+        tell("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
+        if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):
+            raise Failure("nothing was forgotten; answer y, or pass --yes")
+    # A router must have a key, but forgetting never uses it.
+    with stores.router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
+        existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)
+    tell(f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget")

@@ -1,0 +1,71 @@
+"""The verbs that move a whole ledger: `import` and `export`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from tenure.cli.failures import Failure
+from tenure.cli.options import Stores, store_options, tenant_arguments, wait_option
+from tenure.cli.progress import Meter, size
+from tenure.cli.terminal import tell
+from tenure.errors import TenantExistsError
+from tenure.ids import TenantKey
+
+_STDIN = "-"
+
+
+@click.command("import")
+@tenant_arguments
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
+@wait_option
+@store_options
+def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: Stores) -> None:
+    """Make a tenant's ledger from a SQLite file or a SQL script.
+
+    It is all or nothing. FILE may be in use, and is not changed; - is standard input.
+
+    \b
+    Example:
+      tenure import acme "$TENANT" shop.sqlite --store ./data
+    """
+    source = Path("/dev/stdin" if file == _STDIN else file)
+    source.stat()  # a mistyped name should not leave a new store behind
+    try:
+        with stores.router() as router, Meter("reading", "storing") as meter:
+            router.import_ledger(
+                tenant.organization,
+                tenant.tenant_id,
+                source,
+                replace=replace,
+                wait=wait,
+                progress=meter,
+            )
+    except TenantExistsError:
+        raise Failure(f"{tenant.name} has a ledger already; --replace replaces it") from None
+    tell(f"imported {source} as {tenant.name}")
+
+
+@click.command()
+@tenant_arguments
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace FILE if it exists.")
+@store_options
+def export(tenant: TenantKey, file: str, replace: bool, stores: Stores) -> None:
+    """Write a tenant's ledger to a plain SQLite file.
+
+    It takes no lease, so it works while a replica serves the tenant.
+
+    \b
+    Example:
+      tenure export acme "$TENANT" backup.sqlite --store ./data
+    """
+    if file == _STDIN:
+        raise click.UsageError("a ledger cannot go to standard output; name a file")
+    stores.require()
+    if os.path.lexists(file) and not replace:
+        raise Failure(f"{file} exists; --replace replaces it")
+    with stores.router() as router, Meter("exporting") as meter:
+        router.export(tenant.organization, tenant.tenant_id, file, replace=replace, progress=meter)
+    tell(f"exported {tenant.name} to {file} ({size(os.path.getsize(file))})")

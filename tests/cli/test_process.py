@@ -1,0 +1,69 @@
+"""What only a real process shows: its pipes, its signals and its exit."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from subprocess import PIPE
+
+import pytest
+
+from tests.cli.calls import TENANT, seats, status
+
+pytestmark = [pytest.mark.realtime, pytest.mark.usefixtures("shop")]
+
+TENURE = [sys.executable, "-m", "tenure"]
+NUMBERS = "with recursive n(i) as (select 1 union all select i + 1 from n)"
+
+
+@pytest.mark.parametrize("rows", [1, 50_000])
+def test_a_closed_output_is_one_line(rows):
+    reader, writer = os.pipe()
+    os.close(reader)
+    query = f"{NUMBERS} select i from n limit {rows}"
+
+    done = subprocess.run([*TENURE, "sql", "acme", TENANT, query], stdout=writer, stderr=PIPE)
+    os.close(writer)
+
+    assert (done.returncode, done.stderr) == (1, b"tenure: the output was closed before its end\n")
+
+
+def test_ctrl_c_stops_a_query_rolls_back_and_frees_the_lease():
+    script = f"delete from booking; {NUMBERS} select count(*) from n"
+    with subprocess.Popen(
+        [*TENURE, "sql", "acme", TENANT, script],
+        stderr=PIPE,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        try:
+            while status()[0]["watermark"]["epoch"] == 1 and command.poll() is None:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            command.send_signal(signal.SIGINT)
+            _, said = command.communicate(timeout=10)
+        finally:
+            command.kill()
+
+    assert command.returncode == 1
+    [line] = said.splitlines()
+    assert line.startswith(b"tenure: interrupted")
+    assert seats() == ["12A"]
+
+
+@pytest.mark.spec("CLI-1")
+def test_import_from_standard_input():
+    script = b"create table booking as select '1F' seat"
+
+    subprocess.run([*TENURE, "import", "acme", TENANT, "-", "--replace"], input=script, check=True)
+
+    assert seats() == ["1F"]
+
+
+def test_a_terminal_that_knows_only_ascii(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+
+    printed = subprocess.check_output([*TENURE, "sql", "acme", TENANT, "select char(235) a"])
+
+    assert printed.splitlines()[-1] == rb"\xeb"
