@@ -1,0 +1,110 @@
+"""Read what `mutmut run` left, and set it against the survivors that are listed with a reason.
+
+`python -m mutation.results` prints the unlisted ones, in the form of that list.
+"""
+
+import difflib
+import hashlib
+import json
+import textwrap
+import tomllib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mutation.guard import ROOT
+
+WORK = ROOT / ".mutants"
+STAMP = "fingerprint"
+KINDS = ("equivalent", "tuning")
+
+_FAILED = {1, 3}
+_HUNG_OR_CRASHED = {-24, 24, 36, 152, 255, -11, -9}
+
+
+class Change(NamedTuple):
+    """A mutant, named by what it does: its number shifts whenever its function is edited."""
+
+    function: str
+    old: str
+    new: str
+
+
+class Outcome(NamedTuple):
+    killed: int
+    hung: int
+    survivors: Counter[Change]
+    untested: list[str]
+
+
+def fingerprint(root: Path) -> str:
+    """Of all that can change a verdict."""
+    digest = hashlib.sha256()
+    files = [*root.glob("src/**/*.py"), *root.glob("tests/**/*.py"), root / "pyproject.toml"]
+    for path in sorted([*files, root / "mutation" / "plugin.py"]):
+        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def staleness() -> str | None:
+    if not (WORK / STAMP).exists():
+        return "there are no results: run `mutmut run`"
+    if (WORK / STAMP).read_text() != fingerprint(ROOT):
+        return "the results are stale: run `rm -rf .mutants && mutmut run`"
+    return None
+
+
+def outcomes() -> dict[str, Outcome]:
+    """By source file."""
+    found = {}
+    for meta in sorted(WORK.glob("src/tenure/**/*.py.meta")):
+        codes = json.loads(meta.read_text())["exit_code_by_key"]
+        survivors = [name for name, code in codes.items() if code == 0]
+        if codes:
+            found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = Outcome(
+                killed=sum(code in _FAILED for code in codes.values()),
+                hung=sum(code in _HUNG_OR_CRASHED for code in codes.values()),
+                survivors=Counter(_changes(meta.with_suffix(""), survivors)),
+                untested=[n for n, c in codes.items() if c not in {0, *_FAILED, *_HUNG_OR_CRASHED}],
+            )
+    return found
+
+
+def listed() -> Counter[Change]:
+    entries: Counter[Change] = Counter()
+    for path in sorted((ROOT / "mutation" / "survivors").glob("*.toml")):
+        for entry in tomllib.loads(path.read_text()).get("mutant", []):
+            if sum(bool(entry.get(kind)) for kind in KINDS) != 1:
+                raise SystemExit(f"{path.name}: {entry['function']} needs one reason, of {KINDS}")
+            entries[Change(entry["function"], entry["old"], entry["new"])] += 1
+    return entries
+
+
+def _changes(mutated: Path, names: list[str]) -> Iterator[Change]:
+    lines = mutated.read_text().splitlines()
+    spans = json.loads(Path(f"{mutated}.spans").read_text())["spans"]
+
+    def source(function: str) -> list[str]:
+        start, end = spans[function]
+        text = textwrap.dedent("\n".join(lines[start - 1 : end])).replace(function, "_")
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+    for name in names:
+        module, _, mutant = name.rpartition(".")
+        stem = mutant.rpartition("__mutmut_")[0]
+        diff = list(difflib.ndiff(source(f"{stem}__mutmut_orig"), source(mutant)))
+        old, new = (" ".join(d[2:] for d in diff if d.startswith(sign)) for sign in "-+")
+        function = stem[2:].replace("ǁ", ".")  # x_name, or xǁClassǁname
+        yield Change(f"{module.removeprefix('tenure.')}.{function}", old, new)
+
+
+def as_toml(change: Change) -> str:
+    fields = "".join(f"{key} = {json.dumps(value)}\n" for key, value in change._asdict().items())
+    return f"[[mutant]]\n{fields}"
+
+
+if __name__ == "__main__":
+    results = outcomes().values()
+    for change in (sum((r.survivors for r in results), Counter()) - listed()).elements():
+        print(as_toml(change))

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.fleet import Fleet
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_settings(monkeypatch):
+    for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path / "fleet")
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def replica(fleet):
+    return fleet.replica()
+
+
+@pytest.fixture
+def tenant(replica):
+    return replica.open()

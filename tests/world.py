@@ -1,0 +1,178 @@
+"""A `Runtime` with no threads and no real time, so that tests of races and timers are exact.
+
+Tasks are greenlets. One runs until it waits; when all wait, the clock jumps to the next timeout.
+The test itself is one of them.
+"""
+
+import heapq
+import itertools
+from collections import deque
+
+from greenlet import getcurrent, greenlet
+
+from tenure import Runtime
+
+START_MS = 1_800_000_000_000
+MAX_SWITCHES = 300_000
+
+
+class Stuck(BaseException):
+    """The code under test spins, or waits with a mutex held."""
+
+
+class World:
+    def __init__(self):
+        self.now = 0.0
+        self.locks_held = 0
+        self.tasks = set()
+        self.crashes = []
+        self._main = getcurrent()
+        self._ready = deque()
+        self._timers = []
+        self._order = itertools.count()
+        self._switches = 0
+
+    def sleep(self, seconds):
+        """Let time pass, and everything happen that is due by then."""
+        Signal(self).wait(seconds)
+        self.settle()
+
+    def settle(self):
+        """Let every task run that can without time passing."""
+        while self._ready or (self._timers and self._timers[0][0] <= self.now):
+            Signal(self).wait(0)
+
+    def start(self, call, *args, **kwargs):
+        """Run a call beside the test, until it ends or waits."""
+        task = Task(self, lambda: call(*args, **kwargs))
+        self.settle()
+        return task
+
+    def spawn(self, call):
+        def run():
+            try:
+                call()
+            except Exception as error:
+                self.crashes.append(error)
+            self.tasks.discard(task)
+            task.parent = self._next()
+
+        task = greenlet(run, self._main)
+        self.tasks.add(task)
+        self._ready.append(task)
+
+    def park(self, waiter, timeout):
+        if self.locks_held:
+            raise Stuck("waiting with a mutex held")
+        heapq.heappush(self._timers, (self.now + max(timeout, 0), next(self._order), waiter))
+        self._switches += 1
+        if self._switches > MAX_SWITCHES:
+            raise Stuck("too many switches")
+        following = self._next()
+        if following is not getcurrent():
+            following.switch()
+
+    def wake(self, waiter):
+        if waiter:
+            self._ready.append(waiter.pop())
+
+    def _next(self):
+        while not self._ready:
+            due, _, waiter = heapq.heappop(self._timers)
+            if waiter:
+                self.now = max(self.now, due)
+                self.wake(waiter)
+        return self._ready.popleft()
+
+
+class Signal:
+    def __init__(self, world):
+        self._world = world
+        self._waiters = []
+        self.is_set = False
+
+    def set(self):
+        self.is_set = True
+        for waiter in self._waiters:
+            self._world.wake(waiter)
+
+    def wait(self, timeout):
+        if not self.is_set:
+            waiter = [getcurrent()]
+            self._waiters.append(waiter)
+            self._world.park(waiter, timeout)
+            self._waiters.remove(waiter)
+        return self.is_set
+
+
+class Task:
+    def __init__(self, world, call):
+        self._ended = Signal(world)
+        self._value = self.error = None
+        world.spawn(lambda: self._run(call))
+
+    def _run(self, call):
+        try:
+            self._value = call()
+        except Exception as error:
+            self.error = error
+        self._ended.set()
+
+    @property
+    def done(self):
+        return self._ended.is_set
+
+    def result(self):
+        assert self._ended.wait(1000), "the task never ended"
+        if self.error:
+            raise self.error
+        return self._value
+
+
+class _Lock:
+    """With one task running at a time it need only count, so that `park` can object."""
+
+    def __init__(self, world):
+        self._world = world
+
+    def __enter__(self):
+        self._world.locks_held += 1
+
+    def __exit__(self, *_):
+        self._world.locks_held -= 1
+
+
+class VirtualRuntime(Runtime):
+    """One machine's view of a world."""
+
+    def __init__(self, world):
+        self.world = world
+        self.skew = 0.0
+        """Added to both clocks. Raising it is a pause that no timer has noticed yet."""
+        self.frozen_at = None
+        self.exit_tasks = []
+
+    def freeze_clock(self):
+        self.frozen_at = self.monotonic()
+
+    def monotonic(self):
+        return self.world.now + self.skew if self.frozen_at is None else self.frozen_at
+
+    def wall_ms(self):
+        return START_MS + round(self.monotonic() * 1000)
+
+    def sleep(self, seconds):
+        Signal(self.world).wait(seconds)
+
+    def lock(self):
+        return _Lock(self.world)
+
+    def signal(self):
+        return Signal(self.world)
+
+    def spawn(self, task):
+        self.world.spawn(task)
+
+    def at_exit(self, task):
+        self.exit_tasks.append(task)
+        return lambda: self.exit_tasks.remove(task)
