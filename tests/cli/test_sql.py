@@ -63,6 +63,15 @@ def test_sql_from_standard_input_with_its_own_begin_and_commit(dash):
     assert seats() == ["12A", "12B"]
 
 
+def test_a_migration_may_turn_foreign_keys_off_first():
+    sql("create table meal (seat references booking); insert into meal values ('12A')")
+    assert "FOREIGN KEY" in failure("sql", "acme", TENANT, "delete from booking")
+
+    sql("pragma foreign_keys = off; begin; delete from booking; commit")
+
+    assert seats() == []
+
+
 @pytest.mark.parametrize("second", ["insert into booking values ('12A')", "commit", "vacuum"])
 def test_statements_are_one_transaction(second):
     script = f"insert into booking values ('12B') returning seat; {second}"

@@ -5,6 +5,7 @@ import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import takewhile
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -57,16 +58,23 @@ def _statements(text: str) -> list[str]:
     if len(data) > MAX_SQL_BYTES:
         raise LimitError(f"the SQL is over {MAX_SQL_BYTES:,} bytes; `tenure import` takes more")
     try:
-        statements = [sql for sql in split(data.decode("utf-8-sig")) if not _is(Kind.EMPTY, sql)]
-    except ValueError:
-        statements = None
-    if statements is None or b"\0" in data:
-        raise click.UsageError("the SQL must be UTF-8 text, with no NUL")
-    # A script's own BEGIN and COMMIT ask for what happens anyway.
-    if statements and _is(Kind.BEGIN, statements[0]) and _is(Kind.COMMIT, statements[-1]):
-        statements = statements[1:-1]
+        script = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise click.UsageError("the SQL is not UTF-8 text") from None
+    if "\0" in script:
+        raise click.UsageError("the SQL holds a NUL")
+    statements = _unwrapped([sql for sql in split(script) if not _is(Kind.EMPTY, sql)])
     if not statements:
         raise click.UsageError("there is no SQL statement to run")
+    return statements
+
+
+def _unwrapped(statements: list[str]) -> list[str]:
+    """Without a BEGIN and a COMMIT around the rest, which ask for what happens anyway."""
+    settings = list(takewhile(lambda sql: _is(Kind.FOREIGN_KEYS, sql), statements))
+    rest = statements[len(settings) :]
+    if rest and _is(Kind.BEGIN, rest[0]) and _is(Kind.COMMIT, rest[-1]):
+        return settings + rest[1:-1]
     return statements
 
 
