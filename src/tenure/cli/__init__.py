@@ -2,7 +2,7 @@
 
 import click
 
-from tenure.cli import keys, sql, tenants, transfer
+from tenure.cli import check, keys, schema, sql, tenants, transfer
 from tenure.cli.failures import PlainFailures
 
 
@@ -17,6 +17,8 @@ from tenure.cli.failures import PlainFailures
         sql.sql,
         tenants.status,
         tenants.forget,
+        check.check,
+        schema.schema,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -11,11 +11,13 @@ from tenure.errors import UsageError
 from tenure.lease.store import LeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.directory import DirectoryCopyStore
+from tenure.stores.servers.opening import DIALECTS, open_s3_copies, open_sql_copies, open_sql_leases
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(.*)", re.DOTALL)
+_MISTYPED_URL = re.compile(r"://|//[^/]*:[^/]*@")
 
 
 class OpenLeaseStore(LeaseStore, Protocol):
@@ -34,7 +36,11 @@ def open_lease_store(url: Location, *, runtime: Runtime | None = None) -> OpenLe
         return SqliteLeaseStore(_folder(rest) / "leases.db", runtime)
     if scheme == "sqlite":
         return SqliteLeaseStore(_path(rest), runtime)
-    raise UsageError(f"leases go in a folder or at a sqlite: URL, not {scheme}:")
+    if scheme in DIALECTS:
+        return open_sql_leases(str(url), runtime)
+    raise UsageError(
+        f"leases go in a folder or at a sqlite:, mysql: or postgresql: URL, not {scheme}:"
+    )
 
 
 def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCopyStore:
@@ -47,7 +53,14 @@ def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCop
         return SqliteCopyStore(_path(rest), runtime)
     if scheme == "file":
         return DirectoryCopyStore(_path(rest))
-    raise UsageError(f"copies go in a folder or at a sqlite: or file: URL, not {scheme}:")
+    if scheme in DIALECTS:
+        return open_sql_copies(str(url), runtime)
+    if scheme == "s3":
+        return open_s3_copies(str(url), runtime)
+    raise UsageError(
+        "copies go in a folder or at a sqlite:, file:, mysql:, postgresql: or s3: URL,"
+        f" not {scheme}:"
+    )
 
 
 def embedded_folder(url: Location) -> Path | None:
@@ -64,7 +77,12 @@ def copies_beside(url: Location) -> Location:
 
 def _split(url: Location) -> tuple[str, str]:
     found = _URL.fullmatch(url) if isinstance(url, str) else None
-    return (found[1].lower(), found[2]) if found else ("", os.fspath(url))
+    if found:
+        return found[1].lower(), found[2]
+    # Taken for a folder, it would be a private store that is named after a password.
+    if isinstance(url, str) and _MISTYPED_URL.search(url):
+        raise UsageError("the store looks like a mistyped URL; check how it starts")
+    return "", os.fspath(url)
 
 
 def _folder(text: str) -> Path:

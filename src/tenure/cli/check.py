@@ -1,0 +1,131 @@
+"""The verb that holds a user's own stores to their contracts."""
+
+import os
+import statistics
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Literal
+
+import click
+
+from tenure.cli.failures import Failure
+from tenure.cli.formats import json_list, table_line
+from tenure.cli.options import Stores, json_option, store_options
+from tenure.cli.terminal import show
+from tenure.copies.store import CopyStore
+from tenure.lease.rules import ORIGIN, Holder
+from tenure.lease.store import LeaseStore, Renewal
+from tenure.runtime import Runtime
+from tenure.stores import open_copy_store, open_lease_store
+from tenure.stores.hazards import Inspectable
+from tenure.stores.urls import copies_beside
+from tenure.testing import CheckResult, ConformanceError, check_copy_store, check_lease_store
+from tenure.testing.checking import Trial
+
+_SAMPLES = 21
+_SAMPLE_BYTES = 4096
+_SAMPLE_TTL_MS = 60_000
+_WIDTHS = 7, 6, 17, 0
+
+Status = Literal["ok", "failed", "warning", "time"]
+
+
+class _Report:
+    """A table that is printed as it grows, or a JSON list at the end."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._entries: list[dict[str, object]] = []
+        self._runtime = Runtime()
+
+    def _add(self, status: Status, store: str, name: str, detail: str, **more: float) -> None:
+        self._entries.append(dict(status=status, store=store, name=name, detail=detail, **more))
+        if not self._as_json:
+            show([table_line([status, store, name, detail], _WIDTHS)])
+
+    def result(self, store: str, result: CheckResult) -> None:
+        status: Status = "failed" if result.problem else "ok"
+        self._add(status, store, result.name, result.problem or result.promise)
+
+    def settings(self, store: str, binding: object) -> None:
+        if not isinstance(binding, Inspectable):
+            return
+        hazards = binding.hazards()
+        for hazard in hazards:
+            self._add("failed" if hazard.voids else "warning", store, "settings", hazard.text)
+        if not hazards:
+            self._add("ok", store, "settings", "none that is known to void a guarantee")
+
+    def time(self, store: str, name: str, call: Callable[[int], object]) -> None:
+        times_ms = []
+        for sample in range(_SAMPLES):
+            started = self._runtime.monotonic()
+            call(sample)
+            times_ms.append(round(1000 * (self._runtime.monotonic() - started), 3))
+        median_ms, max_ms = statistics.median(times_ms), max(times_ms)
+        detail = f"median {median_ms:.2f} ms, slowest of {_SAMPLES} {max_ms:.2f} ms"
+        self._add("time", store, name, detail, median_ms=median_ms, max_ms=max_ms)
+
+    def count(self, status: Status) -> int:
+        return sum(entry["status"] == status for entry in self._entries)
+
+    def finish(self) -> None:
+        totals = f"{self.count('ok')} ok, {self.count('failed')} failed"
+        totals += f", {self.count('warning')} to look at"
+        show(json_list(self._entries) if self._as_json else [totals])
+
+
+@click.command()
+@json_option
+@store_options
+def check(as_json: bool, stores: Stores) -> None:
+    """Test the stores against what tenure needs of them.
+
+    It runs the conformance checks, looks for settings that would void a guarantee, and times the
+    calls that a commit waits for. It works under throwaway organizations, so the stores may be
+    in use, and needs no key. It exits with 1 if anything failed.
+
+    \b
+    Example:
+      tenure check --store ./data
+    """
+    report = _Report(as_json)
+    with (
+        closing(open_lease_store(stores.store)) as leases,
+        closing(open_copy_store(stores.copies or copies_beside(stores.store))) as copies,
+    ):
+        try:
+            _check_leases(leases, report)
+            _check_copies(copies, report)
+        finally:
+            report.finish()
+    if report.count("failed"):
+        raise Failure("the stores fall short; each failed line says how")
+
+
+def _check_leases(leases: LeaseStore, report: _Report) -> None:
+    with suppress(ConformanceError):  # each failure is in the report
+        check_lease_store(leases, on_result=partial(report.result, "leases"))
+    report.settings("leases", leases)
+    name = Trial(leases, Runtime()).new_name()
+    holder = Holder("tenure-check", 1)
+    renewal = Renewal(name, holder, ORIGIN, _SAMPLE_TTL_MS)
+    leases.acquire(name, holder.owner, None, _SAMPLE_TTL_MS)
+    try:
+        report.time("leases", "read", lambda _: leases.read(name))
+        report.time("leases", "renew", lambda _: leases.renew([renewal]))
+    finally:
+        leases.release(name, holder, ORIGIN)
+
+
+def _check_copies(copies: CopyStore, report: _Report) -> None:
+    with suppress(ConformanceError):
+        check_copy_store(copies, on_result=partial(report.result, "copies"))
+    report.settings("copies", copies)
+    stem, data = Trial(copies, Runtime()).new_name(), os.urandom(_SAMPLE_BYTES)
+    try:
+        report.time("copies", "put", lambda n: copies.put_if_absent(f"{stem}/{n}", data))
+        report.time("copies", "get", lambda n: copies.get(f"{stem}/{n}"))
+    finally:
+        report.time("copies", "delete", lambda n: copies.delete(f"{stem}/{n}"))

@@ -1,0 +1,42 @@
+"""The verb that prints a server's tables, triggers and grants."""
+
+import re
+
+import click
+
+from tenure.cli.terminal import show
+from tenure.stores.servers.dialect import Part
+from tenure.stores.servers.opening import DIALECTS
+
+# It goes into SQL that an administrator runs, so nothing in it may need escaping.
+_USER = re.compile(r"[A-Za-z0-9_.@-]{1,63}")
+_PARTS: tuple[Part, ...] = ("leases", "copies")
+
+
+def _check_user(_context: click.Context, _option: click.Parameter, user: str | None) -> str | None:
+    if user is not None and not _USER.fullmatch(user):
+        raise click.BadParameter("a user is 1 to 63 letters, digits and _ . @ -")
+    return user
+
+
+@click.command()
+@click.argument("server", type=click.Choice(list(DIALECTS)))
+@click.option("--only", type=click.Choice(_PARTS), help="Leave out the other store's tables.")
+@click.option("--grant", "user", metavar="USER", callback=_check_user, help="Let USER use them.")
+def schema(server: str, only: Part | None, user: str | None) -> None:
+    """Print the SQL that sets up a MySQL or PostgreSQL database.
+
+    It is for an administrator, when tenure's own user may not create tables and triggers. It is
+    safe to run again, and then puts back a missing trigger. Nothing is connected to.
+
+    \b
+    Example:
+      tenure schema postgresql --grant app | psql tenure
+    """
+    dialect = DIALECTS[server]
+    parts = (only,) if only else _PARTS
+    statements = [sql for part in parts for sql in dialect.schema[part]]
+    if user:
+        statements += [sql.format(user=user) for part in parts for sql in dialect.grants[part]]
+    # Both parts start with the same statements.
+    show(dialect.script(list(dict.fromkeys(statements))).splitlines())

@@ -1,0 +1,146 @@
+"""Leases on a SQL server, judged on its clock."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from itertools import chain, islice
+
+from tenure.errors import LeaseHeldError
+from tenure.forking import Origin
+from tenure.ids import tenant_name
+from tenure.lease import rules
+from tenure.lease.rules import LeaseRecord
+from tenure.lease.store import Decide, Renewal, RuledLeaseStore
+from tenure.runtime import Runtime
+from tenure.stores.combining import Combiner
+from tenure.stores.hazards import Hazard
+from tenure.stores.rows import COLUMNS, from_row, name_range, new_identity, to_row
+from tenure.stores.servers.connection import Connection, RefusedError
+from tenure.stores.servers.database import Database
+
+TIMEOUT_S = 4
+READ_CONNECTIONS = 3
+WRITE_CONNECTIONS = 2
+MAX_RENEWALS = 500
+
+# A row in epoch 0 was inserted only to be locked.
+_READ = f"SELECT {COLUMNS} FROM tenure_lease WHERE name = %s AND epoch > 0"
+_READ_WITH_CLOCK = f"SELECT {COLUMNS}, {{now_ms}} FROM tenure_lease WHERE name IN {{names}}"
+_LIST = f"""SELECT {COLUMNS} FROM tenure_lease
+    WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
+_FORBIDDEN = {
+    "skip an epoch": "UPDATE tenure_lease SET epoch = epoch + 2 WHERE name = %s",
+    "be deleted": "DELETE FROM tenure_lease WHERE name = %s",
+}
+
+
+class _Writer(RuledLeaseStore):
+    """The four writes, over one pool of connections."""
+
+    def __init__(self, database: Database, connections: int) -> None:
+        self._database = database
+        self._writes = database.pool(connections)
+
+    def transact(self, names: Sequence[str], decide: Decide) -> None:
+        if not names:
+            return
+        with self._database.transaction(self._writes) as connection:
+            self._lock(connection, names)
+            # STORE-2: the statement that waited for the locks would give a stale clock.
+            rows, now_ms = self._read_with_clock(connection, names)
+            if changed := [to_row(*item) for item in decide(rows, now_ms).items()]:
+                _insert(connection, self._database.dialect.write_leases, changed)
+
+    def _lock(self, connection: Connection, names: Sequence[str]) -> None:
+        _insert(connection, self._database.dialect.lock_leases, [(n,) for n in sorted(names)])
+
+    def _read_with_clock(
+        self, connection: Connection, names: Sequence[str]
+    ) -> tuple[dict[str, LeaseRecord], int]:
+        """The clock comes with the rows, so it reads 0 if there is none, not even a blank one."""
+        query = _READ_WITH_CLOCK.format(now_ms=self._database.dialect.now_ms, names=_slots(names))
+        found = self._database.read(connection, query, names)
+        rows = (from_row(row[:-1]) for row in found)
+        now_ms = max((row[-1] for row in found), default=0)
+        return {name: row for name, row in rows if row.epoch}, now_ms
+
+
+class ServerLeaseStore(_Writer):
+    """Renewals, other writes and reads each have their own connections (STORE-11)."""
+
+    def __init__(self, database: Database, runtime: Runtime) -> None:
+        super().__init__(database, WRITE_CONNECTIONS)
+        self._origin = Origin()
+        self._reads = database.pool(READ_CONNECTIONS)
+        self._renewer = _Writer(database, 1)
+        self._renewals = Combiner(runtime, self._renew_all)
+
+    def identity(self) -> str:
+        return self._database.identity
+
+    def now_ms(self) -> int:
+        with self._reads.lend() as connection:
+            [(now_ms,)] = self._database.read(connection, f"SELECT {self._database.dialect.now_ms}")
+        return int(now_ms)
+
+    def read(self, name: str) -> LeaseRecord:
+        return dict(self._select(_READ, name)).get(name, LeaseRecord())
+
+    def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
+        return sorted(self._select(_LIST, *name_range(prefix), after, limit))
+
+    def _select(self, query: str, *parameters: object) -> builtins.list[tuple[str, LeaseRecord]]:
+        with self._reads.lend() as connection:
+            return [from_row(row) for row in self._database.read(connection, query, parameters)]
+
+    def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
+        # STORE-8: a contender that froze with the row locked would hold up the owner's renewals.
+        with self._reads.lend() as connection:
+            rows, now_ms = self._read_with_clock(connection, [name])
+        if name in rows and not rules.has_expired(rows[name], now_ms):
+            raise LeaseHeldError(rows[name])
+        return super().acquire(name, owner, address, ttl_ms)
+
+    def renew(self, renewals: Sequence[Renewal]) -> builtins.list[bool]:
+        self._origin.check()
+        return self._renewals.call(renewals)
+
+    def _renew_all(self, batches: Sequence[Sequence[Renewal]]) -> Sequence[builtins.list[bool]]:
+        """Every open renews once, and a crowd of them must not starve the renewal task."""
+        renewals = [*chain.from_iterable(batches)]
+        answers = chain.from_iterable(
+            self._renewer.renew(renewals[start : start + MAX_RENEWALS])
+            for start in range(0, len(renewals), MAX_RENEWALS)
+        )
+        return [[*islice(answers, len(batch))] for batch in batches]
+
+    def hazards(self) -> builtins.list[Hazard]:
+        # Tried rather than looked up: MySQL hides triggers from users who may not change them.
+        return self._database.hazards(self._reads) + [
+            Hazard(f"a lease can {what}: a trigger is missing or off; see `tenure schema`")
+            for what, sql in _FORBIDDEN.items()
+            if self._accepts(sql)
+        ]
+
+    def _accepts(self, sql: str) -> bool:
+        name = tenant_name("tenure-check", f"t-{new_identity()}")
+        try:
+            with self._database.transaction(self._writes) as connection:
+                self._lock(connection, [name])
+                connection.execute(sql, [name])
+        except RefusedError:
+            return False
+        return True
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _slots(values: Sequence[object]) -> str:
+    return f"({', '.join(['%s'] * len(values))})"
+
+
+def _insert(connection: Connection, template: str, rows: Sequence[Sequence[object]]) -> None:
+    sql = template.format(values=", ".join(map(_slots, rows)))
+    connection.execute(sql, [*chain.from_iterable(rows)])

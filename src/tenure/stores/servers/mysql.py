@@ -1,0 +1,123 @@
+"""A connection to MySQL, through PyMySQL."""
+
+import os
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import pymysql
+
+from tenure.errors import StoreUnavailableError, UsageError
+from tenure.stores.servers.connection import Reply, denied, refused, unavailable
+from tenure.stores.servers.url import SqlUrl, check_options
+
+T = TypeVar("T")
+
+_TLS_FILES = "ssl-ca", "ssl-cert", "ssl-key"
+_OPTIONS = "socket", "ssl-mode", *_TLS_FILES
+_TLS_MODES = "disabled", "preferred", "required", "verify_ca", "verify_identity"
+_FIRST_TO_REQUIRE_TLS = 1, 2
+
+# No right to the database, a table, a column, an operation, or a trigger under the binary log.
+_DENIED = 1044, 1142, 1143, 1227, 1419
+_SIGNALLED = 1644
+
+# STORE-6: nothing is left to the server's defaults.
+_SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
+    transaction_isolation = 'READ-COMMITTED',
+    sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', sql_select_limit = 18446744073709551615,
+    innodb_lock_wait_timeout = {url.timeout_s}, lock_wait_timeout = {url.timeout_s},
+    net_read_timeout = {url.eviction_s}, net_write_timeout = {url.eviction_s}"""
+
+
+class MysqlConnection:
+    """Dropping it without `close`, as a forked child does, sends nothing to the server."""
+
+    def __init__(self, url: SqlUrl) -> None:
+        check_options(url.options, _OPTIONS)
+        tls = _tls_arguments(url.options)
+        self._url = url
+        self._driver = self._reporting(
+            lambda: pymysql.connect(
+                host=url.host or None,
+                port=url.port or 0,
+                unix_socket=url.options.get("socket"),
+                user=url.user or None,
+                # As text it would be sent in Latin-1.
+                password=os.fsencode(url.password or os.environ.get("MYSQL_PWD", "")),
+                database=url.database,
+                charset="utf8mb4",
+                autocommit=None,
+                init_command=_SESSION.format(url=url),
+                connect_timeout=url.timeout_s,
+                read_timeout=url.timeout_s,
+                write_timeout=url.timeout_s,
+                **tls,
+            )
+        )
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
+        def run() -> Reply:
+            cursor = self._driver.cursor()
+            changed = cursor.execute(sql, tuple(parameters) or None)
+            return Reply(cursor.fetchall(), changed)
+
+        return self._reporting(run)
+
+    def fileno(self) -> int:
+        return int(self._driver._sock.fileno())  # type: ignore[attr-defined]  # no public way
+
+    def close(self) -> None:
+        with suppress(pymysql.Error):
+            self._driver.close()
+
+    def _reporting(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except (pymysql.Error, OSError) as error:
+            failure = self._explain(error)
+        raise failure  # out here, the driver's error is not even its context
+
+    def _explain(self, error: Exception) -> StoreUnavailableError:
+        code, reason = error.args if len(error.args) == 2 else (None, str(error))
+        if code in _DENIED:
+            return denied(self._url, reason)
+        return (refused if code == _SIGNALLED else unavailable)(self._url, reason)
+
+
+def _tls_arguments(options: Mapping[str, str]) -> dict[str, Any]:
+    has_files = any(name in options for name in _TLS_FILES)
+    implied = "verify_identity" if has_files else "preferred"
+    mode = options.get("ssl-mode", implied).lower()
+    if mode not in _TLS_MODES:
+        raise UsageError(f"ssl-mode is one of {', '.join(_TLS_MODES)}")
+    if "ssl-ca" in options and not mode.startswith("verify"):
+        raise UsageError("ssl-ca has no effect unless ssl-mode is verify_ca or verify_identity")
+    if "ssl-key" in options and "ssl-cert" not in options:
+        raise UsageError("ssl-key needs ssl-cert")
+    if mode in ("disabled", "preferred"):
+        if has_files:
+            raise UsageError("ssl-cert has no effect unless ssl-mode requires TLS")
+        return {"ssl_disabled": mode == "disabled"}
+    if pymysql.VERSION[:2] < _FIRST_TO_REQUIRE_TLS:
+        raise UsageError("PyMySQL before 1.2 falls back to clear text; upgrade it to require TLS")
+    return {"ssl": _tls_context(mode, options)}
+
+
+def _tls_context(mode: str, options: Mapping[str, str]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = mode == "verify_identity"
+    try:
+        if mode == "required":
+            context.verify_mode = ssl.CERT_NONE
+        elif "ssl-ca" in options:
+            context.load_verify_locations(options["ssl-ca"])
+        else:
+            context.load_default_certs()
+        if "ssl-cert" in options:
+            # The empty password keeps OpenSSL from asking on the terminal.
+            context.load_cert_chain(options["ssl-cert"], options.get("ssl-key"), password="")
+    except OSError as error:
+        raise UsageError(f"ssl-ca, ssl-cert or ssl-key cannot be read: {error}") from error
+    return context

@@ -1,0 +1,110 @@
+"""The SQL for MySQL 8.0.29 and newer."""
+
+from collections.abc import Sequence
+
+from tenure.stores.hazards import Hazard
+from tenure.stores.rows import COLUMNS, FORMAT
+from tenure.stores.servers.dialect import Dialect
+
+# Of the collations, utf8mb4_bin too ignores trailing spaces.
+_TABLE = "ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_bin"
+_REFUSE = "SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT ="
+
+_META = (
+    f"""CREATE TABLE IF NOT EXISTS tenure_meta (
+    name VARCHAR(255) PRIMARY KEY,
+    value VARCHAR(255) NOT NULL
+) {_TABLE}""",
+    f"""INSERT INTO tenure_meta VALUES ('format', '{FORMAT}'), ('id', LOWER(HEX(RANDOM_BYTES(16))))
+    ON DUPLICATE KEY UPDATE name = name""",
+)
+_LEASES = (
+    f"""CREATE TABLE IF NOT EXISTS tenure_lease (
+    name VARCHAR(255) PRIMARY KEY,
+    epoch BIGINT NOT NULL DEFAULT 0,
+    owner VARCHAR(255),
+    address VARCHAR(1024),
+    expires_ms BIGINT NOT NULL DEFAULT 0,
+    floor BIGINT NOT NULL DEFAULT 0,
+    watermark_epoch BIGINT NOT NULL DEFAULT 0,
+    watermark_sequence BIGINT NOT NULL DEFAULT 0
+) {_TABLE}""",
+    f"""CREATE TABLE IF NOT EXISTS tenure_anchor (
+    name VARCHAR(255) PRIMARY KEY,
+    FOREIGN KEY (name) REFERENCES tenure_lease (name)
+) {_TABLE} COMMENT 'Stays empty. Its foreign key stops TRUNCATE, which fires no trigger.'""",
+    # AFTER, because BEFORE also fires for an insert that turns into an update.
+    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_insert AFTER INSERT ON tenure_lease FOR EACH ROW
+IF NEW.epoch <> 0 OR NEW.owner IS NOT NULL THEN
+    {_REFUSE} 'tenure: a lease starts blank';
+END IF""",
+    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_update BEFORE UPDATE ON tenure_lease FOR EACH ROW
+IF NEW.name <> OLD.name THEN
+    {_REFUSE} 'tenure: a lease is never renamed';
+ELSEIF NEW.epoch NOT IN (OLD.epoch, OLD.epoch + 1) THEN
+    {_REFUSE} 'tenure: an epoch never goes back or skips';
+ELSEIF NEW.epoch = OLD.epoch AND NEW.owner IS NOT NULL AND NOT (NEW.owner <=> OLD.owner) THEN
+    {_REFUSE} 'tenure: an epoch has one owner';
+ELSEIF NEW.floor < OLD.floor THEN
+    {_REFUSE} 'tenure: the floor never falls';
+ELSEIF (NEW.watermark_epoch, NEW.watermark_sequence)
+        < (OLD.watermark_epoch, OLD.watermark_sequence) THEN
+    {_REFUSE} 'tenure: the watermark never falls';
+END IF""",
+    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_delete BEFORE DELETE ON tenure_lease FOR EACH ROW
+{_REFUSE} 'tenure: a lease is never deleted'""",
+    "INSERT INTO tenure_meta VALUES ('leases', 'ready') ON DUPLICATE KEY UPDATE name = name",
+)
+_COPIES = (
+    f"""CREATE TABLE IF NOT EXISTS tenure_copy (
+    name VARCHAR(255) PRIMARY KEY,
+    data MEDIUMBLOB NOT NULL
+) {_TABLE}""",
+    "INSERT INTO tenure_meta VALUES ('copies', 'ready') ON DUPLICATE KEY UPDATE name = name",
+)
+_READ_META = "GRANT SELECT ON tenure_meta TO '{user}'"
+_ASSIGN = ", ".join(f"{column} = given.{column}" for column in COLUMNS.split(", ")[1:])
+
+
+def _script(statements: Sequence[str]) -> str:
+    """The client would split a trigger at the semicolons inside it."""
+    return "DELIMITER //\n\n" + "".join(f"{sql} //\n\n" for sql in statements) + "DELIMITER ;\n"
+
+
+MYSQL = Dialect(
+    now_ms="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
+    is_standby="(@@read_only OR @@innodb_read_only)",
+    # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
+    begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
+    commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),
+    lock_leases="""INSERT INTO tenure_lease (name) VALUES {values}
+        ON DUPLICATE KEY UPDATE name = name""",
+    write_leases=f"""INSERT INTO tenure_lease ({COLUMNS}) VALUES {{values}} AS given
+        ON DUPLICATE KEY UPDATE {_ASSIGN}""",
+    # INSERT IGNORE would also ignore a truncation.
+    put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name",
+    find_meta="""SELECT 1 FROM information_schema.tables
+        WHERE table_schema = DATABASE() AND table_name = 'tenure_meta'""",
+    lock_schema="DO GET_LOCK(CONCAT('tenure.', CRC32(DATABASE())), -1)",
+    schema={"leases": _META + _LEASES, "copies": _META + _COPIES},
+    grants={
+        "leases": (_READ_META, "GRANT SELECT, INSERT, UPDATE ON tenure_lease TO '{user}'"),
+        "copies": (
+            _READ_META,
+            "GRANT SELECT, INSERT, UPDATE (name), DELETE ON tenure_copy TO '{user}'",
+        ),
+    },
+    script=_script,
+    hazards={
+        "@@innodb_flush_log_at_trx_commit <> 1": Hazard(
+            "innodb_flush_log_at_trx_commit is not 1, so a crash can lose commits; set it to 1"
+        ),
+        "@@log_bin AND @@sync_binlog <> 1": Hazard(
+            "sync_binlog is not 1, so a power cut can lose commits; set it to 1"
+        ),
+        "@@max_allowed_packet < 17 << 20": Hazard(
+            "max_allowed_packet is under 17 MiB, too little for copies; raise it to keep them here",
+            voids=False,
+        ),
+    },
+)

@@ -1,0 +1,61 @@
+"""From a server's URL to its store, importing only the driver that it needs."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tenure.errors import UsageError
+from tenure.runtime import Runtime
+from tenure.stores.servers import copies, leases
+from tenure.stores.servers.connection import Connection
+from tenure.stores.servers.database import Database
+from tenure.stores.servers.dialect import Part
+from tenure.stores.servers.mysql_dialect import MYSQL
+from tenure.stores.servers.postgresql_dialect import POSTGRESQL
+from tenure.stores.servers.url import SqlUrl, parse_sql_url
+
+if TYPE_CHECKING:
+    from tenure.stores.servers.s3 import S3CopyStore
+
+DIALECTS = {"mysql": MYSQL, "postgresql": POSTGRESQL, "postgres": POSTGRESQL}
+
+
+def open_sql_leases(text: str, runtime: Runtime) -> leases.ServerLeaseStore:
+    return leases.ServerLeaseStore(_database(text, "leases", leases.TIMEOUT_S, runtime), runtime)
+
+
+def open_sql_copies(text: str, runtime: Runtime) -> copies.ServerCopyStore:
+    return copies.ServerCopyStore(_database(text, "copies", copies.TIMEOUT_S, runtime), runtime)
+
+
+def open_s3_copies(text: str, runtime: Runtime) -> "S3CopyStore":
+    _require("boto3", extra="s3")
+    from tenure.stores.servers.s3 import S3CopyStore
+
+    return S3CopyStore(text, runtime)
+
+
+def _database(text: str, part: Part, default_timeout_s: int, runtime: Runtime) -> Database:
+    url = parse_sql_url(text, default_timeout_s)
+    return Database(url, _driver(url.scheme), DIALECTS[url.scheme], part, runtime)
+
+
+def _driver(scheme: str) -> Callable[[SqlUrl], Connection]:
+    if scheme == "mysql":
+        _require("pymysql", extra="mysql")
+        from tenure.stores.servers.mysql import MysqlConnection
+
+        return MysqlConnection
+    _require("psycopg", extra="postgresql")
+    from tenure.stores.servers.postgresql import PostgresqlConnection
+
+    return PostgresqlConnection
+
+
+def _require(module: str, *, extra: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"this store needs {module}, which cannot be imported; install tenure[{extra}]"
+        ) from error

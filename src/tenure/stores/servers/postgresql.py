@@ -1,0 +1,91 @@
+"""A connection to PostgreSQL, through psycopg."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import errors, pq
+
+from tenure.errors import StoreUnavailableError
+from tenure.runtime import Runtime
+from tenure.stores.servers.connection import Reply, denied, refused, unavailable
+from tenure.stores.servers.url import SqlUrl, check_options
+
+T = TypeVar("T")
+
+_FIXED = "client_encoding", "connect_timeout", "dbname"
+_OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - {*_FIXED}
+_CLOCK = Runtime()  # a socket's wait takes real time, whatever clock a test gives the router
+
+
+class _Impatient(psycopg.Connection[Any]):
+    """No setting of libpq's gives up on a frozen server, whose kernel still answers."""
+
+    timeout_s: float
+
+    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(self._limited(gen), *args, **kwargs)
+
+    def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        """psycopg resumes the steps of an exchange ten times a second, also in silence."""
+        deadline = _CLOCK.monotonic() + self.timeout_s
+        try:
+            wanted = next(steps)
+            while True:
+                ready = yield wanted
+                if not ready and _CLOCK.monotonic() >= deadline:
+                    raise psycopg.OperationalError(f"timed out after {self.timeout_s:g} s")
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class PostgresqlConnection:
+    """Dropping it without `close`, as a forked child does, sends nothing to the server."""
+
+    def __init__(self, url: SqlUrl) -> None:
+        check_options(url.options, _OPTIONS)
+        self._url = url
+        given = {"host": url.host, "port": url.port, "user": url.user, "password": url.password}
+        # What is left out comes from libpq's usual places, such as PGPASSWORD.
+        arguments: dict[str, Any] = {name: value for name, value in given.items() if value}
+        self._driver = self._reporting(
+            lambda: _Impatient.connect(
+                dbname=url.database,
+                client_encoding="utf8",
+                connect_timeout=url.timeout_s,
+                autocommit=True,
+                prepare_threshold=None,  # a pooler may not keep prepared statements
+                **{"fallback_application_name": "tenure", **arguments, **url.options},
+            )
+        )
+        self._driver.timeout_s = url.timeout_s
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
+        def run() -> Reply:
+            # Binary results halve the size of a copy, but allow only one statement.
+            cursor = self._driver.execute(sql, parameters or None, binary=bool(parameters))
+            return Reply(cursor.fetchall() if cursor.description else (), cursor.rowcount)
+
+        return self._reporting(run)
+
+    def fileno(self) -> int:
+        return self._driver.fileno()
+
+    def close(self) -> None:
+        self._driver.close()
+
+    def _reporting(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except psycopg.Error as error:
+            failure = self._explain(error)
+        raise failure  # out here, the driver's error is not even its context
+
+    def _explain(self, error: psycopg.Error) -> StoreUnavailableError:
+        reason = error.diag.message_primary or str(error)
+        if isinstance(error, errors.InsufficientPrivilege):
+            return denied(self._url, reason)
+        by_trigger = isinstance(error, errors.RaiseException)
+        return (refused if by_trigger else unavailable)(self._url, reason)

@@ -1,0 +1,81 @@
+"""An S3 server that misbehaves on request: a front on loopback, with MinIO behind it."""
+
+import http.client
+import threading
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.servers.throwaway import HOST
+
+THROTTLE = 503, "SlowDown"
+CONFLICT = 409, "ConditionalRequestConflict"
+LOSE_THE_REPLY = "lose the reply"
+CUT_THE_BODY = "cut the body"
+
+
+class Front(ThreadingHTTPServer):
+    """Each request takes the next of `faults`, if there is one."""
+
+    def __init__(self, minio):
+        super().__init__((HOST, 0), _Handler)
+        self.minio_port = minio.port
+        self.client = minio.client()
+        self.faults = []
+        self.ignores_conditions = False
+        self.methods = []
+        self.endpoint = f"http://{HOST}:{self.server_port}"
+
+
+@contextmanager
+def front_of(minio):
+    with Front(minio) as front:
+        threading.Thread(target=front.serve_forever, args=[0.02]).start()
+        try:
+            yield front
+        finally:
+            front.shutdown()
+            front.client.close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        front = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        front.methods.append(self.command)
+        fault = front.faults.pop(0) if front.faults else None
+        if fault in (THROTTLE, CONFLICT):
+            status, code = fault
+            self.reply(status, {}, f"<Error><Code>{code}</Code></Error>".encode())
+        elif front.ignores_conditions and self.command == "PUT":
+            # The condition is signed, so the request is made anew without it.
+            _, bucket, key = self.path.split("/", 2)
+            front.client.put_object(Bucket=bucket, Key=key, Body=body)
+            self.reply(200, {}, b"")
+        else:
+            self.forward(body, fault)
+
+    do_GET = do_PUT = do_DELETE = serve  # noqa: N815
+
+    def forward(self, body, fault):
+        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        with closing(http.client.HTTPConnection(HOST, self.server.minio_port, timeout=30)) as back:
+            back.request(self.command, self.path, body, headers)
+            answer = back.getresponse()
+            content = answer.read()
+        self.close_connection = fault is not None
+        if fault != LOSE_THE_REPLY:
+            kept = {k: v for k, v in answer.getheaders() if k.lower().startswith("x-amz")}
+            self.reply(answer.status, kept, content, cut=fault == CUT_THE_BODY)
+
+    def reply(self, status, headers, content, cut=False):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content[:-1] if cut else content)
+
+    def log_message(self, *_):
+        pass

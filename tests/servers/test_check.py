@@ -1,0 +1,70 @@
+"""`tenure check` on real servers."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tenure.cli import main
+from tenure.lease.rules import exists
+from tests.servers.support import NEEDS_SERVERS, eventually, grant
+
+pytestmark = [*NEEDS_SERVERS, pytest.mark.spec("STORE-17")]
+
+
+def test_sound_stores_pass_and_keep_nothing_of_the_check(url, leases_at, copies_at):
+    leases, copies = leases_at(url), copies_at(url)
+    held = grant(leases)
+    copies.put_if_absent("acme/a/real", b"x")
+
+    result = CliRunner().invoke(main, ["check", "--store", url])
+
+    assert result.exit_code == 0, result.output
+    assert result.stdout.endswith("25 ok, 0 failed, 0 to look at\n")
+    assert "hunter2" not in result.output
+    rows = dict(leases.list("", "", 1000))
+    assert rows.pop("acme/a") == held
+    assert not any(row.owner or exists(row) for row in rows.values())
+    assert copies.list("") == ["acme/a/real"]
+
+
+def test_mysql_settings_that_void_a_guarantee_fail_the_check(mysql, tmp_path):
+    traps = {"innodb_flush_log_at_trx_commit": 2, "sync_binlog": 0, "max_allowed_packet": 4 << 20}
+    mysql.sql(*(f"SET GLOBAL {name} = {value}" for name, value in traps.items()))
+    try:
+        result = CliRunner().invoke(
+            main, ["check", "--json", "--store", mysql.new_url(), "--copies", f"file:{tmp_path}"]
+        )
+    finally:
+        mysql.sql(*(f"SET GLOBAL {name} = DEFAULT" for name in traps))
+
+    found = [e for e in json.loads(result.stdout) if e["status"] in ("failed", "warning")]
+    assert result.exit_code == 1
+    assert [(entry["status"], entry["detail"].split()[0]) for entry in found] == [
+        ("failed", "innodb_flush_log_at_trx_commit"),
+        ("failed", "sync_binlog"),
+        ("warning", "max_allowed_packet"),
+    ]
+
+
+def test_postgresql_settings_that_void_a_guarantee_are_found(postgresql, copies_at):
+    import psycopg
+
+    database = postgresql.new_database()
+    url = postgresql.url(database)
+    store = copies_at(url)
+    postgresql.sql("ALTER TABLE tenure_copy SET UNLOGGED", database=database)
+    postgresql.restart("--fsync=off", "--full_page_writes=off")
+    try:
+        with psycopg.connect(url, replication="true"):  # as a standby connects
+            eventually(lambda: len(store.hazards()) == 4)
+            found = [(hazard.voids, hazard.text.partition(",")[0]) for hazard in store.hazards()]
+    finally:
+        postgresql.restart()
+
+    assert found == [
+        (True, "fsync is off"),
+        (False, "full_page_writes is off"),
+        (True, "a table of tenure's is unlogged"),
+        (False, "replication is asynchronous"),
+    ]
