@@ -5,45 +5,67 @@ from typing import Generic, TypeVar
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Job, Turn
+from tenure.waiting import PATIENCE_S, Turn
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_MAX_BATCH = 64
+MAX_BATCH = 64
+
+
+class _Batch(Generic[T, U]):
+    # Stays so if the leader is interrupted: its Ctrl-C must not end the others' threads.
+    outcome: Sequence[U] | Exception | None = None
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.items: list[T] = []
+        self.lead = Turn(runtime)
+        self.done = runtime.signal()
 
 
 class Combiner(Generic[T, U]):
     """Runs one batch at a time. Calls that arrive meanwhile join the next, never one under way."""
+
+    _forming: _Batch[T, U] | None = None
 
     def __init__(self, runtime: Runtime, run: Callable[[Sequence[T]], Sequence[U]]) -> None:
         self._runtime = runtime
         self._run = run
         self._lock = runtime.lock()
         self._turn = Turn(runtime)
-        self._forming: tuple[list[T], Job[Sequence[U]]] | None = None
 
     def call(self, item: T) -> U:
         with self._lock:
-            if self._forming is None or len(self._forming[0]) == _MAX_BATCH:
-                batch: list[T] = []
-                self._forming = batch, Job(self._runtime, lambda: self._lead(batch))
-            batch, job = self._forming
-            index = len(batch)
-            batch.append(item)
-        job.run()
-        return job.result()[index]
+            if self._forming is None or len(self._forming.items) == MAX_BATCH:
+                self._forming = _Batch(self._runtime)
+            batch = self._forming
+            index = len(batch.items)
+            batch.items.append(item)
+        if batch.lead.try_take():
+            try:
+                batch.outcome = self._lead(batch)
+            except Exception as error:
+                batch.outcome = error
+            finally:
+                batch.done.set()
+        else:
+            batch.done.wait(PATIENCE_S)
+        if batch.outcome is None:
+            raise StoreUnavailableError("the store call that carried this one did not return")
+        if isinstance(batch.outcome, Exception):
+            raise batch.outcome
+        return batch.outcome[index]
 
-    def _lead(self, batch: list[T]) -> Sequence[U]:
+    def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
         try:
             in_turn = self._turn.take(PATIENCE_S)
         finally:
             with self._lock:
-                if self._forming and self._forming[0] is batch:
+                if self._forming is batch:
                     self._forming = None
         if not in_turn:
             raise StoreUnavailableError("earlier calls to the store have not returned")
         try:
-            return self._run(batch)
+            return self._run(batch.items)
         finally:
             self._turn.give()

@@ -53,8 +53,9 @@ class SqliteFile:
 
     def _open(self, table: str, schema: Sequence[str]) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock_fd = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        self._resources.callback(os.close, self._lock_fd)
+        # A file object, as a closed descriptor's number may be given to another file.
+        lock = os.fdopen(os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600))
+        self._lock = self._resources.enter_context(lock)
         self._writer = self._connect()
         self._reader = self._connect()
         self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
@@ -107,7 +108,7 @@ class SqliteFile:
             try:
                 return work()
             finally:
-                fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
         except (OSError, ValueError, sqlite3.Error) as error:
             raise self._unavailable(error) from error
         finally:
@@ -116,7 +117,7 @@ class SqliteFile:
     def _lock_file(self, deadline: float) -> None:
         while True:
             with suppress(BlockingIOError):
-                return fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self._runtime.monotonic() >= deadline:
                 raise self._locked()
             self._runtime.sleep(_POLL_S)
@@ -129,7 +130,6 @@ class SqliteFile:
         try:
             with self._reading:
                 self._resources.close()
-                self._lock_fd = -1  # its number may be given to another file
         finally:
             self._writing.give()
 

@@ -1,0 +1,91 @@
+"""The pool of server connections, on socket pairs."""
+
+import socket
+
+import pytest
+
+from tenure.errors import StoreUnavailableError
+from tenure.stores.servers.connection import ConnectionPool
+from tenure.stores.servers.url import parse_sql_url
+from tenure.waiting import PATIENCE_S
+from tests.stores.waits import LIMIT_S, Watched, in_thread
+
+pytestmark = pytest.mark.spec("STORE-9", "STORE-11")
+
+
+@pytest.fixture
+def peers():
+    """The server's end of each connection."""
+    peers = {}
+    yield peers
+    for ours, theirs in peers.items():
+        ours.close()
+        theirs.close()
+
+
+@pytest.fixture
+def runtime():
+    return Watched()
+
+
+@pytest.fixture
+def pool(peers, runtime):
+    def connect():
+        ours, peers[ours] = socket.socketpair()
+        return ours
+
+    return ConnectionPool(connect, 2, parse_sql_url("mysql://db/x", 4), runtime)
+
+
+def borrow(pool):
+    with pool.lend() as connection:
+        return connection
+
+
+def is_closed(connection):
+    return connection.fileno() == -1
+
+
+def test_a_connection_is_reused_until_the_server_hangs_up(pool, peers):
+    first = borrow(pool)
+    assert borrow(pool) is first
+
+    peers[first].close()
+
+    assert borrow(pool) is not first
+    assert is_closed(first)
+
+
+def test_after_a_failure_no_old_connection_is_tried(pool):
+    with pool.lend() as failing, pool.lend() as idle:
+        pass
+    with pytest.raises(KeyboardInterrupt), pool.lend():
+        raise KeyboardInterrupt
+    assert is_closed(failing)
+
+    with pool.lend(), pool.lend():
+        assert is_closed(idle)
+
+
+def test_a_full_pool_makes_callers_wait_but_not_past_the_timeout(pool, peers, runtime):
+    with pool.lend(), pool.lend():
+        waiting = in_thread(borrow, pool)
+        assert runtime.next_timeout() == 4
+        runtime.patient = False
+        with pytest.raises(StoreUnavailableError, match="have not returned in 4 s"):
+            borrow(pool)
+
+    assert waiting.result(LIMIT_S) in peers
+    assert len(peers) == 2
+
+
+def test_closing_waits_for_a_call_under_way(pool, runtime):
+    with pool.lend() as connection:
+        closing = in_thread(pool.close)
+        assert runtime.next_timeout() == PATIENCE_S
+        assert not is_closed(connection)
+
+    closing.result(LIMIT_S)
+    assert is_closed(connection)
+    with pytest.raises(StoreUnavailableError, match="closed"):
+        borrow(pool)
