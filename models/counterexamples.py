@@ -1,10 +1,10 @@
 """What goes wrong without each guard, as found by the solver."""
 
-from models import lease_fence, lease_row
+from models import lease_fence, lease_row, protocol_removals
 from models.removal import counterexample
 from models.story import Story
 
-REMOVALS = [*lease_row.REMOVALS, *lease_fence.REMOVALS]
+REMOVALS = [*lease_row.REMOVALS, *lease_fence.REMOVALS, *protocol_removals.REMOVALS]
 
 
 def counterexamples() -> list[Story]:

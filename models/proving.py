@@ -1,4 +1,4 @@
-"""Proofs by induction about a model that is written as plain Python.
+"""Models that are written as plain Python, and the calls to z3 that all proofs go through.
 
 A model is a dataclass whose defaults are its initial state. An `@action` takes natural numbers,
 changes the state, and yields the steps that tell of it; `require` says when it can happen. An
@@ -6,14 +6,12 @@ changes the state, and yields the steps that tell of it; `require` says when it 
 proof, and on numbers in a replay or a check of a trace.
 """
 
-import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import z3
 
-from models.symbolic import Path, explore, for_all, merge, terms, truth, unknown
+from models.symbolic import Path, explore, kinds, merge, terms
 
 _TIMEOUT_MS = 60_000
 
@@ -35,6 +33,10 @@ class Model:
 
     TOUR: ClassVar[str]
     """The actions of one run that uses them all."""
+
+    def landmarks(self, kind: str, at_hand: dict[str, tuple]) -> tuple:
+        """More values of this kind for which a proof may need the invariants. Only a hint."""
+        return ()
 
 
 def require(condition: object, reason: str = "") -> None:
@@ -60,7 +62,7 @@ def members(model: type[Model], role: Callable) -> dict[str, Callable]:
 
 
 def parameters(method: Callable, prefix: str) -> list[z3.ArithRef]:
-    return [z3.Int(f"{prefix} {i}") for i in range(len(inspect.signature(method).parameters) - 1)]
+    return [z3.Int(f"{prefix} {i}") for i in range(len(kinds(method)))]
 
 
 def new_solver(*facts: z3.BoolRef) -> z3.Solver:
@@ -113,31 +115,3 @@ def transition(method: Callable, state) -> Transition:
     enabled = z3.And(z3.Or([path.condition for path in paths]), *(a >= 0 for a in arguments))
     *others, last = paths or [Path(enabled, state)]
     return Transition(arguments, enabled, terms(merge(others, last.result)))
-
-
-def prove_invariants(model: type[Model]) -> None:
-    """Fail unless the invariants hold at the start and every action keeps them."""
-    state = unknown(model())
-    start = dataclasses.replace(model(), **{n: getattr(state, n) for n in model.SETTINGS})
-    claims, hypotheses = {}, []
-    for name, method in members(model, invariant).items():
-        cases = parameters(method, "case")
-        claims[name] = truth(method, state, *cases)
-        hypotheses.append(for_all(cases, claims[name]))
-
-    def check(moment: str, after: list[z3.ExprRef], *premises: z3.BoolRef) -> None:
-        solver = new_solver(*premises)
-        goals = rewrite(list(claims.values()), terms(state), after)
-        for (name, before), goal in zip(claims.items(), goals, strict=True):
-            if premises and goal.eq(before):
-                continue
-            solver.push()
-            solver.add(z3.Not(goal))
-            if is_satisfiable(solver):
-                raise AssertionError(f"{name} can be false after {moment}")
-            solver.pop()
-
-    check("the start", terms(start))
-    for name, method in members(model, action).items():
-        step = transition(method, state)
-        check(name, step.after, step.enabled, *hypotheses)

@@ -112,7 +112,7 @@ def tour(model: type[Model]) -> list[Move]:
     names = model.TOUR.split()
     if left_out := set(members(model, action)) - set(names):
         raise AssertionError(f"the tour leaves out {sorted(left_out)}")
-    moves = find_run(model, lambda _: False, names, most_steps=0)
+    moves = find_run(model, lambda self: False, names, most_steps=0)
     if moves is None:
         raise AssertionError("the model has no such run")
     return moves

@@ -9,6 +9,8 @@ why test_symbolic.py compares every function that a proof runs with its concrete
 """
 
 import dataclasses
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,23 +29,36 @@ class Path(NamedTuple):
     result: Any
 
 
+class _Branch(NamedTuple):
+    condition: z3.BoolRef
+    side: bool
+
+
 class _Run:
     """One run of a function: it follows `script`, and then takes the true side of each branch."""
 
-    def __init__(self, script: list[bool]) -> None:
+    def __init__(self, script: list[_Branch]) -> None:
         self.script = script
-        self.conditions: list[z3.BoolRef] = []
-        self._sides: dict[int, bool] = {}
+        self.untaken: list[list[_Branch]] = []
+        self._step = 0
+        self._known = {branch.condition.get_id(): branch for branch in script}
 
-    def branch(self, condition: z3.BoolRef) -> bool:
-        if condition.get_id() not in self._sides:
-            if len(self.conditions) == MAX_BRANCHES:
-                raise RecursionError("a loop depends on a symbol, so its paths never end")
-            if len(self.conditions) == len(self.script):
-                self.script.append(True)
-            side = self._sides[condition.get_id()] = self.script[len(self.conditions)]
-            self.conditions.append(condition if side else z3.Not(condition))
-        return self._sides[condition.get_id()]
+    def branch(self, make_condition: Callable[[], z3.BoolRef]) -> bool:
+        if self._step == len(self.script):
+            self._extend(make_condition())
+        self._step += 1
+        return self.script[self._step - 1].side
+
+    def _extend(self, condition: z3.BoolRef) -> None:
+        if len(self.script) == MAX_BRANCHES:
+            raise RecursionError("a loop depends on a symbol, so its paths never end")
+        if condition.get_id() not in self._known:
+            self._known[condition.get_id()] = _Branch(condition, True)
+            self.untaken.append([*self.script, _Branch(condition, False)])
+        self.script.append(self._known[condition.get_id()])
+
+    def condition(self) -> z3.BoolRef:
+        return z3.And([c if side else z3.Not(c) for c, side in self._known.values()])
 
 
 _runs: list[_Run] = []
@@ -51,7 +66,7 @@ _domains: list[range] = []
 
 
 def _compare(relation):
-    return lambda left, right: _runs[-1].branch(relation(left.term, term_of(right)))
+    return lambda left, right: _runs[-1].branch(lambda: relation(left.term, term_of(right)))
 
 
 def _compute(operation):
@@ -68,7 +83,7 @@ class Symbol:
         self.term = term
 
     def __bool__(self) -> bool:
-        return _runs[-1].branch(self.term if z3.is_bool(self.term) else self.term != 0)
+        return _runs[-1].branch(lambda: self.term if z3.is_bool(self.term) else self.term != 0)
 
     __eq__, __ne__ = _compare(operator.eq), _compare(operator.ne)
     __lt__, __le__ = _compare(operator.lt), _compare(operator.le)
@@ -79,10 +94,11 @@ class Symbol:
 
 
 class Table:
-    """An integer for every `width` integers: 0 until it is set."""
+    """An integer for every key of `width` integers: 0 until it is set."""
 
-    def __init__(self, width: int = 1) -> None:
-        self.width = width
+    width = 1
+
+    def __init__(self) -> None:
         self.cells: dict[tuple, int] = {}
 
     def __getitem__(self, key):
@@ -91,17 +107,21 @@ class Table:
     def __setitem__(self, key, value) -> None:
         self.cells[_indices(key)] = value
 
-    def copy_row(self, target, source) -> None:
-        kept = {key: value for key, value in self.cells.items() if key[0] != target}
-        self.cells = kept | {(target, *k[1:]): v for k, v in self.cells.items() if k[0] == source}
-
     def every(self, holds: Callable[..., object]) -> bool:
         """Whether `holds(*key)` wherever the table is not 0."""
         return all(holds(*key) for key, value in self.cells.items() if value)
 
 
+class Grid(Table):
+    width = 2
+
+    def copy_row(self, target, source) -> None:
+        kept = {key: value for key, value in self.cells.items() if key[0] != target}
+        self.cells = kept | {(target, k[1]): v for k, v in self.cells.items() if k[0] == source}
+
+
 class _SymbolicTable:
-    """A `Table` as nested z3 arrays."""
+    """A `Table` or `Grid` as nested z3 arrays."""
 
     def __init__(self, term: z3.ArrayRef) -> None:
         self.term = term
@@ -119,12 +139,18 @@ class _SymbolicTable:
         self.term = z3.Store(self.term, term_of(target), self.term[term_of(source)])
 
     def every(self, holds: Callable[..., object]) -> bool:
-        key, sort = [], self.term.sort()
-        while sort.kind() == z3.Z3_ARRAY_SORT:
-            key.append(z3.Int(f"key {len(_runs)}.{len(key)}"))
-            sort = sort.range()
-        body = truth(lambda *indices: not self[indices] or holds(*indices), *key)
-        return _runs[-1].branch(for_all(key, body))
+        key = [z3.Int(f"{kind} {len(_runs)}.{i}") for i, kind in enumerate(kinds(holds))]
+
+        def where_set(*indices):
+            return not self[indices] or holds(*indices)
+
+        return _runs[-1].branch(lambda: _for_all(key, truth(where_set, *key)))
+
+
+def kinds(function: Callable) -> list[str]:
+    """The name of each parameter's annotation, which tells a proof what to try for it."""
+    parameters = inspect.signature(function).parameters.values()
+    return [p.annotation.__name__ for p in parameters if p.name != "self"]
 
 
 def _indices(key) -> tuple:
@@ -138,7 +164,7 @@ def _store(array, indices, value):
 
 @contextmanager
 def keys_within(domain: range) -> Iterator[None]:
-    """Have `for_all` spell out its cases, for a search in which no table has other keys."""
+    """Have `Table.every` spell out its cases, for a search in which no table has other keys."""
     _domains.append(domain)
     try:
         yield
@@ -146,8 +172,8 @@ def keys_within(domain: range) -> Iterator[None]:
         _domains.pop()
 
 
-def for_all(variables: list[z3.ArithRef], body: z3.BoolRef) -> z3.BoolRef:
-    if variables and not _domains:
+def _for_all(variables: list[z3.ArithRef], body: z3.BoolRef) -> z3.BoolRef:
+    if not _domains:
         return z3.ForAll(variables, body)
     for variable in variables:
         body = z3.And([z3.substitute(body, (variable, z3.IntVal(i))) for i in _domains[-1]])
@@ -208,14 +234,13 @@ def explore(function: Callable, *args) -> list[Path]:
     paths, scripts = [], [[]]
     while scripts:
         run = _Run(scripts.pop())
-        scripted = len(run.script)
         _runs.append(run)
         try:
             result = function(*map_leaves(_wrap, args))
         finally:
             _runs.pop()
-        paths.append(Path(z3.And(run.conditions), result))
-        scripts += [[*run.script[:fork], False] for fork in range(scripted, len(run.script))]
+        paths.append(Path(run.condition(), result))
+        scripts += run.untaken
     return paths
 
 
@@ -247,3 +272,15 @@ def truth(function: Callable, *args) -> z3.BoolRef:
     """The condition under which `function(*args)` is true."""
     paths = explore(lambda *values: bool(function(*values)), *args)
     return z3.And([z3.Not(path.condition) for path in paths if not path.result])
+
+
+def one_branch(predicate: Callable[..., object]) -> Callable[..., bool]:
+    """Have a predicate fork its caller once, however many paths it has. It must change nothing."""
+
+    @functools.wraps(predicate)
+    def decide(*args) -> bool:
+        if not _runs:
+            return bool(predicate(*args))
+        return _runs[-1].branch(lambda: truth(lambda: predicate(*args)))
+
+    return decide

@@ -3,9 +3,9 @@
 import pytest
 
 from models import lease_fence, lease_row
+from models.induction import prove_invariants
 from models.lease_fence import Fence
 from models.lease_row import Row
-from models.proving import prove_invariants
 from models.removal import Edit, cases, counterexample, edited
 from models.search import find_run, replay, tour
 from tenure.lease import rules

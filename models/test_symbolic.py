@@ -3,6 +3,7 @@
 import copy
 import inspect
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 import z3
@@ -12,11 +13,13 @@ from hypothesis import strategies as st
 from models import proving
 from models.counterexamples import REMOVALS
 from models.examples import quick
+from models.induction import prove_invariants
 from models.proving import Model, NotEnabledError, UndecidedError, action, invariant, require
 from models.removal import Edit, Removal, counterexample, edited
 from models.search import Move, find_run, replay, tour
 from models.story import Step
-from models.symbolic import equal, explore, keys_within, map_leaves, terms, truth, unknown
+from models.symbolic import equal, explore, keys_within, kinds, map_leaves, terms, truth, unknown
+from tenure.copies import plan
 from tenure.lease import rules
 from tenure.lease.rules import Holder, LeaseRecord, Position, Refusal
 
@@ -27,7 +30,7 @@ POSITIONS = st.builds(Position, SMALL, SMALL)
 ARGUMENTS = {
     "lease": st.builds(LeaseRecord, SMALL, OPTIONAL, OPTIONAL, SMALL, SMALL, POSITIONS),
     "holder": st.builds(Holder, SMALL, SMALL),
-    "watermark": POSITIONS,
+    **dict.fromkeys(["watermark", "segment", "snapshot", "head"], POSITIONS),
     "address": OPTIONAL,
 }
 RULES = [
@@ -41,6 +44,7 @@ RULES = [
     "fence_deadline",
     "is_inside_fence",
 ]
+PLANS = ["is_forgotten", "is_covered", "is_earlier", "is_unreported", "falls_short"]
 MODELS = list(dict.fromkeys(removal.model for removal in REMOVALS))
 
 
@@ -63,9 +67,9 @@ def agrees(function, variables, paths, values):
     return is_valid(*at_values([equal(taken.result, expected)]))
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_a_rule_gives_the_same_on_symbols_as_on_numbers(name):
-    function = getattr(rules, name)
+@pytest.mark.parametrize("name", RULES + PLANS)
+def test_a_shipped_function_gives_the_same_on_symbols_as_on_numbers(name):
+    function = getattr(rules if name in RULES else plan, name)
     names = inspect.signature(function).parameters
     explored = []
 
@@ -89,7 +93,7 @@ def test_the_comparison_notices_what_the_executor_cannot_see():
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_an_action_does_the_same_on_symbols_as_on_numbers(model):
+def test_a_model_does_the_same_on_symbols_as_on_numbers(model):
     state, actions = unknown(model()), proving.members(model, action)
     with keys_within(model.SEARCH_DOMAIN):
         steps = {name: proving.transition(method, state) for name, method in actions.items()}
@@ -111,6 +115,10 @@ def test_an_action_does_the_same_on_symbols_as_on_numbers(model):
     worlds = [model()]
     for move in moves:
         worlds.append(after(move, worlds[-1]))
+
+    for name, holds in proving.members(model, invariant).items():
+        for case in product(range(4), repeat=len(kinds(holds))):
+            assert all(holds(world, *case) for world in worlds), (name, case)
 
     @quick(max_examples=60)
     @given(st.integers(0, len(moves)), st.sampled_from(list(actions)), st.tuples(*[SMALL] * 5))
@@ -180,16 +188,16 @@ def overflow(old):
 
 
 def test_induction_fails_on_a_step_that_breaks_an_invariant():
-    proving.prove_invariants(Jar)
+    prove_invariants(Jar)
     edit = overflow("self.beans + beans <= 6").edit
     with edited(edit), pytest.raises(AssertionError, match="after add"):
-        proving.prove_invariants(Jar)
+        prove_invariants(Jar)
 
 
 def test_induction_fails_on_a_start_that_breaks_an_invariant(monkeypatch):
     monkeypatch.setattr(Jar, "SETTINGS", ("beans",))
     with pytest.raises(AssertionError, match="after the start"):
-        proving.prove_invariants(Jar)
+        prove_invariants(Jar)
 
 
 def test_a_counterexample_is_the_least_of_the_shortest():

@@ -1,0 +1,197 @@
+"""Checks that a trace of real store calls is a run of the model that z3 proves things about.
+
+Each call that changes a store becomes an action of protocol.py, run on plain numbers, at the moment
+it was applied. If the model has no such step there, the code has left what was proved. The shipped
+planning functions work out what an opener makes of its listing, and the model judges the result.
+
+The trace must come from `rpo=0`, with no damage, no rolled-back store and no import. Contents are
+sealed, so a write is taken to lie in the first segment that was sent after it was made.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from copy import deepcopy
+
+from models.protocol import Protocol
+from models.proving import NotEnabledError, require
+from models.story import Call
+from tenure.copies import names, plan
+from tenure.copies.names import Kind, Listed
+from tenure.copies.plan import Line, Snapshot
+from tenure.lease.rules import ORIGIN, LeaseRecord
+
+
+class TraceError(AssertionError):
+    """The trace is no run of the model."""
+
+
+def check_trace(calls: Iterable[Call]) -> Protocol:
+    """The model's state after the trace. Raises `TraceError` at the first call it forbids."""
+    readings = [_Reading()]
+    for index, call in enumerate(calls):
+        survivors, reason = [], None
+        for reading in readings:
+            for branch in reading.branches(call):
+                try:
+                    branch.follow(call)
+                    survivors.append(branch)
+                except NotEnabledError as error:
+                    reason = error
+        if not survivors:
+            subject = [arg for arg in call.args if not isinstance(arg, bytes)]
+            raise TraceError(f"call {index}, {call.replica}'s {call.method} {subject}: {reason}")
+        readings = survivors
+    return readings[0].model
+
+
+class _Reading:
+    """One way to read the trace so far. There are several if an opener's listing is in doubt."""
+
+    def __init__(self) -> None:
+        self.model = Protocol()
+        self.name = ""
+        self.owners: dict[int, str] = {}
+        self.listings: dict[int, list[frozenset[Listed]]] = defaultdict(list)
+        self.snapshots = [Snapshot(ORIGIN, 0)]
+        self.segments_sent: dict[int, int] = defaultdict(int)
+        self.writes: dict[tuple, int] = {}
+
+    def branches(self, call: Call) -> list["_Reading"]:
+        """While a replica opens, its export or an earlier epoch's prune may list too."""
+        is_put = (call.method, call.phase) == ("put_if_absent", "sent")
+        copy = self._parse(call.args[0]) if is_put else None
+        if not copy or copy.kind is not Kind.BASE or len(self.listings[copy.position.epoch]) < 2:
+            return [self]
+        branches = []
+        for listing in dict.fromkeys(self.listings[copy.position.epoch]):
+            branches.append(deepcopy(self))
+            branches[-1].listings[copy.position.epoch] = [listing]
+        return branches
+
+    def follow(self, call: Call) -> None:
+        handler = getattr(self, f"_{call.store}_{call.method}_{call.phase}", None)
+        if handler and not isinstance(call.result, BaseException):
+            handler(call.replica, call.result, *call.args)
+
+    def _do(self, action: str, *arguments: int) -> None:
+        list(getattr(self.model, action)(*arguments))
+        require(not self.model.false_alarm, "the listing ends before the watermark")
+
+    def _parse(self, name: str) -> Listed | None:
+        return names.parse(name.removeprefix(f"{self.name}/"))
+
+    def _own(self, replica: str, epoch: int) -> int:
+        require(self.owners.get(epoch) == replica, f"it was never granted epoch {epoch}")
+        return epoch
+
+    def _leases_acquire_applied(self, replica, granted: LeaseRecord, name, *_):
+        self._do("acquire")
+        require(granted.epoch == self.model.row.epoch, "the lease store skipped or went back")
+        self.name, self.owners[granted.epoch] = name, replica
+
+    def _leases_renew_applied(self, replica, answers, renewals):
+        for (name, holder, watermark, _), granted in zip(renewals, answers, strict=True):
+            if granted and name == self.name and watermark != ORIGIN:
+                require(watermark.epoch == holder.epoch, "it reports another's epoch")
+                self._do("renew", self._own(replica, holder.epoch), watermark.sequence)
+
+    def _leases_release_applied(self, replica, granted, _, holder, watermark):
+        if granted:
+            require(watermark.epoch in (0, holder.epoch), "it reports another's epoch")
+            self._do("release", self._own(replica, holder.epoch), *watermark)
+
+    def _leases_mark_forgotten_applied(self, replica, granted, _, holder):
+        if granted:
+            self._do("mark_forgotten", self._own(replica, holder.epoch))
+
+    def _leases_read_applied(self, replica, *_):
+        """Nothing tells what a read is for, so it confirms whatever the model lets it confirm."""
+        model, epoch = self.model, self.model.row.epoch
+        if self.owners.get(epoch) != replica:
+            return
+        sent = self.segments_sent[epoch]
+        with suppress(NotEnabledError):
+            self._do("confirm", epoch, sent if model.segment[epoch, sent] else sent - 1)
+        line = [number for number in range(len(self.snapshots)) if model.is_in_line(number, epoch)]
+        if len(line) > 1:
+            with suppress(NotEnabledError):
+                self._do("trim", epoch, *line[-2:])
+
+    def _copies_list_returned(self, replica, listed, _):
+        listing = frozenset(filter(None, map(self._parse, listed)))
+        for epoch, owner in self.owners.items():
+            if owner == replica and not self.model.phase[epoch]:
+                self.listings[epoch].append(listing)
+
+    def _copies_put_if_absent_sent(self, replica, _, name, data):
+        copy = self._parse(name)
+        require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
+        epoch, sequence = self._own(replica, copy.position.epoch), copy.position.sequence
+        if copy.kind is Kind.SEGMENT:
+            self.segments_sent[epoch] = max(self.segments_sent[epoch], sequence)
+        elif copy.kind is Kind.BASE and not self.model.phase[epoch]:
+            require(self.listings[epoch], "it has not listed since its grant")
+            self._restore(epoch, list(self.listings.pop(epoch)[0]))
+        elif copy.kind is Kind.SNAPSHOT and _snapshot(copy) not in self.snapshots:
+            self._do("take_snapshot", epoch, sequence)
+            self.snapshots.append(_snapshot(copy))
+
+    def _restore(self, epoch: int, listing: list[Listed]) -> None:
+        model = self.model
+        parent = plan.base_to_continue(listing, model.floor_at_grant[epoch])
+        if parent is None:
+            self._do("restore", epoch, 0, 0, 0, 0)
+            return
+        head = plan.head_of(listing, parent)
+        named = Line((self.snapshots[model.older[parent]], self.snapshots[model.newer[parent]]))
+        line = [self._number(s) for s in plan.continued(named, listing, head).snapshots[-2:]]
+        self._do("restore", epoch, parent, head.sequence, line[0], line[-1])
+
+    def _number(self, snapshot: Snapshot) -> int:
+        require(snapshot in self.snapshots, "nobody has sent that snapshot")
+        return self.snapshots.index(snapshot)
+
+    def _copies_put_if_absent_applied(self, replica, _, name, data):
+        model, copy = self.model, self._parse(name)
+        epoch, sequence = copy.position
+        if copy.is_chunk:
+            return
+        if copy.kind is Kind.BASE and not model.base[epoch]:
+            self._do("put_base", epoch)
+        elif copy.kind is Kind.SEGMENT and not model.segment[epoch, sequence]:
+            self._do("put_segment", epoch, sequence - 1)
+        elif copy.kind is Kind.SNAPSHOT and not model.snapshot[self._number(_snapshot(copy))]:
+            self._do("put_snapshot", epoch, self._number(_snapshot(copy)))
+
+    def _copies_delete_applied(self, replica, _, name):
+        copy = self._parse(name)
+        require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
+        if copy.is_chunk:
+            return
+        if copy.kind is Kind.BASE:
+            action, target = "delete_base", [copy.position.epoch]
+        elif copy.kind is Kind.SEGMENT:
+            action, target = "delete_segment", copy.position
+        else:
+            action, target = "delete_snapshot", [self._number(_snapshot(copy))]
+        # A delete does not say which of its replica's epochs sent it.
+        refusal = NotEnabledError("it was never granted an epoch")
+        for epoch in (epoch for epoch, owner in self.owners.items() if owner == replica):
+            try:
+                self._do(action, epoch, *target)
+                return
+            except NotEnabledError as error:
+                refusal = error
+        raise refusal
+
+    def _client_acknowledge_sent(self, replica, _, epoch, label):
+        self.writes[epoch, label] = self.segments_sent[epoch] + 1
+
+    def _client_acknowledge_returned(self, replica, _, epoch, label):
+        require((epoch, label) in self.writes, "the trace does not show when it was made")
+        self._do("acknowledge", self._own(replica, epoch), self.writes[epoch, label])
+
+
+def _snapshot(copy: Listed) -> Snapshot:
+    return Snapshot(copy.position, copy.time_ms)

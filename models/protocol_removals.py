@@ -1,0 +1,167 @@
+"""The protocol's guards, each with the edit that takes it away.
+
+These runs are up to twenty steps long, too long for a blind search on every commit. So each names
+its first actions. The solver finds their arguments, and the steps that follow.
+"""
+
+from models.protocol import Protocol
+from models.protocol_invariants import Promises
+from models.removal import Edit, Removal
+from tenure.copies import plan
+
+_OPEN = "acquire restore put_base renew"
+_SNAPSHOT = "take_snapshot put_snapshot"
+
+_LOST = (
+    "every_later_owner_has_every_acknowledged_write",
+    "An acknowledged write is not in the next owner's ledger.",
+)
+_NO_SEGMENT = "needed_segments_are_stored", "A segment that a restore needs is not there."
+_NO_SNAPSHOT = "needed_snapshots_are_stored", "A snapshot that a restore needs is gone."
+_NO_BASE = "needed_bases_are_stored", "The base that a restore needs is gone."
+_REVIVED = "a_forgotten_life_never_returns", "A forgotten ledger and its data key are back."
+_DAMAGED = "sound_copies_are_never_called_damaged", "The tenant is refused as damaged."
+_MISMATCHED = (
+    "sound_stores_are_never_called_mismatched",
+    "A segment lies above the watermark, so a successor would refuse the stores as mismatched.",
+)
+
+
+def _removal(guard: str, requirement: str, edit: Edit, harm: tuple, opening: str) -> Removal:
+    return Removal(guard, requirement, edit, Promises, *harm, opening)
+
+
+def _edit(method: str, old: str, new: str = "True") -> Edit:
+    return Edit(Protocol, method, old, new)
+
+
+REMOVALS = [
+    _removal(
+        "a confirm comes before the acknowledgement",
+        "COPY-3",
+        _edit("acknowledge", "sequence <= self.confirmed[epoch]"),
+        _LOST,
+        f"{_OPEN} {_OPEN}",
+    ),
+    _removal(
+        "the upload comes before the confirm",
+        "COPY-3",
+        _edit("confirm", "self.segment[epoch, sequence]"),
+        _LOST,
+        f"{_OPEN} confirm {_OPEN}",
+    ),
+    _removal(
+        "a segment waits for the one before it",
+        "COPY-4",
+        _edit("put_segment", "not previous or self.segment[epoch, previous]"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment acquire",
+    ),
+    _removal(
+        "a snapshot waits for its segment",
+        "COPY-4",
+        _edit("take_snapshot", "not sequence or self.segment[epoch, sequence]"),
+        _NO_SEGMENT,
+        f"{_OPEN} {_SNAPSHOT} acquire",
+    ),
+    _removal(
+        "the acquire comes before the listing",
+        "COPY-8",
+        _edit("restore", "epoch <= self.row.epoch", "epoch <= self.row.epoch + 1"),
+        _LOST,
+        f"{_OPEN} restore put_segment confirm acknowledge acquire put_base renew",
+    ),
+    _removal(
+        "an opener continues the highest base",
+        "COPY-8",
+        _edit("_is_highest_base", "self.base.every(is_not_higher)"),
+        _DAMAGED,
+        f"{_OPEN} {_OPEN} acquire",
+    ),
+    _removal(
+        "an opener replays up to the highest segment",
+        "COPY-8",
+        _edit("_is_head", "self.segment.every(is_not_higher)"),
+        _LOST,
+        f"{_OPEN} put_segment confirm acknowledge {_OPEN}",
+    ),
+    _removal(
+        "the base is stored before its epoch is reported",
+        "COPY-8",
+        _edit("_stored", "self.base[epoch]"),
+        _DAMAGED,
+        "acquire restore renew acquire",
+    ),
+    _removal(
+        "the renewal after the base comes before any segment",
+        "COPY-8",
+        _edit("put_segment", "self.phase[epoch] == SERVING", "self.base[epoch]"),
+        _MISMATCHED,
+        "acquire restore put_base",
+    ),
+    _removal(
+        "a confirm comes before a prune",
+        "COPY-13",
+        _edit("trim", "yield from self._confirm(epoch)", "pass"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment confirm {_OPEN} {_SNAPSHOT} {_SNAPSHOT} trim",
+    ),
+    _removal(
+        "a prune keeps the segments that the previous snapshot does not cover",
+        "COPY-13",
+        Edit(plan, "is_covered", "segment <= snapshot", "segment.epoch <= snapshot.epoch"),
+        _NO_SEGMENT,
+        f"{_OPEN} {_SNAPSHOT} put_segment confirm {_SNAPSHOT} trim",
+    ),
+    _removal(
+        "a prune keeps the previous snapshot",
+        "COPY-13",
+        _edit("delete_snapshot", "self.oldest_kept[epoch]", "self.next_kept[epoch]"),
+        _NO_SNAPSHOT,
+        f"{_OPEN} {_SNAPSHOT} {_SNAPSHOT} trim",
+    ),
+    _removal(
+        "a sweep keeps what the base names",
+        "COPY-14",
+        _edit("_may_delete", "not is_named()"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment {_OPEN}",
+    ),
+    _removal(
+        "a sweep keeps the owner's own base",
+        "COPY-14",
+        Edit(plan, "is_earlier", "epoch < own_epoch", "epoch <= own_epoch"),
+        _NO_BASE,
+        _OPEN,
+    ),
+    _removal(
+        "a sweep never touches a higher epoch",
+        "COPY-14",
+        Edit(plan, "is_earlier", "epoch < own_epoch", "epoch != own_epoch"),
+        _NO_BASE,
+        f"{_OPEN} {_OPEN}",
+    ),
+    _removal(
+        "an opener ignores what is at or below the floor",
+        "COPY-15",
+        Edit(plan, "is_forgotten", "epoch <= floor", "False"),
+        _REVIVED,
+        f"{_OPEN} acquire mark_forgotten acquire",
+    ),
+    _removal(
+        "forget raises the floor before it deletes",
+        "COPY-15",
+        _edit(
+            "_may_delete", "self.forgot[epoch]", "epoch == self.row.epoch and not self.life[epoch]"
+        ),
+        _DAMAGED,
+        f"{_OPEN} acquire delete_base acquire",
+    ),
+    _removal(
+        "forget deletes nothing above its floor",
+        "COPY-15",
+        _edit("_may_delete", "plan.is_forgotten(of_epoch, epoch)"),
+        _NO_BASE,
+        f"acquire mark_forgotten {_OPEN}",
+    ),
+]

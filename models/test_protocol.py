@@ -1,0 +1,36 @@
+"""The protocol's promises, for any number of steps and epochs, and each guard's counterexample."""
+
+import pytest
+
+from models.induction import prove_invariants
+from models.protocol import Protocol
+from models.protocol_invariants import Promises
+from models.protocol_removals import REMOVALS
+from models.removal import Edit, cases, counterexample, edited
+from models.search import replay, tour
+
+
+@pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15")
+def test_no_write_is_lost_nothing_needed_is_deleted_and_nothing_forgotten_returns():
+    prove_invariants(Promises)
+
+
+def test_the_proof_fails_if_a_listing_may_miss_the_last_segment():
+    edit = Edit(Protocol, "_is_head", "sequence <= head", "sequence <= head + 1")
+    with edited(edit), pytest.raises(AssertionError, match="acknowledged_write can be false"):
+        prove_invariants(Promises)
+
+
+def test_the_promises_are_about_states_that_can_be_reached():
+    world = Promises()
+    moves = tour(Promises)
+    replay(world, moves[:-3])
+    assert world.is_candidate(2)
+    assert world.acknowledged[1] == world.inherited[2, 1] == 1
+    assert world.snapshot_deleted[1]
+    assert world.older[2] > 0
+
+
+@pytest.mark.parametrize("removal", cases(REMOVALS))
+def test_without_its_guard_a_run_breaks_a_promise(removal):
+    counterexample(removal)
