@@ -49,7 +49,7 @@ class World:
         return task
 
     def spawn(self, call):
-        def run():
+        def run(*_):  # a task that ends hands its result to the next
             try:
                 call()
             except Exception as error:
