@@ -1,7 +1,7 @@
 """The protocol's guards, each with the edit that takes it away.
 
-These runs are up to twenty steps long, too long for a blind search on every commit. So each names
-its first actions. The solver finds their arguments, and the steps that follow.
+These runs are up to fifteen actions long, too long for a blind search on every commit. So each
+names its first actions. The solver finds their arguments, and the steps that follow.
 """
 
 from models.protocol import Protocol

@@ -67,7 +67,7 @@ def parameters(method: Callable, prefix: str) -> list[z3.ArithRef]:
 
 def new_solver(*facts: z3.BoolRef) -> z3.Solver:
     solver = z3.SimpleSolver()
-    solver.set(timeout=_TIMEOUT_MS)
+    solver.set(timeout=_TIMEOUT_MS, relevancy=0)  # that filter only costs time without quantifiers
     solver.add(*facts)
     return solver
 
