@@ -135,6 +135,9 @@ class Fleet:
         self.leases = open_lease_store(folder, runtime=self.store_runtime)
         self.copies = open_copy_store(folder, runtime=self.store_runtime)
         self.replicas = []
+        # SQLite opens some files at the first read, and tests count descriptors.
+        self.row()
+        self.objects()
 
     def replica(self, **settings):
         self.replicas.append(Replica(self, **settings))

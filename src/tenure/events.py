@@ -89,4 +89,4 @@ def _tell(listener: Callable[[Event], object], event: Event) -> None:
     try:
         listener(event)
     except BaseException as error:
-        _log.warning("on_event raised %s at a %s event", type(error).__name__, event.kind)
+        _log.warning("on_event raised %s at the event %s", type(error).__name__, event.kind)

@@ -177,6 +177,8 @@ class Handle:
         try:
             if not self._ended:
                 self._drain(emptied)
+            # Once ended this raises, if acknowledged writes went with the handle.
+            if not self._ended or self.services.settings.rpo:
                 self.log.flush_all()
         except BaseException:
             self._resume()

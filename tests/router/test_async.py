@@ -1,0 +1,445 @@
+"""The asyncio face, on real threads. Tests wait for events, never for time."""
+
+import asyncio
+import functools
+import inspect
+import sqlite3
+import threading
+
+import pytest
+
+from tenure import (
+    BusyError,
+    FencedError,
+    LeaseHeldError,
+    OutcomeUnknownError,
+    Runtime,
+    StoreUnavailableError,
+    TenantClosedError,
+    TenantExistsError,
+    UnknownTenantError,
+    UsageError,
+    router,
+)
+from tests.fleet import ACME, ALICE, BOB, Fleet, book, seats
+
+pytestmark = pytest.mark.spec("ROUTE-10")
+
+PUT = "put_if_absent"
+LIMIT_S = 5
+FOREVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n"
+
+
+class SkewedRuntime(Runtime):
+    skew = 0
+
+    def monotonic(self):
+        return super().monotonic() + self.skew
+
+    def wall_ms(self):
+        return super().wall_ms() + self.skew * 1000
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def replica(fleet):
+    return fleet.replica(ttl=600, busy_timeout=LIMIT_S, drain_timeout=1)
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), LIMIT_S))
+
+    return run
+
+
+class Gate:
+    """Stops a thread until the loop opens it."""
+
+    def __init__(self):
+        self._loop = asyncio.get_running_loop()
+        self._opened = threading.Event()
+        self.reached = asyncio.Event()
+        self.open = self._opened.set
+
+    def __call__(self):
+        self._loop.call_soon_threadsafe(self.reached.set)
+        assert self._opened.wait(LIMIT_S)
+        return 0
+
+
+async def spin():
+    """Let every task run that waits for nothing outside the loop."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+def as_async(work):
+    async def awaiting(db):
+        await asyncio.sleep(0)
+        return work(db)
+
+    return awaiting
+
+
+def as_plain(work):
+    return work
+
+
+either_kind = pytest.mark.parametrize("kind", [as_plain, as_async])
+
+
+@either_kind
+@on_a_loop
+async def test_work_is_acknowledged_and_its_result_returned(fleet, replica, tenant, kind):
+    replica.methods()
+
+    await tenant.run_async(kind(book("12A")))
+    assert await tenant.run_async(kind(seats)) == ["12A"]
+    assert replica.methods() == [PUT, "read"]
+    assert await tenant.run_async(kind(seats), strict=True) == ["12A"]
+
+    assert replica.methods() == ["read"]
+    await tenant.release_async()
+    assert fleet.replica().open().run(seats) == ["12A"]
+
+
+@on_a_loop
+async def test_only_async_work_runs_on_the_loop_and_no_store_call_does(replica, tenant):
+    threads = []
+    for link, method in (replica.copies, PUT), (replica.leases, "read"):
+        link.on(method, lambda: threads.append(threading.current_thread()), times=9)
+
+    def where(db):
+        return threading.current_thread()
+
+    assert await tenant.run_async(as_async(where), strict=True) is threading.current_thread()
+    assert await tenant.run_async(where) is not threading.current_thread()
+    await tenant.run_async(lambda db: as_async(book("12A"))(db))
+
+    assert len(threads) == 3
+    assert threading.current_thread() not in threads
+
+
+@either_kind
+@on_a_loop
+async def test_an_exception_rolls_back_and_frees_the_tenant(tenant, kind):
+    def work(db):
+        book("12A")(db)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        await tenant.run_async(kind(work))
+
+    assert await tenant.run_async(seats) == []
+    tenant.release()
+
+
+@pytest.mark.spec("LEDGER-3", "COPY-3")
+@either_kind
+@on_a_loop
+async def test_work_that_outlasts_the_fence_is_not_applied(replica, tenant, kind):
+    def work(db):
+        book("12A")(db)
+        replica.runtime.skew = 600
+
+    with pytest.raises(FencedError):
+        await tenant.run_async(kind(work))
+    with pytest.raises(FencedError):
+        await tenant.run_async(pytest.fail)
+
+    replica.runtime.skew = 0
+    assert tenant.run(seats) == []
+
+
+@pytest.mark.spec("COPY-3")
+@on_a_loop
+async def test_a_flush_that_outlasts_the_fence_is_not_acknowledged(replica, tenant):
+    replica.leases.on("read", lambda: setattr(replica.runtime, "skew", 600), after=True)
+
+    with pytest.raises(OutcomeUnknownError):
+        await tenant.run_async(book("12A"))
+
+
+@pytest.mark.spec("COPY-4")
+@on_a_loop
+async def test_many_writers_share_segments_and_few_threads(replica, tenant):
+    gate = Gate()
+    replica.copies.on(PUT, gate)
+    first = asyncio.create_task(tenant.run_async(book("first")))
+    await gate.reached.wait()
+    replica.methods()
+    all_worked = asyncio.Event()
+
+    async def last(db):
+        all_worked.set()
+
+    others = [tenant.run_async(as_async(book(str(n)))) for n in range(50)]
+    waiting = asyncio.gather(first, *others, tenant.run_async(last))
+    await all_worked.wait()
+    assert not first.done()
+    assert replica._services.async_calls._workers < 10
+    gate.open()
+
+    await waiting
+    assert replica.methods() == ["read", PUT, "read"]
+    assert tenant.run(seats) == ["first", *map(str, range(50))]
+
+
+@pytest.mark.spec("COPY-5")
+@on_a_loop
+async def test_an_error_that_tells_of_rows_stands_only_once_they_are_flushed(replica, tenant):
+    gate = Gate()
+    replica.copies.on(PUT, gate)
+    writer = asyncio.create_task(tenant.run_async(book("12A")))
+    await gate.reached.wait()
+
+    async def collide(db):
+        replica.copies.down = True
+        gate.open()
+        book("12A")(db)
+
+    with pytest.raises(StoreUnavailableError):
+        await tenant.run_async(collide)
+    with pytest.raises(OutcomeUnknownError):
+        await writer
+
+
+@on_a_loop
+async def test_cancelled_async_work_rolls_back(tenant):
+    started = asyncio.Event()
+
+    async def work(db):
+        book("12A")(db)
+        started.set()
+        await asyncio.Event().wait()
+
+    task = asyncio.create_task(tenant.run_async(work))
+    await started.wait()
+    task.cancel()
+
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert tenant.run(seats) == []
+
+
+@pytest.mark.parametrize("then", ["returns", "queries", "awaits"])
+@on_a_loop
+async def test_plain_work_cancelled_before_its_commit_rolls_back(tenant, then):
+    gate, made = Gate(), []
+
+    def work(db):
+        book("12A")(db)
+        if then == "queries":
+            db.create_function("gate", 0, gate, deterministic=True)
+            db.execute(FOREVER.replace("select 1", "select gate()"))
+        gate()
+        if then == "awaits":
+            made.append(as_async(seats)(db))
+            return made[0]
+        return None
+
+    task = asyncio.create_task(tenant.run_async(work))
+    await gate.reached.wait()
+    for _ in range(2):
+        task.cancel()
+        await spin()
+    assert not task.done()
+    gate.open()
+
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert tenant.run(seats) == []
+    assert all(inspect.getcoroutinestate(each) == inspect.CORO_CLOSED for each in made)
+
+
+@pytest.mark.parametrize("store_is_down", [False, True])
+@on_a_loop
+async def test_cancelled_after_its_commit_a_call_settles_before_it_raises(
+    fleet, replica, tenant, store_is_down
+):
+    gate, committed = Gate(), asyncio.Event()
+    replica.copies.on(PUT, gate)
+
+    async def second(db):
+        book("2A")(db)
+        committed.set()
+
+    tasks = [asyncio.create_task(tenant.run_async(book("1A")))]
+    await gate.reached.wait()
+    tasks.append(asyncio.create_task(tenant.run_async(second)))
+    await committed.wait()
+    for task in tasks:
+        task.cancel()
+    await spin()
+    assert not any(task.done() for task in tasks)
+    replica.copies.down = store_is_down
+    gate.open()
+
+    await asyncio.wait(tasks)
+    assert all(task.cancelled() for task in tasks)
+    fleet.let_the_store_clock_pass(600)
+    assert fleet.take_over().run(seats) == ([] if store_is_down else ["1A", "2A"])
+
+
+@on_a_loop
+async def test_a_wait_for_the_turn_can_be_cancelled(replica, tenant):
+    db = tenant.connect()
+    await asyncio.to_thread(seats, db)
+    task = asyncio.create_task(tenant.run_async(book("12A")))
+    while not tenant._handle.door._turn._waiting:
+        await asyncio.sleep(0)
+
+    task.cancel()
+
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    db.commit()
+    assert await tenant.run_async(seats) == []
+
+
+@pytest.mark.spec("ROUTE-3")
+@on_a_loop
+async def test_the_wait_for_the_turn_ends_at_busy_timeout(fleet):
+    tenant = fleet.replica(busy_timeout=0.01).open()
+
+    async def hog(db):
+        with pytest.raises(BusyError, match="busy_timeout"):
+            await asyncio.create_task(tenant.run_async(seats))
+
+    await tenant.run_async(hog)
+    with tenant.transaction() as db:
+        await hog(db)
+    tenant.release()
+
+
+@pytest.mark.spec("ROUTE-3")
+@on_a_loop
+async def test_waiting_on_oneself_is_an_immediate_error(tenant):
+    own = functools.partial(pytest.raises, BusyError, match="own open transaction")
+
+    async def blocks():
+        with own():
+            tenant.run(seats)
+        with own():
+            tenant.release()
+        with own():
+            tenant.snapshot()
+
+    async def work(db):
+        for call in tenant.snapshot_async, tenant.release_async, lambda: tenant.run_async(seats):
+            with own():
+                await call()
+        await asyncio.create_task(blocks())
+
+    await tenant.run_async(work)
+    with own():
+        await tenant.run_async(lambda db: tenant.run(seats))
+
+
+@pytest.mark.spec("ROUTE-3", "ROUTE-4")
+@on_a_loop
+async def test_other_tasks_and_threads_wait_for_async_work(replica, tenant):
+    others = []
+
+    async def work(db):
+        book("12A")(db)
+        others.append(asyncio.create_task(asyncio.to_thread(tenant.run, seats)))
+        while not tenant._handle.door._turn._waiting and not others[0].done():
+            await asyncio.sleep(0)
+        others.append(asyncio.create_task(tenant.release_async()))
+        while not tenant._handle.handoff and not others[1].done():
+            await asyncio.sleep(0)
+
+        async def opens():
+            with pytest.raises(BusyError, match="own open transaction"):
+                replica.open()
+
+        await asyncio.create_task(opens())
+
+    await tenant.run_async(work)
+
+    assert await asyncio.gather(*others) == [["12A"], None]
+
+
+def test_a_tenant_serves_one_loop_after_another(tenant):
+    async def crowd(name):
+        await asyncio.gather(*(tenant.run_async(as_async(book(f"{name}{n}"))) for n in range(2)))
+
+    asyncio.run(crowd("A"))
+    asyncio.run(crowd("B"))
+
+    assert tenant.run(seats) == ["A0", "A1", "B0", "B1"]
+
+
+@on_a_loop
+async def test_an_open_tenant_is_found_without_leaving_the_loop(replica):
+    with pytest.raises(UnknownTenantError):
+        await replica.open_tenant_async(ACME, ALICE, create=False)
+    tenant = await replica.open_tenant_async(ACME, ALICE)
+
+    with pytest.raises(StopIteration) as stopped:
+        replica.open_tenant_async(ACME, ALICE).send(None)
+
+    assert stopped.value.value is tenant
+    with pytest.raises(UsageError, match=r"^wait must"):
+        await replica.open_tenant_async(ACME, ALICE, wait=-1)
+
+
+@pytest.mark.parametrize("call", ["open_tenant_async", "forget_async", "import_ledger_async"])
+@on_a_loop
+async def test_a_held_lease_is_waited_for_only_if_asked(fleet, tenant, tmp_path, call):
+    replica = fleet.replica(ttl=0.4)
+    replica.runtime.monotonic = lambda: 0
+    attempt = functools.partial(getattr(replica, call), ACME, ALICE)
+    if call == "import_ledger_async":
+        (tmp_path / "in.sql").write_text("create table t (x);")
+        attempt = functools.partial(attempt, tmp_path / "in.sql", replace=True)
+
+    with pytest.raises(LeaseHeldError):
+        await attempt()
+    assert replica.methods().count("acquire") == 1
+
+    replica.leases.on("acquire", lambda: replica.leases.on("acquire", tenant.release))
+    await attempt(wait=0.5)
+    assert fleet.row().epoch == 2
+
+
+@on_a_loop
+async def test_every_call_that_waits_has_a_twin(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr(router, "PAGE", 1)
+    path, heard = tmp_path / "out.db", []
+
+    async with fleet.replica() as replica:
+        tenant = await replica.open_tenant_async(ACME, ALICE)
+        await tenant.run_async(book("12A"))
+        await tenant.snapshot_async()
+        assert "snapshot" in fleet.objects()[-1]
+        await replica.export_async(ACME, ALICE, path)
+        with pytest.raises(UsageError, match="exists"):
+            await replica.export_async(ACME, ALICE, path)
+        await replica.export_async(
+            ACME, ALICE, path, replace=True, progress=lambda *_: heard.append("export")
+        )
+        await replica.import_ledger_async("b", BOB, path, progress=lambda *_: heard.append("in"))
+        with pytest.raises(TenantExistsError):
+            await replica.import_ledger_async("b", BOB, path)
+        assert set(heard) == {"export", "in"}
+        assert [info.tenant_id async for info in replica.tenants_async()] == [ALICE, BOB]
+        assert [info.tenant_id async for info in replica.tenants_async("b")] == [BOB]
+        assert await replica.forget_async("b", BOB)
+        await replica.drain_async()
+        assert fleet.row().owner is None
+
+    with pytest.raises(TenantClosedError):
+        replica.tenants()
+    with sqlite3.connect(path) as db:
+        assert seats(db) == ["12A"]
+    db.close()

@@ -1,0 +1,352 @@
+"""How a handle ends: handoff, abandon, loss, drain and close."""
+
+import os
+
+import pytest
+
+from tenure import (
+    BusyError,
+    LeaseHeldError,
+    LeaseLostError,
+    StoreUnavailableError,
+    TenantClosedError,
+)
+from tenure.lease.rules import Position
+from tests.fleet import ALICE, BOB, CAROL, NAME, TTL, book, seats
+
+PUT = "put_if_absent"
+
+
+@pytest.mark.spec("ROUTE-4", "ROUTE-13")
+def test_after_a_handoff_the_next_owner_starts_at_once(fleet, replica):
+    before = os.listdir("/dev/fd")
+    tenant = replica.open()
+    tenant.run(book("12A"))
+
+    tenant.release()
+    tenant.release()
+
+    assert os.listdir("/dev/fd") == before
+    assert list(fleet.workdir.glob("*/*")) == []
+    assert fleet.row().watermark == Position(1, 1)
+    assert fleet.heard(replica) == ["acquired", "restored", "released"]
+    assert replica.methods().count("release") == 1
+    assert not replica._services.renewer._watched
+    with pytest.raises(TenantClosedError):
+        tenant.run(seats)
+    assert fleet.replica().open().run(seats) == ["12A"]
+    assert fleet.world.now == 0
+
+
+@pytest.mark.spec("ROUTE-4")
+def test_a_handoff_refuses_new_work_and_waits_for_work_in_flight(fleet, replica, tenant):
+    db = tenant.connect()
+    book("1A")(db)
+    queued = fleet.start(tenant.run, lambda db: (replica.runtime.sleep(1), book("2A")(db)))
+    handoffs = [fleet.start(tenant.release) for _ in range(2)]
+
+    for refused in tenant.connect, tenant.snapshot, lambda: tenant.run(book("3A")):
+        assert isinstance(fleet.start(refused).error, TenantClosedError)
+    db.commit()
+    fleet.world.settle()
+    assert not any(handoff.done for handoff in handoffs)
+
+    for task in queued, *handoffs:
+        task.result()
+    assert fleet.world.now == 1
+    assert fleet.replica().open().run(seats) == ["1A", "2A"]
+
+
+@pytest.mark.spec("ROUTE-4")
+def test_a_tenant_whose_work_will_not_end_is_kept(fleet, replica, tenant):
+    db = tenant.connect()
+    book("12A")(db)
+
+    with pytest.raises(BusyError, match="drain_timeout"):
+        fleet.start(tenant.release).result()
+
+    assert fleet.world.now == 30
+    fleet.world.settle()
+    [event] = [event for event in replica.events if event.kind == "drain_timeout"]
+    assert event.error.startswith("BusyError: ")
+    db.commit()
+    assert replica.open() is tenant
+    assert tenant.run(seats) == ["12A"]
+    tenant.release()
+
+
+@pytest.mark.spec("ROUTE-4")
+def test_a_second_caller_of_release_waits_as_long_as_the_drain_may_take(fleet):
+    tenant = fleet.replica(drain_timeout=200, idle_timeout=1000, ttl=600).open()
+    db = tenant.connect()
+    seats(db)
+    handoffs = [fleet.start(tenant.release) for _ in range(2)]
+
+    fleet.sleep(199)
+    db.commit()
+
+    assert [handoff.result() for handoff in handoffs] == [None, None]
+
+
+@pytest.mark.spec("ROUTE-4", "COPY-7")
+def test_exit_straight_after_a_commit_flushes_before_it_releases(fleet):
+    with fleet.replica(rpo=60) as replica:
+        replica.open().run(book("12A"))
+        replica.methods()
+
+    assert replica.methods() == [PUT, "read", "release"]
+    assert fleet.replica().open().run(seats) == ["12A"]
+
+
+@pytest.mark.spec("ROUTE-4")
+def test_a_tenant_whose_final_flush_fails_keeps_its_lease_and_serves(fleet):
+    replica = fleet.replica(rpo=60)
+    tenant = replica.open()
+    replica.copies.down = True
+    tenant.run(book("1A"))
+
+    with pytest.raises(StoreUnavailableError):
+        tenant.release()
+
+    fleet.sleep(2 * TTL)
+    tenant.run(book("2A"))
+    replica.copies.mend()
+    tenant.release()
+    assert fleet.replica().open().run(seats) == ["1A", "2A"]
+
+
+@pytest.mark.spec("ROUTE-4", "COPY-6")
+def test_a_handoff_flushes_a_commit_of_unknown_outcome(fleet, replica, tenant):
+    replica.copies.fail(PUT, times=2)
+    fleet.start(tenant.run, book("12A"))
+
+    tenant.release()
+
+    assert fleet.replica().open().run(seats) == ["12A"]
+
+
+@pytest.mark.spec("ROUTE-4", "HOLD-6")
+def test_the_handle_is_over_even_if_the_release_is_not_answered(fleet, replica, tenant):
+    replica.leases.down = True
+
+    with pytest.raises(StoreUnavailableError):
+        tenant.release()
+
+    assert fleet.live_ledgers() == []
+    with pytest.raises(TenantClosedError):
+        tenant.run(seats)
+
+
+@pytest.mark.spec("ROUTE-5", "LIMIT-2")
+def test_abandon_stops_at_once_as_a_crash_would(fleet):
+    replica = fleet.replica(rpo=60)
+    tenant = replica.open()
+    tenant.run(book("12A"))
+    replica.methods()
+
+    tenant.abandon()
+
+    with pytest.raises(TenantClosedError):
+        tenant.run(seats)
+    with pytest.raises(TenantClosedError, match="before this commit was stored"):
+        tenant.release()
+    with pytest.raises(LeaseHeldError):
+        fleet.replica().open()
+    fleet.sleep(TTL)
+    assert (replica.methods(), fleet.live_ledgers()) == ([], [])
+    assert fleet.heard(replica, "flush_failed") == ["acquired", "restored"]
+    assert fleet.replica().open().run(seats) == []
+
+
+@pytest.mark.spec("ROUTE-5")
+def test_releasing_an_ended_handle_does_nothing(fleet, replica, tenant):
+    replica.copies.fail(PUT, times=2)
+    fleet.start(tenant.run, book("unacknowledged"))
+    db = tenant.connect()
+    fleet.start(seats, db)
+    tenant.abandon()
+    replica.methods()
+
+    fleet.start(tenant.release).result()
+
+    assert (replica.methods(), fleet.world.now) == ([], 0)
+
+
+@pytest.mark.spec("ROUTE-5")
+def test_abandon_ends_a_handoff_that_waits(fleet, replica, tenant):
+    db = tenant.connect()
+    seats(db)
+    handoff = fleet.start(tenant.release)
+
+    tenant.abandon()
+
+    handoff.result()
+    assert (fleet.row().owner, fleet.world.now) == (replica.owner, 0)
+
+
+@pytest.mark.spec("ROUTE-5", "HOLD-5")
+def test_a_refused_renewal_ends_the_handle(fleet, replica, tenant):
+    fleet.let_the_store_clock_pass()
+    fleet.heard(replica)
+
+    fleet.sleep(2)
+
+    [event] = replica.events
+    assert (event.kind, event.error.split(":")[0]) == ("lost", "LeaseLostError")
+    assert fleet.live_ledgers() == []
+    with pytest.raises(LeaseLostError):
+        tenant.run(seats)
+    assert replica.open().epoch == 2
+
+
+@pytest.mark.spec("LEDGER-2")
+@pytest.mark.parametrize("copy_store_is_down", [False, True])
+def test_a_tampered_ledger_is_handed_off_with_what_was_acknowledged(fleet, copy_store_is_down):
+    replica = fleet.replica(rpo=60, snapshot_interval=8)
+    tenant = replica.open()
+    replica.copies.down = True
+    tenant.run(book("1A"))
+    fleet.world.settle()
+    replica.copies.down = copy_store_is_down
+    replica.runtime.skew = 7.5
+    os.unlink(f"{fleet.live_ledgers()[0]}-wal")
+
+    with pytest.raises(TenantClosedError):
+        tenant.run(book("2A"))
+
+    replica.runtime.skew = 8
+    fleet.world.settle()
+    assert fleet.live_ledgers() == []
+    assert "snapshot_failed" not in fleet.heard(replica)
+    replica.copies.mend()
+    assert replica.open().run(seats) == ([] if copy_store_is_down else ["1A"])
+
+
+@pytest.mark.spec("LEDGER-2", "ROUTE-1")
+def test_an_open_right_after_tampering_gives_a_new_handle(fleet, replica, tenant):
+    os.unlink(f"{fleet.live_ledgers()[0]}-wal")
+    with pytest.raises(TenantClosedError):
+        tenant.run(book("12A"))
+
+    assert replica.open().epoch == 2
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_drain_hands_off_several_at_a_time_and_takes_no_more(fleet, replica):
+    for tenant_id in ALICE, BOB, CAROL:
+        replica.open(tenant_id)
+    replica.leases.on("release", lambda: replica.runtime.sleep(1), times=3)
+
+    replica.drain()
+
+    assert fleet.world.now == 1
+    assert [info.record.owner for info in replica.tenants()] == [None] * 3
+    with pytest.raises(TenantClosedError):
+        replica.open()
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_drain_takes_an_open_that_was_under_way(fleet, replica):
+    replica.copies.on("list", lambda: replica.runtime.sleep(1))
+    opening = fleet.start(replica.open)
+
+    replica.drain()
+
+    assert (opening.done, fleet.row().owner) == (True, None)
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_drain_does_not_wait_for_ever_for_an_open(fleet):
+    replica = fleet.replica(ttl=600)
+    replica.open(BOB)
+    hold = replica.copies.hold("list")
+    fleet.start(replica.open)
+
+    replica.drain()
+
+    assert fleet.row(BOB).owner is None
+    hold.release()
+    fleet.world.settle()
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_drain_keeps_the_tenants_that_fail_and_close_abandons_them(fleet):
+    replica = fleet.replica(rpo=60)
+    failing, _, _ = (replica.open(tenant_id) for tenant_id in (ALICE, BOB, CAROL))
+    replica.copies.down = True
+    failing.run(book("12A"))
+
+    with pytest.raises(StoreUnavailableError) as raised:
+        replica.drain()
+
+    assert raised.value.__notes__ == [f"while handing off {NAME}", "1 of 3 handoffs failed"]
+    assert (fleet.row(BOB).owner, fleet.row(CAROL).owner) == (None, None)
+    assert failing.run(seats) == ["12A"]
+
+    with pytest.raises(StoreUnavailableError):
+        replica.close()
+
+    assert fleet.row().owner == replica.owner
+    with pytest.raises(TenantClosedError):
+        failing.run(seats)
+    replica.close()
+
+
+@pytest.mark.spec("ROUTE-6")
+@pytest.mark.parametrize("copy_store_is_down", [False, True])
+def test_close_flushes_what_it_can_of_a_tenant_whose_work_will_not_end(fleet, copy_store_is_down):
+    replica = fleet.replica(rpo=60)
+    tenant = replica.open()
+    tenant.run(book("1A"))
+    db = tenant.connect()
+    book("2A")(db)
+    replica.copies.down = copy_store_is_down
+
+    with pytest.raises(BusyError):
+        replica.close()
+
+    with pytest.raises(TenantClosedError):
+        db.commit()
+    assert fleet.take_over().run(seats) == ([] if copy_store_is_down else ["1A"])
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_an_interrupted_close_still_ends_every_handle(fleet, replica):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    tenants = [replica.open(f"t-{number:032}") for number in range(12)]
+    replica.leases.on("release", interrupt)
+
+    with pytest.raises(KeyboardInterrupt):
+        replica.close()
+
+    with pytest.raises(TenantClosedError):
+        tenants[-1].run(seats)
+
+
+@pytest.mark.spec("ROUTE-6", "ROUTE-13")
+def test_close_leaves_no_task_file_or_descriptor(fleet):
+    before = os.listdir("/dev/fd")
+    with fleet.replica(rpo=1) as replica:
+        for tenant_id in ALICE, BOB:
+            for seat in "AB":
+                replica.open(tenant_id).run(book(seat), strict=True)
+            replica.open(tenant_id).release()
+            replica.open(tenant_id)
+
+    fleet.world.settle()
+    assert (fleet.world.tasks, replica.runtime.exit_tasks) == (set(), [])
+    assert (list(fleet.workdir.iterdir()), os.listdir("/dev/fd")) == ([], before)
+    assert replica.events[-1].kind == "released"
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_a_router_that_was_never_closed_hands_off_at_exit(fleet):
+    replica = fleet.replica(rpo=60)
+    replica.open().run(book("12A"))
+
+    [at_exit] = replica.runtime.exit_tasks
+    at_exit()
+
+    assert fleet.replica().open().run(seats) == ["12A"]
