@@ -25,6 +25,15 @@ class Base(NamedTuple):
         return "<Base>"  # without its key
 
 
+class Envelope(NamedTuple):
+    """A stored base, as far as it can be read with no key."""
+
+    key_id: str
+    wrapped_key: bytes
+    header: bytes
+    sealed: bytes
+
+
 def encode(base: Base, name: str, store_id: str, key: bytes) -> bytes:
     wrapped = seal(key, name, base.data_key).hex()
     header = json.dumps({"store": store_id, "key": key_id(key), "data_key": wrapped}).encode()
@@ -39,37 +48,41 @@ def encode(base: Base, name: str, store_id: str, key: bytes) -> bytes:
     return data + _CRC.pack(zlib.crc32(data))
 
 
-def check_header(data: bytes, name: str, store_id: str) -> tuple[bytes, bytes]:
-    """Check all that needs no key. Returns the header and the sealed body."""
-    content, crc = data[: -_CRC.size], data[-_CRC.size :]
-    if len(content) < _START.size or crc != _CRC.pack(zlib.crc32(content)):
-        raise damaged(name, "does not verify")
-    magic, length = _START.unpack_from(content)
-    if magic != MAGIC:
-        raise StoreMismatchError(f"{name} is in format {magic[-1]}; upgrade tenure to read it")
-    header, sealed = content[_START.size :][:length], content[_START.size + length :]
+def check_header(data: bytes, name: str, store_id: str) -> Envelope:
+    """Check all that needs no key."""
     try:
-        written_for = json.loads(header)["store"]
-    except (ValueError, LookupError, TypeError):
+        written_for, envelope = _split(data, name)
+    except (struct.error, ValueError, LookupError, TypeError):
         raise damaged(name, "does not verify") from None
     if written_for != store_id:
         raise StoreMismatchError(
             f"{name} was written under another lease store; use the one that these copies belong to"
         )
-    return header, sealed
+    return envelope
+
+
+def _split(data: bytes, name: str) -> tuple[str, Envelope]:
+    content, crc = data[: -_CRC.size], data[-_CRC.size :]
+    if crc != _CRC.pack(zlib.crc32(content)):
+        raise ValueError("wrong CRC")
+    magic, length = _START.unpack_from(content)
+    if magic != MAGIC:
+        raise StoreMismatchError(f"{name} is in format {magic[-1]}; upgrade tenure to read it")
+    header, sealed = content[_START.size :][:length], content[_START.size + length :]
+    clear = json.loads(header)
+    return clear["store"], Envelope(clear["key"], bytes.fromhex(clear["data_key"]), header, sealed)
 
 
 def decode(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) -> Base:
-    header, sealed = check_header(data, name, store_id)
-    fields = json.loads(header)
-    key = {key_id(key): key for key in keys}.get(fields["key"])
+    envelope = check_header(data, name, store_id)
+    key = next((key for key in keys if key_id(key) == envelope.key_id), None)
     if key is None:
         raise WrongKeyError(
-            f"{name} is sealed under the key with id {fields['key']!r}, which this replica lacks;"
+            f"{name} is sealed under the key with id {envelope.key_id!r}, which this replica lacks;"
             " add that key to TENURE_KEY or key="
         )
-    data_key = unseal(key, name, bytes.fromhex(fields["data_key"]))
-    body = json.loads(unseal(data_key, name, sealed, header))
+    data_key = unseal(key, name, envelope.wrapped_key)
+    body = json.loads(unseal(data_key, name, envelope.sealed, envelope.header))
     branches = (Branch(_line_from_json(line), left_ms) for line, left_ms in body["branches"])
     history = History(_line_from_json(body["line"]), tuple(branches))
     return Base(data_key, history, body["time_ms"], body["retain_ms"])

@@ -8,7 +8,7 @@ from tenure.copies.log import Cut
 from tenure.copies.names import Listed
 from tenure.copies.plan import Snapshot
 from tenure.copies.shelf import Archive
-from tenure.errors import StoreUnavailableError
+from tenure.errors import TenureError
 from tenure.lease.holder import TenantLease
 from tenure.pages import Image, no_progress
 from tenure.runtime import Runtime
@@ -73,7 +73,7 @@ class Keeper:
 
     def sweep(self, listing: list[Listed]) -> None:
         """COPY-14. What is left over costs only room, so it does not fail the open."""
-        with suppress(StoreUnavailableError):
+        with suppress(TenureError):
             self._archive.shelf.delete(self._garbage(listing)[:MAX_SWEPT])
 
     def _garbage(self, listing: list[Listed]) -> list[str]:

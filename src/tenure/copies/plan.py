@@ -109,7 +109,7 @@ def continued(line: Line, listing: Sequence[Listed], head: Position) -> Line:
 
     def survives(snapshot: Snapshot) -> bool:
         if snapshot.position == ORIGIN:
-            first = next(segments_after(Line((), spans), ORIGIN), None)
+            first = next(positions(spans), None)
             return any(c.kind is Kind.SEGMENT and c.position == first for c in whole)
         return snapshot in listed
 
@@ -120,17 +120,17 @@ def continued(line: Line, listing: Sequence[Listed], head: Position) -> Line:
 
 def line_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Line:
     """The line of these snapshots, with the segments that its oldest does not cover."""
-    return Line(tuple(snapshots), tuple(_spans_after(spans, snapshots[0].position)))
+    return Line(tuple(snapshots), tuple(spans_after(spans, snapshots[0].position)))
 
 
-def segments_after(line: Line, snapshot: Position) -> Iterator[Position]:
-    """What a restore from this snapshot applies, in order."""
-    for span in _spans_after(line.spans, snapshot):
+def positions(spans: Iterable[Span]) -> Iterator[Position]:
+    for span in spans:
         for sequence in range(span.first, span.last + 1):
             yield Position(span.epoch, sequence)
 
 
-def _spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
+def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
+    """What a restore from this snapshot applies, in order."""
     for span in spans:
         if not is_covered(Position(span.epoch, span.last), snapshot):
             cut = is_covered(Position(span.epoch, span.first), snapshot)

@@ -6,15 +6,13 @@ from typing import IO, NamedTuple
 
 from tenure.copies import names
 from tenure.copies.parts import Part
-from tenure.copies.plan import Line, Snapshot, segments_after
+from tenure.copies.plan import Line, Snapshot, positions, spans_after
 from tenure.copies.sealing import damaged
 from tenure.copies.shelf import Archive
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, Position
 from tenure.pages import Progress
 from tenure.waiting import Pool
-
-_CREATE = "xb"
 
 
 class Restored(NamedTuple):
@@ -25,8 +23,8 @@ class Restored(NamedTuple):
 
 
 def restore(archive: Archive, line: Line, path: Path, pool: Pool, progress: Progress) -> Restored:
-    """Write the line's newest state to a new file at `path`."""
-    with path.open(_CREATE) as file:
+    """Write the line's newest state to `path`, falling back past damaged snapshots."""
+    with path.open("wb") as file:
         writer = _Writer(archive, file, pool, progress)
         skipped: list[Snapshot] = []
         for snapshot in reversed(line.snapshots):
@@ -66,9 +64,10 @@ class _Writer:
         def fetch(position: Position) -> tuple[Position, Part]:
             return position, self._archive.get_part(names.segment_name(position))
 
-        total = sum(1 for _ in segments_after(line, start))
+        spans = list(spans_after(line.spans, start))
+        total = sum(span.last - span.first + 1 for span in spans)
         replayed = 0
-        fetched = self._pool.map(fetch, segments_after(line, start))
+        fetched = self._pool.map(fetch, positions(spans))
         for done, (position, manifest) in enumerate(fetched, 1):
             name = names.segment_name(position)
             if manifest.header.parent != tip:

@@ -1,7 +1,7 @@
 """Compressing and sealing, bound to an object's name. spec/format.md gives the layout."""
 
 import hmac
-import secrets
+import os
 import sys
 
 from cryptography.exceptions import InvalidTag
@@ -29,7 +29,7 @@ _DIGEST = "sha256"
 
 
 def new_data_key() -> bytes:
-    return secrets.token_bytes(KEY_BYTES)
+    return os.urandom(KEY_BYTES)
 
 
 def key_id(key: bytes) -> str:
@@ -37,7 +37,7 @@ def key_id(key: bytes) -> str:
 
 
 def seal(key: bytes, name: str, content: bytes, header: bytes = b"") -> bytes:
-    salt = secrets.token_bytes(_SALT_BYTES)
+    salt = os.urandom(_SALT_BYTES)
     packed = zstd.compress(content, _LEVEL)
     return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _binding(name, header))
 

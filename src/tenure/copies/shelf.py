@@ -9,7 +9,7 @@ from tenure.copies.parts import Header, Part
 from tenure.copies.plan import Snapshot
 from tenure.copies.sealing import damaged, seal, unseal
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
-from tenure.errors import LimitError, StoreMismatchError, TenureError
+from tenure.errors import LimitError, StoreMismatchError, StoreUnavailableError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
 from tenure.pages import Changes, Image, Progress
@@ -41,7 +41,11 @@ class Shelf:
             self._check_own(whole, data)
 
     def _check_own(self, whole: str, data: bytes) -> None:
-        if ask(self._store.get, whole) != data:
+        found = ask(self._store.get, whole)
+        if found is None:
+            # A successor's sweep does this, so it is no sign of a second writer.
+            raise StoreUnavailableError(f"{whole} was deleted while it was stored; try again")
+        if found != data:
             raise StoreMismatchError(
                 f"another writer has stored {whole}; all replicas must share one lease store"
             )

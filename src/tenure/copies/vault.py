@@ -11,7 +11,7 @@ from tenure.copies.base import Base
 from tenure.copies.keeper import Keeper
 from tenure.copies.names import Listed
 from tenure.copies.plan import Branch, History, Line, Snapshot
-from tenure.copies.restore import Restored, restore
+from tenure.copies.restore import restore
 from tenure.copies.sealing import new_data_key
 from tenure.copies.shelf import Archive, Shelf
 from tenure.copies.store import CopyStore
@@ -56,6 +56,21 @@ class Opened(NamedTuple):
     skipped: tuple[str, ...]
 
 
+class _Opening(NamedTuple):
+    """An epoch that has no base yet."""
+
+    grant: Grant
+    archive: Archive
+    listing: list[Listed]
+    start: Base
+    previous_base: int | None
+
+    def put_snapshot(self, tip: Position, image: Image, progress: Progress) -> Snapshot:
+        snapshot = Snapshot(Position(self.grant.lease.epoch, 0), self.start.time_ms)
+        self.archive.put_snapshot(snapshot, tip, image, progress)
+        return snapshot
+
+
 class Vault:
     """Both stores and the wrapping keys. With `retain_ms=None` each tenant keeps its own."""
 
@@ -76,45 +91,34 @@ class Vault:
 
     def open(self, grant: Grant, path: Path, mount: Callable[[], Callable[[], Image]]) -> Opened:
         """COPY-8. Restores to `path`, then calls `mount`, which gives a way to read the result."""
-        shelf = Shelf(self._copies, grant.key)
-        listing = shelf.listing()
-        found = _confirmed(grant, lambda: self._survey(shelf, listing, grant))
-        start = self._start(found)
-        archive = Archive(shelf, start.data_key)
-        line = start.history.line
-        restored = _confirmed(grant, lambda: restore(archive, line, path, self._pool, no_progress))
+        opening = self._prepare(grant)
+        archive, (line, branches) = opening.archive, opening.start.history
+        tip, replayed_bytes, skipped = _confirmed(
+            grant, lambda: restore(archive, line, path, self._pool, no_progress)
+        )
         image = mount()
-        skipped = tuple(shelf.prefix + names.snapshot_name(*s) for s in restored.skipped)
         if skipped:
             # COPY-9: back to two good snapshots before the history is pinned.
-            own = Snapshot(Position(grant.lease.epoch, 0), start.time_ms)
-            archive.put_snapshot(own, restored.tip, image(), no_progress)
-            good = [snapshot for snapshot in line.snapshots if snapshot not in restored.skipped]
-            line = line._replace(snapshots=(*good, own))
-            restored = Restored(restored.tip, 0, restored.skipped)
-        history = start.history._replace(line=line)
-        keeper = self._begin(grant, archive, start, history, found, restored.replayed_bytes)
-        keeper.sweep(listing)
-        return Opened(archive, keeper, restored.tip, skipped)
+            own = opening.put_snapshot(tip, image(), no_progress)
+            good = [snapshot for snapshot in line.snapshots if snapshot not in skipped]
+            line, replayed_bytes = Line((*good, own), line.spans), 0
+        keeper = self._begin(opening, History(line, branches), replayed_bytes)
+        told = tuple(archive.shelf.prefix + names.snapshot_name(*s) for s in skipped)
+        return Opened(archive, keeper, tip, told)
 
     def replace(self, grant: Grant, image: Image, progress: Progress) -> None:
         """COPY-18: an open that starts from `image`, in a line of its own."""
-        shelf = Shelf(self._copies, grant.key)
-        listing = shelf.listing()
-        found = _confirmed(grant, lambda: self._survey(shelf, listing, grant))
-        start = self._start(found)
-        archive = Archive(shelf, start.data_key)
-        own = Snapshot(Position(grant.lease.epoch, 0), start.time_ms)
-        archive.put_snapshot(own, ORIGIN, image, progress)
-        left = [Branch(start.history.line, start.time_ms)] if found else []
-        history = History(Line((own,)), (*start.history.branches, *left))
+        opening = self._prepare(grant)
+        line, branches = opening.start.history
+        if opening.previous_base:
+            branches += (Branch(line, opening.start.time_ms),)
+        own = opening.put_snapshot(ORIGIN, image, progress)
         try:
-            keeper = self._begin(grant, archive, start, history, found, 0)
+            self._begin(opening, History(Line((own,)), branches), 0)
         except TenureError as error:
             raise OutcomeUnknownError(
                 f"the import took effect whole or not at all; look, or run it again: {error}"
             ) from error
-        keeper.sweep(listing)
 
     def forget(self, grant: Grant) -> None:
         """COPY-15."""
@@ -134,23 +138,9 @@ class Vault:
 
     def export(self, key: TenantKey, path: Path, progress: Progress) -> None:
         """COPY-17: restore to `path` with no lease, while an owner may be at work."""
-        shelf = Shelf(self._copies, key)
         for _ in range(MAX_EXPORT_TRIES):
-            path.unlink(missing_ok=True)
-            row = ask(self._leases.read, key.name)
-            require_existing(key, row)
-            listing = shelf.listing()
-            try:
-                found = survey(shelf, listing, row, row.epoch + 1, self._store_id(), self._keys)
-                start = self._start(found)
-                archive = Archive(shelf, start.data_key)
-                restore(archive, start.history.line, path, self._pool, progress)
-            except (CopyDamagedError, StoreMismatchError):
-                if _landmarks(listing) == _landmarks(shelf.listing()) and self._stands(key, row):
-                    raise
-            else:
-                if self._stands(key, row):
-                    return
+            if self._try_export(key, path, progress):
+                return
         raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} exports in a row; try again")
 
     def is_empty(self, key: TenantKey) -> bool:
@@ -159,42 +149,70 @@ class Vault:
     def close(self) -> None:
         self._pool.close()
 
-    def _stands(self, key: TenantKey, row: LeaseRecord) -> bool:
-        now = ask(self._leases.read, key.name)
-        same_life = now.epoch == row.epoch and now.floor == row.floor
-        return same_life and now.watermark.epoch == row.watermark.epoch
+    def _try_export(self, key: TenantKey, path: Path, progress: Progress) -> bool:
+        """False if an owner's work may have made the outcome wrong."""
+        row = ask(self._leases.read, key.name)
+        require_existing(key, row)
+        shelf = Shelf(self._copies, key)
+        listing = shelf.listing()
+
+        def same_life() -> bool:
+            return _life(ask(self._leases.read, key.name)) == _life(row)
+
+        def same_objects() -> bool:
+            return _landmarks(shelf.listing()) == _landmarks(listing)
+
+        try:
+            start = self._start(self._survey(shelf, listing, row, row.epoch + 1))
+            archive = Archive(shelf, start.data_key)
+            restored = restore(archive, start.history.line, path, self._pool, progress)
+        except (CopyDamagedError, StoreMismatchError):
+            if same_objects() and same_life():
+                raise
+            return False
+        # A listing that a prune overtook is found out by a fetch, but the origin needs none.
+        return (restored.tip != ORIGIN or same_objects()) and same_life()
 
     def _store_id(self) -> str:
         return ask(self._leases.identity)
 
-    def _survey(self, shelf: Shelf, listing: list[Listed], grant: Grant) -> Found | None:
-        return survey(shelf, listing, grant.record, grant.lease.epoch, self._store_id(), self._keys)
+    def _survey(
+        self, shelf: Shelf, listing: list[Listed], row: LeaseRecord, own_epoch: int
+    ) -> Found | None:
+        return survey(shelf, listing, row, own_epoch, self._store_id(), self._keys)
+
+    def _prepare(self, grant: Grant) -> _Opening:
+        shelf = Shelf(self._copies, grant.key)
+        listing = shelf.listing()
+        found = _confirmed(
+            grant, lambda: self._survey(shelf, listing, grant.record, grant.lease.epoch)
+        )
+        start = self._start(found)
+        archive = Archive(shelf, start.data_key)
+        return _Opening(grant, archive, listing, start, found.epoch if found else None)
 
     def _start(self, found: Found | None) -> Base:
         """What a new epoch starts from: the history found, or a new life."""
         now_ms = self._runtime.wall_ms()
-        empty = History(Line((Snapshot(ORIGIN, now_ms),)))
-        old = found.base if found else Base(new_data_key(), empty, now_ms, _DEFAULT_RETAIN_MS)
-        retain_ms = old.retain_ms if self._retain_ms is None else self._retain_ms
-        return old._replace(time_ms=now_ms, retain_ms=retain_ms)
+        if found:
+            start = found.base._replace(time_ms=now_ms)
+        else:
+            empty = History(Line((Snapshot(ORIGIN, now_ms),)))
+            start = Base(new_data_key(), empty, now_ms, _DEFAULT_RETAIN_MS)
+        return start if self._retain_ms is None else start._replace(retain_ms=self._retain_ms)
 
-    def _begin(
-        self,
-        grant: Grant,
-        archive: Archive,
-        start: Base,
-        history: History,
-        found: Found | None,
-        replayed_bytes: int,
-    ) -> Keeper:
+    def _begin(self, opening: _Opening, history: History, replayed_bytes: int) -> Keeper:
+        """Store the base, renew, and sweep."""
+        grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
+        keeper = Keeper(archive, grant.lease, self._runtime, own, previous_base, replayed_bytes)
         shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
         shelf.put(name, base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0]))
         # The renewal proves that every successor will list this base.
         grant.lease.report_stored(0)
         grant.lease.renew()
-        previous = found.epoch if found else None
-        return Keeper(archive, grant.lease, self._runtime, own, previous, replayed_bytes)
+        keeper.sweep(listing)
+        return keeper
 
 
 def require_existing(key: TenantKey, row: LeaseRecord) -> None:
@@ -209,6 +227,11 @@ def _confirmed(grant: Grant, step: Callable[[], T]) -> T:
     except (CopyDamagedError, StoreMismatchError):
         grant.lease.confirm()
         raise
+
+
+def _life(row: LeaseRecord) -> tuple[int, int, int]:
+    """What changes at an open, an import or a forget."""
+    return row.epoch, row.floor, row.watermark.epoch
 
 
 def _landmarks(listing: list[Listed]) -> set[str]:

@@ -1,0 +1,177 @@
+"""Short names for stored objects, and ways to harm and to watch the stores."""
+
+import itertools
+import re
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+from tenure import TenureError
+from tenure.testing import MemoryCopyStore, MemoryLeaseStore
+from tests.copies import reader
+from tests.fleet import ACME, ALICE, KEY, NAME, TTL, book, seats
+
+PREFIX = f"{NAME}/"
+PAGE = 4096
+
+_LEASE_CALLS = "identity", "read", "acquire", "renew", "release", "mark_forgotten"
+_COPY_CALLS = "put_if_absent", "get", "list", "delete"
+
+
+class Leases(MemoryLeaseStore):
+    def set_row(self, row):
+        """Go around the rules, as restoring a backup does."""
+        self.transact([NAME], lambda rows, now_ms: {NAME: row})
+
+    def close(self):
+        pass
+
+
+class Copies(MemoryCopyStore):
+    def list(self, prefix):
+        """Newest first, so that nothing comes to rely on the order."""
+        return super().list(prefix)[::-1]
+
+    def close(self):
+        pass
+
+
+def short(name):
+    """`2/base`, `2/segment-5`, `2/snapshot-5`, and `2/snapshot-5.0` for a chunk."""
+    timeless = re.sub(r"(snapshot-\d+)-\d+", r"\1", name.removeprefix(f"{PREFIX}e"))
+    return re.sub(r"\b0+(?=\d)", "", timeless)
+
+
+def stored(fleet):
+    return [short(name) for name in sorted(fleet.copies.list(PREFIX))]
+
+
+def whole(fleet, short_name):
+    """The newest object that goes by this short name."""
+    return max(name for name in fleet.copies.list(PREFIX) if short(name) == short_name)
+
+
+def sent(replica):
+    """The calls since this was last asked, with the object's name where there is one."""
+    verbs = {"put_if_absent": "put", "get": "get", "delete": "delete"}
+    calls = [
+        f"{verbs[method]} {short(args[0])}" if method in verbs else method
+        for method, args in replica.calls
+        if method != "identity"
+    ]
+    replica.calls.clear()
+    return calls
+
+
+def flip(fleet, short_name):
+    name = whole(fleet, short_name)
+    fleet.copies.objects[name] = flipped(fleet.copies.objects[name], -5)
+    return name
+
+
+def flipped(data, index):
+    changed = bytearray(data)
+    changed[index] ^= 1
+    return bytes(changed)
+
+
+def base_of(fleet, epoch, key=KEY):
+    return reader.read_base(fleet.copies.objects, whole(fleet, f"{epoch}/base"), key)
+
+
+def write(tenant, *steps):
+    """Book each seat in a commit of its own. `SNAPSHOT` takes one."""
+    for step in steps:
+        tenant.snapshot() if step is SNAPSHOT else tenant.run(book(step))
+
+
+SNAPSHOT = object()
+
+
+def serve(fleet, *steps, **settings):
+    """One whole epoch, on a replica of its own. Returns the seats at its end."""
+    with fleet.replica(**settings) as replica:
+        tenant = replica.open()
+        write(tenant, *steps)
+        return tenant.run(seats)
+
+
+def refusal(fleet, kind, **settings):
+    """The message of an open that must be refused, change no copy and hand the lease back."""
+    before = dict(fleet.copies.objects)
+    with fleet.replica(**settings) as replica, pytest.raises(kind) as caught:
+        replica.open()
+    assert fleet.copies.objects == before
+    assert fleet.row().owner is None
+    return str(caught.value)
+
+
+def exported(replica, folder, **options):
+    path = folder / "export.db"
+    replica.export(ACME, ALICE, path, replace=True, **options)
+    return seats_in(path)
+
+
+def seats_in(path):
+    with closing(sqlite3.connect(path)) as db:
+        assert db.execute("pragma integrity_check").fetchall() == [("ok",)]
+        return seats(db)
+
+
+def ledger_file(folder, *booked, page_size=PAGE):
+    path = folder / f"{'-'.join(booked)}.db"
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"pragma page_size = {page_size}")
+        for seat in booked:
+            book(seat)(db)
+    return path
+
+
+def saved(fleet):
+    """A call that puts both stores back as they are now."""
+    row, objects = fleet.row(), dict(fleet.copies.objects)
+
+    def put_back():
+        fleet.leases.set_row(row)
+        fleet.copies.objects = dict(objects)
+
+    return put_back
+
+
+def deaths(fleet, act, **settings):
+    """Run `act(replica)` from the same start, cut off for good before and after each store call.
+
+    After each run, with the lease run out, gives what it raised, or None.
+    """
+    put_back = saved(fleet)
+    for moment in range(200):
+        put_back()
+        replica = fleet.replica(**settings)
+        _cut_off_at(replica, moment)
+        try:
+            act(replica)
+        except TenureError as error:
+            outcome = error
+        else:
+            outcome = None
+        with suppress(TenureError):
+            replica.close()
+        fleet.let_the_store_clock_pass(2 * TTL)
+        yield outcome
+        if not replica.copies.down:
+            return
+    pytest.fail("the calls never end")
+
+
+def _cut_off_at(replica, moment):
+    moments = itertools.count()
+
+    def step():
+        if next(moments) == moment:
+            replica.leases.down = replica.copies.down = True
+            raise ConnectionError
+
+    for link, methods in (replica.leases, _LEASE_CALLS), (replica.copies, _COPY_CALLS):
+        for method, after in itertools.product(methods, (False, True)):
+            link.on(method, step, after=after, times=10_000)
