@@ -32,6 +32,17 @@ class TenantExistsError(TenureError):
     """An import would replace a ledger without being told to. Nothing was touched."""
 
 
+class MigrationError(TenureError):
+    """Migration number `step`, from 1, failed. The open was refused and the ledger is unchanged."""
+
+    def __init__(self, step: int, how: str) -> None:
+        super().__init__(step, how)
+        self.step = step
+
+    def __str__(self) -> str:
+        return "migration {} {}; nothing was changed".format(*self.args)
+
+
 class LeaseHeldError(TenureError):
     """Another replica owns the tenant: `record.owner` and `record.address` say which."""
 

@@ -20,11 +20,12 @@ from tenure.importing import build_ledger
 from tenure.keys import find_keys
 from tenure.lease.renewer import Renewer
 from tenure.lease.store import LeaseStore
-from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
+from tenure.lease.terms import DEFAULT_TTL_S, Terms, check_seconds, make_terms
 from tenure.listing import PAGE, TenantInfo, list_tenants
 from tenure.pages import Image, Progress, no_progress
 from tenure.replica.aio import offload
 from tenure.replica.handle import Handle
+from tenure.replica.migrations import Migration, check_migrations
 from tenure.replica.opener import Opener, no_room
 from tenure.replica.registry import Registry
 from tenure.replica.services import Services
@@ -72,11 +73,12 @@ class Router:
         max_ledger_bytes: int = DEFAULT_MAX_LEDGER_BYTES,
         foreign_keys: bool = True,
         workdir: Location | None = None,
+        migrations: Sequence[Migration] = (),
         on_event: Callable[[Event], object] | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         runtime = runtime or Runtime()
-        self._terms = terms = make_terms(None, address, ttl, margin)
+        terms = make_terms(None, address, ttl, margin)
         settings = Settings(
             rpo=rpo,
             snapshot_interval=snapshot_interval,
@@ -87,11 +89,12 @@ class Router:
             drain_timeout=drain_timeout,
             max_ledger_bytes=max_ledger_bytes,
             foreign_keys=foreign_keys,
+            migrations=check_migrations(migrations),
         )
         if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
             raise UsageError("on_event must be a plain function that takes an Event")
         folder = embedded_folder(store) if isinstance(store, str | os.PathLike) else None
-        keys = find_keys(key, folder)
+        self._keys = find_keys(key, folder)
         if workdir is None:
             workdir = folder / _WORK if folder else tempfile.gettempdir()
 
@@ -99,7 +102,7 @@ class Router:
             self._leases, copy_store = connect_stores(store, copies, runtime, stack)
             self._workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute())))
             retain_ms = None if retain is None else round(retain * 1000)
-            self._vault = Vault(self._leases, copy_store, keys, retain_ms, runtime)
+            self._vault = Vault(self._leases, copy_store, self._keys, retain_ms, runtime)
             stack.callback(self._vault.close)
             renewer = Renewer(self._leases, terms, runtime)
             self._services = Services(settings, runtime, Dispatcher(runtime, on_event), renewer)
@@ -111,6 +114,20 @@ class Router:
             self._resources = stack.pop_all()
         self._closing = Turn(runtime)
         self._closed = False
+
+    @property
+    def _terms(self) -> Terms:
+        return self._opener.terms
+
+    @property
+    def address(self) -> str | None:
+        """Where this replica can be reached. A change goes into the leases taken after it."""
+        return self._terms.address
+
+    @address.setter
+    def address(self, address: str | None) -> None:
+        owner, _, ttl, margin = self._terms
+        self._opener.terms = make_terms(owner, address, ttl, margin)
 
     @property
     def owner(self) -> str:

@@ -13,7 +13,7 @@ from tenure.ledger.connection import Connection
 from tenure.ledger.standing import StandingSession
 from tenure.replica.aio import Lanes, offload
 from tenure.replica.handle import Handle
-from tenure.replica.visit import Visit
+from tenure.replica.visit import Block, Visit
 
 T = TypeVar("T")
 
@@ -42,11 +42,11 @@ class Tenant:
 
     def transaction(self, *, strict: bool = False) -> AbstractContextManager[Connection, None]:
         """One transaction. An exception rolls it back; leaving the block acknowledges it."""
-        return _Block(self._handle, strict)
+        return Block(self._handle, strict)
 
     def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
         """Call `work(db)` in one transaction, and return its result once that is acknowledged."""
-        with _Block(self._handle, strict) as db:
+        with Block(self._handle, strict) as db:
             result = work(db)
             if inspect.isawaitable(result):
                 if inspect.iscoroutine(result):
@@ -117,28 +117,6 @@ class Tenant:
     async def _offload(self, call: Callable[[], None]) -> None:
         self._handle.door.refuse_own_wait(blocking=False)
         await offload(self._handle.services, call)
-
-
-class _Block:
-    def __init__(self, handle: Handle, strict: bool) -> None:
-        self._handle = handle
-        self._strict = strict
-
-    def __enter__(self) -> Connection:
-        visit = Visit(self._handle, self._strict)
-        db = visit.begin_block()
-        self._visit = visit
-        return db
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            return self._visit.fail(error)
-        try:
-            self._visit.commit()
-        except BaseException as refusal:
-            self._visit.fail(refusal)
-            raise
-        return self._visit.end(committed=True)
 
 
 def _discard(handle: Handle, session: StandingSession) -> None:

@@ -41,14 +41,14 @@ def test_a_bad_ttl_is_refused(ttl):
         terms(ttl=ttl)
 
 
-@pytest.mark.parametrize("margin", [0, 0.001, 599.999])
+@pytest.mark.parametrize("margin", [0.001, 599.999])
 def test_a_margin_may_be_anything_below_the_ttl(margin):
     assert terms(ttl=600, margin=margin).margin == margin
 
 
-@pytest.mark.parametrize("margin", [-0.001, 601, math.nan, False, "1"])
+@pytest.mark.parametrize("margin", [0, 0.0009, 601, math.nan, False, "1"])
 def test_a_bad_margin_is_refused(margin):
-    with pytest.raises(UsageError, match=r"^margin must be a number of seconds from 0 to 600$"):
+    with pytest.raises(UsageError, match=r"^margin must be a number of seconds from 0.001 to 600$"):
         terms(margin=margin)
 
 

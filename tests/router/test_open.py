@@ -161,6 +161,18 @@ def test_a_wrong_wait_is_refused(replica, wait):
         replica.open(wait=wait)
 
 
+@pytest.mark.spec("ROUTE-14")
+def test_a_new_address_goes_into_later_leases(fleet, replica, tenant):
+    replica.address = "http://10.0.0.5:8000"
+    with pytest.raises(UsageError, match="address"):
+        replica.address = ""
+
+    replica.open(BOB)
+
+    assert (fleet.row().address, fleet.row(BOB).address) == (None, replica.address)
+    assert fleet.row(BOB).owner == fleet.row().owner
+
+
 @pytest.mark.spec("HOLD-3")
 def test_a_replica_hands_back_its_own_stale_grant(fleet, replica, tenant):
     tenant.run(book("12A"))

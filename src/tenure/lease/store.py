@@ -50,7 +50,7 @@ class LeaseStore(Protocol):
         """Whether the lease was this holder's."""
 
     def mark_forgotten(self, name: str, holder: Holder) -> bool:
-        """Whether the floor now stands at this holder's epoch."""
+        """Whether this call was allowed to raise the floor."""
 
 
 Rule = Callable[[LeaseRecord, int], LeaseRecord | Refusal]

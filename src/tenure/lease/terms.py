@@ -9,6 +9,7 @@ from tenure.errors import UsageError
 MIN_TTL_S = 0.1
 MAX_TTL_S = 600.0
 DEFAULT_TTL_S = 10.0
+MIN_MARGIN_S = 0.001  # the store rounds its clock down to this
 MAX_OWNER_BYTES = 255
 MAX_ADDRESS_BYTES = 1024
 
@@ -30,7 +31,7 @@ def make_terms(owner: str | None, address: str | None, ttl: float, margin: float
     check_seconds("ttl", ttl, MIN_TTL_S, MAX_TTL_S)
     if margin is None:
         margin = ttl / 5
-    check_seconds("margin", margin, 0, MAX_TTL_S)
+    check_seconds("margin", margin, MIN_MARGIN_S, MAX_TTL_S)
     if margin >= ttl:
         raise UsageError("margin must be less than ttl, or nothing could ever be acknowledged")
     if owner is None:

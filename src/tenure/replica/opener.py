@@ -16,7 +16,9 @@ from tenure.ledger.file import Ledger
 from tenure.ledger.wal import TamperedError
 from tenure.pages import Image, Progress
 from tenure.replica.handle import Handle
+from tenure.replica.migrations import migrate
 from tenure.replica.services import Services
+from tenure.replica.visit import Block
 from tenure.replica.workdir import Workdir, remove
 
 _BUILDING = "building"
@@ -32,7 +34,7 @@ class Opener:
     ) -> None:
         self._services = services
         self._leases = leases
-        self._terms = terms
+        self.terms = terms
         self._vault = vault
         self._workdir = workdir
 
@@ -79,8 +81,13 @@ class Opener:
             [ledger] = mounted
             ledger.unpin()
             handle = Handle(self._services, grant, opened, ledger, folder, on_end)
+            self._services.events.emit(
+                "restored", grant.key, grant.lease.epoch, None, opened.skipped
+            )
+            if settings.migrations:
+                with Block(handle, strict=False) as db:
+                    migrate(settings.migrations, settings.foreign_keys, db)
             undo.pop_all()
-        self._services.events.emit("restored", grant.key, grant.lease.epoch, None, opened.skipped)
         return handle
 
     def require_absent(self, key: TenantKey) -> None:
@@ -113,7 +120,7 @@ class Opener:
         return exists(grant.record)
 
     def _acquire(self, key: TenantKey) -> Grant:
-        owner, address, ttl, margin = self._terms
+        owner, address, ttl, margin = self.terms
         lease = TenantLease(
             self._leases,
             key.organization,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tenure.errors import UsageError
 from tenure.lease.terms import check_seconds
 from tenure.ledger.file import DESCRIPTORS
+from tenure.replica.migrations import Migration
 
 MAX_WAIT_S = 86_400
 MAX_PERIOD_S = 100 * 365 * 86_400
@@ -27,6 +28,7 @@ class Settings:
     drain_timeout: float
     max_ledger_bytes: int
     foreign_keys: bool
+    migrations: tuple[Migration, ...]
 
     def __post_init__(self) -> None:
         check_seconds("rpo", self.rpo, 0, MAX_WAIT_S)

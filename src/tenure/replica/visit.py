@@ -144,6 +144,30 @@ class Visit:
         return self._seen > log.flushed and (self._strict or log.is_overdue(self._settings.rpo))
 
 
+class Block:
+    """A visit as a `with` block."""
+
+    def __init__(self, handle: Handle, strict: bool) -> None:
+        self._handle = handle
+        self._strict = strict
+
+    def __enter__(self) -> Connection:
+        visit = Visit(self._handle, self._strict)
+        db = visit.begin_block()
+        self._visit = visit
+        return db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            return self._visit.fail(error)
+        try:
+            self._visit.commit()
+        except BaseException as refusal:
+            self._visit.fail(refusal)
+            raise
+        return self._visit.end(committed=True)
+
+
 def outranked_by(error: BaseException) -> tuple[type[Exception], ...]:
     """Failures to settle that must not hide `error`. A refusal or an interrupt tells of no row."""
     is_telling = isinstance(error, Exception) and not isinstance(error, FencedError)
