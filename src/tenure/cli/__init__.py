@@ -2,7 +2,7 @@
 
 import click
 
-from tenure.cli import check, keys, schema, sql, tenants, transfer
+from tenure.cli import check, drill, keys, schema, sql, tenants, transfer
 from tenure.cli.failures import PlainFailures
 
 
@@ -18,6 +18,7 @@ from tenure.cli.failures import PlainFailures
         tenants.status,
         tenants.forget,
         check.check,
+        drill.drill,
         schema.schema,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,0 +1,203 @@
+"""The verb that sets faults on real replicas, and checks what they did."""
+
+import json
+import os
+import secrets
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from tenure.cli.failures import Failure
+from tenure.cli.terminal import show, tell
+from tenure.drill.checker import Violation, check
+from tenure.drill.figures import Figures, count_changes_of_owner, summarize
+from tenure.drill.history import History, Kind, Outcome
+from tenure.drill.run import Plan, run_drill
+from tenure.drill.timeline import draw
+
+_SEEDS = 1_000_000
+_EXAMPLES = 3
+_TERMINAL_INTERVAL_S = 1.0
+_LOG_INTERVAL_S = 5.0
+
+
+def _between(least: float, most: float) -> Callable[[click.Context, click.Parameter, float], float]:
+    def checked(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+        # click.FloatRange would let NaN through.
+        if not least <= seconds <= most:
+            raise click.BadParameter(f"it must be {least:g} to {most:g} seconds")
+        return seconds
+
+    return checked
+
+
+def _writable(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter("its folder is missing or cannot be written")
+    return path
+
+
+@click.command()
+@click.option(
+    "--seconds",
+    default=30.0,
+    show_default=True,
+    callback=_between(1, 3600),
+    help="How long to go on starting faults.",
+)
+@click.option("--seed", type=int, help="Repeat the order of an earlier drill's faults.")
+@click.option(
+    "--ttl",
+    default=1.0,
+    show_default=True,
+    callback=_between(0.2, 60),
+    help="The replicas' term, in seconds. Raise it for distant stores.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one object.")
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_writable,
+    help="Draw a timeline of owners, epochs and faults, as SVG.",
+)
+@click.option(
+    "--store",
+    envvar="TENURE_STORE",
+    show_envvar=True,
+    metavar="FOLDER|URL",
+    help="Where the leases are, if not in a temporary folder.",
+)
+@click.option(
+    "--copies",
+    envvar="TENURE_COPIES",
+    show_envvar=True,
+    metavar="FOLDER|URL",
+    help="Where the copies are, if not beside the leases.",
+)
+def drill(
+    seconds: float,
+    seed: int | None,
+    ttl: float,
+    as_json: bool,
+    report: Path | None,
+    store: str | None,
+    copies: str | None,
+) -> None:
+    """Kill, freeze and cut off real replicas, and check that no write is lost.
+
+    It starts replica processes of its own, under a throwaway organization and key, and forgets
+    their tenants afterwards. It exits with 1 on a violation.
+
+    \b
+    Example:
+      tenure drill --seconds 15 --report drill.svg
+    """
+    seed = secrets.randbelow(_SEEDS) if seed is None else seed
+    plan = Plan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
+    with _stoppable(), _watching(seconds) as watcher:
+        history = run_drill(plan, watcher)
+    violations = check(history)
+    figures = summarize(history, violations, ttl)
+    if as_json:
+        found = [violation._asdict() for violation in violations]
+        result = {"seed": seed, "ttl": ttl, **asdict(figures), "violations": found}
+        show(json.dumps(result, indent=2).splitlines())
+    else:
+        show([*_table(figures), *_verdict(violations)])
+    if report:
+        title = (
+            f"tenure drill, seed {seed}: {figures.acknowledged:,} writes acknowledged,"
+            f" {figures.lost:,} lost, {figures.takeovers:,} takeovers,"
+            f" {len(violations):,} violations"
+        )
+        report.write_text(draw(history, violations, ttl, title), encoding="utf-8")
+    if violations:
+        raise Failure(f"a guarantee was violated; --seed {seed} repeats the order of the faults")
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """DRILL-8: SIGTERM unwinds as Ctrl-C does."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Failure("interrupted; the drill's history was not checked") from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+class _Watcher:
+    """Progress on stderr: one line that changes in a terminal, and a few lines in a log."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._in_terminal = sys.stderr.isatty()
+        self._due_s = 0.0
+        self._width = 0
+
+    def remark(self, text: str) -> None:
+        self.clear()
+        tell(text)
+
+    def progress(self, elapsed_s: float, history: History) -> None:
+        if elapsed_s < self._due_s:
+            return
+        self._due_s = elapsed_s + (_TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S)
+        acknowledged = len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE))
+        takeovers, _ = count_changes_of_owner(history)
+        line = (
+            f"{elapsed_s:.0f} of {self._seconds:g} s: {acknowledged:,} acknowledged,"
+            f" {len(history.faults):,} faults, {takeovers:,} takeovers"
+        )
+        self._width = len(line) if self._in_terminal else 0
+        tell(line, end="\r" if self._in_terminal else "\n")
+
+    def clear(self) -> None:
+        if self._width:
+            tell(" " * self._width, end="\r")
+
+
+@contextmanager
+def _watching(seconds: float) -> Iterator[_Watcher]:
+    watcher = _Watcher(seconds)
+    try:
+        yield watcher
+    finally:
+        watcher.clear()
+
+
+def _table(figures: Figures) -> Iterator[str]:
+    rows = [
+        ("acknowledged", figures.acknowledged, f"writes, beside {figures.reads:,} reads"),
+        ("lost", figures.lost, ""),
+        ("unknown", figures.unknown, f"of which {figures.unknown_kept:,} survived"),
+        ("refused", figures.refused, ""),
+        ("faults", sum(figures.faults.values()), f"of {len(figures.faults)} kinds"),
+        ("takeovers", figures.takeovers, ""),
+        ("handoffs", figures.handoffs, ""),
+        ("stalls", figures.stalls, ""),
+    ]
+    if times := figures.failover:
+        spread = f"median {times.median_s:.2f} s, slowest {times.max_s:.2f} s"
+        rows += [
+            ("failovers", times.count, f"from a kill to the next write: {spread}"),
+            ("on time", times.on_time, "within ttl + 10% + the restore"),
+        ]
+    for name, count, remark in rows:
+        yield f"{name:<12} {count:>7,}  {remark}".rstrip()
+
+
+def _verdict(violations: Sequence[Violation]) -> Iterator[str]:
+    if not violations:
+        yield "no violation"
+    for breach, count in Counter(violation.breach for violation in violations).items():
+        yield f"VIOLATION, {breach}: {count:,}"
+        for each in [each for each in violations if each.breach is breach][:_EXAMPLES]:
+            yield f"  tenant {each.tenant}: {each.text}" if each.tenant else f"  {each.text}"

@@ -1,0 +1,136 @@
+"""DRILL-5: the model's invariants, as pure functions of a history.
+
+One event counts as before another only if the drill heard of the first before it sent the second,
+so a slow pipe or a frozen reporter can hide a violation but never invent one.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from enum import StrEnum
+from itertools import accumulate
+from typing import NamedTuple
+
+from tenure.drill.history import History, Kind, Operation, Outcome, View
+
+_TRANSACTIONS = Kind.WRITE, Kind.READ, Kind.STRICT_READ
+
+
+class Breach(StrEnum):
+    LOST = "lost"
+    SHOWN_LOST = "shown and lost"
+    REFUSED_APPEARS = "refused but applied"
+    STRAY = "stray"
+    TORN = "torn"
+    STALE = "stale"
+    TWO_OWNERS = "two owners"
+    TWO_WRITERS = "two writers"
+    ALARM = "alarm"
+
+
+class Violation(NamedTuple):
+    breach: Breach
+    tenant: int | None
+    at: float | None
+    text: str
+
+
+def check(history: History) -> list[Violation]:
+    invariants = (
+        _nothing_unexplained_happens,
+        _nothing_acknowledged_or_shown_is_lost,
+        _nothing_refused_appears,
+        _only_what_was_sent_appears,
+        _writes_are_whole_or_absent,
+        _writes_and_strict_reads_are_fresh,
+        _an_epoch_has_one_owner,
+        _there_are_never_two_writers,
+    )
+    return [violation for invariant in invariants for violation in invariant(history)]
+
+
+def _nothing_unexplained_happens(history: History) -> Iterator[Violation]:
+    for alarm in history.alarms:
+        yield Violation(Breach.ALARM, alarm.tenant, alarm.at, alarm.text)
+
+
+def _nothing_acknowledged_or_shown_is_lost(history: History) -> Iterator[Violation]:
+    kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
+    for done in history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS):
+        if done.kind is Kind.WRITE and done.number not in kept[done.tenant]:
+            yield _blame(Breach.LOST, done, "was acknowledged, and is not in the ledger")
+        elif not _begins_with(history.ledgers[done.tenant].entries, done.view):
+            yield _blame(Breach.SHOWN_LOST, done, "showed a past that the ledger does not have")
+
+
+def _nothing_refused_appears(history: History) -> Iterator[Violation]:
+    kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
+    for write in history.select(Outcome.REFUSED, Kind.WRITE):
+        if write.number in kept[write.tenant]:
+            yield _blame(Breach.REFUSED_APPEARS, write, "was refused, and is in the ledger")
+
+
+def _only_what_was_sent_appears(history: History) -> Iterator[Violation]:
+    sent = Counter((op.tenant, op.number) for op in history.operations if op.kind is Kind.WRITE)
+    found = Counter((t, n) for t, ledger in history.ledgers.items() for n in ledger.entries)
+    for tenant, number in found - sent:
+        text = f"write {number} is in the ledger more often than it was sent there"
+        yield Violation(Breach.STRAY, tenant, None, text)
+
+
+def _writes_are_whole_or_absent(history: History) -> Iterator[Violation]:
+    for tenant, ledger in history.ledgers.items():
+        for number in sorted(ledger.twins.symmetric_difference(ledger.entries)):
+            yield Violation(Breach.TORN, tenant, None, f"half of write {number} is in the ledger")
+
+
+def _writes_and_strict_reads_are_fresh(history: History) -> Iterator[Violation]:
+    """Not plain reads: under a frozen clock those may be stale (LIMIT-1)."""
+    shown = history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS)
+    longest = _highest_before((done.tenant, done.ended_at, done.view.length) for done in shown)
+    for done in history.select(Outcome.ACKNOWLEDGED, Kind.WRITE, Kind.STRICT_READ):
+        found = done.view.length - (done.kind is Kind.WRITE)
+        if found < (known := longest(done.tenant, done.sent_at)):
+            yield _blame(Breach.STALE, done, f"found {found} writes after {known} had been shown")
+
+
+def _an_epoch_has_one_owner(history: History) -> Iterator[Violation]:
+    owners: dict[tuple[int, int], int] = {}
+    for grant in history.grants:
+        if (grant.tenant, grant.epoch) in owners:
+            text = f"epoch {grant.epoch} was granted again, to replica {grant.replica}"
+            yield Violation(Breach.TWO_OWNERS, grant.tenant, grant.heard_at, text)
+        owners[grant.tenant, grant.epoch] = grant.replica
+    granted = {(grant.tenant, grant.epoch, grant.replica) for grant in history.grants}
+    for done in history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS):
+        if (done.tenant, done.epoch, done.replica) not in granted:
+            yield _blame(Breach.TWO_OWNERS, done, "was served without a grant of that epoch")
+
+
+def _there_are_never_two_writers(history: History) -> Iterator[Violation]:
+    newest = _highest_before((each.tenant, each.heard_at, each.epoch) for each in history.grants)
+    for write in history.select(Outcome.ACKNOWLEDGED, Kind.WRITE):
+        if write.epoch < (epoch := newest(write.tenant, write.sent_at)):
+            text = f"was acknowledged, though sent after epoch {epoch} was granted"
+            yield _blame(Breach.TWO_WRITERS, write, text)
+
+
+def _begins_with(entries: tuple[int, ...], view: View) -> bool:
+    return not view.length or entries[view.length - 1 : view.length] == (view.last_write,)
+
+
+def _highest_before(marks: Iterable[tuple[int, float, int]]) -> Callable[[int, float], int]:
+    """From (tenant, time, value) marks: a tenant's highest value before a given time, or 0."""
+    times: dict[int, list[float]] = {}
+    values: dict[int, list[int]] = {}
+    for tenant, at, value in sorted(marks):
+        times.setdefault(tenant, []).append(at)
+        values.setdefault(tenant, [0]).append(value)
+    highest = {tenant: list(accumulate(each, max)) for tenant, each in values.items()}
+    return lambda tenant, at: highest.get(tenant, [0])[bisect_left(times.get(tenant, []), at)]
+
+
+def _blame(breach: Breach, operation: Operation, text: str) -> Violation:
+    who = f"by replica {operation.replica} in epoch {operation.epoch}"
+    text = f"{operation.kind} {operation.number} {who} {text}"
+    return Violation(breach, operation.tenant, operation.ended_at, text)

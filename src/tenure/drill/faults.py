@@ -1,0 +1,117 @@
+"""DRILL-2: the faults. Each strikes an owner, lasts until it has had its effect, and is lifted."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from tenure.drill.child import Child
+from tenure.drill.cluster import Cluster
+from tenure.drill.history import Fault, FaultKind, Grant, Kind
+from tenure.drill.messages import Conditions, Link
+from tenure.drill.stalls import LOOK_EVERY_S, LockWatch
+
+_TEN_MINUTES_MS = 600_000
+_EVICTION_S = 3.0  # a server takes 2 s to evict a client that froze with a row locked
+
+_DEPOSING = {
+    FaultKind.CUT_LEASES: Conditions(leases=Link.CUT),
+    FaultKind.DELAY_CALLS: Conditions(leases=Link.DELAYED, copies=Link.DELAYED),
+    FaultKind.SLOW_CLOCK: Conditions(clock_rate=0.1, wall_offset_ms=-_TEN_MINUTES_MS),
+}
+_PASSING = {
+    FaultKind.CUT_COPIES: Conditions(copies=Link.CUT),
+    FaultKind.DROP_REPLIES: Conditions(leases=Link.LOSSY, copies=Link.LOSSY),
+    FaultKind.FAST_CLOCK: Conditions(clock_rate=2, wall_offset_ms=_TEN_MINUTES_MS),
+}
+
+
+def schedule(seed: int) -> Iterator[FaultKind]:
+    """Rounds of every fault once, for as long as the caller asks."""
+    chance = random.Random(seed)
+    while True:
+        yield from chance.sample(list(FaultKind), len(FaultKind))
+
+
+class Saboteur:
+    def __init__(self, cluster: Cluster, ttl: float, lock_files: list[Path]) -> None:
+        self._cluster = cluster
+        self._ttl = ttl
+        self._limit_s = 3 * ttl + _EVICTION_S
+        self._lock_files = lock_files
+
+    def strike(self, kind: FaultKind, victim: Child) -> None:
+        cluster = self._cluster
+        if kind is FaultKind.KILL_OPENER:
+            victim = self._catch_opener(victim)
+        elif kind is FaultKind.FREEZE_WITH_CLOCK:
+            self._impose(victim, Conditions(clock_rate=0))
+        self._provoke(victim)
+        began_at, held, stalled = cluster.now(), cluster.leases_of(victim), False
+        match kind:
+            case FaultKind.KILL | FaultKind.KILL_OPENER:
+                self._kill(victim, held)
+            case FaultKind.FREEZE | FaultKind.FREEZE_WITH_CLOCK:
+                stalled = self._freeze(victim, held)
+            case FaultKind.HANDOFF:
+                self._hand_off(victim)
+                cluster.run_until(lambda: self._have_moved(held), self._ttl / 2)
+            case _ if kind in _DEPOSING:
+                self._impose(victim, _DEPOSING[kind])
+                cluster.run_until(lambda: self._have_moved(held), self._limit_s)
+            case _:
+                self._impose(victim, _PASSING[kind])
+                cluster.run_for(self._ttl / 2)
+        fault = Fault(kind, victim.number, began_at, cluster.now(), held, stalled)
+        cluster.history.faults.append(fault)
+        if kind in (FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK) and not stalled:
+            # Its fence is still open, so that only the confirm can stop it. Let it try.
+            cluster.run_until(lambda: not cluster.open_clients(victim), self._ttl)
+        victim.send(Conditions())
+
+    def _kill(self, victim: Child, held: tuple[Grant, ...]) -> None:
+        if victim.number in self._cluster.children:
+            self._cluster.kill(victim)
+        self._cluster.fill()
+        self._cluster.run_until(lambda: self._have_moved(held), self._limit_s)
+
+    def _freeze(self, victim: Child, held: tuple[Grant, ...]) -> bool:
+        """Whether it ended in a stall."""
+        watch = LockWatch(self._lock_files)
+        deadline = self._cluster.now() + self._limit_s
+        victim.freeze()
+        try:
+            while self._cluster.now() < deadline:
+                if self._cluster.run_until(lambda: self._have_moved(held), LOOK_EVERY_S):
+                    break
+                if watch.is_stalled():
+                    return True
+            return False
+        finally:
+            victim.thaw()
+
+    def _hand_off(self, victim: Child) -> None:
+        for client in self._cluster.open_clients(victim):
+            client.request(Kind.RELEASE)
+
+    def _catch_opener(self, owner: Child) -> Child:
+        """The replica that has just been granted what `owner` hands off."""
+        grants = self._cluster.history.grants
+        known = len(grants)
+        self._hand_off(owner)
+        if not self._cluster.run_until(lambda: len(grants) > known, self._limit_s):
+            return owner
+        return self._cluster.children.get(grants[-1].replica, owner)
+
+    def _impose(self, victim: Child, conditions: Conditions) -> None:
+        victim.send(conditions)
+        self._cluster.run_until(victim.is_ready, self._limit_s)
+
+    def _provoke(self, victim: Child) -> None:
+        """Return at some point within a commit. Clients mostly rest, so chance would miss it."""
+        for client in self._cluster.open_clients(victim):
+            client.request(Kind.WRITE)
+        quickest_s = min(w.ended_at - w.sent_at for w in self._cluster.last_writes.values())
+        self._cluster.run_for(random.uniform(0, quickest_s))
+
+    def _have_moved(self, held: tuple[Grant, ...]) -> bool:
+        return all(self._cluster.last_writes[lease.tenant].epoch > lease.epoch for lease in held)

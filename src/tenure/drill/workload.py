@@ -1,0 +1,30 @@
+"""The SQL of the drill. A ledger is a list of write numbers, so any loss or fork shows."""
+
+from tenure import Connection
+from tenure.drill.history import Ledger, View
+
+
+def create(db: Connection) -> None:
+    db.execute("CREATE TABLE entry (position INTEGER PRIMARY KEY, number INTEGER NOT NULL)")
+    db.execute("CREATE TABLE twin (number INTEGER PRIMARY KEY, filling BLOB NOT NULL)")
+
+
+def write(db: Connection, number: int) -> View:
+    """Two tables lie on different pages, so a torn commit would leave one row of the two."""
+    db.execute("INSERT INTO entry (number) VALUES (?)", (number,))
+    db.execute("INSERT INTO twin VALUES (?, randomblob(100))", (number,))
+    return read(db)
+
+
+def read(db: Connection) -> View:
+    last = db.execute("SELECT position, number FROM entry ORDER BY position DESC LIMIT 1")
+    return View(*(last.fetchone() or ()))
+
+
+def read_all(db: Connection) -> Ledger:
+    entries = tuple(n for (n,) in db.execute("SELECT number FROM entry ORDER BY position"))
+    return Ledger(entries, frozenset(n for (n,) in db.execute("SELECT number FROM twin")))
+
+
+def is_sound(db: Connection) -> bool:
+    return db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

@@ -1,0 +1,42 @@
+"""Histories made by hand."""
+
+from tenure.drill.history import Fault, Grant, History, Kind, Ledger, Operation, Outcome, View
+
+
+class Story:
+    """Each step takes a second and follows the last, unless it is given its own times."""
+
+    def __init__(self):
+        self.history = History()
+        self.now = 0.0
+
+    def grant(self, replica, epoch, *, tenant=1, restore_s=1):
+        self.now += 1
+        grant = Grant(tenant, epoch, replica, self.now)
+        self.history.grants.append(grant)
+        self.call(Kind.OPEN, replica, epoch, tenant=tenant, ended_at=self.now + restore_s)
+        return grant
+
+    def write(self, replica, epoch, position, **rest):
+        number = len(self.history.operations) + 1
+        return self.call(Kind.WRITE, replica, epoch, View(position, number), **rest)
+
+    def call(self, kind, replica, epoch, view=(), *, tenant=1, outcome=Outcome.ACKNOWLEDGED, **at):
+        times = {"sent_at": self.now + 0.5, "ended_at": self.now + 1} | at
+        self.now = max(self.now, times["ended_at"])
+        number = len(self.history.operations) + 1
+        who = {"tenant": tenant, "replica": replica, "epoch": epoch}
+        self.history.operations.append(
+            Operation(number=number, kind=kind, outcome=outcome, view=View(*view), **who, **times)
+        )
+        return number
+
+    def fault(self, kind, *held, stalled=False):
+        self.history.faults.append(
+            Fault(kind, held[0].replica, self.now, self.now + 1, held, stalled)
+        )
+
+    def ends_with(self, *entries, tenant=1, twins=None):
+        twins = frozenset(entries if twins is None else twins)
+        self.history.ledgers[tenant] = Ledger(entries, twins)
+        return self.history

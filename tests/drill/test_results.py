@@ -1,0 +1,89 @@
+"""The figures and the picture."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from tenure.drill.checker import check
+from tenure.drill.figures import FailoverTimes, summarize
+from tenure.drill.history import Alarm, FaultKind, History, Outcome
+from tenure.drill.timeline import draw
+from tests.drill.histories import Story
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+@pytest.fixture
+def history():
+    """A kill, a stall, a handoff, a replica that follows itself, and a lost write."""
+    story = Story()
+    first = story.grant(1, 1)
+    kept = [story.write(1, 1, 1), story.write(1, 1, 2, outcome=Outcome.UNKNOWN)]
+    story.write(1, 1, 3, outcome=Outcome.UNKNOWN)
+    story.fault(FaultKind.KILL, first)
+    story.grant(4, 2)  # it never serves
+    second = story.grant(2, 3, restore_s=2)
+    kept.append(story.write(2, 3, 3))
+    story.fault(FaultKind.FREEZE, second, stalled=True)
+    story.write(2, 3, 4, outcome=Outcome.REFUSED)
+    story.history.released.add((1, 3))
+    story.grant(3, 4)
+    kept.append(story.write(3, 4, 4))
+    story.grant(3, 5)
+    story.write(3, 5, 5)
+    story.grant(1, 1, tenant=2)
+    story.ends_with(story.write(1, 1, 1, tenant=2), tenant=2)
+    return story.ends_with(*kept)
+
+
+@pytest.mark.spec("DRILL-10")
+def test_the_counts(history):
+    figures = summarize(history, check(history), ttl=1)
+
+    assert (figures.acknowledged, figures.lost, figures.refused) == (5, 1, 1)
+    assert (figures.unknown, figures.unknown_kept) == (2, 1)
+    assert (figures.takeovers, figures.handoffs, figures.stalls) == (1, 1, 1)
+    assert figures.faults == {"freeze": 1, "kill": 1}
+
+
+@pytest.mark.spec("DRILL-10")
+@pytest.mark.parametrize(("ttl", "on_time"), [(3.7, 1), (3.6, 0)])
+def test_a_failover_runs_from_the_kill_to_the_next_acknowledged_write(history, ttl, on_time):
+    assert summarize(history, [], ttl).failover == FailoverTimes(
+        count=1, on_time=on_time, median_s=6, max_s=6, median_restore_s=2, max_without_restore_s=4
+    )
+
+
+def picture(history, ttl=1):
+    return ElementTree.fromstring(draw(history, check(history), ttl, "a <title>"))
+
+
+@pytest.mark.spec("DRILL-11")
+def test_the_timeline_names_owners_epochs_faults_and_violations(history):
+    history.alarms.append(Alarm(5, None, "<odd> & worse"))
+
+    texts = {element.text for element in picture(history).iter()}
+
+    assert {"a <title>", "tenant 2", "r1 kill", "r2 freeze (stall)", "e4"} <= texts
+    assert "replica 2, epoch 3: 1 writes acknowledged" in texts
+    assert {violation.text for violation in check(history)} <= texts
+
+
+@pytest.mark.spec("DRILL-11")
+@pytest.mark.parametrize(("ttl", "staves"), [(1, 1), (0.25, 4)])
+def test_a_long_timeline_wraps_and_stays_inside_the_picture(history, ttl, staves):
+    svg = picture(history, ttl)
+
+    assert [element.text for element in svg].count("tenant 1") == staves
+    assert {element.tag.removeprefix(SVG) for element in svg} == {"title", "rect", "text"}
+    for box in svg.iter(f"{SVG}rect"):
+        for edge, size in ("x", "width"), ("y", "height"):
+            assert 0 <= float(box.get(edge)) <= float(svg.get(size)) - float(box.get(size))
+
+
+@pytest.mark.spec("DRILL-10", "DRILL-11")
+def test_a_drill_that_never_got_going_still_has_results():
+    history = History(alarms=[Alarm(0.5, None, "replica 1 ended by itself")])
+
+    assert summarize(history, check(history), 1).failover is None
+    assert "a <title>" in picture(history).itertext()

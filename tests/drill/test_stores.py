@@ -1,0 +1,90 @@
+"""The drill on each kind of store. TENURE_DRILL_SECONDS makes these the long runs."""
+
+import os
+import time
+from contextlib import closing
+from xml.etree import ElementTree
+
+import pytest
+
+from tenure import Router
+from tenure.drill.history import FaultKind
+from tenure.stores import open_copy_store, open_lease_store
+from tests.drill.processes import drilling, seed_that_starts_with
+from tests.servers.throwaway import Minio, Mysql, Postgresql, running
+
+SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 15))
+SERVER_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 8))
+RESTART_S = 30
+BYSTANDER = "acme", "t-" + "1".zfill(32)
+KEY = bytes(32)
+
+pytestmark = [
+    pytest.mark.realtime,
+    pytest.mark.slow,
+    pytest.mark.timeout(SECONDS + 300),
+    pytest.mark.spec("DRILL-1", "DRILL-2", "DRILL-4", "DRILL-8", "DRILL-10", "COPY-3", "LEASE-7"),
+]
+
+
+def passes(drill, takeovers):
+    result = drill.result(code=0, seconds=SECONDS)
+    print(result)
+    assert (result["lost"], result["violations"]) == (0, [])
+    assert result["acknowledged"] > result["takeovers"] >= takeovers
+    assert list((drill.folder / "tmp").iterdir()) == []
+    return result
+
+
+@pytest.mark.spec("DRILL-11")
+def test_embedded(tmp_path):
+    report = tmp_path / "drill.svg"
+
+    with drilling(tmp_path, "--seconds", SECONDS, "--json", "--report", report) as drill:
+        result = passes(drill, takeovers=SECONDS / 3)
+
+    title = ElementTree.parse(report).getroot()[0].text
+    assert f"{result['takeovers']:,} takeovers" in title
+
+
+def test_mysql_with_a_crash_of_the_server(tmp_path):
+    with running(Mysql) as mysql:
+        url = mysql.new_url()
+        drill_through_a_restart(tmp_path, url, url, [mysql])
+
+
+def test_postgresql_and_s3_with_a_crash_of_both_servers(tmp_path, monkeypatch):
+    with running(Postgresql) as postgresql, running(Minio) as minio:
+        minio.use(monkeypatch)
+        urls = postgresql.new_url(), minio.new_url()
+        drill_through_a_restart(tmp_path, *urls, [postgresql, minio])
+
+
+def drill_through_a_restart(folder, store, copies, servers):
+    with Router(store, copies=copies, key=KEY) as router:
+        router.open_tenant(*BYSTANDER).run(lambda db: db.execute("create table kept (x)"))
+    before = contents(store, copies)
+    options = "--seconds", SERVER_SECONDS, "--seed", seed_that_starts_with(FaultKind.KILL)
+    options += "--json", "--report", folder / "drill.svg", "--store", store, "--copies", copies
+
+    with drilling(folder, *options) as drill:
+        drill.wait_for_first_fault()
+        time.sleep(SERVER_SECONDS / 2)
+        replicas = drill.children()
+        for server in servers:
+            server.restart(crash=True)
+        passes(drill, takeovers=max(1, (SERVER_SECONDS - RESTART_S) / 3))
+
+    assert replicas, "the restart came after the drill"
+    told = str(replicas) + drill.remarks() + (folder / "stdout").read_text()
+    assert "hunter2" not in told
+    assert "://" not in told
+    assert contents(store, copies) == before
+    with Router(store, copies=copies, key=KEY) as router:
+        assert len(list(router.tenants())) == 1
+
+
+def contents(store, copies):
+    """Every copy of anybody's, and the bystander's lease."""
+    with closing(open_lease_store(store)) as leases, closing(open_copy_store(copies)) as objects:
+        return sorted(objects.list("")), leases.read("/".join(BYSTANDER))

@@ -1,0 +1,108 @@
+"""The drill, shown replicas that misbehave."""
+
+import pytest
+
+from tenure.drill.history import FaultKind
+from tests.drill.processes import drilling, seed_that_starts_with
+
+pytestmark = [pytest.mark.realtime, pytest.mark.slow]
+
+NO_CONFIRM = """
+    import tenure
+    tenure.TenantLease.confirm = lambda self: None
+"""
+
+# A stall, or a renewal under way, can save such a replica once. So it is tried again.
+UNTIL_AN_OWNER_IS_DEPOSED = """
+    from tenure.drill import faults
+
+    def strike(self, kind, victim, strike=faults.Saboteur.strike):
+        history = self._cluster.history
+        for _ in range(10):
+            strike(self, kind, victim)
+            newest = {grant.tenant: grant for grant in sorted(history.grants)}
+            for (tenant, epoch), writes in history.terms().items():
+                if epoch < newest[tenant].epoch and writes[-1].sent_at > newest[tenant].heard_at:
+                    return
+            self._cluster.run_for(0.5)
+            victim = self._cluster.children[self._cluster.last_writes[1].replica]
+
+    faults.Saboteur.strike = strike
+"""
+
+FREEZES_INSIDE_THE_LOCK = """
+    import os, signal
+    from tenure.drill.child import Child
+    from tenure.stores.sqlite import SqliteLeaseStore
+
+    asked = []
+    signal.signal(signal.SIGUSR1, lambda *_: asked.append(True))
+    Child.freeze = lambda self: self._process.send_signal(signal.SIGUSR1)
+
+    def now_ms(self, now_ms=SqliteLeaseStore.now_ms):  # read with the lock held
+        if asked:
+            asked.clear()
+            signal.raise_signal(signal.SIGSTOP)
+        return now_ms(self)
+
+    SqliteLeaseStore.now_ms = now_ms
+"""
+
+FORGETS_TO_UPLOAD = """
+    import sys
+    from tenure.copies.log import Log
+
+    if "tenure.drill.replica" in sys.orig_argv:
+        Log._upload = lambda self, segment: None
+"""
+
+DIES_AT_START = """
+    import os, sys
+
+    if "tenure.drill.replica" in sys.orig_argv:
+        os._exit(3)
+"""
+
+
+def breaches(result):
+    return {violation["breach"] for violation in result["violations"]}
+
+
+@pytest.mark.spec("DRILL-2", "DRILL-7")
+@pytest.mark.parametrize("fault", [FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK])
+def test_a_replica_without_the_confirm_loses_writes_and_the_drill_says_so(tmp_path, fault):
+    options = "--seconds", 1, "--seed", seed_that_starts_with(fault), "--json"
+
+    with drilling(tmp_path, *options, patch=NO_CONFIRM + UNTIL_AN_OWNER_IS_DEPOSED) as drill:
+        result = drill.result(code=1)
+
+    assert result["lost"] > 0
+    assert {"lost", "two writers"} <= breaches(result)
+    assert "violated" in drill.remarks()
+
+
+@pytest.mark.spec("DRILL-3")
+def test_a_replica_frozen_inside_the_file_lock_is_resumed_and_counted(tmp_path):
+    options = "--seconds", 1, "--seed", seed_that_starts_with(FaultKind.FREEZE), "--json"
+
+    with drilling(tmp_path, *options, patch=FREEZES_INSIDE_THE_LOCK) as drill:
+        result = drill.result(code=0)
+
+    assert result["stalls"] >= result["faults"]["freeze"] == 1
+
+
+@pytest.mark.spec("DRILL-6", "DRILL-7")
+def test_damage_that_a_successor_finds_ends_the_drill(tmp_path):
+    options = "--seconds", 600, "--seed", seed_that_starts_with(FaultKind.HANDOFF)
+
+    with drilling(tmp_path, *options, patch=FORGETS_TO_UPLOAD) as drill:
+        output = drill.finish(code=1)
+
+    assert "VIOLATION, lost" in output
+    assert "raised CopyDamagedError" in output
+
+
+@pytest.mark.spec("DRILL-6")
+def test_a_drill_whose_replicas_die_does_not_pass(tmp_path):
+    with drilling(tmp_path, patch=DIES_AT_START) as drill:
+        assert "ended by itself" in drill.finish(code=1)
