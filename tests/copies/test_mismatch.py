@@ -35,12 +35,12 @@ def test_a_lease_store_rolled_back_past_a_commit_is_refused_on_every_try(fleet):
 def test_a_lease_store_rolled_back_past_opens_alone_never_reuses_their_epochs(fleet):
     serve(fleet, "1A")
     backup = fleet.row()
-    serve(fleet)
-    serve(fleet)
+    for _ in range(3):
+        serve(fleet)
     fleet.leases.set_row(backup)
 
-    refusal(fleet, StoreMismatchError)
-    refusal(fleet, StoreMismatchError)
+    for _ in range(3):
+        refusal(fleet, StoreMismatchError)
     assert serve(fleet) == ["1A"]
 
 

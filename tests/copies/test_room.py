@@ -151,8 +151,9 @@ def test_a_disk_that_fills_during_a_restore_leaves_no_file(fleet, replica, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.realtime
 @pytest.mark.spec("COPY-19")
-def test_memory_stays_flat_at_ten_times_the_size(fleet, tmp_path):
+def test_memory_stays_flat_at_ten_times_the_size(tmp_path):
     def peak(call, *args):
         tracemalloc.start()
         try:
@@ -178,8 +179,9 @@ def test_memory_stays_flat_at_ten_times_the_size(fleet, tmp_path):
         return found
 
     copies = (tmp_path / "copies").as_uri()
-    with tenure.Router(tmp_path / "data", copies=copies, runtime=fleet.new_runtime()) as router:
+    with tenure.Router(tmp_path / "data", copies=copies) as router:
         small, large = peaks(router, ALICE, 16), peaks(router, BOB, 160)
 
-    for step in small:
-        assert large[step] < small[step] * 1.25, step
+    # How many of a restore's eight fetches are in hand at once depends on the threads.
+    for step, slack_mib in {"import": 2, "snapshot": 2, "restore": 16, "export": 16}.items():
+        assert large[step] < small[step] + slack_mib * MIB, step
