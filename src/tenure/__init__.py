@@ -1,5 +1,6 @@
 """One SQLite database per tenant, one writer at a time, no acknowledged write lost."""
 
+from tenure import stores
 from tenure.copies.store import CopyStore
 from tenure.errors import (
     BusyError,
@@ -63,5 +64,6 @@ __all__ = [
     "UnknownTenantError",
     "UsageError",
     "WrongKeyError",
+    "stores",
     "tenant_id",
 ]
