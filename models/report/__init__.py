@@ -1,0 +1,1 @@
+"""The design-review page, made from spec/, the checks and the counterexamples."""

@@ -1,0 +1,105 @@
+"""The page's Markdown."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from models.report.evidence import PROVED, SIMULATED, TESTED, Check
+from models.story import Story
+from mutation.guard import Guard
+
+_NOT_REQUIREMENTS = ("ASSUME-", "LIMIT-")
+
+
+def problems(
+    statements: dict[str, str], checks: dict[str, list[Check]], guards: list[Guard]
+) -> list[str]:
+    named = {*checks, *(guard.requirement for guard in guards)}
+    return [
+        *(f"{name} has no check" for name in _requirements(statements) if not checks.get(name)),
+        *(f"{name} is not in spec/" for name in sorted(named - statements.keys())),
+    ]
+
+
+def render(
+    statements: dict[str, str],
+    checks: dict[str, list[Check]],
+    guards: list[Guard],
+    stories: dict[str, list[Story]],
+) -> str:
+    def kinds(name: str) -> list[str]:
+        found = {check.kind for check in checks.get(name, ())}
+        return [kind for kind in (PROVED, SIMULATED, TESTED) if kind in found]
+
+    def table(prefix: str, status: str) -> Iterator[str]:
+        yield "| Id | Statement | Status |\n| --- | --- | --- |"
+        for name, text in statements.items():
+            if name.startswith(prefix):
+                pinned = f", pinned by {_files(checks[name])}" if name in checks else ""
+                yield f"| {name} | {_relinked(text)} | {status}{pinned} |"
+
+    lines = [Path(__file__).with_name("preface.md").read_text()]
+    lines += ["## Assumed", "", *table("ASSUME-", "assumed"), ""]
+    lines += ["## Known limits", "", *table("LIMIT-", "limit"), ""]
+    lines += ["## Requirements", "", "| Strongest evidence | Requirements |", "| --- | --- |"]
+    for kind in PROVED, SIMULATED, TESTED:
+        names = [name for name in _requirements(statements) if kinds(name)[:1] == [kind]]
+        lines.append(f"| {kind} | {', '.join(f'[{n}](#{n.lower()})' for n in names)} |")
+    for name in _requirements(statements):
+        lines += ["", f"### {name}", "", _relinked(statements[name]), ""]
+        for kind in kinds(name):
+            lines.append(f"- **{kind}**: {_links([c for c in checks[name] if c.kind == kind])}")
+        lines += [_guard(guard) for guard in guards if guard.requirement == name]
+    for source, found in stories.items():
+        lines += ["", f"## Without each guard: {source}"]
+        for story in found:
+            lines += ["", *diagram(story)]
+    return "\n".join(lines) + "\n"
+
+
+def diagram(story: Story) -> Iterator[str]:
+    parties = list(dict.fromkeys(party for step in story.steps for party in step[:2]))
+    alias = {party: f"p{number}" for number, party in enumerate(parties)}
+    yield f"### Without {story.guard}\n"
+    yield f"Breaks [{story.requirement}](#{story.requirement.lower()}): {story.violation}\n"
+    yield "```mermaid\nsequenceDiagram"
+    for party in parties:
+        yield f"    participant {alias[party]} as {_plain(party)}"
+    for source, target, text in story.steps:
+        arrow = "Note over " if source == target else f"{alias[source]}->>"
+        yield f"    {arrow}{alias[target]}: {_plain(text)}"
+    yield "```"
+
+
+def _requirements(statements: dict[str, str]) -> list[str]:
+    return [name for name in statements if not name.startswith(_NOT_REQUIREMENTS)]
+
+
+def _links(checks: list[Check]) -> str:
+    if checks[0].kind == TESTED:
+        return _files(checks)
+    return ", ".join(f"[{_words(check.name)}](../{check.path})" for check in checks)
+
+
+def _files(checks: list[Check]) -> str:
+    return ", ".join(f"[{path}](../{path})" for path in sorted({c.path for c in checks}))
+
+
+def _guard(guard: Guard) -> str:
+    path, _, name = guard.check.partition("::")
+    caught_by = f"[{_words(name.partition('[')[0]) or path}](../{path})"
+    return f"- broken guard [{guard.name}](../src/tenure/{guard.path}), caught by {caught_by}"
+
+
+def _words(test_name: str) -> str:
+    return test_name.removeprefix("test_").replace("_", " ")
+
+
+def _relinked(text: str) -> str:
+    """A link between pages of spec/, as seen from docs/."""
+    return re.sub(r"\]\((\w+\.md)", r"](../spec/\1", text)
+
+
+def _plain(text: str) -> str:
+    """Mermaid ends a line at `;` or `#`, and takes these codes for them."""
+    return re.sub(r"[;#<>]", lambda found: f"#{ord(found[0])};", text)

@@ -1,0 +1,52 @@
+from models.report import evidence, page
+from models.report.evidence import Check
+from models.story import Step, Story
+from mutation.guard import Guard
+
+STATEMENTS = {"A-1": "First.", "A-2": "See [format](format.md).", "ASSUME-1": "Taken on trust."}
+PROOF = Check("proved", "models/test_p.py", "test_it_holds")
+TEST = Check("tested", "tests/test_t.py", "test_it_works")
+GUARD = Guard("no check", "A-2", "ids.py", "a", "b", "tests/test_t.py::test_it_works[1]")
+
+
+def test_a_requirement_with_no_check_and_a_check_with_no_requirement_are_problems():
+    guard = GUARD._replace(requirement="B-2")
+
+    assert page.problems(STATEMENTS, {"A-1": [TEST], "B-1": [TEST]}, [guard]) == [
+        "A-2 has no check",
+        "B-1 is not in spec/",
+        "B-2 is not in spec/",
+    ]
+
+
+def test_a_requirement_is_listed_under_its_strongest_evidence():
+    text = page.render(STATEMENTS, {"A-1": [PROOF, TEST], "A-2": [TEST]}, [GUARD], {})
+
+    assert "| proved | [A-1](#a-1) |\n| simulated |  |\n| tested | [A-2](#a-2) |" in text
+    assert "| ASSUME-1 | Taken on trust. | assumed |" in text
+    assert text.endswith(
+        "See [format](../spec/format.md).\n\n"
+        "- **tested**: [tests/test_t.py](../tests/test_t.py)\n"
+        "- broken guard [no check](../src/tenure/ids.py),"
+        " caught by [it works](../tests/test_t.py)\n"
+    )
+
+
+def test_a_story_becomes_a_sequence_diagram():
+    steps = [Step("owner 1", "store", "put; late"), Step("store", "store", "x < 1")]
+
+    assert list(page.diagram(Story("the confirm", "A-1", "lost", steps)))[3:] == [
+        "    participant p0 as owner 1",
+        "    participant p1 as store",
+        "    p0->>p1: put#59; late",
+        "    Note over p1: x #60; 1",
+        "```",
+    ]
+
+
+def test_the_specification_is_read_whole():
+    statements = evidence.statements()
+
+    assert next(iter(statements)) == "ID-1"
+    assert statements["LEASE-2"].endswith("A lease is over when `expiry <= now`.")
+    assert statements["ASSUME-5"].endswith("as its file format document says.")
