@@ -95,6 +95,6 @@ def refusal(action: int, first: str | None, second: str | None) -> str | None:
 
 def leaves_state(action: int, first: str | None, database: str | None) -> bool:
     """LEDGER-7: whether this step may leave something behind on the connection."""
-    if action == sqlite3.SQLITE_PRAGMA:
-        return str(first).lower() in FACADE_PRAGMAS
-    return action == sqlite3.SQLITE_INSERT and database == _TEMPORARY
+    if database == _TEMPORARY:
+        return True
+    return action == sqlite3.SQLITE_PRAGMA and str(first).lower() in FACADE_PRAGMAS

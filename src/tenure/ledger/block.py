@@ -6,7 +6,6 @@ from collections.abc import Callable
 from tenure.ledger.rows import Rows
 from tenure.ledger.scope import Scope
 from tenure.ledger.session import VACUUM_ALONE, Session
-from tenure.ledger.statements import Kind
 from tenure.ledger.transaction import Transaction
 
 _SAVE = "SAVEPOINT tenure_with"
@@ -21,10 +20,11 @@ class BlockSession(Session):
     def __init__(self, scope: Scope, prove: Callable[[], None], transaction: Transaction) -> None:
         super().__init__(scope, prove)
         self.transaction = transaction
+        self._savepoints = 0
 
     def detach(self) -> None:
         self.transaction = None
-        self._closed = True
+        self.scope.closed = True
 
     def commit(self) -> None:
         self.check()
@@ -33,6 +33,7 @@ class BlockSession(Session):
     def rollback(self) -> None:
         if self.transaction:
             self.transaction.rollback()
+        self._savepoints = 0
 
     def close(self) -> None:
         # Closing discards work in sqlite3, and a block that did so must not be acknowledged.
@@ -40,17 +41,28 @@ class BlockSession(Session):
             self.transaction.failure = sqlite3.ProgrammingError(
                 "the connection was closed inside its block, so nothing was committed"
             )
+        self.detach()
 
     def enter(self) -> None:
         self.execute(_SAVE, ())
+        self._savepoints += 1
 
     def exit(self, *, failed: bool) -> None:
-        transaction = self.transaction
-        # If the transaction is over, so is the savepoint.
-        if transaction and transaction.begun and not transaction.failure:
+        if not self._savepoints:
+            # A rollback took the savepoint, so all that is left was done inside the `with`.
+            return self.rollback() if failed else self.check()
+        self._savepoints -= 1
+        try:
             if failed:
                 self.execute(_UNDO, ())
             self.execute(_KEEP, ())
+        except Exception:
+            # A transaction that cannot commit needs no undoing, and the first error says more.
+            if not (failed and self._is_doomed()):
+                raise
+
+    def _is_doomed(self) -> bool:
+        return not self.transaction or self.transaction.failure is not None
 
     def _begin(self) -> None:
         self.commit()
@@ -58,5 +70,5 @@ class BlockSession(Session):
     def _vacuum(self) -> None:
         raise sqlite3.OperationalError(VACUUM_ALONE)
 
-    def _statement(self, call: Callable[[Transaction], Rows], kind: Kind) -> Rows:
+    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
         return self._within(call)

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 RowFactory = Callable[[Any, Any], Any]
 
+_SCRIPT_BATCH = 100
+_CLOSED = "this cursor is closed"
+_BUSY = "a cursor cannot be used inside its own statement; make another"
+
 
 class Cursor:
     """Like `sqlite3.Cursor`. Every call but `close` proves the lease first."""
@@ -25,7 +29,7 @@ class Cursor:
         self._connection = connection
         self._session = session
         self._rows = Rows()
-        self._closed = False
+        self._unusable: str | None = None
         self._lastrowid: int | None = None
         self.arraysize = 1
         self.row_factory: RowFactory | None = connection.row_factory
@@ -47,14 +51,12 @@ class Cursor:
         return self._lastrowid
 
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
-        self._reset(sql)
-        self._rows = self._session.execute(sql, parameters)
+        self._run(self._session.execute, sql, parameters)
         self._lastrowid = self._rows.lastrowid
         return self
 
     def executemany(self, sql: str, parameters: Iterable[Any], /) -> Self:
-        self._reset(sql)
-        self._rows = self._session.execute_many(sql, parameters)
+        self._run(self._session.execute_many, sql, parameters)
         return self
 
     def executescript(self, script: str, /) -> Self:
@@ -62,8 +64,8 @@ class Cursor:
         self._reset(script)
         for sql in split(script):
             rows = self._session.execute(sql, ())
-            while rows.cursor and self._session.fetch(rows, 1):
-                pass
+            while rows.cursor:
+                self._session.fetch(rows, _SCRIPT_BATCH)
         return self
 
     def fetchone(self) -> Any:
@@ -86,7 +88,8 @@ class Cursor:
         raise StopIteration
 
     def close(self) -> None:
-        self._closed = True
+        self._check_not_busy()
+        self._unusable = _CLOSED
         self._rows.cursor = None  # the last reference, so its statement ends
 
     def setinputsizes(self, sizes: object, /) -> None:
@@ -95,18 +98,30 @@ class Cursor:
     def setoutputsize(self, size: object, column: object = None, /) -> None:
         """Does nothing, as in `sqlite3`."""
 
+    def _run(self, call: Callable[[str, Any], Rows], sql: str, parameters: Any) -> None:
+        self._reset(sql)
+        self._unusable = _BUSY
+        try:
+            self._rows = call(sql, parameters)
+        finally:
+            self._unusable = None
+
     def _reset(self, sql: str) -> None:
         if not isinstance(sql, str):
             raise TypeError(f"SQL must be a str, not {type(sql).__name__}")
-        self._check_open()
+        self._check_usable()
         self._rows = Rows()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise sqlite3.ProgrammingError("this cursor is closed")
+    def _check_usable(self) -> None:
+        if self._unusable is not None:
+            raise sqlite3.ProgrammingError(self._unusable)
+
+    def _check_not_busy(self) -> None:
+        if self._unusable is _BUSY:
+            raise sqlite3.ProgrammingError(_BUSY)
 
     def _fetch(self, count: int | None) -> list[Any]:
-        self._check_open()
+        self._check_usable()
         rows = self._session.fetch(self._rows, count)
         factory = self.row_factory
         if factory is None or not rows:

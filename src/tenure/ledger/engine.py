@@ -30,25 +30,19 @@ class Engine:
         self.refusal: str | None = None
         self.has_state = False
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
-        self._trusted = False
-        self._total_changes = 0
+        self.trusted = False
+        """Whether tenure's own SQL is running."""
         self.raw.set_authorizer(self._authorize)
         # Unlike interrupt(), a flag is not missed by a statement that is about to start.
         self.raw.set_progress_handler(self._must_halt, _STEPS_BETWEEN_CHECKS)
 
     def own(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run tenure's own SQL, which the authorizer lets through."""
-        self.raw.text_factory = str
-        self._trusted = True
+        self.trusted = True
         try:
             return self.raw.execute(sql + _OWN, parameters).fetchall()
         finally:
-            self._trusted = False
-
-    def total_changes(self) -> int:
-        if not self.stopped:
-            self._total_changes = self.raw.total_changes
-        return self._total_changes
+            self.trusted = False
 
     def close(self) -> None:
         with self.lock:
@@ -59,7 +53,7 @@ class Engine:
     def _authorize(
         self, action: int, first: str | None, second: str | None, database: str | None, _: object
     ) -> int:
-        if self._trusted:
+        if self.trusted:
             return sqlite3.SQLITE_OK
         if reason := authorizer.refusal(action, first, second):
             self.refusal = reason
@@ -69,4 +63,4 @@ class Engine:
         return sqlite3.SQLITE_OK
 
     def _must_halt(self) -> bool:
-        return self.stopped or (self.interrupted and not self._trusted)
+        return self.stopped or (self.interrupted and not self.trusted)

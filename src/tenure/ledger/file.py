@@ -30,7 +30,8 @@ _SETUP = (
 _PAGE_SIZE = "PRAGMA page_size"
 _MAX_PAGES = "PRAGMA max_page_count = {}"
 _FOREIGN_KEYS = "PRAGMA foreign_keys = {:d}"
-_CHECKPOINT = "PRAGMA wal_checkpoint(TRUNCATE)"
+_CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
+_EMPTY_WAL = "PRAGMA wal_checkpoint(TRUNCATE)"
 _PLAIN = "PRAGMA journal_mode = DELETE"
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _PRIMARY_CODE = 0xFF
@@ -152,6 +153,9 @@ class Ledger:
             self.engine.own(_CHECKPOINT)
         finally:
             self._main.known = self._main.look()
+        # SQLite now writes the WAL from its start again. If it stays full, the next check fails.
+        self._wal.known = self._wal.known._replace(size=0)
+        self.engine.own(_EMPTY_WAL)
         stamp = self._wal.look()
         if stamp.size or self._main.known.size != self.size_bytes:
             raise TamperedError

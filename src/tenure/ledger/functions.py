@@ -7,30 +7,39 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 _MEMORY = ":memory:"
-_LIST_FUNCTIONS = "SELECT name, max(type != 's') FROM pragma_function_list GROUP BY name"
+# Another connection can stand in for a scalar whose result depends on its arguments' values alone.
+_LIST_FUNCTIONS = """
+    SELECT CAST(name AS BLOB), min(type = 's' AND flags & 0x800 AND name NOT LIKE 'json%')
+    FROM pragma_function_list GROUP BY name"""
 _CALL = 'SELECT "{}"({})'
-_COLLATIONS = frozenset({"binary", "nocase", "rtrim"})
+_COLLATIONS = frozenset({b"binary", b"nocase", b"rtrim"})
 
 Step = Callable[[sqlite3.Connection], object]
 
 
 class Definition(NamedTuple):
-    key: tuple[str, int | None]
+    key: tuple[bytes, int | None]
     """A later definition with the same key replaces it."""
     install: Step
     remove: Step
 
 
 def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) -> Definition:
-    def define(call: Callable[..., Any] | None) -> Step:
-        return lambda db: db.create_function(name, narg, call, deterministic=pure)
+    def install(db: sqlite3.Connection) -> None:
+        db.create_function(name, narg, call, deterministic=pure)
 
-    is_aggregate = _built_in().get(name.lower())
-    if is_aggregate:
+    def stand_in(db: sqlite3.Connection) -> None:
+        # SQLite cannot uncover a built-in function again.
+        db.create_function(name, narg, partial(_call_built_in, name), deterministic=True)
+
+    key = _folded(name)
+    if key not in _built_in():
+        remove = _remover(name, narg)
+    elif _built_in()[key]:
+        remove = stand_in
+    else:
         raise sqlite3.NotSupportedError(f"SQLite's own {name}() cannot be replaced")
-    # SQLite cannot uncover a built-in function again, so another connection stands in for it.
-    remove = _remover(name, narg) if is_aggregate is None else define(partial(_call_built_in, name))
-    return _checked(Definition((name.lower(), narg), define(call) if call else remove, remove))
+    return _checked(Definition((key, narg), install if call else remove, remove))
 
 
 def aggregate(name: str, narg: int, factory: Callable[[], Any] | None, window: bool) -> Definition:
@@ -38,22 +47,29 @@ def aggregate(name: str, narg: int, factory: Callable[[], Any] | None, window: b
         define: Any = db.create_window_function if window else db.create_aggregate
         define(name, narg, factory)
 
-    if name.lower() in _built_in():
+    key = _folded(name)
+    if key in _built_in():
         raise sqlite3.NotSupportedError(f"SQLite's own {name}() cannot be replaced")
     remove = _remover(name, narg)
-    return _checked(Definition((name.lower(), narg), install if factory else remove, remove))
+    return _checked(Definition((key, narg), install if factory else remove, remove))
 
 
 def collation(name: str, compare: Callable[[str, str], int] | None) -> Definition:
-    if name.lower() in _COLLATIONS:
+    key = _folded(name)
+    if key in _COLLATIONS:
         raise sqlite3.NotSupportedError(f"SQLite's own collation {name} cannot be replaced")
     return _checked(
         Definition(
-            (name.lower(), None),
+            (key, None),
             lambda db: db.create_collation(name, compare),
             lambda db: db.create_collation(name, None),
         )
     )
+
+
+def _folded(name: str) -> bytes:
+    """SQLite ignores the case of ASCII letters only."""
+    return str.encode(name).lower()
 
 
 def _remover(name: str, narg: int) -> Step:
@@ -69,13 +85,13 @@ def _checked(definition: Definition) -> Definition:
 
 
 @lru_cache(maxsize=1)
-def _built_in() -> dict[str, int]:
-    """SQLite's own functions, and whether each is an aggregate."""
+def _built_in() -> dict[bytes, int]:
+    """SQLite's own functions, and whether each can be replaced."""
     with closing(sqlite3.connect(_MEMORY)) as db:
         return dict(db.execute(_LIST_FUNCTIONS))
 
 
-def _call_built_in(name: str, *arguments: object) -> object:
+def _call_built_in(name: str, *arguments: object) -> Any:
     with closing(sqlite3.connect(_MEMORY)) as db:
         [(value,)] = db.execute(_CALL.format(name, ",".join("?" * len(arguments))), arguments)
         return value

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 from tenure.ledger.authorizer import FACADE_PRAGMAS
 from tenure.ledger.engine import Engine
@@ -29,6 +28,7 @@ class Scope:
         self.pragmas: dict[str, int] = {}
         self.temporary: list[Any] = []
         """Its rows of the temporary schema."""
+        self.closed = False
 
 
 class Stage:
@@ -37,10 +37,12 @@ class Stage:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._usual = _read_pragmas(engine)
-        self._with_tables: WeakSet[Scope] = WeakSet()
+        self._with_state: set[Scope] = set()
 
     def enter(self, scope: Scope) -> None:
         engine = self._engine
+        if self._with_state:
+            self._free_temporary()
         for definition in scope.definitions.values():
             definition.install(engine.raw)
         if scope.temporary:
@@ -50,6 +52,7 @@ class Stage:
 
     def leave(self, scope: Scope) -> None:
         engine = self._engine
+        engine.raw.text_factory = str
         for definition in scope.definitions.values():
             definition.remove(engine.raw)
         if not engine.has_state:
@@ -60,11 +63,13 @@ class Stage:
         # until no scope has any. This also expires every statement, so none skips the authorizer.
         scope.temporary = engine.own(_READ_TEMPORARY)
         _show_temporary(engine, [])
-        if scope.temporary:
-            self._with_tables.add(scope)
-        if not any(other.temporary for other in self._with_tables):
+        self._with_state.add(scope)
+
+    def _free_temporary(self) -> None:
+        self._with_state = {each for each in self._with_state if each.temporary and not each.closed}
+        if not self._with_state:
             for sql in _FREE_TEMPORARY:
-                engine.own(sql)
+                self._engine.own(sql)
 
 
 def _read_pragmas(engine: Engine) -> dict[str, int]:

@@ -9,11 +9,12 @@ from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
 from tenure.ledger.scope import Scope
 from tenure.ledger.statements import Kind, kind_of
-from tenure.ledger.transaction import Transaction
+from tenure.ledger.transaction import ENDED, Transaction
 
 T = TypeVar("T")
 
 VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
+_CLOSED = "this connection is closed, or its block has ended"
 
 
 class Session(ABC):
@@ -23,7 +24,6 @@ class Session(ABC):
         self.scope = scope
         self.transaction: Transaction | None = None
         self._prove = prove
-        self._closed = False
 
     def check(self) -> None:
         """Raise unless the lease holds and the session can be used."""
@@ -31,7 +31,8 @@ class Session(ABC):
             self._within(Transaction.check)
         else:
             self._prove()
-        self._check_open()
+        if self.scope.closed:
+            raise sqlite3.ProgrammingError(_CLOSED)
 
     def execute(self, sql: str, parameters: Any) -> Rows:
         kind = kind_of(sql)
@@ -47,18 +48,19 @@ class Session(ABC):
             raise sqlite3.NotSupportedError("only plain VACUUM is supported; export to get a file")
         elif kind is Kind.EMPTY:
             self.check()
+        elif kind is Kind.SAVEPOINT and self.autocommit and not self.in_transaction():
+            raise sqlite3.NotSupportedError("with autocommit, a SAVEPOINT needs a BEGIN before it")
         else:
-            return self._statement(lambda t: t.execute(sql, parameters, kind), kind)
+            return self._statement(lambda t: t.execute(sql, parameters, kind))
         return Rows()
 
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
-        return self._statement(lambda t: t.execute_many(sql, parameters), Kind.OTHER)
+        return self._statement(lambda t: t.execute_many(sql, parameters))
 
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
-        if rows.cursor and self.transaction:
+        if rows.cursor:
             return self._within(lambda t: t.fetch(rows, count))
         self.check()
-        rows.cut_off(sqlite3.ProgrammingError("this cursor's transaction has ended"))
         return rows.take(count)
 
     def define(self, definition: Definition) -> None:
@@ -77,12 +79,8 @@ class Session(ABC):
     def _within(self, call: Callable[[Transaction], T]) -> T:
         if transaction := self.transaction:
             return call(transaction)
-        self._prove()
-        raise sqlite3.ProgrammingError("this connection's transaction has ended")
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise sqlite3.ProgrammingError("this connection is closed, or its block has ended")
+        self.check()
+        raise sqlite3.ProgrammingError(ENDED)
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -107,4 +105,4 @@ class Session(ABC):
     def _vacuum(self) -> None: ...
 
     @abstractmethod
-    def _statement(self, call: Callable[[Transaction], Rows], kind: Kind) -> Rows: ...
+    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows: ...

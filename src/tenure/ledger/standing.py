@@ -7,7 +7,6 @@ from typing import Protocol, TypeVar
 from tenure.ledger.rows import Rows
 from tenure.ledger.scope import Scope
 from tenure.ledger.session import VACUUM_ALONE, Session
-from tenure.ledger.statements import Kind
 from tenure.ledger.transaction import Transaction
 
 T = TypeVar("T")
@@ -51,7 +50,7 @@ class StandingSession(Session):
 
     def check(self) -> None:
         super().check()
-        if self._failure:
+        if self._failure is not None:
             raise self._failure
 
     def in_transaction(self) -> bool:
@@ -61,8 +60,7 @@ class StandingSession(Session):
         try:
             self.check()
             if self.transaction:
-                self._within(lambda t: t.keep_rows(Rows.keep_some))
-                self._within(Transaction.commit)
+                self._within(lambda t: t.commit(Rows.keep_some))
                 self._end(committed=True)
         finally:
             self._failure = None
@@ -75,11 +73,12 @@ class StandingSession(Session):
 
     def close(self) -> None:
         if self.transaction:
-            self.transaction.rollback()
-        if not self._closed:
-            self._closed = True
+            self.transaction.finish()
+        if not self.scope.closed:
+            self.scope.closed = True
+            self.scope.definitions.clear()  # they may refer to the connection, and keep it alive
             self._on_close()
-            self.rollback()
+        self.rollback()
 
     def discard(self) -> None:
         """Close without a wait, for a connection that nobody refers to any more."""
@@ -111,17 +110,14 @@ class StandingSession(Session):
             raise sqlite3.OperationalError(VACUUM_ALONE)
         self._alone(Transaction.vacuum)
 
-    def _statement(self, call: Callable[[Transaction], Rows], kind: Kind) -> Rows:
+    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
         if self.transaction or not self.autocommit:
             self._start()
             return self._within(call)
-        if kind is Kind.SAVEPOINT:
-            raise sqlite3.NotSupportedError("with autocommit, a SAVEPOINT needs a BEGIN before it")
 
         def run(transaction: Transaction) -> Rows:
             rows = call(transaction)
-            transaction.keep_rows(Rows.keep_all)
-            transaction.commit()
+            transaction.commit(Rows.keep_all)
             return rows
 
         return self._alone(run)

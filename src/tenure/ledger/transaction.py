@@ -14,11 +14,12 @@ from tenure.ledger.statements import Kind
 
 T = TypeVar("T")
 
+ENDED = "this transaction has ended"
+
 _BEGIN = "BEGIN"
 _COMMIT = "COMMIT"
 _ROLLBACK = "ROLLBACK"
 _VACUUM = "VACUUM"
-_ENDED = "this transaction has ended"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 
 
@@ -38,7 +39,6 @@ class Transaction:
         """Why the rest of the transaction is refused, if it is."""
         with self._engine.lock:
             self._restage(ledger.stage.enter)
-            self._changes_before = self._engine.total_changes() - scope.total_changes
 
     def begin(self) -> None:
         self._guarded(self._begin)
@@ -48,7 +48,7 @@ class Transaction:
             # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
             if kind is not Kind.FOREIGN_KEYS:
                 self._begin()
-            rows = Rows(self._cursor().execute(sql, parameters))
+            rows = Rows(self._engine.raw.execute(sql, parameters))
             # A write's rows are read at once, so that its errors are raised here and not lost.
             if kind is Kind.RETURNING or rows.description is None:
                 rows.keep_all()
@@ -66,35 +66,26 @@ class Transaction:
 
         def run() -> Rows:
             self._begin()
-            rows = Rows(self._cursor().executemany(sql, checked()))
+            rows = Rows(self._engine.raw.executemany(sql, checked()))
             rows.keep_all()
             return rows
 
         return self._guarded(run)
 
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
-        def run() -> list[Any]:
-            self._engine.raw.text_factory = self._scope.text_factory
-            return rows.take(count)
-
-        return self._guarded(run)
+        return self._guarded(lambda: rows.take(count))
 
     def define(self, definition: Definition) -> None:
         self._guarded(lambda: definition.install(self._engine.raw))
 
-    def keep_rows(self, keep: Callable[[Rows], None]) -> None:
-        """Let open results outlive the transaction."""
+    def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
+        """Commit locally. If it fails and `failure` is not set, the transaction is still open.
 
-        def run() -> None:
-            self._engine.raw.text_factory = self._scope.text_factory
-            for rows in self._open_rows:
-                keep(rows)
-
-        self._guarded(run)
-
-    def commit(self) -> None:
-        """Commit locally. If it fails and `failure` is not set, the transaction is still open."""
+        `keep` lets each open result outlive the transaction.
+        """
         self._check_not_nested()
+        if keep:
+            self._guarded(lambda: self._keep_rows(keep))
         self._guarded(self._commit)
 
     def vacuum(self) -> None:
@@ -131,20 +122,28 @@ class Transaction:
         """LEDGER-3. A refusal says that nothing was applied, so it holds for the rest too."""
         try:
             self._prove()
+            if self._engine.stopped:
+                raise self._ledger.break_off()
         except FencedError as error:
             self.failure = error
             raise
-        if self.failure:
+        if self.failure is not None:
             raise self.failure
 
     def _guarded(self, step: Callable[[], T]) -> T:
         engine = self._engine
-        engine.interrupted = False
-        self.check()
         with engine.lock:
             if self._finished:
-                raise sqlite3.ProgrammingError(_ENDED)
-            engine.refusal = None
+                raise sqlite3.ProgrammingError(ENDED)
+            # A collation is called during a VACUUM, while the authorizer lets everything through.
+            if engine.trusted:
+                raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
+            # Before the check, which a cancelled call must fail if it is to miss the interrupt.
+            if not engine.running:
+                engine.interrupted = False
+            self.check()
+            engine.raw.text_factory = self._scope.text_factory
+            changes_before = engine.raw.total_changes - self._scope.total_changes
             engine.running += 1
             try:
                 return step()
@@ -153,15 +152,15 @@ class Transaction:
                 raise
             finally:
                 engine.running -= 1
-                self._scope.total_changes = engine.total_changes() - self._changes_before
+                engine.refusal = None
+                self._scope.total_changes = engine.raw.total_changes - changes_before
 
     def _explain(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         engine = self._engine
-        if engine.stopped:
+        # SQLite reports an interruption, or a user function that was refused, as its own error.
+        if engine.stopped or isinstance(self.failure, FencedError):
             self.check()
-            self.failure = self._ledger.break_off()
-            raise self.failure from None
         if self.begun and not engine.raw.in_transaction:
             self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
         if isinstance(error, sqlite3.Error) and is_out_of_room(error):
@@ -170,17 +169,18 @@ class Transaction:
             )
             self._ledger.observer.ran_out_of_room(self.failure)
             raise self.failure from error
-        if isinstance(error, sqlite3.Error) and engine.refusal:
+        if isinstance(error, sqlite3.Error) and engine.refusal is not None:
             raise sqlite3.NotSupportedError(engine.refusal) from None
-
-    def _cursor(self) -> sqlite3.Cursor:
-        self._engine.raw.text_factory = self._scope.text_factory
-        return self._engine.raw.cursor()
 
     def _begin(self) -> None:
         if not self.begun:
             self._engine.own(_BEGIN)
             self.begun = True
+
+    def _keep_rows(self, keep: Callable[[Rows], None]) -> None:
+        # A copy, because a user function may open more.
+        for rows in list(self._open_rows):
+            keep(rows)
 
     def _commit(self) -> None:
         self._finish_statements()
@@ -195,7 +195,7 @@ class Transaction:
 
     def _finish_statements(self) -> None:
         for rows in self._open_rows:
-            rows.cut_off(sqlite3.ProgrammingError(_ENDED))
+            rows.cut_off(sqlite3.ProgrammingError(ENDED))
 
     def _restage(self, step: Callable[[Scope], None]) -> None:
         """A connection that cannot be put in order must not serve another facade."""

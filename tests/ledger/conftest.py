@@ -1,0 +1,48 @@
+import pytest
+
+from tenure.testing import MemoryCopyStore, MemoryLeaseStore
+from tests import fleet as fleets
+
+
+class _Leases(MemoryLeaseStore):
+    def close(self):
+        pass
+
+
+class _Copies(MemoryCopyStore):
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def fleet(tmp_path, monkeypatch):
+    """On stores in memory: they are faster, and leave the live ledger as the only file."""
+    monkeypatch.setattr(fleets, "open_lease_store", lambda _, runtime: _Leases(runtime))
+    monkeypatch.setattr(fleets, "open_copy_store", lambda _, runtime: _Copies())
+    fleet = fleets.Fleet(tmp_path)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def tenant(replica):
+    """With a table `t` that holds 1, 2 and 3."""
+    tenant = replica.open()
+    with tenant.transaction() as db:
+        db.execute("create table t (x unique)")
+        db.execute("insert into t values (1), (2), (3)")
+    return tenant
+
+
+@pytest.fixture
+def db(tenant):
+    db = tenant.connect()
+    yield db
+    db.close()
+
+
+@pytest.fixture
+def auto(tenant):
+    db = tenant.connect(autocommit=True)
+    yield db
+    db.close()

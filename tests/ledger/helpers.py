@@ -1,0 +1,75 @@
+"""What the ledger's tests share. All that they know of tenure's insides is here."""
+
+import sqlite3
+from contextlib import suppress
+
+from tenure.ledger.engine import Engine
+
+# Long enough for several of the engine's checks, yet it ends if they all let it go on.
+LONG = "with recursive n(i) as (select {} union all select i + 1 from n where i < 100000) {}"
+LONG_READ = LONG.format("{}", "select count(*) from n")
+LONG_WRITE = LONG.format("{}", "insert into t select count(*) from n")
+FOREIGN_KEY = """
+    create table parent (id integer primary key);
+    create table child (id references parent deferrable initially deferred);
+"""
+
+
+class OopsError(Exception):
+    pass
+
+
+def one(db, sql, *parameters):
+    [(value,)] = db.execute(sql, parameters)
+    return value
+
+
+def xs(db):
+    return [x for (x,) in db.execute("select x from t order by x")]
+
+
+def add(db, x):
+    return db.execute("insert into t values (?)", (x,))
+
+
+def lose_the_transaction(db):
+    with suppress(sqlite3.IntegrityError):
+        db.execute("insert or rollback into t values (1)")
+
+
+def ledger_of(tenant):
+    return tenant._handle.ledger
+
+
+def pages(tenant):
+    """The whole ledger as SQLite itself sees it."""
+    return ledger_of(tenant).engine.raw.serialize()
+
+
+def files(fleet):
+    [main] = fleet.live_ledgers()
+    return main, main.with_name(f"{main.name}-wal")
+
+
+def instead_of(monkeypatch, words, action):
+    """Once, call `action(run)` in place of tenure's own statement that holds `words`."""
+    real = Engine.own
+
+    def own(engine, sql, *parameters):
+        if words not in sql:
+            return real(engine, sql, *parameters)
+        monkeypatch.setattr(Engine, "own", real)
+        return action(lambda: real(engine, sql, *parameters))
+
+    monkeypatch.setattr(Engine, "own", own)
+
+
+def after(monkeypatch, words, action):
+    instead_of(monkeypatch, words, lambda run: (run(), action())[0])
+
+
+def throw(error):
+    def raises(*_):
+        raise error
+
+    return raises
