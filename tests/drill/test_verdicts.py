@@ -12,24 +12,6 @@ NO_CONFIRM = """
     tenure.TenantLease.confirm = lambda self: None
 """
 
-# A stall, or a renewal under way, can save such a replica once. So it is tried again.
-UNTIL_AN_OWNER_IS_DEPOSED = """
-    from tenure.drill import faults
-
-    def strike(self, kind, victim, strike=faults.Saboteur.strike):
-        history = self._cluster.history
-        for _ in range(10):
-            strike(self, kind, victim)
-            newest = {grant.tenant: grant for grant in sorted(history.grants)}
-            for (tenant, epoch), writes in history.terms().items():
-                if epoch < newest[tenant].epoch and writes[-1].sent_at > newest[tenant].heard_at:
-                    return
-            self._cluster.run_for(0.5)
-            victim = self._cluster.children[self._cluster.last_writes[1].replica]
-
-    faults.Saboteur.strike = strike
-"""
-
 FREEZES_INSIDE_THE_LOCK = """
     import os, signal
     from tenure.drill.child import Child
@@ -63,17 +45,28 @@ DIES_AT_START = """
         os._exit(3)
 """
 
+NEVER_SERVES = """
+    import signal, sys
+    from tenure.drill import messages
+
+    messages.PATIENCE_S = 0
+    if "tenure.drill.replica" in sys.orig_argv:
+        signal.alarm(60)
+        signal.pause()
+"""
+
 
 def breaches(result):
     return {violation["breach"] for violation in result["violations"]}
 
 
 @pytest.mark.spec("DRILL-2", "DRILL-7")
-@pytest.mark.parametrize("fault", [FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK])
-def test_a_replica_without_the_confirm_loses_writes_and_the_drill_says_so(tmp_path, fault):
-    options = "--seconds", 1, "--seed", seed_that_starts_with(fault), "--json"
+def test_a_replica_without_the_confirm_loses_writes_and_the_drill_says_so(tmp_path):
+    seed = seed_that_starts_with(FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK)
+    # A folder of copies has no lock, so the freeze is not cut short by a stall.
+    options = "--seconds", 4, "--seed", seed, "--copies", f"file:{tmp_path}/copies", "--json"
 
-    with drilling(tmp_path, *options, patch=NO_CONFIRM + UNTIL_AN_OWNER_IS_DEPOSED) as drill:
+    with drilling(tmp_path, *options, patch=NO_CONFIRM) as drill:
         result = drill.result(code=1)
 
     assert result["lost"] > 0
@@ -103,6 +96,11 @@ def test_damage_that_a_successor_finds_ends_the_drill(tmp_path):
 
 
 @pytest.mark.spec("DRILL-6")
-def test_a_drill_whose_replicas_die_does_not_pass(tmp_path):
-    with drilling(tmp_path, patch=DIES_AT_START) as drill:
-        assert "ended by itself" in drill.finish(code=1)
+@pytest.mark.parametrize(
+    ("patch", "alarm"),
+    [(DIES_AT_START, "ended by itself"), (NEVER_SERVES, "service did not resume")],
+    ids=["dead", "hung"],
+)
+def test_a_drill_in_which_nothing_was_written_does_not_pass(tmp_path, patch, alarm):
+    with drilling(tmp_path, patch=patch) as drill:
+        assert alarm in drill.finish(code=1)

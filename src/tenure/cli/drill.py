@@ -149,7 +149,9 @@ class _Watcher:
     def progress(self, elapsed_s: float, history: History) -> None:
         if elapsed_s < self._due_s:
             return
-        self._due_s = elapsed_s + (_TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S)
+        # Counting takes longer as the history grows, and holds up the clients meanwhile.
+        interval_s = _TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S
+        self._due_s = elapsed_s + max(interval_s, elapsed_s / 100)
         acknowledged = len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE))
         takeovers, _ = count_changes_of_owner(history)
         line = (

@@ -29,7 +29,7 @@ class Child:
             descriptors = its_orders.fileno(), its_reports.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tenure.drill.replica", *map(str, descriptors)],
-                env={name: os.environ[name] for name in os.environ if name[:7] != "TENURE_"},
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -74,3 +74,8 @@ class Child:
         self.kill()
         self._orders.close()
         self.reports.close()
+
+
+def _environment() -> dict[str, str]:
+    """The drivers' settings pass. The user's own keys do not."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}

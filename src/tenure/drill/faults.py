@@ -44,7 +44,7 @@ class Saboteur:
         if kind is FaultKind.KILL_OPENER:
             victim = self._catch_opener(victim)
         elif kind is FaultKind.FREEZE_WITH_CLOCK:
-            self._impose(victim, Conditions(clock_rate=0))
+            self._stop_clock(victim)
         self._provoke(victim)
         began_at, held, stalled = cluster.now(), cluster.leases_of(victim), False
         match kind:
@@ -65,7 +65,7 @@ class Saboteur:
         cluster.history.faults.append(fault)
         if kind in (FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK) and not stalled:
             # Its fence is still open, so that only the confirm can stop it. Let it try.
-            cluster.run_until(lambda: not cluster.open_clients(victim), self._ttl)
+            cluster.run_until(lambda: not cluster.open_clients(victim), 2 * self._ttl)
         victim.send(Conditions())
 
     def _kill(self, victim: Child, held: tuple[Grant, ...]) -> None:
@@ -101,6 +101,15 @@ class Saboteur:
         if not self._cluster.run_until(lambda: len(grants) > known, self._limit_s):
             return owner
         return self._cluster.children.get(grants[-1].replica, owner)
+
+    def _stop_clock(self, victim: Child) -> None:
+        """Then let a renewal under way finish, or on thawing it would give the takeover away."""
+        cluster = self._cluster
+        self._impose(victim, Conditions(clock_rate=0))
+        since, writes = cluster.now(), cluster.last_writes.values()
+        cluster.run_until(
+            lambda: all(w.sent_at > since for w in writes if w.replica == victim.number), self._ttl
+        )
 
     def _impose(self, victim: Child, conditions: Conditions) -> None:
         victim.send(conditions)
