@@ -1,0 +1,1 @@
+"""What `tenure.sqlalchemy` and `tenure.alembic` share."""

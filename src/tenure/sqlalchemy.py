@@ -1,0 +1,122 @@
+"""SQLAlchemy on a tenant's ledger. docs/sqlalchemy.md is its manual."""
+
+import inspect
+import sqlite3
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from typing import Any, Self, TypeVar, overload
+
+try:
+    from sqlalchemy import Engine
+    from sqlalchemy.exc import DBAPIError
+    from sqlalchemy.orm import Session
+    from sqlalchemy.orm.exc import ObjectDeletedError
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "tenure.sqlalchemy needs SQLAlchemy; install tenure[sqlalchemy]", name=error.name
+    ) from error
+
+from tenure.ledger.connection import Connection
+from tenure.orm.dialect import new_engine
+from tenure.orm.loan import lend
+from tenure.tenant import Tenant
+
+__all__ = ["create_engine", "run", "run_async"]
+
+T = TypeVar("T")
+
+
+def run(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -> T:
+    """Call `work(session)` in one transaction, and return its result once that is acknowledged.
+
+    `session.commit()` only marks how far a later `session.rollback()` goes back. An exception
+    undoes all of the work.
+    """
+    with _Call(work) as call:
+        result: T = tenant.run(call.perform, strict=strict)
+    return result
+
+
+@overload
+async def run_async(
+    tenant: Tenant, work: Callable[[Session], Awaitable[T]], *, strict: bool = False
+) -> T: ...
+
+
+@overload
+async def run_async(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -> T: ...
+
+
+async def run_async(tenant: Tenant, work: Callable[[Session], Any], *, strict: bool = False) -> Any:
+    """`run` for asyncio, with the same plain `Session`. It waits as `Tenant.run_async` does."""
+    with _Call(work) as call:
+        return await tenant.run_async(call.perform, strict=strict)
+
+
+def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False) -> Engine:
+    """An engine over `tenant.connect()`, cheap enough to make for each request.
+
+    Given a function that opens the tenant, it calls that for each connection, and so outlives a
+    handoff or an eviction.
+    """
+    return new_engine(lambda: (tenant() if callable(tenant) else tenant).connect(strict=strict))
+
+
+class _Call:
+    """One session. It is prepared inside the tenant's transaction, and ends as that one did."""
+
+    def __init__(self, work: Callable[[Session], Any]) -> None:
+        self._work = work
+        self._cleanup = ExitStack()
+        self._prepared = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def perform(self, db: Connection) -> Any:
+        connection, self._loan = lend(db)
+        self._cleanup.enter_context(connection)
+        self._session = Session(connection, expire_on_commit=False, twophase=True)
+        self._cleanup.push(self._end_session)
+        result = self._work(self._session)
+        if inspect.iscoroutine(result):
+            self._cleanup.callback(result.close)
+        return self._await(result) if inspect.isawaitable(result) else self._prepare(result)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._cleanup.__exit__(kind, error, traceback)
+        if self._prepared and isinstance(error, sqlite3.Error):
+            # The commit itself was refused, as by a deferred foreign key.
+            raise DBAPIError.instance(None, None, error, sqlite3.Error) from error
+
+    async def _await(self, result: Awaitable[T]) -> T:
+        return self._prepare(await result)
+
+    def _prepare(self, result: T) -> T:
+        session = self._session
+        session.flush()
+        _load_expired(session)
+        if transaction := session.get_transaction():
+            transaction.prepare()
+        self._loan.give_back()
+        self._prepared = True
+        return result
+
+    def _end_session(self, kind: object, *_: object) -> None:
+        self._loan.give_back()
+        with self._session as session:
+            if kind:
+                # New objects become new again, so that a retry inserts them.
+                session.rollback()
+            elif session.in_transaction():
+                session.commit()
+
+
+def _load_expired(session: Session) -> None:
+    """ORM-3: fetch what a rollback or a value computed in SQL has expired, while there is time."""
+    for state in session.identity_map.all_states():
+        if state.expired_attributes and (instance := state.obj()) is not None:
+            with suppress(ObjectDeletedError):
+                for column in state.mapper.column_attrs:
+                    if column.key in state.expired_attributes and not column.deferred:
+                        getattr(instance, column.key)
