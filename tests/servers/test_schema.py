@@ -68,7 +68,11 @@ def user(server, database):
             f"GRANT SHOW VIEW ON {database}.* TO {name}",
         )
     else:
-        server.sql(f"CREATE USER {name} PASSWORD '{PASSWORD}'")
+        server.sql(
+            f"CREATE USER {name} PASSWORD '{PASSWORD}'",
+            "REVOKE CREATE ON SCHEMA public FROM PUBLIC",  # the default since version 15
+            database=database,
+        )
     return name
 
 

@@ -1,5 +1,6 @@
 """A connection to PostgreSQL, through psycopg."""
 
+import selectors
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
@@ -7,7 +8,6 @@ import psycopg
 from psycopg import errors, pq
 
 from tenure.errors import StoreUnavailableError
-from tenure.runtime import Runtime
 from tenure.stores.servers.connection import Reply, denied, refused, unavailable
 from tenure.stores.servers.url import SqlUrl, check_options
 
@@ -15,7 +15,6 @@ T = TypeVar("T")
 
 _FIXED = "client_encoding", "connect_timeout", "dbname"
 _OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - {*_FIXED}
-_CLOCK = Runtime()  # a socket's wait takes real time, whatever clock a test gives the router
 
 
 class _Impatient(psycopg.Connection[Any]):
@@ -23,22 +22,19 @@ class _Impatient(psycopg.Connection[Any]):
 
     timeout_s: float
 
-    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(self._limited(gen), *args, **kwargs)
-
-    def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        """psycopg resumes the steps of an exchange ten times a second, also in silence."""
-        deadline = _CLOCK.monotonic() + self.timeout_s
+    def wait(self, gen: Generator[Any, Any, T], *_: Any, **__: Any) -> T:
+        """Drive one exchange, which yields the socket events it needs and is sent those it got."""
+        socket = self.fileno()
         try:
-            wanted = next(steps)
-            while True:
-                ready = yield wanted
-                if not ready and _CLOCK.monotonic() >= deadline:
-                    raise psycopg.OperationalError(f"timed out after {self.timeout_s:g} s")
-                wanted = steps.send(ready)
+            with selectors.PollSelector() as selector:
+                selector.register(socket, next(gen))
+                while ready := selector.select(self.timeout_s):
+                    [(_key, events)] = ready
+                    selector.modify(socket, gen.send(events))
         except StopIteration as end:
             result: T = end.value
             return result
+        raise psycopg.OperationalError(f"timed out after {self.timeout_s:g} s")
 
 
 class PostgresqlConnection:
