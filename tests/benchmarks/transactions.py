@@ -1,0 +1,161 @@
+"""Commits and reads, beside SQLite and PostgreSQL."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+
+import tenure
+from tenure.stores import open_copy_store
+from tests.benchmarks.measure import (
+    CREATE,
+    INSERT,
+    POINT_READ,
+    Figure,
+    Metered,
+    alternate,
+    durable_sqlite,
+    p50,
+    p99,
+    show,
+    tenant_id,
+    time_ratio,
+    timed,
+)
+from tests.fleet import ACME, KEY
+from tests.servers.throwaway import Postgresql, running
+
+WRITERS = 32
+
+
+def insert(db):
+    db.execute(INSERT)
+
+
+def ready(router, number=0):
+    tenant = router.open_tenant(ACME, tenant_id(number))
+    tenant.run(lambda db: db.executescript(f"{CREATE}; {INSERT}"))
+    return tenant
+
+
+def commit(folder, scale):
+    with tenure.Router(folder) as router, closing(durable_sqlite(folder / "plain.db")) as plain:
+        tenant = ready(router)
+        samples = alternate(lambda: tenant.run(insert), lambda: insert(plain), scale(30), 100)
+    yield time_ratio("One-row commit, time against SQLite's", *samples, must=2.5, aim=1.25)
+
+
+def read(folder, scale):
+    def point_read(db):
+        return db.execute(POINT_READ).fetchone()
+
+    with tenure.Router(folder) as router, closing(durable_sqlite(folder / "plain.db")) as plain:
+        tenant = ready(router)
+        insert(plain)
+        samples = alternate(
+            lambda: tenant.run(point_read), lambda: point_read(plain), scale(50), 1000
+        )
+    yield time_ratio("Point read, time against SQLite's", *samples, must=3, aim=1.5)
+
+
+def throughput(work, ours, theirs, rounds, **targets):
+    """Each side does a burst of commits, and returns how long each took."""
+    rates, times = ([], []), ([], [])
+    for _ in range(rounds):
+        for burst, rate, found in zip((ours, theirs), rates, times, strict=True):
+            start = time.perf_counter()
+            latest = burst()
+            rate.append(len(latest) / (time.perf_counter() - start))
+            found += latest
+    detail = " / ".join(
+        f"{p50(rate):,.0f} a second (p50 {show(p50(found))}, p99 {show(p99(found))})"
+        for rate, found in zip(rates, times, strict=True)
+    )
+    return Figure(work, p50(rates[0]) / p50(rates[1]), detail, more_is_better=True, **targets)
+
+
+def on_threads(commits, each):
+    with ThreadPoolExecutor(len(commits)) as pool:
+        bursts = pool.map(lambda commit: [timed(commit) for _ in range(each)], commits)
+        return [seconds for burst in bursts for seconds in burst]
+
+
+def tenants(folder, scale):
+    each = scale(100)
+
+    async def insert_async(db):
+        insert(db)
+
+    async def writer(tenant, work, times):
+        for _ in range(each):
+            start = time.perf_counter()
+            await tenant.run_async(work)
+            times.append(time.perf_counter() - start)
+
+    async def burst(work):
+        times = []
+        await asyncio.gather(*(writer(tenant, work, times) for tenant in opened))
+        return times
+
+    with tenure.Router(folder) as router, ExitStack() as stack:
+        opened = [ready(router, number) for number in range(WRITERS)]
+        files = [durable_sqlite(folder / f"{number}.db") for number in range(WRITERS)]
+        commits = [partial(insert, stack.enter_context(closing(db))) for db in files]
+        for kind, work in ("`async def`", insert_async), ("plain", insert):
+            yield throughput(
+                f"32 tenants through `run_async`, {kind} work, throughput against 32 files'",
+                lambda work=work: asyncio.run(burst(work)),
+                lambda: on_threads(commits, each),
+                rounds=5,
+                must=0.5,
+                aim=1,
+            )
+
+
+def one_tenant(folder, scale):
+    with (
+        closing(open_copy_store(folder)) as copies,
+        tenure.Router(folder, copies=Metered(copies, delay=0.02)) as router,
+    ):
+        tenant = ready(router)
+        yield throughput(
+            "32 writers on one tenant, 20 ms a copy-store call, throughput against one writer's",
+            lambda: on_threads([lambda: tenant.run(insert)] * WRITERS, scale(20)),
+            lambda: on_threads([lambda: tenant.run(insert)], scale(20)),
+            rounds=5,
+            must=12,
+            aim=25,
+        )
+
+
+def postgresql(folder, scale):
+    import psycopg
+
+    def work(db):
+        for _ in range(5):
+            db.execute(POINT_READ).fetchone()
+            insert(db)
+
+    def directly():
+        work(plain)
+        plain.commit()
+
+    with running(Postgresql) as server:
+        server.restart("-c", "fsync=on", "-c", "synchronous_commit=on")
+        url = f"{server.new_url()}?sslmode=disable"
+        with tenure.Router(url, key=KEY, workdir=folder) as router, psycopg.connect(url) as plain:
+            tenant = ready(router)
+            plain.execute("create table t (id bigserial primary key, v text)")
+            insert(plain)
+            plain.commit()
+            ours, theirs = alternate(lambda: tenant.run(work), directly, scale(20), 100)
+    yield Figure(
+        "Five reads and five inserts on PostgreSQL, speed against PostgreSQL's own",
+        p50(theirs) / p50(ours),
+        f"{show(p50(ours))} / {show(p50(theirs))}",
+        p99(theirs) / p99(ours),
+        must=1.5,
+        aim=3,
+        more_is_better=True,
+    )
