@@ -1,0 +1,59 @@
+"""The deep run: `python -m models.simulation [--seconds N] [--seed N]`."""
+
+import argparse
+import itertools
+import resource
+import secrets
+import sys
+import time
+
+from models.simulation.landmarks import LANDMARKS
+from models.simulation.machine import explore
+from models.simulation.runs import Tally, walk
+
+_REPORT_EVERY_S = 60
+_BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
+    """Each round starts afresh, so memory stays flat however many there are."""
+    moves = (8, 16, 32)[number % 3]
+    explore(f"{seed}-{number}", 25, 2 * moves, machine)
+    for index in range(50):
+        walk(f"{seed}-{number}-{index}", walks, moves)
+
+
+def report(seconds: float, machine: Tally, walks: Tally) -> None:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_RSS_UNIT
+    print(
+        f"{seconds:.0f} s ({time.process_time():.0f} s of CPU):"
+        f" {machine.runs:,} examples and {walks.runs:,} walks,"
+        f" {machine.steps + walks.steps:,} steps,"
+        f" {machine.store_calls + walks.store_calls:,} store calls"
+        f" ({machine.abstracted_calls + walks.abstracted_calls:,} checked against the abstraction),"
+        f" at most {peak >> 20} MiB",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m models.simulation")
+    parser.add_argument("--seconds", type=float, default=1200, help="default: 1200")
+    parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="default: random")
+    options = parser.parse_args()
+    print(f"seed {options.seed}", flush=True)
+    machine, walks = Tally(), Tally()
+    began, reported = time.monotonic(), 0.0
+    for number in itertools.count():
+        play_round(options.seed, number, machine, walks)
+        if (seconds := time.monotonic() - began) >= options.seconds:
+            break
+        if seconds - reported >= _REPORT_EVERY_S:
+            report(reported := seconds, machine, walks)
+    report(seconds, machine, walks)
+    for landmark in LANDMARKS:
+        print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
+
+
+if __name__ == "__main__":
+    main()

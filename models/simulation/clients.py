@@ -1,0 +1,214 @@
+"""What users do with a router. Each call is a task of its own, and its outcome is judged."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from greenlet import getcurrent
+
+from models.simulation import ledger
+from models.simulation.reference import Reference, State, Violation, demand, show
+from models.simulation.replica import Replica
+from models.simulation.stores import Stores
+from models.simulation.witness import Operation, Witness
+from tenure import (
+    CopyDamagedError,
+    LeaseLostError,
+    OutcomeUnknownError,
+    StoreMismatchError,
+    Tenant,
+    TenantClosedError,
+    TenureError,
+)
+from tests.fleet import ACME, ALICE
+from tests.world import Task, World
+
+IN_TRANSACTION = "in transaction"
+
+
+class _OwnError(Exception):
+    """Raised by a client inside its transaction."""
+
+
+class Clients:
+    def __init__(
+        self, world: World, folder: Path, stores: Stores, reference: Reference, witness: Witness
+    ) -> None:
+        self._world = world
+        self._folder = folder
+        self._stores = stores
+        self._reference = reference
+        self._witness = witness
+        self._landmarks = witness.landmarks
+        self._numbers = itertools.count(1)
+        self.unknown: set[str] = set()
+        self.doubted = 0
+        """The lease store's clock has broken ASSUME-3 for the grants up to this one."""
+
+    def start(self, replica: Replica, verb: str, call: Callable[..., object], *args) -> Task:
+        """The task's result is the call's, or the `TenureError` that it raised."""
+        operation = Operation(verb, replica, self._stores.row().floor)
+
+        def run() -> object:
+            replica.process.sit_out_pause()
+            self._witness.operations[getcurrent()] = operation
+            try:
+                return self._judge(operation, call, args)
+            except Violation as violation:
+                self._witness.violations.append(violation)
+            except Exception as error:
+                self._world.crashes.append(error)
+            finally:
+                del self._witness.operations[getcurrent()]
+                self._landmarks.call_ended(replica.name, verb)
+
+        return Task(self._world, run)
+
+    def _judge(self, operation: Operation, call: Callable[..., object], args: tuple) -> object:
+        replica, verb = operation.replica, operation.verb
+        self._witness.tell(replica, verb, (), "sent")
+        try:
+            outcome = call(operation, *args)
+        except TenureError as error:
+            if not replica.has_crashed:
+                self._witness.tell(replica, verb, (), "failed", error)
+                self._judge_refusal(operation, error)
+            return error
+        if not replica.has_crashed:
+            self._witness.tell(replica, verb, (), "returned", outcome)
+        return outcome
+
+    def _judge_refusal(self, operation: Operation, error: TenureError) -> None:
+        if isinstance(error, LeaseLostError | TenantClosedError):
+            operation.replica.is_serving = False
+        if isinstance(error, OutcomeUnknownError):
+            self.unknown.add(operation.label)
+        elif operation.label:
+            self._reference.refused(operation.label)
+        if isinstance(error, CopyDamagedError | StoreMismatchError):
+            kind = type(error).__name__
+            excused = self._stores.excuses(error, operation.floor)
+            demand(excused, "COPY-12", f"{operation.verb} raises {kind}, and no harm explains it")
+            if operation.verb == "open":
+                self._landmarks.add(f"an open is refused: {kind}")
+            if isinstance(error, CopyDamagedError):
+                demand(not operation.changed_copies, "COPY-12", "a refused call changed a copy")
+
+    def open(self, operation: Operation, wait: float) -> None:
+        replica = operation.replica
+        replica.tenant = replica.router.open_tenant(ACME, ALICE, wait=wait)
+        replica.is_serving = True
+
+    def crowd(self, operation: Operation) -> None:
+        replica = operation.replica
+        was_serving = replica.is_serving
+        replica.router.open_tenant(f"of-{replica.name}", ALICE.replace("a", "b"))
+        if was_serving and not replica.is_serving:
+            self._landmarks.add("a tenant is evicted")
+
+    def transact(
+        self, operation: Operation, tenant: Tenant, strict: bool, connect: bool, raises: bool
+    ) -> str:
+        replica, reference = operation.replica, self._reference
+        grant, newest_writer = replica.grants[tenant.epoch], reference.newest_writer
+        state: State = ()
+
+        def work(db) -> None:
+            nonlocal state
+            state = ledger.read(db)
+            reference.saw(grant, state)
+            replica.link.gate(IN_TRANSACTION)
+            if operation.verb == "write":
+                state = self._write(operation, db, tenant, state, raises)
+            if raises:
+                if state != reference.shown.get(grant, reference.restored[grant]):
+                    self._landmarks.add("a transaction raises after it saw an unflushed write")
+                raise _OwnError
+
+        try:
+            with suppress(_OwnError):
+                _run(tenant, work, strict, connect and not raises)
+        except LeaseLostError:
+            if strict and operation.verb == "read" and state:
+                self._landmarks.add("a strict read finds its lease lost")
+            raise
+        if not replica.has_crashed:
+            if operation.label and not raises:
+                self._witness.tell(replica, "acknowledge", (tenant.epoch, state[-1]), "returned")
+            self._witness.tell(replica, "answer", (), "returned", show(state))
+            rpo = 0 if strict else replica.rpo
+            reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
+            if strict:
+                reference.check_fresh(grant, newest_writer, "COPY-5")
+            elif not replica.was_slow and grant > self.doubted:
+                # A rollback is not fenced, so it proves the lease only as of its start.
+                newest_writer = newest_writer if raises else reference.newest_writer
+                reference.check_fresh(grant, newest_writer, "HOLD-2")
+            elif newest_writer > grant and operation.verb == "read":
+                self._landmarks.add("LIMIT-1: a plain read is stale")
+
+    def _write(self, operation: Operation, db, tenant: Tenant, on: State, raises: bool) -> State:
+        replica = operation.replica
+        operation.label = label = f"w{next(self._numbers)}"
+        ledger.append(db, on, label)
+        self._reference.wrote(label, replica.grants[tenant.epoch], on, replica.process.monotonic())
+        if raises:
+            self._reference.refused(label)
+            return on
+        self._witness.tell(replica, "acknowledge", (tenant.epoch, label), "sent")
+        return (*on, label)
+
+    def vacuum(self, operation: Operation, tenant: Tenant) -> None:
+        with closing(tenant.connect(autocommit=True)) as db:
+            db.execute("vacuum")
+
+    def release(self, operation: Operation, tenant: Tenant) -> None:
+        tenant.release()
+        if not operation.replica.has_crashed:
+            self._reference.handed_off(operation.replica.grants[tenant.epoch])
+
+    def forget(self, operation: Operation) -> None:
+        replica = operation.replica
+        before = set(self._stores.listing())
+        replica.router.forget(ACME, ALICE)
+        if replica.has_crashed or not self._reference.binding:
+            return
+        if operation.grant:
+            self._reference.started_afresh(operation.grant, ())
+        left = before.intersection(self._stores.listing())
+        # A put that was sent twice may land again.
+        left = [copy.name for copy in left if not self._witness.deletions[copy.name]]
+        demand(not left, "COPY-15", f"forget leaves {sorted(left)}")
+
+    def import_ledger(self, operation: Operation, replace: bool) -> str:
+        operation.label = label = f"i{next(self._numbers)}"
+        operation.replaces = replace
+        path = self._folder / f"{label}.db"
+        ledger.make_file(path, label)
+        operation.replica.router.import_ledger(ACME, ALICE, path, replace=replace)
+        if not operation.replica.has_crashed:
+            if any(promise.kept for promise in self._reference.promises.values()):
+                self._landmarks.add("an import replaces a ledger")
+            self._reference.started_afresh(operation.grant, (label,))
+        return show((label,))
+
+    def export(self, operation: Operation) -> str:
+        path = self._folder / f"export-{next(self._numbers)}.db"
+        promises = dict(self._reference.promises)
+        operation.replica.router.export(ACME, ALICE, path)
+        state = ledger.read_file(path)
+        self._reference.check_export(state, promises, operation.unnoticed)
+        return show(state)
+
+
+def _run(tenant: Tenant, work: Callable[[object], None], strict: bool, connect: bool) -> None:
+    if not connect:
+        return tenant.run(work, strict=strict)
+    db = tenant.connect(strict=strict)
+    try:
+        work(db)
+        db.commit()
+    finally:
+        with suppress(TenureError):  # it must not hide the outcome
+            db.close()

@@ -1,0 +1,78 @@
+"""How every run ends: the faults stop, and the system must come back by itself."""
+
+from models.abstraction import TraceError, check_trace
+from models.simulation.reference import Violation, demand
+from models.simulation.system import Simulation
+from tenure import CopyDamagedError, StoreMismatchError, TenureError
+from tests.fleet import TTL
+from tests.world import Task
+
+NEWCOMER = "z"
+
+_PATIENCE_S = 12 * TTL
+
+
+def finish(sim: Simulation) -> None:
+    steps = len(sim.script)
+    try:
+        _recover(sim)
+    finally:
+        del sim.script[steps:]  # they follow from the rest
+    _check_abstraction(sim)
+    _note_outcomes(sim)
+
+
+def _recover(sim: Simulation) -> None:
+    sim.stop_faults()
+    _await_all(sim)
+    sim.wait(TTL / 2)  # a round of renewals tells each replica whether it is still the owner
+    _await_all(sim)
+    owner = sim.stores.row().owner
+    survivors = sorted(sim.replicas, key=lambda name: sim.replicas[name].router.owner != owner)
+    for name in (*survivors, NEWCOMER):
+        opened = _outcome(sim, sim.open(name, wait=_PATIENCE_S))
+        # Clients have judged these two already.
+        if not isinstance(opened, CopyDamagedError | StoreMismatchError):
+            _demand_success(opened, "open")
+            _demand_success(_outcome(sim, sim.write(name, strict=True)), "write")
+            _demand_success(_outcome(sim, sim.release(name)), "release")
+        sim.close(name)
+    _await_all(sim)
+    demand(not any(sim.folder.glob("work/*/*/*")), "ROUTE-2", "a live ledger is left behind")
+
+
+def _await_all(sim: Simulation) -> None:
+    deadline = sim.world.now + _PATIENCE_S
+    while waiting := [operation.verb for operation in sim.witness.operations.values()]:
+        demand(sim.world.now < deadline, "ASSUME-7", f"with no fault left, {waiting[0]} never ends")
+        sim.wait(1)
+
+
+def _outcome(sim: Simulation, task: Task) -> object:
+    _await_all(sim)
+    return task.result()
+
+
+def _demand_success(outcome: object, verb: str) -> None:
+    if isinstance(outcome, TenureError):
+        text = f"with no fault left, {verb} raises {type(outcome).__name__}"
+        raise Violation("ROUTE-1", text) from outcome
+
+
+def _check_abstraction(sim: Simulation) -> None:
+    try:
+        check_trace(sim.witness.trace[: sim.abstracted])
+    except TraceError as error:
+        raise Violation("abstraction", str(error)) from error
+
+
+def _note_outcomes(sim: Simulation) -> None:
+    reference, landmarks = sim.reference, sim.witness.landmarks
+    for grant, state in reference.restored.items():
+        if grant - 1 not in reference.restored:
+            continue
+        if not set(reference.shown.get(grant - 1, ())) <= set(state) and not sim.stores.deleted:
+            landmarks.add("LIMIT-2: an acknowledged write is lost within rpo")
+        for label in sim.clients.unknown:
+            if label in reference.writes and reference.writes[label].grant == grant - 1:
+                landmarks.add(f"an unknown outcome {'survives' if label in state else 'vanishes'}")

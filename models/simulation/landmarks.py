@@ -1,0 +1,82 @@
+"""The states that matter. A run that never reaches them shows nothing, however long it is."""
+
+from models.simulation.network import Request
+from tenure.lease.rules import LeaseRecord
+
+LANDMARKS = (
+    "a takeover comes between an upload and its confirm",
+    "a segment lands after a successor's listing",
+    "a base lands after a successor's listing",
+    "a prune runs beside a successor's open",
+    "a prune runs beside an export",
+    "a write lands after the tenant was forgotten",
+    "a forget deletes after a successor has begun",
+    "a retried put finds its own bytes",
+    "an acquire lands after it has failed",
+    "a restore falls back to an older snapshot",
+    "an import replaces a ledger",
+    "an unknown outcome survives",
+    "an unknown outcome vanishes",
+    "a strict read finds its lease lost",
+    "a transaction raises after it saw an unflushed write",
+    "a tenant is evicted",
+    "an open is refused: CopyDamagedError",
+    "an open is refused: StoreMismatchError",
+    "LIMIT-1: a plain read is stale",
+    "LIMIT-2: an acknowledged write is lost within rpo",
+    "LIMIT-3: last copies are deleted unnoticed",
+)
+
+
+class Landmarks(set):
+    """Those that one run has reached. `follow` finds the ones that show in store calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unconfirmed: set[str] = set()
+        self._listed_in = 0
+        self._opening: set[str] = set()
+        self._exporting: set[str] = set()
+
+    def follow(self, request: Request, verb: str, row: LeaseRecord) -> None:
+        what, replica = request.what, request.replica
+        if what == "acquire" and request.result == row and self._unconfirmed - {replica}:
+            self.add("a takeover comes between an upload and its confirm")
+        elif what == "read":
+            self._unconfirmed.discard(replica)
+        elif what == "list" and verb == "open":
+            self._listed_in = row.epoch
+            self._opening.add(replica)
+        elif what == "list" and verb == "export":
+            self._exporting.add(replica)
+        elif what == "delete":
+            self._follow_delete(replica, verb, row)
+        elif what.startswith("put "):
+            self._follow_put(request, row)
+
+    def call_ended(self, replica: str, verb: str) -> None:
+        if verb == "open":
+            self._opening.discard(replica)
+        elif verb == "export":
+            self._exporting.discard(replica)
+        elif verb == "write":
+            self._unconfirmed.discard(replica)
+
+    def _follow_delete(self, replica: str, verb: str, row: LeaseRecord) -> None:
+        if verb == "forget" and row.epoch > row.floor:
+            self.add("a forget deletes after a successor has begun")
+        if verb == "snapshot" and self._opening - {replica}:
+            self.add("a prune runs beside a successor's open")
+        if verb == "snapshot" and self._exporting:
+            self.add("a prune runs beside an export")
+
+    def _follow_put(self, request: Request, row: LeaseRecord) -> None:
+        kind, epoch = request.what.removeprefix("put "), request.copy.position.epoch
+        if not request.result:
+            self.add("a retried put finds its own bytes")
+        elif kind == "segment" and epoch <= row.floor:
+            self.add("a write lands after the tenant was forgotten")
+        elif kind in ("segment", "base") and epoch < self._listed_in:
+            self.add(f"a {kind} lands after a successor's listing")
+        elif kind == "segment" and epoch == row.epoch:
+            self._unconfirmed.add(request.replica)

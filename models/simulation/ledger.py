@@ -1,0 +1,48 @@
+"""The SQL of the clients. One write changes several pages, so that a torn one shows."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from models.simulation.reference import State, demand, show
+
+_SCHEMA = (
+    "create table entry (label text, padding text)",
+    "create table summary (labels text, ballast blob)",
+)
+_PADDING = 400
+_BALLAST_BYTES = 5000
+
+
+def append(db, state: State, label: str) -> None:
+    if not state:
+        for sql in _SCHEMA:
+            db.execute(sql)
+    db.execute("insert into entry values (?, ?)", (label, label * _PADDING))
+    db.execute("delete from summary")
+    # Pages are freed and used again, and a VACUUM has some to cut off.
+    ballast = len(state) % 3 * _BALLAST_BYTES
+    db.execute("insert into summary values (?, zeroblob(?))", (show((*state, label)), ballast))
+
+
+def read(db) -> State:
+    [(verdict,), *_] = db.execute("pragma integrity_check").fetchall()
+    demand(verdict == "ok", "LEDGER-1", f"the ledger is corrupt: {verdict}")
+    if not db.execute("select 1 from sqlite_master").fetchall():
+        return ()
+    rows = db.execute("select label, padding from entry order by rowid").fetchall()
+    state = tuple(label for label, _ in rows)
+    summary = db.execute("select labels from summary").fetchall()
+    whole = summary == [(show(state),)] and all(pad == label * _PADDING for label, pad in rows)
+    demand(whole, "COPY-6", f"a write is torn: {show(state)} beside {summary}")
+    return state
+
+
+def make_file(path: Path, label: str) -> None:
+    with closing(sqlite3.connect(path)) as db, db:
+        append(db, (), label)
+
+
+def read_file(path: Path) -> State:
+    with closing(sqlite3.connect(path)) as db:
+        return read(db)

@@ -1,0 +1,96 @@
+"""A trace as the arrows of a sequence diagram, with nothing in them that differs between runs.
+
+`python -m models.simulation.narration STORY` prints a pinned story that goes wrong, as JSON.
+"""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+
+from models.simulation.network import parse
+from models.simulation.pinned import PINNED
+from models.simulation.reference import Violation
+from models.simulation.system import Simulation
+from models.story import Call, Step
+from tenure.copies.names import Kind, Listed
+from tenure.lease.rules import LeaseRecord
+
+CLIENT, LEASES, COPIES = "client", "lease store", "copy store"
+
+_PARTIES = {"leases": LEASES, "copies": COPIES}
+
+
+def narrate(trace: Iterable[Call]) -> list[Step]:
+    steps: list[Step] = []
+    for step in (step for call in trace for step in _steps(call)):
+        if step not in steps[-1:]:  # renewals in a row
+            steps.append(step)
+    return steps
+
+
+def _steps(call: Call) -> Iterator[Step]:
+    if call.store == "client":
+        yield from _client_steps(call)
+    elif call.phase == "failed" and call.method != "identity":
+        yield Step(call.replica, _PARTIES[call.store], f"{call.method} fails")
+    elif call.phase == "applied" and (text := _effect(call)):
+        yield Step(call.replica, _PARTIES[call.store], text)
+
+
+def _client_steps(call: Call) -> Iterator[Step]:
+    if call.method == "note":
+        party, (text, *copies) = _PARTIES.get(call.replica, call.replica), call.args
+        yield Step(party, party, " ".join([*map(_name, copies), text]))
+    elif call.method == "acknowledge":
+        return
+    elif call.phase == "sent":
+        yield Step(CLIENT, call.replica, " ".join([*call.args, call.method]))
+    elif call.phase == "failed":
+        yield Step(call.replica, CLIENT, type(call.result).__name__)
+    elif call.result:
+        yield Step(call.replica, CLIENT, f"ok: {call.result}")
+
+
+def _effect(call: Call) -> str | None:
+    """None for a call that tells a reader nothing."""
+    match call.method, call.result:
+        case "acquire", LeaseRecord(epoch=epoch):
+            return f"acquire: epoch {epoch}"
+        case "read", LeaseRecord(epoch=epoch):
+            return f"read the row: epoch {epoch}"
+        case "renew", answers:
+            return "renew" if all(answers) else "renew: refused"
+        case (("acquire" | "release" | "mark_forgotten") as method, answer):
+            return method if answer is True else f"{method}: refused"
+        case "list", found:
+            return f"list: {', '.join(map(_name, sorted(map(parse, found)))) or 'nothing'}"
+        case "put_if_absent", _:
+            return f"put {_name(parse(call.args[0]))}"
+        case "delete", _:
+            return f"delete {_name(parse(call.args[0]))}"
+        case "get", None:
+            return f"get {_name(parse(call.args[0]))}: missing"
+    return None
+
+
+def _name(copy: Listed) -> str:
+    epoch, sequence = copy.position
+    return (
+        f"base {epoch}"
+        if copy.kind is Kind.BASE
+        else f"{copy.kind.name.lower()} {epoch}.{sequence}"
+    )
+
+
+def main(story: str) -> None:
+    with Simulation() as sim:
+        try:
+            PINNED[story](sim)
+        except Violation as violation:
+            print(json.dumps([violation.text, narrate(sim.witness.trace)]))
+        else:
+            sys.exit(f"nothing goes wrong in {story}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

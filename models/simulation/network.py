@@ -1,0 +1,159 @@
+"""The way from the replicas to the stores. Every call is parked before and after it is applied."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from types import SimpleNamespace
+
+from greenlet import getcurrent, greenlet
+
+from models.simulation.process import FOREVER, Process
+from tenure import CopyStore, LeaseHeldError, LeaseStore
+from tenure.copies import names
+from tenure.copies.names import Listed
+from tests.fleet import NAME
+from tests.world import Signal
+
+ANYWHERE = "anywhere"
+
+_PORTS = {"leases": LeaseStore, "copies": CopyStore}
+
+
+def parse(name: str) -> Listed | None:
+    """None unless it names a copy of the tenant under test."""
+    return names.parse(name.removeprefix(f"{NAME}/"))
+
+
+@dataclass(eq=False)
+class Request:
+    replica: str
+    store: str
+    method: str
+    args: tuple
+    task: greenlet
+    result: object = None
+
+    @property
+    def copy(self) -> Listed | None:
+        return parse(self.args[0]) if self.store == "copies" else None
+
+    @property
+    def what(self) -> str:
+        """The method, or for a put its kind: `put base`, `put segment`, `put chunk` and so on."""
+        if self.method != "put_if_absent" or not (copy := self.copy):
+            return self.method
+        return "put chunk" if copy.is_chunk else f"put {copy.kind.name.lower()}"
+
+    @property
+    def is_a_neighbours(self) -> bool:
+        if self.method == "renew":
+            return all(renewal.name != NAME for renewal in self.args[0])
+        return bool(self.args) and not self.args[0].startswith(NAME)
+
+
+class Network:
+    """`watch(request, phase)` hears of all that concerns the tenant under test."""
+
+    def __init__(self, stores: dict[str, object], watch: Callable[[Request, str], None]) -> None:
+        self._stores = stores
+        self._watch = watch
+        self.late: list[Request] = []
+        """Calls that have failed, and may still land."""
+
+    def apply(self, request: Request) -> None:
+        try:
+            request.result = getattr(self._stores[request.store], request.method)(*request.args)
+        except LeaseHeldError as refusal:
+            request.result = refusal
+        self.note(request, "applied")
+
+    def note(self, request: Request, phase: str) -> None:
+        if not request.is_a_neighbours:
+            self._watch(request, phase)
+
+
+class Fate(Enum):
+    GO_ON = auto()
+    FAIL = auto()
+    LAND_LATE = auto()
+
+
+@dataclass(eq=False)
+class Held:
+    freed: Signal
+    fate: Fate = Fate.GO_ON
+
+
+class Link:
+    """One replica's end of the network."""
+
+    def __init__(self, network: Network, replica: str, process: Process) -> None:
+        self._network = network
+        self._replica = replica
+        self._process = process
+        self._trap: tuple[str, int] | None = None
+        self.held: list[Held] = []
+        self.down: set[str] = set()
+        self.lag = 0.0
+        self.severed = False
+
+    def port(self, store: str) -> SimpleNamespace:
+        methods = (name for name in vars(_PORTS[store]) if not name.startswith("_"))
+        return SimpleNamespace(**{name: partial(self._call, store, name) for name in methods})
+
+    def set_trap(self, point: str, skip: int) -> None:
+        self._trap = point, skip
+
+    def free(self, index: int, fate: Fate) -> None:
+        if index < len(self.held):
+            held = self.held.pop(index)
+            held.fate = fate
+            held.freed.set()
+
+    def mend(self, fate: Fate = Fate.GO_ON) -> None:
+        self._trap, self.lag = None, 0.0
+        self.down.clear()
+        while self.held:
+            self.free(0, fate)
+
+    def sever(self) -> None:
+        """As at a crash: nothing more leaves, but what is on its way may still land."""
+        self.severed = True
+        self.mend(Fate.LAND_LATE)
+
+    def gate(self, point: str) -> Fate:
+        """Let other tasks run, and stay here if the trap is set for this point."""
+        self._process.sleep(self.lag)
+        if not self._trap or self._trap[0] not in (point, ANYWHERE):
+            return Fate.GO_ON
+        wanted, skip = self._trap
+        if skip:
+            self._trap = wanted, skip - 1
+            return Fate.GO_ON
+        self._trap = None
+        self.held.append(held := Held(self._process.signal()))
+        held.freed.wait(FOREVER)
+        return held.fate
+
+    def _call(self, store: str, method: str, *args: object) -> object:
+        if self.severed:
+            raise ConnectionError
+        network = self._network
+        request = Request(self._replica, store, method, args, getcurrent())
+        network.note(request, "sent")
+        fate = self.gate(f"before {request.what}")
+        if fate is Fate.LAND_LATE and method not in ("identity", "read", "list", "get"):
+            network.late.append(request)
+        self._check_passed(request, fate)
+        network.apply(request)
+        self._check_passed(request, self.gate(f"after {request.what}"))
+        network.note(request, "returned")
+        if isinstance(request.result, LeaseHeldError):
+            raise request.result
+        return request.result
+
+    def _check_passed(self, request: Request, fate: Fate) -> None:
+        if fate is not Fate.GO_ON or self.severed or request.store in self.down:
+            self._network.note(request, "failed")
+            raise ConnectionError

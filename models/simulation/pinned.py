@@ -1,0 +1,192 @@
+"""Stories that every quick run replays. Each is followed by the usual ending: the faults stop,
+and every replica that is left, then a newcomer, opens the tenant and writes.
+"""
+
+from collections.abc import Callable
+
+from models.simulation.system import Simulation
+
+PINNED: dict[str, Callable[[Simulation], None]] = {}
+
+
+def pinned(story: Callable[[Simulation], None]) -> None:
+    PINNED[story.__name__] = story
+
+
+# Each of these goes wrong without one guard of mutation/guards/simulation.py.
+
+
+@pinned
+def upload_after_a_takeover(sim):
+    sim.open("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.write("a")
+
+
+@pinned
+def takeover_before_an_upload_lands(sim):
+    sim.open("a")
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.resume("a")
+
+
+@pinned
+def crash_right_after_the_first_write(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.crash("a")
+    sim.wait(10)
+    sim.open("b")
+
+
+@pinned
+def late_base_beside_a_successor(sim):
+    sim.configure("b", retain=0)
+    sim.open("a")
+    sim.write("a")
+    sim.snapshot("a")
+    sim.snapshot("a")
+    sim.jump_store_clock(10)
+    sim.hold("b", "before put base")
+    sim.open("b")
+    sim.jump_store_clock(10)
+    sim.open("c")
+    sim.resume("b")
+
+
+@pinned
+def snapshots_by_a_deposed_owner(sim):
+    sim.configure("a", retain=0)
+    sim.open("a")
+    sim.write("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.snapshot("a")
+    sim.snapshot("a")
+    sim.release("b")
+    sim.open("b")
+
+
+@pinned
+def slow_forget_beside_a_new_life(sim):
+    sim.open("a")
+    sim.hold("a", "after mark_forgotten")
+    sim.forget("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.write("b")
+    sim.resume("a")
+    sim.release("b")
+    sim.open("b")
+
+
+@pinned
+def open_after_half_a_forget(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.hold("a", "after mark_forgotten")
+    sim.forget("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.resume("a")
+
+
+@pinned
+def read_beside_an_upload(sim):
+    sim.open("a")
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    sim.read("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+
+
+@pinned
+def strict_read_by_a_deposed_owner(sim):
+    sim.open("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.write("b")
+    sim.read("a", strict=True)
+
+
+@pinned
+def reported_segment_deleted(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.release("a")
+    sim.delete("segment")
+    sim.open("b")
+    sim.read("b")
+
+
+@pinned
+def opener_deposed_before_its_listing(sim):
+    sim.hold("a", "before list")
+    sim.open("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.resume("a")
+
+
+@pinned
+def takeover_between_upload_and_confirm(sim):
+    sim.open("a")
+    sim.hold("a", "after put segment")
+    sim.write("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.resume("a")
+
+
+@pinned
+def write_after_rpo_has_passed(sim):
+    sim.configure("a", rpo=1)
+    sim.open("a")
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    sim.wait(1)
+    sim.write("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+
+
+@pinned
+def handoff_beside_an_upload(sim):
+    sim.configure("a", rpo=1)
+    sim.open("a")
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    sim.release("a")
+    sim.open("b")
+    sim.read("b")
+
+
+@pinned
+def newest_snapshot_damaged(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.snapshot("a")
+    sim.release("a")
+    sim.damage("snapshot")
+    sim.open("b")
+
+
+@pinned
+def read_by_an_owner_that_is_cut_off(sim):
+    sim.open("a")
+    sim.cut("a", "leases")
+    sim.wait(10)
+    sim.open("b")
+    sim.write("b")
+    sim.read("a")

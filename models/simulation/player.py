@@ -1,0 +1,177 @@
+"""The choices of a random run, and the parts that its moves are made of.
+
+Chance comes only through `pick(options)`, so hypothesis and a seeded walk make the same moves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from models.simulation.clients import IN_TRANSACTION
+from models.simulation.network import ANYWHERE
+from models.simulation.system import Simulation
+from tests.fleet import TTL
+
+Pick = Callable[[Sequence[Any]], Any]
+
+NAMES = ("a", "b", "c")
+
+_OPEN = ("acquire", "list", "get", "put base", "put base", "renew", "delete")
+_STORE_CALLS = {
+    "write": ("put segment", "put segment", "read"),
+    "read": ("read",),
+    "snapshot": ("put snapshot", "read", "list", "delete"),
+    "release": ("release", "put snapshot"),
+    "vacuum": ("put segment", "put chunk"),
+    "open": _OPEN,
+    "import_ledger": (*_OPEN, "put snapshot"),
+    "forget": ("acquire", "list", "mark_forgotten", "mark_forgotten", "mark_forgotten", "delete"),
+    "export": ("read", "list", "get"),
+}
+_HARMS = ("damage", "delete", "delete", "roll_back")
+NEED_THE_LEASE = ("open", "forget", "import_ledger")
+
+
+class Player:
+    """Each run leaves some kinds of call and fault out, so that the others meet more often."""
+
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        self.sim = sim
+        self.pick = pick
+        self._verbs = ["write", "write", "write", "read", "snapshot", "snapshot", "open"]
+        self._verbs += self._some("release", "forget", "export", "vacuum")
+        self._verbs += self._some("import_ledger", "abandon", "crowd", "close", one_in=3)
+        self._focus = pick(list(_STORE_CALLS))
+        self._verbs.append(self._focus)
+        self._faults = self._some("cut", "lag", "pause", "crash", "drift", "misdate", "jump")
+        self._harms = pick([(), (), (), ("damage",), ("delete",), ("roll_back",), _HARMS])
+        rpos = pick([[0], [0], [0], [2], [0, 0.5, 4]])
+        retains = pick([[0], [0], [0, 3, 86_400], [86_400]])
+        timers = {"snapshot_interval": 2, "idle_timeout": 6, "max_open": 1, "drain_timeout": 2}
+        chosen = {name: timers[name] for name in self._some(*timers, one_in=4)}
+        if "crowd" in self._verbs:
+            chosen |= {"max_open": 1, "busy_timeout": 1}
+        for name in NAMES:
+            sim.configure(name, rpo=pick(rpos), retain=pick(retains), **chosen)
+        if self._chance(4):
+            sim.use_small_chunks()
+
+    def _call(self, name: str, verb: str) -> None:
+        options = {}
+        if verb in ("write", "read"):
+            options = {"strict": self._chance(4 if verb == "write" else 2)}
+            options |= self.pick([{}, {}, {}, {"connect": True}, {"raises": True}])
+        elif verb == "import_ledger":
+            options = {"replace": not self._chance(4)}
+        getattr(self.sim, verb)(name, **options)
+
+    def _begin_and_hold(self, verb: str, point: str | None = None) -> str:
+        if verb in NEED_THE_LEASE:
+            owner = self._owner()
+            name = self._other(owner) if verb == "open" else self.pick(NAMES)
+            self._revive(name)
+            if name != owner:
+                self._end_lease(owner)
+        else:
+            name = self._server()
+        if verb == "snapshot" and self._chance(2):  # so that there is something to prune
+            self.sim.write(name)
+            self.sim.snapshot(name)
+        if point:
+            self.sim.hold(name, point)
+        else:
+            self._hold_in(name, verb)
+        self._call(name, verb)
+        return name
+
+    def _hold_in(self, name: str, verb: str) -> None:
+        calls = _STORE_CALLS.get(verb, ())
+        if not calls or self._chance(5):
+            self.sim.hold(
+                name, ANYWHERE, skip=self.pick(range(16 if verb in NEED_THE_LEASE else 5))
+            )
+        elif verb in ("write", "read") and self._chance(5):
+            self.sim.hold(name, IN_TRANSACTION)
+        else:
+            self.sim.hold(name, f"{self.pick(['before', 'after'])} {self.pick(calls)}")
+
+    def _free(self, name: str) -> None:
+        sim, replica = self.sim, self.sim.replicas.get(name)
+        if not replica:
+            return
+        sim.unpause(name)
+        nth = self.pick(range(max(1, len(replica.link.held))))
+        free = self.pick([sim.resume, sim.resume, sim.resume, sim.fail, sim.time_out])
+        then = self.pick(["go on", "go on", "go on", "hold again", "outage"])
+        if then == "hold again":
+            sim.hold(name, ANYWHERE, skip=self.pick(range(4)))
+        elif then == "outage":  # or the retry would succeed
+            sim.cut(name, "leases", "copies")
+        free(name, nth=nth)
+        if replica.link.down:
+            sim.cut(name)
+        if sim.network.late and self._chance(2):
+            sim.land()
+
+    def _oust(self, name: str) -> None:
+        self._end_lease(name)
+        self._succeed(self._other(name))
+
+    def _succeed(self, name: str) -> None:
+        self._revive(name)
+        first = self.pick(["open", *(verb for verb in self._verbs if verb in NEED_THE_LEASE)])
+        if first != "open":
+            self._call(name, first)
+        self.sim.open(name)
+        for _ in range(self.pick([1, 1, 2, 3, 0])):
+            self._call(name, self.pick(["write", "write", "read", "snapshot"]))
+
+    def _end_lease(self, name: str) -> None:
+        sim = self.sim
+        if sim.stores.row().expires_ms <= sim.stores.clock.wall_ms():
+            return
+        how = self.pick(["jump", "jump", "release", *self._faults])
+        if how == "release":
+            sim.release(name)
+        elif how == "cut":
+            sim.cut(name, "leases")
+            sim.wait(TTL)
+        elif how in ("pause", "crash"):
+            getattr(sim, how)(name)
+            sim.wait(TTL)
+        else:
+            sim.jump_store_clock(TTL)
+
+    def _go_on_beside(self, name: str) -> None:
+        for _ in range(self.pick([1, 2])):
+            self._call(name, self.pick(["read", "read", "write", *self._verbs]))
+
+    def _owner(self) -> str:
+        owner = self.sim.stores.row().owner
+        named = (name for name, r in self.sim.replicas.items() if r.router.owner == owner)
+        return next(named, None) or self.pick(NAMES)
+
+    def _server(self) -> str:
+        """The owner, which opens the tenant if it must."""
+        name = self._owner()
+        self._revive(name)
+        replica = self.sim.replicas.get(name)
+        if not (replica and replica.is_serving):
+            if not replica or replica.router.owner != self.sim.stores.row().owner:
+                self._end_lease(name)
+            self.sim.open(name)
+        return name
+
+    def _revive(self, name: str) -> None:
+        """Mostly, or the faults would pile up until nothing happens."""
+        replica = self.sim.replicas.get(name)
+        if replica and replica.is_impaired and not self._chance(4):
+            self.sim.mend(name)
+
+    def _other(self, name: str) -> str:
+        return self.pick([other for other in NAMES if other != name])
+
+    def _chance(self, one_in: int) -> bool:
+        return self.pick(range(one_in)) == one_in - 1
+
+    def _some(self, *options: str, one_in: int = 2) -> list[str]:
+        return [option for option in options if self._chance(one_in)]

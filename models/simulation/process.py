@@ -1,0 +1,58 @@
+"""One replica's clocks and tasks, which can drift, freeze and be paused."""
+
+from tests.world import Signal, VirtualRuntime, World
+
+FOREVER = 1e9
+
+
+class Process(VirtualRuntime):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self.date_offset = 0.0
+        self._rate = 1.0
+        self._continued: Signal | None = None
+
+    def monotonic(self) -> float:
+        return self.world.now * self._rate + self.skew
+
+    def wall_ms(self) -> int:
+        return super().wall_ms() + round(self.date_offset * 1000)
+
+    def set_rate(self, rate: float) -> None:
+        self.skew += self.world.now * (self._rate - rate)
+        self._rate = rate
+
+    def signal(self) -> Signal:
+        return _PausableSignal(self)
+
+    def sleep(self, seconds: float) -> None:
+        self.signal().wait(seconds)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._continued is not None
+
+    def pause(self) -> None:
+        self._continued = self._continued or Signal(self.world)
+
+    def unpause(self) -> None:
+        continued, self._continued = self._continued, None
+        if continued:
+            continued.set()
+
+    def sit_out_pause(self) -> None:
+        while self._continued:
+            self._continued.wait(FOREVER)
+
+
+class _PausableSignal(Signal):
+    """Every wait of a router ends here, so a pause holds all of its tasks."""
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process.world)
+        self._process = process
+
+    def wait(self, timeout: float) -> bool:
+        was_set = super().wait(timeout)
+        self._process.sit_out_pause()
+        return was_set

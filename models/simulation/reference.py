@@ -1,0 +1,159 @@
+"""What clients may rely on, in terms that owe nothing to the code under test.
+
+A ledger's *state* is the labels of its writes, in order. A *grant* is one successful acquire,
+numbered as they happen; it equals the epoch until the lease store is rolled back.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+State = tuple[str, ...]
+
+
+class Violation(AssertionError):  # noqa: N818
+    def __init__(self, requirement: str, text: str) -> None:
+        super().__init__(f"{requirement}: {text}")
+        self.requirement = requirement
+        self.text = text
+
+
+def demand(holds: object, requirement: str, text: str) -> None:
+    if not holds:
+        raise Violation(requirement, text)
+
+
+def show(state: State) -> str:
+    return f"[{', '.join(state)}]"
+
+
+class Write(NamedTuple):
+    grant: float
+    on: State
+    clock: float
+
+
+class Promise(NamedTuple):
+    """Later owners start with `kept`, and hold nothing older than `grant` but `inherited`."""
+
+    grant: int
+    inherited: State
+    kept: State
+
+
+class Reference:
+    def __init__(self) -> None:
+        self.writes: dict[str, Write] = {}
+        self.restored: dict[int, State] = {}
+        self.shown: dict[int, State] = {}
+        self.promises: dict[int, Promise] = {}
+        self.fresh_starts: dict[int, Promise] = {}
+        """Forgets and imports that may have taken effect. Each ends the promises before it."""
+        self.unnoticed: dict[int, Promise] = {}
+        """LIMIT-3: by the grant that could not notice a deletion, what is left of a promise."""
+        self.newest_writer = 0
+        self.binding = True
+        """LIMIT-5: whether an acknowledgement still promises anything."""
+        self._seen: set[str] = set()
+        self._refused: set[str] = set()
+
+    def saw(self, grant: int, state: State) -> None:
+        """A transaction has read `state`, provisionally."""
+        self._check_real(state)
+        shown = self.shown.get(grant, ())
+        demand(_extends(state, shown), "LEDGER-1", f"{show(state)} is read after {show(shown)}")
+        if grant not in self.restored:
+            self.restored[grant] = state
+            self._check_restore(grant, self.promises.values())
+
+    def wrote(self, label: str, grant: int, on: State, clock: float) -> None:
+        self.writes[label] = Write(grant, on, clock)
+
+    def refused(self, label: str) -> None:
+        demand(label not in self._seen, "COPY-6", f"{label} is refused, but has been read")
+        self._refused.add(label)
+
+    def acknowledged(self, grant: int, state: State, clock: float, rpo: float) -> None:
+        """A transaction has ended with `state`. Only writes younger than `rpo` may still go."""
+        self.shown[grant] = max(self.shown.get(grant, ()), state, key=len)
+        young = (w for w in map(self.writes.get, state) if w.grant == grant)
+        kept = next((w.on for w in young if clock - w.clock < rpo), state)
+        self._promise(Promise(grant, self.restored[grant], kept))
+        if state != self.restored[grant]:
+            self.newest_writer = max(self.newest_writer, grant)
+
+    def handed_off(self, grant: int) -> None:
+        if grant in self.shown:
+            self._promise(Promise(grant, self.restored[grant], self.shown[grant]))
+
+    def may_start_afresh(self, grant: int, state: State) -> None:
+        self.fresh_starts[grant] = Promise(grant, (), state)
+
+    def started_afresh(self, grant: int, state: State) -> None:
+        self._promise(Promise(grant, (), state))
+        self.newest_writer = max(self.newest_writer, grant)
+
+    def check_fresh(self, grant: int, newest_writer: int, requirement: str) -> None:
+        stale = self.binding and newest_writer > grant
+        demand(not stale, requirement, f"owner {grant} answers after owner {newest_writer} wrote")
+
+    def check_export(
+        self, state: State, promises: Mapping[int, Promise], unnoticed: Promise | None
+    ) -> None:
+        """`promises` are those made before the export began."""
+        self._check_real(state)
+        for promise in promises.values():
+            if promise.grant in self.promises:
+                self._check_kept(promise, state, math.inf, unnoticed, "COPY-17", "an export has")
+
+    def void_through(self, grant: int) -> None:
+        """LIMIT-4: this grant's forget is undone, and what it left may be any part of the past."""
+        self.promises = {g: promise for g, promise in self.promises.items() if g > grant}
+
+    def _promise(self, promise: Promise) -> None:
+        earlier = self.promises.get(promise.grant)
+        if self.binding and (not earlier or len(promise.kept) > len(earlier.kept)):
+            self.promises[promise.grant] = promise
+            # An acknowledgement may come after a successor has restored.
+            for grant in self.restored:
+                self._check_restore(grant, [promise])
+
+    def _check_real(self, state: State) -> None:
+        for index, label in enumerate(state):
+            demand(label not in self._refused, "COPY-6", f"{label} was refused, but appears")
+            made_so = self.writes[label].on == state[:index]
+            demand(made_so, "COPY-8", f"{show(state)} mixes two histories")
+        self._seen.update(state)
+
+    def _check_restore(self, grant: int, promises: Iterable[Promise]) -> None:
+        state = self.restored[grant]
+        for promise in promises:
+            if promise.grant < grant:
+                self._check_kept(promise, state, grant, None, "COPY-3", f"owner {grant} restores")
+
+    def _check_kept(
+        self,
+        promise: Promise,
+        state: State,
+        grant: float,
+        unnoticed: Promise | None,
+        requirement: str,
+        subject: str,
+    ) -> None:
+        excuses = [p for g, p in self.fresh_starts.items() if promise.grant < g < grant]
+        remains = [unnoticed, *(p for g, p in self.unnoticed.items() if g <= grant)]
+        excuses += [p for p in remains if p and p.grant == promise.grant]
+        if any(self._keeps(state, each) for each in (promise, *excuses)):
+            return
+        subject = f"{subject} {show(state)}, but owner {promise.grant}"
+        demand(_extends(state, promise.kept), requirement, f"{subject} showed {show(promise.kept)}")
+        demand(promise.grant not in self.fresh_starts, "COPY-15", f"{subject} forgot the tenant")
+        raise Violation("COPY-8", f"{subject} had gone on from {show(promise.inherited)}")
+
+    def _keeps(self, state: State, promise: Promise) -> bool:
+        older = tuple(label for label in state if self.writes[label].grant < promise.grant)
+        return older == promise.inherited and _extends(state, promise.kept)
+
+
+def _extends(state: State, prefix: State) -> bool:
+    return state[: len(prefix)] == prefix

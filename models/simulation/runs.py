@@ -1,0 +1,101 @@
+"""Whole runs: a seeded walk, the replay of a script, and a failure cut down to a short story."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from models.simulation.ending import finish
+from models.simulation.moves import WEIGHTS, Moves
+from models.simulation.reference import Violation
+from models.simulation.system import Line, Simulation
+
+MOVES = 10
+
+_STORY = """{}
+To replay it, add this to models/simulation/pinned.py:
+
+@pinned
+def story(sim):
+    {}
+"""
+_DECK = [move for move, weight in WEIGHTS.items() for _ in range(weight)]
+
+
+@dataclass
+class Tally:
+    runs: int = 0
+    steps: int = 0
+    store_calls: int = 0
+    abstracted_calls: int = 0
+    landmarks: Counter[str] = field(default_factory=Counter)
+
+    def add(self, sim: Simulation) -> None:
+        sent = [call.phase == "sent" and call.store != "client" for call in sim.witness.trace]
+        self.runs += 1
+        self.steps += len(sim.script)
+        self.store_calls += sum(sent)
+        self.abstracted_calls += sum(sent[: sim.abstracted])
+        self.landmarks.update(sim.witness.landmarks)
+
+
+def walk(seed: int | str, tally: Tally, moves: int = MOVES) -> None:
+    """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
+    pick = partial(_pick, random.Random(seed))
+    try:
+        with Simulation() as sim:
+            player = Moves(sim, pick)
+            for _ in range(moves):
+                pick(_DECK)(player)
+            finish(sim)
+    except Violation as violation:
+        raise AssertionError(tell(sim.script, violation)) from violation
+    tally.add(sim)
+
+
+def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
+    # Python promises the same numbers in every version for `random()` only.
+    return options[int(chance.random() * len(options))]
+
+
+def replay(script: Sequence[Line]) -> Violation | None:
+    try:
+        with Simulation() as sim:
+            for line in script:
+                getattr(sim, line.step)(*line.args, **line.options)
+            finish(sim)
+    except Violation as violation:
+        return violation
+    return None
+
+
+def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violation]:
+    """Drop steps and options for as long as the same requirement is broken."""
+
+    def adopt(candidate: list[Line]) -> bool:
+        nonlocal script, violation
+        found = replay(candidate)
+        if same := bool(found and found.requirement == violation.requirement):
+            script, violation = candidate, found
+        return same
+
+    before = None
+    while script != before:
+        before = script
+        for size in 16, 4, 2, 1:
+            for start in reversed(range(0, len(script), max(1, size // 2))):
+                if start < len(script):
+                    adopt(script[:start] + script[start + size :])
+    for index in range(len(script)):
+        for option in script[index].options:
+            line = script[index]
+            fewer = {name: value for name, value in line.options.items() if name != option}
+            adopt([*script[:index], line._replace(options=fewer), *script[index + 1 :]])
+    return script, violation
+
+
+def tell(script: list[Line], violation: Violation) -> str:
+    script, violation = shrink(script, violation)
+    return _STORY.format(violation, "\n    ".join(map(str, script)) or "pass")

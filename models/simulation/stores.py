@@ -1,0 +1,95 @@
+"""The two embedded stores, the harm that outsiders do to them, and what that harm excuses."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from models.simulation.network import parse
+from tenure import CopyDamagedError, StoreMismatchError, TenureError
+from tenure.copies.names import Kind, Listed
+from tenure.lease.rules import LeaseRecord, Position
+from tenure.stores import open_copy_store, open_lease_store
+from tenure.stores.rows import to_row
+from tests.fleet import NAME
+from tests.world import VirtualRuntime, World
+
+
+class Stores:
+    def __init__(self, folder: Path, world: World) -> None:
+        self.clock = VirtualRuntime(world)
+        self.leases = open_lease_store(folder, runtime=self.clock)
+        self.copies = open_copy_store(folder, runtime=self.clock)
+        self._folder = folder
+        self.damaged: set[Listed] = set()
+        self.deleted: set[Listed] = set()
+        self.only_snapshots: set[int] = set()
+        """The epochs of imports, whose first snapshot has nothing to fall back to."""
+        self.expected: set[type[TenureError]] = set()
+        """The refusals that a rollback has earned."""
+
+    def close(self) -> None:
+        self.leases.close()
+        self.copies.close()
+
+    def row(self) -> LeaseRecord:
+        return self.leases.read(NAME)
+
+    def listing(self) -> list[Listed]:
+        return sorted(map(parse, self.copies.list(f"{NAME}/")))
+
+    def damage(self, copy: Listed) -> None:
+        name = f"{NAME}/{copy.name}"
+        data = bytearray(self.copies.get(name))
+        data[len(data) // 2] = (data[len(data) // 2] + 1) % 256
+        self.copies.delete(name)
+        self.copies.put_if_absent(name, bytes(data))
+        self.damaged.add(copy)
+
+    def delete(self, copy: Listed) -> None:
+        self.copies.delete(f"{NAME}/{copy.name}")
+        self.deleted.add(copy)
+
+    def put_row_back(self, row: LeaseRecord) -> None:
+        """As a restore from a backup would, which no trigger sees."""
+        with closing(sqlite3.connect(self._folder / "leases.db")) as db, db:
+            found = db.execute("select name, sql from sqlite_master where type = 'trigger'")
+            triggers = dict(found)
+            for name in triggers:
+                db.execute(f"drop trigger {name}")
+            db.execute("delete from tenure_lease where name = ?", (NAME,))
+            if row.epoch:
+                values = to_row(NAME, row)
+                db.execute(
+                    f"insert into tenure_lease values (?{', ?' * (len(values) - 1)})", values
+                )
+            for sql in triggers.values():
+                db.execute(sql)
+
+    def excuses(self, error: CopyDamagedError | StoreMismatchError, floor: int) -> bool:
+        """Whether harm accounts for this refusal. What a forget has left behind never does."""
+        if type(error) in self.expected:
+            return True
+        harmed = [copy for copy in self.damaged | self.deleted if copy.position.epoch > floor]
+        named = [copy for copy in harmed if copy.name in str(error)]
+        if isinstance(error, StoreMismatchError):
+            return bool(named)  # its writer tried again, and found other bytes
+        snapshots = {(c.position, c.time_ms) for c in harmed if c.kind is Kind.SNAPSHOT}
+        # COPY-9: one bad snapshot is no reason to refuse.
+        if len(snapshots) > 1 or any(map(self._has_no_stand_in, named)):
+            return True
+        return " end at " in str(error) and not self.deleted.isdisjoint(harmed)
+
+    def unnoticed_loss(self, listing: list[Listed], watermark: Position) -> Position | None:
+        """LIMIT-3: where this listing ends, if copies past that and the watermark were deleted."""
+        bases = [copy.position.epoch for copy in listing if copy.kind is Kind.BASE]
+        epoch = max(bases, default=0)
+
+        def last(copies):
+            whole = (c.position for c in copies if c.position.epoch == epoch and not c.is_chunk)
+            return max(whole, default=Position(epoch, 0))
+
+        return last(listing) if watermark <= last(listing) < last(self.deleted) else None
+
+    def _has_no_stand_in(self, copy: Listed) -> bool:
+        epoch, sequence = copy.position
+        return copy.kind is not Kind.SNAPSHOT or (epoch in self.only_snapshots and not sequence)

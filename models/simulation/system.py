@@ -1,0 +1,333 @@
+"""The steps of a simulation. Each runs the system until every task waits, then checks it.
+
+A step that does not apply does nothing, so any part of a script is a script.
+"""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple, Self
+from unittest.mock import patch
+
+from models.simulation.clients import Clients
+from models.simulation.network import Fate, Network
+from models.simulation.reference import Reference, Violation
+from models.simulation.replica import Replica
+from models.simulation.stores import Stores
+from models.simulation.witness import Witness
+from tenure import CopyDamagedError, StoreMismatchError
+from tenure.copies import parts
+from tests.fleet import FENCE, TTL
+from tests.world import Stuck, Task, World
+
+# Nothing here outlives the process, and on a disk most of the time would go to fsync.
+_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+_SMALL_PART_BYTES = 8192
+
+
+class Line(NamedTuple):
+    """One step of a script, which prints as the Python that takes it."""
+
+    step: str
+    args: tuple
+    options: dict[str, object]
+
+    def __str__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.options.items())
+        return f"sim.{self.step}({', '.join([*map(repr, self.args), *options])})".replace("'", '"')
+
+
+def step(method: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(method)
+    def take(self: "Simulation", *args: object, **options: object) -> object:
+        defaults = method.__kwdefaults__ or {}
+        unusual = {name: value for name, value in options.items() if value != defaults.get(name)}
+        self.script.append(Line(method.__name__, args, unusual))
+        try:
+            result = method(self, *args, **options)
+            self.world.settle()
+        except Stuck as error:
+            raise Violation("ASSUME-7", str(error)) from error
+        self.check()
+        return result
+
+    return take
+
+
+class Simulation:
+    """A context manager. A replica starts when it is first named, and again after it has ended."""
+
+    def __init__(self) -> None:
+        self._resources = stack = ExitStack()
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
+        self.world = World()
+        self.stores = stack.enter_context(closing(Stores(self.folder, self.world)))
+        self.reference = Reference()
+        self.witness = Witness(self.stores, self.reference)
+        stores = {"leases": self.stores.leases, "copies": self.stores.copies}
+        self.network = Network(stores, self.witness.see)
+        self.clients = Clients(self.world, self.folder, self.stores, self.reference, self.witness)
+        self.replicas: dict[str, Replica] = {}
+        self.script: list[Line] = []
+        self.abstracted: int | None = None
+        """Where the trace leaves what models/abstraction.py covers, if it does."""
+        self._settings: dict[str, dict[str, float]] = {}
+        stack.callback(self._unwind)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def check(self) -> None:
+        for error in self.world.crashes:
+            raise Violation("ROUTE-12", f"{type(error).__name__} escapes") from error
+        for violation in self.witness.violations:
+            raise violation
+
+    # Settings
+
+    @step
+    def configure(self, name: str, **settings: float) -> None:
+        """Router settings, from the replica's next start."""
+        self._settings[name] = settings
+
+    @step
+    def use_small_chunks(self) -> None:
+        self._resources.enter_context(patch.object(parts, "PART_BYTES", _SMALL_PART_BYTES))
+
+    # Clients
+
+    @step
+    def open(self, name: str, *, wait: float = 0) -> Task:
+        return self.clients.start(self._replica(name), "open", self.clients.open, wait)
+
+    @step
+    def write(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
+        return self._on_tenant(name, "write", self.clients.transact, strict, connect, raises)
+
+    @step
+    def read(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
+        return self._on_tenant(name, "read", self.clients.transact, strict, connect, raises)
+
+    @step
+    def vacuum(self, name: str) -> None:
+        self._on_tenant(name, "vacuum", self.clients.vacuum)
+
+    @step
+    def snapshot(self, name: str) -> None:
+        self._on_tenant(name, "snapshot", lambda _, tenant: tenant.snapshot())
+
+    @step
+    def release(self, name: str) -> Task | None:
+        return self._on_tenant(name, "release", self.clients.release)
+
+    @step
+    def abandon(self, name: str) -> None:
+        self._replica(name).is_serving = False
+        self._on_tenant(name, "abandon", lambda _, tenant: tenant.abandon())
+
+    @step
+    def forget(self, name: str) -> None:
+        self.clients.start(self._replica(name), "forget", self.clients.forget)
+
+    @step
+    def import_ledger(self, name: str, *, replace: bool = False) -> None:
+        self._leave_abstraction()
+        self.clients.start(self._replica(name), "import", self.clients.import_ledger, replace)
+
+    @step
+    def export(self, name: str) -> None:
+        self.clients.start(self._replica(name), "export", self.clients.export)
+
+    @step
+    def crowd(self, name: str) -> None:
+        """Open another tenant, which at `max_open=1` evicts this one."""
+        self.clients.start(self._replica(name), "crowd", self.clients.crowd)
+
+    @step
+    def close(self, name: str) -> None:
+        if replica := self.replicas.pop(name, None):
+            self.clients.start(replica, "close", lambda _: replica.router.close())
+
+    # The network
+
+    @step
+    def hold(self, name: str, point: str, *, skip: int = 0) -> None:
+        """Stop the replica's next task to reach a point, such as `after put segment`."""
+        self._replica(name).link.set_trap(point, skip)
+
+    @step
+    def resume(self, name: str, *, nth: int = 0) -> None:
+        self._replica(name).link.free(nth, Fate.GO_ON)
+
+    @step
+    def fail(self, name: str, *, nth: int = 0) -> None:
+        """Fail a held call. If it was held after it was applied, its reply is lost."""
+        self._replica(name).link.free(nth, Fate.FAIL)
+
+    @step
+    def time_out(self, name: str, *, nth: int = 0) -> None:
+        """Fail a held call, and keep it for `land`."""
+        self._replica(name).link.free(nth, Fate.LAND_LATE)
+
+    @step
+    def land(self, *, nth: int = 0) -> None:
+        if nth < len(self.network.late):
+            request = self.network.late.pop(nth)
+            self.network.apply(request)
+            if request.method == "acquire" and request.result == self.stores.row():
+                self.witness.landmarks.add("an acquire lands after it has failed")
+
+    @step
+    def cut(self, name: str, *stores: str) -> None:
+        """Only these of `leases` and `copies` are out of the replica's reach."""
+        self._replica(name).link.down = set(stores)
+
+    @step
+    def lag(self, name: str, seconds: float) -> None:
+        self._replica(name).link.lag = seconds
+
+    # Time and processes
+
+    @step
+    def wait(self, seconds: float) -> None:
+        self.world.sleep(seconds)
+
+    @step
+    def pause(self, name: str) -> None:
+        self._note(name, "is paused")
+        self._replica(name).process.pause()
+
+    @step
+    def unpause(self, name: str) -> None:
+        self._note(name, "runs again")
+        self._replica(name).process.unpause()
+
+    @step
+    def crash(self, name: str) -> None:
+        if replica := self.replicas.pop(name, None):
+            self.witness.note(replica.name, "crashes")
+            self._crash(replica)
+
+    @step
+    def drift(self, name: str, rate: float) -> None:
+        """Run the replica's clocks at this rate. 0 freezes them."""
+        self._note(name, f"its clock runs at {rate:g} times the store's")
+        replica = self._replica(name)
+        replica.process.set_rate(rate)
+        replica.was_slow |= rate <= FENCE / TTL
+
+    @step
+    def misdate(self, name: str, seconds: float) -> None:
+        """Put the replica's calendar, which dates its copies, off by this much."""
+        self._replica(name).process.date_offset = seconds
+
+    @step
+    def jump_store_clock(self, seconds: float) -> None:
+        self.witness.note("leases", f"its clock jumps by {seconds:g} s")
+        self.stores.clock.skew += seconds
+        if seconds > 0:
+            self.clients.doubted = self.witness.grants
+
+    # Harm
+
+    @step
+    def damage(self, kind: str, *, back: int = 0) -> None:
+        """Change a byte of the newest `base`, `segment` or `snapshot`, or of an older one."""
+        self._harm(self.stores.damage, "is damaged", kind, back)
+
+    @step
+    def delete(self, kind: str, *, back: int = 0) -> None:
+        self._harm(self.stores.delete, "is deleted", kind, back)
+
+    @step
+    def roll_back(self, changes: int, *, running: bool = False) -> None:
+        """Undo the row's last changes. Unless `running`, stop the replicas first."""
+        self._leave_abstraction()
+        if not running:
+            self._crash_all()
+            self.network.late.clear()
+        rows = self.witness.rows
+        now, then = rows[-1], rows[max(0, len(rows) - 1 - changes)]
+        self.stores.put_row_back(then)
+        rows.append(then)
+        self.clients.doubted = self.witness.grants
+        if then.epoch < now.epoch or then.watermark.epoch < now.watermark.epoch:
+            self.stores.expected.add(StoreMismatchError)
+        for grant, epoch in self.witness.forgets.items():
+            if then.floor < epoch <= now.floor:  # LIMIT-4
+                self.reference.void_through(grant)
+                self.stores.expected |= {CopyDamagedError, StoreMismatchError}
+        if running and (then.epoch, then.owner) != (now.epoch, now.owner):  # LIMIT-5
+            self.reference.binding = False
+            self.stores.expected |= {CopyDamagedError, StoreMismatchError}
+
+    # The end of faults
+
+    @step
+    def mend(self, name: str) -> None:
+        self._replica(name).mend()
+
+    @step
+    def stop_faults(self) -> None:
+        for replica in self.witness.replicas.values():
+            replica.mend()
+        self.world.settle()
+        while self.network.late:
+            self.network.apply(self.network.late.pop(0))
+
+    def _replica(self, name: str) -> Replica:
+        if name not in self.replicas:
+            started = self.witness.replicas
+            earlier = sum(other.startswith(name) for other in started)
+            unique = f"{name}{earlier + 1}" if earlier else name
+            settings = self._settings.get(name, {})
+            if settings.get("rpo"):
+                self._leave_abstraction()
+            self.replicas[name] = started[unique] = Replica(
+                unique, self.world, self.network, self.folder / "work", self.witness.hear, settings
+            )
+        return self.replicas[name]
+
+    def _on_tenant(self, name: str, verb: str, call: Callable[..., object], *args) -> Task | None:
+        replica = self._replica(name)
+        return replica.tenant and self.clients.start(replica, verb, call, replica.tenant, *args)
+
+    def _note(self, name: str, text: str) -> None:
+        self.witness.note(self._replica(name).name, text)
+
+    def _harm(self, harm: Callable[..., None], text: str, kind: str, back: int) -> None:
+        found = [copy for copy in self.stores.listing() if copy.kind.name.lower() == kind]
+        if back < len(found):
+            self._leave_abstraction()
+            self.witness.note("copies", text, found[-1 - back])
+            harm(found[-1 - back])
+
+    def _leave_abstraction(self) -> None:
+        if self.abstracted is None:
+            self.abstracted = len(self.witness.trace)
+
+    def _crash(self, replica: Replica) -> None:
+        """Cut off first, so that nothing it does while it unwinds can be seen."""
+        replica.link.sever()
+        replica.mend()
+        Task(self.world, replica.router.close)
+
+    def _crash_all(self) -> None:
+        for replica in self.witness.replicas.values():
+            self._crash(replica)
+        self.replicas.clear()
+        self.world.settle()
+
+    def _unwind(self) -> None:
+        self._crash_all()
+        for _ in range(100):
+            if not self.world.tasks:
+                return
+            self.world.sleep(TTL)
+        raise Violation("ROUTE-6", "a task outlives its router")

@@ -1,0 +1,144 @@
+"""Watches stores and events: keeps the trace, and tells the reference what clients cannot."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from greenlet import greenlet
+
+from models.simulation.landmarks import Landmarks
+from models.simulation.network import Request, parse
+from models.simulation.reference import Promise, Reference, State, Violation
+from models.simulation.replica import Replica
+from models.simulation.stores import Stores
+from models.story import Call
+from tenure import Event
+from tenure.lease.rules import LeaseRecord, Position
+from tests.fleet import ALICE
+
+
+@dataclass(eq=False)
+class Operation:
+    """One client call, and what the stores have told it."""
+
+    verb: str
+    replica: Replica
+    floor: int
+    """When it began."""
+    grant: int = 0
+    row: LeaseRecord = field(default_factory=LeaseRecord)
+    unnoticed: Promise | None = None
+    changed_copies: bool = False
+    label: str = ""
+    replaces: bool = False
+
+
+class Witness:
+    def __init__(self, stores: Stores, reference: Reference) -> None:
+        self._stores = stores
+        self._reference = reference
+        self.replicas: dict[str, Replica] = {}
+        self.operations: dict[greenlet, Operation] = {}
+        self.trace: list[Call] = []
+        self.violations: list[Violation] = []
+        """Kept for later: one raised inside a store call would pass for the store's failure."""
+        self.landmarks = Landmarks()
+        self.grants = 0
+        self.rows = [LeaseRecord()]
+        """Every state that the tenant's row has had."""
+        self.forgets: dict[int, int] = {}
+        """The epoch of each grant that raised the floor."""
+        self.deletions: Counter[str] = Counter()
+        self._contents: dict[tuple[int, str], bytes] = {}
+        self._kept_before: dict[Position, tuple[int, State]] = {}
+
+    def see(self, request: Request, phase: str) -> None:
+        self.trace.append(
+            Call(
+                request.replica, request.store, request.method, request.args, request.result, phase
+            )
+        )
+        operation = self.operations.get(request.task)
+        if phase == "sent" and request.method == "put_if_absent":
+            self._put_sent(request)
+        if phase == "returned" and request.method == "acquire":
+            self._acquire_returned(request, operation)
+        if phase == "applied":
+            if request.store == "leases":
+                self._lease_applied(request, operation)
+            elif operation:
+                self._copy_applied(request, operation)
+            if request.method == "delete":
+                self.deletions[request.copy.name] += 1
+            verb = operation.verb if operation else ""
+            self.landmarks.follow(request, verb, self.rows[-1])
+
+    def tell(self, replica: Replica, method: str, args: tuple, phase: str, result=None) -> None:
+        self.trace.append(Call(replica.name, "client", method, args, result, phase))
+
+    def note(self, party: str, text: str, *subject: object) -> None:
+        """A fault, for those who read the trace."""
+        self.trace.append(Call(party, "client", "note", (text, *subject), None, "applied"))
+
+    def hear(self, replica: Replica, event: Event) -> None:
+        if replica.has_crashed or event.tenant_id != ALICE:
+            return
+        if event.skipped:
+            self.landmarks.add("a restore falls back to an older snapshot")
+        if event.kind in ("released", "lost"):
+            replica.is_serving = False
+        if event.kind == "released":
+            try:
+                self._reference.handed_off(replica.grants[event.epoch])
+            except Violation as violation:
+                self.violations.append(violation)
+
+    def _put_sent(self, request: Request) -> None:
+        copy, data = request.copy, request.args[1]
+        grant = self.replicas[request.replica].grants.get(copy.position.epoch)
+        if not grant:
+            self.violations.append(Violation("COPY-2", f"{copy.name} is in another's epoch"))
+        elif self._contents.setdefault((grant, copy.name), data) != data:
+            self.violations.append(Violation("COPY-2", f"{copy.name} is sent with two contents"))
+        if request.what == "put segment":
+            promise = self._reference.promises.get(grant)
+            kept = promise.kept if promise else self._reference.restored.get(grant, ())
+            self._kept_before.setdefault(copy.position, (grant, kept))
+
+    def _lease_applied(self, request: Request, operation: Operation | None) -> None:
+        if (row := self._stores.row()) != self.rows[-1]:
+            self.rows.append(row)
+        grants = self.replicas[request.replica].grants
+        if operation and request.method in ("acquire", "read"):
+            operation.row = row
+        if request.method == "acquire" and isinstance(request.result, LeaseRecord):
+            self.grants += 1
+            grants[row.epoch] = self.grants
+        if request.method == "mark_forgotten" and request.result:
+            self.forgets[grants[row.epoch]] = row.epoch
+            self._reference.may_start_afresh(grants[row.epoch], ())
+
+    def _acquire_returned(self, request: Request, operation: Operation) -> None:
+        if not isinstance(request.result, LeaseRecord):
+            return
+        operation.grant = grant = operation.replica.grants[request.result.epoch]
+        if operation.verb == "import":
+            self._stores.only_snapshots.add(request.result.epoch)
+            self._reference.wrote(operation.label, grant, (), 0)
+            if operation.replaces:
+                self._reference.may_start_afresh(grant, (operation.label,))
+
+    def _copy_applied(self, request: Request, operation: Operation) -> None:
+        if request.method in ("put_if_absent", "delete"):
+            operation.changed_copies = True
+        elif request.method == "list" and self._stores.deleted:
+            listing = list(map(parse, request.result))
+            end = self._stores.unnoticed_loss(listing, operation.row.watermark)
+            operation.unnoticed = end and self._remains(end)
+            if operation.unnoticed and operation.verb == "open":
+                self._reference.unnoticed[operation.grant] = operation.unnoticed
+                self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")
+
+    def _remains(self, end: Position) -> Promise | None:
+        """What had been promised before the first segment past `end` was sent."""
+        grant, kept = self._kept_before.get(Position(end.epoch, end.sequence + 1), (0, ()))
+        return Promise(grant, self._reference.restored.get(grant, ()), kept) if grant else None

@@ -1,0 +1,48 @@
+"""The quick run of the whole system. docs/simulation.md says how to run it for longer."""
+
+import functools
+
+import pytest
+
+from models.simulation.ending import finish
+from models.simulation.landmarks import LANDMARKS
+from models.simulation.machine import explore
+from models.simulation.pinned import PINNED
+from models.simulation.runs import Tally, walk
+from models.simulation.system import Simulation
+
+WALKS = 200
+MOST_WALKS = 600
+
+pytestmark = pytest.mark.spec(
+    *("HOLD-2", "LEDGER-1", "ROUTE-2", "ROUTE-4"),
+    *(f"COPY-{number}" for number in (2, 3, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18)),
+)
+
+
+def test_the_machine_breaks_no_promise():
+    explore(0, examples=40, moves=16, tally=Tally())
+
+
+@functools.cache
+def _walks() -> Tally:
+    """Any change to the code changes the walks, so take more if a landmark is still missing."""
+    tally = Tally()
+    while tally.runs < WALKS or (tally.runs < MOST_WALKS and set(LANDMARKS) - set(tally.landmarks)):
+        walk(tally.runs, tally)
+    return tally
+
+
+def test_seeded_walks_break_no_promise():
+    assert _walks().abstracted_calls > _walks().store_calls / 5
+
+
+def test_seeded_walks_reach_every_landmark():
+    assert set(_walks().landmarks) == set(LANDMARKS)
+
+
+@pytest.mark.parametrize("story", PINNED)
+def test_a_pinned_story_breaks_no_promise(story):
+    with Simulation() as sim:
+        PINNED[story](sim)
+        finish(sim)

@@ -1,0 +1,154 @@
+"""Broken guards of the protocol, to which the simulation of the whole system must object."""
+
+from mutation.guard import Guard
+
+_LOG = "copies/log.py"
+_PLAN = "copies/plan.py"
+_VAULT = "copies/vault.py"
+_VISIT = "replica/visit.py"
+
+_WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
+_PINNED = "models/test_simulation.py::test_a_pinned_story_breaks_no_promise[{}]"
+
+STORIES: dict[str, str] = {}
+"""By guard, the story in models/simulation/pinned.py that goes wrong without it."""
+
+
+def _guard(story: str, name: str, requirement: str, path: str, old: str, new: str, *, deep=False):
+    """The quick run's random walks must find it, unless it takes the `deep` run."""
+    check = _PINNED.format(story) if deep else _WALKS
+    guard = Guard(f"simulation: {name}", requirement, path, old, new, check)
+    STORIES[guard.name] = story
+    return guard
+
+
+GUARDS = [
+    _guard(
+        "upload_after_a_takeover",
+        "a flush does not confirm",
+        "COPY-3",
+        _LOG,
+        "            self._lease.confirm()\n",
+        "",
+    ),
+    _guard(
+        "takeover_before_an_upload_lands",
+        "a flush confirms before it uploads",
+        "COPY-3",
+        _LOG,
+        "self._upload(segment)\n            self._lease.confirm()",
+        "self._lease.confirm()\n            self._upload(segment)",
+    ),
+    _guard(
+        "crash_right_after_the_first_write",
+        "no renewal after the base",
+        "COPY-8",
+        _VAULT,
+        "        grant.lease.renew()\n",
+        "",
+    ),
+    _guard(
+        "late_base_beside_a_successor",
+        "an open sweeps before its renewal",
+        "COPY-14",
+        _VAULT,
+        "        grant.lease.renew()\n",
+        "        keeper.sweep(listing)\n        grant.lease.renew()\n",
+    ),
+    _guard(
+        "snapshots_by_a_deposed_owner",
+        "a prune does not confirm",
+        "COPY-13",
+        "copies/keeper.py",
+        "        self._lease.confirm()\n",
+        "",
+    ),
+    _guard(
+        "slow_forget_beside_a_new_life",
+        "forget deletes above its floor",
+        "COPY-15",
+        _VAULT,
+        "plan.forgotten(shelf.listing(), grant.lease.epoch)",
+        "shelf.listing()",
+    ),
+    _guard(
+        "open_after_half_a_forget",
+        "an open ignores the floor",
+        "COPY-15",
+        "copies/survey.py",
+        "plan.base_to_continue(listing, lease.floor)",
+        "plan.base_to_continue(listing, 0)",
+    ),
+    _guard(
+        "read_beside_an_upload",
+        "a read does not wait for the flush",
+        "COPY-5",
+        _VISIT,
+        "return self._seen > log.flushed and",
+        "return self._wrote and self._seen > log.flushed and",
+    ),
+    _guard(
+        "strict_read_by_a_deposed_owner",
+        "a strict read does not confirm",
+        "COPY-5",
+        _VISIT,
+        "self._must_confirm = self._strict and not self._wrote",
+        "self._must_confirm = False",
+    ),
+    _guard(
+        "reported_segment_deleted",
+        "no check against the watermark",
+        "COPY-10",
+        "copies/survey.py",
+        "if plan.falls_short(head, lease):",
+        "if False:",
+    ),
+    _guard(
+        "opener_deposed_before_its_listing",
+        "damage is reported without a confirm",
+        "COPY-12",
+        _VAULT,
+        "        grant.lease.confirm()\n",
+        "",
+    ),
+    _guard(
+        "takeover_between_upload_and_confirm",
+        "an unknown outcome is reported as a refusal",
+        "COPY-6",
+        _VISIT,
+        "            if self._wrote:\n",
+        "            if False:\n",
+    ),
+    _guard(
+        "write_after_rpo_has_passed",
+        "nothing waits for a flush that is rpo old",
+        "COPY-7",
+        _LOG,
+        "waiting[0].begun_at >= rpo",
+        "waiting[0].begun_at >= rpo * 1000",
+    ),
+    _guard(
+        "handoff_beside_an_upload",
+        "a handoff does not flush",
+        "ROUTE-4",
+        "replica/handle.py",
+        "                self.log.flush_all()\n        except BaseException:",
+        "                pass\n        except BaseException:",
+    ),
+    _guard(
+        "newest_snapshot_damaged",
+        "no fallback to an older snapshot",
+        "COPY-9",
+        "copies/restore.py",
+        "if snapshot == line.snapshots[0]:",
+        "if True:",
+    ),
+    _guard(
+        "read_by_an_owner_that_is_cut_off",
+        "the fence never closes",
+        "HOLD-2",
+        "lease/holder.py",
+        "if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):",
+        "if False:",
+    ),
+]
