@@ -2,7 +2,7 @@
 
 import click
 
-from tenure.cli import check, drill, keys, schema, sql, tenants, transfer
+from tenure.cli import check, drill, keys, migrate, schema, sql, tenants, transfer
 from tenure.cli.failures import PlainFailures
 
 
@@ -15,6 +15,7 @@ from tenure.cli.failures import PlainFailures
         transfer.import_,
         transfer.export,
         sql.sql,
+        migrate.migrate,
         tenants.status,
         tenants.forget,
         check.check,

@@ -22,6 +22,7 @@ def translate(context: ExceptionContext) -> BaseException | None:
     wrapper.params = None
     if not isinstance(wrapper, DBAPIError) and _may_quote_a_value(error):
         error.args = (_HIDDEN,)
+        error.__cause__ = error.__context__ = None
         wrapper.args = (f"({type(error).__name__}) {_HIDDEN}",)
     return None
 

@@ -1,0 +1,165 @@
+"""The verb `migrate` (ORM-14). It opens each tenant, and the router does the migrating."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from tenure import Connection, Router
+from tenure.cli.failures import Failure
+from tenure.cli.formats import json_list
+from tenure.cli.options import Stores, json_option, store_options, wait_option
+from tenure.cli.scripts import Script, read_scripts
+from tenure.cli.terminal import show, tell
+from tenure.errors import LeaseHeldError, StoreUnavailableError, TenureError, UnknownTenantError
+from tenure.ids import TenantKey, organization_prefix
+
+# Against a store that is down, every further tenant would cost a timeout.
+_MAX_OUTAGES_IN_A_ROW = 3
+_LEFT_BEHIND = ("held", "failed")
+
+
+class _Outcome(NamedTuple):
+    organization: str
+    tenant: str
+    result: str
+    version: int | None = None
+    applied: tuple[str, ...] = ()
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        detail = self.reason or f"version {self.version}"
+        return f"{self.organization}/{self.tenant} {self.result}: {detail}"
+
+
+@click.command()
+@click.argument("organization", required=False)
+@click.argument("tenant", required=False)
+@click.option(
+    "--scripts",
+    "folder",
+    required=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Holds 1_tables.sql, 2_prices.sql and so on.",
+)
+@click.option("--no-foreign-keys", is_flag=True, help="Do not check foreign keys afterwards.")
+@json_option
+@wait_option
+@store_options
+def migrate(
+    organization: str | None,
+    tenant: str | None,
+    folder: Path,
+    no_foreign_keys: bool,
+    as_json: bool,
+    wait: float,
+    stores: Stores,
+) -> None:
+    """Bring dormant tenants up to date from numbered SQL scripts.
+
+    It takes every tenant, those of one organization, or one. It goes on past those that are held
+    or fail, names them, and can be run again.
+
+    \b
+    Example:
+      tenure migrate acme --scripts ./migrations --store ./data
+    """
+    if organization is not None:
+        organization_prefix(organization)
+    only = None if organization is None or tenant is None else TenantKey(organization, tenant)
+    scripts = read_scripts(folder)
+    stores.require()
+    outcomes = []
+    migrator = _Migrator(stores, scripts, not no_foreign_keys, wait)
+    try:
+        keys = [only] if only else migrator.tenants(organization)
+        for done, outcome in enumerate(migrator.migrate_all(keys), 1):
+            if only and outcome.result == "gone":
+                raise Failure(f"there is no tenant {only.name}; check the ids and the store")
+            tell(f"[{done}/{len(keys)}] {outcome}")
+            outcomes.append(outcome)
+    finally:
+        migrator.close()
+    _report(outcomes, as_json)
+
+
+def _report(outcomes: list[_Outcome], as_json: bool) -> None:
+    left = [outcome for outcome in outcomes if outcome.result in _LEFT_BEHIND]
+    if as_json:
+        show(json_list(outcome._asdict() for outcome in outcomes))
+    else:
+        counts = Counter(outcome.result for outcome in outcomes)
+        summary = ", ".join(f"{count} {result}" for result, count in sorted(counts.items()))
+        show([*map(str, left), summary or "no tenants"])
+    if left:
+        raise Failure(f"{len(left)} of {len(outcomes)} held or failed; it is safe to run it again")
+
+
+class _Migrator:
+    def __init__(
+        self, stores: Stores, scripts: list[Script], foreign_keys: bool, wait: float
+    ) -> None:
+        self._latest = len(scripts)
+        self._wait = wait
+        self._applied: list[str] = []
+        self._router = Router(
+            stores.store,
+            copies=stores.copies,
+            retain=None,
+            foreign_keys=foreign_keys,
+            migrations=[self._step(script) for script in scripts],
+        )
+
+    def tenants(self, organization: str | None) -> list[TenantKey]:
+        listed = self._router.tenants(organization)
+        return [TenantKey(each.organization, each.tenant_id) for each in listed]
+
+    def migrate_all(self, keys: list[TenantKey]) -> Iterator[_Outcome]:
+        outages = 0
+        for key in keys:
+            ids = key.organization, key.tenant_id
+            if outages == _MAX_OUTAGES_IN_A_ROW:
+                yield _Outcome(*ids, "failed", reason="not tried, as a store does not answer")
+                continue
+            try:
+                yield self._migrate(*ids)
+                outages = 0
+            except TenureError as error:
+                yield _Outcome(*ids, _result_of(error), reason=str(error))
+                outages = outages + 1 if isinstance(error, StoreUnavailableError) else 0
+
+    def close(self) -> None:
+        # All that was migrated is acknowledged, and a lease that is left runs out by itself.
+        with suppress(TenureError):
+            self._router.close()
+
+    def _migrate(self, organization: str, tenant_id: str) -> _Outcome:
+        self._applied.clear()
+        tenant = self._router.open_tenant(organization, tenant_id, wait=self._wait, create=False)
+        try:
+            [(version,)] = tenant.run(lambda db: db.execute("PRAGMA user_version").fetchall())
+        finally:
+            try:
+                tenant.release()
+            except TenureError:
+                tenant.abandon()
+        result = "migrated" if self._applied else "newer" if version > self._latest else "current"
+        return _Outcome(organization, tenant_id, result, version, tuple(self._applied))
+
+    def _step(self, script: Script) -> Callable[[Connection], None]:
+        def step(db: Connection) -> None:
+            db.executescript(script.sql)
+            self._applied.append(script.name)
+
+        step.__name__ = script.name
+        return step
+
+
+def _result_of(error: TenureError) -> str:
+    if isinstance(error, LeaseHeldError):
+        return "held"
+    return "gone" if isinstance(error, UnknownTenantError) else "failed"
