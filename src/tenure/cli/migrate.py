@@ -46,7 +46,7 @@ class _Outcome(NamedTuple):
     metavar="FOLDER",
     help="Holds 1_tables.sql, 2_prices.sql and so on.",
 )
-@click.option("--no-foreign-keys", is_flag=True, help="Do not check foreign keys afterwards.")
+@click.option("--no-foreign-keys", "unchecked", is_flag=True, help="Do not check foreign keys.")
 @json_option
 @wait_option
 @store_options
@@ -54,7 +54,7 @@ def migrate(
     organization: str | None,
     tenant: str | None,
     folder: Path,
-    no_foreign_keys: bool,
+    unchecked: bool,
     as_json: bool,
     wait: float,
     stores: Stores,
@@ -74,7 +74,7 @@ def migrate(
     scripts = read_scripts(folder)
     stores.require()
     outcomes = []
-    migrator = _Migrator(stores, scripts, not no_foreign_keys, wait)
+    migrator = _Migrator(stores, scripts, not unchecked, wait)
     try:
         keys = [only] if only else migrator.tenants(organization)
         for done, outcome in enumerate(migrator.migrate_all(keys), 1):

@@ -15,7 +15,7 @@ from tenure.orm.errors import translate
 
 _CACHED_STATEMENTS = 1000
 _LEVEL: IsolationLevel = "SERIALIZABLE"
-_MISSING_FUNCTION = re.compile(r"(?:no such|unknown) function: (regexp|floor)\b", re.IGNORECASE)
+_MISSING_FUNCTION = re.compile(r"(?i)(?:no such|unknown) function: (regexp|floor)(?:\(\))?\Z")
 
 
 def _regexp(pattern: str, text: str | None) -> bool | None:
