@@ -1,0 +1,159 @@
+"""The owner's side of forwarding: a private listener that takes other workers' offers."""
+
+import asyncio
+import errno
+import ipaddress
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+
+from websockets.asyncio.server import Server, ServerConnection, serve
+
+from tenure.asgi.channel import Channel
+from tenure.asgi.handling import handle
+from tenure.asgi.interface import SERVICE_RESTART, App, Message, Resolve, Scope, log, tenant_of
+from tenure.asgi.link import IDLE_S, OPTIONS, Frame, Link, LinkLostError
+from tenure.asgi.lobby import Lobby
+from tenure.asgi.signing import CHALLENGE_BYTES, Conversation, Offer, Signer
+from tenure.errors import TenantClosedError, UsageError
+from tenure.ids import TenantKey
+from tenure.router import Router
+from tenure.tenant import Tenant
+
+MAX_LINKS = 10_000
+CLOSE_S = 2.0
+
+# The version in which an application learns of a disconnect from `receive`, not from `send`.
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+
+
+def check_host(host: str) -> None:
+    with suppress(ValueError):
+        if isinstance(host, str) and not ipaddress.ip_address(host).is_unspecified:
+            return
+    raise UsageError("host must be one IP address at which the other workers reach this machine")
+
+
+class Listener:
+    def __init__(self, app: App, resolve: Resolve, router: Router, lobby: Lobby) -> None:
+        self._app = app
+        self._resolve = resolve
+        self._router = router
+        self._lobby = lobby
+        self._signer = Signer(router._keys)
+        self._links: set[asyncio.Task[None]] = set()
+        self._server: Server | None = None
+        self.base_scope: Scope | None = None
+        """What a request inherits from the lifespan. Offers are declined until it is set."""
+
+    async def open(self, host: str, ports: Sequence[int]) -> str:
+        """Listen on the first free port, and return the address."""
+        for port in ports:
+            try:
+                self._server = await serve(self._host, host, port, close_timeout=CLOSE_S, **OPTIONS)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                [socket] = self._server.sockets
+                name = f"[{host}]" if ":" in host else host
+                return f"ws://{name}:{socket.getsockname()[1]}"
+        raise UsageError("all of ports are in use; allow two for each worker, old and new")
+
+    async def close(self) -> None:
+        """Handlers that still run see a disconnect, and are then cancelled."""
+        server, self._server = self._server, None
+        if server:
+            server.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(server.wait_closed(), CLOSE_S)
+        for task in self._links:
+            task.cancel()
+
+    async def _host(self, connection: ServerConnection) -> None:
+        task = asyncio.current_task()
+        if task is None or len(self._links) >= MAX_LINKS:
+            return
+        self._links.add(task)
+        try:
+            with suppress(LinkLostError):
+                await self._converse(Link(connection))
+        finally:
+            self._links.remove(task)
+
+    async def _converse(self, link: Link) -> None:
+        owner, challenge = self._router.owner, secrets.token_bytes(CHALLENGE_BYTES)
+        _, theirs = await link.read(IDLE_S, Frame.KNOCK)
+        proof = self._signer.sign("greeting", owner, theirs)
+        await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
+        conversation = Conversation(self._signer, owner, challenge)
+        while True:
+            _, sealed = await link.read(IDLE_S, Frame.OFFER)
+            try:
+                offer = conversation.unseal(*sealed)
+            except TypeError:
+                offer = None
+            if offer is None:
+                return await link.write(IDLE_S, Frame.REFUSE, "the signature is wrong")
+            if offer.expires_ms <= self._router._services.runtime.wall_ms():
+                return await link.write(IDLE_S, Frame.REFUSE, "it has expired; check the clocks")
+            await self._consider(link, offer)
+
+    async def _consider(self, link: Link, offer: Offer) -> None:
+        key = TenantKey(offer.organization, offer.tenant_id)
+        # WEB-6: it neither opens the tenant nor forwards, so no request goes round in circles.
+        tenant = self._find(key)
+        if tenant is None or self.base_scope is None:
+            return await link.write(IDLE_S, Frame.DECLINE)
+        scope = _new_scope(self.base_scope, offer)
+        if not await self._resolves_to(key, scope):
+            return await link.write(IDLE_S, Frame.REFUSE, "resolve does not name the same tenant")
+        with self._lobby.visit(tenant, scope) as admitted:
+            if not admitted:
+                return await link.write(IDLE_S, Frame.DECLINE)
+            await link.write(IDLE_S, Frame.ACCEPT)
+            # WEB-7: the front may have given up on this worker, and gone elsewhere.
+            await link.read(offer.silence_s, Frame.GO)
+            async with Channel(link, offer.silence_s) as channel:
+                return await channel.end(failed=not await self._run(tenant, scope, channel))
+
+    def _find(self, key: TenantKey) -> Tenant | None:
+        with suppress(TenantClosedError):
+            return self._router._registry.find(key)
+        return None
+
+    async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:
+        """WEB-5."""
+        try:
+            return await tenant_of(scope, self._resolve) == key
+        except Exception as error:
+            log.warning("resolve raised %s for a forwarded request", type(error).__name__)
+            return False
+
+    async def _run(self, tenant: Tenant, scope: Scope, channel: Channel) -> bool:
+        """Stand in for the server. Returns whether the application ended without an exception."""
+        kind = scope["type"]
+
+        async def receive() -> Message:
+            gone = {"type": f"{kind}.disconnect", "code": SERVICE_RESTART}
+            return await channel.receive() or gone
+
+        async def send(message: Message) -> None:
+            try:
+                await channel.send(message)
+            except LinkLostError:
+                if kind == "websocket":
+                    raise
+                await asyncio.sleep(0)  # or an endless stream would never let the loop run
+
+        try:
+            await handle(self._app, tenant, scope, receive, send)
+        except Exception:
+            log.exception("the application failed on a forwarded request")
+            return False
+        return True
+
+
+def _new_scope(base: Scope, offer: Offer) -> Scope:
+    headers, state = list(offer.request["headers"]), dict(base.get("state", {}))
+    return {**base, **offer.request, "asgi": dict(_ASGI), "headers": headers, "state": state}

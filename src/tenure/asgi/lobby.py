@@ -1,0 +1,101 @@
+"""The requests under way at each open tenant, and handing tenants off around them."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tenure.asgi.interface import Scope, log
+from tenure.errors import TenureError
+from tenure.replica.aio import offload
+from tenure.replica.handle import Handle
+from tenure.router import Router
+from tenure.tenant import Tenant
+
+SWEEP_S = 0.25
+
+_HANDOFFS = 8
+_HOLDS_PER_TERM = 4
+
+
+class Lobby:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._under_way: dict[Handle, set[asyncio.Future[None]]] = {}
+        self._shut: set[Handle] = set()
+        self._handoffs: dict[Handle, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(_HANDOFFS)
+
+    @contextmanager
+    def visit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
+        """WEB-2: gives whether the request may run, and if so keeps the tenant here for it."""
+        handle = tenant._handle
+        # Counted before the check, or an eviction could begin between the two.
+        handle.door.count_connection(1)
+        try:
+            if handle in self._shut or not handle.is_usable():
+                yield False
+            elif scope["type"] == "websocket":
+                yield True  # a handoff does not wait for what need never end
+            else:
+                with self._awaited(handle):
+                    yield True
+        finally:
+            handle.door.count_connection(-1)
+
+    async def keep_handing_off(self) -> None:
+        """WEB-10. The router is not drained, so a request that finds no owner still runs here."""
+        while True:
+            self._sweep()
+            await asyncio.sleep(SWEEP_S)
+
+    async def hand_off(self) -> None:
+        self._sweep()
+        await asyncio.gather(*self._handoffs.values())
+
+    @contextmanager
+    def _awaited(self, handle: Handle) -> Iterator[None]:
+        ended = asyncio.get_running_loop().create_future()
+        requests = self._under_way.setdefault(handle, set())
+        requests.add(ended)
+        try:
+            yield
+        finally:
+            ended.set_result(None)
+            requests.remove(ended)
+            if not requests:
+                del self._under_way[handle]
+
+    def _sweep(self) -> None:
+        for handle in self._router._registry._handles():
+            if handle not in self._handoffs:
+                self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
+
+    async def _hand_off(self, handle: Handle) -> None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + handle.services.settings.drain_timeout
+        try:
+            # A slow request must not stall the others, so they are let in again until it ends.
+            while not await self._try_hand_off(handle, anyhow=now() >= deadline):
+                await self._outwait(handle, deadline - now())
+        except TenureError as error:
+            log.warning("the handoff of %s failed: %s", handle.key.name, error)
+        finally:
+            del self._handoffs[handle]
+
+    async def _try_hand_off(self, handle: Handle, *, anyhow: bool) -> bool:
+        async with self._slots:
+            self._shut.add(handle)
+            try:
+                if not anyhow:
+                    await self._outwait(handle, self._router._terms.ttl / _HOLDS_PER_TERM)
+                    if handle in self._under_way:
+                        return False
+                await offload(handle.services, handle.release)
+                return True
+            finally:
+                self._shut.remove(handle)
+
+    async def _outwait(self, handle: Handle, timeout: float) -> None:
+        """Wait for the requests that are under way now."""
+        if requests := self._under_way.get(handle):
+            await asyncio.wait(list(requests), timeout=timeout)

@@ -1,0 +1,127 @@
+"""The middleware, and the life of the worker behind it."""
+
+import asyncio
+import traceback
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, tenant_of
+from tenure.asgi.lifespan import LifespanError, lifespan_of
+from tenure.asgi.listener import Listener, check_host
+from tenure.asgi.lobby import Lobby
+from tenure.asgi.peers import Peers
+from tenure.asgi.replies import BAD_IDS, Reply
+from tenure.asgi.routing import Dispatcher
+from tenure.asgi.sigterm import on_sigterm
+from tenure.errors import InvalidIdError, UsageError
+from tenure.router import Router
+
+_PORTS = range(1 << 16)
+
+
+class TenantMiddleware:
+    """Runs each request at its tenant's owner, with the handle in `request.state.tenant`.
+
+    `router()` makes each worker's router at start-up. `resolve(scope)`, plain or async, gives
+    `(organization, tenant_id)`, or `None` to pass the request by. Other workers reach this one at
+    `host`, on the first free one of `ports`; port 0 is any.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        *,
+        router: Callable[[], Router],
+        resolve: Resolve,
+        host: str = "127.0.0.1",
+        ports: Sequence[int] = (0,),
+    ) -> None:
+        if not callable(router):
+            raise UsageError("router must be a function that makes a Router: each worker needs one")
+        if not callable(resolve):
+            raise UsageError("resolve must be a function of the ASGI scope")
+        if not (isinstance(ports, Sequence) and ports and all(port in _PORTS for port in ports)):
+            raise UsageError("ports must be a list or a range of port numbers")
+        check_host(host)
+        self.app = app
+        self._make_router = router
+        self._resolve = resolve
+        self._host = host
+        self._ports = ports
+        self._dispatcher: Dispatcher | None = None
+        self._leaving: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        if scope["type"] not in ("http", "websocket"):
+            return await self.app(scope, receive, send)
+        if scope.get("http_version") == "1.1":
+            send = partial(self._send_closing, send)
+        try:
+            key = await tenant_of(scope, self._resolve)
+        except InvalidIdError as error:
+            return await Reply(scope, send).fail(BAD_IDS, error)
+        if key is None:
+            return await self.app(scope, receive, send)
+        if self._dispatcher is None:
+            raise UsageError(
+                "TenantMiddleware is not running: it needs lifespan events. Leave them on in the"
+                " server, put it outside any mount, and use a test client as a context manager"
+            )
+        return await self._dispatcher.dispatch(key, scope, receive, send)
+
+    async def _send_closing(self, send: Send, message: Message) -> None:
+        """WEB-10: a client that is told now does not send its next request into a closing door."""
+        if self._leaving and message["type"] == "http.response.start":
+            headers = [*message.get("headers", ()), (b"connection", b"close")]
+            message = {**message, "headers": headers}
+        await send(message)
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        event = (await receive())["type"]
+        try:
+            async with self._running(scope):
+                await send({"type": f"{event}.complete"})
+                event = (await receive())["type"]
+        except Exception as error:
+            await send({"type": f"{event}.failed", "message": _describe(error)})
+            raise
+        await send({"type": f"{event}.complete"})
+
+    @asynccontextmanager
+    async def _running(self, scope: Scope) -> AsyncIterator[None]:
+        """WEB-1. Each thing ends in the reverse of this order."""
+        async with AsyncExitStack() as stack:
+            router = await stack.enter_async_context(self._make_router())
+            lobby, peers = Lobby(router), Peers(router)
+            stack.callback(peers.close)
+            listener = Listener(self.app, self._resolve, router, lobby)
+            router.address = await listener.open(self._host, self._ports)
+            stack.push_async_callback(listener.close)  # in case the application fails to start
+
+            # A copy, as it writes to its scope. The state inside is shared with the server.
+            await stack.enter_async_context(lifespan_of(self.app, dict(scope)))
+            stack.push_async_callback(listener.close)
+            stack.push_async_callback(lobby.hand_off)
+            stack.callback(self._stop)
+            stack.enter_context(on_sigterm(partial(self._leave, lobby)))
+            listener.base_scope = scope
+            self._dispatcher = Dispatcher(self.app, router, lobby, peers)
+            yield
+
+    def _leave(self, lobby: Lobby) -> None:
+        self._leaving = asyncio.create_task(lobby.keep_handing_off())
+
+    def _stop(self) -> None:
+        if self._leaving:
+            self._leaving.cancel()
+        self._dispatcher = self._leaving = None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, LifespanError):
+        return str(error)
+    # Without its causes: a driver's error may quote a password.
+    return "".join(traceback.format_exception(error, chain=False))

@@ -1,0 +1,19 @@
+import pytest
+
+from tenure import Runtime
+from tests.fleet import Fleet
+from tests.web.harness import Site
+
+
+class SkewedRuntime(Runtime):
+    skew = 0
+
+    def wall_ms(self):
+        return super().wall_ms() + round(self.skew * 1000)
+
+
+@pytest.fixture
+def site(tmp_path):
+    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    yield Site(fleet)
+    fleet.close()

@@ -1,0 +1,251 @@
+"""What the client is told when a transaction fails, however the framework treats the error."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from fastapi import FastAPI, Request
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+import tenure
+from tenure.asgi import TenantMiddleware
+from tests.fleet import ACME, ALICE, book, seats
+from tests.web.harness import on_a_loop, respond
+
+pytestmark = [pytest.mark.realtime, pytest.mark.spec("WEB-9")]
+
+
+def refused(db):
+    book("refused")(db)
+    raise tenure.BusyError("try again")
+
+
+async def only_refused(tenant, copies):
+    await tenant.run_async(refused)
+
+
+async def read_then_refused(tenant, copies):
+    await tenant.run_async(seats)
+    await tenant.run_async(refused)
+
+
+async def wrote_then_refused(tenant, copies):
+    await tenant.run_async(book("1A"))
+    await tenant.run_async(refused)
+
+
+async def lost_flush(tenant, copies):
+    copies.fail("put_if_absent", after=True, times=2)
+    await tenant.run_async(book("1A"))
+
+
+async def lost_flush_then_refused(tenant, copies):
+    with suppress(tenure.OutcomeUnknownError):
+        await lost_flush(tenant, copies)
+    await tenant.run_async(refused)
+
+
+async def handle_ended(tenant, copies):
+    tenant.abandon()
+    await tenant.run_async(book("1A"))
+
+
+def service(work, style, worker):
+    """Arranges a FastAPI application and the middleware."""
+    app = FastAPI()
+
+    @app.post("/")
+    async def route(request: Request):
+        return await work(request.state.tenant, worker().router.copies)
+
+    if style == "swallowing":
+        app.add_exception_handler(tenure.TenureError, lambda *_: PlainTextResponse("oops", 500))
+
+    def wrap(_, **options):
+        if style != "added":
+            return TenantMiddleware(app, **options)
+        app.add_middleware(TenantMiddleware, **options)
+        return app
+
+    return wrap
+
+
+async def front_for(site, work, style, forwarded):
+    owner = await site.worker(wrap=service(work, style, lambda: owner))
+    await owner.router.open_tenant_async(ACME, ALICE)
+    return await site.worker(wrap=service(None, style, None)) if forwarded else owner
+
+
+@pytest.mark.parametrize(
+    ("work", "status"),
+    [
+        (only_refused, 503),
+        (read_then_refused, 503),
+        (handle_ended, 503),
+        (wrote_then_refused, 504),
+        (lost_flush, 504),
+        (lost_flush_then_refused, 504),
+    ],
+)
+@on_a_loop
+async def test_503_only_if_nothing_was_applied(site, work, status):
+    front = await front_for(site, work, "added", forwarded=True)
+
+    assert (await front.request()).status == status
+    assert site.seats() == ([] if status == 503 else ["1A"])
+
+
+@pytest.mark.parametrize("forwarded", [False, True])
+@pytest.mark.parametrize("style", ["added", "wrapping", "swallowing"])
+@on_a_loop
+async def test_a_frameworks_500_does_not_hide_the_outcome(site, style, forwarded):
+    works = iter([only_refused, lost_flush])
+    front = await front_for(site, lambda *given: next(works)(*given), style, forwarded)
+
+    calls = [await front.request(), await front.request()]
+
+    assert [(call.status, call.headers[b"tenure-outcome"], len(call.sent)) for call in calls] == [
+        (503, b"not-applied", 2),
+        (504, b"unknown", 2),
+    ]
+
+
+@pytest.mark.parametrize("forwarded", [False, True])
+@pytest.mark.parametrize("style", ["added", "wrapping"])
+@on_a_loop
+async def test_a_bug_stays_a_500_and_is_reported(site, style, forwarded, caplog):
+    async def bug(tenant, copies):
+        await tenant.run_async(book("1A"))
+        raise ZeroDivisionError
+
+    call = (await front_for(site, bug, style, forwarded)).request()
+    [raised] = await asyncio.gather(call.task, return_exceptions=True)
+
+    assert call.status == 500
+    assert "ZeroDivisionError" in (caplog.text if forwarded else repr(raised))
+
+
+@on_a_loop
+async def test_a_handler_may_answer_a_failure_itself(site):
+    async def copes(tenant, copies):
+        with suppress(tenure.BusyError):
+            await tenant.run_async(refused)
+        return "busy"
+
+    call = await (await front_for(site, copes, "added", forwarded=False)).request()
+
+    assert (call.status, call.body) == (200, b'"busy"')
+
+
+@on_a_loop
+async def test_a_failure_in_mid_response_breaks_it_off(site):
+    async def streams(tenant, copies):
+        async def parts():
+            yield "half"
+            await tenant.run_async(refused)
+
+        return StreamingResponse(parts())
+
+    call = (await front_for(site, streams, "added", forwarded=True)).request()
+    with pytest.raises(RuntimeError, match="failed at the owner"):
+        await call
+
+    assert (call.status, call.body, call.sent[-1]["more_body"]) == (200, b"half", True)
+
+
+def by_run(tenant):
+    tenant.run(book("1A"))
+
+
+def by_block(tenant):
+    with tenant.transaction() as db:
+        book("1A")(db)
+
+
+def by_connection(tenant):
+    db = tenant.connect()
+    book("1A")(db)
+    db.commit()
+    db.close()
+
+
+@pytest.mark.parametrize("write", [by_run, by_block, by_connection])
+@on_a_loop
+async def test_every_way_to_write_is_noticed(site, write):
+    async def app(scope, receive, send):
+        write(scope["state"]["tenant"])
+        scope["state"]["tenant"].run(refused)
+
+    assert (await (await site.worker(app)).request()).status == 504
+
+
+@on_a_loop
+async def test_a_write_that_joins_anothers_unflushed_segment_is_noticed(site):
+    async def app(scope, receive, send):
+        await scope["state"]["tenant"].run_async(book("1C"))
+        await scope["state"]["tenant"].run_async(refused)
+
+    worker = await site.worker(app, rpo=60)
+    tenant = worker.router.open()
+    upload = worker.router.copies.hold("put_if_absent")
+    tenant.run(book("1A"))
+    upload.reached.wait(10)
+    tenant.run(book("1B"))
+
+    call = await worker.request()
+    upload.release()
+
+    assert call.status == 504
+
+
+@on_a_loop
+async def test_another_requests_write_does_not_make_a_refusal_unknown(site):
+    async def app(scope, receive, send):
+        await worker.router.open().run_async(book("1A"))
+        await scope["state"]["tenant"].run_async(refused)
+
+    worker = await site.worker(app)
+
+    assert (await worker.request()).status == 503
+
+
+@on_a_loop
+async def test_a_transaction_still_in_flight_makes_the_outcome_unknown(site):
+    finish, tasks = asyncio.Event(), []
+
+    async def late(db):
+        await finish.wait()
+        book("1A")(db)
+
+    async def app(scope, receive, send):
+        tasks.append(asyncio.create_task(scope["state"]["tenant"].run_async(late)))
+        await asyncio.sleep(0)
+        raise tenure.BusyError("try again")
+
+    call = await (await site.worker(app)).request()
+    finish.set()
+    await tasks[0]
+
+    assert (call.status, site.seats()) == (504, ["1A"])
+
+
+@on_a_loop
+async def test_nothing_is_applied_after_a_503(site):
+    worker = await site.worker(lambda scope, *_: scope["state"]["tenant"].run_async(refused))
+    assert (await worker.request()).status == 503
+
+    with pytest.raises(tenure.TenantClosedError):
+        await worker.ran[0]["state"]["tenant"].run_async(book("1A"))
+
+
+@pytest.mark.spec("WEB-11")
+@on_a_loop
+async def test_a_refused_open_is_a_503_whose_cause_is_only_logged(site, caplog):
+    worker = await site.worker(lambda _, __, send: respond(send), migrations=["not sql"])
+
+    call = await worker.request(headers=[(b"authorization", b"secret")])
+
+    assert (call.status, worker.ran) == (503, [])
+    assert b"migration" not in call.body
+    assert "migration 1" in caplog.text
+    assert "secret" not in caplog.text
