@@ -130,6 +130,8 @@ class _Reading:
         epoch, sequence = self._own(replica, copy.position.epoch), copy.position.sequence
         if copy.kind is Kind.SEGMENT:
             self.segments_sent[epoch] = max(self.segments_sent[epoch], sequence)
+        elif copy.kind is Kind.MERGE:
+            require(self.model.segment[epoch, sequence], "a merge is sent before its last segment")
         elif copy.kind is Kind.BASE and not self.model.phase[epoch]:
             require(self.listings[epoch], "it has not listed since its grant")
             self._restore(epoch, list(self.listings.pop(epoch)[0]))
@@ -167,7 +169,7 @@ class _Reading:
     def _copies_delete_applied(self, replica, _, name):
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
-        if copy.is_chunk:
+        if copy.is_chunk or copy.kind is Kind.MERGE:
             return
         if copy.kind is Kind.BASE:
             action, target = "delete_base", [copy.position.epoch]

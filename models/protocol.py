@@ -13,7 +13,8 @@ allowing more than the code does. abstraction.py checks real traces against thes
   been deleted. It may show or miss whatever else was ever stored.
 - Contents: a write is the segment that holds it, and a history is how many segments of each epoch
   it has. A chunked copy is its manifest. Snapshots are numbered as they are taken, from the empty
-  origin, 0.
+  origin, 0. Merges are not there: no restore needs one, and one that is listed only shows that
+  its last segment was stored.
 - Retention: none. An owner may delete whatever its two newest snapshots do not need, and any
   earlier base.
 

@@ -17,7 +17,7 @@ GUARDS = [
         "no fence when the turn comes",
         "COPY-3",
         VISIT,
-        "                self._prove()\n",
+        "            self._prove()\n",
         "",
         COMMIT + "the_fence_is_checked_again_when_the_turn_comes",
     ),
@@ -33,9 +33,9 @@ GUARDS = [
         "no fence inside async work",
         "LEDGER-3",
         "replica/aio.py",
-        "                door.claim_turn()\n",
-        "                door.claim_turn()\n"
-        "                visit._transaction._prove = lambda: None\n",
+        "            result = await pending\n",
+        "            visit._transaction._prove = lambda: None\n"
+        "            result = await pending\n",
         ASYNC + "work_that_outlasts_the_fence_is_not_applied",
     ),
     Guard(
@@ -98,7 +98,7 @@ GUARDS = [
         "a handoff admits new work",
         "ROUTE-4",
         "replica/door.py",
-        "            if self._emptied:\n                raise",
+        "            if self._emptied is not None:\n                raise",
         "            if False:\n                raise",
         HANDOFF + "a_handoff_refuses_new_work_and_waits_for_work_in_flight",
     ),

@@ -20,6 +20,24 @@ class Signal(Protocol):
         """Whether it was set within `timeout` seconds."""
 
 
+class _Signal:
+    """`threading.Event` on a bare lock, which is several times cheaper to make and to wait for."""
+
+    def __init__(self) -> None:
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self._first_set = threading.Lock()
+
+    def set(self) -> None:
+        if self._first_set.acquire(blocking=False):
+            self._gate.release()
+
+    def wait(self, timeout: float, /) -> bool:
+        if not self._first_set.locked() and self._gate.acquire(timeout=max(timeout, 0)):
+            self._gate.release()  # for the next waiter
+        return self._first_set.locked()
+
+
 class Runtime:
     """Real clocks and threads. Subclass it to inject others."""
 
@@ -39,7 +57,7 @@ class Runtime:
         return threading.RLock()
 
     def signal(self) -> Signal:
-        return threading.Event()
+        return _Signal()
 
     def spawn(self, task: Callable[[], object]) -> None:
         """Start a background task, which does not keep the process alive."""

@@ -115,7 +115,7 @@ class Tenant:
         await self._offload(self.release)
 
     async def _offload(self, call: Callable[[], None]) -> None:
-        self._handle.door.refuse_own_wait(blocking=False)
+        self._handle.door.refuse_own_await()
         await offload(self._handle.services, call)
 
 

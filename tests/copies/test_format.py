@@ -127,7 +127,7 @@ def test_a_newer_version_is_refused_by_name(fleet):
     ],
 )
 def test_what_a_name_says(name, kind, sequence, time_ms, is_chunk):
-    assert names.parse(name) == (kind, (12, sequence), name, time_ms, is_chunk)
+    assert names.parse(name) == (kind, (12, sequence), name, time_ms, is_chunk, (0, 0))
 
 
 @pytest.mark.parametrize("name", ["", "base", "e12/base", f"x/{E}base", f"e{'٣' * 16}/base"])

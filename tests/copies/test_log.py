@@ -134,10 +134,10 @@ def test_commits_during_an_upload_wait_for_it_and_share_the_next_segment(fleet, 
 
 @pytest.mark.spec("COPY-4")
 def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, log):
-    assert log.cut() == ((1, 0), INHERITED, 0)
+    assert log.cut() == ((1, 0), INHERITED, 0, 0, set())
     commit(log, "ab")
     commit(log, ".cd")
-    assert log.cut() == ((1, 1), (1, 1), 3 * PAGE)
+    assert log.cut() == ((1, 1), (1, 1), 3 * PAGE, 1, {1, 2, 3})
     commit(log, "e..")
 
     log.flush(1, None)
@@ -145,7 +145,7 @@ def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, lo
 
     commit(log, ".f.")
     commit(log, ".g.")
-    assert log.cut() == ((1, 2), (1, 2), 5 * PAGE)
+    assert log.cut() == ((1, 2), (1, 2), 5 * PAGE, 1, {1, 2})
 
 
 @pytest.mark.spec("COPY-4")

@@ -1,6 +1,7 @@
 import pytest
 
 from tenure import BusyError, LeaseLostError, StoreUnavailableError
+from tenure.copies import merges
 from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-8")
@@ -226,3 +227,49 @@ def test_without_a_retain_a_tenant_keeps_its_own(fleet):
         tenant.snapshot()
 
     assert len(snapshots(fleet)) == 2
+
+
+def stored(fleet, kind):
+    return [name for name in fleet.objects() if kind in name]
+
+
+@pytest.mark.spec("COPY-21")
+def test_a_run_of_segments_is_merged_in_the_background_and_at_a_handoff(fleet, monkeypatch):
+    monkeypatch.setattr(merges, "MIN_SEGMENTS", 3)
+    replica = fleet.replica()
+    tenant = replica.open()
+    for seats_booked, count in ("AB", 0), ("C", 1), ("", 1), ("DE", 1):
+        for seat in seats_booked:
+            tenant.run(book(seat))
+        fleet.sleep(1)
+        assert len(stored(fleet, "merge")) == count
+
+    tenant.run(book("F"))
+    tenant.release()
+
+    assert len(stored(fleet, "merge")) == 2
+    assert fleet.heard(replica, "renewed")[2:] == ["released"]
+    assert replica.open().run(seats) == list("ABCDEF")
+    assert replica.methods().count("get") == 3
+
+
+@pytest.mark.spec("COPY-21")
+def test_a_merge_that_failed_is_made_good_after_the_next_commit(fleet, monkeypatch):
+    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    replica = fleet.replica()
+    tenant = replica.open()
+    tenant.run(lambda db: db.execute("create table other as select 7 as x"))
+    tenant.run(book("A"))
+    replica.copies.fail(PUT, naming="merge", times=2)
+    fleet.sleep(10)
+    assert (fleet.heard(replica, "renewed")[2:], stored(fleet, "merge")) == (
+        ["snapshot_failed"],
+        [],
+    )
+
+    tenant.run(book("B"))
+    tenant.release()
+
+    assert len(stored(fleet, "merge")) == 1
+    with replica.open().transaction() as db:
+        assert (seats(db), db.execute("select x from other").fetchall()) == (["A", "B"], [(7,)])

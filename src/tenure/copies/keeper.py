@@ -1,10 +1,11 @@
-"""One epoch's snapshots, and the pruning that follows them."""
+"""One epoch's snapshots and merges, and the pruning that follows them."""
 
 from contextlib import suppress
 
 from tenure.copies import plan
 from tenure.copies.base import Base
 from tenure.copies.log import Cut
+from tenure.copies.merges import Backlog
 from tenure.copies.names import Listed
 from tenure.copies.plan import Snapshot
 from tenure.copies.shelf import Archive
@@ -32,7 +33,7 @@ class Keeper:
         runtime: Runtime,
         base: Base,
         previous_base: int | None,
-        replayed_bytes: int,
+        backlog: Backlog,
     ) -> None:
         self._archive = archive
         self._lease = lease
@@ -40,7 +41,8 @@ class Keeper:
         self._history = base.history
         self._retain_ms = base.retain_ms
         self._previous_base = previous_base
-        self._covered_bytes = -replayed_bytes
+        self._covered_bytes = -backlog.replayed_bytes
+        self.backlog = backlog
         self._attempt_ms = base.time_ms
 
     def is_due(self, logged_bytes: int, ledger_bytes: int, interval: float) -> bool:
@@ -52,14 +54,24 @@ class Keeper:
 
     def store(self, cut: Cut, image: Image) -> None:
         """Store a snapshot at `cut`, whose segments must have been flushed."""
-        # The time names the attempt, so it must rise even if the clock does not.
-        self._attempt_ms = max(self._runtime.wall_ms(), self._attempt_ms + 1)
-        snapshot = Snapshot(cut.position, self._attempt_ms)
+        snapshot = Snapshot(cut.position, self._next_attempt())
         self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
         self._covered_bytes = cut.logged_bytes
+        self.backlog = Backlog(cut.tip)
         line = self._history.line
         line = line._replace(snapshots=(*line.snapshots, snapshot))
         self._history = self._history._replace(line=line)
+
+    def merge(self, cut: Cut, image: Image) -> None:
+        """COPY-21: store a merge that ends at `cut`, whose segments must have been flushed."""
+        run = self.backlog.next_merge()
+        self._archive.put_merge(cut.position, self._next_attempt(), run, image)
+        self.backlog.add_merge(run, cut.position)
+
+    def _next_attempt(self) -> int:
+        # The time names the attempt, so it must rise even if the clock does not.
+        self._attempt_ms = max(self._runtime.wall_ms(), self._attempt_ms + 1)
+        return self._attempt_ms
 
     def prune(self) -> None:
         # COPY-13: whoever acquires after this confirm lists the new snapshot.

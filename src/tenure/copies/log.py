@@ -20,6 +20,9 @@ class Cut(NamedTuple):
     tip: Position
     """The last segment before it, which may be an earlier epoch's."""
     logged_bytes: int
+    segments: int
+    """Since the previous cut, as are `pages`."""
+    pages: set[int]
 
 
 class _Segment:
@@ -54,6 +57,8 @@ class Log:
         """The sequence number of the segment that holds the newest commit."""
         self.flushed = 0
         self.logged_bytes = 0
+        self.uncut_segments = 0
+        self._uncut_pages: set[int] = set()
         self.failure: TenureError | None = None
         """Why the latest flush failed, if it did."""
 
@@ -71,6 +76,8 @@ class Log:
                 self._unflushed.append(segment)
                 self._growing = segment
                 self.committed += 1
+                self.uncut_segments += 1
+            self._uncut_pages.update(changes.pages)
             self.logged_bytes += _size(segment.changes)
 
     def cut(self) -> Cut:
@@ -78,7 +85,9 @@ class Log:
         with self._lock:
             self._growing = None
             position = Position(self._lease.epoch, self.committed)
-            return Cut(position, self._tip_at(self.committed), self.logged_bytes)
+            since = self.uncut_segments, self._uncut_pages
+            self.uncut_segments, self._uncut_pages = 0, set()
+            return Cut(position, self._tip_at(self.committed), self.logged_bytes, *since)
 
     def is_overdue(self, rpo: float) -> bool:
         """COPY-7: whether the oldest unflushed commit is `rpo` old."""

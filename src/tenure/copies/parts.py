@@ -1,7 +1,7 @@
 """Segments and snapshots, as a manifest and the chunks before it, before sealing."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tenure.lease.rules import Position
@@ -49,6 +49,17 @@ def of_image(image: Image) -> tuple[int, Iterator[bytes]]:
     return len(offsets), (
         _run(offset // image.page_size + 1, image.read(min(PART_BYTES, size - offset), offset))
         for offset in offsets
+    )
+
+
+def of_pages(image: Image, numbers: Iterable[int]) -> tuple[int, Iterator[bytes]]:
+    """The same for a merge, which holds only these pages."""
+    size, step = image.page_size, PART_BYTES // image.page_size
+    kept = sorted(number for number in numbers if number <= image.page_count)
+    starts = range(0, len(kept), step)
+    return len(starts), (
+        b"".join(_run(n, image.read(size, (n - 1) * size)) for n in kept[start : start + step])
+        for start in starts
     )
 
 

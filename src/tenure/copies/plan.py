@@ -12,6 +12,9 @@ from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 KEPT_SNAPSHOTS = 2
 """The newest, and one to fall back to."""
 
+# A merge lives as long as its last segment.
+_LOG = Kind.SEGMENT, Kind.MERGE
+
 
 def is_forgotten(epoch: int, floor: int) -> bool:
     """COPY-15: nothing at or below the floor is restored, and forget deletes nothing above it."""
@@ -164,14 +167,14 @@ def garbage(
 
     def is_named(copy: Listed) -> bool:
         epoch, sequence = copy.position
-        if copy.kind is Kind.SEGMENT:
+        if copy.kind in _LOG:
             return any(span.first <= sequence <= span.last for span in spans.get(epoch, ()))
         if copy.kind is Kind.SNAPSHOT:
             return Snapshot(copy.position, copy.time_ms) in snapshots
         return copy.kind is Kind.UNKNOWN or epoch == previous_base
 
     def is_superseded(copy: Listed) -> bool:
-        if copy.kind is Kind.SEGMENT:
+        if copy.kind in _LOG:
             return is_covered(copy.position, oldest.position)
         return copy.kind is Kind.SNAPSHOT and Snapshot(copy.position, copy.time_ms) < oldest
 

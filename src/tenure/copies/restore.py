@@ -1,12 +1,14 @@
 """Building a ledger's file from a line of copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from tenure.copies import names
+from tenure.copies.merges import Backlog, Step, route
+from tenure.copies.names import Kind, Listed
 from tenure.copies.parts import Part
-from tenure.copies.plan import Line, Snapshot, positions, spans_after
+from tenure.copies.plan import Line, Snapshot, Span, spans_after
 from tenure.copies.sealing import damaged
 from tenure.copies.shelf import Archive
 from tenure.errors import CopyDamagedError
@@ -18,12 +20,22 @@ from tenure.waiting import Pool
 class Restored(NamedTuple):
     tip: Position
     """The last segment that the file holds."""
-    replayed_bytes: int
+    backlog: Backlog
     skipped: tuple[Snapshot, ...]
 
 
-def restore(archive: Archive, line: Line, path: Path, pool: Pool, progress: Progress) -> Restored:
-    """Write the line's newest state to `path`, falling back past damaged snapshots."""
+def restore(
+    archive: Archive,
+    line: Line,
+    path: Path,
+    pool: Pool,
+    progress: Progress,
+    listing: Sequence[Listed] = (),
+) -> Restored:
+    """Write the line's newest state to `path`, falling back past damaged snapshots.
+
+    The merges in `listing` shorten the way.
+    """
     with path.open("wb") as file:
         writer = _Writer(archive, file, pool, progress)
         skipped: list[Snapshot] = []
@@ -36,7 +48,14 @@ def restore(archive: Archive, line: Line, path: Path, pool: Pool, progress: Prog
                 skipped.append(snapshot)
             else:
                 break
-        return Restored(*writer.replay(line, snapshot.position, tip), tuple(skipped))
+        spans = list(spans_after(line.spans, snapshot.position))
+        try:
+            restored = writer.replay(spans, tip, listing)
+        except CopyDamagedError:
+            if not any(copy.kind is Kind.MERGE for copy in listing):
+                raise
+            restored = writer.replay(spans, writer.start_from(snapshot), ())
+        return restored._replace(skipped=tuple(skipped))
 
 
 class _Writer:
@@ -58,28 +77,32 @@ class _Writer:
             self._progress(self._file.tell(), size)
         return manifest.header.parent
 
-    def replay(self, line: Line, start: Position, tip: Position) -> tuple[Position, int]:
-        """Apply the segments after `start`. Returns the last, and their size."""
+    def replay(self, spans: Sequence[Span], tip: Position, listing: Sequence[Listed]) -> Restored:
+        """Apply these segments, or merges of them, to a file that stands at `tip`."""
 
-        def fetch(position: Position) -> tuple[Position, Part]:
-            return position, self._archive.get_part(names.segment_name(position))
+        def fetch(step: Step) -> tuple[Step, Part]:
+            return step, self._archive.get_part(step.name)
 
-        spans = list(spans_after(line.spans, start))
-        total = sum(span.last - span.first + 1 for span in spans)
-        replayed = 0
-        fetched = self._pool.map(fetch, positions(spans))
-        for done, (position, manifest) in enumerate(fetched, 1):
-            name = names.segment_name(position)
+        backlog = Backlog(tip)
+        done, total = 0, sum(span.last - span.first + 1 for span in spans)
+        for step, manifest in self._pool.map(fetch, route(spans, tip, listing)):
             if manifest.header.parent != tip:
-                raise damaged(self._archive.shelf.prefix + name, "belongs to another history")
-            replayed += sum(self._apply(name, manifest))
-            tip = position
-            # The sizes of segments not yet fetched are taken to be like those so far.
-            self._progress(replayed, replayed * total // done)
-        return tip, replayed
+                raise damaged(self._archive.shelf.prefix + step.name, "belongs to another history")
+            size = manifest.header.page_size
+            pages = {
+                first + offset
+                for part in self._apply(step.name, manifest)
+                for first, run in part.runs
+                for offset in range(len(run) // size)
+            }
+            backlog.add_replayed(step, pages, size)
+            tip, done = step.position, done + step.segments
+            # The sizes of those not yet fetched are taken to be like those so far.
+            self._progress(backlog.replayed_bytes, backlog.replayed_bytes * total // done)
+        return Restored(tip, backlog, ())
 
-    def _apply(self, name: str, manifest: Part) -> Iterator[int]:
-        """Write one copy's pages, giving the size of each part when it is done."""
+    def _apply(self, name: str, manifest: Part) -> Iterator[Part]:
+        """Write one copy's pages, giving each part when it is done."""
         chunks = (names.chunk_name(name, number) for number in range(manifest.number))
         for chunk in self._pool.map(self._archive.get_part, chunks):
             if chunk.header != manifest.header:
@@ -88,8 +111,8 @@ class _Writer:
         yield self._write(manifest)
         self._file.truncate(manifest.header.page_size * manifest.header.page_count)
 
-    def _write(self, part: Part) -> int:
+    def _write(self, part: Part) -> Part:
         for first_page, pages in part.runs:
             self._file.seek((first_page - 1) * part.header.page_size)
             self._file.write(pages)
-        return sum(len(pages) for _, pages in part.runs)
+        return part

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from tenure.calls import ask, insist
 from tenure.copies import names, parts
+from tenure.copies.merges import Run
 from tenure.copies.parts import Header, Part
 from tenure.copies.plan import Snapshot
 from tenure.copies.sealing import damaged, seal, unseal
@@ -12,7 +13,7 @@ from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
 from tenure.errors import LimitError, StoreMismatchError, StoreUnavailableError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
-from tenure.pages import Changes, Image, Progress
+from tenure.pages import Changes, Image, Progress, no_progress
 
 
 class Shelf:
@@ -56,7 +57,7 @@ class Shelf:
 
 
 class Archive:
-    """Segments and snapshots under one data key."""
+    """Segments, merges and snapshots under one data key."""
 
     def __init__(self, shelf: Shelf, data_key: bytes) -> None:
         self.shelf = shelf
@@ -75,10 +76,20 @@ class Archive:
     ) -> None:
         manifest = names.snapshot_name(*snapshot)
         header = Header(parent, snapshot.time_ms, image.page_size, image.page_count)
-        size = image.page_size * image.page_count
+        self._put(manifest, header, parts.of_image(image), progress)
+
+    def put_merge(self, position: Position, time_ms: int, run: Run, image: Image) -> None:
+        manifest = names.merge_name(position, time_ms, run.parent)
+        header = Header(run.parent, time_ms, image.page_size, image.page_count)
+        self._put(manifest, header, parts.of_pages(image, run.pages), no_progress)
+
+    def _put(
+        self, manifest: str, header: Header, bodies: tuple[int, Iterator[bytes]], progress: Progress
+    ) -> None:
+        size = header.page_size * header.page_count
         sent: list[str] = []
         try:
-            for name, data in self._seal(manifest, header, *parts.of_image(image)):
+            for name, data in self._seal(manifest, header, *bodies):
                 sent.append(name)
                 self.shelf.put(name, data)
                 progress(min(len(sent) * parts.PART_BYTES, size), size)

@@ -9,6 +9,7 @@ from tenure.calls import ask
 from tenure.copies import base, names, plan
 from tenure.copies.base import Base
 from tenure.copies.keeper import Keeper
+from tenure.copies.merges import Backlog
 from tenure.copies.names import Listed
 from tenure.copies.plan import Branch, History, Line, Snapshot
 from tenure.copies.restore import restore
@@ -93,16 +94,16 @@ class Vault:
         """COPY-8. Restores to `path`, then calls `mount`, which gives a way to read the result."""
         opening = self._prepare(grant)
         archive, (line, branches) = opening.archive, opening.start.history
-        tip, replayed_bytes, skipped = _confirmed(
-            grant, lambda: restore(archive, line, path, self._pool, no_progress)
+        tip, backlog, skipped = _confirmed(
+            grant, lambda: restore(archive, line, path, self._pool, no_progress, opening.listing)
         )
         image = mount()
         if skipped:
             # COPY-9: back to two good snapshots before the history is pinned.
             own = opening.put_snapshot(tip, image(), no_progress)
             good = [snapshot for snapshot in line.snapshots if snapshot not in skipped]
-            line, replayed_bytes = Line((*good, own), line.spans), 0
-        keeper = self._begin(opening, History(line, branches), replayed_bytes)
+            line, backlog = Line((*good, own), line.spans), Backlog(tip)
+        keeper = self._begin(opening, History(line, branches), backlog)
         told = tuple(archive.shelf.prefix + names.snapshot_name(*s) for s in skipped)
         return Opened(archive, keeper, tip, told)
 
@@ -114,7 +115,7 @@ class Vault:
             branches += (Branch(line, opening.start.time_ms),)
         own = opening.put_snapshot(ORIGIN, image, progress)
         try:
-            self._begin(opening, History(Line((own,)), branches), 0)
+            self._begin(opening, History(Line((own,)), branches), Backlog(ORIGIN))
         except TenureError as error:
             raise OutcomeUnknownError(
                 f"the import took effect whole or not at all; look, or run it again: {error}"
@@ -165,7 +166,7 @@ class Vault:
         try:
             start = self._start(self._survey(shelf, listing, row, row.epoch + 1))
             archive = Archive(shelf, start.data_key)
-            restored = restore(archive, start.history.line, path, self._pool, progress)
+            restored = restore(archive, start.history.line, path, self._pool, progress, listing)
         except (CopyDamagedError, StoreMismatchError):
             if same_objects() and same_life():
                 raise
@@ -201,11 +202,11 @@ class Vault:
             start = Base(new_data_key(), empty, now_ms, _DEFAULT_RETAIN_MS)
         return start if self._retain_ms is None else start._replace(retain_ms=self._retain_ms)
 
-    def _begin(self, opening: _Opening, history: History, replayed_bytes: int) -> Keeper:
+    def _begin(self, opening: _Opening, history: History, backlog: Backlog) -> Keeper:
         """Store the base, renew, and sweep."""
         grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
-        keeper = Keeper(archive, grant.lease, self._runtime, own, previous_base, replayed_bytes)
+        keeper = Keeper(archive, grant.lease, self._runtime, own, previous_base, backlog)
         shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
         shelf.put(name, base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0]))
         # The renewal proves that every successor will list this base.

@@ -32,24 +32,24 @@ async def offload(
             loop.call_soon_threadsafe(ended.set)
 
     services.async_calls.submit(run)
-    await _outlast(ended.wait, on_cancel)
+    if cancellations := await _outlast(ended.wait, on_cancel):
+        raise cancellations[0]
     return job.result()
 
 
 async def _outlast(
     wait: Callable[[], Awaitable[object]], on_cancel: Callable[[], None] | None = None
-) -> None:
-    cancelled: asyncio.CancelledError | None = None
+) -> list[asyncio.CancelledError]:
+    """Wait to the end, and return the cancellations that came meanwhile."""
+    cancellations: list[asyncio.CancelledError] = []
     while True:
         try:
             await wait()
-            break
+            return cancellations
         except asyncio.CancelledError as error:
-            cancelled = error
+            cancellations.append(error)
             if on_cancel:
                 on_cancel()
-    if cancelled:
-        raise cancelled
 
 
 class Lanes:
@@ -77,59 +77,68 @@ class Lanes:
             visit.dismiss()
 
     async def _perform(self, visit: Visit, work: Callable[[Connection], Any]) -> Any:
-        door = self._handle.door
-        door.refuse_own_wait(blocking=False)
+        self._handle.door.refuse_own_await()
         deadline = self.loop.time() + self._services.settings.busy_timeout
-        wake = self._services.runtime.signal()
-
-        def start() -> Any:
-            result = work(visit.begin_block(deadline - self.loop.time(), wake))
-            if inspect.isawaitable(result):
-                unawaited.append(result)
-            else:
-                visit.commit()
-                visit.leave()
-            return result
-
-        def cancel() -> None:
-            visit.cancel()
-            wake.set()
-
-        unawaited: list[Any] = []
+        # A call that never had to wait would otherwise let a loop of calls starve other tasks.
+        await asyncio.sleep(0)
         try:
             async with asyncio.timeout_at(deadline):
                 await self._working.acquire()
         except TimeoutError:
             raise busy() from None
         try:
-            result = await offload(self._services, start, cancel)
-            if unawaited:
-                door.claim_turn()
-                result = await unawaited.pop()
-                visit.commit()
+            if inspect.iscoroutinefunction(work) and visit.try_take_turn():
+                pending = work(visit.start_block())
+            else:
+                pending = await self._start_on_a_thread(visit, work, deadline - self.loop.time())
+                if not inspect.isawaitable(pending):
+                    return pending
+                self._handle.door.claim_turn()
+            result = await pending
+            visit.commit()
             return result
         finally:
             self._working.release()
             visit.leave()
-            for coroutine in filter(inspect.iscoroutine, unawaited):
+
+    async def _start_on_a_thread(
+        self, visit: Visit, work: Callable[[Connection], Any], timeout: float
+    ) -> Any:
+        """Wait for the turn and call `work`. Commit, unless it gave something to await."""
+        wake = self._services.runtime.signal()
+        results = []
+
+        def start() -> None:
+            visit.wait_for_turn(timeout, wake)
+            results.append(work(visit.start_block()))
+            if not inspect.isawaitable(results[0]):
+                visit.commit()
+                visit.leave()  # here, so that the turn does not wait for a busy loop
+
+        def cancel() -> None:
+            visit.cancel()
+            wake.set()
+
+        try:
+            await offload(self._services, start, cancel)
+        except asyncio.CancelledError:
+            for coroutine in filter(inspect.iscoroutine, results):
                 coroutine.close()
+            raise
+        return results[0]
 
     async def _settle(self, visit: Visit, *, committed: bool) -> None:
         settle = partial(visit.settle, committed=committed)
         if not visit.must_wait():
             return settle()
-        cancelled = None
+        cancellations = await _outlast(self._settling.acquire)
         try:
-            await _outlast(self._settling.acquire)
-        except asyncio.CancelledError as error:
-            cancelled = error
-        try:
-            # Most find that the flush before them has carried their commit too, or has failed.
+            # Most find that the flush before them has carried their commit too.
             if visit.must_wait():
                 await offload(self._services, settle)
             else:
                 settle()
         finally:
             self._settling.release()
-            if cancelled:
-                raise cancelled
+            if cancellations:
+                raise cancellations[0]

@@ -1,6 +1,7 @@
 """Who may use an open tenant, and when: admission, the turn, and the wait for work in flight."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from tenure.errors import BusyError, TenantClosedError
@@ -16,24 +17,24 @@ class Claim:
     def __init__(self) -> None:
         self.live = True
         self._loop = _running_loop()
-        self._task = asyncio.current_task() if self._loop else None
-        _claims.set((*(claim for claim in _claims.get() if claim.live), self))
+        if self._loop:
+            self._task = asyncio.current_task()
+        else:
+            _claims.set([*[claim for claim in _claims.get(()) if claim.live], self])
 
-    def is_the_callers(self, *, blocking: bool) -> bool:
-        if self._loop is None:
-            return self in _claims.get()
-        # Blocking the loop stops all of its tasks.
-        return self._loop is _running_loop() and (blocking or self._task is asyncio.current_task())
+    def is_the_callers(self) -> bool:
+        """Blocking a loop stops all of its tasks, so it may be any of them."""
+        return self._loop is _running_loop() if self._loop else self in _claims.get(())
+
+    def is_this_tasks(self) -> bool:
+        return self._task is asyncio.current_task() if self._loop else self.is_the_callers()
 
 
-_claims: ContextVar[tuple[Claim, ...]] = ContextVar("tenure_claims", default=())
+_claims: ContextVar[list[Claim]] = ContextVar("tenure_claims")
+# Exported by asyncio. Unlike get_running_loop, it gives None without the cost of an exception.
+_running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+_OWN_WAIT = "this caller would wait for its own open transaction on the tenant; end that first"
 
 
 class Door:
@@ -49,7 +50,7 @@ class Door:
 
     def admit(self) -> None:
         with self.lock:
-            if self._emptied:
+            if self._emptied is not None:
                 raise TenantClosedError("the tenant is being handed off; open it again")
             if self._in_flight >= MAX_IN_FLIGHT:
                 raise BusyError(f"{MAX_IN_FLIGHT:,} transactions already wait for this tenant")
@@ -90,17 +91,21 @@ class Door:
         if emptied := self._emptied:
             emptied.set()
 
-    def refuse_own_wait(self, *, blocking: bool) -> None:
-        """ROUTE-3."""
-        claim = self._claim
-        if claim and claim.is_the_callers(blocking=blocking):
-            raise BusyError(
-                "this caller would wait for its own open transaction on the tenant; end that first"
-            )
+    def refuse_own_wait(self) -> None:
+        """ROUTE-3, for a caller that is about to block."""
+        if (claim := self._claim) and claim.is_the_callers():
+            raise BusyError(_OWN_WAIT)
+
+    def refuse_own_await(self) -> None:
+        if (claim := self._claim) and claim.is_this_tasks():
+            raise BusyError(_OWN_WAIT)
+
+    def try_take_turn(self) -> bool:
+        return self._turn.try_take()
 
     def take_turn(self, timeout: float, wake: Signal | None = None) -> None:
         if not self._turn.try_take():
-            self.refuse_own_wait(blocking=True)
+            self.refuse_own_wait()
             if not self._turn.take(timeout, wake):
                 raise busy()
 

@@ -72,12 +72,12 @@ class Handle:
             self.lease.check()
         except FencedError:
             return False
-        return not self.handoff
+        return self.handoff is None
 
     def settle(self) -> None:
         """Wait until a handle that is not usable either is again, or has ended."""
         if handoff := self.handoff:
-            self.door.refuse_own_wait(blocking=True)
+            self.door.refuse_own_wait()
             handoff.run()
             handoff.wait()
             return
@@ -100,7 +100,7 @@ class Handle:
     def release(self) -> None:
         """ROUTE-4."""
         self.services.origin.check()
-        self.door.refuse_own_wait(blocking=True)
+        self.door.refuse_own_wait()
         handoff = self._start_handoff()
         handoff.run()
         handoff.result(self.services.settings.drain_timeout + PATIENCE_S)

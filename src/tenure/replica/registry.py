@@ -173,13 +173,12 @@ class Registry:
 
     def _evict(self) -> bool:
         """Hand off the idle tenant least recently used. Returns whether one went."""
-        for handle in sorted(self._handles(), key=lambda handle: handle.door.last_used):
-            if handoff := handle.start_eviction():
-                handoff.run()
-                with suppress(TenureError):
-                    handoff.result()
-                    return True
-                break
+        by_age = sorted(self._handles(), key=lambda handle: handle.door.last_used)
+        if handoff := next(filter(None, map(Handle.start_eviction, by_age)), None):
+            handoff.run()
+            with suppress(TenureError):
+                handoff.result()
+                return True
         return False
 
     def _tend(self) -> None:

@@ -12,7 +12,7 @@ from tenure.runtime import Runtime
 from tenure.waiting import Pool
 
 _ASYNC_CALLS = 32
-_FLUSHES = 12
+_FLUSHES = 8
 _HANDOFFS = 8
 _SNAPSHOTS = 2
 

@@ -1,13 +1,14 @@
-"""ROUTE-8: when an open tenant's snapshots are taken, one at a time and beside its commits."""
+"""ROUTE-8: when an open tenant stores snapshots and merges, one at a time, beside its commits."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 
 from tenure.copies.keeper import Keeper
-from tenure.copies.log import Log
+from tenure.copies.log import Cut, Log
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
+from tenure.pages import Image
 from tenure.replica.door import Door
 from tenure.replica.services import Chore, Services
 from tenure.waiting import PATIENCE_S, Turn
@@ -33,55 +34,69 @@ class Snapshots:
         self._keeper = keeper
         self._report = report
         self._turn = Turn(self._runtime)
-        self._chore = Chore(self._runtime, services.snapshots, self._take_if_free)
+        self._chore = Chore(self._runtime, services.snapshots, self._catch_up_if_free)
         self._retry_at = -math.inf
 
     def take(self) -> None:
-        """Take one now, after any that is under way."""
-        self._door.refuse_own_wait(blocking=True)
+        """Take a snapshot now, after any that is under way."""
+        self._door.refuse_own_wait()
         if not self._turn.take(PATIENCE_S):
             raise BusyError("an earlier snapshot of this tenant is still under way; try again")
         try:
-            self._take()
+            self._attempt(self._snapshot)
         finally:
             self._turn.give()
 
     def tend(self) -> None:
-        if self._is_due():
+        if self._due():
             self._chore.request()
 
     def finish(self) -> None:
-        """Wait for one under way, take one if it is due, and keep the turn so that none follows."""
-        if self._turn.take(PATIENCE_S) and self._is_due():
-            with suppress(TenureError):  # the log holds every write without it
-                self._take()
+        """Wait for one under way, store what is due, and keep the turn so that nothing follows."""
+        if self._turn.take(PATIENCE_S):
+            self._catch_up()
 
-    def _take_if_free(self) -> None:
+    def _catch_up_if_free(self) -> None:
         if self._turn.try_take():
             try:
-                if self._is_due():
-                    self._take()
+                self._catch_up()
             finally:
                 self._turn.give()
 
-    def _is_due(self) -> bool:
-        if self._ledger.engine.stopped or self._runtime.monotonic() < self._retry_at:
-            return False
-        interval = self._settings.snapshot_interval
-        return self._keeper.is_due(self._log.logged_bytes, self._ledger.size_bytes, interval)
+    def _catch_up(self) -> None:
+        if work := self._due():
+            with suppress(TenureError):  # the log holds every write without it
+                self._attempt(work)
 
-    def _take(self) -> None:
+    def _due(self) -> Callable[[], None] | None:
+        if self._ledger.engine.stopped or self._runtime.monotonic() < self._retry_at:
+            return None
+        log, interval = self._log, self._settings.snapshot_interval
+        if self._keeper.is_due(log.logged_bytes, self._ledger.size_bytes, interval):
+            return self._snapshot
+        # A merge ends at a segment of its own epoch, and one new segment is enough for that.
+        if log.uncut_segments and self._keeper.backlog.is_due(log.uncut_segments):
+            return self._merge
+        return None
+
+    def _attempt(self, work: Callable[[], None]) -> None:
         try:
-            self._store()
-            self._keeper.prune()
+            work()
         except TenureError as error:
             pause = min(RETRY_S, self._settings.snapshot_interval)
             self._retry_at = self._runtime.monotonic() + pause
             self._report(error)
             raise
+
+    def _snapshot(self) -> None:
+        self._store(self._keeper.store)
+        self._keeper.prune()
         self._report(None)
 
-    def _store(self) -> None:
+    def _merge(self) -> None:
+        self._store(self._keeper.merge)
+
+    def _store(self, store: Callable[[Cut, Image], None]) -> None:
         self._door.take_turn(self._settings.busy_timeout)
         try:
             image = self._ledger.pin()
@@ -89,7 +104,8 @@ class Snapshots:
         finally:
             self._door.give_turn()
         try:
+            self._keeper.backlog.add_segments(cut.segments, cut.pages)
             self._log.flush(cut.position.sequence, self._log.failure)
-            self._keeper.store(cut, image)
+            store(cut, image)
         finally:
             self._ledger.unpin()

@@ -36,32 +36,42 @@ class Visit:
         self._wrote = False
         self._cancelled = False
 
-    def begin(
-        self, scope: Scope, timeout: float | None = None, wake: Signal | None = None
-    ) -> Transaction:
-        handle, log = self._handle, self._handle.log
+    def begin(self, scope: Scope) -> Transaction:
+        self.wait_for_turn(self._settings.busy_timeout)
+        return self._start(scope)
+
+    def wait_for_turn(self, timeout: float, wake: Signal | None = None) -> None:
+        log = self._handle.log
         try:
             # COPY-6: unknown outcomes do not pile up.
             if log.failure and log.is_overdue(self._settings.rpo):
                 log.flush_all()
-            handle.door.take_turn(self._settings.busy_timeout if timeout is None else timeout, wake)
-            try:
-                self._prove()
-                handle.door.claim_turn()
-                self._transaction = Transaction(handle.ledger, scope, self._prove)
-            except BaseException:
-                handle.door.give_turn()
-                raise
+            self._handle.door.take_turn(timeout, wake)
         except BaseException:
             self.dismiss()
             raise
-        return self._transaction
 
-    def begin_block(self, timeout: float | None = None, wake: Signal | None = None) -> Connection:
+    def try_take_turn(self) -> bool:
+        """Whether the turn could be had with no wait."""
+        return not self._handle.log.failure and self._handle.door.try_take_turn()
+
+    def start_block(self) -> Connection:
+        """Call it with the turn taken."""
         scope = Scope()
-        transaction = self.begin(scope, timeout, wake)
-        self._session = BlockSession(scope, self._handle.lease.check, transaction)
+        self._session = BlockSession(scope, self._handle.lease.check, self._start(scope))
         return Connection(self._session)
+
+    def _start(self, scope: Scope) -> Transaction:
+        door = self._handle.door
+        try:
+            self._prove()
+            door.claim_turn()
+            self._transaction = Transaction(self._handle.ledger, scope, self._prove)
+        except BaseException:
+            door.give_turn()
+            self.dismiss()
+            raise
+        return self._transaction
 
     def commit(self) -> None:
         """Commit a block locally."""
@@ -72,9 +82,9 @@ class Visit:
         """Roll back what is not committed, and let the next transaction run while this settles."""
         self._handle.services.origin.check()
         transaction, self._transaction = self._transaction, None
-        if not transaction:
+        if transaction is None:
             return
-        if self._session:
+        if self._session is not None:
             self._session.detach()
         try:
             self._wrote = transaction.wrote
@@ -131,7 +141,7 @@ class Visit:
     def cancel(self) -> None:
         """From any thread: refuse every later statement and the commit."""
         self._cancelled = True
-        if transaction := self._transaction:
+        if (transaction := self._transaction) is not None:
             transaction.interrupt()
 
     def _prove(self) -> None:
@@ -153,7 +163,8 @@ class Block:
 
     def __enter__(self) -> Connection:
         visit = Visit(self._handle, self._strict)
-        db = visit.begin_block()
+        visit.wait_for_turn(self._handle.services.settings.busy_timeout)
+        db = visit.start_block()
         self._visit = visit
         return db
 

@@ -1,0 +1,110 @@
+"""COPY-21: which segments to merge, and which merges a restore may take. No I/O happens here.
+
+Merges form levels, like the digits of a counter. A page is uploaded once more for each level, and
+a restore fetches fewer than `FAN_IN` merges of each.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tenure.copies import names
+from tenure.copies.names import Kind, Listed
+from tenure.copies.plan import Span
+from tenure.lease.rules import Position
+
+MIN_SEGMENTS = 128
+FAN_IN = 8
+
+
+class Step(NamedTuple):
+    """One segment or merge of a restore."""
+
+    position: Position
+    name: str
+    segments: int
+    is_merge: bool
+
+
+class Run(NamedTuple):
+    """The consecutive segments after `parent`."""
+
+    parent: Position
+    segments: int
+    pages: set[int]
+
+
+def route(spans: Sequence[Span], tip: Position, listing: Iterable[Listed]) -> Iterator[Step]:
+    """The way from `tip` through these segments, by the longest merges that end among them."""
+    last = {span.epoch: span.last for span in spans}
+
+    def is_usable(copy: Listed) -> bool:
+        # A deposed owner's merge can end past the history that its successor pinned.
+        epoch, sequence = copy.position
+        return epoch in last and sequence <= last[epoch] and copy.parent < copy.position
+
+    merges = (copy for copy in listing if copy.kind is Kind.MERGE and not copy.is_chunk)
+    longest = {merge.parent: merge for merge in sorted(filter(is_usable, merges))}
+    rest = deque(spans)
+    while rest:
+        merge = longest.get(tip)
+        tip = merge.position if merge else Position(rest[0].epoch, rest[0].first)
+        name = merge.name if merge else names.segment_name(tip)
+        yield Step(tip, name, _take_through(rest, tip), is_merge=merge is not None)
+
+
+def _take_through(spans: deque[Span], end: Position) -> int:
+    """Remove the segments up to `end`, and return how many those were."""
+    count = 0
+    while (span := spans.popleft()).epoch != end.epoch:
+        count += span.last - span.first + 1
+    if end.sequence < span.last:
+        spans.appendleft(span._replace(first=end.sequence + 1))
+    return count + end.sequence - span.first + 1
+
+
+class Backlog:
+    """What a restore applies after the newest snapshot: merges, then a tail of segments."""
+
+    def __init__(self, tip: Position) -> None:
+        self._merged: list[Run] = []
+        self._tail = Run(tip, 0, set())
+        self.replayed_bytes = 0
+        """About the size of the segments that earlier epochs left."""
+
+    def is_due(self, more_segments: int) -> bool:
+        return self._tail.segments + more_segments >= MIN_SEGMENTS
+
+    def add_segments(self, count: int, pages: set[int]) -> None:
+        self._tail.pages.update(pages)
+        self._tail = self._tail._replace(segments=self._tail.segments + count)
+
+    def add_replayed(self, step: Step, pages: set[int], page_size: int) -> None:
+        # Each of a merge's segments holds a page or more, and is still stored.
+        self.replayed_bytes += max(len(pages), step.segments) * page_size
+        self.add_segments(step.segments, pages)
+        if step.is_merge:
+            self.add_merge(self._tail, step.position)
+
+    def next_merge(self) -> Run:
+        """The tail, and with it each level that it fills."""
+        run, earlier = self._tail, list(self._merged)
+        while True:
+            peers = []
+            while earlier and _level(earlier[-1]) <= _level(run):
+                peers.append(earlier.pop())
+            if len(peers) + 1 < FAN_IN:
+                return run
+            segments = run.segments + sum(peer.segments for peer in peers)
+            run = Run(peers[-1].parent, segments, run.pages.union(*(peer.pages for peer in peers)))
+
+    def add_merge(self, run: Run, position: Position) -> None:
+        self._merged = [*(each for each in self._merged if each.parent < run.parent), run]
+        self._tail = Run(position, 0, set())
+
+
+def _level(run: Run) -> int:
+    level, reach = 0, MIN_SEGMENTS * FAN_IN
+    while run.segments >= reach:
+        level, reach = level + 1, reach * FAN_IN
+    return level
