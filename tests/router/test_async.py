@@ -130,14 +130,16 @@ async def test_only_async_work_runs_on_the_loop_and_no_store_call_does(replica, 
 
 @either_kind
 @on_a_loop
-async def test_an_exception_rolls_back_and_frees_the_tenant(tenant, kind):
+async def test_an_exception_rolls_back_and_is_not_fenced(replica, tenant, kind):
     def work(db):
         book("12A")(db)
+        replica.runtime.skew = 600
         raise KeyError
 
     with pytest.raises(KeyError):
         await tenant.run_async(kind(work))
 
+    replica.runtime.skew = 0
     assert await tenant.run_async(seats) == []
     tenant.release()
 
@@ -244,7 +246,7 @@ async def test_plain_work_cancelled_before_its_commit_rolls_back(tenant, then):
         if then == "awaits":
             made.append(as_async(seats)(db))
             return made[0]
-        return None
+        return 1
 
     task = asyncio.create_task(tenant.run_async(work))
     await gate.reached.wait()
@@ -290,7 +292,8 @@ async def test_cancelled_after_its_commit_a_call_settles_before_it_raises(
 
 
 @on_a_loop
-async def test_a_wait_for_the_turn_can_be_cancelled(replica, tenant):
+async def test_a_wait_for_the_turn_can_be_cancelled(fleet):
+    tenant = fleet.replica(busy_timeout=2 * LIMIT_S).open()
     db = tenant.connect()
     await asyncio.to_thread(seats, db)
     task = asyncio.create_task(tenant.run_async(book("12A")))
@@ -299,8 +302,8 @@ async def test_a_wait_for_the_turn_can_be_cancelled(replica, tenant):
 
     task.cancel()
 
-    with pytest.raises(asyncio.CancelledError):
-        await task
+    await asyncio.wait([task])
+    assert task.cancelled()
     db.commit()
     assert await tenant.run_async(seats) == []
 
@@ -340,6 +343,7 @@ async def test_waiting_on_oneself_is_an_immediate_error(tenant):
         await asyncio.create_task(blocks())
 
     await tenant.run_async(work)
+    await tenant.run_async(lambda db: work(db))
     with own():
         await tenant.run_async(lambda db: tenant.run(seats))
 
@@ -367,6 +371,29 @@ async def test_other_tasks_and_threads_wait_for_async_work(replica, tenant):
     await tenant.run_async(work)
 
     assert await asyncio.gather(*others) == [["12A"], None]
+
+
+@on_a_loop
+async def test_async_work_on_a_free_tenant_needs_no_thread_and_still_yields(replica, tenant):
+    async def read(db):
+        return seats(db)
+
+    ran = []
+    asyncio.get_running_loop().call_soon(ran.append, "other work")
+
+    assert await tenant.run_async(read) == []
+    assert (ran, replica._services.async_calls._workers) == (["other work"], 0)
+
+
+@pytest.mark.spec("COPY-6")
+@on_a_loop
+async def test_async_work_is_refused_while_a_flush_keeps_failing(replica, tenant):
+    replica.copies.down = True
+    with pytest.raises(OutcomeUnknownError):
+        await tenant.run_async(as_async(book("1A")))
+
+    with pytest.raises(StoreUnavailableError):
+        await tenant.run_async(as_async(book("2A")))
 
 
 def test_a_tenant_serves_one_loop_after_another(tenant):
@@ -433,6 +460,9 @@ async def test_every_call_that_waits_has_a_twin(fleet, tmp_path, monkeypatch):
             await replica.import_ledger_async("b", BOB, path)
         assert set(heard) == {"export", "in"}
         assert [info.tenant_id async for info in replica.tenants_async()] == [ALICE, BOB]
+        replica.methods()
+        await anext(replica.tenants_async())
+        assert replica.methods() == ["list"]
         assert [info.tenant_id async for info in replica.tenants_async("b")] == [BOB]
         assert await replica.forget_async("b", BOB)
         await replica.drain_async()

@@ -32,16 +32,18 @@ def test_a_commit_is_uploaded_then_confirmed_then_acknowledged(fleet, replica, t
 
 
 @pytest.mark.spec("LEDGER-5")
-def test_an_exception_rolls_the_block_back(replica, tenant):
+def test_an_exception_rolls_the_block_back_and_is_not_fenced(replica, tenant):
     replica.methods()
 
     def work(db):
         book("12A")(db)
+        replica.runtime.skew = FENCE
         raise KeyError
 
     with pytest.raises(KeyError):
         tenant.run(work)
 
+    replica.runtime.skew = 0
     assert tenant.run(seats) == []
     assert replica.methods() == []
 

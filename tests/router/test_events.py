@@ -33,6 +33,18 @@ def test_a_listener_that_blocks_breaks_nothing(fleet, caplog, monkeypatch):
     assert caplog.messages == ["on_event is too slow, so events are being dropped"]
 
 
+def test_an_applications_own_error_reaches_no_event(fleet, replica):
+    def leak(*_):
+        raise KeyError("a secret row")
+
+    replica.runtime.wall_ms = leak
+    with pytest.raises(KeyError):
+        replica.open()
+
+    fleet.world.settle()
+    assert (replica.events[-1].kind, replica.events[-1].error) == ("released", None)
+
+
 def test_a_stores_own_message_reaches_no_event(fleet, replica, tenant):
     def leak():
         raise OSError("password=hunter2")

@@ -292,6 +292,8 @@ def test_opening_a_tenant_whose_lease_ran_out_gives_a_new_handle(fleet, replica,
     fleet.let_the_store_clock_pass()
 
     assert replica.open().epoch == 2
+    fleet.world.settle()
+    assert replica.events[2].error.startswith("LeaseLostError: ")
     assert fleet.heard(replica)[2:] == ["lost", "acquired", "restored"]
 
 
