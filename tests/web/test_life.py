@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import pytest
+import uvicorn
 from fastapi import FastAPI, Request
 
 import tenure
@@ -171,6 +172,21 @@ async def test_sigterm_hands_off_and_then_reaches_the_server_once(site, server_h
 
     assert server_heard == [signal.SIGTERM]
     assert signal.getsignal(signal.SIGTERM) is servers_handler
+
+
+@pytest.mark.spec("WEB-10")
+@on_a_loop
+async def test_uvicorn_has_stopped_accepting_by_the_time_it_hears(site, server_heard, monkeypatch):
+    monkeypatch.setattr(sigterm, "LINGER_S", 0.2)
+    server = uvicorn.Server(uvicorn.Config(books_its_path, log_config=None))
+    server.servers = [await asyncio.start_server(print, "127.0.0.1", 0)]
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    await site.worker()
+
+    signal.raise_signal(signal.SIGTERM)
+    await until(lambda: server.should_exit)
+
+    assert not server.servers[0].is_serving()
 
 
 @pytest.mark.spec("WEB-10")

@@ -12,6 +12,7 @@ from tenure.router import Router
 from tenure.tenant import Tenant
 
 SWEEP_S = 0.25
+MAX_HOLD_S = 1.0
 
 _HANDOFFS = 8
 _HOLDS_PER_TERM = 4
@@ -20,6 +21,7 @@ _HOLDS_PER_TERM = 4
 class Lobby:
     def __init__(self, router: Router) -> None:
         self._router = router
+        self._hold_s = min(router._terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
         self._under_way: dict[Handle, set[asyncio.Future[None]]] = {}
         self._shut: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
@@ -87,7 +89,7 @@ class Lobby:
             self._shut.add(handle)
             try:
                 if not anyhow:
-                    await self._outwait(handle, self._router._terms.ttl / _HOLDS_PER_TERM)
+                    await self._outwait(handle, self._hold_s)
                     if handle in self._under_way:
                         return False
                 await offload(handle.services, handle.release)

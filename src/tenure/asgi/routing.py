@@ -19,7 +19,8 @@ MAX_OWNERS = 8
 MAX_ROUTES = 10_000
 
 _FIRST_PAUSE_S = 0.005
-_POLLS_PER_TERM = 40
+_LONGEST_PAUSE_S = 0.2
+_OFFERS_PER_TERM = 4
 
 
 class Patience:
@@ -39,14 +40,14 @@ class Patience:
                 raise BusyError(f"{MAX_OWNERS} owners in a row did not take the request")
             self._epochs.add(epoch)
             self._deadline = self._now() + self._ttl
-        return min(self._deadline - self._now(), self._ttl / 2)
+        return min(self._deadline - self._now(), self._ttl / _OFFERS_PER_TERM)
 
     def is_over(self) -> bool:
         return self._now() >= self._deadline
 
     async def pause(self) -> None:
         await asyncio.sleep(min(self._pause_s, self._deadline - self._now()))
-        self._pause_s = min(2 * self._pause_s, self._ttl / _POLLS_PER_TERM)
+        self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
 
 
 class Dispatcher:

@@ -1,0 +1,127 @@
+"""The booking service under real uvicorn and gunicorn workers."""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from tenure.stores import open_lease_store
+from tests.web.deployment import COMMANDS, PATIENCE_S, SECRET, Deployment, Load, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.realtime, pytest.mark.timeout(300)]
+
+MIB = 1 << 20
+SHORT_TTL = 4
+LONG_TTL = 600
+"""So long that a request would time out if a lease were not handed off."""
+
+
+@pytest.fixture
+def deploy(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOOKING_SECRET", SECRET)
+    started = []
+
+    def start(server, ttl):
+        started.append(Deployment(server, tmp_path, ttl))
+        started[-1].wait_for_workers()
+        return started[-1]
+
+    yield start
+    for deployment in started:
+        deployment.end()
+        print(deployment.log)
+
+
+@pytest.mark.spec("WEB-10", "WEB-12")
+@pytest.mark.parametrize("server", COMMANDS)
+def test_a_rolling_restart_fails_no_request(deploy, server, tmp_path):
+    deployment = deploy(server, LONG_TTL)
+    old = deployment.wait_for_workers()
+
+    with Load(deployment, tries=1) as load, ThreadPoolExecutor() as pool:
+        load.wait_for_progress()
+        with deployment.client_away_from(deployment.owner_of("globe"), "globe") as client:
+            slow = pool.submit(client.get, "/worker?after=2")
+            load.wait_for_progress()
+            deployment.process.send_signal(signal.SIGHUP)
+            assert slow.result().status_code == 200
+        wait_for(lambda: not old & deployment.wait_for_workers())
+        load.wait_for_progress()
+
+    print(f"{len(load.statuses)} requests")
+    assert set(load.statuses) == {201}
+    load.check_against_the_ledgers()
+
+    deployment.process.terminate()
+    deployment.process.wait(PATIENCE_S)
+    leases = open_lease_store(tmp_path / "data")
+    rows = [row for _, row in leases.list("", "", 100)]
+    leases.close()
+    assert [row.owner for row in rows] == [None] * 3
+    assert "Traceback" not in deployment.log
+
+
+@pytest.mark.spec("WEB-7", "WEB-8", "WEB-12")
+@pytest.mark.parametrize("server", COMMANDS)
+def test_kill_9_loses_no_booking_and_doubles_none(deploy, server):
+    deployment = deploy(server, SHORT_TTL)
+
+    with Load(deployment, tries=30) as load:
+        load.wait_for_progress()
+        os.kill(killed := deployment.owner_of("globe"), signal.SIGKILL)
+        load.wait_for_progress()
+
+    print(f"{len(load.statuses)} requests, answered with {set(load.statuses)}")
+    assert deployment.owner_of("globe") != killed
+    load.check_against_the_ledgers()
+
+
+@pytest.mark.spec("WEB-3", "WEB-7", "WEB-8")
+def test_large_bodies_take_flat_memory_and_a_frozen_owner_is_left_behind(deploy):
+    deployment = deploy("gunicorn", SHORT_TTL)
+    owner = deployment.owner_of("globe")
+
+    with deployment.client_away_from(owner, "globe") as client, ExitStack() as sockets:
+
+        def peaks_mib():
+            asked = client.get("/worker"), client.get("/worker", headers={"Authorization": ""})
+            unit = MIB if sys.platform == "darwin" else 1024
+            return [response.json()["peak"] / unit for response in asked]
+
+        before = peaks_mib()
+        with client.stream("POST", "/bounce", content=[bytes(MIB)] * 128) as response:
+            time.sleep(1)  # long enough for the whole answer to pile up, if anything let it
+            assert sum(map(len, response.iter_raw())) == 128 * MIB
+        growth = [now - then for now, then in zip(peaks_mib(), before, strict=True)]
+        print(f"the owner and the front grew by {growth} MiB")
+        assert max(growth) < 32
+
+        def forwarded_socket():
+            url = deployment.url.replace("http", "ws") + "/socket"
+            login = {"Authorization": client.headers["Authorization"]}
+            socket = sockets.enter_context(connect(url, additional_headers=login, proxy=None))
+            return socket if int(socket.response.headers["x-front"]) != owner else socket.close()
+
+        with wait_for(forwarded_socket) as socket:
+            socket.send("who")
+            assert int(socket.recv(30)) == owner
+
+            os.kill(owner, signal.SIGSTOP)
+            started = time.monotonic()
+            response = client.post("/shows/lear/bookings", headers={"Idempotency-Key": "1"})
+            print(f"the frozen owner cost {(waited := time.monotonic() - started):.1f} s")
+            assert response.status_code == 201
+            assert waited < SHORT_TTL + 2  # and the open, on a busy machine
+            with pytest.raises(ConnectionClosed, match="1012"):
+                socket.recv(30)
+
+        # It wakes to the offers that it missed, and must run none.
+        os.kill(owner, signal.SIGCONT)
+        with deployment.client_away_from(int(response.headers["x-front"]), "globe") as thawed:
+            assert thawed.get("/shows/lear/bookings").json() == [response.json()]
