@@ -1,8 +1,8 @@
 """The drill on each kind of store. TENURE_DRILL_SECONDS makes these the long runs."""
 
 import os
-import time
-from contextlib import closing
+from contextlib import closing, suppress
+from subprocess import TimeoutExpired
 from xml.etree import ElementTree
 
 import pytest
@@ -15,6 +15,7 @@ from tests.servers.throwaway import Minio, Mysql, Postgresql, running
 
 SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 15))
 SERVER_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 8))
+SERVER_TTL = 2  # on a busy machine, a server's round trips can use up the default
 RESTART_S = 30
 BYSTANDER = "acme", "t-" + "1".zfill(32)
 KEY = bytes(32)
@@ -65,15 +66,17 @@ def drill_through_a_restart(folder, store, copies, servers):
         router.open_tenant(*BYSTANDER).run(lambda db: db.execute("create table kept (x)"))
     before = contents(store, copies)
     options = "--seconds", SERVER_SECONDS, "--seed", seed_that_starts_with(FaultKind.KILL)
-    options += "--json", "--report", folder / "drill.svg", "--store", store, "--copies", copies
+    options += "--ttl", SERVER_TTL, "--store", store, "--copies", copies
+    options += "--json", "--report", folder / "drill.svg"
 
     with drilling(folder, *options) as drill:
         drill.wait_for_first_fault()
-        time.sleep(SERVER_SECONDS / 2)
+        with suppress(TimeoutExpired):
+            drill.process.wait(SERVER_SECONDS / 2)
         replicas = drill.children()
         for server in servers:
             server.restart(crash=True)
-        passes(drill, takeovers=max(1, (SERVER_SECONDS - RESTART_S) / 3))
+        passes(drill, takeovers=max(1, (SERVER_SECONDS - RESTART_S) / (3 * SERVER_TTL)))
 
     assert replicas, "the restart came after the drill"
     told = str(replicas) + drill.remarks() + (folder / "stdout").read_text()

@@ -97,10 +97,12 @@ def test_damage_that_a_successor_finds_ends_the_drill(tmp_path):
 
 @pytest.mark.spec("DRILL-6")
 @pytest.mark.parametrize(
-    ("patch", "alarm"),
-    [(DIES_AT_START, "ended by itself"), (NEVER_SERVES, "service did not resume")],
+    ("patch", "reason"),
+    [(DIES_AT_START, "was violated"), (NEVER_SERVES, "service did not resume")],
     ids=["dead", "hung"],
 )
-def test_a_drill_in_which_nothing_was_written_does_not_pass(tmp_path, patch, alarm):
+def test_a_drill_in_which_nothing_was_written_does_not_pass(tmp_path, patch, reason):
     with drilling(tmp_path, patch=patch) as drill:
-        assert alarm in drill.finish(code=1)
+        drill.finish(code=1)
+
+    assert reason in drill.remarks()

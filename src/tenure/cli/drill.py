@@ -106,7 +106,8 @@ def drill(
     figures = summarize(history, violations, ttl)
     if as_json:
         found = [violation._asdict() for violation in violations]
-        result = {"seed": seed, "ttl": ttl, **asdict(figures), "violations": found}
+        verdict = {"violations": found, "outage": history.outage}
+        result = {"seed": seed, "ttl": ttl, **asdict(figures), **verdict}
         show(json.dumps(result, indent=2).splitlines())
     else:
         show([*_table(figures), *_verdict(violations)])
@@ -119,6 +120,8 @@ def drill(
         report.write_text(draw(history, violations, ttl, title), encoding="utf-8")
     if violations:
         raise Failure(f"a guarantee was violated; --seed {seed} repeats the order of the faults")
+    if history.outage:
+        raise Failure(f"{history.outage}; if the machine or the stores are slow, raise --ttl")
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Cluster:
         self.children: dict[int, Child] = {}
         self.last_writes: dict[int, Operation] = {}
         """For each tenant, the last write acknowledged in the newest epoch that has one."""
+        self.last_failure: str | None = None
         self._setup = setup
         self._on_turn = on_turn
         self._clients: dict[int, list[Client]] = {}
@@ -95,6 +96,7 @@ class Cluster:
                 case Reply(number):
                     [client] = (c for c in self._clients[child.number] if number in c.in_flight)
                     self._record(client.hear(report))
+                    self.last_failure = report.cause or self.last_failure
                 case Granted(tenant, epoch):
                     grant = Grant(tenant, epoch, child.number, self.now())
                     self.history.grants.append(grant)

@@ -96,6 +96,8 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
     ledgers: dict[int, Ledger] = field(default_factory=dict)
+    outage: str | None = None
+    """Why the drill ended early, if service did not resume. A slow machine can cause that."""
 
     def select(self, outcome: Outcome, *kinds: Kind) -> list[Operation]:
         return [each for each in self.operations if each.outcome is outcome and each.kind in kinds]

@@ -64,6 +64,7 @@ class Reply:
     epoch: int = 0
     view: View = field(default_factory=View)
     must_reopen: bool = False
+    cause: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection as Pipe
 
 from tenure import (
+    LeaseHeldError,
     LeaseLostError,
     OutcomeUnknownError,
     Router,
@@ -75,11 +76,13 @@ class Replica:
     def _answer(self, request: Request) -> Reply:
         try:
             return Reply(request.number, Outcome.ACKNOWLEDGED, *self._serve(request))
-        except OutcomeUnknownError:
-            return Reply(request.number, Outcome.UNKNOWN)
+        except OutcomeUnknownError as error:
+            return Reply(request.number, Outcome.UNKNOWN, cause=str(error))
+        except LeaseHeldError:
+            return Reply(request.number, Outcome.REFUSED)
         except REFUSALS as error:
             is_over = isinstance(error, LeaseLostError | TenantClosedError)
-            return Reply(request.number, Outcome.REFUSED, must_reopen=is_over)
+            return Reply(request.number, Outcome.REFUSED, must_reopen=is_over, cause=str(error))
         except Exception as error:
             self._report(_surprise(request.tenant, error))
             return Reply(request.number, Outcome.UNKNOWN)

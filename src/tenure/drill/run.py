@@ -14,7 +14,7 @@ from tenure.drill.audit import Auditor
 from tenure.drill.child import Child
 from tenure.drill.cluster import REPLICAS, Cluster
 from tenure.drill.faults import Saboteur, schedule
-from tenure.drill.history import Alarm, History
+from tenure.drill.history import History
 from tenure.drill.messages import PATIENCE_S, TENANTS, Setup
 from tenure.drill.stalls import lock_files
 from tenure.keys import KEY_BYTES
@@ -110,8 +110,11 @@ class _Drill:
             return served == len(TENANTS) and ready >= replicas
 
         if not cluster.run_until(lambda: bool(alarms) or is_serving(), self._patience_s):
-            text = f"with no fault in force, service did not resume in {self._patience_s:g} s"
-            alarms.append(Alarm(self._now(), None, text))
+            self._history.outage = (
+                f"service did not resume in {self._patience_s:g} s, with no fault in force"
+                f" (the last failure: {cluster.last_failure or 'none'})"
+            )
+            return False
         return not alarms
 
     def _show_progress(self) -> None:
