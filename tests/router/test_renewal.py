@@ -56,6 +56,18 @@ def test_with_the_store_down_the_tenant_fails_closed_and_then_resumes(fleet, rep
     assert tenant.run(seats) == []
 
 
+def test_a_renewal_that_times_out_is_tried_again_before_the_fence(fleet, replica, tenant):
+    def time_out():
+        replica.runtime.sleep(5)
+        raise TimeoutError
+
+    replica.leases.on("renew", time_out)
+
+    fleet.sleep(FENCE)
+
+    assert tenant.run(seats) == []
+
+
 @pytest.mark.spec("HOLD-1")
 def test_a_renewal_that_comes_back_too_late_is_reported_as_failed(fleet, replica, tenant):
     replica.leases.on("renew", lambda: setattr(replica.runtime, "skew", FENCE), after=True)

@@ -13,13 +13,14 @@ Listener = Callable[[TenureError | None], None]
 
 BATCH = 500
 ROUNDS_PER_FENCE = 4
-"""So that two rounds in a row can fail before anybody is fenced."""
+"""So that two rounds can be refused at once, or one time out, before anybody is fenced."""
 
 
 class Renewer:
     def __init__(self, store: LeaseStore, terms: Terms, runtime: Runtime) -> None:
         self._store = store
         self._period = (terms.ttl - terms.margin) / ROUNDS_PER_FENCE
+        self._runtime = runtime
         self._lock = runtime.lock()
         self._watched: dict[TenantLease, Listener] = {}
         self._stop = runtime.signal()
@@ -37,8 +38,12 @@ class Renewer:
         self._stop.set()
 
     def _run(self) -> None:
-        while not self._stop.wait(self._period):
+        pause = self._period
+        while not self._stop.wait(pause):
+            began = self._runtime.monotonic()
             self._round()
+            # Counted from the start, so that a round that timed out is followed at once.
+            pause = began + self._period - self._runtime.monotonic()
 
     def _round(self) -> None:
         with self._lock:
