@@ -86,6 +86,11 @@ def test_what_tenure_has_run_is_not_in_the_cache_for_the_tenant(db):
     assert_refused(db, "PRAGMA wal_autocheckpoint = 0")
 
 
+def test_an_sql_error_is_no_refusal(replica):
+    with pytest.raises(sqlite3.OperationalError, match="syntax error"):
+        replica.open().run(lambda db: db.execute("selec"))
+
+
 def test_a_refusal_leaves_the_transaction_open(db):
     add(db, 4)
     assert_refused(db, "attach '' as o")

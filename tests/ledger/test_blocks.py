@@ -1,7 +1,7 @@
 """`transaction()` and `run`: one transaction, which the block alone commits."""
 
 import sqlite3
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -84,6 +84,15 @@ def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenan
     assert tenant.run(xs) == [1, 2, 3, 100_000]
 
 
+def test_a_call_that_comes_just_after_the_commit_is_not_applied(tenant):
+    late = Transaction(ledger_of(tenant), Scope(), lambda: None)
+    late.begin()
+    late.commit()
+    late.execute("delete from t", (), Kind.OTHER)
+    late.finish()
+    assert tenant.run(xs) == [1, 2, 3]
+
+
 def test_a_rollback_starts_the_block_over(tenant):
     def work(db):
         add(db, 4)
@@ -136,6 +145,12 @@ def test_a_with_outlives_a_rollback(tenant, fails):
         if fails:
             raise OopsError
     assert tenant.run(xs) == ([1, 2, 3] if fails else [1, 2, 3, 5])
+
+
+def test_an_exit_needs_no_enter_as_in_sqlite3(tenant):
+    with tenant.transaction() as db, ExitStack() as stack:
+        add(stack.push(db), 4)
+    assert tenant.run(xs) == [1, 2, 3, 4]
 
 
 def test_a_with_that_cannot_be_undone_says_so(tenant):

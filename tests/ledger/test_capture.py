@@ -4,6 +4,7 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -127,6 +128,15 @@ def test_a_ledger_that_has_ended_gives_no_image(tenant, end):
     for call in ledger.pin, lambda: image.read(1, 0), lambda: ledger.commit("VACUUM"):
         with pytest.raises(TenantClosedError):
             call()
+
+
+def test_a_ledger_needs_only_an_observer(replica, tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
+    path, commits = tmp_path / "ledger", []
+    with closing(Ledger(path, replica.runtime, 1 << 20, True)) as ledger:
+        ledger.observer = SimpleNamespace(committed=commits.append)
+        assert ledger.commit("PRAGMA user_version = 1")
+        assert commits == [({1: path.read_bytes()}, 4096, 1)]
 
 
 def test_a_deleted_row_is_gone_from_the_pages(tenant, auto):

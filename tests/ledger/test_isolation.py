@@ -169,6 +169,13 @@ def test_the_memory_of_temporary_tables_is_given_back(tenant, db, auto):
     assert tenant.run(fill) == tenant.run(fill) == first
 
 
+@pytest.mark.spec("LIMIT-12")
+def test_last_insert_rowid_is_shared_but_a_cursor_s_lastrowid_is_not(tenant, auto):
+    cursor = add(auto, 4)
+    tenant.run(lambda db: add(db, 5))
+    assert (cursor.lastrowid, one(auto, "select last_insert_rowid()")) == (4, 5)
+
+
 def test_statements_stay_prepared_between_plain_transactions(tenant, monkeypatch):
     tenant.run(lambda db: db.execute("pragma query_only"))
     instead_of(monkeypatch, "writable_schema", throw(OopsError))

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from functools import wraps
 
 import pytest
 
@@ -29,6 +30,7 @@ MAIN, WAL = 0, 1
 
 
 def keeping_the_time(change):
+    @wraps(change)
     def tamper(path):
         before = path.stat()
         change(path)
@@ -107,6 +109,14 @@ def test_a_touch_during_a_read_is_not_taken_for_a_commit(fleet, tenant, monkeypa
 
 def test_a_commit_that_took_effect_and_then_raised(fleet, replica, tenant, monkeypatch):
     after(monkeypatch, "COMMIT", throw(OopsError))
+    assert_ends_with_nothing_lost(fleet, replica, tenant)
+
+
+def test_a_commit_that_cannot_be_read_back(fleet, replica, tenant, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pread", throw(OSError))
+        with pytest.raises(TenantClosedError):
+            tenant.run(lambda db: add(db, 4))
     assert_ends_with_nothing_lost(fleet, replica, tenant)
 
 

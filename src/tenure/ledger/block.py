@@ -12,6 +12,7 @@ _SAVE = "SAVEPOINT tenure_with"
 _UNDO = "ROLLBACK TO tenure_with"
 _KEEP = "RELEASE tenure_with"
 _IN_BLOCK = "this block is one transaction, which commits when the block ends"
+_CLOSED_EARLY = "the connection was closed inside its block, so nothing was committed"
 
 
 class BlockSession(Session):
@@ -38,9 +39,7 @@ class BlockSession(Session):
     def close(self) -> None:
         # Closing discards work in sqlite3, and a block that did so must not be acknowledged.
         if self.transaction:
-            self.transaction.failure = sqlite3.ProgrammingError(
-                "the connection was closed inside its block, so nothing was committed"
-            )
+            self.transaction.failure = sqlite3.ProgrammingError(_CLOSED_EARLY)
         self.detach()
 
     def enter(self) -> None:

@@ -114,12 +114,14 @@ class Connection:
     def create_aggregate(
         self, name: str, n_arg: int, aggregate_class: Callable[[], Any] | None
     ) -> None:
-        self._session.define(functions.aggregate(name, n_arg, aggregate_class, window=False))
+        create = sqlite3.Connection.create_aggregate
+        self._session.define(functions.aggregate(create, name, n_arg, aggregate_class))
 
     def create_window_function(
         self, name: str, num_params: int, aggregate_class: Callable[[], Any] | None, /
     ) -> None:
-        self._session.define(functions.aggregate(name, num_params, aggregate_class, window=True))
+        create = sqlite3.Connection.create_window_function
+        self._session.define(functions.aggregate(create, name, num_params, aggregate_class))
 
     def create_collation(self, name: str, callback: Callable[[str, str], int] | None, /) -> None:
         self._session.define(functions.collation(name, callback))

@@ -157,7 +157,7 @@ class Ledger:
         self._wal.known = self._wal.known._replace(size=0)
         self.engine.own(_EMPTY_WAL)
         stamp = self._wal.look()
-        if stamp.size or self._main.known.size != self.size_bytes:
+        if stamp.size != self._wal.known.size or self._main.known.size != self.size_bytes:
             raise TamperedError
         self._wal.known = stamp
 

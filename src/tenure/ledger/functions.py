@@ -42,10 +42,11 @@ def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) 
     return _checked(Definition((key, narg), install if call else remove, remove))
 
 
-def aggregate(name: str, narg: int, factory: Callable[[], Any] | None, window: bool) -> Definition:
+def aggregate(
+    create: Callable[..., None], name: str, narg: int, factory: Callable[[], Any] | None
+) -> Definition:
     def install(db: sqlite3.Connection) -> None:
-        define: Any = db.create_window_function if window else db.create_aggregate
-        define(name, narg, factory)
+        create(db, name, narg, factory)
 
     key = _folded(name)
     if key in _built_in():

@@ -18,7 +18,7 @@ class Rows:
     def __init__(self, cursor: sqlite3.Cursor | None = None) -> None:
         self.cursor = cursor
         self.description = cursor.description if cursor else None
-        self.rowcount = cursor.rowcount if cursor else -1
+        self.rowcount = -1
         self.lastrowid = cursor.lastrowid if cursor else None
         self._kept: deque[Any] = deque()
         self._after: Exception | None = None
@@ -59,6 +59,6 @@ class Rows:
 
     def cut_off(self, reason: Exception) -> None:
         cursor, self.cursor = self.cursor, None
-        if cursor:
+        if cursor is not None:
             self._after = reason
             cursor.close()

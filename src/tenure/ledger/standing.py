@@ -152,7 +152,8 @@ class StandingSession(Session):
                     visit.fail(transaction.failure)
 
     def _end(self, *, committed: bool) -> None:
-        if visit := self._detach():
+        visit = self._detach()
+        if visit is not None:
             visit.end(committed=committed)
 
     def _detach(self) -> Visit | None:

@@ -1,5 +1,6 @@
 """Reading each commit's pages from the write-ahead log, and noticing anybody else's hand."""
 
+import io
 import os
 import struct
 from contextlib import suppress
@@ -33,7 +34,7 @@ class WatchedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
-        self._file = path.open(_READ_WRITE, buffering=0)
+        self._file = io.FileIO(path, _READ_WRITE)
         self.known = self._stamp()
 
     def look(self) -> Stamp:

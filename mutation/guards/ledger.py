@@ -1,0 +1,452 @@
+"""Broken guards of the live ledger, its capture and the guarded connection."""
+
+from mutation.guard import Guard
+
+_AUTHORIZER = "authorizer.py"
+_ENGINE = "engine.py"
+_FILE = "file.py"
+_SCOPE = "scope.py"
+_SESSION = "session.py"
+_STANDING = "standing.py"
+_TRANSACTION = "transaction.py"
+_WAL = "wal.py"
+
+
+def _guard(name: str, number: int, path: str, old: str, new: str, check: str) -> Guard:
+    return Guard(name, f"LEDGER-{number}", f"ledger/{path}", old, new, f"tests/ledger/{check}")
+
+
+_FENCE_GUARDS = [
+    _guard(
+        "guard: a connection does not prove the lease",
+        3,
+        _SESSION,
+        "            self._prove()\n",
+        "            pass\n",
+        "test_fence.py::test_rows_in_memory_are_refused_too",
+    ),
+    _guard(
+        "guard: a cursor is made without a proof",
+        3,
+        "connection.py",
+        "        self._session.check()\n",
+        "",
+        "test_fence.py::test_a_connection_made_before_the_fence_is_refused",
+    ),
+    _guard(
+        "guard: a statement does not prove the lease",
+        3,
+        _TRANSACTION,
+        "            self.check()\n            engine.raw",
+        "            engine.raw",
+        "test_fence.py::test_a_statement_made_before_the_fence_is_refused",
+    ),
+    _guard(
+        "guard: a commit does not prove the lease",
+        3,
+        _TRANSACTION,
+        "self._guarded(self._commit)",
+        "self._commit()",
+        "test_fence.py::test_a_block_that_outlasts_the_fence_is_not_committed",
+    ),
+    _guard(
+        "guard: an iterator does not prove the lease",
+        3,
+        _TRANSACTION,
+        "self._guarded(lambda: rows.take(count))",
+        "rows.take(count)",
+        "test_fence.py::test_an_iterator_made_before_the_fence_is_refused",
+    ),
+    _guard(
+        "guard: executemany proves the lease only once",
+        3,
+        _TRANSACTION,
+        "executemany(sql, checked())",
+        "executemany(sql, parameters)",
+        "test_fence.py::test_executemany_stops_at_the_fence",
+    ),
+    _guard(
+        "guard: rows in memory are given without a proof",
+        3,
+        _SESSION,
+        "        self.check()\n        return rows.take",
+        "        return rows.take",
+        "test_fence.py::test_rows_in_memory_are_refused_too",
+    ),
+    _guard(
+        "guard: a rollback is fenced",
+        3,
+        _TRANSACTION,
+        "            self.begun = False\n            self.failure",
+        "            self._prove()\n            self.begun = False\n            self.failure",
+        "test_fence.py::test_rollback_and_close_are_never_fenced",
+    ),
+    _guard(
+        "guard: a running query outlives its handle",
+        3,
+        _ENGINE,
+        "return self.stopped or (",
+        "return (",
+        "test_fence.py::test_a_running_query_is_interrupted_when_the_handle_ends",
+    ),
+    _guard(
+        "guard: a cursor hands out the raw connection",
+        4,
+        "cursor.py",
+        "return self._connection\n",
+        "return self._rows.cursor and self._rows.cursor.connection\n",
+        "test_fence.py::test_nothing_public_leads_to_the_raw_connection",
+    ),
+    _guard(
+        "guard: a row factory is handed the raw cursor",
+        4,
+        "cursor.py",
+        "_stand_in(self.description) if",
+        "self._rows.cursor if",
+        "test_fence.py::test_nothing_public_leads_to_the_raw_connection",
+    ),
+]
+
+_TRANSACTION_GUARDS = [
+    _guard(
+        "transaction: the rest goes on after the fence",
+        5,
+        _TRANSACTION,
+        "            self.failure = error\n",
+        "",
+        "test_fence.py::test_the_rest_of_a_fenced_block_is_refused_although_the_lease_resumes",
+    ),
+    _guard(
+        "transaction: the rest goes on after SQLite's rollback",
+        5,
+        _TRANSACTION,
+        "if self.begun and not engine.raw.in_transaction:",
+        "if False:",
+        "test_blocks.py::test_once_sqlite_rolls_back_the_rest_is_refused",
+    ),
+    _guard(
+        "transaction: a connection forgets that it was ended",
+        5,
+        _STANDING,
+        "                self._failure = transaction.failure\n",
+        "",
+        "test_connections.py::test_once_sqlite_rolls_back_the_rest_is_refused_and_others_go_on",
+    ),
+    _guard(
+        "transaction: open statements outlive it",
+        5,
+        _TRANSACTION,
+        "rows.cut_off(sqlite3.ProgrammingError(ENDED))",
+        "pass",
+        "test_blocks.py::test_open_statements_end_with_the_transaction",
+    ),
+    _guard(
+        "transaction: a failed RETURNING stays open",
+        5,
+        "rows.py",
+        "cursor.close()  # a traceback",
+        "pass  # a traceback",
+        "test_blocks.py::test_open_statements_end_with_the_transaction",
+    ),
+    _guard(
+        "transaction: rows that were cut off end silently",
+        5,
+        "rows.py",
+        "            self._after = reason\n",
+        "",
+        "test_connections.py::test_a_rollback_cuts_off_a_half_read_cursor",
+    ),
+    _guard(
+        "transaction: it commits inside its own statement",
+        5,
+        _TRANSACTION,
+        "        self._check_not_nested()\n        if keep",
+        "        if keep",
+        "test_reentry.py::test_a_transaction_cannot_end_inside_its_own_statement",
+    ),
+    _guard(
+        "transaction: a late call runs in the next one",
+        5,
+        _TRANSACTION,
+        "                raise sqlite3.ProgrammingError(ENDED)",
+        "                pass",
+        "test_blocks.py::test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone",
+    ),
+    _guard(
+        "transaction: a reader's error refuses the commit",
+        8,
+        "rows.py",
+        "except Exception as error:",
+        "except LimitError as error:",
+        "test_like_sqlite3.py::test_on_a_connection[a_read_that_fails_after_a_commit]",
+    ),
+]
+
+_AUTHORIZER_GUARDS = [
+    _guard(
+        "authorizer: a file can be attached",
+        6,
+        _AUTHORIZER,
+        "return _NO_ATTACH",
+        "return None",
+        "test_authorizer.py::test_no_file_is_attached",
+    ),
+    _guard(
+        "authorizer: a tenant's COMMIT gets through",
+        5,
+        _AUTHORIZER,
+        "return _NO_TRANSACTION",
+        "return None",
+        "test_authorizer.py::test_a_commit_that_is_not_recognised_as_one_is_refused",
+    ),
+    _guard(
+        "authorizer: what may be read may be set",
+        6,
+        _AUTHORIZER,
+        "_WITHOUT_ARGUMENT if second is None else _WITH_ARGUMENT",
+        "_WITHOUT_ARGUMENT",
+        "test_authorizer.py::test_no_pragma_changes_the_file_or_the_journal",
+    ),
+    _guard(
+        "authorizer: a tenant may checkpoint",
+        6,
+        _AUTHORIZER,
+        '"wal_autocheckpoint",',
+        '"wal_autocheckpoint", "wal_checkpoint",',
+        "test_authorizer.py::test_no_pragma_changes_the_file_or_the_journal",
+    ),
+    _guard(
+        "authorizer: native code can be loaded",
+        6,
+        _AUTHORIZER,
+        '{"load_extension", ',
+        "{",
+        "test_authorizer.py::test_no_native_code_is_loaded",
+    ),
+    _guard(
+        "authorizer: tenure's own SQL has no mark",
+        6,
+        _ENGINE,
+        "sql + _OWN",
+        "sql",
+        "test_authorizer.py::test_what_tenure_has_run_is_not_in_the_cache_for_the_tenant",
+    ),
+    _guard(
+        "authorizer: a collation runs SQL as tenure",
+        6,
+        _TRANSACTION,
+        "if engine.trusted:",
+        "if False:",
+        "test_reentry.py::test_a_collation_gets_no_statement_past_the_authorizer_during_a_vacuum",
+    ),
+]
+
+_CAPTURE_GUARDS = [
+    _guard(
+        "capture: cache_spill=ON",
+        1,
+        _FILE,
+        '"PRAGMA cache_spill = OFF"',
+        '"PRAGMA cache_spill = ON"',
+        "test_capture.py::test_a_transaction_too_big_for_the_cache_leaves_no_frame_behind",
+    ),
+    _guard(
+        "capture: SQLite checkpoints by itself",
+        1,
+        _FILE,
+        '    "PRAGMA wal_autocheckpoint = 0",\n',
+        "",
+        "test_capture.py::test_sqlite_does_not_checkpoint_by_itself",
+    ),
+    _guard(
+        "capture: deleted rows stay in the pages",
+        1,
+        _FILE,
+        "secure_delete = ON",
+        "secure_delete = OFF",
+        "test_capture.py::test_a_deleted_row_is_gone_from_the_pages",
+    ),
+    _guard(
+        "capture: a checkpoint changes an image being read",
+        1,
+        _FILE,
+        " and not self._pinned:",
+        ":",
+        "test_capture.py::test_an_image_stands_still_while_commits_go_on",
+    ),
+    _guard(
+        "capture: other connections are let in",
+        2,
+        _FILE,
+        "locking_mode = EXCLUSIVE",
+        "locking_mode = NORMAL",
+        "test_tampering.py::test_another_connection_is_locked_out",
+    ),
+    _guard(
+        "capture: the main file is not checked",
+        2,
+        _FILE,
+        "        self._main.check()\n        self._wal.check()",
+        "        self._wal.check()",
+        "test_tampering.py::test_between_commits",
+    ),
+    _guard(
+        "capture: the WAL is not checked",
+        2,
+        _FILE,
+        "        self._wal.check()\n",
+        "",
+        "test_tampering.py::test_between_commits",
+    ),
+    _guard(
+        "capture: a replaced WAL is not noticed",
+        2,
+        _WAL,
+        "if stamp.inode != self.known.inode:",
+        "if False:",
+        "test_tampering.py::test_between_a_commit_and_its_capture[replace]",
+    ),
+    _guard(
+        "capture: the salt is not checked",
+        2,
+        _WAL,
+        "if frame_salt != salt:",
+        "if False:",
+        "test_tampering.py::test_between_a_commit_and_its_capture[unsalt]",
+    ),
+    _guard(
+        "capture: no commit mark is needed",
+        2,
+        _WAL,
+        " if page_count else None",
+        "",
+        "test_tampering.py::test_between_a_commit_and_its_capture[unmark]",
+    ),
+    _guard(
+        "capture: frames count as read before they are handed on",
+        2,
+        _FILE,
+        "        self.observer.committed(changes)\n",
+        "        self._wal.known = stamp\n        self.observer.committed(changes)\n",
+        "test_tampering.py::test_a_commit_whose_pages_were_not_handed_on",
+    ),
+    _guard(
+        "capture: only SQLite's errors can follow a commit",
+        2,
+        _FILE,
+        "except BaseException as error:",
+        "except sqlite3.Error as error:",
+        "test_tampering.py::test_a_commit_that_took_effect_and_then_raised",
+    ),
+    _guard(
+        "capture: a WAL that starts over is read from its old end",
+        2,
+        _FILE,
+        "        self._wal.known = self._wal.known._replace(size=0)\n",
+        "",
+        "test_tampering.py::test_a_wal_that_cannot_be_emptied_is_never_read_again",
+    ),
+    _guard(
+        "capture: an image is read unchecked",
+        2,
+        _FILE,
+        "            self._main.check()\n        except",
+        "        except",
+        "test_tampering.py::test_while_a_snapshot_is_read",
+    ),
+    _guard(
+        "capture: a captured commit fails with its checkpoint",
+        2,
+        _FILE,
+        "suppress(sqlite3.Error, TamperedError)",
+        "suppress(sqlite3.Error)",
+        "test_tampering.py::test_a_captured_commit_stands_whatever_its_checkpoint_finds",
+    ),
+]
+
+_ROOM_GUARDS = [
+    _guard(
+        "room: half a commit stays in the WAL",
+        9,
+        _FILE,
+        "            self._wal.cut_back()\n",
+        "",
+        "test_room.py::test_the_disk_fills_during_a_vacuum",
+    ),
+    _guard(
+        "room: a failed write is not a LimitError",
+        9,
+        _FILE,
+        "(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)",
+        "(sqlite3.SQLITE_FULL,)",
+        "test_room.py::test_the_disk_fills_during_a_vacuum",
+    ),
+    _guard(
+        "room: max_ledger_bytes is not applied",
+        9,
+        _FILE,
+        '"PRAGMA max_page_count = {}"',
+        '"PRAGMA max_page_count"',
+        "test_room.py::test_a_ledger_stops_at_max_ledger_bytes",
+    ),
+]
+
+_SCOPE_GUARDS = [
+    _guard(
+        "scope: functions stay for the next facade",
+        7,
+        _SCOPE,
+        "definition.remove(engine.raw)",
+        "pass",
+        "test_isolation.py::test_functions_stay_with_their_connection",
+    ),
+    _guard(
+        "scope: pragmas stay for the next facade",
+        7,
+        _SCOPE,
+        "{name: self._usual[name] for name in scope.pragmas}",
+        "{}",
+        "test_isolation.py::test_pragmas_stay_with_their_connection",
+    ),
+    _guard(
+        "scope: temporary tables stay for the next facade",
+        7,
+        _SCOPE,
+        "        _show_temporary(engine, [])\n",
+        "",
+        "test_isolation.py::test_a_temporary_table_shadows_the_real_one_only_for_its_maker",
+    ),
+    _guard(
+        "scope: temporary tables are never freed",
+        7,
+        _SCOPE,
+        '"PRAGMA temp_store = FILE", ',
+        '"PRAGMA temp_store", ',
+        "test_isolation.py::test_the_memory_of_temporary_tables_is_given_back",
+    ),
+    _guard(
+        "scope: a function that needs its connection can be replaced",
+        7,
+        "functions.py",
+        " AND flags & 0x800",
+        "",
+        "test_isolation.py::test_what_could_not_be_given_back_cannot_be_replaced",
+    ),
+    _guard(
+        "scope: a ledger that has stopped goes on answering",
+        7,
+        _TRANSACTION,
+        "                raise self._ledger.break_off()\n",
+        "                pass\n",
+        "test_isolation.py::test_a_connection_that_cannot_be_put_in_order_serves_nobody",
+    ),
+]
+
+GUARDS = [
+    *_FENCE_GUARDS,
+    *_TRANSACTION_GUARDS,
+    *_AUTHORIZER_GUARDS,
+    *_CAPTURE_GUARDS,
+    *_ROOM_GUARDS,
+    *_SCOPE_GUARDS,
+]
