@@ -11,6 +11,7 @@ from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
 from models.simulation.runs import Tally, walk
 
+_MOST_FAILURES = 10
 _REPORT_EVERY_S = 60
 _BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -43,16 +44,22 @@ def main() -> None:
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
     machine, walks = Tally(), Tally()
-    began, reported = time.monotonic(), 0.0
+    began, reported, failures = time.monotonic(), 0.0, 0
     for number in itertools.count():
-        play_round(options.seed, number, machine, walks)
-        if (seconds := time.monotonic() - began) >= options.seconds:
+        try:
+            play_round(options.seed, number, machine, walks)
+        except AssertionError as story:
+            failures += 1
+            print(f"round {number}: {story}", flush=True)
+        seconds = time.monotonic() - began
+        if seconds >= options.seconds or failures == _MOST_FAILURES:
             break
         if seconds - reported >= _REPORT_EVERY_S:
             report(reported := seconds, machine, walks)
     report(seconds, machine, walks)
     for landmark in LANDMARKS:
         print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
+    sys.exit(f"{failures} rounds failed" if failures else 0)
 
 
 if __name__ == "__main__":

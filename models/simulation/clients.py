@@ -42,13 +42,16 @@ class Clients:
         self._witness = witness
         self._landmarks = witness.landmarks
         self._numbers = itertools.count(1)
+        self._judged: set[TenureError] = set()
         self.unknown: set[str] = set()
         self.doubted = 0
         """The lease store's clock has broken ASSUME-3 for the grants up to this one."""
 
-    def start(self, replica: Replica, verb: str, call: Callable[..., object], *args) -> Task:
+    def start(
+        self, replica: Replica, verb: str, call: Callable[..., object], *args, strict=False
+    ) -> Task:
         """The task's result is the call's, or the `TenureError` that it raised."""
-        operation = Operation(verb, replica, self._stores.row().floor)
+        operation = Operation(verb, replica, self._stores.row().floor, strict)
 
         def run() -> object:
             replica.process.sit_out_pause()
@@ -67,7 +70,7 @@ class Clients:
 
     def _judge(self, operation: Operation, call: Callable[..., object], args: tuple) -> object:
         replica, verb = operation.replica, operation.verb
-        self._witness.tell(replica, verb, (), "sent")
+        self._witness.tell(replica, verb, ("strict",) if operation.strict else (), "sent")
         try:
             outcome = call(operation, *args)
         except TenureError as error:
@@ -86,9 +89,11 @@ class Clients:
             self.unknown.add(operation.label)
         elif operation.label:
             self._reference.refused(operation.label)
-        if isinstance(error, CopyDamagedError | StoreMismatchError):
+        # Opens that share one attempt share its error, and the one that made it comes first.
+        if isinstance(error, CopyDamagedError | StoreMismatchError) and error not in self._judged:
+            self._judged.add(error)
             kind = type(error).__name__
-            excused = self._stores.excuses(error, operation.floor)
+            excused = self._stores.excuses(error, operation.floor, operation.fell_short)
             demand(excused, "COPY-12", f"{operation.verb} raises {kind}, and no harm explains it")
             if operation.verb == "open":
                 self._landmarks.add(f"an open is refused: {kind}")
@@ -102,15 +107,10 @@ class Clients:
 
     def crowd(self, operation: Operation) -> None:
         replica = operation.replica
-        was_serving = replica.is_serving
         replica.router.open_tenant(f"of-{replica.name}", ALICE.replace("a", "b"))
-        if was_serving and not replica.is_serving:
-            self._landmarks.add("a tenant is evicted")
 
-    def transact(
-        self, operation: Operation, tenant: Tenant, strict: bool, connect: bool, raises: bool
-    ) -> str:
-        replica, reference = operation.replica, self._reference
+    def transact(self, operation: Operation, tenant: Tenant, connect: bool, raises: bool) -> None:
+        replica, reference, strict = operation.replica, self._reference, operation.strict
         grant, newest_writer = replica.grants[tenant.epoch], reference.newest_writer
         state: State = ()
 
@@ -139,14 +139,18 @@ class Clients:
             self._witness.tell(replica, "answer", (), "returned", show(state))
             rpo = 0 if strict else replica.rpo
             reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
-            if strict:
-                reference.check_fresh(grant, newest_writer, "COPY-5")
-            elif not replica.was_slow and grant > self.doubted:
-                # A rollback is not fenced, so it proves the lease only as of its start.
-                newest_writer = newest_writer if raises else reference.newest_writer
-                reference.check_fresh(grant, newest_writer, "HOLD-2")
-            elif newest_writer > grant and operation.verb == "read":
-                self._landmarks.add("LIMIT-1: a plain read is stale")
+            self._judge_freshness(operation, grant, newest_writer, raises)
+
+    def _judge_freshness(self, operation: Operation, grant: int, newest: int, raised: bool) -> None:
+        """`newest` is the newest grant that had written when the transaction began."""
+        reference = self._reference
+        if operation.strict:
+            reference.check_fresh(grant, newest, "COPY-5")
+        elif not operation.replica.was_slow and grant > self.doubted:
+            # A rollback is not fenced, so it proves the lease only as of its start.
+            reference.check_fresh(grant, newest if raised else reference.newest_writer, "HOLD-2")
+        elif newest > grant and operation.verb == "read":
+            self._landmarks.add("LIMIT-1: a plain read is stale")
 
     def _write(self, operation: Operation, db, tenant: Tenant, on: State, raises: bool) -> State:
         replica = operation.replica

@@ -71,7 +71,8 @@ def _note_outcomes(sim: Simulation) -> None:
     for grant, state in reference.restored.items():
         if grant - 1 not in reference.restored:
             continue
-        if not set(reference.shown.get(grant - 1, ())) <= set(state) and not sim.stores.deleted:
+        shown, promise = reference.shown.get(grant - 1, ()), reference.promises.get(grant - 1)
+        if reference.binding and promise and len(promise.kept) <= len(state) < len(shown):
             landmarks.add("LIMIT-2: an acknowledged write is lost within rpo")
         for label in sim.clients.unknown:
             if label in reference.writes and reference.writes[label].grant == grant - 1:

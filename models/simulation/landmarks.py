@@ -1,6 +1,7 @@
 """The states that matter. A run that never reaches them shows nothing, however long it is."""
 
 from models.simulation.network import Request
+from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord
 
 LANDMARKS = (
@@ -14,6 +15,7 @@ LANDMARKS = (
     "a retried put finds its own bytes",
     "an acquire lands after it has failed",
     "a restore falls back to an older snapshot",
+    "a restore fetches a merge",
     "an import replaces a ledger",
     "an unknown outcome survives",
     "an unknown outcome vanishes",
@@ -49,6 +51,10 @@ class Landmarks(set):
             self._opening.add(replica)
         elif what == "list" and verb == "export":
             self._exporting.add(replica)
+        elif what == "release" and verb == "crowd":
+            self.add("a tenant is evicted")
+        elif what == "get" and request.copy.kind is Kind.MERGE:
+            self.add("a restore fetches a merge")
         elif what == "delete":
             self._follow_delete(replica, verb, row)
         elif what.startswith("put "):

@@ -23,6 +23,12 @@ class Moves(Player):
         name = self._server()
         for _ in range(self.pick([1, 2, 3])):
             self._call(name, self.pick(["write", "write", "snapshot", "read"]))
+        for _ in range(self.pick([1, 2, 4]) if self._merges else 0):
+            self.sim.write(name)
+            self.sim.write(name)
+            if self._chance(4):
+                self.sim.hold(name, "before put merge")
+            self.sim.wait(1)
 
     def call(self) -> None:
         """Any call, by a replica that may have no right to it."""
@@ -159,6 +165,8 @@ class Moves(Player):
         if not self._harms:
             return
         harm, kind = pick(self._harms), pick(["snapshot", "snapshot", "segment", "segment", "base"])
+        if self._merges and self._chance(2):
+            kind = "merge"
         self.work()
         owner = self._owner()
         self._call(owner, "snapshot" if kind == "snapshot" else "write")
@@ -175,7 +183,7 @@ class Moves(Player):
 
 
 WEIGHTS = {
-    Moves.work: 2,
+    Moves.work: 3,
     Moves.call: 2,
     Moves.interrupt: 7,
     Moves.overlap: 3,

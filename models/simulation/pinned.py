@@ -46,18 +46,18 @@ def crash_right_after_the_first_write(sim):
 
 
 @pinned
-def late_base_beside_a_successor(sim):
+def late_import_beside_a_successor(sim):
     sim.configure("b", retain=0)
     sim.open("a")
     sim.write("a")
-    sim.snapshot("a")
-    sim.snapshot("a")
-    sim.jump_store_clock(10)
+    sim.release("a")
     sim.hold("b", "before put base")
-    sim.open("b")
+    sim.import_ledger("b", replace=True)
     sim.jump_store_clock(10)
     sim.open("c")
     sim.resume("b")
+    sim.release("c")
+    sim.open("c")
 
 
 @pinned
@@ -190,3 +190,43 @@ def read_by_an_owner_that_is_cut_off(sim):
     sim.open("b")
     sim.write("b")
     sim.read("a")
+
+
+# Each of these shows how far a limit of spec/limits.md reaches.
+
+
+@pinned
+def snapshots_deleted_before_a_renewal(sim):
+    """LIMIT-3: they had replaced the only segment."""
+    sim.configure("a", retain=0)
+    sim.open("a")
+    sim.write("a")
+    sim.snapshot("a")
+    sim.snapshot("a")
+    sim.delete("snapshot")
+    sim.delete("snapshot")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    assert list(sim.reference.shown.values()) == [("w1",), ()]
+
+
+@pinned
+def epoch_granted_again_below_a_late_base(sim):
+    """LIMIT-5: no deposed owner gets its row back, and still a write is lost."""
+    sim.open("a")
+    sim.release("a")
+    sim.hold("a", "after acquire")
+    sim.open("a")
+    sim.jump_store_clock(10)
+    sim.hold("b", "before put base")
+    sim.open("b")
+    sim.roll_back(2, running=True)
+    sim.open("c")
+    sim.write("c")
+    sim.release("c")
+    sim.resume("b")
+    sim.open("c")
+    sim.open("c")
+    sim.read("c")
+    assert list(sim.reference.shown.values()) == [("w1",), ()]

@@ -20,7 +20,7 @@ _STORE_CALLS = {
     "write": ("put segment", "put segment", "read"),
     "read": ("read",),
     "snapshot": ("put snapshot", "read", "list", "delete"),
-    "release": ("release", "put snapshot"),
+    "release": ("release", "release", "put snapshot", "put merge"),
     "vacuum": ("put segment", "put chunk"),
     "open": _OPEN,
     "import_ledger": (*_OPEN, "put snapshot"),
@@ -54,6 +54,9 @@ class Player:
             sim.configure(name, rpo=pick(rpos), retain=pick(retains), **chosen)
         if self._chance(4):
             sim.use_small_chunks()
+        self._merges = self._chance(4)
+        if self._merges:
+            sim.merge_early()
 
     def _call(self, name: str, verb: str) -> None:
         options = {}

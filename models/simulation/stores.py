@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from models.simulation.network import parse
-from tenure import CopyDamagedError, StoreMismatchError, TenureError
+from tenure import StoreMismatchError, TenureError
 from tenure.copies.names import Kind, Listed
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores import open_copy_store, open_lease_store
@@ -65,7 +65,7 @@ class Stores:
             for sql in triggers.values():
                 db.execute(sql)
 
-    def excuses(self, error: CopyDamagedError | StoreMismatchError, floor: int) -> bool:
+    def excuses(self, error: TenureError, floor: int, fell_short: bool) -> bool:
         """Whether harm accounts for this refusal. What a forget has left behind never does."""
         if type(error) in self.expected:
             return True
@@ -77,19 +77,22 @@ class Stores:
         # COPY-9: one bad snapshot is no reason to refuse.
         if len(snapshots) > 1 or any(map(self._has_no_stand_in, named)):
             return True
-        return " end at " in str(error) and not self.deleted.isdisjoint(harmed)
+        return fell_short and not self.deleted.isdisjoint(harmed)
 
-    def unnoticed_loss(self, listing: list[Listed], watermark: Position) -> Position | None:
-        """LIMIT-3: where this listing ends, if copies past that and the watermark were deleted."""
-        bases = [copy.position.epoch for copy in listing if copy.kind is Kind.BASE]
-        epoch = max(bases, default=0)
-
-        def last(copies):
-            whole = (c.position for c in copies if c.position.epoch == epoch and not c.is_chunk)
-            return max(whole, default=Position(epoch, 0))
-
-        return last(listing) if watermark <= last(listing) < last(self.deleted) else None
+    def was_deleted_past(self, end: Position) -> bool:
+        """LIMIT-3: whether that epoch's history would go further but for a deletion."""
+        whole = (copy.position for copy in self.deleted if not copy.is_chunk)
+        return any(end < position and end.epoch == position.epoch for position in whole)
 
     def _has_no_stand_in(self, copy: Listed) -> bool:
         epoch, sequence = copy.position
-        return copy.kind is not Kind.SNAPSHOT or (epoch in self.only_snapshots and not sequence)
+        if copy.kind is Kind.SNAPSHOT:
+            return epoch in self.only_snapshots and not sequence
+        return copy.kind is not Kind.MERGE
+
+
+def end_of(listing: list[Listed]) -> Position:
+    """The last position in the newest epoch that has a base."""
+    epoch = max((copy.position.epoch for copy in listing if copy.kind is Kind.BASE), default=0)
+    whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
+    return max(whole, default=Position(0, 0))

@@ -19,7 +19,7 @@ from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from models.simulation.witness import Witness
 from tenure import CopyDamagedError, StoreMismatchError
-from tenure.copies import parts
+from tenure.copies import merges, parts
 from tests.fleet import FENCE, TTL
 from tests.world import Stuck, Task, World
 
@@ -100,6 +100,12 @@ class Simulation:
     def use_small_chunks(self) -> None:
         self._resources.enter_context(patch.object(parts, "PART_BYTES", _SMALL_PART_BYTES))
 
+    @step
+    def merge_early(self) -> None:
+        """Merge every two segments, and every two merges."""
+        self._leave_abstraction()
+        self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
+
     # Clients
 
     @step
@@ -108,11 +114,11 @@ class Simulation:
 
     @step
     def write(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
-        return self._on_tenant(name, "write", self.clients.transact, strict, connect, raises)
+        return self._on_tenant(name, "write", self.clients.transact, connect, raises, strict=strict)
 
     @step
     def read(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
-        return self._on_tenant(name, "read", self.clients.transact, strict, connect, raises)
+        return self._on_tenant(name, "read", self.clients.transact, connect, raises, strict=strict)
 
     @step
     def vacuum(self, name: str) -> None:
@@ -238,7 +244,7 @@ class Simulation:
 
     @step
     def damage(self, kind: str, *, back: int = 0) -> None:
-        """Change a byte of the newest `base`, `segment` or `snapshot`, or of an older one."""
+        """Change a byte of the newest copy of a kind, such as `segment`, or of an older one."""
         self._harm(self.stores.damage, "is damaged", kind, back)
 
     @step
@@ -294,9 +300,13 @@ class Simulation:
             )
         return self.replicas[name]
 
-    def _on_tenant(self, name: str, verb: str, call: Callable[..., object], *args) -> Task | None:
+    def _on_tenant(
+        self, name: str, verb: str, call: Callable[..., object], *args, **how
+    ) -> Task | None:
         replica = self._replica(name)
-        return replica.tenant and self.clients.start(replica, verb, call, replica.tenant, *args)
+        return replica.tenant and self.clients.start(
+            replica, verb, call, replica.tenant, *args, **how
+        )
 
     def _note(self, name: str, text: str) -> None:
         self.witness.note(self._replica(name).name, text)

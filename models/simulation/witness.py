@@ -9,7 +9,7 @@ from models.simulation.landmarks import Landmarks
 from models.simulation.network import Request, parse
 from models.simulation.reference import Promise, Reference, State, Violation
 from models.simulation.replica import Replica
-from models.simulation.stores import Stores
+from models.simulation.stores import Stores, end_of
 from models.story import Call
 from tenure import Event
 from tenure.lease.rules import LeaseRecord, Position
@@ -24,9 +24,12 @@ class Operation:
     replica: Replica
     floor: int
     """When it began."""
+    strict: bool
     grant: int = 0
     row: LeaseRecord = field(default_factory=LeaseRecord)
     unnoticed: Promise | None = None
+    fell_short: bool = False
+    """Whether its listing ended before the watermark."""
     changed_copies: bool = False
     label: str = ""
     replaces: bool = False
@@ -121,6 +124,7 @@ class Witness:
         if not isinstance(request.result, LeaseRecord):
             return
         operation.grant = grant = operation.replica.grants[request.result.epoch]
+        operation.changed_copies = False  # what came before was a handoff
         if operation.verb == "import":
             self._stores.only_snapshots.add(request.result.epoch)
             self._reference.wrote(operation.label, grant, (), 0)
@@ -131,9 +135,10 @@ class Witness:
         if request.method in ("put_if_absent", "delete"):
             operation.changed_copies = True
         elif request.method == "list" and self._stores.deleted:
-            listing = list(map(parse, request.result))
-            end = self._stores.unnoticed_loss(listing, operation.row.watermark)
-            operation.unnoticed = end and self._remains(end)
+            end = end_of(list(map(parse, request.result)))
+            operation.fell_short = end < operation.row.watermark
+            is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
+            operation.unnoticed = self._remains(end) if is_blind else None
             if operation.unnoticed and operation.verb == "open":
                 self._reference.unnoticed[operation.grant] = operation.unnoticed
                 self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")

@@ -48,7 +48,7 @@ GUARDS = [
         "",
     ),
     _guard(
-        "late_base_beside_a_successor",
+        "late_import_beside_a_successor",
         "an open sweeps before its renewal",
         "COPY-14",
         _VAULT,
