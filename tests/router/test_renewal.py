@@ -74,8 +74,9 @@ def test_a_renewal_that_comes_back_too_late_is_reported_as_failed(fleet, replica
 
     fleet.sleep(2)
 
-    last = replica.events[-1]
-    assert (last.kind, last.error.split(":")[0]) == ("renew_failed", "FencedError")
+    late, again = replica.events[2:]
+    assert (late.kind, late.error.split(":")[0]) == ("renew_failed", "FencedError")
+    assert again.kind == "renewed"
 
 
 @pytest.mark.spec("HOLD-7")
