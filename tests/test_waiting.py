@@ -224,3 +224,18 @@ def test_real_threads_never_share_a_turn():
     list(pool.map(add_one, range(200)))
     pool.close()
     assert count == [200]
+
+
+def test_a_real_signal_wakes_every_waiter_and_stays_set():
+    signal, woken = Runtime().signal(), []
+    assert (signal.wait(0), signal.wait(-1)) == (False, False)
+    waiters = [threading.Thread(target=lambda: woken.append(signal.wait(60))) for _ in range(8)]
+    for waiter in waiters:
+        waiter.start()
+
+    signal.set()
+    signal.set()
+
+    for waiter in waiters:
+        waiter.join()
+    assert (woken, signal.wait(0)) == ([True] * 8, True)

@@ -29,7 +29,8 @@ class Clock(Runtime):
 
     def signal(self):
         signal = super().signal()
-        signal.wait = lambda timeout: self.waits.append(timeout) or signal.is_set()
+        wait = signal.wait
+        signal.wait = lambda timeout: self.waits.append(timeout) or wait(0)
         return signal
 
 
