@@ -183,13 +183,16 @@ def test_statements_stay_prepared_between_plain_transactions(tenant, monkeypatch
 
 
 @pytest.mark.parametrize("error", [sqlite3.OperationalError, OopsError])
-def test_a_connection_that_cannot_be_put_in_order_serves_nobody(tenant, db, monkeypatch, error):
+def test_a_connection_that_cannot_be_put_in_order_serves_nobody(
+    fleet, tenant, db, monkeypatch, error
+):
     instead_of(monkeypatch, "DELETE FROM sqlite_temp_master", throw(error))
     db.execute("create temp table t (x)")
+    waiting = fleet.start(xs, tenant.connect())
     if error is OopsError:
         with pytest.raises(OopsError):
             db.commit()
     else:
         db.commit()
     with pytest.raises(TenantClosedError):
-        tenant.connect().execute("select * from t")
+        waiting.result()
