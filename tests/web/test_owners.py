@@ -42,6 +42,7 @@ async def scripted_owner(script):
 
 
 @pytest.mark.spec("WEB-8")
+@pytest.mark.slow
 @pytest.mark.parametrize("owner", ["dead", "frozen", "without an address"])
 @on_a_loop
 async def test_a_lost_owner_costs_one_lease_term(site, owner):
