@@ -286,7 +286,7 @@ _DELETING = [
         "forget does not check for a mismatch",
         "COPY-15",
         "vault",
-        "_confirmed(grant, check_stores_match)",
+        "confirmed(grant, check_stores_match)",
         "forget::forget_through_another_lease_store_is_refused",
     ),
     _guard(

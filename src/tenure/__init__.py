@@ -1,6 +1,6 @@
 """One SQLite database per tenant, one writer at a time, no acknowledged write lost."""
 
-from tenure import stores
+from tenure import operations, stores
 from tenure.copies.store import CopyStore
 from tenure.errors import (
     BusyError,
@@ -64,6 +64,7 @@ __all__ = [
     "UnknownTenantError",
     "UsageError",
     "WrongKeyError",
+    "operations",
     "stores",
     "tenant_id",
 ]

@@ -20,13 +20,17 @@ class TenantInfo:
 
 def list_tenants(store: LeaseStore, organization: str | None = None) -> Iterator[TenantInfo]:
     """In order of their names, fetched a page at a time."""
-    return _pages(store, "" if organization is None else organization_prefix(organization))
+    rows = list_rows(store, "" if organization is None else organization_prefix(organization))
+    return (_info(name, record) for name, record in rows if exists(record))
 
 
-def _pages(store: LeaseStore, prefix: str) -> Iterator[TenantInfo]:
+def list_rows(store: LeaseStore, prefix: str) -> Iterator[tuple[str, LeaseRecord]]:
     after = ""
     while page := ask(store.list, prefix, after, PAGE):
-        for after, record in page:
-            if exists(record):
-                organization, _, tenant_id = after.partition("/")
-                yield TenantInfo(organization, tenant_id, record)
+        yield from page
+        after, _ = page[-1]
+
+
+def _info(name: str, record: LeaseRecord) -> TenantInfo:
+    organization, _, tenant_id = name.partition("/")
+    return TenantInfo(organization, tenant_id, record)

@@ -22,6 +22,8 @@ from tenure.lease.renewer import Renewer
 from tenure.lease.store import LeaseStore
 from tenure.lease.terms import DEFAULT_TTL_S, Terms, check_seconds, make_terms
 from tenure.listing import PAGE, TenantInfo, list_tenants
+from tenure.operations.looking import exporter_at
+from tenure.operations.when import When
 from tenure.pages import Image, Progress, no_progress
 from tenure.replica.aio import offload
 from tenure.replica.handle import Handle
@@ -192,14 +194,18 @@ class Router:
         tenant_id: str,
         path: Location,
         *,
+        at: When | None = None,
         replace: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        """Write the tenant's copies as a plain SQLite file. It works while any replica serves."""
+        """Write the tenant's copies as a plain SQLite file. It works while any replica serves.
+
+        `at` is an earlier point: a position from the history, a time with its zone, or an age.
+        """
         key = TenantKey(organization, tenant_id)
         self._check_open()
-        build = partial(self._vault.export, key, progress=progress or no_progress)
-        write_export(Path(path), replace, build)
+        build = self._vault.export if at is None else exporter_at(self, at)
+        write_export(Path(path), replace, lambda file: build(key, file, progress or no_progress))
 
     def tenants(self, organization: str | None = None) -> Iterator[TenantInfo]:
         """Every tenant that exists, on any replica or on none."""
@@ -254,10 +260,11 @@ class Router:
         tenant_id: str,
         path: Location,
         *,
+        at: When | None = None,
         replace: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        call = partial(self.export, organization, tenant_id, path)
+        call = partial(self.export, organization, tenant_id, path, at=at)
         await offload(self._services, partial(call, replace=replace, progress=progress))
 
     async def tenants_async(self, organization: str | None = None) -> AsyncIterator[TenantInfo]:

@@ -4,13 +4,14 @@ import asyncio
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any, TypeVar, overload
 
 from tenure.errors import UsageError
 from tenure.ledger.connection import Connection
 from tenure.ledger.standing import StandingSession
+from tenure.operations.compaction import compact
 from tenure.replica.aio import Lanes, offload
 from tenure.replica.handle import Handle
 from tenure.replica.visit import Block, Visit
@@ -82,11 +83,16 @@ class Tenant:
         handle.admit()
         handle.door.count_connection(1)
         handle.door.dismiss()
-        on_close = partial(handle.door.count_connection, -1)
+
+        def on_close() -> None:
+            # An error kept by the handle may refer to the connection, which would pin both.
+            finalizer.detach()
+            handle.door.count_connection(-1)
+
         new_visit = partial(Visit, handle, strict)
         session = StandingSession(handle.lease.check, new_visit, on_close, autocommit)
         connection = Connection(session)
-        weakref.finalize(connection, _discard, handle, session)
+        finalizer = weakref.finalize(connection, _discard, handle, session)
         return connection
 
     def snapshot(self) -> None:
@@ -96,6 +102,11 @@ class Tenant:
             self._handle.snapshots.take()
         finally:
             self._handle.door.dismiss()
+
+    def compact(self) -> None:
+        """Leave no trace of deleted rows in the ledger or its copies. It ends all history."""
+        with closing(self.connect(autocommit=True)) as db:
+            compact(self._handle, db)
 
     def release(self) -> None:
         """Hand the tenant off: refuse new work, wait for the rest, flush, and free the lease.
@@ -110,6 +121,9 @@ class Tenant:
 
     async def snapshot_async(self) -> None:
         await self._offload(self.snapshot)
+
+    async def compact_async(self) -> None:
+        await self._offload(self.compact)
 
     async def release_async(self) -> None:
         await self._offload(self.release)

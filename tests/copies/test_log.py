@@ -37,9 +37,17 @@ def failures():
 
 
 @pytest.fixture
-def log(replica, lease, failures):
+def flushes():
+    return []
+
+
+@pytest.fixture
+def log(replica, lease, failures, flushes):
+    def on_flushed(*times):
+        flushes.append(times)
+
     archive = Archive(Shelf(replica.copies, TenantKey(ACME, ALICE)), KEY)
-    return Log(archive, lease, replica.runtime, INHERITED, failures.append)
+    return Log(archive, lease, replica.runtime, INHERITED, failures.append, on_flushed)
 
 
 def pages(letters):
@@ -278,3 +286,19 @@ def test_a_closed_log_starts_no_upload(replica, log):
     with pytest.raises(TenantClosedError):
         log.flush_all()
     assert sent(replica) == []
+
+
+@pytest.mark.spec("OPS-16")
+def test_it_tells_how_long_commits_wait_and_flushes_take(replica, log, flushes):
+    assert log.unflushed_since() is None
+    for replica.runtime.skew in 1, 2:
+        commit(log)
+        log.cut()
+    replica.runtime.skew = 5
+    replica.copies.on("put_if_absent", lambda: setattr(replica.runtime, "skew", 7))
+    assert log.unflushed_since() == 1
+
+    log.flush_all()
+
+    assert flushes == [(1, 5), (2, 7)]
+    assert log.unflushed_since() is None

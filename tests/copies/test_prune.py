@@ -266,3 +266,15 @@ def test_an_inherited_log_counts_toward_a_snapshot(fleet, steps, damage, expecte
     fleet.sleep(12)
 
     assert snapshots(fleet) == expected
+
+
+@pytest.mark.spec("OPS-12")
+def test_a_prune_can_be_told_to_retain_nothing_for_once(fleet):
+    tenant = fleet.replica(retain=60).open()
+    write(tenant, "1A", SNAPSHOT, "2B")
+
+    tenant.compact()
+    assert stored(fleet) == ["1/base", "1/snapshot-3", "1/snapshot-3"]
+
+    write(tenant, "3C", SNAPSHOT, SNAPSHOT)
+    assert "1/segment-4" in stored(fleet)

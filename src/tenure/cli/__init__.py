@@ -2,7 +2,7 @@
 
 import click
 
-from tenure.cli import check, drill, keys, migrate, schema, sql, tenants, transfer
+from tenure.cli import check, drill, keys, migrate, past, schema, sql, tenants, transfer, upkeep
 from tenure.cli.failures import PlainFailures
 
 
@@ -17,6 +17,12 @@ from tenure.cli.failures import PlainFailures
         sql.sql,
         migrate.migrate,
         tenants.status,
+        past.history,
+        past.rollback,
+        upkeep.verify,
+        upkeep.recover,
+        upkeep.rekey,
+        past.compact,
         tenants.forget,
         check.check,
         drill.drill,

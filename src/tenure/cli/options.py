@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,13 +17,16 @@ from tenure.cli.failures import Failure
 from tenure.cli.terminal import tell
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
-from tenure.stores.urls import embedded_folder
+from tenure.operations import when
+from tenure.operations.scope import Scope
+from tenure.stores.urls import copies_beside, embedded_folder
 
 Verb = Callable[..., None]
 
 DEFAULT_WAIT_S = 30
 MAX_WAIT_S = 86_400
 
+_MAX_ANSWER_CHARS = 80
 _LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
 
 
@@ -41,6 +45,11 @@ class Stores:
     def require(self) -> None:
         if path := self.missing():
             raise Failure(f"there is no store at {path}; check --store and --copies")
+
+    def require_copies(self) -> None:
+        path = _local_path(self.copies or str(copies_beside(self.store)), "copies.db")
+        if path and not path.exists():
+            raise Failure(f"there are no copies at {path}; check where they are")
 
     @contextmanager
     def router(self, *, key: bytes | None = None) -> Iterator[Router]:
@@ -105,6 +114,38 @@ def tenant_arguments(verb: Verb) -> Verb:
     return with_tenant
 
 
+def scope_arguments(verb: Verb) -> Verb:
+    """Adds an optional ORGANIZATION and TENANT, and validates them."""
+
+    @click.argument("organization", required=False)
+    @click.argument("tenant", required=False)
+    @functools.wraps(verb)
+    def with_scope(organization: str | None, tenant: str | None, **rest: Any) -> None:
+        Scope(organization, tenant)
+        verb(organization=organization, tenant=tenant, **rest)
+
+    return with_scope
+
+
+def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
+    """Checked before a store is opened, and left as text for the router's clock to date."""
+
+    def check(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+        if text is not None:
+            when.parse(text, 0)
+        return text
+
+    told = "A position from `history`, a time with its zone, or an age such as 15m."
+    return click.option(name, callback=check, metavar="WHEN", help=told, **settings)
+
+
+def confirm(warning: str) -> None:
+    tell(warning)
+    tell("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
+    if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):
+        raise Failure("nothing was changed; answer y, or pass --yes")
+
+
 def _check_wait(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
     # click.FloatRange would let NaN through.
     if not 0 <= seconds <= MAX_WAIT_S:
@@ -122,4 +163,6 @@ wait_option = click.option(
     metavar="[SECONDS]",
     help=f"Wait for another owner's lease to end; {DEFAULT_WAIT_S} s if no number is given.",
 )
+yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
+at_option = when_option("--at")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")

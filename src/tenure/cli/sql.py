@@ -14,11 +14,22 @@ import click
 from tenure import Connection, Router, Tenant
 from tenure.cli.failures import Failure
 from tenure.cli.formats import distinct, json_list, table
-from tenure.cli.options import Stores, json_option, store_options, tenant_arguments, wait_option
-from tenure.cli.terminal import show
+from tenure.cli.options import (
+    Stores,
+    at_option,
+    json_option,
+    store_options,
+    tenant_arguments,
+    wait_option,
+)
+from tenure.cli.progress import Meter
+from tenure.cli.terminal import show, tell
+from tenure.cli.transfer import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
+from tenure.ledger.authorizer import refusal
 from tenure.ledger.statements import Kind, kind_of, split
+from tenure.operations.desk import Desk
 
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
@@ -36,20 +47,33 @@ class Result(NamedTuple):
 @click.command()
 @tenant_arguments
 @click.argument("text", metavar="[SQL]", default="-")
+@click.option("--read-only", is_flag=True, help="Read from the copies, and take no lease.")
+@at_option
 @json_option
 @wait_option
 @store_options
-def sql(tenant: TenantKey, text: str, as_json: bool, wait: float, stores: Stores) -> None:
+def sql(
+    tenant: TenantKey,
+    text: str,
+    read_only: bool,
+    at: str | None,
+    as_json: bool,
+    wait: float,
+    stores: Stores,
+) -> None:
     """Run SQL on a tenant's ledger, as one transaction.
 
     Rows are printed once it is acknowledged. With no SQL, or -, it comes from standard input.
-    Only SQL that writes, and succeeds, creates a tenant.
+    Only SQL that writes, and succeeds, creates a tenant. --at implies --read-only.
 
     \b
     Example:
       tenure sql acme "$TENANT" "select seat from booking" --json --store ./data
     """
-    results = _run_on(stores, tenant, _statements(text), wait)
+    if read_only or at is not None:
+        results = _read_copy(stores, tenant, _statements(text), at)
+    else:
+        results = _run_on(stores, tenant, _statements(text), wait)
     show(json_list(_objects(results)) if as_json else _tables(results))
 
 
@@ -84,6 +108,26 @@ def _as_typed(argument: str) -> bytes:
 
 def _is(kind: Kind, statement: str) -> bool:
     return kind_of(statement) is kind
+
+
+def _read_copy(
+    stores: Stores, key: TenantKey, statements: list[str], at: str | None
+) -> list[Result]:
+    def authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
+        return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
+
+    stores.require()
+    with stores.router() as router, Desk(router).scratch(key) as path:
+        with Meter("restoring") as meter:
+            point = export_as_of(router, key, str(path), at, False, meter)
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+            db.isolation_level = None
+            db.execute("PRAGMA temp_store = MEMORY")  # no row leaves the private folder
+            db.set_authorizer(authorize)
+            results = _execute(db, statements)
+    if point:
+        tell(f"as of {point}")
+    return results
 
 
 def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) -> list[Result]:
@@ -124,7 +168,7 @@ def _run(tenant: Tenant, statements: list[str]) -> list[Result]:
     return tenant.run(lambda db: _execute(db, statements), strict=True)
 
 
-def _execute(db: Connection, statements: list[str]) -> list[Result]:
+def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list[Result]:
     db.text_factory = lambda data: data.decode(errors="backslashreplace")
     results = []
     held_bytes = 0

@@ -1,27 +1,37 @@
-"""The verbs that need a store but no key: `status` and `forget`."""
+"""The verbs that work without a key: `status` and `forget`."""
 
 import secrets
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any
 
 import click
 
-from tenure.cli.failures import Failure
+from tenure import Router, Runtime
 from tenure.cli.formats import json_list, table_line
-from tenure.cli.options import Stores, json_option, store_options, tenant_arguments, wait_option
+from tenure.cli.options import (
+    Stores,
+    confirm,
+    json_option,
+    store_options,
+    tenant_arguments,
+    wait_option,
+    yes_option,
+)
 from tenure.cli.terminal import show, tell
-from tenure.errors import UnknownTenantError
+from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
 from tenure.listing import TenantInfo, list_tenants
+from tenure.operations import locate
+from tenure.operations.when import time_text
 from tenure.stores import open_lease_store
+from tenure.waiting import Pool
 
 _ROWS_PER_CLOCK_READING = 100
-_MAX_ANSWER_CHARS = 80
+_READERS = 8
 # Rows are printed as they come, so the widths cannot depend on them.
 _WIDTHS = {
     "organization": 12,
@@ -30,6 +40,7 @@ _WIDTHS = {
     "left": 7,
     "epoch": 5,
     "watermark": 9,
+    "last_flush": 24,
     "owner": 32,
     "address": 0,
 }
@@ -38,13 +49,16 @@ _WIDTHS = {
 @click.command()
 @click.argument("organization", required=False)
 @click.argument("tenant", required=False)
+@click.option("--last-flush", is_flag=True, help="Date each one's last flush. It needs the key.")
 @json_option
 @store_options
-def status(organization: str | None, tenant: str | None, as_json: bool, stores: Stores) -> None:
+def status(
+    organization: str | None, tenant: str | None, last_flush: bool, as_json: bool, stores: Stores
+) -> None:
     """List tenants, and who holds each.
 
-    The time left is on the store's clock. The watermark is the newest epoch:sequence that an
-    owner has reported stored. It needs no key.
+    The time left is on the store's clock. The watermark is the last flush that an owner has
+    reported, as epoch:sequence. It needs no key.
 
     \b
     Example:
@@ -54,10 +68,25 @@ def status(organization: str | None, tenant: str | None, as_json: bool, stores: 
         organization_prefix(organization)
     key = None if organization is None or tenant is None else TenantKey(organization, tenant)
     stores.require()
-    with closing(open_lease_store(stores.store)) as leases:
+    with closing(open_lease_store(stores.store)) as leases, ExitStack() as stack:
         tenants = list_tenants(leases, organization) if key is None else [_find(leases, key)]
         described = _describe_all(leases, iter(tenants))
-        show(json_list(described) if as_json else _table(described))
+        if last_flush:
+            router = stack.enter_context(stores.router())
+            pool = stack.enter_context(closing(Pool(Runtime(), _READERS)))
+            described = pool.map(lambda fields: fields | _last_flush(router, fields), described)
+        columns = [name for name in _WIDTHS if last_flush or name != "last_flush"]
+        show(json_list(described) if as_json else _table(described, columns))
+
+
+def _last_flush(router: Router, fields: dict[str, Any]) -> dict[str, Any]:
+    """Times are sealed in the copies, so this reads some of each tenant's."""
+    try:
+        point = locate(router, fields["organization"], fields["tenant"])
+    except TenureError as error:
+        tell(f"tenure: {error}")
+        return {"last_flush": None}
+    return {"last_flush": time_text(point.time)}
 
 
 def _find(leases: LeaseStore, key: TenantKey) -> TenantInfo:
@@ -88,21 +117,21 @@ def _describe(info: TenantInfo, now_ms: int) -> dict[str, Any]:
     }
 
 
-def _table(described: Iterable[dict[str, Any]]) -> Iterator[str]:
-    widths = list(_WIDTHS.values())
-    yield table_line(list(_WIDTHS), widths)
+def _table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
+    widths = [_WIDTHS[column] for column in columns]
+    yield table_line(columns, widths)
     for fields in described:
         left = fields["seconds_left"]
         cells = fields | {
             "left": left and f"{left:.1f} s",
             "watermark": "{epoch}:{sequence}".format(**fields["watermark"]),
         }
-        yield table_line([cells[column] or "-" for column in _WIDTHS], widths)
+        yield table_line([cells[column] or "-" for column in columns], widths)
 
 
 @click.command()
 @tenant_arguments
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@yes_option
 @wait_option
 @store_options
 def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
@@ -116,10 +145,7 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
     """
     stores.require()
     if not yes:
-        tell(f"This deletes the ledger of {tenant.name} and all its history, for good.")
-        tell("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
-        if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):
-            raise Failure("nothing was forgotten; answer y, or pass --yes")
+        confirm(f"This deletes the ledger of {tenant.name} and all its history, for good.")
     # A router must have a key, but forgetting never uses it.
     with stores.router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
         existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)

@@ -5,12 +5,23 @@ from pathlib import Path
 
 import click
 
+from tenure import Router
 from tenure.cli.failures import Failure
-from tenure.cli.options import Stores, store_options, tenant_arguments, wait_option
+from tenure.cli.formats import json_list
+from tenure.cli.options import (
+    Stores,
+    at_option,
+    json_option,
+    store_options,
+    tenant_arguments,
+    wait_option,
+)
 from tenure.cli.progress import Meter, size
-from tenure.cli.terminal import tell
+from tenure.cli.terminal import show, tell
 from tenure.errors import TenantExistsError
 from tenure.ids import TenantKey
+from tenure.operations import Point, locate
+from tenure.operations.when import position_text
 
 _STDIN = "-"
 
@@ -51,8 +62,12 @@ def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: St
 @tenant_arguments
 @click.argument("file")
 @click.option("--replace", is_flag=True, help="Replace FILE if it exists.")
+@at_option
+@json_option
 @store_options
-def export(tenant: TenantKey, file: str, replace: bool, stores: Stores) -> None:
+def export(
+    tenant: TenantKey, file: str, replace: bool, at: str | None, as_json: bool, stores: Stores
+) -> None:
     """Write a tenant's ledger to a plain SQLite file.
 
     It takes no lease, so it works while a replica serves the tenant.
@@ -67,5 +82,21 @@ def export(tenant: TenantKey, file: str, replace: bool, stores: Stores) -> None:
     if os.path.lexists(file) and not replace:
         raise Failure(f"{file} exists; --replace replaces it")
     with stores.router() as router, Meter("exporting") as meter:
-        router.export(tenant.organization, tenant.tenant_id, file, replace=replace, progress=meter)
-    tell(f"exported {tenant.name} to {file} ({size(os.path.getsize(file))})")
+        point = export_as_of(router, tenant, file, at, replace, meter)
+    size_bytes = os.path.getsize(file)
+    what = f"{tenant.name} as of {point}" if point else tenant.name
+    tell(f"exported {what} to {file} ({size(size_bytes)})")
+    if as_json:
+        as_of = point and position_text(point.position)
+        show(json_list([{"file": file, "bytes": size_bytes, "at": as_of}]))
+
+
+def export_as_of(
+    router: Router, tenant: TenantKey, file: str, at: str | None, replace: bool, meter: Meter
+) -> Point | None:
+    """Returns the flush that `at` turned out to mean."""
+    ids = tenant.organization, tenant.tenant_id
+    point = None if at is None else locate(router, *ids, at)
+    position = point.position if point else None
+    router.export(*ids, file, at=position, replace=replace, progress=meter)
+    return point

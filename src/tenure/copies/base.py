@@ -51,17 +51,18 @@ def encode(base: Base, name: str, store_id: str, key: bytes) -> bytes:
 def check_header(data: bytes, name: str, store_id: str) -> Envelope:
     """Check all that needs no key."""
     try:
-        written_for, envelope = _split(data, name)
+        written_for, envelope = split(data, name)
     except (struct.error, ValueError, LookupError, TypeError):
         raise damaged(name, "does not verify") from None
     if written_for != store_id:
         raise StoreMismatchError(
-            f"{name} was written under another lease store; use the one that these copies belong to"
+            f"{name} was written under another lease store; use the one that these copies belong"
+            " to, or move them to this one with `tenure recover`"
         )
     return envelope
 
 
-def _split(data: bytes, name: str) -> tuple[str, Envelope]:
+def split(data: bytes, name: str) -> tuple[str, Envelope]:
     content, crc = data[: -_CRC.size], data[-_CRC.size :]
     if crc != _CRC.pack(zlib.crc32(content)):
         raise ValueError("wrong CRC")

@@ -73,10 +73,12 @@ class Keeper:
         self._attempt_ms = max(self._runtime.wall_ms(), self._attempt_ms + 1)
         return self._attempt_ms
 
-    def prune(self) -> None:
+    def prune(self, retain_ms: int | None = None) -> None:
+        """With `retain_ms`, keep that much history this once, and not the usual."""
         # COPY-13: whoever acquires after this confirm lists the new snapshot.
         self._lease.confirm()
-        kept = plan.trimmed(self._history, self._runtime.wall_ms(), self._retain_ms)
+        retain_ms = self._retain_ms if retain_ms is None else retain_ms
+        kept = plan.trimmed(self._history, self._runtime.wall_ms(), retain_ms)
         count = len(kept.line.snapshots)
         dropped = len(self._history.line.snapshots) - count
         if dropped * _PRUNE_RATIO >= count or kept.branches != self._history.branches:

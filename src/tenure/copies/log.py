@@ -42,12 +42,15 @@ class Log:
         runtime: Runtime,
         tip: Position,
         on_failure: Callable[[TenureError], None],
+        on_flushed: Callable[[float, float], None],
     ) -> None:
+        """`on_flushed` hears when a segment's first commit was made, and when its flush began."""
         self._archive = archive
         self._lease = lease
         self._runtime = runtime
         self._inherited_tip = tip
         self._on_failure = on_failure
+        self._on_flushed = on_flushed
         self._lock = runtime.lock()
         self._flushing = Turn(runtime)
         self._unflushed: deque[_Segment] = deque()
@@ -95,6 +98,11 @@ class Log:
             waiting = self._unflushed
             return bool(waiting) and self._runtime.monotonic() - waiting[0].begun_at >= rpo
 
+    def unflushed_since(self) -> float | None:
+        """When the oldest commit that is not flushed was made."""
+        with self._lock:
+            return self._unflushed[0].begun_at if self._unflushed else None
+
     def flush(self, through: int, earlier: TenureError | None) -> None:
         """Return once that segment is stored, and the lease was confirmed after that.
 
@@ -127,6 +135,7 @@ class Log:
             segment = self._unflushed[0]
             if segment is self._growing:
                 self._growing = None
+        began_at = self._runtime.monotonic()
         try:
             self._upload(segment)
             self._lease.confirm()
@@ -139,6 +148,7 @@ class Log:
         with self._lock:
             self.failure = None
             self.flushed = self._unflushed.popleft().sequence
+        self._on_flushed(segment.begun_at, began_at)
 
     def _upload(self, segment: _Segment) -> None:
         # COPY-4: sealed once, because a fresh salt would give a retry other bytes.

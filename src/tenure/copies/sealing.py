@@ -57,7 +57,7 @@ def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
 def damaged(name: str, how: str) -> CopyDamagedError:
     return CopyDamagedError(
         f"the copy {name} {how}; check that this is the right copy store,"
-        " or put the object back from a backup"
+        " put the object back from a backup, or run `tenure recover`"
     )
 
 

@@ -24,7 +24,8 @@ def base_epoch(
     if stray := plan.out_of_place(listing, lease, own_epoch):
         raise StoreMismatchError(
             f"{shelf.prefix}{stray.name} is newer than the lease store knows of: that store was"
-            " replaced or rolled back; use the one that these copies belong to"
+            " replaced or rolled back; use the one that these copies belong to, or run"
+            " `tenure recover`"
         )
     return plan.base_to_continue(listing, lease.floor)
 
@@ -43,7 +44,8 @@ def survey(
     if plan.falls_short(head, lease):
         raise CopyDamagedError(
             f"the copies under {shelf.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
-            " was stored; check that this is the right copy store, or restore it from a backup"
+            " was stored; check that this is the right copy store, restore it from a backup,"
+            " or run `tenure recover`"
         )
     if epoch is None:
         return None

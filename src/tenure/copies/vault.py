@@ -57,7 +57,7 @@ class Opened(NamedTuple):
     skipped: tuple[str, ...]
 
 
-class _Opening(NamedTuple):
+class Opening(NamedTuple):
     """An epoch that has no base yet."""
 
     grant: Grant
@@ -94,7 +94,7 @@ class Vault:
         """COPY-8. Restores to `path`, then calls `mount`, which gives a way to read the result."""
         opening = self._prepare(grant)
         archive, (line, branches) = opening.archive, opening.start.history
-        tip, backlog, skipped = _confirmed(
+        tip, backlog, skipped = confirmed(
             grant, lambda: restore(archive, line, path, self._pool, no_progress, opening.listing)
         )
         image = mount()
@@ -133,7 +133,7 @@ class Vault:
                 with suppress(CopyDamagedError):
                     base.check_header(shelf.get(name), shelf.prefix + name, self._store_id())
 
-        _confirmed(grant, check_stores_match)
+        confirmed(grant, check_stores_match)
         grant.lease.mark_forgotten()
         shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))
 
@@ -158,7 +158,7 @@ class Vault:
         listing = shelf.listing()
 
         def same_life() -> bool:
-            return _life(ask(self._leases.read, key.name)) == _life(row)
+            return life(ask(self._leases.read, key.name)) == life(row)
 
         def same_objects() -> bool:
             return _landmarks(shelf.listing()) == _landmarks(listing)
@@ -182,15 +182,15 @@ class Vault:
     ) -> Found | None:
         return survey(shelf, listing, row, own_epoch, self._store_id(), self._keys)
 
-    def _prepare(self, grant: Grant) -> _Opening:
+    def _prepare(self, grant: Grant) -> Opening:
         shelf = Shelf(self._copies, grant.key)
         listing = shelf.listing()
-        found = _confirmed(
+        found = confirmed(
             grant, lambda: self._survey(shelf, listing, grant.record, grant.lease.epoch)
         )
         start = self._start(found)
         archive = Archive(shelf, start.data_key)
-        return _Opening(grant, archive, listing, start, found.epoch if found else None)
+        return Opening(grant, archive, listing, start, found.epoch if found else None)
 
     def _start(self, found: Found | None) -> Base:
         """What a new epoch starts from: the history found, or a new life."""
@@ -202,7 +202,7 @@ class Vault:
             start = Base(new_data_key(), empty, now_ms, _DEFAULT_RETAIN_MS)
         return start if self._retain_ms is None else start._replace(retain_ms=self._retain_ms)
 
-    def _begin(self, opening: _Opening, history: History, backlog: Backlog) -> Keeper:
+    def _begin(self, opening: Opening, history: History, backlog: Backlog) -> Keeper:
         """Store the base, renew, and sweep."""
         grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
@@ -221,7 +221,7 @@ def require_existing(key: TenantKey, row: LeaseRecord) -> None:
         raise UnknownTenantError(f"there is no tenant {key.name}; check the ids and the store")
 
 
-def _confirmed(grant: Grant, step: Callable[[], T]) -> T:
+def confirmed(grant: Grant, step: Callable[[], T]) -> T:
     """COPY-12: a deposed opener sees damage and mismatch where there is none."""
     try:
         return step()
@@ -230,7 +230,7 @@ def _confirmed(grant: Grant, step: Callable[[], T]) -> T:
         raise
 
 
-def _life(row: LeaseRecord) -> tuple[int, int, int]:
+def life(row: LeaseRecord) -> tuple[int, int, int]:
     """What changes at an open, an import or a forget."""
     return row.epoch, row.floor, row.watermark.epoch
 

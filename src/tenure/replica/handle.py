@@ -43,7 +43,8 @@ class Handle:
         self.lease = grant.lease
         self.ledger = ledger
         self.door = Door(runtime)
-        self.log = Log(opened.archive, grant.lease, runtime, opened.tip, self._flush_failed)
+        reports = self._flush_failed, services.events.flushed
+        self.log = Log(opened.archive, grant.lease, runtime, opened.tip, *reports)
         self.snapshots = Snapshots(
             services, self.door, ledger, self.log, opened.keeper, self._snapshot_ended
         )

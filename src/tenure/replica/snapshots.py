@@ -37,13 +37,13 @@ class Snapshots:
         self._chore = Chore(self._runtime, services.snapshots, self._catch_up_if_free)
         self._retry_at = -math.inf
 
-    def take(self) -> None:
+    def take(self, retain_ms: int | None = None) -> None:
         """Take a snapshot now, after any that is under way."""
         self._door.refuse_own_wait()
         if not self._turn.take(PATIENCE_S):
             raise BusyError("an earlier snapshot of this tenant is still under way; try again")
         try:
-            self._attempt(self._snapshot)
+            self._attempt(lambda: self._snapshot(retain_ms))
         finally:
             self._turn.give()
 
@@ -88,9 +88,9 @@ class Snapshots:
             self._report(error)
             raise
 
-    def _snapshot(self) -> None:
+    def _snapshot(self, retain_ms: int | None = None) -> None:
         self._store(self._keeper.store)
-        self._keeper.prune()
+        self._keeper.prune(retain_ms)
         self._report(None)
 
     def _merge(self) -> None:

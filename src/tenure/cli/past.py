@@ -1,0 +1,130 @@
+"""The verbs about one tenant's past: `history`, `rollback` and `compact`."""
+
+from collections.abc import Iterator
+
+import click
+
+from tenure import operations
+from tenure.cli.formats import json_list, table
+from tenure.cli.options import (
+    Stores,
+    confirm,
+    json_option,
+    store_options,
+    tenant_arguments,
+    wait_option,
+    when_option,
+    yes_option,
+)
+from tenure.cli.progress import Meter
+from tenure.cli.terminal import show, tell
+from tenure.ids import TenantKey
+from tenure.operations import History, Point
+from tenure.operations.when import position_text, time_text
+
+_COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
+
+
+@click.command()
+@tenant_arguments
+@json_option
+@store_options
+def history(tenant: TenantKey, as_json: bool, stores: Stores) -> None:
+    """Show what can be restored of a tenant: periods, epochs and snapshots.
+
+    A period is an unbroken run of flushes; a rollback or an import begins a new one. It takes no
+    lease. Times are in UTC.
+
+    \b
+    Example:
+      tenure history acme "$TENANT" --store ./data
+    """
+    stores.require()
+    with stores.router() as router:
+        rows = list(_rows(operations.history(router, tenant.organization, tenant.tenant_id)))
+    if as_json:
+        show(json_list(dict(zip(_COLUMNS, row, strict=True)) for row in rows))
+    else:
+        show(table(_COLUMNS, [(*row[:-1], row[-1] or "now") for row in rows]))
+
+
+def _rows(found: History) -> Iterator[tuple[object, ...]]:
+    for number, period in enumerate(found.periods, 1):
+        until = period.until and time_text(period.until)
+        yield number, "span", *_ends(period.first, period.last)[:-1], until
+        parts = [("epoch", *ends) for ends in period.epochs]
+        parts += [("snapshot", point, point) for point in period.snapshots]
+        for what, first, last in sorted(parts, key=lambda part: part[1].position):
+            yield number, what, *_ends(first, last)
+
+
+def _ends(first: Point, last: Point) -> tuple[str, ...]:
+    positions = position_text(first.position), position_text(last.position)
+    return *positions, time_text(first.time), time_text(last.time)
+
+
+@click.command()
+@tenant_arguments
+@when_option("--to", required=True)
+@yes_option
+@json_option
+@wait_option
+@store_options
+def rollback(
+    tenant: TenantKey, to: str, yes: bool, as_json: bool, wait: float, stores: Stores
+) -> None:
+    """Make a tenant's ledger what it was at an earlier point.
+
+    It asks first, and prints the position that undoes it.
+
+    \b
+    Example:
+      tenure rollback acme "$TENANT" --to 15m --wait --store ./data
+    """
+    ids = tenant.organization, tenant.tenant_id
+    stores.require()
+    with stores.router() as router:
+        point = operations.locate(router, *ids, to)
+        if not yes:
+            retain = operations.history(router, *ids).retain
+            undo = f"can be undone for {retain:,.0f} s" if retain else "CANNOT be undone"
+            confirm(f"This undoes every write to {tenant.name} after {point}, and {undo}.")
+        with Meter("restoring", "storing") as meter:
+            done = operations.rollback(router, *ids, point.position, wait=wait, progress=meter)
+    back = done.undo and position_text(done.undo)
+    if as_json:
+        fields = {"to": position_text(point.position), "to_time": time_text(point.time)}
+        show(json_list([fields | {"undo": back}]))
+    else:
+        how = f"to undo: tenure rollback {' '.join(ids)} --to {back}"
+        show([f"rolled back to {point}", how if back else "with a retain of 0, that is final"])
+
+
+@click.command()
+@tenant_arguments
+@yes_option
+@json_option
+@wait_option
+@store_options
+def compact(tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: Stores) -> None:
+    """Erase every trace of a tenant's deleted rows, and all its history.
+
+    It asks first. The rows that the ledger has now are kept.
+
+    \b
+    Example:
+      tenure compact acme "$TENANT" --wait --store ./data
+    """
+    ids = tenant.organization, tenant.tenant_id
+    stores.require()
+    if not yes:
+        confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
+    with stores.router() as router:
+        opened = router.open_tenant(*ids, wait=wait, create=False)
+        tell("compacting: the ledger is rewritten, and stored three times")
+        opened.compact()
+        start = operations.locate(router, *ids)
+    fields = {"from": position_text(start.position), "from_time": time_text(start.time)}
+    show(
+        json_list([fields]) if as_json else [f"the history of {tenant.name} now starts at {start}"]
+    )

@@ -1,0 +1,210 @@
+"""The verbs that go through one tenant, an organization's or all: `verify`, `recover`, `rekey`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import click
+
+from tenure import CopyStore, Router, operations
+from tenure.cli.failures import Failure
+from tenure.cli.formats import json_list
+from tenure.cli.options import (
+    Stores,
+    confirm,
+    json_option,
+    scope_arguments,
+    store_options,
+    wait_option,
+    yes_option,
+)
+from tenure.cli.progress import Meter
+from tenure.cli.terminal import show, tell
+from tenure.errors import TenureError, UnknownTenantError
+from tenure.operations import Diagnosis
+from tenure.stores import open_copy_store
+
+_FAILED = "failed"
+_STOP_FIRST = "Replicas that use another lease store on these copies must have been stopped."
+
+
+class _Outcome(NamedTuple):
+    organization: str
+    tenant: str
+    result: str
+    detail: str | None = None
+
+
+def _report(outcomes: Iterable[_Outcome], as_json: bool) -> None:
+    """Each tenant as it is done, which is also the progress, and then the counts."""
+    counts: Counter[str] = Counter()
+
+    def counted() -> Iterator[_Outcome]:
+        for outcome in outcomes:
+            counts[outcome.result] += 1
+            yield outcome
+
+    if as_json:
+        show(json_list(outcome._asdict() for outcome in counted()))
+    else:
+        for organization, tenant, result, detail in counted():
+            show([f"{organization}/{tenant} {result}" + (f": {detail}" if detail else "")])
+    summary = ", ".join(f"{count:,} {result}" for result, count in sorted(counts.items()))
+    if counts[_FAILED]:
+        raise Failure(summary)
+    if not counts:
+        # All would seem well with a mistyped organization, or a lease store that was lost.
+        raise Failure("there are no such tenants; check the ids and the stores")
+    tell(summary)
+
+
+@click.command()
+@scope_arguments
+@json_option
+@store_options
+def verify(organization: str | None, tenant: str | None, as_json: bool, stores: Stores) -> None:
+    """Check every retained copy of one tenant, an organization's or all.
+
+    It restores each to a scratch folder, takes no lease, and exits with 1 if it finds a fault.
+
+    \b
+    Example:
+      tenure verify acme --store ./data
+    """
+
+    def outcome(each: operations.Verified) -> _Outcome:
+        if each.problems:
+            return _Outcome(each.organization, each.tenant_id, _FAILED, ". ".join(each.problems))
+        return _Outcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
+
+    stores.require()
+    with stores.router() as router, Meter("restoring") as meter:
+        results = operations.verify(router, organization, tenant, progress=meter)
+        _report(map(outcome, results), as_json)
+
+
+@click.command()
+@scope_arguments
+@json_option
+@wait_option
+@store_options
+def rekey(
+    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: Stores
+) -> None:
+    """Wrap every tenant's data key under the first key in TENURE_KEY.
+
+    Run it once all replicas have TENURE_KEY=new,old. It is safe to interrupt and to repeat. When
+    it has covered every tenant and exits with 0, the old key is no longer needed.
+
+    \b
+    Example:
+      TENURE_KEY="$NEW,$OLD" tenure rekey --store ./data
+    """
+
+    def outcome(each: operations.Rekeyed) -> _Outcome:
+        result = _FAILED if each.problem else "rekeyed" if each.changed else "current"
+        return _Outcome(each.organization, each.tenant_id, result, each.problem)
+
+    stores.require()
+    with stores.router() as router:
+        _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
+
+
+@click.command()
+@scope_arguments
+@click.option("--dry-run", is_flag=True, help="Only say what can be saved, and what would be lost.")
+@click.option("--accept-loss", is_flag=True, help="Go on even if flushes of TENANT are lost.")
+@click.option("--from", "source", metavar="FOLDER|URL", help="First fetch the copies from here.")
+@yes_option
+@json_option
+@wait_option
+@store_options
+def recover(
+    organization: str | None,
+    tenant: str | None,
+    dry_run: bool,
+    accept_loss: bool,
+    source: str | None,
+    yes: bool,
+    as_json: bool,
+    wait: float,
+    stores: Stores,
+) -> None:
+    """Make tenants open again after damage, or under a restored, new or other lease store.
+
+    It says what can be saved and asks. It loses nothing without --accept-loss, and leaves alone
+    the tenants that open.
+
+    \b
+    Example:
+      tenure recover acme "$TENANT" --store ./data
+    """
+    if accept_loss and tenant is None:
+        raise click.UsageError("a loss is accepted for one tenant at a time; name it")
+    if source is not None and (dry_run or accept_loss):
+        raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
+    # The lease store may be the very thing that is missing.
+    (stores if source is None else Stores(source, source)).require_copies()
+    with ExitStack() as stack:
+        router = stack.enter_context(stores.router())
+        theirs = None if source is None else stack.enter_context(closing(open_copy_store(source)))
+        job = _Recovery(router, theirs, wait, stack.enter_context(Meter("restoring")))
+        if organization is not None and tenant is not None:
+            tenants = [(organization, tenant)]
+        else:
+            tenants = operations.stored_tenants(router, organization, source=theirs)
+        if dry_run:
+            _report(job.each(tenants, job.examine), as_json)
+        elif tenant is not None and theirs is None:
+            _report([job.ask_and_mend(*tenants[0], yes, accept_loss)], as_json)
+        else:
+            if tenants and not yes:
+                tell(f"This recovers those of {len(tenants):,} tenants that lose nothing by it.")
+                confirm(_STOP_FIRST)
+            _report(job.each(tenants, job.mend), as_json)
+
+
+class _Recovery(NamedTuple):
+    router: Router
+    source: CopyStore | None
+    wait: float
+    meter: Meter
+
+    def each(
+        self, tenants: list[tuple[str, str]], step: Callable[[str, str], _Outcome]
+    ) -> Iterator[_Outcome]:
+        for ids in tenants:
+            try:
+                yield step(*ids)
+            except UnknownTenantError:
+                continue  # what a forget or a failed import left behind
+            except TenureError as error:
+                yield _Outcome(*ids, _FAILED, str(error))
+
+    def examine(self, organization: str, tenant: str) -> _Outcome:
+        if found := operations.diagnose(self.router, organization, tenant, progress=self.meter):
+            return _Outcome(organization, tenant, _FAILED, f"{found.problem}: {found}")
+        return _Outcome(organization, tenant, "ok")
+
+    def ask_and_mend(self, organization: str, tenant: str, yes: bool, lossy: bool) -> _Outcome:
+        found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
+        if not found:
+            return _Outcome(organization, tenant, "ok")
+        tell(f"{found.problem}: {found}.")
+        if found.lost_through and not lossy:
+            raise Failure("nothing was changed; put the copies back, or pass --accept-loss")
+        if not yes:
+            confirm(_STOP_FIRST)
+        return self.mend(organization, tenant, found)
+
+    def mend(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
+        ids = organization, tenant
+        if self.source is not None and not operations.copy_in(self.router, *ids, self.source):
+            return _Outcome(*ids, "skipped", "this lease store has had the tenant already")
+        done = operations.recover(
+            self.router, *ids, accept=accept, wait=self.wait, progress=self.meter
+        )
+        if not done:
+            return _Outcome(*ids, "ok")
+        return _Outcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")

@@ -1,0 +1,43 @@
+"""Starting a fresh line from a restored ledger, as a rollback and a recovery do."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from tenure.copies.plan import KEPT_SNAPSHOTS, Branch, History, Line, Snapshot
+from tenure.copies.vault import Opening
+from tenure.errors import OutcomeUnknownError, TenureError
+from tenure.lease.rules import Position
+from tenure.operations.desk import Desk
+from tenure.pages import Image, Progress
+from tenure.replica.transfer import with_image
+
+
+def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -> None:
+    """OPS-5: make the file at `path` the ledger, and keep the line that it replaces as a branch."""
+    start = opening.start
+    own = Position(opening.grant.lease.epoch, 0)
+    # Two, and in this epoch: a deposed owner's late prune may take any older one to fall back to.
+    snapshots = tuple(Snapshot(own, start.time_ms + number) for number in range(KEPT_SNAPSHOTS))
+
+    def store(image: Image) -> None:
+        for snapshot in snapshots:
+            # With itself for a parent, no segment of another line can be applied to it.
+            opening.archive.put_snapshot(snapshot, own, image, progress)
+
+    if not path.stat().st_size:
+        _write_first_page(path)
+    with_image(path, store)
+    branches = (*start.history.branches, Branch(start.history.line, start.time_ms))
+    try:
+        desk.begin(opening, History(Line(snapshots), branches))
+    except TenureError as error:
+        raise OutcomeUnknownError(
+            f"it took effect whole or not at all; see `tenure history`, or run it again: {error}"
+        ) from error
+
+
+def _write_first_page(path: Path) -> None:
+    """A snapshot of no pages would have no manifest."""
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 0")

@@ -1,0 +1,95 @@
+"""What operations use of a router. No other file outside the router reaches into it."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tenure.calls import ask
+from tenure.copies.base import Base
+from tenure.copies.merges import Backlog
+from tenure.copies.plan import History
+from tenure.copies.shelf import Shelf
+from tenure.copies.survey import Found
+from tenure.copies.vault import Grant, Opening
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN, LeaseRecord
+from tenure.replica.handle import Handle
+from tenure.replica.opener import no_room
+from tenure.replica.workdir import remove
+
+if TYPE_CHECKING:
+    from tenure.router import Router
+
+T = TypeVar("T")
+
+
+class Desk:
+    def __init__(self, router: Router) -> None:
+        router._check_open()
+        self._router = router
+        self._vault = router._vault
+        self.terms = router._terms
+        self.leases = router._leases
+        self.copies = router._vault._copies
+        self.pool = router._vault._pool
+        self.keys = router._keys
+        self.runtime = router._services.runtime
+        self.events = router._services.events
+
+    def row(self, key: TenantKey) -> LeaseRecord:
+        return ask(self.leases.read, key.name)
+
+    def store_id(self) -> str:
+        return ask(self.leases.identity)
+
+    def shelf(self, key: TenantKey) -> Shelf:
+        return Shelf(self.copies, key)
+
+    def handles(self) -> list[Handle]:
+        return self._router._registry._handles()
+
+    @contextmanager
+    def scratch(self, key: TenantKey) -> Iterator[Path]:
+        """A path for one ledger, in the router's private folder."""
+        try:
+            folder = self._router._workdir.new_folder(key)
+            try:
+                yield folder / "scratch.db"
+            finally:
+                remove(folder)
+        except (OSError, sqlite3.Error) as error:
+            raise no_room(error) from error
+
+    def alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
+        """Hand off the router's own handle, and try `work` until no other owner is in its way."""
+        attempt = partial(self._router._registry.alone, key, Handle.release, work)
+        return self._router._patiently(wait, attempt)
+
+    def under_lease(self, key: TenantKey, work: Callable[[Grant], T]) -> T:
+        """Do `work` in a new epoch. Call it within `alone`."""
+        opener = self._router._opener
+        grant = opener._acquire(key)
+        try:
+            result = work(grant)
+        except BaseException as error:
+            opener._give_back(grant, error)
+            raise
+        opener._give_back(grant, None)
+        return result
+
+    def prepare(self, grant: Grant) -> Opening:
+        """The first half of an open: list, and find the history to continue."""
+        return self._vault._prepare(grant)
+
+    def start(self, found: Found | None) -> Base:
+        """What a new epoch starts from, dated now."""
+        return self._vault._start(found)
+
+    def begin(self, opening: Opening, history: History) -> None:
+        """The second half: store the base, renew and sweep."""
+        self._vault._begin(opening, history, Backlog(ORIGIN))

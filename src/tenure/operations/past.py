@@ -1,0 +1,115 @@
+"""A tenant's past: which points can be restored, and which one a time or a position means."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import takewhile
+
+from tenure.copies import names, plan
+from tenure.copies.base import Base
+from tenure.copies.names import Listed
+from tenure.copies.plan import Line
+from tenure.copies.shelf import Archive, Shelf
+from tenure.errors import CopyDamagedError, UsageError
+from tenure.lease.rules import Position
+from tenure.operations import timeline
+from tenure.operations.desk import Desk
+from tenure.operations.timeline import Stretch
+from tenure.operations.when import Point, time_text, to_time
+
+MAX_PERIODS_TOLD = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """Every flush from `first` to `last` can be restored."""
+
+    first: Point
+    last: Point
+    until: datetime | None
+    """When a rollback, an import or a hole ended it. None if the tenant goes on from it."""
+    epochs: tuple[tuple[Point, Point], ...]
+    """The first and last flush of each epoch that wrote."""
+    snapshots: tuple[Point, ...]
+
+
+class Past:
+    def __init__(self, desk: Desk, shelf: Shelf, base: Base, listing: Iterable[Listed]) -> None:
+        self._desk = desk
+        self._stretches = timeline.stretches(base.history, listing)
+        self.archive = Archive(shelf, base.data_key)
+
+    def periods(self) -> tuple[Period, ...]:
+        return tuple(map(self._period, self._stretches))
+
+    def line_to(self, target: Position | int) -> Line:
+        """The line that ends at a position, or at the last flush by a time."""
+        for stretch in reversed(self._stretches):
+            if isinstance(target, Position):
+                if timeline.holds(stretch.line, target):
+                    return timeline.cut(stretch.line, target)
+            elif self._spans(stretch, target):
+                return timeline.cut(stretch.line, self._position_at(stretch.line, target))
+        told = "; ".join(map(self._describe, self._stretches[-MAX_PERIODS_TOLD:])) or "nothing"
+        raise UsageError(f"that point is not in the tenant's history, which holds {told}")
+
+    def point(self, line: Line, position: Position) -> Point:
+        return Point(position, to_time(self._time_ms(line, position)))
+
+    def end_of(self, line: Line) -> Point:
+        return self.point(line, timeline.end(line))
+
+    def _period(self, stretch: Stretch) -> Period:
+        line = stretch.line
+
+        def ends(span: plan.Span) -> tuple[Point, Point]:
+            first, last = (self.point(line, Position(span.epoch, at)) for at in span[1:])
+            return first, last
+
+        snapshots = tuple(Point(at, to_time(time_ms)) for at, time_ms in line.snapshots)
+        until_ms = self._until_ms(stretch)
+        until = None if until_ms is None else to_time(until_ms)
+        epochs = tuple(self._desk.pool.map(ends, line.spans))
+        return Period(snapshots[0], self.end_of(line), until, epochs, snapshots)
+
+    def _describe(self, stretch: Stretch) -> str:
+        position, time_ms = stretch.line.snapshots[0]
+        until_ms = self._until_ms(stretch)
+        until = "now" if until_ms is None else time_text(to_time(until_ms))
+        return f"{Point(position, to_time(time_ms))} to {self.end_of(stretch.line)}, until {until}"
+
+    def _spans(self, stretch: Stretch, time_ms: int) -> bool:
+        until_ms = self._until_ms(stretch)
+        if until_ms is None:
+            # The owner's clock may be ahead of this one.
+            newest_ms = self._time_ms(stretch.line, timeline.end(stretch.line))
+            until_ms = max(self._desk.runtime.wall_ms(), newest_ms)
+        return stretch.line.snapshots[0].time_ms <= time_ms <= until_ms
+
+    def _until_ms(self, stretch: Stretch) -> int | None:
+        if stretch.hole:
+            # Nobody knows when the missing segment was written.
+            return self._time_ms(stretch.line, timeline.end(stretch.line))
+        return stretch.left_ms
+
+    def _position_at(self, line: Line, time_ms: int) -> Position:
+        """OPS-3. Clocks can step back, so this scans where it might bisect."""
+        *_, (reached, _) = takewhile(lambda snapshot: snapshot.time_ms <= time_ms, line.snapshots)
+        following = plan.positions(plan.spans_after(line.spans, reached))
+        for position, written_ms in self._desk.pool.map(self._dated, following):
+            if written_ms > time_ms:
+                break
+            reached = position
+        return reached
+
+    def _time_ms(self, line: Line, position: Position) -> int:
+        """Where the segment is gone or damaged, the snapshot at or before it stands in."""
+        if timeline.has_segment(line, position):
+            with suppress(CopyDamagedError):
+                return self._dated(position)[1]
+        snapshots = timeline.cut(line, position).snapshots
+        return next(s.time_ms for s in snapshots if s.position == snapshots[-1].position)
+
+    def _dated(self, segment: Position) -> tuple[Position, int]:
+        return segment, self.archive.get_part(names.segment_name(segment)).header.time_ms

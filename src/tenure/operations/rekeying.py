@@ -1,0 +1,110 @@
+"""OPS-11: wrapping every tenant's data key under the newest key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tenure.calls import ask
+from tenure.copies import base, plan
+from tenure.copies.names import Kind, Listed
+from tenure.copies.sealing import key_id
+from tenure.copies.vault import Grant, require_existing
+from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, TenureError
+from tenure.ids import TenantKey
+from tenure.lease import rules
+from tenure.lease.terms import check_seconds
+from tenure.operations.desk import Desk
+from tenure.operations.scope import Scope
+from tenure.operations.sight import Sight
+from tenure.replica.settings import MAX_WAIT_S
+
+if TYPE_CHECKING:
+    from tenure.router import Router
+
+MAX_ROUNDS = 4
+"""Two new bases, one for a sweep that failed, and one to see that it is done."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rekeyed:
+    organization: str
+    tenant_id: str
+    changed: bool
+    problem: str | None
+    """Why the tenant may still need an older key."""
+
+
+def rekey(
+    router: Router,
+    organization: str | None = None,
+    tenant_id: str | None = None,
+    *,
+    wait: float = 0,
+) -> Iterator[Rekeyed]:
+    """Free one tenant, an organization's or all of the older keys, as the result is iterated."""
+    desk, scope = Desk(router), Scope(organization, tenant_id)
+    check_seconds("wait", wait, 0, MAX_WAIT_S)
+    if scope.one:
+        require_existing(scope.one, desk.row(scope.one))
+
+    def each() -> Iterator[Rekeyed]:
+        for key in scope.in_leases(desk):
+            try:
+                changed = _rekey(desk, key, wait)
+            except TenureError as error:
+                yield Rekeyed(key.organization, key.tenant_id, False, str(error))
+            else:
+                if changed is not None:
+                    yield Rekeyed(key.organization, key.tenant_id, changed, None)
+
+    return each()
+
+
+def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
+    """Whether there was anything to do; None if there is no such tenant either."""
+    for rounds in range(MAX_ROUNDS):
+        sight = Sight(desk, key)
+        bases = [copy for copy in sight.listing if copy.kind is Kind.BASE]
+        stale = [copy for copy in bases if not _is_current(sight, copy)]
+        if not stale:
+            # With the wrong copy store, all would seem done, and the old key be thrown away.
+            if plan.base_to_continue(bases, sight.row.floor) or rules.exists(sight.row):
+                sight.survey()
+            return bool(rounds) if rounds or rules.exists(sight.row) else None
+        if spare := _spare(sight, stale):
+            sight.shelf.delete(spare)
+        else:
+            desk.alone(key, wait, lambda: desk.under_lease(key, partial(_reopen, desk)))
+    raise BusyError("bases under an older key remain; check every replica's TENURE_KEY, and retry")
+
+
+def _is_current(sight: Sight, copy: Listed) -> bool:
+    shelf, desk = sight.shelf, sight.desk
+    with suppress(CopyDamagedError, StoreMismatchError):
+        header = base.check_header(shelf.get(copy.name), shelf.prefix + copy.name, desk.store_id())
+        return header.key_id == key_id(desk.keys[0])
+    return False
+
+
+def _spare(sight: Sight, stale: list[Listed]) -> list[str]:
+    """The bases to delete without the lease, as no open will ever start from them."""
+    row = sight.row
+    if forgotten := plan.forgotten(stale, row.floor):
+        return [copy.name for copy in forgotten]
+    # A free tenant gets two new bases instead, and so keeps a spare.
+    is_served = not rules.has_expired(row, ask(sight.desk.leases.now_ms))
+    if is_served and all(plan.is_earlier(c.position.epoch, row.watermark.epoch) for c in stale):
+        sight.survey()  # the newest base verifies
+        return [copy.name for copy in stale]
+    return []
+
+
+def _reopen(desk: Desk, grant: Grant) -> None:
+    opening = desk.prepare(grant)
+    # Forgotten meanwhile, it must not come back as an empty tenant.
+    if opening.previous_base:
+        desk.begin(opening, opening.start.history)

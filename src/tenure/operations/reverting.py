@@ -1,0 +1,56 @@
+"""Rollback: a new epoch that goes on from an earlier point."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tenure.copies.restore import restore
+from tenure.copies.vault import Grant, confirmed, require_existing
+from tenure.ids import TenantKey
+from tenure.lease.rules import Position
+from tenure.operations import timeline
+from tenure.operations.afresh import start_afresh
+from tenure.operations.desk import Desk
+from tenure.operations.looking import locate
+from tenure.operations.past import Past
+from tenure.operations.when import Point, When
+from tenure.pages import Progress, no_progress
+
+if TYPE_CHECKING:
+    from tenure.router import Router
+
+
+@dataclass(frozen=True, slots=True)
+class Rollback:
+    to: Point
+    undo: Position | None
+    """Roll back to this to undo it. None if `retain` is 0."""
+
+
+def rollback(
+    router: Router,
+    organization: str,
+    tenant_id: str,
+    to: When,
+    *,
+    wait: float = 0,
+    progress: Progress | None = None,
+) -> Rollback:
+    """Make the ledger what it was at `to`. What came after is kept for `retain`."""
+    desk, key = Desk(router), TenantKey(organization, tenant_id)
+    watch = progress or no_progress
+    # First, so that a wrong point disturbs no owner, and an age does not slide during the wait.
+    point = locate(router, organization, tenant_id, to)
+
+    def work(grant: Grant) -> Rollback:
+        require_existing(key, grant.record)
+        opening = desk.prepare(grant)
+        _, archive, listing, start, _ = opening
+        line = Past(desk, archive.shelf, start, listing).line_to(point.position)
+        with desk.scratch(key) as path:
+            confirmed(grant, lambda: restore(archive, line, path, desk.pool, watch, listing))
+            start_afresh(desk, opening, path, watch)
+        return Rollback(point, timeline.end(start.history.line) if start.retain_ms else None)
+
+    return desk.alone(key, wait, lambda: desk.under_lease(key, work))

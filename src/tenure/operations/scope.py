@@ -1,0 +1,38 @@
+"""The tenants that an operation covers: one, an organization's, or all."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from tenure.calls import ask
+from tenure.copies.store import CopyStore
+from tenure.errors import InvalidIdError, UsageError
+from tenure.ids import TenantKey, organization_prefix
+from tenure.listing import list_rows
+from tenure.operations.desk import Desk
+
+
+class Scope:
+    def __init__(self, organization: str | None, tenant_id: str | None) -> None:
+        if organization is None and tenant_id is not None:
+            raise UsageError("a tenant id needs its organization")
+        self.one = None if tenant_id is None else TenantKey(organization or "", tenant_id)
+        self.prefix = "" if organization is None else organization_prefix(organization)
+
+    def in_leases(self, desk: Desk) -> Iterator[TenantKey]:
+        """Also those that do not exist yet or any more: they may have copies."""
+        if self.one:
+            return iter([self.one])
+        return _keys(name for name, _ in list_rows(desk.leases, self.prefix))
+
+    def in_copies(self, store: CopyStore) -> set[TenantKey]:
+        if self.one:
+            return {self.one}
+        return ask(lambda: set(_keys(store.list(self.prefix))))
+
+
+def _keys(names: Iterable[str]) -> Iterator[TenantKey]:
+    for name in names:
+        organization, _, rest = name.partition("/")
+        # Names that are no tenant's, such as those of a conformance check, are passed over.
+        with suppress(InvalidIdError):
+            yield TenantKey(organization, rest.partition("/")[0])

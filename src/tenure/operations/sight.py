@@ -1,0 +1,68 @@
+"""OPS-4: reading a tenant's copies with no lease, while an owner may be at work."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenure.copies.names import Kind
+from tenure.copies.survey import Found, survey
+from tenure.copies.vault import MAX_EXPORT_TRIES, life, require_existing
+from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, UsageError
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN
+from tenure.operations.desk import Desk
+
+T = TypeVar("T")
+
+
+class Sight:
+    """The row, and then the listing."""
+
+    def __init__(self, desk: Desk, key: TenantKey) -> None:
+        self.desk = desk
+        self.key = key
+        self.shelf = desk.shelf(key)
+        self.row = desk.row(key)
+        self.listing = self.shelf.listing()
+
+    def survey(self) -> Found | None:
+        """What the next open would find, or raise."""
+        next_epoch, desk = self.row.epoch + 1, self.desk
+        return survey(self.shelf, self.listing, self.row, next_epoch, desk.store_id(), desk.keys)
+
+    def existing(self) -> Found:
+        found = self.survey()
+        require_existing(self.key, self.row)
+        if not found:
+            raise RuntimeError("a tenant that has a watermark and no base falls short of it")
+        return found
+
+    def is_same_life(self) -> bool:
+        return life(self.desk.row(self.key)) == life(self.row)
+
+    def still_stands(self) -> bool:
+        """Whether nothing has happened since, but for commits past its end."""
+        newest = max((copy.position for copy in self.listing), default=ORIGIN)
+        changed = set(self.listing).symmetric_difference(self.shelf.listing())
+        landmarks = Kind.BASE, Kind.SNAPSHOT
+        moved = any(copy.position <= newest or copy.kind in landmarks for copy in changed)
+        return not moved and self.is_same_life()
+
+
+def steadily(
+    desk: Desk,
+    key: TenantKey,
+    read: Callable[[Sight], T],
+    is_bad_news: Callable[[T], object] = lambda _: False,
+) -> T:
+    """`read`'s outcome. A prune or a handoff looks like damage, so bad news is checked for one."""
+    for _ in range(MAX_EXPORT_TRIES):
+        sight = Sight(desk, key)
+        try:
+            result = read(sight)
+        except (CopyDamagedError, StoreMismatchError, UsageError):
+            if sight.still_stands():
+                raise
+        else:
+            if sight.still_stands() if is_bad_news(result) else sight.is_same_life():
+                return result
+    raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} readings in a row; try again")

@@ -1,0 +1,140 @@
+"""OPS-7: checking all that is retained of a tenant, with no lease."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tenure.copies import base, names, plan
+from tenure.copies.names import Kind
+from tenure.copies.plan import Line
+from tenure.copies.restore import restore
+from tenure.copies.shelf import Archive
+from tenure.copies.survey import Found
+from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
+from tenure.ids import TenantKey
+from tenure.importing.integrity import is_sound
+from tenure.lease.rules import ORIGIN
+from tenure.operations import timeline
+from tenure.operations.desk import Desk
+from tenure.operations.scope import Scope
+from tenure.operations.sight import Sight, steadily
+from tenure.pages import Progress, no_progress
+
+if TYPE_CHECKING:
+    from tenure.router import Router
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    organization: str
+    tenant_id: str
+    objects: int
+    """How many were found good."""
+    problems: tuple[str, ...]
+
+
+def verify(
+    router: Router,
+    organization: str | None = None,
+    tenant_id: str | None = None,
+    *,
+    progress: Progress | None = None,
+) -> Iterator[Verified]:
+    """Check one tenant, an organization's or all, as the result is iterated."""
+    desk, scope = Desk(router), Scope(organization, tenant_id)
+
+    def each() -> Iterator[Verified]:
+        for key in scope.in_leases(desk):
+            inspection = _Inspection(desk, key, progress or no_progress)
+            try:
+                problems = steadily(desk, key, inspection.find_problems, bool)
+            except UnknownTenantError:
+                if scope.one:
+                    raise
+                continue
+            except TenureError as error:
+                problems = (str(error),)
+            yield Verified(key.organization, key.tenant_id, len(inspection.good), problems)
+
+    return each()
+
+
+class _Inspection:
+    """It remembers what was good, so that starting over beside a busy owner costs little."""
+
+    def __init__(self, desk: Desk, key: TenantKey, progress: Progress) -> None:
+        self._desk = desk
+        self._key = key
+        self._progress = progress
+        self.good: set[str] = set()
+
+    def find_problems(self, sight: Sight) -> tuple[str, ...]:
+        found = sight.existing()
+        archive = Archive(sight.shelf, found.base.data_key)
+        problems = [*self._check_bases(sight), *self._check_copies(archive, sight, found)]
+        problems += self._check_ledger(archive, sight, found.base.history.line)
+        return tuple(dict.fromkeys(problems))
+
+    def _check_bases(self, sight: Sight) -> Iterator[str]:
+        shelf, store_id = sight.shelf, self._desk.store_id()
+        for name in (copy.name for copy in sight.listing if copy.kind is Kind.BASE):
+            try:
+                # The spare may be from before a change of lease store or key.
+                with suppress(StoreMismatchError):
+                    base.check_header(shelf.get(name), shelf.prefix + name, store_id)
+                self.good.add(name)
+            except CopyDamagedError as error:
+                yield str(error)
+
+    def _check_copies(self, archive: Archive, sight: Sight, found: Found) -> Iterator[str]:
+        def check(name: str) -> str | None:
+            try:
+                part = archive.get_part(name)
+                if name not in chunks:
+                    for chunk in {names.chunk_name(name, n) for n in range(part.number)} - chunks:
+                        archive.get_part(chunk)
+            except CopyDamagedError as error:
+                return str(error)
+            self.good.add(name)
+            return None
+
+        chunks = {copy.name for copy in sight.listing if copy.is_chunk}
+        wanted = sorted({*_retained(sight, found), *_needed(sight, found)} - self.good)
+        return filter(None, self._desk.pool.map(check, wanted))
+
+    def _check_ledger(self, archive: Archive, sight: Sight, line: Line) -> list[str]:
+        with self._desk.scratch(self._key) as path:
+            try:
+                restore(archive, line, path, self._desk.pool, self._progress, sight.listing)
+            except CopyDamagedError as error:
+                return [str(error)]
+            with closing(sqlite3.connect(path)) as db, suppress(sqlite3.DatabaseError):
+                if is_sound(db):
+                    return []
+        # SQLite's own words could quote a row.
+        return ["the ledger fails integrity_check; export it to see how, or roll it back"]
+
+
+def _retained(sight: Sight, found: Found) -> Iterator[str]:
+    """What else is listed waits for a sweep, and may be under a key that was never stored."""
+    garbage = set(plan.garbage(sight.listing, found.base.history, found.epoch, None))
+    for copy in sight.listing:
+        is_sealed = copy.kind not in (Kind.BASE, Kind.UNKNOWN)
+        if is_sealed and copy.position.epoch <= found.epoch and copy not in garbage:
+            yield copy.name
+
+
+def _needed(sight: Sight, found: Found) -> Iterator[str]:
+    """What no prune explains the lack of: a prune takes a snapshot before its segments."""
+    line = found.base.history.line
+    newest = line.snapshots[-plan.KEPT_SNAPSHOTS :]
+    yield from (names.snapshot_name(*each) for each in newest if each.position != ORIGIN)
+    since = plan.positions(plan.spans_after(line.spans, newest[0].position))
+    yield from map(names.segment_name, since)
+    for stretch in timeline.stretches(found.base.history, sight.listing):
+        if stretch.hole:
+            yield names.segment_name(stretch.hole)

@@ -1,0 +1,81 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tenure import operations
+from tenure.copies import merges
+from tests.copies import reader
+from tests.copies.support import PREFIX, flip, serve, write
+from tests.fleet import KEY, seats
+from tests.operations.support import IDS, problems
+
+pytestmark = pytest.mark.spec("OPS-12")
+
+SECRET = "zanzibarquux"
+TABLES = {
+    "plain": "create table note (body text unique)",
+    "fts5": "create virtual table note using FTS5 (body)",
+    "fts4": 'create virtual table note using "fts4" (body)',
+}
+
+
+def holders(fleet):
+    """The objects that hold the secret, decrypted."""
+    objects = fleet.copies.objects
+    data_key = reader.newest_line(objects, PREFIX, KEY)[0].data_key
+    sealed = {name: data for name, data in objects.items() if not name.endswith("base")}
+    return [n for n, data in sealed.items() if SECRET.encode() in reader.unseal(data_key, n, data)]
+
+
+def sql(tenant, text, *values):
+    return tenant.run(lambda db: db.execute(text, values).fetchall())
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("rpo", [0, 5])
+def test_no_stored_object_holds_a_deleted_row(fleet, monkeypatch, kind, rpo):
+    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    replica = fleet.replica(rpo=rpo)
+    tenant = replica.open()
+    sql(tenant, TABLES[kind])
+    sql(tenant, "insert into note values (?), ('kept')", SECRET)
+    tenant.snapshot()
+    operations.rollback(replica, *IDS, "0s")
+    tenant = replica.open()
+    sql(tenant, "delete from note where body = ?", SECRET)
+    assert holders(fleet)
+
+    tenant.compact()
+
+    assert holders(fleet) == []
+    assert not any(SECRET.encode() in f.read_bytes() for f in fleet.workdir.rglob("*.db*"))
+    assert sql(tenant, "select body from note") == [("kept",)]
+    assert problems(replica) == ()
+
+
+def test_what_an_imported_file_had_in_its_free_pages_goes_too(fleet, replica, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "in.db", isolation_level=None)) as db:
+        db.execute("pragma secure_delete = off")
+        db.execute('create virtual table "odd""name" using fts5 (body)')
+        db.execute("create virtual table place using rtree (id, x0, x1)")
+        db.execute("create table note as select ? as body", (SECRET * 1000,))
+        db.execute("delete from note")
+    replica.import_ledger(*IDS, tmp_path / "in.db")
+    assert holders(fleet)
+
+    replica.open().compact()
+
+    assert holders(fleet) == []
+
+
+def test_commits_go_on_meanwhile_and_there_is_still_a_fallback(fleet, replica, tenant):
+    write(tenant, "1A")
+    replica.copies.on("put_if_absent", lambda: write(tenant, "2B"), naming="snapshot")
+
+    tenant.compact()
+    flip(fleet, "1/snapshot-3")
+
+    assert tenant.run(seats) == ["1A", "2B"]
+    tenant.release()
+    assert serve(fleet) == ["1A", "2B"]

@@ -1,0 +1,114 @@
+import pytest
+
+from tenure import operations
+from tenure.copies import merges
+from tests.copies.support import (
+    SNAPSHOT,
+    flip,
+    flipped,
+    ledger_file,
+    serve,
+    short,
+    stored,
+    whole,
+    write,
+)
+from tests.fleet import ACME, ALICE, BOB, CAROL, book
+from tests.operations.support import IDS, NEW_KEY, problems, writes
+
+pytestmark = pytest.mark.spec("OPS-7")
+
+
+def test_one_flipped_bit_in_any_object_is_found_and_named(fleet, replica, small_parts, monkeypatch):
+    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    serve(fleet, "1A", SNAPSHOT, "2B", "3C")
+    operations.rollback(replica, *IDS, "1:2")
+    serve(fleet, "4D", SNAPSHOT, "5E")
+    objects = fleet.copies.objects
+    assert list(operations.verify(replica)) == [operations.Verified(*IDS, len(objects), ())]
+    assert {"2/base", "1/snapshot-1.0", "1/segment-1.0"} <= set(stored(fleet))
+    assert any("merge" in name for name in objects)
+
+    for number, (name, data) in enumerate(list(objects.items())):
+        objects[name] = flipped(data, number * 37 % len(data))
+        [problem] = problems(replica)
+        assert f"{name} does not verify" in problem
+        objects[name] = data
+
+
+@pytest.mark.parametrize(
+    "missing", ["1/segment-2", "1/segment-4", "1/snapshot-2", "1/snapshot-1.0", "1/segment-1.0"]
+)
+def test_a_missing_object_that_no_prune_explains_is_named(fleet, replica, small_parts, missing):
+    serve(fleet, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C", SNAPSHOT, "4D")
+    serve(fleet)
+    fleet.copies.delete(name := whole(fleet, missing))
+
+    [problem] = problems(replica)
+
+    assert f"{name} is missing" in problem
+
+
+def test_copies_short_of_the_watermark_are_found(fleet, replica):
+    serve(fleet, "1A", "2B")
+    fleet.copies.delete(whole(fleet, "1/segment-2"))
+
+    [problem] = problems(replica)
+
+    assert "end at (1, 1), but (1, 2) was stored" in problem
+
+
+def test_a_ledger_that_was_corrupt_when_it_was_stored_is_found(replica, tenant):
+    def corrupt(db):
+        db.create_function("tag", 1, lambda _: "a secret", deterministic=True)
+        db.execute("create table t (a)")
+        db.execute("insert into t values ('x')")
+        db.create_function("lower", 1, lambda _: "a secret", deterministic=True)
+        db.execute("create index i on t (lower(a))")
+
+    tenant.run(corrupt)
+
+    [problem] = problems(replica)
+    assert "integrity_check" in problem
+    assert "secret" not in problem
+
+
+@pytest.mark.spec("OPS-4")
+def test_it_changes_nothing_and_a_prune_beside_it_is_no_finding(fleet, replica):
+    tenant = fleet.replica(retain=0).open()
+    write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
+    replica.copies.on("get", lambda: write(tenant, SNAPSHOT, SNAPSHOT), naming="segment")
+
+    assert problems(replica) == ()
+    assert not writes(replica)
+    assert len(fleet.live_ledgers()) == 1
+
+
+def test_what_a_failed_import_left_under_another_data_key_is_no_finding(fleet, tmp_path):
+    importer = fleet.replica()
+    held = importer.copies.hold("put_if_absent")
+    importer.copies.fail("put_if_absent", naming="base", times=2)
+    importing = fleet.start(importer.import_ledger, *IDS, ledger_file(tmp_path, "9Z"))
+    write(fleet.take_over(), "1A")
+    held.release()
+    fleet.world.settle()
+
+    assert importing.error
+    assert "1/snapshot-0" in map(short, fleet.copies.objects)
+    assert problems(fleet.replica()) == ()
+
+
+def test_one_tenants_trouble_does_not_stop_the_rest(fleet, replica):
+    serve(fleet, "1A")
+    flip(fleet, "1/segment-1")
+    fleet.replica(key=NEW_KEY).open(BOB)
+    replica.open(CAROL).run(book("3C"))
+    replica.open_tenant("acme-2", ALICE)
+    replica.open_tenant("gone", ALICE)
+    replica.forget("gone", ALICE)
+
+    found = {each.tenant_id: each.problems for each in operations.verify(replica, ACME)}
+
+    assert [len(found[each]) for each in (ALICE, BOB, CAROL)] == [1, 1, 0]
+    assert "which this replica lacks" in found[BOB][0]
+    assert [each.organization for each in operations.verify(replica)] == ["acme-2", *[ACME] * 3]

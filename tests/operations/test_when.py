@@ -1,0 +1,54 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tenure import UsageError
+from tenure.lease.rules import Position
+from tenure.operations.when import parse, time_text, to_time
+
+pytestmark = pytest.mark.spec("OPS-3")
+
+NOON_MS = int(datetime(2031, 5, 4, 12, tzinfo=UTC).timestamp()) * 1000
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        "2031-05-04T12:00Z",
+        "2031-05-04 17:45:00+05:45",
+        "2031-05-05T02:00:00.000+14:00",
+        "20310504T083000-0330",
+        "1h30m",
+        "90m",
+        "5400s",
+        "1.5h",
+        "0.0625d",
+        timedelta(minutes=90),
+        datetime(2031, 5, 4, 12, tzinfo=UTC),
+    ],
+)
+def test_every_zone_and_unit_is_honoured(when):
+    assert parse(when, NOON_MS + 5_400_000) == NOON_MS
+
+
+def test_a_position_is_never_taken_for_a_time_of_day():
+    assert parse("12:30", 0) == parse((12, 30), 0) == Position(12, 30)
+
+
+def test_a_time_that_is_printed_can_be_given_back():
+    assert time_text(to_time(NOON_MS + 7)) == "2031-05-04T12:00:00.007Z"
+    assert parse(time_text(to_time(NOON_MS + 7)), 0) == NOON_MS + 7
+
+
+@pytest.mark.parametrize("when", ["2031-05-04T12:00", "2031-05-04", datetime(2031, 5, 4)])
+def test_a_time_with_no_zone_is_refused(when):
+    with pytest.raises(UsageError, match="needs its zone"):
+        parse(when, 0)
+
+
+@pytest.mark.parametrize(
+    "when", ["", "15", "-5m", "15 m", "3:", "\u0663:1", "1:" + "9" * 63, "9" * 30 + "d", 15, (1,)]
+)
+def test_anything_else_is_refused_with_examples(when):
+    with pytest.raises(UsageError, match="such as 3:17"):
+        parse(when, 0)
