@@ -5,7 +5,15 @@ import itertools
 import pytest
 
 from tenure import CopyDamagedError, StoreUnavailableError
+from tenure.copies.plan import Line, Snapshot
+from tenure.copies.restore import restore
+from tenure.copies.shelf import Archive, Shelf
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN, Position
+from tenure.pages import Image, no_progress
+from tenure.waiting import Pool
 from tests.copies.support import (
+    PAGE,
     PREFIX,
     SNAPSHOT,
     base_of,
@@ -23,7 +31,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, NAME, seats
+from tests.fleet import ACME, ALICE, BOB, KEY, NAME, seats
 from tests.world import START_MS
 
 HARMS = {
@@ -213,6 +221,21 @@ def test_a_fallback_goes_past_every_damaged_snapshot_to_the_origin(fleet, replic
 
     assert replica.open().run(seats) == ["1A", "1B"]
     assert restored_event(fleet, replica).skipped == damaged
+
+
+@pytest.mark.spec("COPY-9")
+@pytest.mark.usefixtures("small_parts")
+def test_a_fallback_starts_from_an_empty_file(fleet, tmp_path):
+    archive = Archive(Shelf(fleet.copies, TenantKey(ACME, ALICE)), KEY)
+    origin, damaged = Snapshot(ORIGIN, 0), Snapshot(Position(1, 0), 1)
+    image = Image(lambda length, offset: b"x" * length, PAGE, 5)
+    archive.put_snapshot(damaged, ORIGIN, image, no_progress)
+    flip(fleet, "1/snapshot-0.1")
+    path = tmp_path / "restored"
+
+    restore(archive, Line((origin, damaged)), path, Pool(fleet.new_runtime(), 1), no_progress)
+
+    assert path.read_bytes() == b""
 
 
 @pytest.mark.spec("COPY-9")

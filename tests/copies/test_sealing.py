@@ -6,8 +6,10 @@ import zlib
 import pytest
 
 from tenure import CopyDamagedError, WrongKeyError
-from tenure.copies.base import Base
+from tenure.copies.base import Base, decode, encode
+from tenure.copies.plan import Branch, History, Line, Snapshot, Span
 from tenure.copies.sealing import seal, unseal
+from tenure.lease.rules import Position
 from tests.copies.reader import read_base, zstd
 from tests.copies.support import (
     SNAPSHOT,
@@ -68,6 +70,13 @@ def test_each_tenant_has_a_data_key_of_its_own(fleet, replica):
     assert base_of(fleet, 1).data_key == base_of(fleet, 2).data_key
     assert len(base_of(fleet, 1).data_key) == 32
     assert read_base(fleet.copies.objects, bobs, KEY).data_key != base_of(fleet, 1).data_key
+
+
+def test_a_base_comes_back_as_it_went_in():
+    line = Line((Snapshot(Position(1, 2), 3),), (Span(1, 3, 4),))
+    base = Base(NEW_KEY, History(line, (Branch(line, 5),)), time_ms=6, retain_ms=7)
+
+    assert decode(encode(base, "name", "store", KEY), "name", "store", [KEY]) == base
 
 
 def test_a_base_does_not_show_its_key_in_a_traceback():
