@@ -107,7 +107,7 @@ def a_closed_cursor(db):
     cursor.close()
     yield attempt(cursor.fetchone), attempt(cursor.execute, ALL), attempt(cursor.executescript, "")
     yield attempt(cursor.executemany, "insert into t values (?)", [])
-    yield db.execute("drop table t").rowcount
+    yield db.execute("drop table t").rowcount, db.rollback()
 
 
 def a_half_read_cursor(db):
