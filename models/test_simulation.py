@@ -4,15 +4,18 @@ import functools
 
 import pytest
 
+from models.simulation import operators
 from models.simulation.ending import finish
 from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
+from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
 from models.simulation.runs import Tally, walk
 from models.simulation.system import Simulation
 
 WALKS = 200
 MOST_WALKS = 600
+OPERATOR_WALKS = 40
 
 pytestmark = pytest.mark.spec(
     *("HOLD-2", "LEDGER-1", "ROUTE-2", "ROUTE-4"),
@@ -33,12 +36,23 @@ def _walks() -> Tally:
     return tally
 
 
+@pytest.mark.timeout(600)
 def test_seeded_walks_break_no_promise():
     assert _walks().abstracted_calls > _walks().store_calls / 5
 
 
+@pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
-    assert set(_walks().landmarks) == set(LANDMARKS)
+    assert set(_walks().landmarks) - set(operators.LANDMARKS) == set(LANDMARKS)
+
+
+@pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 13)))
+def test_walks_with_operators_break_no_promise_and_reach_their_landmarks():
+    tally, wanted = Tally(), set(operators.LANDMARKS)
+    while tally.runs < OPERATOR_WALKS or (tally.runs < WALKS and wanted - set(tally.landmarks)):
+        walk(f"operators-{tally.runs}", tally, kind=Operating)
+
+    assert wanted <= set(tally.landmarks)
 
 
 @pytest.mark.parametrize("story", PINNED)

@@ -1,5 +1,8 @@
 """The simulation's own parts: it repeats itself, its stories replay, and its excuses are narrow."""
 
+import gc
+import weakref
+
 import pytest
 
 from models.simulation import pinned, runs
@@ -42,6 +45,19 @@ def test_a_failure_prints_a_short_story_that_replays(search, monkeypatch):
         found["story"](sim)
         finish(sim)
     assert str(again.value) == violation
+
+
+def test_a_connection_whose_commit_failed_keeps_nothing_alive():
+    with Simulation() as sim:
+        sim.open("a")
+        sim.cut("a", "copies")
+        sim.write("a", connect=True)
+        router = weakref.ref(sim.replicas["a"].router)
+    del sim
+    while gc.collect():
+        pass
+
+    assert router() is None
 
 
 def test_every_broken_guard_has_a_pinned_story():

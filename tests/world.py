@@ -32,6 +32,10 @@ class World:
         self._order = itertools.count()
         self._switches = 0
 
+    def allow(self, switches):
+        """From now on, take more switches than this for a spin."""
+        self._switches = MAX_SWITCHES - switches
+
     def sleep(self, seconds):
         """Let time pass, and everything happen that is due by then."""
         Signal(self).wait(seconds)

@@ -7,8 +7,11 @@ import secrets
 import sys
 import time
 
+from models.simulation import operators
 from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
+from models.simulation.moves import Moves
+from models.simulation.operating import Operating
 from models.simulation.runs import Tally, walk
 
 _MOST_FAILURES = 10
@@ -21,7 +24,7 @@ def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
     moves = (8, 16, 32)[number % 3]
     explore(f"{seed}-{number}", 25, 2 * moves, machine)
     for index in range(50):
-        walk(f"{seed}-{number}-{index}", walks, moves)
+        walk(f"{seed}-{number}-{index}", walks, moves, (Moves, Operating)[index % 2])
 
 
 def report(seconds: float, machine: Tally, walks: Tally) -> None:
@@ -57,7 +60,7 @@ def main() -> None:
         if seconds - reported >= _REPORT_EVERY_S:
             report(reported := seconds, machine, walks)
     report(seconds, machine, walks)
-    for landmark in LANDMARKS:
+    for landmark in (*LANDMARKS, *operators.LANDMARKS):
         print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
     sys.exit(f"{failures} rounds failed" if failures else 0)
 

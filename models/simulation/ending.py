@@ -32,7 +32,11 @@ def _recover(sim: Simulation) -> None:
     for name in (*survivors, NEWCOMER):
         opened = _outcome(sim, sim.open(name, wait=_PATIENCE_S))
         # Clients have judged these two already.
-        if not isinstance(opened, CopyDamagedError | StoreMismatchError):
+        is_refused = isinstance(opened, CopyDamagedError | StoreMismatchError)
+        if is_refused and name == NEWCOMER and sim.stores.listing():  # OPS-8: the way out
+            _demand_success(_outcome(sim, sim.recover(name)), "recover")
+            opened, is_refused = _outcome(sim, sim.open(name)), False
+        if not is_refused:
             _demand_success(opened, "open")
             _demand_success(_outcome(sim, sim.write(name, strict=True)), "write")
             _demand_success(_outcome(sim, sim.release(name)), "release")

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from models.examples import quick
 from models.simulation.ending import finish
 from models.simulation.moves import Moves
+from models.simulation.operating import Operating
 from models.simulation.reference import Violation
 from models.simulation.runs import Tally, tell
 from models.simulation.system import Simulation
@@ -43,6 +44,9 @@ class Machine(RuleBasedStateMachine):
     fault = _rule(Moves.fault)
     calm = _rule(Moves.calm)
     harm = _rule(Moves.harm)
+    operate = _rule(Operating.operate)
+    roll_back_beside_a_prune = _rule(Operating.roll_back_beside_a_prune)
+    mend_harm = _rule(Operating.mend_harm)
 
     def __init__(self, tally: Tally) -> None:
         super().__init__()
@@ -53,7 +57,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(data=st.data())
     def choose_faults(self, data: st.DataObject) -> None:
         with self.drawing(data):
-            self.moves = Moves(self.sim, self._pick)
+            self.moves = Operating(self.sim, self._pick)
 
     def teardown(self) -> None:
         with self.sim:

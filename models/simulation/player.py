@@ -27,8 +27,15 @@ _STORE_CALLS = {
     "forget": ("acquire", "list", "mark_forgotten", "mark_forgotten", "mark_forgotten", "delete"),
     "export": ("read", "list", "get"),
 }
+_AFRESH = ("acquire", "list", "put snapshot", "put base", "put base", "renew", "delete")
+OPERATOR_CALLS = {
+    "rollback": _AFRESH,
+    "recover": _AFRESH,
+    "rekey": ("acquire", "list", "put base", "renew", "delete"),
+    "compact": ("put segment", "put snapshot", "read", "list", "delete"),
+}
 _HARMS = ("damage", "delete", "delete", "roll_back")
-NEED_THE_LEASE = ("open", "forget", "import_ledger")
+NEED_THE_LEASE = ("open", "forget", "import_ledger", "rollback", "recover", "rekey")
 
 
 class Player:
@@ -65,6 +72,8 @@ class Player:
             options |= self.pick([{}, {}, {}, {"connect": True}, {"raises": True}])
         elif verb == "import_ledger":
             options = {"replace": not self._chance(4)}
+        elif verb == "rollback":
+            options = {"back": self.pick([1, 2, 0, 5]), "undo": self._chance(3)}
         getattr(self.sim, verb)(name, **options)
 
     def _begin_and_hold(self, verb: str, point: str | None = None) -> str:
@@ -87,7 +96,7 @@ class Player:
         return name
 
     def _hold_in(self, name: str, verb: str) -> None:
-        calls = _STORE_CALLS.get(verb, ())
+        calls = (_STORE_CALLS | OPERATOR_CALLS).get(verb, ())
         if not calls or self._chance(5):
             self.sim.hold(
                 name, ANYWHERE, skip=self.pick(range(16 if verb in NEED_THE_LEASE else 5))

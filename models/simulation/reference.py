@@ -48,7 +48,8 @@ class Reference:
         self.shown: dict[int, State] = {}
         self.promises: dict[int, Promise] = {}
         self.fresh_starts: dict[int, Promise] = {}
-        """Forgets and imports that may have taken effect. Each ends the promises before it."""
+        """Forgets, imports, rollbacks and lossy recoveries that may have taken effect. Each ends
+        the promises before it."""
         self.unnoticed: dict[int, Promise] = {}
         """LIMIT-3: by the grant that could not notice a deletion, what is left of a promise."""
         self.newest_writer = 0
@@ -86,11 +87,11 @@ class Reference:
         if grant in self.shown:
             self._promise(Promise(grant, self.restored[grant], self.shown[grant]))
 
-    def may_start_afresh(self, grant: int, state: State) -> None:
-        self.fresh_starts[grant] = Promise(grant, (), state)
+    def may_start_afresh(self, grant: int, state: State, inherited: State = ()) -> None:
+        self.fresh_starts[grant] = Promise(grant, inherited, state)
 
-    def started_afresh(self, grant: int, state: State) -> None:
-        self._promise(Promise(grant, (), state))
+    def started_afresh(self, grant: int, state: State, inherited: State = ()) -> None:
+        self._promise(Promise(grant, inherited, state))
         self.newest_writer = max(self.newest_writer, grant)
 
     def check_fresh(self, grant: int, newest_writer: int, requirement: str) -> None:
@@ -105,6 +106,19 @@ class Reference:
         for promise in promises.values():
             if promise.grant in self.promises:
                 self._check_kept(promise, state, math.inf, unnoticed, "COPY-17", "an export has")
+
+    def check_past(self, state: State, sent: tuple[int, State] | None) -> None:
+        """`sent` is who sent that segment, and what they had promised by then."""
+        self._check_real(state)
+        grant, kept = sent or (math.inf, ())
+        is_then = _extends(state, kept) and all(self.writes[w].grant <= grant for w in state)
+        demand(is_then, "OPS-2", f"a flush of owner {grant} is exported as {show(state)}")
+
+    def check_undo(self, grant: int, state: State) -> None:
+        """What would undo this grant's rollback is as good as what an open would have restored."""
+        for promise in self.promises.values():
+            if promise.grant < grant:
+                self._check_kept(promise, state, grant, None, "OPS-6", "an undo would give")
 
     def void_through(self, grant: int) -> None:
         """LIMIT-4: this grant's forget is undone, and what it left may be any part of the past."""
@@ -147,7 +161,7 @@ class Reference:
             return
         subject = f"{subject} {show(state)}, but owner {promise.grant}"
         demand(_extends(state, promise.kept), requirement, f"{subject} showed {show(promise.kept)}")
-        demand(promise.grant not in self.fresh_starts, "COPY-15", f"{subject} forgot the tenant")
+        demand(promise.grant not in self.fresh_starts, "COPY-15", f"{subject} started afresh")
         raise Violation("COPY-8", f"{subject} had gone on from {show(promise.inherited)}")
 
     def _keeps(self, state: State, promise: Promise) -> bool:

@@ -9,6 +9,8 @@ from tenure import Event, Router, Tenant
 from tests.fleet import KEY
 from tests.world import World
 
+_NEW_KEY = KEY[::-1]
+
 
 class Replica:
     def __init__(
@@ -19,15 +21,17 @@ class Replica:
         workdir: Path,
         hear: Callable[["Replica", Event], None],
         settings: dict[str, float],
+        prefers_new_key: bool,
     ) -> None:
         self.name = name
         self.rpo = settings.get("rpo", 0)
+        self.keys = [_NEW_KEY, KEY] if prefers_new_key else [KEY, _NEW_KEY]
         self.process = Process(world)
         self.link = Link(network, name, self.process)
         self.router = Router(
             self.link.port("leases"),
             copies=self.link.port("copies"),
-            key=KEY,
+            key=self.keys,
             workdir=workdir,
             runtime=self.process,
             on_event=lambda event: hear(self, event),

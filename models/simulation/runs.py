@@ -9,6 +9,8 @@ from typing import Any
 
 from models.simulation.ending import finish
 from models.simulation.moves import WEIGHTS, Moves
+from models.simulation.operating import WEIGHTS as OPERATING_WEIGHTS
+from models.simulation.operating import Operating
 from models.simulation.reference import Violation
 from models.simulation.system import Line, Simulation
 
@@ -21,7 +23,10 @@ To replay it, add this to models/simulation/pinned.py:
 def story(sim):
     {}
 """
-_DECK = [move for move, weight in WEIGHTS.items() for _ in range(weight)]
+_DECKS = {
+    kind: [move for move, weight in weights.items() for _ in range(weight)]
+    for kind, weights in ((Moves, WEIGHTS), (Operating, OPERATING_WEIGHTS))
+}
 
 
 @dataclass
@@ -41,14 +46,14 @@ class Tally:
         self.landmarks.update(sim.witness.landmarks)
 
 
-def walk(seed: int | str, tally: Tally, moves: int = MOVES) -> None:
+def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = Moves) -> None:
     """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
     pick = partial(_pick, random.Random(seed))
     try:
         with Simulation() as sim:
-            player = Moves(sim, pick)
+            player = kind(sim, pick)
             for _ in range(moves):
-                pick(_DECK)(player)
+                pick(_DECKS[kind])(player)
             finish(sim)
     except Violation as violation:
         raise AssertionError(tell(sim.script, violation)) from violation

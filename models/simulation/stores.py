@@ -79,6 +79,9 @@ class Stores:
             return True
         return fell_short and not self.deleted.isdisjoint(harmed)
 
+    def is_harmed(self) -> bool:
+        return bool(self.damaged or self.deleted or self.expected)
+
     def was_deleted_past(self, end: Position) -> bool:
         """LIMIT-3: whether that epoch's history would go further but for a deletion."""
         whole = (copy.position for copy in self.deleted if not copy.is_chunk)
@@ -91,8 +94,9 @@ class Stores:
         return copy.kind is not Kind.MERGE
 
 
-def end_of(listing: list[Listed]) -> Position:
-    """The last position in the newest epoch that has a base."""
-    epoch = max((copy.position.epoch for copy in listing if copy.kind is Kind.BASE), default=0)
+def end_of(listing: list[Listed], bridging: bool) -> Position:
+    """The last position in the newest epoch that has a base or, if `bridging`, a segment."""
+    kinds = (Kind.BASE, Kind.SEGMENT) if bridging else (Kind.BASE,)
+    epoch = max((copy.position.epoch for copy in listing if copy.kind in kinds), default=0)
     whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
     return max(whole, default=Position(0, 0))

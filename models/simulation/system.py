@@ -4,16 +4,18 @@ A step that does not apply does nothing, so any part of a script is a script.
 """
 
 import functools
+import logging
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 from unittest.mock import patch
 
 from models.simulation.clients import Clients
 from models.simulation.network import Fate, Network
+from models.simulation.operators import Operators
 from models.simulation.reference import Reference, Violation
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
@@ -26,6 +28,7 @@ from tests.world import Stuck, Task, World
 # Nothing here outlives the process, and on a disk most of the time would go to fsync.
 _MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _SMALL_PART_BYTES = 8192
+_SWITCHES_PER_STEP = 20_000
 
 
 class Line(NamedTuple):
@@ -46,6 +49,7 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
         defaults = method.__kwdefaults__ or {}
         unusual = {name: value for name, value in options.items() if value != defaults.get(name)}
         self.script.append(Line(method.__name__, args, unusual))
+        self.world.allow(_SWITCHES_PER_STEP)
         try:
             result = method(self, *args, **options)
             self.world.settle()
@@ -63,6 +67,8 @@ class Simulation:
     def __init__(self) -> None:
         self._resources = stack = ExitStack()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)  # one warning for each fault would bury the story
         self.world = World()
         self.stores = stack.enter_context(closing(Stores(self.folder, self.world)))
         self.reference = Reference()
@@ -70,18 +76,20 @@ class Simulation:
         stores = {"leases": self.stores.leases, "copies": self.stores.copies}
         self.network = Network(stores, self.witness.see)
         self.clients = Clients(self.world, self.folder, self.stores, self.reference, self.witness)
+        self.operators = Operators(self.folder, self.stores, self.reference, self.witness)
         self.replicas: dict[str, Replica] = {}
         self.script: list[Line] = []
         self.abstracted: int | None = None
         """Where the trace leaves what models/abstraction.py covers, if it does."""
         self._settings: dict[str, dict[str, float]] = {}
+        self._rekeyed: set[str] = set()
         stack.callback(self._unwind)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
+    def __exit__(self, *failure: object) -> None:
+        self._resources.__exit__(*failure)
 
     def check(self) -> None:
         for error in self.world.crashes:
@@ -105,6 +113,11 @@ class Simulation:
         """Merge every two segments, and every two merges."""
         self._leave_abstraction()
         self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
+
+    @step
+    def prefer_the_new_key(self, name: str) -> None:
+        """From the replica's next start. Every replica has both keys."""
+        self._rekeyed.add(name)
 
     # Clients
 
@@ -159,6 +172,26 @@ class Simulation:
     def close(self, name: str) -> None:
         if replica := self.replicas.pop(name, None):
             self.clients.start(replica, "close", lambda _: replica.router.close())
+
+    # Operators
+
+    @step
+    def rollback(self, name: str, *, back: int = 1, undo: bool = False) -> None:
+        """Of the ledger. `roll_back` is what befalls the lease store."""
+        self._operate(name, self.operators.rollback, back, undo)
+
+    @step
+    def recover(self, name: str) -> Task:
+        return self._operate(name, self.operators.recover)
+
+    @step
+    def rekey(self, name: str) -> None:
+        self._operate(name, self.operators.rekey)
+
+    @step
+    def compact(self, name: str) -> None:
+        self._leave_abstraction()
+        self._on_tenant(name, "compact", self.operators.compact)
 
     # The network
 
@@ -295,9 +328,9 @@ class Simulation:
             settings = self._settings.get(name, {})
             if settings.get("rpo"):
                 self._leave_abstraction()
-            self.replicas[name] = started[unique] = Replica(
-                unique, self.world, self.network, self.folder / "work", self.witness.hear, settings
-            )
+            place = self.world, self.network, self.folder / "work", self.witness.hear
+            replica = Replica(unique, *place, settings, name in self._rekeyed)
+            self.replicas[name] = started[unique] = replica
         return self.replicas[name]
 
     def _on_tenant(
@@ -307,6 +340,10 @@ class Simulation:
         return replica.tenant and self.clients.start(
             replica, verb, call, replica.tenant, *args, **how
         )
+
+    def _operate(self, name: str, call: Callable[..., object], *args) -> Task:
+        self._leave_abstraction()
+        return self.clients.start(self._replica(name), call.__name__, call, *args)
 
     def _note(self, name: str, text: str) -> None:
         self.witness.note(self._replica(name).name, text)
@@ -335,9 +372,10 @@ class Simulation:
         self.world.settle()
 
     def _unwind(self) -> None:
-        self._crash_all()
-        for _ in range(100):
-            if not self.world.tasks:
-                return
-            self.world.sleep(TTL)
+        self.world.allow(_SWITCHES_PER_STEP)
+        with suppress(Stuck):
+            self._crash_all()
+            while self.world.tasks:
+                self.world.sleep(TTL)
+            return
         raise Violation("ROUTE-6", "a task outlives its router")

@@ -1,6 +1,7 @@
 """Watches stores and events: keeps the trace, and tells the reference what clients cannot."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from greenlet import greenlet
@@ -14,6 +15,8 @@ from models.story import Call
 from tenure import Event
 from tenure.lease.rules import LeaseRecord, Position
 from tests.fleet import ALICE
+
+_CONTINUE = "open", "rekey", "recover"
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Operation:
     changed_copies: bool = False
     label: str = ""
     replaces: bool = False
+    on_base: Callable[[Request], None] | None = None
+    """Called as it sends a base."""
 
 
 class Witness:
@@ -52,7 +57,8 @@ class Witness:
         """The epoch of each grant that raised the floor."""
         self.deletions: Counter[str] = Counter()
         self._contents: dict[tuple[int, str], bytes] = {}
-        self._kept_before: dict[Position, tuple[int, State]] = {}
+        self.kept_before: dict[Position, tuple[int, State]] = {}
+        """By segment: who sent it, and what they had promised by then."""
 
     def see(self, request: Request, phase: str) -> None:
         self.trace.append(
@@ -63,6 +69,11 @@ class Witness:
         operation = self.operations.get(request.task)
         if phase == "sent" and request.method == "put_if_absent":
             self._put_sent(request)
+            if request.what == "put base" and operation and operation.on_base:
+                try:
+                    operation.on_base(request)
+                except Violation as violation:
+                    self.violations.append(violation)
         if phase == "returned" and request.method == "acquire":
             self._acquire_returned(request, operation)
         if phase == "applied":
@@ -105,7 +116,7 @@ class Witness:
         if request.what == "put segment":
             promise = self._reference.promises.get(grant)
             kept = promise.kept if promise else self._reference.restored.get(grant, ())
-            self._kept_before.setdefault(copy.position, (grant, kept))
+            self.kept_before.setdefault(copy.position, (grant, kept))
 
     def _lease_applied(self, request: Request, operation: Operation | None) -> None:
         if (row := self._stores.row()) != self.rows[-1]:
@@ -135,15 +146,15 @@ class Witness:
         if request.method in ("put_if_absent", "delete"):
             operation.changed_copies = True
         elif request.method == "list" and self._stores.deleted:
-            end = end_of(list(map(parse, request.result)))
+            end = end_of(list(map(parse, request.result)), operation.verb == "recover")
             operation.fell_short = end < operation.row.watermark
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None
-            if operation.unnoticed and operation.verb == "open":
+            if operation.unnoticed and operation.grant and operation.verb in _CONTINUE:
                 self._reference.unnoticed[operation.grant] = operation.unnoticed
                 self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")
 
     def _remains(self, end: Position) -> Promise | None:
         """What had been promised before the first segment past `end` was sent."""
-        grant, kept = self._kept_before.get(Position(end.epoch, end.sequence + 1), (0, ()))
+        grant, kept = self.kept_before.get(Position(end.epoch, end.sequence + 1), (0, ()))
         return Promise(grant, self._reference.restored.get(grant, ()), kept) if grant else None

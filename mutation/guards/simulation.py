@@ -8,16 +8,14 @@ _VAULT = "copies/vault.py"
 _VISIT = "replica/visit.py"
 
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
-_PINNED = "models/test_simulation.py::test_a_pinned_story_breaks_no_promise[{}]"
 
 STORIES: dict[str, str] = {}
 """By guard, the story in models/simulation/pinned.py that goes wrong without it."""
 
 
-def _guard(story: str, name: str, requirement: str, path: str, old: str, new: str, *, deep=False):
-    """The quick run's random walks must find it, unless it takes the `deep` run."""
-    check = _PINNED.format(story) if deep else _WALKS
-    guard = Guard(f"simulation: {name}", requirement, path, old, new, check)
+def _guard(story: str, name: str, requirement: str, path: str, old: str, new: str) -> Guard:
+    """The quick run's random walks must find it unaided. `story` only illustrates it."""
+    guard = Guard(f"simulation: {name}", requirement, path, old, new, _WALKS)
     STORIES[guard.name] = story
     return guard
 
