@@ -22,13 +22,26 @@ AREAS = {
 _HANG_S = 10
 
 
+def _killers() -> Path:
+    """The tests that failed on this function's other mutants. They go first, to save time."""
+    return Path(os.environ["MUTANT_UNDER_TEST"].rpartition("__mutmut_")[0] + ".killers")
+
+
+def pytest_runtest_logreport(report):
+    if report.failed and "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", ""):
+        with _killers().open("a") as file:
+            print(report.nodeid, file=file)
+
+
 def pytest_configure(config):
     mutant = os.environ.get("MUTANT_UNDER_TEST", "")
     if mutant == "stats" and not Path(STAMP).exists():
         Path(STAMP).write_text(fingerprint(Path.cwd().parent))
     for prefix, folders in AREAS.items():
         if mutant.startswith(prefix):
-            config.args = [test for test in config.args if test.startswith(folders)] or config.args
+            own = [test for test in config.args if test.startswith(folders)] or config.args
+            killers = _killers().read_text().splitlines() if _killers().exists() else []
+            config.args = sorted(own, key=lambda test: -killers.count(test))
             config.option.timeout = _HANG_S
             gc.freeze()  # or each collection walks all that the parent has imported
             break

@@ -116,11 +116,19 @@ def test_a_job_runs_once_for_all(runtime):
 
 
 def test_a_job_keeps_its_error_for_those_who_wait(runtime):
-    job = Job(runtime, interrupt)
+    job = Job(runtime, {}.popitem)
     job.run()
     for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyError):
             job.result()
+
+
+def test_an_interrupt_stays_with_the_caller_who_ran_the_job(runtime):
+    job = Job(runtime, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        job.run()
+    with pytest.raises(BusyError, match="interrupted"):
+        job.result()
 
 
 def test_the_wait_for_a_job_is_bounded(runtime):

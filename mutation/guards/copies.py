@@ -195,8 +195,8 @@ _OPEN = [
         "a store that is down causes a fallback",
         "COPY-9",
         "restore",
-        "except CopyDamagedError:",
-        "except Exception:",
+        "except CopyDamagedError:\n                if snapshot",
+        "except Exception:\n                if snapshot",
         "damage::a_store_that_does_not_answer_is_no_reason_to_fall_back",
     ),
     _guard(
@@ -211,8 +211,10 @@ _OPEN = [
         "an import that may have landed is reported as not applied",
         "COPY-18",
         "vault",
-        "except TenureError as error:",
-        "except BusyError as error:",
+        "except TenureError as error:\n"
+        '            raise OutcomeUnknownError(\n                f"the import',
+        "except BusyError as error:\n"
+        '            raise OutcomeUnknownError(\n                f"the import',
         "import::cut_off_at_any_store_call_it_is_all_or_nothing_and_says_which",
     ),
 ]
@@ -269,8 +271,8 @@ _DELETING = [
         "forget deletes before it raises the floor",
         "COPY-15",
         "vault",
-        "        grant.lease.mark_forgotten()",
-        "        shelf.delete("
+        "            grant.lease.mark_forgotten()",
+        "            shelf.delete("
         "copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))",
         "forget::cut_off_at_any_store_call_it_leaves_all_or_nothing",
     ),

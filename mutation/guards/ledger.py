@@ -137,7 +137,7 @@ _TRANSACTION_GUARDS = [
         5,
         _TRANSACTION,
         "rows.cut_off(sqlite3.ProgrammingError(ENDED))",
-        "pass",
+        "None",
         "test_blocks.py::test_open_statements_end_with_the_transaction",
     ),
     _guard(

@@ -33,6 +33,25 @@ class ForkSafeConnection(sqlite3.Connection):
         _connections.add(self)
 
 
+class LockDescriptor:
+    """A descriptor for `flock`. A forked child closes it, or a dead parent's lock would live on."""
+
+    def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
+        self._number = os.open(path, flags, 0o600)
+        _descriptors.add(self)
+
+    def fileno(self) -> int:
+        if self._number < 0:  # its number may be another file's by now
+            raise ValueError("it is closed")
+        return self._number
+
+    def close(self) -> None:
+        number, self._number = self._number, -1
+        if number >= 0:
+            os.close(number)
+
+
+_descriptors: weakref.WeakSet[LockDescriptor] = weakref.WeakSet()
 _connections: weakref.WeakSet[ForkSafeConnection] = weakref.WeakSet()
 
 
@@ -42,4 +61,10 @@ def _leak_connections() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 
 
+def _close_descriptors() -> None:
+    for descriptor in _descriptors:
+        descriptor.close()
+
+
 os.register_at_fork(after_in_child=_leak_connections)
+os.register_at_fork(after_in_child=_close_descriptors)

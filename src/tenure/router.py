@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from inspect import iscoroutinefunction
@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 
 from tenure.copies.store import CopyStore
 from tenure.copies.vault import DEFAULT_RETAIN_S, Vault
-from tenure.errors import LeaseHeldError, TenantClosedError, TenureError, UsageError
+from tenure.errors import BusyError, LeaseHeldError, TenantClosedError, TenureError, UsageError
 from tenure.events import Dispatcher, Event
 from tenure.ids import TenantKey
 from tenure.importing import build_ledger
@@ -25,7 +25,7 @@ from tenure.listing import PAGE, TenantInfo, list_tenants
 from tenure.operations.looking import exporter_at
 from tenure.operations.when import When
 from tenure.pages import Image, Progress, no_progress
-from tenure.replica.aio import offload
+from tenure.replica.aio import SharedCalls, offload
 from tenure.replica.handle import Handle
 from tenure.replica.migrations import Migration, check_migrations
 from tenure.replica.opener import Opener, no_room
@@ -53,7 +53,7 @@ class Router:
     """One replica, and a context manager. docs/api.md gives the settings; times are in seconds.
 
     Each `_async` method is its blocking namesake run off the loop. Cancelled, it lets the step
-    under way finish before it raises.
+    under way finish before it raises; an open goes on by itself.
     """
 
     def __init__(
@@ -114,6 +114,7 @@ class Router:
             stack.callback(self._registry.close)
             stack.callback(runtime.at_exit(self._close_at_exit))
             self._resources = stack.pop_all()
+        self._async_opens = SharedCalls(self._services)
         self._closing = Turn(runtime)
         self._closed = False
 
@@ -220,9 +221,14 @@ class Router:
     def close(self) -> None:
         """Drain and end. Tenants that cannot be handed off are abandoned, and this raises."""
         self._services.origin.check()
-        if self._closing.try_take():
+        # A second caller must not go on to exit while the first is still flushing.
+        if not self._closing.take(self._services.settings.handoff_wait()):
+            raise BusyError("another caller is still closing this router")
+        try:
             self._closed = True
             self._resources.close()
+        finally:
+            self._closing.give()
 
     def __enter__(self) -> Self:
         return self
@@ -234,12 +240,15 @@ class Router:
         self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
     ) -> Tenant:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
-        tenant = self._registry.find(TenantKey(organization, tenant_id))
-        attempt = partial(self.open_tenant, organization, tenant_id, create=create)
-        return tenant or await self._patiently_async(wait, attempt)
+        key = TenantKey(organization, tenant_id)
+        if tenant := self._registry.find(key):
+            return tenant
+        call = partial(self._registry.open, key, bool(create))
+        return await self._patiently_async(wait, partial(self._async_opens.call, call.args, call))
 
     async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
-        return await self._patiently_async(wait, partial(self.forget, organization, tenant_id))
+        call = partial(self.forget, organization, tenant_id)
+        return await self._patiently_async(wait, partial(offload, self._services, call))
 
     async def import_ledger_async(
         self,
@@ -295,11 +304,11 @@ class Router:
                     raise
             self._services.runtime.sleep(pause)
 
-    async def _patiently_async(self, wait: float, attempt: Callable[[], T]) -> T:
+    async def _patiently_async(self, wait: float, attempt: Callable[[], Awaitable[T]]) -> T:
         pauses = self._pauses(wait)
         while True:
             try:
-                return await offload(self._services, attempt)
+                return await attempt()
             except LeaseHeldError:
                 if (pause := pauses()) <= 0:
                     raise

@@ -53,6 +53,8 @@ class Tenant:
                 if inspect.iscoroutine(result):
                     result.close()
                 raise _AsyncWorkError("run() cannot await; use `await tenant.run_async(work)`")
+            if inspect.isgenerator(result):
+                raise UsageError("work returned a generator, which would run after the transaction")
             return result
 
     @overload

@@ -36,7 +36,8 @@ class Turn:
     def take(self, timeout: float, wake: Signal | None = None) -> bool:
         """Whether the turn came in time. Setting `wake` ends the wait early."""
         with self._lock:
-            if self.try_take():
+            if not self._taken:
+                self._taken = True
                 return True
             wake = wake or self._runtime.signal()
             self._waiting.append(wake)
@@ -73,7 +74,7 @@ class Job(Generic[T]):
         self._context = contextvars.copy_context()
         self._start = Turn(runtime)
         self._done = runtime.signal()
-        self._error: BaseException | None = None
+        self._error: Exception | None = None
 
     def run(self) -> None:
         """Run the call here, unless it has begun elsewhere."""
@@ -81,9 +82,14 @@ class Job(Generic[T]):
             return
         try:
             self._value = self._context.run(self._call)
-        except BaseException as error:
+        except Exception as error:
             self._error = error
-        self._done.set()
+        except BaseException:
+            # A Ctrl-C belongs to this thread alone.
+            self._error = BusyError("the caller who was doing this was interrupted; try again")
+            raise
+        finally:
+            self._done.set()
 
     def wait(self, timeout: float = PATIENCE_S) -> None:
         """Return once the call has ended, well or not."""
@@ -124,7 +130,9 @@ class Pool:
                     self._runtime.spawn(self._work)
                     self._workers += 1
 
-    def map(self, call: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    def map(
+        self, call: Callable[[T], U], items: Iterable[T], timeout: float = PATIENCE_S
+    ) -> Iterator[U]:
         """`call` of each item, in order, with at most `size` under way or waiting to be taken."""
         ahead: deque[Job[U]] = deque()
         for item in items:
@@ -133,9 +141,9 @@ class Pool:
                 self.submit(job.run)
             ahead.append(job)
             if len(ahead) == self._size:
-                yield _finish(ahead.popleft())
+                yield _finish(ahead.popleft(), timeout)
         while ahead:
-            yield _finish(ahead.popleft())
+            yield _finish(ahead.popleft(), timeout)
 
     def close(self) -> None:
         """Let workers leave as soon as nothing is queued."""
@@ -165,6 +173,6 @@ class Pool:
                 self._idle.remove(wake)
 
 
-def _finish(job: Job[T]) -> T:
+def _finish(job: Job[T], timeout: float) -> T:
     job.run()  # so a caller never waits on a pool that is full of its own kind
-    return job.result()
+    return job.result(timeout)

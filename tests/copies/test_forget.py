@@ -1,6 +1,6 @@
 import pytest
 
-from tenure import LeaseLostError, OutcomeUnknownError, StoreMismatchError, StoreUnavailableError
+from tenure import LeaseLostError, OutcomeUnknownError, StoreMismatchError
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
@@ -132,7 +132,8 @@ def test_a_forget_deposed_before_it_raises_the_floor_deletes_nothing(fleet, repl
     write(fleet.take_over(), "3A")
     pause.release()
 
-    with pytest.raises(LeaseLostError):
+    # A refusal may answer the second try of a call whose first took effect.
+    with pytest.raises(LeaseLostError if paused_at == "list" else OutcomeUnknownError):
         late.result()
     assert fleet.take_over().run(seats) == ["1A", "3A"]
 
@@ -153,7 +154,7 @@ def test_a_lease_store_rolled_back_past_a_forget_revives_what_was_still_stored(f
     serve(fleet, "1A")
     backup = fleet.row()
     replica.copies.fail("delete")
-    with pytest.raises(StoreUnavailableError):
+    with pytest.raises(OutcomeUnknownError):
         forget(replica)
 
     fleet.leases.set_row(backup)

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 
 import tenure
@@ -32,3 +35,26 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(spawn, data, chil
     assert parent.wait() == 0
     with tenure.Router(data) as router:
         assert router.open_tenant(ACME, ALICE).run(seats) == ["before", "after"]
+
+
+def test_a_child_that_outlives_its_parent_does_not_keep_the_parents_locks(spawn, data):
+    script = """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        router = tenure.Router(data, ttl=1)
+        router.open_tenant(ACME, ALICE).run(book("12A"))
+        if not os.fork():
+            print(os.getpid(), flush=True)
+            time.sleep(60)
+            os._exit(0)
+        router._leases.transact([], lambda *_: os._exit(0))  # it dies inside the store's lock
+    """
+    parent = spawn(script)
+    orphan = int(parent.stdout.readline())
+    try:
+        assert parent.wait() == 0
+        with tenure.Router(data) as router:
+            assert router.open_tenant(ACME, ALICE, wait=30).run(seats) == ["12A"]
+            assert len(list((data / "work").iterdir())) == 1
+    finally:
+        os.kill(orphan, signal.SIGKILL)

@@ -21,6 +21,7 @@ from tenure import (
     UsageError,
     router,
 )
+from tenure.replica import aio
 from tests.fleet import ACME, ALICE, BOB, Fleet, book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-10")
@@ -187,7 +188,7 @@ async def test_many_writers_share_segments_and_few_threads(replica, tenant):
     waiting = asyncio.gather(first, *others, tenant.run_async(last))
     await all_worked.wait()
     assert not first.done()
-    assert replica._services.async_calls._workers < 10
+    assert replica._services.flushes._workers == 1
     gate.open()
 
     await waiting
@@ -382,7 +383,7 @@ async def test_async_work_on_a_free_tenant_needs_no_thread_and_still_yields(repl
     asyncio.get_running_loop().call_soon(ran.append, "other work")
 
     assert await tenant.run_async(read) == []
-    assert (ran, replica._services.async_calls._workers) == (["other work"], 0)
+    assert (ran, replica._services.async_work._workers) == (["other work"], 0)
 
 
 @pytest.mark.spec("COPY-6")
@@ -394,6 +395,24 @@ async def test_async_work_is_refused_while_a_flush_keeps_failing(replica, tenant
 
     with pytest.raises(StoreUnavailableError):
         await tenant.run_async(as_async(book("2A")))
+
+
+def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
+    loop, go, survived = asyncio.new_event_loop(), threading.Event(), threading.Event()
+    services = replica._services
+    services.async_calls._size = 1
+    call = aio.offload(services, lambda: go.wait(LIMIT_S))
+
+    async def start():
+        call.send(None)
+
+    loop.run_until_complete(start())
+    call.close()
+    loop.close()
+    services.async_calls.submit(survived.set)
+    go.set()
+
+    assert survived.wait(1)
 
 
 def test_a_tenant_serves_one_loop_after_another(tenant):
@@ -418,6 +437,42 @@ async def test_an_open_tenant_is_found_without_leaving_the_loop(replica):
     assert stopped.value.value is tenant
     with pytest.raises(UsageError, match=r"^wait must"):
         await replica.open_tenant_async(ACME, ALICE, wait=-1)
+
+
+@pytest.mark.spec("ROUTE-1")
+@on_a_loop
+async def test_a_crowd_of_opens_shares_one_thread_and_holds_up_nobody_else(replica, caplog):
+    gate = Gate()
+    replica.copies.on("list", gate)
+    replica.copies.fail("list", naming=ALICE)
+    crowd = [asyncio.create_task(replica.open_tenant_async(ACME, ALICE)) for _ in range(40)]
+    await gate.reached.wait()
+    crowd.pop(0).cancel()
+
+    await (await replica.open_tenant_async(ACME, BOB)).run_async(book("12A"))
+    gate.open()
+
+    await asyncio.wait(crowd)
+    assert {type(task.exception()) for task in crowd} == {StoreUnavailableError}
+    assert (await replica.open_tenant_async(ACME, ALICE)).epoch == 2
+
+
+@pytest.mark.spec("ROUTE-1")
+@on_a_loop
+async def test_an_open_that_every_caller_has_left_fails_quietly(replica, caplog):
+    gate = Gate()
+    replica.copies.on("list", gate)
+    replica.copies.fail("list")
+    caller = asyncio.create_task(replica.open_tenant_async(ACME, ALICE))
+    await gate.reached.wait()
+    caller.cancel()
+    await spin()
+    [shared] = replica._async_opens._under_way.values()
+    gate.open()
+
+    await asyncio.wait([shared])
+
+    assert not shared._log_traceback
 
 
 @pytest.mark.parametrize("call", ["open_tenant_async", "forget_async", "import_ledger_async"])

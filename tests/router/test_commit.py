@@ -399,6 +399,15 @@ def test_run_refuses_async_work(tenant):
     assert tenant.run(seats) == []
 
 
+@pytest.mark.spec("LEDGER-5")
+def test_run_refuses_a_generator_which_would_do_nothing(tenant):
+    def work(db):
+        yield book("12A")(db)
+
+    with pytest.raises(UsageError, match="generator"):
+        tenant.run(work)
+
+
 @pytest.mark.spec("LEDGER-8")
 @pytest.mark.parametrize("autocommit", [True, False])
 def test_a_connection_commits_by_itself_only_if_asked(fleet, tenant, autocommit):

@@ -281,7 +281,9 @@ def test_drain_keeps_the_tenants_that_fail_and_close_abandons_them(fleet):
 
     assert raised.value.__notes__ == [f"while handing off {NAME}", "1 of 3 handoffs failed"]
     assert (fleet.row(BOB).owner, fleet.row(CAROL).owner) == (None, None)
-    assert failing.run(seats) == ["12A"]
+    assert replica.open().run(seats) == ["12A"]
+    with pytest.raises(TenantClosedError):
+        replica.open(BOB)
 
     with pytest.raises(StoreUnavailableError):
         replica.close()
@@ -308,6 +310,38 @@ def test_close_flushes_what_it_can_of_a_tenant_whose_work_will_not_end(fleet, co
     with pytest.raises(TenantClosedError):
         db.commit()
     assert fleet.take_over().run(seats) == ([] if copy_store_is_down else ["1A"])
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_every_caller_of_close_waits_for_a_long_drain(fleet):
+    replica = fleet.replica(drain_timeout=200, ttl=600)
+    connections = [replica.open(tenant_id).connect() for tenant_id in (ALICE, BOB)]
+    for db in connections:
+        book("12A")(db)
+    closers = [fleet.start(replica.close) for _ in range(2)]
+
+    connections[0].commit()
+    fleet.sleep(199)
+    assert not any(closer.done for closer in closers)
+    connections[1].commit()
+
+    assert [closer.result() for closer in closers] == [None, None]
+    assert fleet.row(BOB).owner is None
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_the_wait_for_another_callers_close_has_a_limit(fleet):
+    replica = fleet.replica(ttl=600)
+    replica.open()
+    hold = replica.leases.hold("release")
+    first = fleet.start(replica.close)
+
+    with pytest.raises(BusyError, match="still closing"):
+        replica.close()
+
+    assert fleet.world.now == 150
+    hold.release()
+    first.result()
 
 
 @pytest.mark.spec("ROUTE-6")

@@ -22,12 +22,13 @@ def test_turns_come_in_order_of_arrival(fleet, tenant):
     assert tenant.run(seats) == list("CAB")
 
 
-def test_the_wait_ends_at_busy_timeout(fleet, tenant):
+@pytest.mark.parametrize("wait", [lambda t: t.run(seats), lambda t: seats(t.connect())])
+def test_the_wait_ends_at_busy_timeout(fleet, tenant, wait):
     db = tenant.connect()
     seats(db)
 
     with pytest.raises(BusyError, match="busy_timeout"):
-        fleet.start(tenant.run, book("12A")).result()
+        fleet.start(wait, tenant).result()
 
     assert fleet.world.now == 30
     db.commit()

@@ -134,8 +134,13 @@ class Vault:
                     base.check_header(shelf.get(name), shelf.prefix + name, self._store_id())
 
         confirmed(grant, check_stores_match)
-        grant.lease.mark_forgotten()
-        shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))
+        try:
+            grant.lease.mark_forgotten()
+            shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))
+        except TenureError as error:
+            raise OutcomeUnknownError(
+                f"the tenant may be forgotten, with copies left over; forget it again: {error}"
+            ) from error
 
     def export(self, key: TenantKey, path: Path, progress: Progress) -> None:
         """COPY-17: restore to `path` with no lease, while an owner may be at work."""

@@ -174,7 +174,7 @@ class TenantLease:
 
     def _check_not_over(self) -> None:
         self._origin.check()
-        if self._ending:
+        if self._ending is not None:
             raise self._ending(_MESSAGES[self._ending])
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
-from tenure.ledger.rows import Rows
+from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import Session
 from tenure.ledger.statements import split
 
@@ -28,7 +28,7 @@ class Cursor:
     def __init__(self, connection: Connection, session: Session) -> None:
         self._connection = connection
         self._session = session
-        self._rows = Rows()
+        self._rows = NO_ROWS
         self._unusable: str | None = None
         self._lastrowid: int | None = None
         self.arraysize = 1
@@ -110,7 +110,7 @@ class Cursor:
         if not isinstance(sql, str):
             raise TypeError(f"SQL must be a str, not {type(sql).__name__}")
         self._check_usable()
-        self._rows = Rows()
+        self._rows = NO_ROWS
 
     def _check_usable(self) -> None:
         if self._unusable is not None:

@@ -83,7 +83,11 @@ class Ledger:
             self.engine.own(sql)
         except BaseException as error:
             if read_frames(self._wal, self._wal.look().size):
-                raise TamperedError from error  # it committed after all
+                # It committed after all, but its caller is told otherwise.
+                refusal = self.break_off()
+                if isinstance(error, Exception):
+                    raise refusal from None
+                raise
             self._wal.cut_back()
             raise
         stamp = self._wal.look()

@@ -62,3 +62,6 @@ class Rows:
         if cursor is not None:
             self._after = reason
             cursor.close()
+
+
+NO_ROWS = Rows()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from tenure.ledger.functions import Definition
-from tenure.ledger.rows import Rows
+from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.scope import Scope
 from tenure.ledger.statements import Kind, kind_of
 from tenure.ledger.transaction import ENDED, Transaction
@@ -14,6 +14,7 @@ from tenure.ledger.transaction import ENDED, Transaction
 T = TypeVar("T")
 
 VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
+_FOR_SQLITE = Kind.OTHER, Kind.RETURNING, Kind.FOREIGN_KEYS
 _CLOSED = "this connection is closed, or its block has ended"
 
 
@@ -36,6 +37,8 @@ class Session(ABC):
 
     def execute(self, sql: str, parameters: Any) -> Rows:
         kind = kind_of(sql)
+        if kind in _FOR_SQLITE or (kind is Kind.SAVEPOINT and self._takes_savepoints()):
+            return self._statement(lambda t: t.execute(sql, parameters, kind))
         if kind is Kind.ROLLBACK:
             self.rollback()
         elif kind is Kind.COMMIT:
@@ -48,11 +51,9 @@ class Session(ABC):
             raise sqlite3.NotSupportedError("only plain VACUUM is supported; export to get a file")
         elif kind is Kind.EMPTY:
             self.check()
-        elif kind is Kind.SAVEPOINT and self.autocommit and not self.in_transaction():
-            raise sqlite3.NotSupportedError("with autocommit, a SAVEPOINT needs a BEGIN before it")
         else:
-            return self._statement(lambda t: t.execute(sql, parameters, kind))
-        return Rows()
+            raise sqlite3.NotSupportedError("with autocommit, a SAVEPOINT needs a BEGIN before it")
+        return NO_ROWS
 
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
         return self._statement(lambda t: t.execute_many(sql, parameters))
@@ -75,6 +76,9 @@ class Session(ABC):
     def interrupt(self) -> None:
         if transaction := self.transaction:
             transaction.interrupt()
+
+    def _takes_savepoints(self) -> bool:
+        return not self.autocommit or self.in_transaction()
 
     def _within(self, call: Callable[[Transaction], T]) -> T:
         if transaction := self.transaction:

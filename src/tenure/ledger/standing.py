@@ -47,6 +47,7 @@ class StandingSession(Session):
         self._on_close = on_close
         self._visit: Visit | None = None
         self._failure: Exception | None = None
+        self._unacknowledged: BaseException | None = None
 
     def check(self) -> None:
         super().check()
@@ -57,16 +58,24 @@ class StandingSession(Session):
         return super().in_transaction() or self._failure is not None
 
     def commit(self) -> None:
+        if self._unacknowledged is not None:
+            raise self._unacknowledged
+        was_open = self.in_transaction()
         try:
             self.check()
             if self.transaction:
                 self._within(lambda t: t.commit(Rows.keep_some))
                 self._end(committed=True)
+        except BaseException as error:
+            # A retry would find nothing left to commit, and must not pass for an acknowledgement.
+            if was_open and not self.transaction:
+                self._unacknowledged = error
+            raise
         finally:
             self._failure = None
 
     def rollback(self) -> None:
-        self._failure = None
+        self._failure = self._unacknowledged = None
         if self.transaction:
             self.transaction.rollback()
         self._end(committed=False)
@@ -139,6 +148,7 @@ class StandingSession(Session):
             visit = self._new_visit()
             self.transaction = visit.begin(self.scope)
             self._visit = visit
+            self._unacknowledged = None
 
     def _within(self, call: Callable[[Transaction], T]) -> T:
         transaction = self.transaction

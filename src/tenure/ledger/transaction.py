@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import ref
 
 from tenure.errors import FencedError, LimitError
 from tenure.ledger.file import Ledger, is_out_of_room
@@ -20,6 +20,7 @@ _BEGIN = "BEGIN"
 _COMMIT = "COMMIT"
 _ROLLBACK = "ROLLBACK"
 _VACUUM = "VACUUM"
+_STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 
 
@@ -31,7 +32,8 @@ class Transaction:
         self._engine = ledger.engine
         self._scope = scope
         self._prove = prove
-        self._open_rows: WeakSet[Rows] = WeakSet()
+        # A WeakSet would do, but is slow to make and to walk.
+        self._open_rows: set[ref[Rows]] = set()
         self._finished = False
         self.begun = False
         self.wrote = False
@@ -53,7 +55,7 @@ class Transaction:
             if kind is Kind.RETURNING or rows.description is None:
                 rows.keep_all()
             else:
-                self._open_rows.add(rows)
+                self._open_rows.add(ref(rows, self._open_rows.discard))
             return rows
 
         return self._guarded(run)
@@ -85,7 +87,7 @@ class Transaction:
         """
         self._check_not_nested()
         if keep:
-            self._guarded(lambda: self._keep_rows(keep))
+            self._guarded(lambda: self._for_open_rows(keep))
         self._guarded(self._commit)
 
     def vacuum(self) -> None:
@@ -159,7 +161,8 @@ class Transaction:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         engine = self._engine
         # SQLite reports an interruption, or a user function that was refused, as its own error.
-        if engine.stopped or isinstance(self.failure, FencedError):
+        is_refused = engine.stopped or isinstance(self.failure, FencedError)
+        if is_refused and isinstance(error, Exception):
             self.check()
         if self.begun and not engine.raw.in_transaction:
             self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
@@ -171,16 +174,20 @@ class Transaction:
             raise self.failure from error
         if isinstance(error, sqlite3.Error) and engine.refusal is not None:
             raise sqlite3.NotSupportedError(engine.refusal) from None
+        # sqlite3 drops what a signal handler raises inside our callbacks, and stops the statement.
+        if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not engine.interrupted:
+            raise KeyboardInterrupt from error
 
     def _begin(self) -> None:
         if not self.begun:
             self._engine.own(_BEGIN)
             self.begun = True
 
-    def _keep_rows(self, keep: Callable[[Rows], None]) -> None:
-        # A copy, because a user function may open more.
-        for rows in list(self._open_rows):
-            keep(rows)
+    def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
+        # A copy, because a user function may open more, or drop some.
+        for reference in self._open_rows.copy():
+            if rows := reference():
+                step(rows)
 
     def _commit(self) -> None:
         self._finish_statements()
@@ -194,8 +201,8 @@ class Transaction:
             self._engine.own(_ROLLBACK)
 
     def _finish_statements(self) -> None:
-        for rows in self._open_rows:
-            rows.cut_off(sqlite3.ProgrammingError(ENDED))
+        if self._open_rows:
+            self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
 
     def _restage(self, step: Callable[[Scope], None]) -> None:
         """A connection that cannot be put in order must not serve another facade."""

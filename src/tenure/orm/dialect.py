@@ -60,10 +60,10 @@ class _Dialect(SQLiteDialect_pysqlite):
         pass
 
     def do_commit_twophase(self, connection: Any, *_: Any, **__: Any) -> None:
-        self.do_commit(connection.connection)
+        connection.connection.commit()
 
     def do_rollback_twophase(self, connection: Any, *_: Any, **__: Any) -> None:
-        self.do_rollback(connection.connection)
+        connection.connection.rollback()
 
 
 def _execute(cursor: Any, execute: Callable[[str, Any], object], sql: str, values: Any) -> None:

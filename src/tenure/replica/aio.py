@@ -1,8 +1,9 @@
 """ROUTE-10: the asyncio face. It runs the blocking logic, and differs only in how it waits."""
 
 import asyncio
+import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -12,29 +13,37 @@ from tenure.replica.door import busy
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
 from tenure.replica.visit import Visit, outranked_by
-from tenure.waiting import Job
+from tenure.waiting import Pool
 
 T = TypeVar("T")
 
 
-async def offload(
-    services: Services, call: Callable[[], T], on_cancel: Callable[[], None] | None = None
-) -> T:
-    """Run `call` on the pool. A cancellation is raised only once the call has ended."""
+async def offload(services: Services, call: Callable[[], T]) -> T:
+    """Run `call` on a thread. A cancellation is raised only once the call has ended."""
     services.origin.check()
-    loop = asyncio.get_running_loop()
+    return await _run_on(services.async_calls, call)
+
+
+async def _run_on(
+    pool: Pool, call: Callable[[], T], on_cancel: Callable[[], None] | None = None
+) -> T:
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     ended = asyncio.Event()
-    job = Job(services.runtime, call)
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
-        job.run()
+        try:
+            results.append(context.run(call))
+        except BaseException as error:
+            errors.append(error)
         with suppress(RuntimeError):  # the loop was closed meanwhile
             loop.call_soon_threadsafe(ended.set)
 
-    services.async_calls.submit(run)
-    if cancellations := await _outlast(ended.wait, on_cancel):
-        raise cancellations[0]
-    return job.result()
+    pool.submit(run)
+    for error in [*await _outlast(ended.wait, on_cancel), *errors]:
+        raise error
+    return results[0]
 
 
 async def _outlast(
@@ -50,6 +59,28 @@ async def _outlast(
             cancellations.append(error)
             if on_cancel:
                 on_cancel()
+
+
+class SharedCalls:
+    """Lets the tasks of a loop share one offloaded call, and so one thread."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._under_way: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def call(self, name: Hashable, call: Callable[[], T]) -> T:
+        """A cancelled caller leaves at once, and the call goes on for the others."""
+        name = asyncio.get_running_loop(), name
+        if name not in self._under_way:
+            task = self._under_way[name] = asyncio.create_task(offload(self._services, call))
+            task.add_done_callback(partial(self._ended, name))
+        result: T = await asyncio.shield(self._under_way[name])
+        return result
+
+    def _ended(self, name: Hashable, task: asyncio.Task[Any]) -> None:
+        del self._under_way[name]
+        if not task.cancelled():
+            task.exception()  # marks it as seen, in case every caller has left
 
 
 class Lanes:
@@ -120,7 +151,7 @@ class Lanes:
             wake.set()
 
         try:
-            await offload(self._services, start, cancel)
+            await _run_on(self._services.async_work, start, cancel)
         except asyncio.CancelledError:
             for coroutine in filter(inspect.iscoroutine, results):
                 coroutine.close()
@@ -135,7 +166,7 @@ class Lanes:
         try:
             # Most find that the flush before them has carried their commit too.
             if visit.must_wait():
-                await offload(self._services, settle)
+                await _run_on(self._services.flushes, settle)
             else:
                 settle()
         finally:

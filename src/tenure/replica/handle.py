@@ -24,7 +24,7 @@ from tenure.replica.services import Chore, Services
 from tenure.replica.snapshots import Snapshots
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal
-from tenure.waiting import PATIENCE_S, Job
+from tenure.waiting import Job
 
 
 class Handle:
@@ -104,7 +104,7 @@ class Handle:
         self.door.refuse_own_wait()
         handoff = self._start_handoff()
         handoff.run()
-        handoff.result(self.services.settings.drain_timeout + PATIENCE_S)
+        handoff.result(self.services.settings.handoff_wait())
 
     def start_eviction(self) -> Job[None] | None:
         """A handoff for the caller to run, if the tenant is idle."""

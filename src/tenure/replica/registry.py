@@ -46,8 +46,8 @@ class Registry:
         self._runtime.spawn(self._tend)
 
     def find(self, key: TenantKey) -> Tenant | None:
-        """The tenant, if it is open and usable. It never waits."""
-        self._check_serving()
+        """The tenant, if it is open and usable, as one that a drain failed on still is."""
+        self._services.origin.check()
         entry = self._open.get(key)
         return entry.tenant if entry and entry.handle.is_usable() else None
 
@@ -106,7 +106,8 @@ class Registry:
             return None
 
         handles = self._handles()
-        failures = [error for error in self._services.handoffs.map(attempt, handles) if error]
+        wait = self._services.settings.handoff_wait()
+        failures = [error for error in self._services.handoffs.map(attempt, handles, wait) if error]
         if failures:
             failures[0].add_note(f"{len(failures)} of {len(handles)} handoffs failed")
             raise failures[0]

@@ -11,14 +11,18 @@ from tenure.replica.settings import Settings
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
 
-_ASYNC_CALLS = 32
-_FLUSHES = 8
+_ASYNC_CALLS = 8
+_ASYNC_WORK = 16
+_FLUSHES = 32
 _HANDOFFS = 8
 _SNAPSHOTS = 2
 
 
 class Services:
-    """The pools are apart so that slow work of one kind never holds up another."""
+    """The pools are apart so that slow work of one kind never holds up another.
+
+    A flush waits only for the stores, so whatever waits for one cannot deadlock.
+    """
 
     def __init__(
         self, settings: Settings, runtime: Runtime, events: Dispatcher, renewer: Renewer
@@ -29,13 +33,14 @@ class Services:
         self.renewer = renewer
         self.origin = Origin()
         self.async_calls = Pool(runtime, _ASYNC_CALLS)
+        self.async_work = Pool(runtime, _ASYNC_WORK)
         self.flushes = Pool(runtime, _FLUSHES)
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
 
     def close(self) -> None:
         self.renewer.close()
-        for pool in self.async_calls, self.flushes, self.handoffs, self.snapshots:
+        for pool in self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots:
             pool.close()
         self.events.close()
 

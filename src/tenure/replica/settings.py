@@ -7,6 +7,7 @@ from tenure.errors import UsageError
 from tenure.lease.terms import check_seconds
 from tenure.ledger.file import DESCRIPTORS
 from tenure.replica.migrations import Migration
+from tenure.waiting import PATIENCE_S
 
 MAX_WAIT_S = 86_400
 MAX_PERIOD_S = 100 * 365 * 86_400
@@ -42,6 +43,10 @@ class Settings:
         _check_count("max_ledger_bytes", self.max_ledger_bytes, MIN_LEDGER_BYTES)
         if not isinstance(self.foreign_keys, bool):
             raise UsageError("foreign_keys must be True or False")
+
+    def handoff_wait(self) -> float:
+        """How long one waits for a handoff that somebody else runs."""
+        return self.drain_timeout + PATIENCE_S
 
 
 def usual_max_open() -> int:

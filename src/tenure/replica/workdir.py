@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tenure.errors import UsageError
+from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
 
 _PREFIX = "tenure-replica-"
@@ -28,7 +29,7 @@ class Workdir:
             raise UsageError(f"the workdir {parent} cannot be used: {error.strerror}") from error
         self.sweep()
 
-    def _claim(self) -> tuple[Path, int]:
+    def _claim(self) -> tuple[Path, LockDescriptor]:
         for _ in range(_TRIES):
             path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._parent))
             # Another replica's sweep may take it in the moment before it is locked.
@@ -44,23 +45,23 @@ class Workdir:
         for path in self._parent.glob(f"{_PREFIX}*"):
             if (descriptor := _lock(path)) is not None:
                 remove(path)
-                os.close(descriptor)
+                descriptor.close()
 
     def close(self) -> None:
         remove(self._path)
-        os.close(self._descriptor)
+        self._descriptor.close()
 
 
 def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _lock(path: Path) -> int | None:
+def _lock(path: Path) -> LockDescriptor | None:
     with suppress(OSError):
-        descriptor = os.open(path, _OPEN_FOLDER)
+        descriptor = LockDescriptor(path, _OPEN_FOLDER)
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.stat().st_uid == os.geteuid():
                 return descriptor
-        os.close(descriptor)
+        descriptor.close()
     return None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tenure.errors import StoreUnavailableError
-from tenure.forking import ForkSafeConnection, Origin
+from tenure.forking import ForkSafeConnection, LockDescriptor, Origin
 from tenure.runtime import Runtime
 from tenure.stores.rows import FORMAT, check_format, new_identity
 from tenure.waiting import Turn
@@ -53,9 +53,8 @@ class SqliteFile:
 
     def _open(self, table: str, schema: Sequence[str]) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A file object, as a closed descriptor's number may be given to another file.
-        lock = os.fdopen(os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600))
-        self._lock = self._resources.enter_context(lock)
+        self._lock = LockDescriptor(f"{self._path}.lock", os.O_RDWR | os.O_CREAT)
+        self._resources.callback(self._lock.close)
         self._writer = self._connect()
         self._reader = self._connect()
         self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
