@@ -143,14 +143,13 @@ def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
 def trimmed(history: History, now_ms: int, retain_ms: int) -> History:
     """COPY-13: without what neither a fallback nor `retain` needs."""
     snapshots = history.line.snapshots
-    oldest = 0
     # A snapshot serves the time up to the next one.
-    while len(snapshots) - oldest > KEPT_SNAPSHOTS and is_past_retention(
-        snapshots[oldest + 1].time_ms, now_ms, retain_ms
+    while len(snapshots) > KEPT_SNAPSHOTS and is_past_retention(
+        snapshots[1].time_ms, now_ms, retain_ms
     ):
-        oldest += 1
+        snapshots = snapshots[1:]
     branches = (b for b in history.branches if not is_past_retention(b.left_ms, now_ms, retain_ms))
-    return History(line_from(snapshots[oldest:], history.line.spans), tuple(branches))
+    return History(line_from(snapshots, history.line.spans), tuple(branches))
 
 
 def garbage(
