@@ -247,3 +247,11 @@ def test_a_real_signal_wakes_every_waiter_and_stays_set():
     for waiter in waiters:
         waiter.join()
     assert (woken, signal.wait(0)) == ([True] * 8, True)
+
+
+def test_map_keeps_no_result_alive_while_its_workers_are_held_up(runtime):
+    results = Pool(runtime, 2).map(lambda _: set(), range(5))
+
+    references = [weakref.ref(result) for result in results]
+
+    assert [reference() for reference in references] == [None] * 5

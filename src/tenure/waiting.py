@@ -102,6 +102,13 @@ class Job(Generic[T]):
             raise self._error
         return self._value
 
+    def collect(self, timeout: float) -> T:
+        """For the only caller who wants the result."""
+        self.run()  # so that nobody waits on a pool that is full of its own kind
+        value = self.result(timeout)
+        del self._value  # the job may stay long in a busy pool's queue
+        return value
+
 
 class Pool:
     """Runs tasks in order of arrival on at most `size` workers, which leave when idle."""
@@ -141,9 +148,9 @@ class Pool:
                 self.submit(job.run)
             ahead.append(job)
             if len(ahead) == self._size:
-                yield _finish(ahead.popleft(), timeout)
+                yield ahead.popleft().collect(timeout)
         while ahead:
-            yield _finish(ahead.popleft(), timeout)
+            yield ahead.popleft().collect(timeout)
 
     def close(self) -> None:
         """Let workers leave as soon as nothing is queued."""
@@ -171,8 +178,3 @@ class Pool:
             patient = wake.wait(_LINGER_S)
             with self._lock, suppress(ValueError):
                 self._idle.remove(wake)
-
-
-def _finish(job: Job[T], timeout: float) -> T:
-    job.run()  # so a caller never waits on a pool that is full of its own kind
-    return job.result(timeout)
