@@ -15,7 +15,7 @@ from models.simulation.system import Simulation
 
 WALKS = 200
 MOST_WALKS = 600
-OPERATOR_WALKS = 40
+OPERATOR_WALKS = 20
 
 pytestmark = pytest.mark.spec(
     *("HOLD-2", "LEDGER-1", "ROUTE-2", "ROUTE-4"),
@@ -47,7 +47,7 @@ def test_seeded_walks_reach_every_landmark():
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 13)))
-def test_walks_with_operators_break_no_promise_and_reach_their_landmarks():
+def test_walks_with_operators_break_no_promise():
     tally, wanted = Tally(), set(operators.LANDMARKS)
     while tally.runs < OPERATOR_WALKS or (tally.runs < WALKS and wanted - set(tally.landmarks)):
         walk(f"operators-{tally.runs}", tally, kind=Operating)

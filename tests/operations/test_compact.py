@@ -61,6 +61,10 @@ def test_what_an_imported_file_had_in_its_free_pages_goes_too(fleet, replica, tm
         db.execute("create virtual table place using rtree (id, x0, x1)")
         db.execute("create table note as select ? as body", (SECRET * 1000,))
         db.execute("delete from note")
+        db.execute("create table place_idx (a)")
+        db.execute("pragma writable_schema = on")  # as a build of SQLite that samples rows would
+        db.execute("create table sqlite_stat4 (tbl, idx, neq, nlt, ndlt, sample)")
+        db.execute("insert into sqlite_stat4 (tbl, sample) values ('note', ?)", (SECRET,))
     replica.import_ledger(*IDS, tmp_path / "in.db")
     assert holders(fleet)
 
@@ -79,3 +83,15 @@ def test_commits_go_on_meanwhile_and_there_is_still_a_fallback(fleet, replica, t
     assert tenant.run(seats) == ["1A", "2B"]
     tenant.release()
     assert serve(fleet) == ["1A", "2B"]
+
+
+def test_an_index_of_another_tables_rows_is_optimized_and_not_filled(fleet, tenant):
+    sql(tenant, "create table post as select 'not indexed' as body")
+    sql(tenant, "create virtual table note using fts5 (body, content = post)")
+    sql(tenant, "insert into note (rowid, body) values (7, ?)", SECRET)
+    sql(tenant, "insert into note (note, rowid, body) values ('delete', 7, ?)", SECRET)
+
+    tenant.compact()
+
+    assert holders(fleet) == []
+    assert sql(tenant, "select rowid from note('indexed')") == []

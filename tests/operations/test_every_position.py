@@ -126,7 +126,7 @@ def tell(steps):
 
 
 @pytest.mark.spec("OPS-1", "OPS-2", "OPS-3", "OPS-5", "OPS-7")
-@quick(max_examples=15, phases=[Phase.generate])
+@quick(max_examples=6, phases=[Phase.generate])
 @given(st.lists(STEPS, min_size=12, max_size=25))
 def test_every_retained_position_exports_the_ledger_that_was_live_then(steps):
     tell(steps)

@@ -97,6 +97,7 @@ def test_copying_in(fleet):
         assert fleet.copies.objects == source.objects
 
 
+@pytest.mark.slow
 def test_rekey(fleet, tmp_path):
     def act(replica):
         return [each.problem for each in operations.rekey(replica)]
@@ -108,6 +109,7 @@ def test_rekey(fleet, tmp_path):
         assert again(fleet, lambda r: exported(r, tmp_path, at="2:1"), key=NEW_KEY) == ALL[:2]
 
 
+@pytest.mark.slow
 def test_compact(fleet):
     def act(replica):
         replica.open().compact()

@@ -18,6 +18,7 @@ from tests.copies.support import (
     ledger_file,
     refusal,
     serve,
+    short,
     stored,
     whole,
     write,
@@ -288,3 +289,15 @@ def test_a_tenant_is_copied_in_once_and_never_over_a_later_life(fleet):
     replica.forget(*IDS)
     assert not operations.copy_in(replica, *IDS, source)
     assert not fleet.copies.objects
+
+
+@pytest.mark.spec("OPS-10")
+def test_the_bases_are_copied_last_so_that_half_a_copy_cannot_pass_for_a_whole(fleet):
+    serve(fleet, "1A")
+    serve(fleet, "2B")
+    source, fleet.copies = fleet.copies, Copies()
+    lose_the_lease_store(fleet)
+
+    operations.copy_in(fleet.replica(), *IDS, source)
+
+    assert list(map(short, fleet.copies.objects))[-2:] == ["2/base", "1/base"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tenure import StoreUnavailableError, operations
+from tenure import LeaseRecord, StoreUnavailableError, operations
 from tests.copies.support import SNAPSHOT, base_of, exported, flip, serve, stored, write
 from tests.fleet import ACME, ALICE, BOB, KEY, seats
 from tests.operations.support import IDS, NEW_KEY, spans, writes
@@ -85,6 +85,15 @@ def test_it_names_what_it_cannot_reach_and_goes_on_or_waits(fleet, replica, tena
     waiting = fleet.start(rekey, rotating, wait=30)
     tenant.release()
     assert waiting.result() == [(True, None), (False, None)]
+
+
+def test_another_lease_stores_floor_deletes_nothing(fleet):
+    serve(fleet, "1A")
+    serve(fleet, "2B")
+    fleet.leases.set_row(LeaseRecord(epoch=1, floor=1))
+
+    assert "`tenure recover`" in rekey(fleet.replica(key=BOTH))[0][1]
+    assert "1/base" in stored(fleet)
 
 
 def test_a_wrong_copy_store_does_not_pass_for_done(fleet):

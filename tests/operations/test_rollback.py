@@ -89,6 +89,21 @@ def test_a_deposed_owners_late_prune_and_a_damaged_snapshot_together_lose_nothin
     assert serve(fleet) == ["1A"]
 
 
+def test_a_point_that_a_late_prune_takes_meanwhile_is_refused_and_nothing_changes(fleet, replica):
+    old = fleet.replica(retain=0)
+    tenant = old.open()
+    write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
+    held = old.copies.hold("delete")
+    pruning = fleet.start(tenant.snapshot)
+    fleet.let_the_store_clock_pass()
+    replica.copies.on("get", lambda: (held.release(), pruning.result()), naming="snapshot")
+
+    with pytest.raises(UsageError, match="holds 1:2"):
+        rollback(replica, "1:1")
+
+    assert serve(fleet) == ["1A", "2B", "3C"]
+
+
 def test_a_wrong_point_takes_no_lease(fleet, replica):
     serve(fleet, "1A")
 

@@ -3,12 +3,13 @@
 from tenure.ledger.connection import Connection
 from tenure.replica.handle import Handle
 
-# Found by the table that holds the index, as a module's name can be written in many ways.
+# Found by the two tables that hold an index, as a module's name can be written in many ways.
 _FULL_TEXT_TABLES = """
     SELECT name FROM main.sqlite_master AS owner
-    WHERE type = 'table' AND rootpage = 0 AND EXISTS (
-        SELECT 1 FROM main.sqlite_master
-        WHERE name IN (owner.name || '_idx', owner.name || '_segdir'))"""
+    WHERE type = 'table' AND rootpage = 0 AND 2 <= (
+        SELECT count(*) FROM main.sqlite_master WHERE name IN (
+            owner.name || '_data', owner.name || '_idx',
+            owner.name || '_segments', owner.name || '_segdir'))"""
 
 
 def compact(handle: Handle, db: Connection) -> None:

@@ -93,14 +93,13 @@ def _is_current(sight: Sight, copy: Listed) -> bool:
 def _spare(sight: Sight, stale: list[Listed]) -> list[str]:
     """The bases to delete without the lease, as no open will ever start from them."""
     row = sight.row
-    if forgotten := plan.forgotten(stale, row.floor):
-        return [copy.name for copy in forgotten]
     # A free tenant gets two new bases instead, and so keeps a spare.
     is_served = not rules.has_expired(row, ask(sight.desk.leases.now_ms))
-    if is_served and all(plan.is_earlier(c.position.epoch, row.watermark.epoch) for c in stale):
-        sight.survey()  # the newest base verifies
-        return [copy.name for copy in stale]
-    return []
+    is_past = all(plan.is_earlier(copy.position.epoch, row.watermark.epoch) for copy in stale)
+    doomed = stale if is_served and is_past else plan.forgotten(stale, row.floor)
+    if doomed:
+        sight.survey()  # the row is these copies' own, and the newest base verifies
+    return [copy.name for copy in doomed]
 
 
 def _reopen(desk: Desk, grant: Grant) -> None:

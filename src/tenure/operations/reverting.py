@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tenure.copies.names import Listed
+from tenure.copies.plan import Line
 from tenure.copies.restore import restore
-from tenure.copies.vault import Grant, confirmed, require_existing
+from tenure.copies.vault import Grant, require_existing
+from tenure.errors import CopyDamagedError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
 from tenure.operations import timeline
@@ -47,9 +50,18 @@ def rollback(
         require_existing(key, grant.record)
         opening = desk.prepare(grant)
         _, archive, listing, start, _ = opening
-        line = Past(desk, archive.shelf, start, listing).line_to(point.position)
+
+        def line_in(listed: list[Listed]) -> Line:
+            return Past(desk, archive.shelf, start, listed).line_to(point.position)
+
         with desk.scratch(key) as path:
-            confirmed(grant, lambda: restore(archive, line, path, desk.pool, watch, listing))
+            try:
+                restore(archive, line_in(listing), path, desk.pool, watch, listing)
+            except CopyDamagedError:
+                # It is no damage if a successor, or a deposed owner's late prune, took the point.
+                grant.lease.confirm()
+                line_in(archive.shelf.listing())
+                raise
             start_afresh(desk, opening, path, watch)
         return Rollback(point, timeline.end(start.history.line) if start.retain_ms else None)
 
