@@ -7,7 +7,8 @@ import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 
-from tenure.lease.rules import LeaseRecord
+from tenure.errors import LeaseHeldError
+from tenure.lease.rules import LeaseRecord, has_expired
 from tenure.lease.store import Decide, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
@@ -84,6 +85,13 @@ class SqliteLeaseStore(RuledLeaseStore):
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
         rows = self._file.read(_LIST_LEASES, (*name_range(prefix), after, limit))
         return [from_row(row) for row in rows]
+
+    def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
+        # Those who wait for a live lease must not take the lock that its renewal needs.
+        record = self.read(name)
+        if not has_expired(record, self.now_ms()):
+            raise LeaseHeldError(record)
+        return super().acquire(name, owner, address, ttl_ms)
 
     def transact(self, names: Sequence[str], decide: Decide) -> None:
         def work(db: sqlite3.Connection) -> None:

@@ -31,6 +31,12 @@ _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
     net_read_timeout = {url.eviction_s}, net_write_timeout = {url.eviction_s}"""
 
 
+class _Driver(pymysql.Connection):
+    def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
+        """For `preferred`, PyMySQL would spend 50 ms loading certificates that it never checks."""
+        return given if isinstance(given, ssl.SSLContext) else _tls_context("required", {})
+
+
 class MysqlConnection:
     """Dropping it without `close`, as a forked child does, sends nothing to the server."""
 
@@ -39,7 +45,7 @@ class MysqlConnection:
         tls = _tls_arguments(url.options)
         self._url = url
         self._driver = self._reporting(
-            lambda: pymysql.connect(
+            lambda: _Driver(
                 host=url.host or None,
                 port=url.port or 0,
                 unix_socket=url.options.get("socket"),
