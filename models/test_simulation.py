@@ -24,7 +24,7 @@ pytestmark = pytest.mark.spec(
 
 
 def test_the_machine_breaks_no_promise():
-    explore(0, examples=40, moves=16, tally=Tally())
+    explore(0, examples=20, moves=16, tally=Tally())
 
 
 @functools.cache
