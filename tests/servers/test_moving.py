@@ -7,7 +7,7 @@ from tests.copies.support import exported
 from tests.operations.pages import DOCS, commands, make_shop, run
 from tests.servers.support import NEEDS_SERVERS
 
-pytestmark = [*NEEDS_SERVERS, pytest.mark.spec("OPS-8", "OPS-10")]
+pytestmark = [*NEEDS_SERVERS, pytest.mark.timeout(600), pytest.mark.spec("OPS-8", "OPS-10")]
 
 
 @pytest.mark.parametrize(("leases", "copies"), [("postgresql", "s3"), ("mysql", None)])

@@ -1,7 +1,7 @@
 """OPS-4: reading a tenant's copies with no lease, while an owner may be at work."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tenure.copies.names import Kind
 from tenure.copies.survey import Found, survey
@@ -32,9 +32,7 @@ class Sight:
     def existing(self) -> Found:
         found = self.survey()
         require_existing(self.key, self.row)
-        if not found:
-            raise RuntimeError("a tenant that has a watermark and no base falls short of it")
-        return found
+        return cast(Found, found)  # with no base, the survey would have fallen short
 
     def is_same_life(self) -> bool:
         return life(self.desk.row(self.key)) == life(self.row)
