@@ -6,7 +6,7 @@ import pytest
 
 from tenure.asgi.channel import MAX_PIECE_BYTES, WINDOW
 from tests.fleet import ACME, ALICE, BOB, seats
-from tests.web.harness import by_header, on_a_loop, respond, until
+from tests.web.harness import Call, by_header, new_scope, on_a_loop, respond, until
 
 pytestmark = pytest.mark.realtime
 
@@ -31,6 +31,24 @@ async def test_a_request_without_a_tenant_passes_by(site):
 
     assert (await worker.request(tenant_id=None)).status == 200
     assert (worker.ran[0]["state"], worker.router.calls) == ({}, [])
+
+
+@pytest.mark.spec("WEB-2")
+@on_a_loop
+async def test_requests_keep_their_own_tenants_where_the_server_shares_their_state(site):
+    """As Hypercorn 0.17 does, among all the requests of one connection."""
+    finish, shared = asyncio.Event(), {"colour": "green"}
+    worker = await site.worker(lambda *_: finish.wait())
+
+    calls = [Call(worker.app, new_scope(tenant_id=each, state=shared)) for each in (ALICE, BOB)]
+    await until(lambda: len(worker.ran) == 2)
+    finish.set()
+    await asyncio.gather(*calls)
+
+    for scope in worker.ran:
+        assert by_header(scope)[1] in repr(scope["state"]["tenant"])
+        assert scope["state"]["colour"] == "green"
+    assert shared == {"colour": "green"}
 
 
 @pytest.mark.spec("WEB-2", "WEB-5")
@@ -195,6 +213,27 @@ async def test_the_handler_hears_when_its_caller_goes(site, who):
         await call.inbox.put({"type": "http.disconnect"})
     else:
         call.task.cancel()
+
+    await until(lambda: heard)
+    assert heard == ["http.disconnect"]
+
+
+@pytest.mark.spec("WEB-3")
+@on_a_loop
+async def test_a_body_that_outer_middleware_refuses_ends_the_request_at_both_workers(site):
+    heard = []
+
+    async def app(scope, receive, send):
+        heard.append((await receive())["type"])
+
+    async def refuse():
+        await until(lambda: owner.ran)
+        raise OverflowError("the body is too large")
+
+    front, owner = await site.pair(app)
+
+    with pytest.raises(OverflowError):
+        await front.app(new_scope(), refuse, heard.append)
 
     await until(lambda: heard)
     assert heard == ["http.disconnect"]

@@ -10,7 +10,9 @@ from tenure.tenant import Tenant
 
 
 async def handle(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
-    witness = scope.setdefault("state", {})["tenant"] = Witness(tenant)
+    witness = Witness(tenant)
+    # A copy, as some servers give one state to all the requests of a connection.
+    scope["state"] = {**scope.get("state", {}), "tenant": witness}
     reply = Reply(scope, send)
     holder = _ErrorHolder(reply.send)
 

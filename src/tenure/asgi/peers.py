@@ -78,7 +78,7 @@ class Peers:
         async with Channel(line.link, self._silence_s) as channel:
             with suppress(LinkLostError):
                 await line.link.write(self._silence_s, Frame.GO)
-            upload = asyncio.create_task(_upload(receive, channel))
+            upload = asyncio.create_task(_upload(receive, channel, line.link))
             try:
                 while message := await channel.receive():
                     await reply.send(message)
@@ -89,6 +89,8 @@ class Peers:
                 self._keep(line)
         if reply.complete:
             return
+        if upload.done() and not upload.cancelled() and (refusal := upload.result()):
+            raise refusal
         if channel.peer_failed is None:
             log.warning("the owner of %s was lost during a request", key.name)
             await reply.fail(UNKNOWN, OutcomeUnknownError("the owner was lost in mid-response"))
@@ -136,10 +138,16 @@ class Peers:
             self._idle.popleft().link.abort()
 
 
-async def _upload(receive: Receive, channel: Channel) -> None:
-    with suppress(LinkLostError):
+async def _upload(receive: Receive, channel: Channel, link: Link) -> Exception | None:
+    """Returns what `receive` raised, as outer middleware does for a body that is too large."""
+    try:
         while True:
             message = await receive()
             await channel.send(message)
             if message["type"].endswith(".disconnect"):
-                return
+                return None
+    except LinkLostError:
+        return None
+    except Exception as error:
+        link.abort()  # or the handler would wait for the rest for ever
+        return error
