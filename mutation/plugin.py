@@ -8,6 +8,8 @@ import gc
 import os
 from pathlib import Path
 
+import pytest
+
 from mutation.results import STAMP, fingerprint
 
 AREAS = {
@@ -19,7 +21,7 @@ AREAS = {
     "tenure.stores.": ("tests/stores/",),
     "tenure.": ("tests/router/",),
 }
-_HANG_S = 10
+_HANG_S = 10  # no test of these areas takes a tenth of this
 
 
 def _killers() -> Path:
@@ -33,6 +35,7 @@ def pytest_runtest_logreport(report):
             print(report.nodeid, file=file)
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest-timeout reads its options
 def pytest_configure(config):
     mutant = os.environ.get("MUTANT_UNDER_TEST", "")
     if mutant == "stats" and not Path(STAMP).exists():
@@ -42,6 +45,7 @@ def pytest_configure(config):
             own = [test for test in config.args if test.startswith(folders)] or config.args
             killers = _killers().read_text().splitlines() if _killers().exists() else []
             config.args = sorted(own, key=lambda test: -killers.count(test))
-            config.option.timeout = _HANG_S
+            # This method ends the process, so no tear-down hangs in turn.
+            config.option.timeout, config.option.timeout_method = _HANG_S, "thread"
             gc.freeze()  # or each collection walks all that the parent has imported
             break

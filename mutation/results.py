@@ -20,7 +20,7 @@ STAMP = "fingerprint"
 KINDS = ("equivalent", "tuning")
 
 _FAILED = {1, 3}
-_HUNG_OR_CRASHED = {-24, 24, 36, 152, 255, -11, -9}
+_HUNG_OR_CRASHED = {-24, 24, 36, 152, -11}
 
 
 class Change(NamedTuple):

@@ -8,6 +8,7 @@ import pytest
 from tenure.errors import BusyError
 from tenure.runtime import Runtime
 from tenure.waiting import PATIENCE_S, Job, Pool, Turn
+from tests.world import VirtualRuntime, World
 
 
 class Scripted(Runtime):
@@ -255,3 +256,14 @@ def test_map_keeps_no_result_alive_while_its_workers_are_held_up(runtime):
     references = [weakref.ref(result) for result in results]
 
     assert [reference() for reference in references] == [None] * 5
+
+
+def test_a_task_that_raises_does_not_cost_the_pool_its_worker():
+    world = World()
+    pool, done = Pool(VirtualRuntime(world), 1), []
+
+    pool.submit({}.popitem)
+    pool.submit(lambda: done.append("next"))
+    world.settle()
+
+    assert (done, [type(error) for error in world.crashes]) == (["next"], [KeyError])

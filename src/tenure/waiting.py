@@ -160,9 +160,13 @@ class Pool:
                 self._idle.pop().set()
 
     def _work(self) -> None:
-        while task := self._next():
-            task()
-            del task  # an idle worker must not keep the task's data alive
+        try:
+            while task := self._next():
+                task()
+                del task  # an idle worker must not keep the task's data alive
+        except Exception:
+            self._runtime.spawn(self._work)  # in its place, or the pool would shrink for good
+            raise
 
     def _next(self) -> Callable[[], object] | None:
         patient = True

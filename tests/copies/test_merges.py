@@ -108,6 +108,23 @@ def test_merges_span_owners_and_each_owner_carries_the_count_on(fleet, replica, 
 
 
 @pytest.mark.usefixtures("small")
+def test_one_owner_merges_again_and_again_also_after_a_fallback(fleet, replica):
+    replica.open().snapshot()
+    replica.open().release()
+    [snapshot] = stored(fleet, "snapshot")
+    fleet.copies.delete(f"{NAME}/{snapshot}")
+    fleet.copies.put_if_absent(f"{NAME}/{snapshot}", b"damaged")
+    tenant = replica.open()
+
+    for seat in "ABCDEF":
+        tenant.run(book(seat))
+        fleet.sleep(1)
+
+    ends = [(names.parse(name).parent, names.parse(name).position) for name in stored(fleet)]
+    assert ends == [(ORIGIN, (2, 2)), (ORIGIN, (2, 4)), ((2, 4), (2, 6))]
+
+
+@pytest.mark.usefixtures("small")
 def test_a_chunked_merge_of_a_ledger_that_shrank_restores_exactly(fleet, replica, monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 8192)
     with replica.open().connect(autocommit=True) as db:

@@ -100,13 +100,24 @@ def test_trimming_keeps_two_snapshots_and_every_retained_moment(line, now_ms, re
         return retain_ms == 0 or snapshot.time_ms <= now_ms - retain_ms
 
     expected = list(line.snapshots)
-    while expected[2:] and is_old(expected[1]):
-        del expected[0]
+    while dated := [s for s in expected[1:-1] if is_old(s) or s.time_ms <= now_ms]:
+        if not is_old(dated[0]):
+            break
+        del expected[: expected.index(dated[0])]
 
     kept = plan.trimmed(History(line), now_ms, retain_ms).line
 
     assert list(kept.snapshots) == expected
     assert segments_of(kept) == [p for p in segments_of(line) if p > expected[0].position]
+
+
+@pytest.mark.spec("COPY-13")
+@pytest.mark.parametrize(("second_ms", "dropped"), [(101, 2), (100, 0), (91, 0), (90, 2)])
+def test_trimming_looks_past_a_snapshot_dated_in_the_future(second_ms, dropped):
+    times = 0, second_ms, 50, 95
+    line = plan.Line(tuple(snapshot(1, number, time) for number, time in enumerate(times)))
+
+    assert plan.trimmed(History(line), 100, 10).line.snapshots == line.snapshots[dropped:]
 
 
 @pytest.mark.spec("COPY-8", "COPY-13")

@@ -185,11 +185,12 @@ def test_what_is_stored_does_not_grow_with_the_number_of_opens(fleet):
 
 
 @pytest.mark.spec("COPY-14")
-def test_a_sweep_is_bounded_and_the_next_goes_on(fleet, monkeypatch):
-    monkeypatch.setattr(keeper, "MAX_SWEPT", 2)
+def test_a_sweep_is_bounded_and_the_next_goes_on(fleet):
     serve(fleet, "1A", "1B", "1C", SNAPSHOT, SNAPSHOT)
+    slow = fleet.replica(retain=0)
+    slow.copies.on("delete", lambda: slow.runtime.sleep(keeper.SWEEP_S / 2), times=9)
 
-    serve(fleet, retain=0)
+    slow.open().release()
     assert [name for name in stored(fleet) if "segment" in name] == ["1/segment-3"]
     serve(fleet, retain=0)
     assert stored(fleet) == ["1/snapshot-3", "1/snapshot-3", "2/base", "3/base"]
@@ -278,3 +279,21 @@ def test_a_prune_can_be_told_to_retain_nothing_for_once(fleet):
 
     write(tenant, "3C", SNAPSHOT, SNAPSHOT)
     assert "1/segment-4" in stored(fleet)
+
+
+@pytest.mark.spec("ROUTE-8")
+def test_a_snapshot_dated_by_a_wrong_clock_does_not_put_off_the_next(fleet):
+    wrong = fleet.replica()
+    wrong.runtime.skew = 10**8
+    wrong.open().snapshot()
+    wrong.close()
+    tenant = fleet.replica(snapshot_interval=60).open()
+
+    for seat in "1A", "1B":
+        write(tenant, seat)
+        fleet.sleep(1)
+
+    assert [name for name in stored(fleet) if "snapshot" in name] == [
+        "1/snapshot-0",
+        "2/snapshot-1",
+    ]

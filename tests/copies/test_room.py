@@ -6,6 +6,7 @@ import resource
 import sqlite3
 import tracemalloc
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +54,26 @@ def test_a_commit_costs_the_same_in_a_ledger_ten_times_the_size(replica):
         assert replica.methods() == ["put_if_absent", "read"]
 
     assert costs[1] < costs[0] * 1.1 < PAGE
+
+
+@pytest.mark.spec("COPY-19")
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's I/O counters")
+def test_a_commit_reads_and_writes_no_more_of_a_ledger_ten_times_the_size(replica):
+    def moved():
+        counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+        return int(counters["rchar"]) + int(counters["wchar"])
+
+    costs = []
+    for tenant_id, rows in (ALICE, 100), (BOB, 1000):
+        tenant = replica.open(tenant_id)
+        tenant.run(fill(rows))
+        costs.append([])
+        for seat in "ABCDE":
+            before = moved()
+            write(tenant, seat)
+            costs[-1].append(moved() - before)
+
+    assert min(costs[1]) < min(costs[0]) * 1.5
 
 
 @pytest.mark.spec("COPY-19")

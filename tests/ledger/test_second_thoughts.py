@@ -1,4 +1,4 @@
-"""A commit that is retried, and a Ctrl-C at the worst moments."""
+"""A commit that is retried, and a Ctrl-C or the fence at the worst moments."""
 
 import sqlite3
 
@@ -76,3 +76,20 @@ def test_a_ctrl_c_just_after_sqlite_commits_ends_the_handle_and_reaches_the_call
     with pytest.raises(TenantClosedError):
         tenant.run(seats)
     assert replica.open().run(seats) == []
+
+
+@pytest.mark.spec("LEDGER-3")
+def test_a_script_that_reads_without_end_is_stopped_by_the_fence(replica, tenant):
+    rows = []
+
+    def seen(number):
+        rows.append(number)
+        replica.runtime.skew = FENCE * (number > 5)
+
+    def work(db):
+        db.create_function("seen", 1, seen)
+        db.executescript(FOREVER.replace("max(i) from n", "seen(i) from n limit 999"))
+
+    with pytest.raises(FencedError):
+        tenant.run(work)
+    assert len(rows) < 999

@@ -1,6 +1,7 @@
 """One epoch's snapshots and merges, and the pruning that follows them."""
 
 from contextlib import suppress
+from itertools import takewhile
 
 from tenure.copies import plan
 from tenure.copies.base import Base
@@ -17,7 +18,8 @@ from tenure.runtime import Runtime
 MIN_LOG_BYTES = 4 << 20
 """A log below this restores quickly, however small the ledger."""
 
-MAX_SWEPT = 1000
+SWEEP_S = 1.0
+"""An open serves nobody while it sweeps, so it leaves the rest to the next open or prune."""
 
 # A prune lists everything, so it waits until it can drop one part in this many.
 _PRUNE_RATIO = 8
@@ -44,11 +46,13 @@ class Keeper:
         self._covered_bytes = -backlog.replayed_bytes
         self.backlog = backlog
         self._attempt_ms = base.time_ms
+        self._snapshot_ms = base.history.line.snapshots[-1].time_ms
 
     def is_due(self, logged_bytes: int, ledger_bytes: int, interval: float) -> bool:
         """ROUTE-8: the log has outgrown the ledger, or holds a change and the interval is up."""
         uncovered = logged_bytes - self._covered_bytes
-        age_ms = self._runtime.wall_ms() - self._history.line.snapshots[-1].time_ms
+        # One dated far ahead, by a wrong clock, must not put the next one off until then.
+        age_ms = abs(self._runtime.wall_ms() - self._snapshot_ms)
         outgrown = uncovered > max(ledger_bytes, MIN_LOG_BYTES)
         return outgrown or (uncovered > 0 and age_ms >= interval * 1000)
 
@@ -57,6 +61,7 @@ class Keeper:
         snapshot = Snapshot(cut.position, self._next_attempt())
         self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
         self._covered_bytes = cut.logged_bytes
+        self._snapshot_ms = self._runtime.wall_ms()
         self.backlog = Backlog(cut.tip)
         line = self._history.line
         line = line._replace(snapshots=(*line.snapshots, snapshot))
@@ -87,8 +92,10 @@ class Keeper:
 
     def sweep(self, listing: list[Listed]) -> None:
         """COPY-14. What is left over costs only room, so it does not fail the open."""
+        doomed, now = self._garbage(listing), self._runtime.monotonic
+        deadline = now() + SWEEP_S
         with suppress(TenureError):
-            self._archive.shelf.delete(self._garbage(listing)[:MAX_SWEPT])
+            self._archive.shelf.delete(takewhile(lambda _: now() < deadline, doomed))
 
     def _garbage(self, listing: list[Listed]) -> list[str]:
         doomed = plan.garbage(listing, self._history, self._lease.epoch, self._previous_base)

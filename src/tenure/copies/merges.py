@@ -104,7 +104,8 @@ class Backlog:
 
 
 def _level(run: Run) -> int:
-    level, reach = 0, MIN_SEGMENTS * FAN_IN
+    """Named by the size at which the next level begins."""
+    reach = MIN_SEGMENTS
     while run.segments >= reach:
-        level, reach = level + 1, reach * FAN_IN
-    return level
+        reach *= FAN_IN
+    return reach

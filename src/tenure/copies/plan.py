@@ -144,12 +144,14 @@ def trimmed(history: History, now_ms: int, retain_ms: int) -> History:
     """COPY-13: without what neither a fallback nor `retain` needs."""
     snapshots = history.line.snapshots
     # A snapshot serves the time up to the next one.
-    while len(snapshots) > KEPT_SNAPSHOTS and is_past_retention(
-        snapshots[1].time_ms, now_ms, retain_ms
-    ):
-        snapshots = snapshots[1:]
+    kept = snapshots
+    for index, following in enumerate(snapshots[1 : 1 - KEPT_SNAPSHOTS], 1):
+        if is_past_retention(following.time_ms, now_ms, retain_ms):
+            kept = snapshots[index:]
+        elif following.time_ms <= now_ms:  # a date still to come is a wrong clock's: look past it
+            break
     branches = (b for b in history.branches if not is_past_retention(b.left_ms, now_ms, retain_ms))
-    return History(line_from(snapshots, history.line.spans), tuple(branches))
+    return History(line_from(kept, history.line.spans), tuple(branches))
 
 
 def garbage(
