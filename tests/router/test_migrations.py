@@ -59,8 +59,20 @@ def test_rebuilding_a_table_keeps_its_childrens_rows(fleet):
     assert visit(fleet, [FAMILY, rebuild], one("pragma foreign_keys")) == 1
 
 
+NEVER_RAN = "it returned a generator or an awaitable, which would never run"
+
+
+class Awaitable:
+    def __await__(self):
+        yield
+
+
 def raises(db):
     raise KeyError("a row")
+
+
+def lazy(db):
+    yield
 
 
 def orphan(db):
@@ -72,6 +84,9 @@ def orphan(db):
     ("step", "number", "told"),
     [
         ("drop table missing", 3, "migration 3 failed: no such table: missing"),
+        ("rollback", 3, "migration 3 failed: no such savepoint: not_rolled_back"),
+        (lazy, 3, f"migration 3 (lazy) failed: {NEVER_RAN}"),
+        (lambda db: Awaitable(), 3, f"migration 3 (<lambda>) failed: {NEVER_RAN}"),
         (raises, 3, "migration 3 (raises) failed: KeyError"),
         (orphan, 4, "migration 4 left a foreign key of table 'child' broken"),
     ],

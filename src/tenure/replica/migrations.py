@@ -10,6 +10,9 @@ from tenure.ledger.connection import Connection
 Migration = str | Callable[[Connection], object]
 
 _KEYS_OFF = "PRAGMA foreign_keys = OFF"
+_MARK = "SAVEPOINT not_rolled_back"
+_STILL_MARKED = "RELEASE not_rolled_back"
+_NEVER_RAN = "it returned a generator or an awaitable, which would never run"
 _VERSION = "PRAGMA user_version"
 _SET_VERSION = "PRAGMA user_version = {:d}"
 _BROKEN_KEYS = 'SELECT "table" FROM pragma_foreign_key_check LIMIT 1'
@@ -44,10 +47,12 @@ def migrate(migrations: Sequence[Migration], check_keys: bool, db: Connection) -
 
 def _apply(number: int, step: Migration, db: Connection) -> None:
     try:
-        if isinstance(step, str):
-            db.executescript(step)
-        else:
-            step(db)
+        db.execute(_MARK)
+        result = db.executescript(step) if isinstance(step, str) else step(db)
+        if inspect.isgenerator(result) or inspect.isawaitable(result):
+            raise sqlite3.ProgrammingError(_NEVER_RAN)
+        # It is gone if the step rolled back, and with it the steps before.
+        db.execute(_STILL_MARKED)
     except TenureError:
         raise
     except Exception as error:
