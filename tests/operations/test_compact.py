@@ -1,4 +1,5 @@
 import sqlite3
+import struct
 from contextlib import closing
 
 import pytest
@@ -20,12 +21,13 @@ TABLES = {
 }
 
 
-def holders(fleet):
+def holders(fleet, secret=None):
     """The objects that hold the secret, decrypted."""
     objects = fleet.copies.objects
     data_key = reader.newest_line(objects, PREFIX, KEY)[0].data_key
     sealed = {name: data for name, data in objects.items() if not name.endswith("base")}
-    return [n for n, data in sealed.items() if SECRET.encode() in reader.unseal(data_key, n, data)]
+    secret = secret or SECRET.encode()
+    return [n for n, data in sealed.items() if secret in reader.unseal(data_key, n, data)]
 
 
 def sql(tenant, text, *values):
@@ -95,3 +97,21 @@ def test_an_index_of_another_tables_rows_is_optimized_and_not_filled(fleet, tena
 
     assert holders(fleet) == []
     assert sql(tenant, "select rowid from note('indexed')") == []
+
+
+@pytest.mark.parametrize("more", ["", ", y0, y1, +label"])
+@pytest.mark.parametrize("kept", [1, 300])
+def test_an_r_tree_keeps_no_deleted_coordinates(fleet, tenant, more, kept):
+    insert = "insert into place (id, x0, x1) values (?, ?, ?)"
+    rows = [(number, number, number + 1) for number in range(kept)]
+    gone = 1 << 40, 1052.5, 1052.75
+    sql(tenant, f"create virtual table place using rtree (id, x0, x1{more})")
+    tenant.run(lambda db: db.executemany(insert, [*rows, gone]).rowcount)
+    sql(tenant, "delete from place where id = ?", gone[0])
+    assert holders(fleet, struct.pack(">qff", *gone))
+
+    tenant.compact()
+
+    assert holders(fleet, struct.pack(">qff", *gone)) == []
+    assert sql(tenant, "select id, x0, x1 from place where x0 >= 0 order by id") == rows
+    assert sql(tenant, "select rtreecheck('place')") == [("ok",)]

@@ -3,7 +3,7 @@ import pytest
 from tenure import LeaseRecord, StoreUnavailableError, operations
 from tests.copies.support import SNAPSHOT, base_of, exported, flip, serve, stored, write
 from tests.fleet import ACME, ALICE, BOB, KEY, seats
-from tests.operations.support import IDS, NEW_KEY, spans, writes
+from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, spans, writes
 
 pytestmark = pytest.mark.spec("OPS-11")
 
@@ -137,3 +137,17 @@ def test_a_forgotten_tenant_does_not_come_back(fleet, replica):
     assert bases(fleet) == []
     assert list(replica.tenants()) == []
     assert rekey(rotating) == []
+
+
+@pytest.mark.spec("OPS-7")
+def test_a_tenant_that_the_lease_store_lacks_does_not_pass_for_done(fleet):
+    serve(fleet, "1A")
+    lose_the_lease_store(fleet)
+    rotating = fleet.replica(key=BOTH)
+
+    [(_, problem)] = rekey(rotating)
+    [verified] = operations.verify(rotating)
+
+    assert "`tenure recover`" in problem
+    assert verified.problems == (problem,)
+    assert not writes(rotating)

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tenure import Router
-from tenure.cli import main
+from tenure.cli import main, progress
+from tenure.copies.sealing import key_id
 from tenure.listing import PAGE
 from tenure.stores import open_lease_store
 from tenure.stores.sqlite import SqliteLeaseStore
@@ -99,6 +100,16 @@ def test_compact_asks(two):
     assert as_json("history", *IDS)[0]["from"] == done["from"] == "3:1"
 
 
+@pytest.mark.spec("OPS-14")
+def test_recover_and_compact_show_how_far_they_are(two, store, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_S", 0)
+    for file in store.glob("leases.db*"):
+        file.unlink()
+
+    assert "catching up epochs: 1 of 2" in tenure("recover", "--yes").stderr
+    assert tenure("compact", *IDS, "--yes").stderr.count("compacting: ") == 4
+
+
 @pytest.mark.spec("OPS-7", "OPS-9", "OPS-14")
 def test_damage_is_a_finding_and_yes_alone_accepts_no_loss(two, store):
     tenure("sql", "acme", OTHER, "create table t (a)")
@@ -137,7 +148,9 @@ def test_rekey_names_what_it_could_not_reach(shop, store, monkeypatch):
 
         assert f"{TENANT} failed: the tenant is held by" in tenure("rekey", code=1).stdout
 
-    assert tenure("rekey").stdout == f"acme/{TENANT} rekeyed\n"
+    done = tenure("rekey")
+    assert done.stdout == f"acme/{TENANT} rekeyed\n"
+    assert f"keep the FIRST key, with id {key_id(bytes([0xAB]) * 32)}" in done.stderr
     assert "no such tenants" in failure("rekey", "acme-2")
 
 

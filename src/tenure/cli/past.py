@@ -1,6 +1,7 @@
 """The verbs about one tenant's past: `history`, `rollback` and `compact`."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import click
 
@@ -19,7 +20,8 @@ from tenure.cli.options import (
 from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
 from tenure.ids import TenantKey
-from tenure.operations import History, Point
+from tenure.operations import History, Point, compaction
+from tenure.operations.desk import Desk
 from tenure.operations.when import position_text, time_text
 
 _COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
@@ -121,8 +123,9 @@ def compact(tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: St
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
     with stores.router() as router:
         opened = router.open_tenant(*ids, wait=wait, create=False)
-        tell("compacting: the ledger is rewritten, and stored three times")
-        opened.compact()
+        [handle] = Desk(router).handles()
+        with closing(opened.connect(autocommit=True)) as db:
+            compaction.compact(handle, db, lambda step: tell(f"compacting: {step}"))
         start = operations.locate(router, *ids)
     fields = {"from": position_text(start.position), "from_time": time_text(start.time)}
     show(

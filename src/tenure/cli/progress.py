@@ -1,6 +1,7 @@
 """Progress on stderr: one line that changes in a terminal, and a few lines in a log."""
 
 import sys
+from collections.abc import Callable
 from typing import Self
 
 from tenure.cli.terminal import tell
@@ -15,7 +16,10 @@ _LOG_INTERVAL_S = 5.0
 class Meter:
     """A `progress(done, total)` callback. A count that starts again begins the next phase."""
 
-    def __init__(self, *phases: str, runtime: Runtime | None = None) -> None:
+    def __init__(
+        self, *phases: str, runtime: Runtime | None = None, unit: Callable[[int], str] | None = None
+    ) -> None:
+        self._unit = unit or size
         self._phases = list(phases)
         self._runtime = runtime or Runtime()
         self._in_terminal = sys.stderr.isatty()
@@ -39,7 +43,8 @@ class Meter:
         now = self._runtime.monotonic()
         if now < self._due:
             return
-        line = f"{self._phases[0]}: {size(done)} of {size(total)} ({done / max(total, 1):.0%})"
+        unit = self._unit
+        line = f"{self._phases[0]}: {unit(done)} of {unit(total)} ({done / max(total, 1):.0%})"
         if self._in_terminal:
             self._width = max(self._width, len(line))
             tell(line.ljust(self._width), end="\r")

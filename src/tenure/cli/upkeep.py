@@ -21,8 +21,10 @@ from tenure.cli.options import (
 )
 from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
+from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.operations import Diagnosis
+from tenure.operations.desk import Desk
 from tenure.stores import open_copy_store
 
 _FAILED = "failed"
@@ -109,6 +111,9 @@ def rekey(
     stores.require()
     with stores.router() as router:
         _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
+        # With the keys in the wrong order all is "current" too, and the wrong one would go.
+        first = key_id(Desk(router).keys[0])
+        tell(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
 
 
 @click.command()
@@ -202,9 +207,15 @@ class _Recovery(NamedTuple):
         ids = organization, tenant
         if self.source is not None and not operations.copy_in(self.router, *ids, self.source):
             return _Outcome(*ids, "skipped", "this lease store has had the tenant already")
-        done = operations.recover(
-            self.router, *ids, accept=accept, wait=self.wait, progress=self.meter
-        )
+        with Meter("catching up epochs", unit="{:,}".format) as epochs:
+            done = operations.recover(
+                self.router,
+                *ids,
+                accept=accept,
+                wait=self.wait,
+                progress=self.meter,
+                epoch_progress=epochs,
+            )
         if not done:
             return _Outcome(*ids, "ok")
         return _Outcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")

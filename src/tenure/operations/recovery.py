@@ -77,6 +77,7 @@ def recover(
     accept: Diagnosis | None = None,
     wait: float = 0,
     progress: Progress | None = None,
+    epoch_progress: Progress | None = None,
 ) -> Diagnosis | None:
     """Make the tenant open again, and say what was wrong; None if nothing was.
 
@@ -103,7 +104,7 @@ def recover(
         return diagnosis
 
     def attempt() -> Diagnosis:
-        _catch_up(desk, key)
+        _catch_up(desk, key, epoch_progress or no_progress)
         return desk.under_lease(key, lambda grant: confirmed(grant, lambda: work(grant)))
 
     return desk.alone(key, wait, attempt)
@@ -160,7 +161,7 @@ def _problem(sight: Sight, progress: Progress) -> str | None:
     return None
 
 
-def _catch_up(desk: Desk, key: TenantKey) -> None:
+def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
     """OPS-8: an epoch never skips, so take and free each one that the row has missed."""
     stored = max((copy.position.epoch for copy in desk.shelf(key).listing()), default=0)
     row, terms = desk.row(key), desk.terms
@@ -170,6 +171,7 @@ def _catch_up(desk: Desk, key: TenantKey) -> None:
         if row.owner == terms.owner:
             hand_back(desk.leases, key.name, terms.owner, row)
         row = ask(desk.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
+        progress(row.epoch, stored)
 
 
 def _require_above(grant: Grant, listing: Sequence[Listed]) -> None:

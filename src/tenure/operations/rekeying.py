@@ -52,7 +52,7 @@ def rekey(
         require_existing(scope.one, desk.row(scope.one))
 
     def each() -> Iterator[Rekeyed]:
-        for key in scope.in_leases(desk):
+        for key in scope.in_either_store(desk):
             try:
                 changed = _rekey(desk, key, wait)
             except TenureError as error:
@@ -75,6 +75,8 @@ def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
             if plan.base_to_continue(bases, sight.row.floor) or rules.exists(sight.row):
                 sight.survey()
             return bool(rounds) if rounds or rules.exists(sight.row) else None
+        if not sight.row.epoch:
+            sight.survey()  # refuses it, and leaves no row that could never be deleted
         if spare := _spare(sight, stale):
             sight.shelf.delete(spare)
         else:

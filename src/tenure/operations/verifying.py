@@ -48,7 +48,7 @@ def verify(
     desk, scope = Desk(router), Scope(organization, tenant_id)
 
     def each() -> Iterator[Verified]:
-        for key in scope.in_leases(desk):
+        for key in scope.in_either_store(desk):
             inspection = _Inspection(desk, key, progress or no_progress)
             try:
                 problems = steadily(desk, key, inspection.find_problems, bool)
