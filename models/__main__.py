@@ -19,7 +19,11 @@ def main() -> None:
     found = evidence.statements(), evidence.checks(), all_guards()
     if problems := page.problems(*found):
         sys.exit("\n".join(problems))
-    text = page.render(*found, {"the solver": counterexamples(), "the simulation": stories()})
+    runs = {
+        "The solver's run without each guard": counterexamples(),
+        "The simulation's run with each broken guard": stories(),
+    }
+    text = page.render(*found, runs)
     if not check_only:
         PAGE.write_text(text)
     elif not PAGE.exists() or PAGE.read_text() != text:

@@ -59,7 +59,8 @@ class Claim(NamedTuple):
     fact: Fact
 
 
-def prove_invariants(model: type[Model]) -> None:
+def prove_invariants(model: type[Model], *, only: str = "") -> None:
+    """`only` names one action, for a model that differs in nothing else from a proved one."""
     state = unknown(model())
     claims = [_claim(name, method, state) for name, method in members(model, invariant).items()]
     formulas = [claim.formula for claim in claims]
@@ -69,7 +70,8 @@ def prove_invariants(model: type[Model]) -> None:
         if is_satisfiable(new_solver(z3.Not(goal))):
             raise AssertionError(f"{claim.name} can be false after the start")
 
-    for name, method in members(model, action).items():
+    actions = members(model, action)
+    for name, method in ({only: actions[only]} if only else actions).items():
         step, facts = _without_quantifiers(transition(method, state))
         facts += [claim.fact for claim in claims]
         arguments = list(zip(kinds(method), step.arguments, strict=True))

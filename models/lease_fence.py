@@ -5,8 +5,9 @@ arbitrary replica through any number of grants. All other replicas, and this one
 after it gave up on them, are the `stray_` actions, which send any request at any moment.
 
 Every decision is a shipped rule. The order in which `TenantLease` makes them is written by hand
-here, and lease_machine.py holds the real one to it. The replica's clock counts ticks of any size,
-told as milliseconds, and the rounding of floats is left out.
+here, so HOLD-1's order of steps and HOLD-6 are premises, and lease_machine.py holds the real one to
+them. The replica's clock counts ticks of any size, told as milliseconds, and the rounding of floats
+is left out.
 """
 
 from dataclasses import dataclass, field

@@ -228,6 +228,7 @@ class Protocol(Model):
 
     @action
     def take_snapshot(self, epoch: Epoch, sequence: Sequence):
+        """Safety needs only a restore before this, not the renewal: see test_protocol.py."""
         require(self.phase[epoch] == SERVING, "a snapshot follows the renewal of its open")
         require(sequence >= self.last_cut[epoch], "snapshots are taken in order")
         require(not sequence or self.segment[epoch, sequence], "its segment is not stored")

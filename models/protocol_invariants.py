@@ -194,7 +194,7 @@ class Promises(Protocol):
         if not 1 <= number <= self.snapshots_taken:
             return self.snapshots_taken >= 0 and epoch == sequence == stored == 0
         return (
-            self.phase[epoch] == SERVING
+            self.phase[epoch] != NEW
             and number > self.newer[epoch]
             and 0 <= sequence <= self.last_cut[epoch]
             and (not sequence or self.segment[epoch, sequence])

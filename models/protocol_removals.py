@@ -25,6 +25,14 @@ _MISMATCHED = (
     "sound_stores_are_never_called_mismatched",
     "A segment lies above the watermark, so a successor would refuse the stores as mismatched.",
 )
+_SERVES_FORGOTTEN = (
+    "every_later_owner_has_every_acknowledged_write",
+    "An owner serves without an acknowledged write, in an epoch that every later owner ignores.",
+)
+_SERVES_FORGOTTEN = (
+    "every_later_owner_has_every_acknowledged_write",
+    "An owner serves without an acknowledged write, in an epoch that every later owner ignores.",
+)
 
 
 def _removal(guard: str, requirement: str, edit: Edit, harm: tuple, opening: str) -> Removal:
@@ -86,6 +94,34 @@ REMOVALS = [
         f"{_OPEN} put_segment confirm acknowledge {_OPEN}",
     ),
     _removal(
+        "an opener starts from the two newest snapshots",
+        "COPY-13",
+        _edit("_are_newest", "self.snapshot.every(is_not_newer)"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment {_SNAPSHOT} {_SNAPSHOT} trim delete_segment acquire restore",
+    ),
+    _removal(
+        "the watermark names only what is confirmed",
+        "COPY-10",
+        _edit("_stored", "sequence <= self.confirmed[epoch]"),
+        _DAMAGED,
+        f"{_OPEN} acquire restore",
+    ),
+    _removal(
+        "an opener starts from the two newest snapshots",
+        "COPY-13",
+        _edit("_are_newest", "self.snapshot.every(is_not_newer)"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment {_SNAPSHOT} {_SNAPSHOT} trim delete_segment acquire restore",
+    ),
+    _removal(
+        "the watermark names only what is confirmed",
+        "COPY-10",
+        _edit("_stored", "sequence <= self.confirmed[epoch]"),
+        _DAMAGED,
+        f"{_OPEN} acquire restore",
+    ),
+    _removal(
         "the base is stored before its epoch is reported",
         "COPY-8",
         _edit("_stored", "self.base[epoch]"),
@@ -119,6 +155,20 @@ REMOVALS = [
         _edit("delete_snapshot", "self.oldest_kept[epoch]", "self.next_kept[epoch]"),
         _NO_SNAPSHOT,
         f"{_OPEN} {_SNAPSHOT} {_SNAPSHOT} trim",
+    ),
+    _removal(
+        "the renewal after the base comes before the sweep",
+        "COPY-14",
+        _edit("_may_delete", "self.phase[epoch] != SERVING", "not self.base[epoch]"),
+        _DAMAGED,
+        f"{_OPEN} acquire restore acquire put_base delete_base restore",
+    ),
+    _removal(
+        "the renewal after the base comes before the sweep",
+        "COPY-14",
+        _edit("_may_delete", "self.phase[epoch] != SERVING", "not self.base[epoch]"),
+        _DAMAGED,
+        f"{_OPEN} acquire restore acquire put_base delete_base restore",
     ),
     _removal(
         "a sweep keeps what the base names",
@@ -156,6 +206,22 @@ REMOVALS = [
         ),
         _DAMAGED,
         f"{_OPEN} acquire delete_base acquire",
+    ),
+    _removal(
+        "a holder that has forgotten never renews",
+        "HOLD-6",
+        _edit("renew", "not self.forgot[epoch]"),
+        _SERVES_FORGOTTEN,
+        f"{_OPEN} put_segment confirm acknowledge"
+        " acquire mark_forgotten delete_base restore put_base renew",
+    ),
+    _removal(
+        "a holder that has forgotten never renews",
+        "HOLD-6",
+        _edit("renew", "not self.forgot[epoch]"),
+        _SERVES_FORGOTTEN,
+        f"{_OPEN} put_segment confirm acknowledge"
+        " acquire mark_forgotten delete_base restore put_base renew",
     ),
     _removal(
         "forget deletes nothing above its floor",

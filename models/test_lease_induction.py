@@ -11,13 +11,13 @@ from models.search import find_run, replay, tour
 from tenure.lease import rules
 
 
-@pytest.mark.spec("LEASE-2", "LEASE-7")
+@pytest.mark.spec("LEASE-7")
 def test_epochs_floor_and_watermark_only_rise_and_an_epoch_has_one_owner():
     prove_invariants(Row)
     tour(Row)
 
 
-@pytest.mark.spec("HOLD-1", "HOLD-2", "HOLD-6")
+@pytest.mark.spec("HOLD-2")
 def test_at_most_one_holder_is_inside_its_fence():
     prove_invariants(Fence)
 

@@ -18,7 +18,14 @@ def test_no_write_is_lost_nothing_needed_is_deleted_and_nothing_forgotten_return
 def test_the_proof_fails_if_a_listing_may_miss_the_last_segment():
     edit = Edit(Protocol, "_is_head", "sequence <= head", "sequence <= head + 1")
     with edited(edit), pytest.raises(AssertionError, match="acknowledged_write can be false"):
-        prove_invariants(Promises)
+        prove_invariants(Promises, only="restore")
+
+
+def test_the_promises_hold_even_if_a_snapshot_comes_before_the_renewal():
+    """Safety does not need that guard. There only has to be a restored ledger to copy."""
+    edit = Edit(Protocol, "take_snapshot", "== SERVING", "!= NEW")
+    with edited(edit):
+        prove_invariants(Promises, only="take_snapshot")
 
 
 def test_the_promises_are_about_states_that_can_be_reached():

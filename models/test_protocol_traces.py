@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from models.abstraction import TraceError, check_trace
+from models.removal import Edit, edited
 from models.story import Call
 from tenure.copies import plan
 from tenure.errors import OutcomeUnknownError
@@ -13,8 +14,6 @@ from tenure.lease.holder import TenantLease
 from tenure.router import Router
 from tenure.runtime import Runtime
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
-
-pytestmark = pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15")
 
 IDS = "acme", "t-" + "a" * 32
 TTL = 600  # no renewal falls due, so a trace holds only what its test does
@@ -92,6 +91,7 @@ def fleet(tmp_path):
         yield Fleet(tmp_path, stack)
 
 
+@pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15")
 def test_a_tenants_whole_life_is_a_run_of_the_model(fleet):
     first = fleet.take_over("a")
     fleet.write_and_snapshot(first, 3)
@@ -142,9 +142,8 @@ def test_a_deposed_owners_prune_is_rejected(fleet, monkeypatch):
         check_trace(fleet.trace)
 
 
-def test_a_prune_that_leaves_no_fallback_is_rejected(fleet, monkeypatch):
-    with monkeypatch.context() as broken:
-        broken.setattr(plan, "KEPT_SNAPSHOTS", 1)
+def test_a_prune_that_leaves_no_fallback_is_rejected(fleet):
+    with edited(Edit(plan, "trimmed", "snapshots[1 : 1 - KEPT_SNAPSHOTS]", "snapshots[1:]")):
         fleet.write_and_snapshot(fleet.take_over("a"), 1)
     with pytest.raises(TraceError, match="still needed"):
         check_trace(fleet.trace)

@@ -1,3 +1,8 @@
+import pytest
+
+from models import test_lease_drift as drift
+from models import test_lease_induction as induction
+from models import test_simulation as simulation
 from models.report import evidence, page
 from models.report.evidence import Check
 from models.story import Step, Story
@@ -17,6 +22,27 @@ def test_a_requirement_with_no_check_and_a_check_with_no_requirement_are_problem
         "B-1 is not in spec/",
         "B-2 is not in spec/",
     ]
+
+
+def test_a_counterexample_alone_is_no_check():
+    checks = {"A-1": [PROOF._replace(kind="needed")], "A-2": [TEST]}
+
+    assert page.problems(STATEMENTS, checks, []) == ["A-1 has no check"]
+
+
+@pytest.mark.parametrize(
+    ("test", "kind"),
+    [
+        (drift.test_that_margin_is_enough_for_every_ttl_drift_and_step, "proved"),
+        (drift.test_what_the_default_margin_covers, "tested"),
+        (induction.test_the_assumption_about_clocks_is_needed_to_the_millisecond, "needed"),
+        (induction.test_without_its_guard_a_run_breaks_an_invariant, "needed"),
+        (simulation.test_seeded_walks_break_no_promise, "simulated"),
+        (simulation.test_a_pinned_story_breaks_no_promise, "tested"),
+    ],
+)
+def test_a_check_is_classed_by_what_it_does(test, kind):
+    assert evidence.kind_of("models/test_any.py", test) == kind
 
 
 def test_a_requirement_is_listed_under_its_strongest_evidence():
@@ -49,4 +75,5 @@ def test_the_specification_is_read_whole():
 
     assert next(iter(statements)) == "ID-1"
     assert statements["LEASE-2"].endswith("A lease is over when `expiry <= now`.")
+    assert {"OPS-L1", "LIMIT-WEB-1"} <= statements.keys()
     assert statements["ASSUME-5"].endswith("as its file format document says.")

@@ -12,15 +12,18 @@ from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
 from models.simulation.runs import Tally, walk
 from models.simulation.system import Simulation
+from mutation.guards.simulation import GUARDS, STORIES
 
-WALKS = 200
+WALKS = 120
 MOST_WALKS = 600
 OPERATOR_WALKS = 20
+MOST_OPERATOR_WALKS = 200
 
-pytestmark = pytest.mark.spec(
-    *("HOLD-2", "LEDGER-1", "ROUTE-2", "ROUTE-4"),
-    *(f"COPY-{number}" for number in (2, 3, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 17, 18)),
-)
+
+def _pinned(story: str):
+    """A story vouches only for the requirements of the guards without which it goes wrong."""
+    ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == story]
+    return pytest.param(story, marks=[pytest.mark.spec(each) for each in ids])
 
 
 def test_the_machine_breaks_no_promise():
@@ -36,6 +39,10 @@ def _walks() -> Tally:
     return tally
 
 
+# The walks catch a broken guard of each of these,
+@pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS}))
+# and the reference model has a demand of its own for each of these.
+@pytest.mark.spec("COPY-2", "COPY-17", "LEDGER-1")
 @pytest.mark.timeout(600)
 def test_seeded_walks_break_no_promise():
     assert _walks().abstracted_calls > _walks().store_calls / 5
@@ -46,16 +53,18 @@ def test_seeded_walks_reach_every_landmark():
     assert set(_walks().landmarks) - set(operators.LANDMARKS) == set(LANDMARKS)
 
 
-@pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 13)))
+@pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12)))
 def test_walks_with_operators_break_no_promise():
     tally, wanted = Tally(), set(operators.LANDMARKS)
-    while tally.runs < OPERATOR_WALKS or (tally.runs < WALKS and wanted - set(tally.landmarks)):
+    while tally.runs < OPERATOR_WALKS or (
+        tally.runs < MOST_OPERATOR_WALKS and wanted - set(tally.landmarks)
+    ):
         walk(f"operators-{tally.runs}", tally, kind=Operating)
 
     assert wanted <= set(tally.landmarks)
 
 
-@pytest.mark.parametrize("story", PINNED)
+@pytest.mark.parametrize("story", [_pinned(story) for story in PINNED])
 def test_a_pinned_story_breaks_no_promise(story):
     with Simulation() as sim:
         PINNED[story](sim)

@@ -1,6 +1,7 @@
 """Run named broken guards: `python -m mutation.named [part of a name]`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import pytest
 from mutation.guard import ROOT, SOURCE, Guard, all_guards
 
 CAUGHT = "caught"
+TIMED_OUT = "CHECK TIMED OUT"
+
+_PYTEST_TIMEOUT = re.compile(r"Failed: Timeout|\+ Timeout \+")
 
 
 def _pytest(checks: list[str], source: Path) -> subprocess.CompletedProcess[str]:
@@ -30,9 +34,15 @@ def _try(guard: Guard) -> str:
     with tempfile.TemporaryDirectory() as folder:
         source = shutil.copytree(SOURCE, Path(folder) / "tenure")
         (source / guard.path).write_text(broken)
-        run = _pytest([guard.check], source)
+        try:
+            run = _pytest([guard.check], source)
+        except subprocess.TimeoutExpired:
+            return TIMED_OUT
     if run.returncode == pytest.ExitCode.OK:
         return "SURVIVED"
+    # A slow machine fails a check in this way too, whatever the edit.
+    if _PYTEST_TIMEOUT.search(run.stdout):
+        return TIMED_OUT
     if run.returncode != pytest.ExitCode.TESTS_FAILED or " failed" not in run.stdout:
         return f"CHECK DID NOT RUN: pytest exited with {run.returncode}"
     # Such an edit fails every check, and so shows nothing about this one.

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
@@ -11,10 +12,15 @@ import pytest
 from mutation.guard import ROOT
 
 PROVED, SIMULATED, TESTED = "proved", "simulated", "tested"
+NEEDED = "needed"
+"""A counterexample. It shows that a guard is needed, and not that the requirement holds."""
 
-_ROW = re.compile(r"^\| ([A-Z]+-\d+) \| (.+?) \|(?: .+ \|)?$", re.MULTILINE)
-_PROOFS = re.compile(r"models/test_(lease_(drift|induction|rules)|protocol)\.py")
-_MACHINES = re.compile(r"models/test_(lease_machine|simulation\w*)\.py")
+_ROW = re.compile(r"^\| ([A-Z]+-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.MULTILINE)
+_KIND_BY_CALLS = {
+    NEEDED: {"counterexample", "find_run"},
+    PROVED: {"prove", "prove_contract", "prove_invariants"},
+    SIMULATED: {"run_state_machine_as_test", "walk", "_walks"},
+}
 
 
 class Check(NamedTuple):
@@ -39,7 +45,7 @@ def checks() -> dict[str, list[Check]]:
     class Collector:
         def pytest_itemcollected(self, item):
             path = item.path.relative_to(ROOT).as_posix()
-            check = Check(_kind(path, item), path, item.originalname)
+            check = Check(kind_of(path, item.function), path, item.originalname)
             for mark in item.iter_markers("spec"):
                 for requirement in mark.args:
                     found[requirement].add(check)
@@ -52,8 +58,7 @@ def checks() -> dict[str, list[Check]]:
     return {requirement: sorted(each) for requirement, each in found.items()}
 
 
-def _kind(path: str, item: pytest.Function) -> str:
-    # A counterexample shows that a guard is needed, not that the requirement holds.
-    if _PROOFS.fullmatch(path) and "removal" not in item.fixturenames:
-        return PROVED
-    return SIMULATED if _MACHINES.fullmatch(path) else TESTED
+def kind_of(path: str, test: Callable) -> str:
+    """By what a test in models/ calls, as one file may hold proofs beside examples."""
+    calls = set(test.__code__.co_names) if path.startswith("models/") else set()
+    return next((kind for kind, names in _KIND_BY_CALLS.items() if calls & names), TESTED)

@@ -4,19 +4,21 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from models.report.evidence import PROVED, SIMULATED, TESTED, Check
+from models.report.evidence import NEEDED, PROVED, SIMULATED, TESTED, Check
 from models.story import Story
 from mutation.guard import Guard
 
-_NOT_REQUIREMENTS = ("ASSUME-", "LIMIT-")
+_ASSUMPTION = re.compile(r"ASSUME-")
+_LIMIT = re.compile(r"LIMIT-|[A-Z]+-L\d")
 
 
 def problems(
     statements: dict[str, str], checks: dict[str, list[Check]], guards: list[Guard]
 ) -> list[str]:
     named = {*checks, *(guard.requirement for guard in guards)}
+    checked = {name for name, each in checks.items() if any(c.kind != NEEDED for c in each)}
     return [
-        *(f"{name} has no check" for name in _requirements(statements) if not checks.get(name)),
+        *(f"{name} has no check" for name in _requirements(statements) if name not in checked),
         *(f"{name} is not in spec/" for name in sorted(named - statements.keys())),
     ]
 
@@ -29,19 +31,20 @@ def render(
 ) -> str:
     def kinds(name: str) -> list[str]:
         found = {check.kind for check in checks.get(name, ())}
-        return [kind for kind in (PROVED, SIMULATED, TESTED) if kind in found]
+        return [kind for kind in (PROVED, SIMULATED, TESTED, NEEDED) if kind in found]
 
-    def table(prefix: str, status: str) -> Iterator[str]:
+    def table(ids: re.Pattern, status: str) -> Iterator[str]:
         yield "| Id | Statement | Status |\n| --- | --- | --- |"
         for name, text in statements.items():
-            if name.startswith(prefix):
+            if ids.match(name):
                 pinned = f", pinned by {_files(checks[name])}" if name in checks else ""
                 yield f"| {name} | {_relinked(text)} | {status}{pinned} |"
 
     lines = [Path(__file__).with_name("preface.md").read_text()]
-    lines += ["## Assumed", "", *table("ASSUME-", "assumed"), ""]
-    lines += ["## Known limits", "", *table("LIMIT-", "limit"), ""]
-    lines += ["## Requirements", "", "| Strongest evidence | Requirements |", "| --- | --- |"]
+    lines += ["## Assumed", "", *table(_ASSUMPTION, "assumed"), ""]
+    lines += ["## Known limits", "", *table(_LIMIT, "limit"), ""]
+    lines += ["## Requirements", "", "| Strongest evidence, for some clause | Requirements |"]
+    lines.append("| --- | --- |")
     for kind in PROVED, SIMULATED, TESTED:
         names = [name for name in _requirements(statements) if kinds(name)[:1] == [kind]]
         lines.append(f"| {kind} | {', '.join(f'[{n}](#{n.lower()})' for n in names)} |")
@@ -51,7 +54,7 @@ def render(
             lines.append(f"- **{kind}**: {_links([c for c in checks[name] if c.kind == kind])}")
         lines += [_guard(guard) for guard in guards if guard.requirement == name]
     for source, found in stories.items():
-        lines += ["", f"## Without each guard: {source}"]
+        lines += ["", f"## {source}"]
         for story in found:
             lines += ["", *diagram(story)]
     return "\n".join(lines) + "\n"
@@ -60,7 +63,7 @@ def render(
 def diagram(story: Story) -> Iterator[str]:
     parties = list(dict.fromkeys(party for step in story.steps for party in step[:2]))
     alias = {party: f"p{number}" for number, party in enumerate(parties)}
-    yield f"### Without {story.guard}\n"
+    yield f"### {story.guard[0].upper()}{story.guard[1:]}\n"
     yield f"Breaks [{story.requirement}](#{story.requirement.lower()}): {story.violation}\n"
     yield "```mermaid\nsequenceDiagram"
     for party in parties:
@@ -72,7 +75,7 @@ def diagram(story: Story) -> Iterator[str]:
 
 
 def _requirements(statements: dict[str, str]) -> list[str]:
-    return [name for name in statements if not name.startswith(_NOT_REQUIREMENTS)]
+    return [name for name in statements if not (_ASSUMPTION.match(name) or _LIMIT.match(name))]
 
 
 def _links(checks: list[Check]) -> str:

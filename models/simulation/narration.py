@@ -89,7 +89,7 @@ def main(story: str) -> None:
         except Violation as violation:
             if violation.__cause__:
                 raise  # a crash shows a faulty edit, not a missing guard
-            print(json.dumps([violation.text, narrate(sim.witness.trace)]))
+            print(json.dumps([violation.requirement, violation.text, narrate(sim.witness.trace)]))
         else:
             sys.exit(f"nothing goes wrong in {story}")
 

@@ -28,5 +28,5 @@ def _story(guard: Guard) -> Story:
         run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=60)
     if run.returncode:
         raise AssertionError(f"{guard.name}: {run.stderr}")
-    violation, steps = json.loads(run.stdout)
-    return Story(guard.name, guard.requirement, violation, [Step(*step) for step in steps])
+    requirement, violation, steps = json.loads(run.stdout)
+    return Story(guard.name, requirement, violation, [Step(*step) for step in steps])
