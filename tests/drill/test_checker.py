@@ -166,3 +166,14 @@ def test_an_alarm_is_a_violation(story):
     story.history.alarms.append(Alarm(3, 1, "replica 1 raised CopyDamagedError"))
 
     assert breaches(story.ends_with()) == [Breach.ALARM]
+
+
+@pytest.mark.spec("DRILL-6")
+def test_two_writers_are_found_without_a_ledger():
+    story = Story()
+    story.grant(1, 1)
+    story.grant(2, 2)
+    story.write(1, 1, 1)
+    story.write(2, 2, 2, outcome=Outcome.REFUSED)
+
+    assert [violation.breach for violation in check(story.history)] == [Breach.TWO_WRITERS]

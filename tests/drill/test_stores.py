@@ -1,6 +1,10 @@
-"""The drill on each kind of store. TENURE_DRILL_SECONDS makes these the long runs."""
+"""The drill on each kind of store. TENURE_DRILL_SECONDS makes these the long runs.
+
+TENURE_DRILL_TTL chooses the term on the servers.
+"""
 
 import os
+import re
 from contextlib import closing, suppress
 from subprocess import TimeoutExpired
 from xml.etree import ElementTree
@@ -11,11 +15,14 @@ from tenure import Router
 from tenure.drill.history import FaultKind
 from tenure.stores import open_copy_store, open_lease_store
 from tests.drill.processes import drilling, seed_that_starts_with
+from tests.servers.support import eventually
 from tests.servers.throwaway import Minio, Mysql, Postgresql, running
 
 SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 15))
-SERVER_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 8))
-SERVER_TTL = 2  # on a busy machine, a server's round trips can use up the default
+SERVER_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 40))
+# On a busy machine, a server's round trips can use up the drill's default.
+SERVER_TTL = float(os.environ.get("TENURE_DRILL_TTL", 2))
+LEAST_TAKEOVERS = 200 if SECONDS >= 400 else 1
 RESTART_S = 30
 BYSTANDER = "acme", "t-" + "1".zfill(32)
 KEY = bytes(32)
@@ -23,16 +30,16 @@ KEY = bytes(32)
 pytestmark = [
     pytest.mark.realtime,
     pytest.mark.slow,
-    pytest.mark.timeout(SECONDS + 300),
+    pytest.mark.timeout(SERVER_SECONDS + 300),
     pytest.mark.spec("DRILL-1", "DRILL-2", "DRILL-4", "DRILL-8", "DRILL-10", "COPY-3", "LEASE-7"),
 ]
 
 
 def passes(drill, takeovers):
-    result = drill.result(code=0, seconds=SECONDS)
+    result = drill.result(code=0, seconds=SERVER_SECONDS)
     print(result)
     assert (result["lost"], result["violations"]) == (0, [])
-    assert result["acknowledged"] > result["takeovers"] >= takeovers
+    assert result["acknowledged"] > result["takeovers"] >= max(takeovers, LEAST_TAKEOVERS)
     assert list((drill.folder / "tmp").iterdir()) == []
     return result
 
@@ -76,8 +83,10 @@ def drill_through_a_restart(folder, store, copies, servers):
         replicas = drill.children()
         for server in servers:
             server.restart(crash=True)
-        passes(drill, takeovers=max(1, (SERVER_SECONDS - RESTART_S) / (3 * SERVER_TTL)))
+        until_restart = next_count_of_takeovers(drill)
+        result = passes(drill, takeovers=(SERVER_SECONDS - RESTART_S) / (3 * SERVER_TTL))
 
+    assert result["takeovers"] > until_restart, "no takeover came after the restart"
     assert replicas, "the restart came after the drill"
     told = str(replicas) + drill.remarks() + (folder / "stdout").read_text()
     assert "hunter2" not in told
@@ -85,6 +94,17 @@ def drill_through_a_restart(folder, store, copies, servers):
     assert contents(store, copies) == before
     with Router(store, copies=copies, key=KEY) as router:
         assert len(list(router.tenants())) == 1
+
+
+def next_count_of_takeovers(drill):
+    """From a line of progress yet to come: the last one may miss some that have happened."""
+
+    def counts():
+        return re.findall(r"([\d,]+) takeovers\n", drill.remarks())
+
+    known = len(counts())
+    eventually(lambda: len(counts()) > known, RESTART_S + SERVER_SECONDS / 100)
+    return int(counts()[known].replace(",", ""))
 
 
 def contents(store, copies):

@@ -42,7 +42,35 @@ DIES_AT_START = """
     import os, sys
 
     if "tenure.drill.replica" in sys.orig_argv:
+        print("no way to mysql://u:hunter2@db/x", file=sys.stderr, flush=True)
         os._exit(3)
+"""
+
+A_THREAD_DIES = """
+    from tenure import Router, Runtime
+
+    def start(self, *args, start=Router.__init__, **options):
+        start(self, *args, **options)
+        if "runtime" in options:  # a replica's
+            Runtime().spawn(lambda: {}["hunter2"])
+
+    Router.__init__ = start
+"""
+
+LOSES_THE_STORE = """
+    import os
+    from pathlib import Path
+    from tenure import StoreUnavailableError
+    from tenure.drill import messages
+    from tenure.stores.sqlite import SqliteLeaseStore
+
+    def transact(self, *args, transact=SqliteLeaseStore.transact):
+        if Path(os.environ["DOWN"]).exists():
+            raise StoreUnavailableError("mysql://db/x is down")
+        return transact(self, *args)
+
+    messages.PATIENCE_S = 6
+    SqliteLeaseStore.transact = transact
 """
 
 NEVER_SERVES = """
@@ -106,3 +134,35 @@ def test_a_drill_in_which_nothing_was_written_does_not_pass(tmp_path, patch, rea
         drill.finish(code=1)
 
     assert reason in drill.remarks()
+
+
+@pytest.mark.spec("DRILL-6", "DRILL-8")
+@pytest.mark.parametrize(
+    ("patch", "alarm"),
+    [(A_THREAD_DIES, "raised KeyError in a thread"), (DIES_AT_START, "code 3: no way to")],
+    ids=["thread", "process"],
+)
+def test_a_death_is_an_alarm_that_tells_its_cause_and_no_secret(tmp_path, patch, alarm):
+    with drilling(tmp_path, patch=patch) as drill:
+        output = drill.finish(code=1)
+
+    assert "VIOLATION, alarm" in output
+    assert alarm in output
+    assert "hunter2" not in output + drill.remarks()
+
+
+@pytest.mark.spec("DRILL-6", "DRILL-8", "DRILL-11")
+def test_a_store_that_stays_down_is_an_outage_with_a_result(tmp_path):
+    down, report = tmp_path / "down", tmp_path / "drill.svg"
+    options = "--seed", seed_that_starts_with(FaultKind.CUT_LEASES), "--json", "--report", report
+
+    with drilling(tmp_path, *options, patch=LOSES_THE_STORE, DOWN=str(down)) as drill:
+        drill.wait_for_first_fault()
+        down.touch()
+        result = drill.result(code=1)
+
+    assert (result["violations"], result["acknowledged"] > 0) == ([], True)
+    for told in ("is stuck, with replica", "is down", "not looked for in tenants 1, 2, 3, 4"):
+        assert told in result["outage"]
+    assert "://" not in result["outage"] + drill.remarks()
+    assert "tenant 4" in report.read_text()

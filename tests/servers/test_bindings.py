@@ -11,7 +11,7 @@ from hypothesis.stateful import run_state_machine_as_test
 import tenure
 from models.examples import quick
 from models.lease_machine import STATES_THAT_MATTER, Binding, machine_for
-from tenure.errors import LimitError
+from tenure.errors import LimitError, StoreUnavailableError
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal
 from tenure.stores.servers.leases import MAX_RENEWALS
@@ -81,6 +81,23 @@ def test_owners_and_names_that_a_collation_would_confuse_stay_apart(url, leases_
     assert sorted(copies.list("acme/a")) == sorted(t for t in twins if t.startswith("acme/a"))
     for twin in twins[1:]:
         assert not leases.release("acme/a", Holder(twin, 1), Position(0, 0))
+
+
+@pytest.mark.spec("STORE-6")
+def test_a_name_too_long_for_mysql_is_refused_and_not_cut(mysql, leases_at, copies_at):
+    url, longest = mysql.new_url(), "a" * 255
+    mysql.sql("SET GLOBAL sql_mode = ''")  # under which a plain INSERT cuts too
+    try:
+        leases, copies = leases_at(url), copies_at(url)
+        with pytest.raises(StoreUnavailableError, match="too long"):
+            copies.put_if_absent(longest + "b", b"x")
+        with pytest.raises(StoreUnavailableError, match="too long"):
+            leases.acquire(longest + "b", OWNER.owner, None, LONG_MS)
+    finally:
+        mysql.sql("SET GLOBAL sql_mode = DEFAULT")
+
+    assert copies.list("") == leases.list("", "", 9) == []
+    assert copies.put_if_absent(longest, b"x")
 
 
 @pytest.mark.spec("COPY-2")

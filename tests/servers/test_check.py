@@ -1,6 +1,8 @@
 """`tenure check` on real servers."""
 
 import json
+import struct
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
@@ -68,3 +70,21 @@ def test_postgresql_settings_that_void_a_guarantee_are_found(postgresql, copies_
         (True, "a table of tenure's is unlogged"),
         (False, "replication is asynchronous"),
     ]
+
+
+def test_asynchronous_replication_from_mysql_is_a_warning(mysql, copies_at):
+    from pymysql.constants.COMMAND import COM_BINLOG_DUMP
+
+    store = copies_at(mysql.new_url())
+    with closing(mysql.connect()) as replica:
+        replica.cursor().execute("SET @source_binlog_checksum = @@binlog_checksum")
+        # As a replica asks: from the first event, with no flags, as server 99.
+        replica._execute_command(COM_BINLOG_DUMP, struct.pack("<IHI", 4, 0, 99))
+        try:
+            eventually(store.hazards)
+            found = [(hazard.voids, hazard.text.partition(",")[0]) for hazard in store.hazards()]
+        finally:
+            mysql.sql(f"KILL {replica.thread_id()}")
+
+    assert found == [(False, "replication is asynchronous")]
+    eventually(lambda: not store.hazards())

@@ -102,7 +102,10 @@ def test_a_user_without_privileges_is_sent_to_tenure_schema_whose_grants_are_eno
 
     leases, copies = leases_at(url), copies_at(url)
     check_lease_store(leases)
-    assert leases.hazards() == copies.hazards() == []
+    assert copies.hazards() == []
+    assert [(hazard.voids, hazard.text.partition(":")[0]) for hazard in leases.hazards()] == [
+        (False, "not checked whether a lease can be deleted")
+    ]
     assert [copies.put_if_absent("a", data) for data in (b"1", b"2")] == [True, False]
     assert (copies.get("a"), copies.list("")) == (b"1", ["a"])
     copies.delete("a")
@@ -132,15 +135,17 @@ def test_a_missing_trigger_is_reported_and_tenure_schema_puts_it_back(
     store = leases_at(url)
     held = grant(store)
     drops = {
-        "mysql": ["DROP TRIGGER tenure_lease_update", "DROP TRIGGER tenure_lease_delete"],
+        "mysql": [f"DROP TRIGGER tenure_lease_{on}" for on in ("insert", "update", "delete")],
         "postgresql": ["DROP TRIGGER tenure_lease_change ON tenure_lease"],
     }
     server.sql(*drops[server.scheme], database=database)
 
     assert [hazard.text.partition(":")[0] for hazard in store.hazards()] == [
+        "a lease can start in any epoch",
         "a lease can skip an epoch",
         "a lease can be deleted",
     ]
+    assert server.sql("SELECT name FROM tenure_lease", database=database) == [("acme/a",)]
 
     run_schema(server, database)
     assert store.hazards() == []

@@ -25,7 +25,7 @@ def _no_connections(monkeypatch):
     def connect(*_, **__):
         pytest.fail("a bad URL reached its driver")
 
-    for driver in ("pymysql.connect", "psycopg.Connection.connect", "boto3.Session"):
+    for driver in ("pymysql.Connection.connect", "psycopg.Connection.connect", "boto3.Session"):
         monkeypatch.setattr(driver, connect)
 
 
@@ -93,6 +93,19 @@ def test_only_a_folder_is_embedded_and_a_server_keeps_copies_beside_its_leases(t
         ("postgresql://u:hunter2@db/x\n", "printable"),
         ("postgresql://db/x?hunter2", "name=value"),
         ("postgresql://db/x?sslmode=require&sslmode=disable", "once"),
+        ("postgresql://db/x?sslmode=require;password=hunter2", "& between"),
+        ("postgresql://db/x?sslmode=require?password=hunter2", "& between"),
+        ("postgresql://db/x?sslmode=require,pwd=hunter2", "& between"),
+        ("postgresql://db/x?sslmode=require%26password%3Dhunter2", "& between"),
+        ("postgresql://db/x?password=hunter2;sslmode=require", "& between"),
+        ("postgresql://db/x&password=hunter2", "scheme://"),
+        ("postgresql://db/x%3Fpassword%3Dhunter2", "& between"),
+        ("mysql://db/x?socket=absent;password=hunter2", "& between"),
+        ("mysql://db/x?ssl-ca=ca.pem?password=hunter2", "& between"),
+        ("mysql://db/x;password=hunter2", "scheme://"),
+        ("mysql://db;password=hunter2/x", "scheme://"),
+        ("mysql://u;password=hunter2@db/x", "scheme://"),
+        ("s3://bucket?region=eu;secret=hunter2", "& between"),
         ("postgresql://db/x?hunter2=1", "unknown option"),
         ("postgresql://db/x?connect_timeout=0", "unknown option"),
         ("mysql://db/x?sslmode=require", "knows socket, ssl-ca"),
@@ -132,6 +145,7 @@ def test_leases_need_a_store_with_transactions(url):
         ("MySQL://db/x", "mysql://db/x", "", 4, {}),
         ("mysql://u:hunter2%2F:@+@db:1/x?timeout=60", "mysql://u@db:1/x", "hunter2/:@+", 60, {}),
         ("postgres://u@[::1]:5/x?password=hunter2", "postgres://u@[::1]:5/x", "hunter2", 4, {}),
+        ("postgres://u:a=b;@db/x?o=c%3Dd", "postgres://u@db/x", "a=b;", 4, {"o": "c=d"}),
         ("postgres:///x?sslpassword=hunter2", "postgres:///x", "", 4, {"sslpassword": "hunter2"}),
     ],
 )

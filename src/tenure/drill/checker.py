@@ -57,6 +57,8 @@ def _nothing_unexplained_happens(history: History) -> Iterator[Violation]:
 def _nothing_acknowledged_or_shown_is_lost(history: History) -> Iterator[Violation]:
     kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
     for done in history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS):
+        if done.tenant not in kept:
+            continue  # DRILL-6: its ledger was out of reach
         if done.kind is Kind.WRITE and done.number not in kept[done.tenant]:
             yield _blame(Breach.LOST, done, "was acknowledged, and is not in the ledger")
         elif not _begins_with(history.ledgers[done.tenant].entries, done.view):
@@ -66,7 +68,7 @@ def _nothing_acknowledged_or_shown_is_lost(history: History) -> Iterator[Violati
 def _nothing_refused_appears(history: History) -> Iterator[Violation]:
     kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
     for write in history.select(Outcome.REFUSED, Kind.WRITE):
-        if write.number in kept[write.tenant]:
+        if write.number in kept.get(write.tenant, ()):
             yield _blame(Breach.REFUSED_APPEARS, write, "was refused, and is in the ledger")
 
 

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from multiprocessing import Pipe
 
 from tenure.drill.messages import Order, Ready, Report, Request, Setup
 
 _EXIT_WAIT_S = 30
+_LAST_WORDS_BYTES = 4096
 _MAX_REPORTS_AT_ONCE = 10_000  # more than a pipe holds
 
 
@@ -23,6 +25,7 @@ class Child:
         self.number = number
         self.has_ended = False
         self._unanswered = 0
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # `close` does
         its_orders, self._orders = Pipe(duplex=False)
         self.reports, its_reports = Pipe(duplex=False)
         with its_orders, its_reports:
@@ -32,7 +35,7 @@ class Child:
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=self._stderr,
                 pass_fds=descriptors,
                 process_group=0,  # a terminal's Ctrl-C is for the drill, which then ends it
             )
@@ -58,6 +61,16 @@ class Child:
         self._unanswered -= reports.count(Ready())
         return reports
 
+    def last_words(self) -> str:
+        """Once it has ended: its exit code, and the last line of its stderr."""
+        with suppress(subprocess.TimeoutExpired):  # its pipe closes a moment before it exits
+            self._process.wait(1)
+        start = max(0, self._stderr.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES)
+        self._stderr.seek(start)
+        lines = self._stderr.read().decode(errors="replace").strip().splitlines()
+        whole = lines[1:] if start else lines  # half a URL would not be known for one
+        return ": ".join([f"code {self._process.returncode}", *whole[-1:]])
+
     # Popen signals no process that it has reaped, so a reused id is never hit.
 
     def freeze(self) -> None:
@@ -74,6 +87,7 @@ class Child:
         self.kill()
         self._orders.close()
         self.reports.close()
+        self._stderr.close()
 
 
 def _environment() -> dict[str, str]:

@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from tenure.drill.child import Child
 from tenure.drill.client import Client
 from tenure.drill.history import Alarm, Grant, History, Kind, Operation, Outcome
-from tenure.drill.messages import TENANTS, Granted, Releasing, Reply, Setup, Surprise
+from tenure.drill.messages import TENANTS, Granted, Releasing, Reply, Setup, Surprise, without_urls
 
 REPLICAS = 3
 
@@ -24,7 +24,8 @@ class Cluster:
         self.children: dict[int, Child] = {}
         self.last_writes: dict[int, Operation] = {}
         """For each tenant, the last write acknowledged in the newest epoch that has one."""
-        self.last_failure: str | None = None
+        self.last_answers: dict[int, dict[int, str]] = {}
+        """For each tenant, what each replica last answered since this was cleared."""
         self._setup = setup
         self._on_turn = on_turn
         self._clients: dict[int, list[Client]] = {}
@@ -86,7 +87,7 @@ class Cluster:
             if child.reports in readable:
                 self._hear(child)
             if child.has_ended:
-                self._alarm(child, Surprise(None, "ended by itself"))
+                self._alarm(child, Surprise(None, f"ended by itself, {child.last_words()}"))
                 self.kill(child)
         self._on_turn()
 
@@ -95,8 +96,7 @@ class Cluster:
             match report:
                 case Reply(number):
                     [client] = (c for c in self._clients[child.number] if number in c.in_flight)
-                    self._record(client.hear(report))
-                    self.last_failure = report.cause or self.last_failure
+                    self._record(client.hear(report), report.cause)
                 case Granted(tenant, epoch):
                     grant = Grant(tenant, epoch, child.number, self.now())
                     self.history.grants.append(grant)
@@ -106,12 +106,14 @@ class Cluster:
                 case Surprise():
                     self._alarm(child, report)
 
-    def _record(self, operation: Operation) -> None:
+    def _record(self, operation: Operation, cause: str | None) -> None:
+        answer = f"{operation.kind} {operation.outcome.value}" + (f" ({cause})" if cause else "")
+        self.last_answers.setdefault(operation.tenant, {})[operation.replica] = answer
         self.history.operations.append(operation)
         is_write = operation.kind is Kind.WRITE and operation.outcome is Outcome.ACKNOWLEDGED
         if is_write and operation.epoch >= self.last_writes.get(operation.tenant, operation).epoch:
             self.last_writes[operation.tenant] = operation
 
     def _alarm(self, child: Child, surprise: Surprise) -> None:
-        text = f"replica {child.number} {surprise.text}"
+        text = f"replica {child.number} {without_urls(surprise.text)}"
         self.history.alarms.append(Alarm(self.now(), surprise.tenant, text))

@@ -1,5 +1,6 @@
 """What the drill and a replica tell each other, over a private pair of pipes."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -9,6 +10,11 @@ from tenure.drill.history import Kind, Outcome, View
 TENANTS = range(1, 5)
 PATIENCE_S = 60.0
 """How long a store may be away, as for a restart, before the drill gives up."""
+
+
+def without_urls(text: str) -> str:
+    """DRILL-8: a store's errors say where it is."""
+    return re.sub(r"\w+://\S*", "(its URL)", text)
 
 
 def id_of(tenant: int) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading  # noqa: TID251  # only for its hook, which no Runtime has
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -49,8 +50,10 @@ class Replica:
         self._to_leases, self._to_copies = Line(real), Line(real)
         self._tenants: dict[int, Tenant] = {}
         # The stores keep real time: an embedded lease store's clock is every replica's judge.
-        leases = persist(real, PATIENCE_S, partial(open_lease_store, setup.store))
-        copies = persist(real, PATIENCE_S, partial(open_copy_store, setup.copies))
+        # It outwaits the drill, for which a store that stays away is an outage and no alarm.
+        limit_s = 2 * PATIENCE_S + 10 * setup.ttl
+        leases = persist(real, limit_s, partial(open_lease_store, setup.store))
+        copies = persist(real, limit_s, partial(open_copy_store, setup.copies))
         self._router = Router(
             LinkedLeases(leases, self._to_leases, report),
             copies=LinkedCopies(copies, self._to_copies),
@@ -79,7 +82,7 @@ class Replica:
         except OutcomeUnknownError as error:
             return Reply(request.number, Outcome.UNKNOWN, cause=str(error))
         except LeaseHeldError:
-            return Reply(request.number, Outcome.REFUSED)
+            return Reply(request.number, Outcome.REFUSED, cause="the lease is held")
         except REFUSALS as error:
             is_over = isinstance(error, LeaseLostError | TenantClosedError)
             return Reply(request.number, Outcome.REFUSED, must_reopen=is_over, cause=str(error))
@@ -104,10 +107,10 @@ class Replica:
         return tenant.epoch, view
 
 
-def _surprise(tenant: int | None, error: Exception) -> Surprise:
+def _surprise(tenant: int | None, error: BaseException | None, where: str = "") -> Surprise:
     # Only tenure's own messages are known to hold no secret.
     detail = f": {error}" if isinstance(error, TenureError) else ""
-    return Surprise(tenant, f"raised {type(error).__name__}{detail}")
+    return Surprise(tenant, f"raised {type(error).__name__}{where}{detail}")
 
 
 def _die_with_parent() -> None:
@@ -129,6 +132,8 @@ def main(orders: Pipe, reports: Pipe) -> None:
         with sending, suppress(BrokenPipeError):
             reports.send(message)
 
+    # DRILL-6: a replica whose renewals or uploads have died would pass for a slow one.
+    threading.excepthook = lambda died: report(_surprise(None, died.exc_value, " in a thread"))
     try:
         _die_with_parent()
         replica = Replica(orders.recv(), real, report)

@@ -15,7 +15,7 @@ from tenure.drill.child import Child
 from tenure.drill.cluster import REPLICAS, Cluster
 from tenure.drill.faults import Saboteur, schedule
 from tenure.drill.history import History
-from tenure.drill.messages import PATIENCE_S, TENANTS, Setup
+from tenure.drill.messages import PATIENCE_S, TENANTS, Setup, without_urls
 from tenure.drill.stalls import lock_files
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
@@ -57,13 +57,15 @@ def run_drill(plan: Plan, watcher: Watcher) -> History:
             forget_within_s = _HURRIED_S
             try:
                 history = _Drill(plan, setup, watcher, runtime).run(auditor)
-                forget_within_s = PATIENCE_S
+                if len(history.ledgers) == len(TENANTS):  # or else a store is still away
+                    forget_within_s = PATIENCE_S
                 return history
             finally:
                 try:
                     auditor.forget(forget_within_s + plan.ttl)
                 except TenureError as error:
-                    watcher.remark(f"tenants of {setup.organization} are left to forget: {error}")
+                    why = without_urls(str(error))
+                    watcher.remark(f"tenants of {setup.organization} are left to forget: {why}")
 
 
 class _Drill:
@@ -103,19 +105,33 @@ class _Drill:
     def _recover(self, replicas: int) -> bool:
         """DRILL-6: wait until every tenant takes writes again. Returns whether to go on."""
         cluster, alarms, since = self._cluster, self._history.alarms, self._now()
+        cluster.last_answers.clear()
+
+        def stuck() -> list[int]:
+            served = {
+                write.tenant for write in cluster.last_writes.values() if write.sent_at >= since
+            }
+            return [tenant for tenant in TENANTS if tenant not in served]
+
+        def ready() -> int:
+            return sum(map(Child.is_ready, cluster.children.values()))
 
         def is_serving() -> bool:
-            served = sum(write.sent_at >= since for write in cluster.last_writes.values())
-            ready = sum(map(Child.is_ready, cluster.children.values()))
-            return served == len(TENANTS) and ready >= replicas
+            return not stuck() and ready() >= replicas
 
         if not cluster.run_until(lambda: bool(alarms) or is_serving(), self._patience_s):
-            self._history.outage = (
+            summary = (
                 f"service did not resume in {self._patience_s:g} s, with no fault in force"
-                f" (the last failure: {cluster.last_failure or 'none'})"
+                f" and {ready()} of {len(cluster.children)} replicas ready"
             )
+            self._history.outage = "; ".join([summary, *map(self._describe, stuck())])
             return False
         return not alarms
+
+    def _describe(self, stuck: int) -> str:
+        answers = sorted(self._cluster.last_answers.get(stuck, {}).items())
+        told = ", ".join(f"replica {replica}: {answer}" for replica, answer in answers)
+        return f"tenant {stuck} is stuck, with {without_urls(told) or 'no answer'}"
 
     def _show_progress(self) -> None:
         if self._first_fault_at is not None:

@@ -21,7 +21,7 @@ def draw(history: History, violations: Sequence[Violation], ttl: float, title: s
     times = [each.ended_at for each in history.operations] + [v.at or 0 for v in violations]
     length_s = max(max(times, default=0) - began_at, ttl)
     count = math.ceil(length_s / (TERMS_PER_STAFF * ttl))
-    tenants = sorted(history.ledgers)
+    tenants = sorted({*history.ledgers, *(each.tenant for each in history.operations)})
     staff_height = _FAULT_LABELS + _ROW * len(tenants) + _AXIS
     height = _HEADER + count * staff_height
     span_s = length_s / count

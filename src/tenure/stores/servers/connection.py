@@ -30,15 +30,19 @@ class Connection(Protocol):
 
 
 class RefusedError(StoreUnavailableError):
-    """The server is there, but a trigger or a missing privilege stopped the statement."""
+    """The server is there, but a trigger stopped the statement."""
+
+
+class DeniedError(StoreUnavailableError):
+    """The server is there, but the user lacks a privilege."""
 
 
 def unavailable(url: SqlUrl, reason: str) -> StoreUnavailableError:
     return StoreUnavailableError(f"the store at {url} cannot be used: {' '.join(reason.split())}")
 
 
-def denied(url: SqlUrl, reason: str) -> RefusedError:
-    return RefusedError(
+def denied(url: SqlUrl, reason: str) -> DeniedError:
+    return DeniedError(
         f"a privilege is missing at {url}: {reason}; have an administrator run the SQL that"
         f" `tenure schema {url.scheme} --grant {url.user or 'USER'}` prints"
     )

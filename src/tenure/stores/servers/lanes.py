@@ -1,55 +1,88 @@
 """Bounding how many calls are under way at once."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tenure.errors import StoreUnavailableError
 from tenure.forking import Origin
-from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Turn
+from tenure.runtime import Runtime, Signal
+from tenure.waiting import PATIENCE_S
+
+
+@dataclass(eq=False, slots=True)
+class _Caller:
+    served: Signal
+    lane: int | None = None
 
 
 class Lanes:
-    """Numbered places, each with one caller at a time. A low number is preferred."""
+    """Numbered places, each with one caller at a time. A low number is preferred.
+
+    All share one queue, so that nobody waits behind a stuck call while another lane is free.
+    """
 
     def __init__(self, runtime: Runtime, count: int, timeout_s: float, store: str) -> None:
-        self._turns = [Turn(runtime) for _ in range(count)]
-        self._rotation = itertools.cycle(range(count))
+        self._runtime = runtime
+        self._count = count
         self._timeout_s = timeout_s
         self._store = store
         self._origin = Origin()
+        self._lock = runtime.lock()
+        self._free = set(range(count))
+        self._queue: list[_Caller] = []
         self._closed = False
+        self._drained = runtime.signal()
 
     @contextmanager
     def one(self) -> Iterator[int]:
         self._origin.check()
-        lane = self._enter()
+        self._check_open()
+        caller = _Caller(self._runtime.signal())
         try:
-            if self._closed:
-                raise StoreUnavailableError(f"the store at {self._store} has been closed")
-            yield lane
+            with self._lock:
+                self._queue.append(caller)
+                self._serve()
+            if caller.lane is None:
+                caller.served.wait(self._timeout_s)
+            if caller.lane is None:
+                raise self._overdue(self._timeout_s)
+            self._check_open()
+            yield caller.lane
         finally:
-            self._turns[lane].give()
-
-    def _enter(self) -> int:
-        for lane, turn in enumerate(self._turns):
-            if turn.try_take():
-                return lane
-        lane = next(self._rotation)
-        self._wait_for(self._turns[lane], self._timeout_s)
-        return lane
+            self._leave(caller)
 
     def close(self) -> None:
         """Refuse new callers, and return once those inside have left."""
         self._origin.check()
-        self._closed = True
-        for turn in self._turns:
-            self._wait_for(turn, PATIENCE_S)
-            turn.give()
+        with self._lock:
+            self._closed = True
+            self._serve()
+        if not self._drained.wait(PATIENCE_S):
+            raise self._overdue(PATIENCE_S)
 
-    def _wait_for(self, turn: Turn, timeout_s: float) -> None:
-        if not turn.take(timeout_s):
-            raise StoreUnavailableError(
-                f"earlier calls to {self._store} have not returned in {timeout_s:g} s"
-            )
+    def _leave(self, caller: _Caller) -> None:
+        with self._lock:
+            if caller.lane is not None:
+                self._free.add(caller.lane)
+            elif caller in self._queue:
+                self._queue.remove(caller)
+            self._serve()
+
+    def _serve(self) -> None:
+        while self._free and self._queue:
+            caller = self._queue.pop(0)
+            caller.lane = min(self._free)
+            self._free.remove(caller.lane)
+            caller.served.set()
+        if self._closed and len(self._free) == self._count:
+            self._drained.set()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreUnavailableError(f"the store at {self._store} has been closed")
+
+    def _overdue(self, timeout_s: float) -> StoreUnavailableError:
+        return StoreUnavailableError(
+            f"earlier calls to {self._store} have not returned in {timeout_s:g} s"
+        )

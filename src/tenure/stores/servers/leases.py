@@ -16,7 +16,7 @@ from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, from_row, name_range, new_identity, to_row
-from tenure.stores.servers.connection import Connection, RefusedError
+from tenure.stores.servers.connection import Connection, DeniedError, RefusedError
 from tenure.stores.servers.database import Database
 
 TIMEOUT_S = 4
@@ -29,9 +29,11 @@ _READ = f"SELECT {COLUMNS} FROM tenure_lease WHERE name = %s AND epoch > 0"
 _READ_WITH_CLOCK = f"SELECT {COLUMNS}, {{now_ms}} FROM tenure_lease WHERE name IN {{names}}"
 _LIST = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
+_INSERT_BLANK = "INSERT INTO tenure_lease (name) VALUES (%s)"
 _FORBIDDEN = {
-    "skip an epoch": "UPDATE tenure_lease SET epoch = epoch + 2 WHERE name = %s",
-    "be deleted": "DELETE FROM tenure_lease WHERE name = %s",
+    "start in any epoch": ["INSERT INTO tenure_lease (name, epoch) VALUES (%s, 2)"],
+    "skip an epoch": [_INSERT_BLANK, "UPDATE tenure_lease SET epoch = 2 WHERE name = %s"],
+    "be deleted": [_INSERT_BLANK, "DELETE FROM tenure_lease WHERE name = %s"],
 }
 
 
@@ -117,21 +119,25 @@ class ServerLeaseStore(_Writer):
 
     def hazards(self) -> builtins.list[Hazard]:
         # Tried rather than looked up: MySQL hides triggers from users who may not change them.
-        return self._database.hazards(self._reads) + [
-            Hazard(f"a lease can {what}: a trigger is missing or off; see `tenure schema`")
-            for what, sql in _FORBIDDEN.items()
-            if self._accepts(sql)
-        ]
+        tried = (self._try(what, statements) for what, statements in _FORBIDDEN.items())
+        return [*self._database.hazards(self._reads), *filter(None, tried)]
 
-    def _accepts(self, sql: str) -> bool:
+    def _try(self, what: str, statements: Sequence[str]) -> Hazard | None:
         name = tenant_name("tenure-check", f"t-{new_identity()}")
         try:
             with self._database.transaction(self._writes) as connection:
-                self._lock(connection, [name])
-                connection.execute(sql, [name])
+                for sql in statements:
+                    connection.execute(sql, [name])
+                connection.execute("ROLLBACK")
         except RefusedError:
-            return False
-        return True
+            return None
+        except DeniedError:
+            return Hazard(
+                f"not checked whether a lease can {what}: this user may not try it; run"
+                " `tenure check` as an administrator to test that trigger",
+                voids=False,
+            )
+        return Hazard(f"a lease can {what}: a trigger is missing or off; see `tenure schema`")
 
     def close(self) -> None:
         self._database.close()

@@ -106,5 +106,13 @@ MYSQL = Dialect(
             "max_allowed_packet is under 17 MiB, too little for copies; raise it to keep them here",
             voids=False,
         ),
+        """EXISTS (SELECT 1 FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%')
+            AND NOT EXISTS (SELECT 1 FROM performance_schema.global_status
+                WHERE variable_value = 'ON' AND variable_name
+                IN ('Rpl_semi_sync_source_status', 'Rpl_semi_sync_master_status'))""": Hazard(
+            "replication is asynchronous, so promoting a replica can lose commits; turn on"
+            " semisynchronous replication before relying on a failover",
+            voids=False,
+        ),
     },
 )

@@ -12,13 +12,16 @@ MAX_TIMEOUT_S = 60
 
 _MAX_PORT = 65535
 # No "@" may follow the host, so a password with a bare "/" or "?" never passes for a database.
+# Nor does an option after the wrong separator pass for a part that errors show.
 _SQL_URL = re.compile(
     r"""(?P<scheme>[A-Za-z]+)://
-        (?: (?P<user>[^:/?#]*) (?: :(?P<password>[^/?#]*) )? @ )?
-        (?: \[(?P<ipv6>[0-9A-Fa-f:.]+)\] | (?P<host>[^:/?#@\[\]]*) ) (?: :(?P<port>[0-9]{1,5}) )?
-        /(?P<database>[^/?#@]+) (?: \?(?P<query>[^#@]*) )?""",
+        (?: (?P<user>[^:/?#=]*) (?: :(?P<password>[^/?#]*) )? @ )?
+        (?: \[(?P<ipv6>[0-9A-Fa-f:.]+)\] | (?P<host>[^:/?#@=\[\]]*) ) (?: :(?P<port>[0-9]{1,5}) )?
+        /(?P<database>[^/?#@=]+) (?: \?(?P<query>[^#@]*) )?""",
     re.VERBOSE,
 )
+_SEPARATOR = re.compile("[=?;]")
+_PASSWORD = re.compile(r"password\s*=", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +54,13 @@ def parse_sql_url(text: str, default_timeout_s: int) -> SqlUrl:
     if not found or (found["port"] and not 0 < int(found["port"]) <= _MAX_PORT):
         raise UsageError(
             "a server's URL is scheme://user:password@host:port/database?option=value;"
-            " percent-encode any of / ? # @ % inside a part"
+            " percent-encode any of / ? # @ = % inside a part"
         )
     part = {name: _decode(value) for name, value in found.groupdict("").items() if name != "query"}
     options = parse_options(found["query"] or "")
+    for name, value in (*part.items(), *options.items()):
+        if not name.endswith("password") and _PASSWORD.search(value):
+            raise UsageError("the URL has a password inside another part; put & between options")
     return SqlUrl(
         scheme=part["scheme"].lower(),
         user=part["user"],
@@ -73,6 +79,9 @@ def parse_options(query: str) -> dict[str, str]:
         name, equals, value = map(_decode, pair.partition("="))
         if not equals or name in options:
             raise UsageError("a URL's options are name=value, each given once, with & between")
+        # It has swallowed the next option, and a driver would quote both (STORE-13).
+        if _SEPARATOR.search(pair.partition("=")[2]):
+            raise UsageError("put & between a URL's options; percent-encode = ? ; inside a value")
         options[name] = value
     return options
 
