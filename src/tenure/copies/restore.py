@@ -50,12 +50,12 @@ def restore(
                 break
         spans = list(spans_after(line.spans, snapshot.position))
         try:
-            restored = writer.replay(spans, tip, listing)
+            replayed = writer.replay(spans, tip, listing)
         except CopyDamagedError:
             if not any(copy.kind is Kind.MERGE for copy in listing):
                 raise
-            restored = writer.replay(spans, writer.start_from(snapshot), ())
-        return restored._replace(skipped=tuple(skipped))
+            replayed = writer.replay(spans, writer.start_from(snapshot), ())
+        return Restored(*replayed, tuple(skipped))
 
 
 class _Writer:
@@ -77,7 +77,9 @@ class _Writer:
             self._progress(self._file.tell(), size)
         return manifest.header.parent
 
-    def replay(self, spans: Sequence[Span], tip: Position, listing: Sequence[Listed]) -> Restored:
+    def replay(
+        self, spans: Sequence[Span], tip: Position, listing: Sequence[Listed]
+    ) -> tuple[Position, Backlog]:
         """Apply these segments, or merges of them, to a file that stands at `tip`."""
 
         def fetch(step: Step) -> tuple[Step, Part]:
@@ -90,16 +92,16 @@ class _Writer:
                 raise damaged(self._archive.shelf.prefix + step.name, "belongs to another history")
             size = manifest.header.page_size
             pages = {
-                first + offset
+                number
                 for part in self._apply(step.name, manifest)
                 for first, run in part.runs
-                for offset in range(len(run) // size)
+                for number in range(first, first + len(run) // size)
             }
             backlog.add_replayed(step, pages, size)
             tip, done = step.position, done + step.segments
             # The sizes of those not yet fetched are taken to be like those so far.
             self._progress(backlog.replayed_bytes, backlog.replayed_bytes * total // done)
-        return Restored(tip, backlog, ())
+        return tip, backlog
 
     def _apply(self, name: str, manifest: Part) -> Iterator[Part]:
         """Write one copy's pages, giving each part when it is done."""
