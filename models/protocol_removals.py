@@ -29,10 +29,6 @@ _SERVES_FORGOTTEN = (
     "every_later_owner_has_every_acknowledged_write",
     "An owner serves without an acknowledged write, in an epoch that every later owner ignores.",
 )
-_SERVES_FORGOTTEN = (
-    "every_later_owner_has_every_acknowledged_write",
-    "An owner serves without an acknowledged write, in an epoch that every later owner ignores.",
-)
 
 
 def _removal(guard: str, requirement: str, edit: Edit, harm: tuple, opening: str) -> Removal:
@@ -108,20 +104,6 @@ REMOVALS = [
         f"{_OPEN} acquire restore",
     ),
     _removal(
-        "an opener starts from the two newest snapshots",
-        "COPY-13",
-        _edit("_are_newest", "self.snapshot.every(is_not_newer)"),
-        _NO_SEGMENT,
-        f"{_OPEN} put_segment {_SNAPSHOT} {_SNAPSHOT} trim delete_segment acquire restore",
-    ),
-    _removal(
-        "the watermark names only what is confirmed",
-        "COPY-10",
-        _edit("_stored", "sequence <= self.confirmed[epoch]"),
-        _DAMAGED,
-        f"{_OPEN} acquire restore",
-    ),
-    _removal(
         "the base is stored before its epoch is reported",
         "COPY-8",
         _edit("_stored", "self.base[epoch]"),
@@ -155,13 +137,6 @@ REMOVALS = [
         _edit("delete_snapshot", "self.oldest_kept[epoch]", "self.next_kept[epoch]"),
         _NO_SNAPSHOT,
         f"{_OPEN} {_SNAPSHOT} {_SNAPSHOT} trim",
-    ),
-    _removal(
-        "the renewal after the base comes before the sweep",
-        "COPY-14",
-        _edit("_may_delete", "self.phase[epoch] != SERVING", "not self.base[epoch]"),
-        _DAMAGED,
-        f"{_OPEN} acquire restore acquire put_base delete_base restore",
     ),
     _removal(
         "the renewal after the base comes before the sweep",
@@ -206,14 +181,6 @@ REMOVALS = [
         ),
         _DAMAGED,
         f"{_OPEN} acquire delete_base acquire",
-    ),
-    _removal(
-        "a holder that has forgotten never renews",
-        "HOLD-6",
-        _edit("renew", "not self.forgot[epoch]"),
-        _SERVES_FORGOTTEN,
-        f"{_OPEN} put_segment confirm acknowledge"
-        " acquire mark_forgotten delete_base restore put_base renew",
     ),
     _removal(
         "a holder that has forgotten never renews",

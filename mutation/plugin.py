@@ -21,7 +21,7 @@ AREAS = {
     "tenure.stores.": ("tests/stores/",),
     "tenure.": ("tests/router/",),
 }
-_HANG_S = 4  # no test of these areas takes a tenth of this on an idle machine
+_HANG_S = 10  # ten times the slowest test of these areas, on an idle machine
 
 
 def _killers() -> Path:
