@@ -29,8 +29,23 @@ def _killers() -> Path:
     return Path(os.environ["MUTANT_UNDER_TEST"].rpartition("__mutmut_")[0] + ".killers")
 
 
+def _is_mutated() -> bool:
+    return "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except KeyboardInterrupt:
+        # The ledger raises one when a statement stops for no reason that it knows.
+        if _is_mutated():
+            pytest.fail("the mutant raised KeyboardInterrupt")
+        raise
+
+
 def pytest_runtest_logreport(report):
-    if report.failed and "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", ""):
+    if report.failed and _is_mutated():
         with _killers().open("a") as file:
             print(report.nodeid, file=file)
 

@@ -1,0 +1,23 @@
+import pytest
+
+from tenure.replica.services import Chore
+from tenure.waiting import Pool
+from tests.world import VirtualRuntime, World
+
+
+@pytest.mark.spec("COPY-7")
+@pytest.mark.parametrize("requests", [1, 2, 3])
+def test_requests_during_a_run_share_one_more_run_after_it(requests):
+    world, began = World(), []
+    runtime = VirtualRuntime(world)
+    chore = Chore(runtime, Pool(runtime, 4), lambda: (began.append(world.now), runtime.sleep(1)))
+    chore.request()
+    world.settle()
+
+    for _ in range(requests):
+        chore.request()
+    world.sleep(10)
+    chore.request()
+    world.sleep(10)
+
+    assert began == [0, 1, 10]
