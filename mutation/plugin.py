@@ -6,6 +6,8 @@ can only let more mutants survive.
 
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,8 @@ AREAS = {
     "tenure.stores.": ("tests/stores/",),
     "tenure.": ("tests/router/",),
 }
+_MEMORY = "/dev/shm"
+_QUICK_S = 1
 _HANG_S = 10  # ten times the slowest test of these areas, on an idle machine
 
 
@@ -46,11 +50,26 @@ def pytest_runtest_call():
 
 def pytest_runtest_logreport(report):
     if report.failed and _is_mutated():
-        with _killers().open("a") as file:
-            print(report.nodeid, file=file)
+        if report.duration < _QUICK_S:
+            with _killers().open("a") as file:
+                print(report.nodeid, file=file)
+        # The verdict is in, and tearing down a broken router can hang.
+        pytest_unconfigure()
+        os._exit(pytest.ExitCode.TESTS_FAILED)
 
 
-@pytest.hookimpl(tryfirst=True)  # before pytest-timeout reads its options
+def _scratch() -> Path:
+    """In memory where that is possible: a mutant has no use for real fsyncs."""
+    parent = _MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir()
+    return Path(parent, f"tenure-mutant-{os.getpid()}")
+
+
+def pytest_unconfigure():
+    if _is_mutated():
+        shutil.rmtree(_scratch(), ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before other plugins read these options
 def pytest_configure(config):
     mutant = os.environ.get("MUTANT_UNDER_TEST", "")
     if mutant == "stats" and not Path(STAMP).exists():
@@ -62,5 +81,6 @@ def pytest_configure(config):
             config.args = sorted(own, key=lambda test: -killers.count(test))
             # This method ends the process, so no tear-down hangs in turn.
             config.option.timeout, config.option.timeout_method = _HANG_S, "thread"
+            config.option.basetemp = _scratch()
             gc.freeze()  # or each collection walks all that the parent has imported
             break
