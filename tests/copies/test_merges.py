@@ -93,6 +93,17 @@ def test_fetches_and_uploads_grow_with_the_logarithm_of_the_log():
     assert (longest, uploaded) == (14, 56 * 128 + 7 * 1024 + 8192)
 
 
+def test_runs_from_the_least_size_to_just_under_eight_times_that_are_of_one_level():
+    backlog = Backlog(ORIGIN)
+    for number in range(1, 8):
+        backlog.add_segments(1023, set())
+        backlog.add_merge(backlog.next_merge(), Position(1, 1023 * number))
+
+    backlog.add_segments(128, set())
+
+    assert backlog.next_merge().parent == ORIGIN
+
+
 @pytest.mark.usefixtures("small")
 def test_merges_span_owners_and_each_owner_carries_the_count_on(fleet, replica, tmp_path):
     for seat in "ABCDEFG":

@@ -403,7 +403,8 @@ def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
     loop, go, survived = asyncio.new_event_loop(), threading.Event(), threading.Event()
     services = replica._services
     services.async_calls._size = 1
-    call = aio.offload(services, lambda: go.wait(LIMIT_S))
+    threads = []
+    call = aio.offload(services, lambda: (threads.append(threading.current_thread()), go.wait(5)))
 
     async def start():
         call.send(None)
@@ -411,10 +412,12 @@ def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
     loop.run_until_complete(start())
     call.close()
     loop.close()
+    services.async_calls.submit(lambda: threads.append(threading.current_thread()))
     services.async_calls.submit(survived.set)
     go.set()
 
-    assert survived.wait(1)
+    assert survived.wait(LIMIT_S)
+    assert threads[0] is threads[1]
 
 
 def test_a_tenant_serves_one_loop_after_another(tenant):
