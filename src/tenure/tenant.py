@@ -71,7 +71,7 @@ class Tenant:
         Cancelled before its commit, it rolls back. After that, it settles before it raises.
         """
         lanes = self._lanes
-        if not lanes or lanes.loop is not asyncio.get_running_loop():
+        if lanes is None or lanes.loop is not asyncio.get_running_loop():
             lanes = self._lanes = Lanes(self._handle)
         return await lanes.run(work, strict)
 

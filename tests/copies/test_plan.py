@@ -211,3 +211,8 @@ def test_what_falls_short_of_the_watermark(head, floor, is_short):
 )
 def test_what_is_past_retention(time_ms, retain_ms, is_past):
     assert plan.is_past_retention(time_ms, 100, retain_ms) == is_past
+
+
+@pytest.mark.spec("COPY-8")
+def test_spans_hold_both_of_their_ends():
+    assert list(plan.positions([Span(1, 2, 3), Span(4, 1, 1)])) == [(1, 2), (1, 3), (4, 1)]

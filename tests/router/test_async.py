@@ -314,15 +314,18 @@ async def test_a_wait_for_the_turn_can_be_cancelled(fleet):
 @pytest.mark.spec("ROUTE-3")
 @on_a_loop
 async def test_the_wait_for_the_turn_ends_at_busy_timeout(fleet):
-    tenant = fleet.replica(busy_timeout=0.01).open()
+    replica = fleet.replica(busy_timeout=0.01, ttl=600)
+    tenant = replica.open()
+    replica.methods()
 
     async def hog(db):
         with pytest.raises(BusyError, match="busy_timeout"):
-            await asyncio.create_task(tenant.run_async(seats))
+            await asyncio.create_task(tenant.run_async(seats, strict=True))
 
     await tenant.run_async(hog)
     with tenant.transaction() as db:
         await hog(db)
+    assert replica.methods() == []
     tenant.release()
 
 

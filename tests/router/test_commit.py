@@ -1,5 +1,6 @@
 """The commit protocol: what is acknowledged, what is refused, and what is left unknown."""
 
+import inspect
 import sqlite3
 
 import pytest
@@ -276,6 +277,36 @@ def test_a_failed_flush_does_not_hide_a_refused_commit(fleet, replica, tenant):
         tenant.run(work)
 
 
+@pytest.mark.spec("COPY-5")
+def test_a_commit_that_sqlite_refuses_tells_of_rows_only_once_they_are_flushed(
+    fleet, replica, tenant
+):
+    hold = replica.copies.hold(PUT)
+    fleet.start(tenant.run, book("12A"))
+
+    def work(db):
+        db.execute("create table meal (seat references booking deferrable initially deferred)")
+        db.execute("insert into meal values ('99Z')")
+        replica.copies.down = True
+        hold.release()
+
+    with pytest.raises(StoreUnavailableError):
+        tenant.run(work)
+
+
+@pytest.mark.spec("COPY-7")
+def test_a_strict_commit_does_not_inherit_a_failure_from_before_it(fleet):
+    replica = fleet.replica(rpo=60)
+    tenant = replica.open()
+    replica.copies.fail(PUT, times=2)
+    tenant.run(book("1A"))
+    fleet.world.settle()
+
+    tenant.run(book("2A"), strict=True)
+
+    assert fleet.take_over().run(seats) == ["1A", "2A"]
+
+
 @pytest.mark.spec("COPY-6")
 def test_unknown_outcomes_do_not_pile_up(fleet, replica, tenant):
     replica.copies.down = True
@@ -392,9 +423,11 @@ def test_run_refuses_async_work(tenant):
     async def work(db):
         book("12A")(db)
 
+    made = []
     with pytest.raises(UsageError, match="run_async") as raised:
-        tenant.run(work)
+        tenant.run(lambda db: made.append(work(db)) or made[0])
 
+    assert inspect.getcoroutinestate(made[0]) == inspect.CORO_CLOSED
     assert isinstance(raised.value, TypeError)
     assert tenant.run(seats) == []
 

@@ -192,6 +192,7 @@ def test_a_refused_renewal_ends_the_handle(fleet, replica, tenant):
     fleet.sleep(2)
 
     [event] = replica.events
+    assert (event.tenant_id, event.epoch) == (ALICE, 1)
     assert (event.kind, event.error.split(":")[0]) == ("lost", "LeaseLostError")
     assert fleet.live_ledgers() == []
     with pytest.raises(LeaseLostError):

@@ -120,7 +120,7 @@ class Door:
 
     def _drop_claim(self) -> None:
         claim, self._claim = self._claim, None
-        if claim:
+        if claim is not None:
             claim.live = False
 
 
