@@ -37,15 +37,10 @@ def _is_mutated() -> bool:
     return "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except KeyboardInterrupt:
-        # The ledger raises one when a statement stops for no reason that it knows.
-        if _is_mutated():
-            pytest.fail("the mutant raised KeyboardInterrupt")
-        raise
+def pytest_keyboard_interrupt():
+    # The ledger raises one when a statement stops for no reason that it knows.
+    if _is_mutated():
+        _exit_as_killed()
 
 
 def pytest_runtest_logreport(report):
@@ -53,9 +48,13 @@ def pytest_runtest_logreport(report):
         if report.duration < _QUICK_S:
             with _killers().open("a") as file:
                 print(report.nodeid, file=file)
-        # The verdict is in, and tearing down a broken router can hang.
-        pytest_unconfigure()
-        os._exit(pytest.ExitCode.TESTS_FAILED)
+        _exit_as_killed()
+
+
+def _exit_as_killed():
+    """The verdict is in, and tearing down a broken router can hang."""
+    pytest_unconfigure()
+    os._exit(pytest.ExitCode.TESTS_FAILED)
 
 
 def _scratch() -> Path:
