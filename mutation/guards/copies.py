@@ -231,8 +231,8 @@ _DELETING = [
         "a prune keeps one snapshot",
         "COPY-13",
         "plan",
-        "KEPT_SNAPSHOTS = 2",
-        "KEPT_SNAPSHOTS = 1",
+        "snapshots[1 : 1 - KEPT_SNAPSHOTS]",
+        "snapshots[1:]",
         "prune::a_snapshot_cut_off_at_any_store_call_leaves_a_fallback",
     ),
     _guard(

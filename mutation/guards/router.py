@@ -148,7 +148,7 @@ GUARDS = [
         HANDLE,
         "        self.lease.abandon()\n",
         "",
-        "tests/router/test_turns.py::test_waiters_learn_at_once_that_the_handle_has_ended",
+        HANDOFF + "abandon_stops_at_once_as_a_crash_would",
     ),
     Guard(
         "an abandoned handle goes on flushing",
@@ -252,7 +252,7 @@ GUARDS = [
         "forking.py",
         "os.register_at_fork(after_in_child=_leak_connections)",
         "",
-        "tests/processes/test_fork.py::test_a_forked_child_is_refused_and_leaves_its_parent_alone",
+        "tests/processes/test_fork.py::test_a_child_that_drops_a_ledger_leaves_its_wal",
     ),
     Guard(
         "a live replica's folder is swept",
@@ -260,7 +260,7 @@ GUARDS = [
         "replica/workdir.py",
         "            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)\n",
         "",
-        "tests/router/test_setup.py::test_dead_replicas_folders_are_swept_and_live_ones_are_left",
+        "tests/router/test_setup.py::test_elsewhere_ledgers_lie_in_a_temporary_folder",
     ),
     Guard(
         "migrations run with foreign keys on",

@@ -58,3 +58,19 @@ def test_a_child_that_outlives_its_parent_does_not_keep_the_parents_locks(spawn,
             assert len(list((data / "work").iterdir())) == 1
     finally:
         os.kill(orphan, signal.SIGKILL)
+
+
+def test_a_child_that_drops_a_ledger_leaves_its_wal(spawn, data):
+    script = """
+        import gc, pathlib
+        from tenure.ledger.file import Ledger
+        ledger = Ledger(pathlib.Path(data), tenure.Runtime(), 1 << 20, True)
+        if not os.fork():
+            del ledger
+            gc.collect()
+            os._exit(0)
+        os.wait()
+        print(os.path.exists(f"{data}-wal"))
+    """
+
+    assert spawn(script).stdout.read() == "True\n"

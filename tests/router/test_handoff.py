@@ -148,6 +148,8 @@ def test_abandon_stops_at_once_as_a_crash_would(fleet):
 
     with pytest.raises(TenantClosedError):
         tenant.run(seats)
+    with pytest.raises(TenantClosedError):
+        tenant.connect()
     with pytest.raises(TenantClosedError, match="before this commit was stored"):
         tenant.release()
     with pytest.raises(LeaseHeldError):
