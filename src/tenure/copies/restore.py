@@ -1,5 +1,6 @@
 """Building a ledger's file from a line of copies."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -67,7 +68,9 @@ class _Writer:
 
     def start_from(self, snapshot: Snapshot) -> Position:
         """Make the file this snapshot. Returns the last segment that it holds."""
-        self._file.truncate(0)
+        # Even an empty file, once truncated, is written out by ext4 as it is closed.
+        if self._file.seek(0, os.SEEK_END):
+            self._file.truncate(0)
         if snapshot.position == ORIGIN:
             return ORIGIN
         name = names.snapshot_name(*snapshot)
