@@ -3,6 +3,7 @@
 import hmac
 import os
 import sys
+from collections import deque
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -26,6 +27,7 @@ _LEVEL = 1
 _KEY_ID = b"tenure key id"
 _KEY_ID_BYTES = 8
 _DIGEST = "sha256"
+_compressors: deque[zstd.ZstdCompressor] = deque(maxlen=4)
 
 
 def new_data_key() -> bytes:
@@ -38,7 +40,7 @@ def key_id(key: bytes) -> str:
 
 def seal(key: bytes, name: str, content: bytes, header: bytes = b"") -> bytes:
     salt = os.urandom(_SALT_BYTES)
-    packed = zstd.compress(content, _LEVEL)
+    packed = _compress(content)
     return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _binding(name, header))
 
 
@@ -59,6 +61,17 @@ def damaged(name: str, how: str) -> CopyDamagedError:
         f"the copy {name} {how}; check that this is the right copy store,"
         " put the object back from a backup, or run `tenure recover`"
     )
+
+
+def _compress(content: bytes) -> bytes:
+    """Making a compressor costs more than compressing a page, so idle ones are kept."""
+    try:
+        compressor = _compressors.pop()
+    except IndexError:
+        compressor = zstd.ZstdCompressor(_LEVEL)
+    packed = compressor.compress(content, compressor.FLUSH_FRAME)
+    _compressors.append(compressor)
+    return packed
 
 
 def _binding(name: str, header: bytes) -> bytes:

@@ -3,7 +3,6 @@
 import io
 import os
 import struct
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,25 +34,30 @@ class WatchedFile:
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
         self._file = io.FileIO(path, _READ_WRITE)
-        self.known = self._stamp()
+        self.known = Stamp(*self._stat())
 
     def look(self) -> Stamp:
         """Its state now, which must be that of the same file."""
-        stamp = self._stamp()
+        found = self._stat()
+        if found == self.known:
+            return self.known
+        stamp = Stamp(*found)
         if stamp.inode != self.known.inode:
             raise TamperedError
         return stamp
 
     def check(self) -> None:
-        if self._stamp() != self.known:
+        if self._stat() != self.known:
             raise TamperedError
 
     def read(self, length: int, offset: int) -> bytes:
-        with suppress(OSError, ValueError):
+        try:
             data = os.pread(self._file.fileno(), length, offset)
-            if len(data) == length:
-                return data
-        raise TamperedError
+        except (OSError, ValueError):
+            raise TamperedError from None
+        if len(data) != length:
+            raise TamperedError
+        return data
 
     def cut_back(self) -> None:
         """Drop what lies past the known end."""
@@ -63,12 +67,12 @@ class WatchedFile:
     def close(self) -> None:
         self._file.close()
 
-    def _stamp(self) -> Stamp:
+    def _stat(self) -> tuple[int, int, int]:
         try:
             found = os.stat(self._path)
         except OSError:
             raise TamperedError from None
-        return Stamp(found.st_ino, found.st_size, found.st_mtime_ns)
+        return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def read_frames(wal: WatchedFile, end: int) -> Changes | None:

@@ -35,6 +35,14 @@ class Combiner(Generic[T, U]):
         self._turn = Turn(runtime)
 
     def call(self, item: T) -> U:
+        if not self._turn.try_take():
+            return self._join(item)
+        try:
+            return self._run([item])[0]
+        finally:
+            self._turn.give()
+
+    def _join(self, item: T) -> U:
         with self._lock:
             if self._forming is None or len(self._forming.items) == MAX_BATCH:
                 self._forming = _Batch(self._runtime)

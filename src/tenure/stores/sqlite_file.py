@@ -4,7 +4,7 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -115,10 +115,11 @@ class SqliteFile:
 
     def _lock_file(self, deadline: float) -> None:
         while True:
-            with suppress(BlockingIOError):
+            try:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if self._runtime.monotonic() >= deadline:
-                raise self._locked()
+            except BlockingIOError:
+                if self._runtime.monotonic() >= deadline:
+                    raise self._locked() from None
             self._runtime.sleep(_POLL_S)
 
     def close(self) -> None:
