@@ -9,6 +9,7 @@ import pytest
 
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.lease.rules import ORIGIN
+from tenure.stores.servers.url import parse_sql_url
 from tests.servers.support import (
     NEEDS_SERVERS,
     OWNER,
@@ -72,6 +73,22 @@ def test_renewals_confirms_and_commits_pass_writes_and_uploads_that_are_stuck(
 
         assert not any(call.done() for call in stuck)
         blocker.cursor().execute("COMMIT")
+
+
+@pytest.mark.spec("STORE-18")
+@pytest.mark.parametrize("pooled", [False, True])
+def test_statements_are_prepared_only_on_a_direct_connection(postgresql, monkeypatch, pooled):
+    from tenure.stores.servers.postgresql import PostgresqlConnection
+
+    if pooled:
+        monkeypatch.setattr("psycopg.ConnectionInfo.backend_pid", 1)  # as a pooler greets
+    with closing(PostgresqlConnection(parse_sql_url(postgresql.new_url(), 4))) as connection:
+        for number in range(40):
+            for _ in range(10):
+                assert connection.execute(f"SELECT {number} + %s", [1]).rows == [(number + 1,)]
+        [(prepared,)] = connection.execute("SELECT count(*) FROM pg_prepared_statements").rows
+
+    assert prepared == (0 if pooled else 16)
 
 
 FORK = """

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from tenure.runtime import Runtime
@@ -16,6 +17,12 @@ _READ_META = "SELECT name, value FROM tenure_meta"
 # The outer join gives a row, and so the server's role, even when the query finds nothing.
 _WITH_ROLE = """SELECT {is_standby}, found.*
     FROM (SELECT 1) AS one LEFT JOIN ({query}) AS found ON true"""
+
+
+@lru_cache(maxsize=16)
+def _with_role(is_standby: str, query: str) -> str:
+    """psycopg sets a cursor up anew unless it is given the very same string."""
+    return _WITH_ROLE.format(is_standby=is_standby, query=query)
 
 
 class Database:
@@ -81,8 +88,7 @@ class Database:
         self, connection: Connection, query: str, parameters: Sequence[object] = ()
     ) -> list[Sequence[Any]]:
         """The rows, in any order, of a query whose first column is never NULL."""
-        sql = _WITH_ROLE.format(is_standby=self.dialect.is_standby, query=query)
-        rows = connection.execute(sql, parameters).rows
+        rows = connection.execute(_with_role(self.dialect.is_standby, query), parameters).rows
         # STORE-10, on every read: a primary can be demoted under an open connection.
         if rows[0][0]:
             raise unavailable(

@@ -1,11 +1,12 @@
 """A connection to PostgreSQL, through psycopg."""
 
-import selectors
+import select
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors, pq
+from psycopg.waiting import Wait
 
 from tenure.errors import StoreUnavailableError
 from tenure.stores.servers.connection import Reply, denied, refused, unavailable
@@ -14,6 +15,10 @@ from tenure.stores.servers.url import SqlUrl, check_options
 T = TypeVar("T")
 
 _FIXED = "client_encoding", "connect_timeout", "dbname"
+_BACKEND = "SELECT pg_backend_pid()"
+_RUNS_BEFORE_PREPARING = 5
+_MAX_PREPARED = 16
+_POLL = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN | select.POLLOUT}
 _OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - {*_FIXED}
 
 
@@ -23,14 +28,13 @@ class _Impatient(psycopg.Connection[Any]):
     timeout_s: float
 
     def wait(self, gen: Generator[Any, Any, T], *_: Any, **__: Any) -> T:
-        """Drive one exchange, which yields the socket events it needs and is sent those it got."""
-        socket = self.fileno()
+        """Drive one exchange, which yields the socket events that it waits for."""
+        socket, poll = self.fileno(), select.poll()
         try:
-            with selectors.PollSelector() as selector:
-                selector.register(socket, next(gen))
-                while ready := selector.select(self.timeout_s):
-                    [(_key, events)] = ready
-                    selector.modify(socket, gen.send(events))
+            poll.register(socket, _POLL[wanted := next(gen)])
+            while poll.poll(self.timeout_s * 1000):
+                # The socket never blocks, so to be told of an event too many does no harm.
+                poll.modify(socket, _POLL[wanted := gen.send(wanted)])
         except StopIteration as end:
             result: T = end.value
             return result
@@ -52,17 +56,29 @@ class PostgresqlConnection:
                 client_encoding="utf8",
                 connect_timeout=url.timeout_s,
                 autocommit=True,
-                prepare_threshold=None,  # a pooler may not keep prepared statements
+                prepare_threshold=None,
                 **{"fallback_application_name": "tenure", **arguments, **url.options},
             )
         )
         self._driver.timeout_s = url.timeout_s
+        self._cursor = self._driver.cursor()
+        try:
+            self._prepare_if_direct()
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare_if_direct(self) -> None:
+        """STORE-18. A pooler greets with a made-up process id, and may swap the session later."""
+        if self.execute(_BACKEND).rows == [(self._driver.info.backend_pid,)]:
+            self._driver.prepare_threshold = _RUNS_BEFORE_PREPARING
+            self._driver.prepared_max = _MAX_PREPARED
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
         def run() -> Reply:
             # Binary results halve the size of a copy, but allow only one statement.
-            cursor = self._driver.execute(sql, parameters or None, binary=bool(parameters))
-            return Reply(cursor.fetchall() if cursor.description else (), cursor.rowcount)
+            cursor = self._cursor.execute(sql, parameters or None, binary=bool(parameters))
+            return Reply(() if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
 
         return self._reporting(run)
 
