@@ -8,6 +8,7 @@ from models.simulation import operators
 from models.simulation.ending import finish
 from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
+from models.simulation.moves import Together
 from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
 from models.simulation.runs import Tally, walk
@@ -16,6 +17,7 @@ from mutation.guards.simulation import GUARDS, STORIES
 
 WALKS = 120
 MOST_WALKS = 600
+TOGETHER_WALKS = 30
 OPERATOR_WALKS = 20
 MOST_OPERATOR_WALKS = 200
 
@@ -40,7 +42,7 @@ def _walks() -> Tally:
 
 
 # The walks catch a broken guard of each of these,
-@pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS}))
+@pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS} - {"COPY-22"}))
 # and the reference model has a demand of its own for each of these.
 @pytest.mark.spec("COPY-2", "COPY-17", "LEDGER-1")
 @pytest.mark.timeout(600)
@@ -51,6 +53,16 @@ def test_seeded_walks_break_no_promise():
 @pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
     assert set(_walks().landmarks) - set(operators.LANDMARKS) == set(LANDMARKS)
+
+
+@pytest.mark.spec("COPY-22")
+def test_walks_that_flush_together_break_no_promise():
+    tally = Tally()
+    for seed in range(TOGETHER_WALKS):
+        walk(f"together-{seed}", tally, kind=Together)
+
+    assert tally.abstracted_calls
+    assert "a takeover comes between an upload and its confirm" in tally.landmarks
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12)))

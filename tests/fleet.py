@@ -4,6 +4,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import tenure
+from tenure.copies.store import BatchCopyStore
+from tenure.lease.store import BatchLeaseStore
 from tenure.stores import open_copy_store, open_lease_store
 from tests.world import VirtualRuntime, World
 
@@ -97,6 +99,12 @@ class Link:
                 hook[3]()
 
 
+@BatchCopyStore.register
+@BatchLeaseStore.register
+class BatchLink(Link):
+    """A link over which the router flushes together, as it does with its own stores."""
+
+
 def _refuse():
     raise ConnectionError("the link is down")
 
@@ -104,13 +112,13 @@ def _refuse():
 class Replica(tenure.Router):
     """A router, with what a test needs beside it."""
 
-    def __init__(self, fleet, **settings):
+    def __init__(self, fleet, links=(Link, Link), **settings):
         self.runtime = fleet.new_runtime()
         self.calls = []
         """Every call to either store, in the order sent."""
         self.events = []
-        self.leases = Link(fleet.leases, self.runtime, self.calls)
-        self.copies = Link(fleet.copies, self.runtime, self.calls)
+        self.leases = links[0](fleet.leases, self.runtime, self.calls)
+        self.copies = links[1](fleet.copies, self.runtime, self.calls)
         usual = {"key": KEY, "workdir": fleet.workdir, "on_event": self.events.append}
         super().__init__(self.leases, copies=self.copies, runtime=self.runtime, **usual | settings)
 

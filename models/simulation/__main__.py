@@ -10,7 +10,7 @@ import time
 from models.simulation import operators
 from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
-from models.simulation.moves import Moves
+from models.simulation.moves import Moves, Together
 from models.simulation.operating import Operating
 from models.simulation.runs import Tally, walk
 
@@ -24,7 +24,7 @@ def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
     moves = (8, 16, 32)[number % 3]
     explore(f"{seed}-{number}", 25, 2 * moves, machine)
     for index in range(50):
-        walk(f"{seed}-{number}-{index}", walks, moves, (Moves, Operating)[index % 2])
+        walk(f"{seed}-{number}-{index}", walks, moves, (Moves, Operating, Together)[index % 3])
 
 
 def report(seconds: float, machine: Tally, walks: Tally) -> None:

@@ -37,6 +37,18 @@ def takeover_before_an_upload_lands(sim):
 
 
 @pinned
+def shared_upload_after_a_takeover(sim):
+    sim.flush_together()
+    PINNED["upload_after_a_takeover"](sim)
+
+
+@pinned
+def takeover_before_a_shared_upload_lands(sim):
+    sim.flush_together()
+    PINNED["takeover_before_an_upload_lands"](sim)
+
+
+@pinned
 def crash_right_after_the_first_write(sim):
     sim.open("a")
     sim.write("a")

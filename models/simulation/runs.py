@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from models.simulation.ending import finish
-from models.simulation.moves import WEIGHTS, Moves
+from models.simulation.moves import WEIGHTS, Moves, Together
 from models.simulation.operating import WEIGHTS as OPERATING_WEIGHTS
 from models.simulation.operating import Operating
 from models.simulation.reference import Violation
@@ -25,7 +25,7 @@ def story(sim):
 """
 _DECKS = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]
-    for kind, weights in ((Moves, WEIGHTS), (Operating, OPERATING_WEIGHTS))
+    for kind, weights in ((Moves, WEIGHTS), (Together, WEIGHTS), (Operating, OPERATING_WEIGHTS))
 }
 
 

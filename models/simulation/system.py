@@ -18,10 +18,12 @@ from models.simulation.network import Fate, Network
 from models.simulation.operators import Operators
 from models.simulation.reference import Reference, Violation
 from models.simulation.replica import Replica
+from models.simulation.shortcut import after_the_shortcut
 from models.simulation.stores import Stores
 from models.simulation.witness import Witness
 from tenure import CopyDamagedError, StoreMismatchError
 from tenure.copies import merges, parts
+from tenure.copies.log import Log
 from tests.fleet import FENCE, TTL
 from tests.world import Stuck, Task, World
 
@@ -113,6 +115,11 @@ class Simulation:
         """Merge every two segments, and every two merges."""
         self._leave_abstraction()
         self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
+
+    @step
+    def flush_together(self) -> None:
+        """Every flush tries COPY-22's shortcut first, as an async call's does."""
+        self._resources.enter_context(patch.object(Log, "flush", after_the_shortcut))
 
     @step
     def prefer_the_new_key(self, name: str) -> None:

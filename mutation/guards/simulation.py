@@ -4,10 +4,14 @@ from mutation.guard import Guard
 
 _LOG = "copies/log.py"
 _PLAN = "copies/plan.py"
+_TOGETHER = "copies/together.py"
 _VAULT = "copies/vault.py"
 _VISIT = "replica/visit.py"
 
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
+_WALKS_TOGETHER = "models/test_simulation.py::test_walks_that_flush_together_break_no_promise"
+_PUT_ALL = "        stored = ask(copies.put_all, [parcel.copy for parcel in parcels])\n"
+_CONFIRM_ALL = "        held = confirm_together(leases, [parcel.lease for parcel in parcels])\n"
 
 STORIES: dict[str, str] = {}
 """By guard, the story in models/simulation/pinned.py that goes wrong without it."""
@@ -15,7 +19,8 @@ STORIES: dict[str, str] = {}
 
 def _guard(story: str, name: str, requirement: str, path: str, old: str, new: str) -> Guard:
     """The quick run's random walks must find it unaided. `story` only illustrates it."""
-    guard = Guard(f"simulation: {name}", requirement, path, old, new, _WALKS)
+    walks = _WALKS_TOGETHER if path == _TOGETHER else _WALKS
+    guard = Guard(f"simulation: {name}", requirement, path, old, new, walks)
     STORIES[guard.name] = story
     return guard
 
@@ -36,6 +41,22 @@ GUARDS = [
         _LOG,
         "self._upload(segment)\n            self._lease.confirm()",
         "self._lease.confirm()\n            self._upload(segment)",
+    ),
+    _guard(
+        "shared_upload_after_a_takeover",
+        "a shared flush does not confirm",
+        "COPY-22",
+        _TOGETHER,
+        " and is_held:",
+        ":",
+    ),
+    _guard(
+        "takeover_before_a_shared_upload_lands",
+        "a shared flush confirms before it uploads",
+        "COPY-22",
+        _TOGETHER,
+        _PUT_ALL + _CONFIRM_ALL,
+        _CONFIRM_ALL + _PUT_ALL,
     ),
     _guard(
         "crash_right_after_the_first_write",

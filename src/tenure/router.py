@@ -33,7 +33,7 @@ from tenure.replica.registry import Registry
 from tenure.replica.services import Services
 from tenure.replica.settings import MAX_WAIT_S, Settings, usual_max_open
 from tenure.replica.transfer import with_image, write_export
-from tenure.replica.wiring import connect_stores
+from tenure.replica.wiring import connect_stores, shared_flush
 from tenure.replica.workdir import Workdir, remove
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, embedded_folder
@@ -107,7 +107,8 @@ class Router:
             self._vault = Vault(self._leases, copy_store, self._keys, retain_ms, runtime)
             stack.callback(self._vault.close)
             renewer = Renewer(self._leases, terms, runtime)
-            self._services = Services(settings, runtime, Dispatcher(runtime, on_event), renewer)
+            events, flush = Dispatcher(runtime, on_event), shared_flush(self._leases, copy_store)
+            self._services = Services(settings, runtime, events, renewer, flush)
             stack.callback(self._services.close)
             self._opener = Opener(self._services, self._leases, terms, self._vault, self._workdir)
             self._registry = Registry(self._services, self._opener)

@@ -20,6 +20,9 @@ _COPY_CALLS = "put_if_absent", "get", "list", "delete"
 
 
 class Leases(MemoryLeaseStore):
+    def read_all(self, names):
+        return [self.read(name) for name in names]
+
     def set_row(self, row):
         """Go around the rules, as restoring a backup does."""
         self.transact([NAME], lambda rows, now_ms: {NAME: row})
@@ -29,6 +32,9 @@ class Leases(MemoryLeaseStore):
 
 
 class Copies(MemoryCopyStore):
+    def put_all(self, objects):
+        return [self.put_if_absent(*each) for each in objects]
+
     def list(self, prefix):
         """Newest first, so that nothing comes to rely on the order."""
         return super().list(prefix)[::-1]

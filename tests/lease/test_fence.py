@@ -3,7 +3,7 @@
 import pytest
 
 from tenure.errors import FencedError, LeaseLostError, StoreUnavailableError, TenantClosedError
-from tenure.lease.holder import renew_together
+from tenure.lease.holder import confirm_together, renew_together
 from tenure.lease.rules import ORIGIN, Holder, Position
 from tests.lease.fakes import ACME, BOB, NAME, START_MS, lose_reply, lose_request, then
 
@@ -173,3 +173,15 @@ def test_a_store_that_leaves_a_renewal_unanswered_is_not_believed(held, wire, cl
     with pytest.raises(ValueError, match="shorter"):
         held.renew()
     assert_fence_is_at(8, held, clock)
+
+
+@pytest.mark.spec("HOLD-8", "COPY-22")
+def test_confirmed_together_each_lease_gets_its_own_answer(holder, store, pass_time):
+    lost, kept, ended = (holder(tenant=f"t-{digit * 32}") for digit in "abc")
+    for lease in lost, kept, ended:
+        lease.acquire()
+    ended.abandon()
+    pass_time(10)
+    holder("another").acquire()
+
+    assert confirm_together(store, [lost, kept, ended]) == [False, True, False]

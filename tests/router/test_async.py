@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import os
 import sqlite3
 import threading
 
@@ -14,7 +13,6 @@ from tenure import (
     FencedError,
     LeaseHeldError,
     OutcomeUnknownError,
-    Runtime,
     StoreUnavailableError,
     TenantClosedError,
     TenantExistsError,
@@ -24,23 +22,12 @@ from tenure import (
 )
 from tenure.replica import aio
 from tests.fleet import ACME, ALICE, BOB, Fleet, book, seats
+from tests.router.loops import LIMIT_S, Gate, SkewedRuntime, as_async, on_a_loop, spin
 
 pytestmark = pytest.mark.spec("ROUTE-10")
 
 PUT = "put_if_absent"
-# Where a wait is broken on purpose, it should not take long to say so.
-LIMIT_S = 1.5 if "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "") else 10
 FOREVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n"
-
-
-class SkewedRuntime(Runtime):
-    skew = 0
-
-    def monotonic(self):
-        return super().monotonic() + self.skew
-
-    def wall_ms(self):
-        return super().wall_ms() + self.skew * 1000
 
 
 @pytest.fixture
@@ -53,43 +40,6 @@ def fleet(tmp_path):
 @pytest.fixture
 def replica(fleet):
     return fleet.replica(ttl=600, busy_timeout=LIMIT_S, drain_timeout=1)
-
-
-def on_a_loop(test):
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), LIMIT_S))
-
-    return run
-
-
-class Gate:
-    """Stops a thread until the loop opens it."""
-
-    def __init__(self):
-        self._loop = asyncio.get_running_loop()
-        self._opened = threading.Event()
-        self.reached = asyncio.Event()
-        self.open = self._opened.set
-
-    def __call__(self):
-        self._loop.call_soon_threadsafe(self.reached.set)
-        assert self._opened.wait(LIMIT_S)
-        return 0
-
-
-async def spin():
-    """Let every task run that waits for nothing outside the loop."""
-    for _ in range(20):
-        await asyncio.sleep(0)
-
-
-def as_async(work):
-    async def awaiting(db):
-        await asyncio.sleep(0)
-        return work(db)
-
-    return awaiting
 
 
 def as_plain(work):

@@ -1,6 +1,6 @@
 import pytest
 
-from tenure.replica.services import Chore
+from tenure.replica.chore import Chore
 from tenure.waiting import Pool
 from tests.world import VirtualRuntime, World
 

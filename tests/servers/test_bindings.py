@@ -1,5 +1,6 @@
 """Every binding against the checks that all stores share, and under a real router."""
 
+import asyncio
 import os
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -12,11 +13,12 @@ import tenure
 from models.examples import quick
 from models.lease_machine import STATES_THAT_MATTER, Binding, machine_for
 from tenure.errors import LimitError, StoreUnavailableError
-from tenure.lease.rules import Holder, Position
+from tenure.lease.rules import Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
 from tenure.stores.servers.leases import MAX_RENEWALS
 from tenure.stores.servers.opening import DIALECTS
 from tenure.testing import check_copy_store, check_lease_store
+from tests.fleet import book, seats
 from tests.servers.support import LONG_MS, NEEDS_SERVERS, OWNER
 
 pytestmark = [*NEEDS_SERVERS, pytest.mark.spec("STORE-1")]
@@ -141,3 +143,31 @@ def test_a_ledger_passes_between_routers_on_any_pair(request, tmp_path, copies_a
         second.forget("acme", ALICE)
 
     assert copies_at(options["copies"] or store).list("") == []
+
+
+@pytest.mark.spec("COPY-22")
+def test_a_batch_gives_each_its_own_answer_in_the_order_asked(url, leases_at, copies_at):
+    leases, copies = leases_at(url), copies_at(url)
+    a, b = (leases.acquire(name, name, None, LONG_MS) for name in "ab")
+    copies.put_if_absent("a", b"first")
+
+    assert leases.read_all(["b", "none", "a"]) == [b, LeaseRecord(), a]
+    assert copies.put_all([("c", b"c"), ("b", b"b"), ("a", b"a")]) == [True, True, False]
+    assert [*map(copies.get, "abc")] == [b"first", b"b", b"c"]
+
+
+@pytest.mark.spec("COPY-22")
+def test_async_commits_of_many_tenants_reach_the_next_owner(url, tmp_path):
+    ids = [f"t-{number:032}" for number in range(8)]
+
+    async def write(tenant):
+        for seat in "abc":
+            await tenant.run_async(book(seat))
+
+    async def write_all(tenants):
+        await asyncio.gather(*map(write, tenants))
+
+    with tenure.Router(url, key=KEY, workdir=tmp_path) as router:
+        asyncio.run(write_all([router.open_tenant("acme", each) for each in ids]))
+    with tenure.Router(url, key=KEY, workdir=tmp_path) as router:
+        assert [router.open_tenant("acme", each).run(seats) for each in ids] == [[*"abc"]] * 8

@@ -88,3 +88,11 @@ def test_puts_that_queue_share_a_transaction_and_get_their_own_answers(tmp_path,
 
         assert [call.result(LIMIT_S) for call in calls] == [True, True, False, False, True]
         assert [store.get(name) for name in "abc"] == [b"first"] * 3
+
+
+@pytest.mark.spec("COPY-22")
+def test_many_leases_are_read_at_once_in_the_order_asked(tmp_path):
+    with closing(SqliteLeaseStore(tmp_path / "leases.db", ManualRuntime())) as store:
+        a, b = (store.acquire(name, name, None, 1000) for name in "ab")
+
+        assert store.read_all(["b", "none", "a"]) == [b, LeaseRecord(), a]

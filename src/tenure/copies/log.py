@@ -2,8 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
+from tenure.copies import parts
 from tenure.copies.shelf import Archive
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
 from tenure.lease.holder import TenantLease
@@ -11,6 +14,8 @@ from tenure.lease.rules import Position
 from tenure.pages import Changes
 from tenure.runtime import Runtime
 from tenure.waiting import PATIENCE_S, Turn
+
+MAX_LENT_BYTES = 128 << 10
 
 
 class Cut(NamedTuple):
@@ -23,6 +28,14 @@ class Cut(NamedTuple):
     segments: int
     """Since the previous cut, as are `pages`."""
     pages: set[int]
+
+
+class Parcel(NamedTuple):
+    """A log's next segment, sealed, for somebody else to store and confirm."""
+
+    copy: tuple[str, bytes]
+    lease: TenantLease
+    note_flushed: Callable[[], None]
 
 
 class _Segment:
@@ -124,6 +137,20 @@ class Log:
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
 
+    def lend(self, until: ExitStack) -> Parcel | None:
+        """COPY-22: the next segment, if it is small and nobody else is at it or has failed."""
+        if not self._flushing.try_take():
+            return None
+        until.callback(self._flushing.give)
+        if self._closed or self.failure or not self._unflushed:
+            return None
+        segment, began_at = self._end_next(), self._runtime.monotonic()
+        if _size(segment.changes) > min(MAX_LENT_BYTES, parts.PART_BYTES):
+            return None
+        [(name, data)] = self._seal(segment)
+        copy = self._archive.shelf.prefix + name, data
+        return Parcel(copy, self._lease, partial(self._note_flushed, segment, began_at))
+
     def close(self) -> None:
         """Start no more uploads."""
         self._closed = True
@@ -131,11 +158,7 @@ class Log:
     def _flush_next(self) -> None:
         if self._closed:
             raise TenantClosedError("the tenant was given up before this commit was stored")
-        with self._lock:
-            segment = self._unflushed[0]
-            if segment is self._growing:
-                self._growing = None
-        began_at = self._runtime.monotonic()
+        segment, began_at = self._end_next(), self._runtime.monotonic()
         try:
             self._upload(segment)
             self._lease.confirm()
@@ -144,6 +167,17 @@ class Log:
             self.failure = type(error)(*error.args)
             self._on_failure(error)
             raise
+        self._note_flushed(segment, began_at)
+
+    def _end_next(self) -> _Segment:
+        """The oldest unflushed segment, which takes no more commits."""
+        with self._lock:
+            segment = self._unflushed[0]
+            if segment is self._growing:
+                self._growing = None
+            return segment
+
+    def _note_flushed(self, segment: _Segment, began_at: float) -> None:
         self._lease.report_stored(segment.sequence)
         with self._lock:
             self.failure = None
@@ -151,6 +185,10 @@ class Log:
         self._on_flushed(segment.begun_at, began_at)
 
     def _upload(self, segment: _Segment) -> None:
+        for name, data in self._seal(segment):
+            self._archive.shelf.put(name, data)
+
+    def _seal(self, segment: _Segment) -> list[tuple[str, bytes]]:
         # COPY-4: sealed once, because a fresh salt would give a retry other bytes.
         segment.objects = segment.objects or self._archive.seal_segment(
             Position(self._lease.epoch, segment.sequence),
@@ -158,8 +196,7 @@ class Log:
             segment.time_ms,
             segment.changes,
         )
-        for name, data in segment.objects:
-            self._archive.shelf.put(name, data)
+        return segment.objects
 
     def _tip_at(self, sequence: int) -> Position:
         return Position(self._lease.epoch, sequence) if sequence else self._inherited_tip

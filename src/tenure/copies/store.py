@@ -1,6 +1,7 @@
 """The copy store's port."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 MAX_OBJECT_BYTES = 8 << 20
@@ -24,3 +25,11 @@ class CopyStore(Protocol):
 
     def delete(self, name: str) -> None:
         """Remove the object, if it is there."""
+
+
+class BatchCopyStore(ABC):
+    """Not a protocol: a user's wrapper that forwards unknown names must not be gone around."""
+
+    @abstractmethod
+    def put_all(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
+        """`put_if_absent` of each of a few small objects, in one transaction."""

@@ -17,7 +17,7 @@ from tenure.forking import Origin
 from tenure.ids import tenant_name
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord
-from tenure.lease.store import LeaseStore, Renewal
+from tenure.lease.store import BatchLeaseStore, LeaseStore, Renewal
 from tenure.lease.terms import DEFAULT_TTL_S, make_terms
 from tenure.runtime import Runtime
 from tenure.waiting import PATIENCE_S, Turn
@@ -181,6 +181,15 @@ class TenantLease:
 def hand_back(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
     """Free the grant in `record` if it is `owner`'s, who has no holder for it."""
     ask(store.release, name, Holder(owner, record.epoch), ORIGIN)
+
+
+def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> list[bool]:
+    """For each lease, whether `confirm` would have passed. It takes one call, and ends none."""
+    rows = ask(store.read_all, [lease._name for lease in leases])
+    return [
+        rules.is_held_by(row, lease._holder) and not lease._ending
+        for lease, row in zip(leases, rows, strict=True)
+    ]
 
 
 def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:

@@ -53,6 +53,14 @@ class LeaseStore(Protocol):
         """Whether this call was allowed to raise the floor."""
 
 
+class BatchLeaseStore(ABC):
+    """Not a protocol: a user's wrapper that forwards unknown names must not be gone around."""
+
+    @abstractmethod
+    def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
+        """`read` of each of a few names, in one statement."""
+
+
 Rule = Callable[[LeaseRecord, int], LeaseRecord | Refusal]
 Decide = Callable[[Mapping[str, LeaseRecord], int], Mapping[str, LeaseRecord]]
 

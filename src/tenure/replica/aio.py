@@ -90,7 +90,7 @@ class Lanes:
         self.loop = asyncio.get_running_loop()
         self._handle = handle
         self._services = handle.services
-        self._working = asyncio.Lock()
+        self._working = asyncio.Semaphore()  # unlike a Lock, it is `locked` if `acquire` would wait
         self._settling = asyncio.Lock()
 
     async def run(self, work: Callable[[Connection], Any], strict: bool) -> Any:
@@ -113,7 +113,7 @@ class Lanes:
         # A call that never had to wait would otherwise let a loop of calls starve other tasks.
         await asyncio.sleep(0)
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(deadline if self._working.locked() else None):
                 await self._working.acquire()
         except TimeoutError:
             raise busy() from None
@@ -164,6 +164,8 @@ class Lanes:
             return settle()
         cancellations = await _outlast(self._settling.acquire)
         try:
+            if (convoy := self._services.convoy) and visit.must_flush():
+                cancellations += await _outlast(convoy.join(self._handle.log).wait)
             # Most find that the flush before them has carried their commit too.
             if visit.must_wait():
                 await _run_on(self._services.flushes, settle)

@@ -19,8 +19,9 @@ from tenure.errors import (
 from tenure.events import EventKind
 from tenure.ledger.file import Ledger
 from tenure.pages import Changes
+from tenure.replica.chore import Chore
 from tenure.replica.door import Door
-from tenure.replica.services import Chore, Services
+from tenure.replica.services import Services
 from tenure.replica.snapshots import Snapshots
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal

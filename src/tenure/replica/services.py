@@ -1,12 +1,9 @@
 """What all of a replica's tenants share."""
 
-from collections.abc import Callable
-from contextlib import suppress
-
-from tenure.errors import TenureError
 from tenure.events import Dispatcher
 from tenure.forking import Origin
 from tenure.lease.renewer import Renewer
+from tenure.replica.convoy import Convoy, Flush
 from tenure.replica.settings import Settings
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
@@ -25,7 +22,12 @@ class Services:
     """
 
     def __init__(
-        self, settings: Settings, runtime: Runtime, events: Dispatcher, renewer: Renewer
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        events: Dispatcher,
+        renewer: Renewer,
+        flush_together: Flush | None,
     ) -> None:
         self.settings = settings
         self.runtime = runtime
@@ -37,37 +39,10 @@ class Services:
         self.flushes = Pool(runtime, _FLUSHES)
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
+        self.convoy = Convoy(runtime, self.flushes, flush_together) if flush_together else None
 
     def close(self) -> None:
         self.renewer.close()
         for pool in self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots:
             pool.close()
         self.events.close()
-
-
-class Chore:
-    """Background work of which one run at a time is enough. It reports its failures as events."""
-
-    def __init__(self, runtime: Runtime, pool: Pool, work: Callable[[], None]) -> None:
-        self._pool = pool
-        self._work = work
-        self._lock = runtime.lock()
-        self._requests = 0
-
-    def request(self) -> None:
-        """Make sure that a run starts after this call."""
-        with self._lock:
-            self._requests += 1
-            if self._requests == 1:
-                self._pool.submit(self._run)
-
-    def _run(self) -> None:
-        served = self._requests
-        try:
-            with suppress(TenureError):
-                self._work()
-        finally:
-            with self._lock:
-                self._requests -= served
-                if self._requests:
-                    self._pool.submit(self._run)

@@ -9,8 +9,9 @@ from tenure.copies.log import Cut, Log
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
+from tenure.replica.chore import Chore
 from tenure.replica.door import Door
-from tenure.replica.services import Chore, Services
+from tenure.replica.services import Services
 from tenure.waiting import PATIENCE_S, Turn
 
 RETRY_S = 5.0

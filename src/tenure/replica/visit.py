@@ -96,14 +96,18 @@ class Visit:
         finally:
             self._handle.door.give_turn()
 
+    def must_flush(self) -> bool:
+        log = self._handle.log
+        return self._seen > log.flushed and (self._strict or log.is_overdue(self._settings.rpo))
+
     def must_wait(self) -> bool:
         """Whether `settle` would call a store."""
-        return self._must_flush() or self._must_confirm
+        return self.must_flush() or self._must_confirm
 
     def settle(self, *, committed: bool) -> None:
         """COPY-5: return once all that the transaction could see is flushed."""
         try:
-            if self._must_flush():
+            if self.must_flush():
                 self._handle.log.flush(self._seen, self._earlier_failure)
             if self._must_confirm:
                 self._handle.confirm()
@@ -148,10 +152,6 @@ class Visit:
         self._handle.lease.check()
         if self._cancelled:
             raise FencedError("the call was cancelled")
-
-    def _must_flush(self) -> bool:
-        log = self._handle.log
-        return self._seen > log.flushed and (self._strict or log.is_overdue(self._settings.rpo))
 
 
 class Block:

@@ -2,10 +2,13 @@
 
 import os
 from contextlib import ExitStack, closing
+from functools import partial
 
-from tenure.copies.store import CopyStore
+from tenure.copies.store import BatchCopyStore, CopyStore
+from tenure.copies.together import flush_together
 from tenure.errors import UsageError
-from tenure.lease.store import LeaseStore
+from tenure.lease.store import BatchLeaseStore, LeaseStore
+from tenure.replica.convoy import Flush
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, copies_beside, open_copy_store, open_lease_store
 
@@ -27,6 +30,13 @@ def connect_stores(
         copies = stack.enter_context(closing(open_copy_store(copies, runtime=runtime)))
     _check_methods("copies", copies, CopyStore)
     return store, copies
+
+
+def shared_flush(leases: LeaseStore, copies: CopyStore) -> Flush | None:
+    """COPY-22, if both stores can take part."""
+    if isinstance(leases, BatchLeaseStore) and isinstance(copies, BatchCopyStore):
+        return partial(flush_together, leases, copies)
+    return None
 
 
 def _check_methods(argument: str, given: object, port: type) -> None:

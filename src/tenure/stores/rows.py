@@ -1,7 +1,7 @@
 """What the SQL bindings share: the layout of a lease row, and the check of a store's format."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tenure.errors import StoreMismatchError
@@ -25,6 +25,12 @@ def to_row(name: str, lease: LeaseRecord) -> tuple[object, ...]:
 def from_row(row: Sequence[Any]) -> tuple[str, LeaseRecord]:
     name, epoch, owner, address, expires_ms, floor, *watermark = row
     return name, LeaseRecord(epoch, owner, address, expires_ms, floor, Position(*watermark))
+
+
+def in_order(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[LeaseRecord]:
+    """Each name's lease, from rows that come in any order or not at all."""
+    found = dict(map(from_row, rows))
+    return [found.get(name) or LeaseRecord() for name in names]
 
 
 def name_range(prefix: str) -> tuple[str, str]:

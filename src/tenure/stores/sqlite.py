@@ -7,12 +7,13 @@ import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 
+from tenure.copies.store import BatchCopyStore
 from tenure.errors import LeaseHeldError
 from tenure.lease.rules import LeaseRecord, has_expired
-from tenure.lease.store import Decide, RuledLeaseStore
+from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
-from tenure.stores.rows import COLUMNS, from_row, name_range, to_row
+from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
 from tenure.stores.sqlite_file import SqliteFile
 
 LEASE_SCHEMA = (
@@ -51,6 +52,7 @@ COPY_SCHEMA = ("CREATE TABLE tenure_copy (name TEXT PRIMARY KEY, data BLOB NOT N
 
 _LEASES = "tenure_lease"
 _READ_LEASE = f"SELECT {COLUMNS} FROM tenure_lease WHERE name = ?"
+_READ_LEASES = f"SELECT {COLUMNS} FROM tenure_lease WHERE name IN ({{slots}})"
 _LIST_LEASES = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= max(?1, ?3) AND name < ?2 AND name != ?3 ORDER BY name LIMIT ?4"""
 _INSERT_LEASE = f"INSERT INTO tenure_lease ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
@@ -64,7 +66,7 @@ _LIST = "SELECT name FROM tenure_copy WHERE name >= ? AND name < ?"
 _DELETE = "DELETE FROM tenure_copy WHERE name = ?"
 
 
-class SqliteLeaseStore(RuledLeaseStore):
+class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
     """Leases for the processes of one machine. Its clock is that machine's."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
@@ -81,6 +83,10 @@ class SqliteLeaseStore(RuledLeaseStore):
         for _, record in map(from_row, self._file.read(_READ_LEASE, (name,))):
             return record
         return LeaseRecord()
+
+    def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
+        query = _READ_LEASES.format(slots=",".join("?" * len(names)))
+        return in_order(names, self._file.read(query, names))
 
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
         rows = self._file.read(_LIST_LEASES, (*name_range(prefix), after, limit))
@@ -105,17 +111,17 @@ class SqliteLeaseStore(RuledLeaseStore):
         self._file.close()
 
 
-class SqliteCopyStore:
+class SqliteCopyStore(BatchCopyStore):
     """Copies in one file. Concurrent puts share a transaction, and so its fsync."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._file = SqliteFile(path, _COPIES, COPY_SCHEMA, runtime)
-        self._puts = Combiner(runtime, self._put_all)
+        self._puts = Combiner(runtime, self.put_all)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         return self._puts.call((name, data))
 
-    def _put_all(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
+    def put_all(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
         return self._file.write(lambda db: [db.execute(_PUT, o).rowcount == 1 for o in objects])
 
     def get(self, name: str) -> bytes | None:

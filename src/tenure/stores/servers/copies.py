@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Sequence
 from typing import Any
 
-from tenure.copies.store import MAX_OBJECT_BYTES
+from tenure.copies.store import MAX_OBJECT_BYTES, BatchCopyStore
 from tenure.errors import LimitError
 from tenure.forking import Origin
 from tenure.runtime import Runtime
@@ -27,7 +27,7 @@ _DELETE = "DELETE FROM tenure_copy WHERE name = %s"
 _Object = tuple[str, bytes]
 
 
-class ServerCopyStore:
+class ServerCopyStore(BatchCopyStore):
     """Small puts, which commits wait for, share a transaction and never queue behind a snapshot."""
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
@@ -35,7 +35,7 @@ class ServerCopyStore:
         self._origin = Origin()
         self._bulk = database.pool(BULK_CONNECTIONS)
         self._express = database.pool(1)
-        self._small_puts = Combiner(runtime, self._put_all)
+        self._small_puts = Combiner(runtime, self.put_all)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         self._origin.check()
@@ -45,7 +45,7 @@ class ServerCopyStore:
             return self._put_alone(self._bulk, (name, data))
         return self._small_puts.call((name, data))
 
-    def _put_all(self, objects: Sequence[_Object]) -> Sequence[bool]:
+    def put_all(self, objects: Sequence[_Object]) -> Sequence[bool]:
         if len(objects) == 1:
             return [self._put_alone(self._express, objects[0])]
         # One order for everybody, so that two batches never deadlock.

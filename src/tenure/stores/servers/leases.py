@@ -11,11 +11,11 @@ from tenure.forking import Origin
 from tenure.ids import tenant_name
 from tenure.lease import rules
 from tenure.lease.rules import LeaseRecord
-from tenure.lease.store import Decide, Renewal, RuledLeaseStore
+from tenure.lease.store import BatchLeaseStore, Decide, Renewal, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
 from tenure.stores.hazards import Hazard
-from tenure.stores.rows import COLUMNS, from_row, name_range, new_identity, to_row
+from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, new_identity, to_row
 from tenure.stores.servers.connection import Connection, DeniedError, RefusedError
 from tenure.stores.servers.database import Database
 
@@ -25,7 +25,7 @@ WRITE_CONNECTIONS = 2
 MAX_RENEWALS = 500
 
 # A row in epoch 0 was inserted only to be locked.
-_READ = f"SELECT {COLUMNS} FROM tenure_lease WHERE name = %s AND epoch > 0"
+_READ = f"SELECT {COLUMNS} FROM tenure_lease WHERE name IN {{names}} AND epoch > 0"
 _READ_WITH_CLOCK = f"SELECT {COLUMNS}, {{now_ms}} FROM tenure_lease WHERE name IN {{names}}"
 _LIST = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
@@ -68,7 +68,7 @@ class _Writer(RuledLeaseStore):
         return {name: row for name, row in rows if row.epoch}, now_ms
 
 
-class ServerLeaseStore(_Writer):
+class ServerLeaseStore(_Writer, BatchLeaseStore):
     """Renewals, other writes and reads each have their own connections (STORE-11)."""
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
@@ -87,14 +87,17 @@ class ServerLeaseStore(_Writer):
         return int(now_ms)
 
     def read(self, name: str) -> LeaseRecord:
-        return dict(self._select(_READ, name)).get(name, LeaseRecord())
+        return self.read_all([name])[0]
+
+    def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
+        return in_order(names, self._select(_READ.format(names=_slots(names)), *names))
 
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
-        return sorted(self._select(_LIST, *name_range(prefix), after, limit))
+        return sorted(map(from_row, self._select(_LIST, *name_range(prefix), after, limit)))
 
-    def _select(self, query: str, *parameters: object) -> builtins.list[tuple[str, LeaseRecord]]:
+    def _select(self, query: str, *parameters: object) -> Sequence[Sequence[object]]:
         with self._reads.lend() as connection:
-            return [from_row(row) for row in self._database.read(connection, query, parameters)]
+            return self._database.read(connection, query, parameters)
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
         # STORE-8: a contender that froze with the row locked would hold up the owner's renewals.

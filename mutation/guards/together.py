@@ -1,0 +1,32 @@
+"""Flushing together is only a shortcut. The simulation has the guards of its confirm."""
+
+from mutation.guard import Guard
+
+CHECK = "tests/copies/test_together.py::test_"
+
+GUARDS = [
+    Guard(
+        "a shared flush takes another's bytes for its own",
+        "COPY-22",
+        "copies/together.py",
+        "if is_stored and ",
+        "if ",
+        CHECK + "other_bytes_under_the_name_do_not_count_as_stored",
+    ),
+    Guard(
+        "a shared flush overlaps the log's own",
+        "COPY-22",
+        "copies/log.py",
+        "        if not self._flushing.try_take():\n            return None\n",
+        "",
+        CHECK + "a_segment_is_never_flushed_by_two_at_once",
+    ),
+    Guard(
+        "a shared flush goes around a user's wrapper",
+        "COPY-22",
+        "replica/wiring.py",
+        "isinstance(copies, BatchCopyStore)",
+        "hasattr(copies, 'put_all')",
+        "tests/router/test_convoy.py::test_a_wrapper_around_either_store_is_not_gone_around",
+    ),
+]

@@ -1,0 +1,58 @@
+"""Async callers' flushes, gathered for one thread. A thread for each would fight over the GIL."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tenure.copies.log import Log
+from tenure.replica.chore import Chore
+from tenure.runtime import Runtime
+from tenure.waiting import Pool
+
+Flush = Callable[[Sequence[Log]], None]
+
+
+class _Rider(NamedTuple):
+    log: Log
+    loop: asyncio.AbstractEventLoop
+    arrived: asyncio.Event
+
+
+class Convoy:
+    """One is under way at a time, and the next takes all who have come meanwhile."""
+
+    def __init__(self, runtime: Runtime, pool: Pool, flush: Flush) -> None:
+        self._flush = flush
+        self._waiting: deque[_Rider] = deque()
+        self._departure = Chore(runtime, pool, self._depart)
+
+    def join(self, log: Log) -> asyncio.Event:
+        """The event is set once a flush has been tried, well or not."""
+        rider = _Rider(log, asyncio.get_running_loop(), asyncio.Event())
+        self._waiting.append(rider)
+        # Not at once: the tasks that are ready to run may be about to join.
+        rider.loop.call_soon(self._departure.request)
+        return rider.arrived
+
+    def _depart(self) -> None:
+        riders = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        try:
+            self._flush([rider.log for rider in riders])
+        finally:
+            _wake(riders)
+
+
+def _wake(riders: Sequence[_Rider]) -> None:
+    by_loop = defaultdict(list)
+    for rider in riders:
+        by_loop[rider.loop].append(rider.arrived)
+    for loop, events in by_loop.items():
+        with suppress(RuntimeError):  # the loop was closed meanwhile
+            loop.call_soon_threadsafe(_set_all, events)
+
+
+def _set_all(events: Sequence[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

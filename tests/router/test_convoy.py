@@ -1,0 +1,155 @@
+"""Async callers of several tenants share their flushes."""
+
+import asyncio
+import threading
+
+import pytest
+
+import tenure
+from tenure import OutcomeUnknownError
+from tenure.replica.convoy import Convoy
+from tenure.waiting import Pool
+from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Fleet, Link, book, seats
+from tests.router.loops import LIMIT_S, Gate, SkewedRuntime, as_async, on_a_loop, spin
+
+pytestmark = pytest.mark.spec("COPY-22", "ROUTE-10")
+
+TENANTS = ALICE, BOB, CAROL
+TOGETHER = ["put_all", "read_all"]
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def replica(fleet):
+    return fleet.replica(links=(BatchLink, BatchLink), ttl=600, drain_timeout=1)
+
+
+@pytest.fixture
+def tenants(replica):
+    tenants = [*map(replica.open, TENANTS)]
+    replica.methods()
+    return tenants
+
+
+def write(tenant, seat="12A"):
+    return asyncio.create_task(tenant.run_async(as_async(book(seat))))
+
+
+@on_a_loop
+async def test_commits_that_are_ready_at_once_take_two_calls(fleet, replica, tenants):
+    await asyncio.gather(*map(write, tenants))
+
+    assert replica.methods() == TOGETHER
+    fleet.let_the_store_clock_pass(600)
+    assert [fleet.take_over(each).run(seats) for each in TENANTS] == [["12A"]] * 3
+
+
+@on_a_loop
+async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(replica, tenants):
+    gate = Gate()
+    replica.leases.on("read_all", gate)
+    writes = [write(tenants[0])]
+    await gate.reached.wait()
+    for tenant in tenants[1:]:
+        writes.append(write(tenant))
+        await spin()
+    assert not any(each.done() for each in writes)
+    assert replica._services.flushes._workers == 1
+    gate.open()
+
+    await asyncio.gather(*writes)
+    assert [len(call.args[0]) for call in replica.calls] == [1, 1, 2, 2]
+
+
+@on_a_loop
+async def test_a_strict_read_waits_for_no_other_tenants_upload(replica, tenants):
+    gate = Gate()
+    replica.copies.on("put_all", gate)
+    writing = write(tenants[0])
+    await gate.reached.wait()
+
+    assert await tenants[1].run_async(seats, strict=True) == []
+    gate.open()
+    await writing
+
+
+@on_a_loop
+async def test_only_the_tenant_that_was_taken_over_is_not_acknowledged(fleet, tenants):
+    fleet.let_the_store_clock_pass(600)
+    fleet.take_over(BOB)
+
+    outcomes = await asyncio.gather(*map(write, tenants), return_exceptions=True)
+
+    assert [*map(type, outcomes)] == [type(None), OutcomeUnknownError, type(None)]
+
+
+@on_a_loop
+async def test_when_the_shortcut_fails_each_flushes_alone(replica, tenants):
+    replica.copies.fail("put_all")
+
+    await asyncio.gather(*map(write, tenants))
+
+    assert sorted(replica.methods()) == ["put_all", *["put_if_absent"] * 3, *["read"] * 3]
+
+
+@on_a_loop
+async def test_cancelled_on_the_way_a_call_settles_before_it_raises(replica, tenants):
+    gate = Gate()
+    replica.copies.on("put_all", gate)
+    writing = write(tenants[0])
+    await gate.reached.wait()
+    writing.cancel()
+    await spin()
+    assert not writing.done()
+    gate.open()
+
+    await asyncio.wait([writing])
+    assert (writing.cancelled(), replica.methods()) == (True, TOGETHER)
+
+
+@pytest.mark.parametrize("links", [(BatchLink, Link), (Link, BatchLink)])
+@on_a_loop
+async def test_a_wrapper_around_either_store_is_not_gone_around(fleet, links):
+    replica = fleet.replica(links=links)
+    tenant = replica.open()
+    replica.methods()
+
+    await write(tenant)
+
+    assert replica.methods() == ["put_if_absent", "read"]
+
+
+@on_a_loop
+async def test_the_embedded_stores_take_part(tmp_path, monkeypatch):
+    with tenure.Router(tmp_path) as router:
+        tenant = router.open_tenant(ACME, ALICE)
+        monkeypatch.setattr(tenant._handle.log, "_upload", None)
+        await write(tenant)
+    with tenure.Router(tmp_path) as router:
+        assert router.open_tenant(ACME, ALICE).run(seats) == ["12A"]
+
+
+@on_a_loop
+async def test_a_rider_whose_loop_has_closed_keeps_no_other_waiting():
+    runtime, flushed = tenure.Runtime(), []
+    convoy = Convoy(runtime, Pool(runtime, 1), flushed.append)
+
+    def join_and_vanish():
+        loop = asyncio.new_event_loop()
+        loop.call_soon(convoy.join, "gone")
+        loop.stop()
+        loop.run_forever()
+        loop.close()
+
+    other = threading.Thread(target=join_and_vanish)
+    other.start()
+    other.join(LIMIT_S)
+
+    await convoy.join("here").wait()
+    assert flushed == [["gone", "here"]]
