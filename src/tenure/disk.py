@@ -1,5 +1,6 @@
 """Making local files durable."""
 
+import fcntl
 import os
 from pathlib import Path
 
@@ -8,6 +9,14 @@ def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_open(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_open(descriptor: int) -> None:
+    # On macOS, fsync stops at the drive's cache.
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        fcntl.fcntl(descriptor, full)
+    else:
+        os.fsync(descriptor)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tenure.disk import sync
+from tenure.disk import sync, sync_open
 from tenure.errors import UsageError
 
 KEY_BYTES = 32
@@ -51,7 +51,7 @@ def _create(path: Path) -> None:
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as file:
         file.write(secrets.token_hex(KEY_BYTES) + "\n")
         file.flush()
-        os.fsync(file.fileno())
+        sync_open(file.fileno())
         with suppress(FileExistsError):
             os.link(file.name, path)
     sync(path.parent)

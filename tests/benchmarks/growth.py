@@ -61,7 +61,7 @@ def known_tenants(folder, scale):
         row = LeaseRecord(epoch=1, watermark=Position(1, 0))
         with closing(open_lease_store(path)) as leases, closing(open_copy_store(path)) as copies:
             leases.transact(names, lambda *_: dict.fromkeys(names, row))
-            copies._put_all([(f"{name}/e{1:016}/base", bytes(400)) for name in names])
+            copies.put_all([(f"{name}/e{1:016}/base", bytes(400)) for name in names])
         return ready(stack.enter_context(tenure.Router(path)))
 
     with ExitStack() as stack:

@@ -1,5 +1,7 @@
 """Snapshots, and what a prune and a sweep may delete."""
 
+import itertools
+
 import pytest
 
 from tenure import LeaseLostError, LimitError, StoreUnavailableError
@@ -233,6 +235,30 @@ def test_a_snapshot_is_due_when_the_log_outgrows_the_ledger(
         fleet.sleep(1)
 
     assert snapshots(fleet) == [f"1/snapshot-{commits}"]
+
+
+@pytest.mark.spec("ROUTE-8")
+@pytest.mark.parametrize(
+    ("ballast", "expected"), [(0, ["5/snapshot-3", "8/snapshot-3"]), (200 * PAGE, [])]
+)
+def test_a_short_log_over_many_epochs_gets_a_snapshot_unless_that_is_dearer(
+    fleet, monkeypatch, ballast, expected
+):
+    replica = fleet.replica()
+    monkeypatch.setattr(keeper, "MAX_LOG_EPOCHS", 3)
+    tenant = replica.open()
+    tenant.run(lambda db: db.execute("create table t as select zeroblob(?)", (ballast,)))
+    tenant.snapshot()
+    tenant.release()
+    numbers = itertools.count()
+    for _ in range(8):
+        tenant = replica.open()
+        for _ in range(2):  # the second round is as long, but lies in one epoch
+            write(tenant, *(str(next(numbers)) for _ in range(3)))
+            fleet.sleep(1)
+        tenant.release()
+
+    assert snapshots(fleet)[1:] == expected
 
 
 @pytest.mark.spec("ROUTE-8")

@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from tenure.errors import StoreUnavailableError, UsageError
-from tenure.stores import directory
 from tenure.stores.directory import MAX_TRIES, DirectoryCopyStore
 
 pytestmark = pytest.mark.spec("COPY-1")
@@ -44,7 +43,7 @@ def synced(root, monkeypatch):
                 return seen.append(os.path.relpath(path, root))
         return seen.append((status.st_size, (root / NAME).exists()))
 
-    monkeypatch.setattr(directory, "_sync", sync)
+    monkeypatch.setattr("tenure.disk.sync_open", sync)
     return seen
 
 

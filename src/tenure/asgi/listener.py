@@ -17,6 +17,7 @@ from tenure.asgi.lobby import Lobby
 from tenure.asgi.signing import CHALLENGE_BYTES, Conversation, Offer, Signer
 from tenure.errors import TenantClosedError, UsageError
 from tenure.ids import TenantKey
+from tenure.inside import Inside
 from tenure.router import Router
 from tenure.tenant import Tenant
 
@@ -38,9 +39,9 @@ class Listener:
     def __init__(self, app: App, resolve: Resolve, router: Router, lobby: Lobby) -> None:
         self._app = app
         self._resolve = resolve
-        self._router = router
+        self._inside = Inside(router)
         self._lobby = lobby
-        self._signer = Signer(router._keys)
+        self._signer = Signer(self._inside.keys)
         self._links: set[asyncio.Task[None]] = set()
         self._server: Server | None = None
         self.base_scope: Scope | None = None
@@ -82,7 +83,7 @@ class Listener:
             self._links.remove(task)
 
     async def _converse(self, link: Link) -> None:
-        owner, challenge = self._router.owner, secrets.token_bytes(CHALLENGE_BYTES)
+        owner, challenge = self._inside.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
         _, theirs = await link.read(IDLE_S, Frame.KNOCK)
         proof = self._signer.sign("greeting", owner, theirs)
         await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
@@ -95,7 +96,7 @@ class Listener:
                 offer = None
             if offer is None:
                 return await link.write(IDLE_S, Frame.REFUSE, "the signature is wrong")
-            if offer.expires_ms <= self._router._services.runtime.wall_ms():
+            if offer.expires_ms <= self._inside.runtime.wall_ms():
                 return await link.write(IDLE_S, Frame.REFUSE, "it has expired; check the clocks")
             await self._consider(link, offer)
 
@@ -119,7 +120,7 @@ class Listener:
 
     def _find(self, key: TenantKey) -> Tenant | None:
         with suppress(TenantClosedError):
-            return self._router._registry.find(key)
+            return self._inside.find(key)
         return None
 
     async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tenure.asgi.interface import Scope, log
 from tenure.errors import TenureError
+from tenure.inside import Inside
 from tenure.replica.aio import offload
 from tenure.replica.handle import Handle
 from tenure.router import Router
@@ -20,8 +21,8 @@ _HOLDS_PER_TERM = 4
 
 class Lobby:
     def __init__(self, router: Router) -> None:
-        self._router = router
-        self._hold_s = min(router._terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
+        self._inside = Inside(router)
+        self._hold_s = min(self._inside.terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
         self._under_way: dict[Handle, set[asyncio.Future[None]]] = {}
         self._shut: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
@@ -68,7 +69,7 @@ class Lobby:
                 del self._under_way[handle]
 
     def _sweep(self) -> None:
-        for handle in self._router._registry._handles():
+        for handle in self._inside.handles():
             if handle not in self._handoffs:
                 self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
 

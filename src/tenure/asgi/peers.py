@@ -24,6 +24,7 @@ from tenure.asgi.signing import (
 )
 from tenure.errors import OutcomeUnknownError, TenureError
 from tenure.ids import TenantKey
+from tenure.inside import Inside
 from tenure.lease.rules import LeaseRecord
 from tenure.router import Router
 
@@ -50,9 +51,10 @@ class Line(NamedTuple):
 
 class Peers:
     def __init__(self, router: Router) -> None:
-        self._signer = Signer(router._keys)
-        self._wall_ms = router._services.runtime.wall_ms
-        self._silence_s = router._terms.ttl * _SILENT_TERMS
+        inside = Inside(router)
+        self._signer = Signer(inside.keys)
+        self._wall_ms = inside.runtime.wall_ms
+        self._silence_s = inside.terms.ttl * _SILENT_TERMS
         self._idle: deque[Line] = deque()
 
     async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> Line:

@@ -11,6 +11,7 @@ from tenure.asgi.peers import Line, Peers, UnreachableError
 from tenure.asgi.replies import NOT_APPLIED, Reply
 from tenure.errors import BusyError, LeaseHeldError, TenureError
 from tenure.ids import TenantKey
+from tenure.inside import Inside
 from tenure.lease.rules import LeaseRecord
 from tenure.router import Router
 from tenure.tenant import Tenant
@@ -54,6 +55,7 @@ class Dispatcher:
     def __init__(self, app: App, router: Router, lobby: Lobby, peers: Peers) -> None:
         self._app = app
         self._router = router
+        self._ttl = Inside(router).terms.ttl
         self._lobby = lobby
         self._peers = peers
         self._routes: dict[TenantKey, LeaseRecord] = {}
@@ -72,7 +74,7 @@ class Dispatcher:
 
     async def _find_place(self, key: TenantKey, scope: Scope, stay: ExitStack) -> Tenant | Line:
         """All that is ever repeated is here, before any handler has run or any body is read."""
-        patience = Patience(self._router._terms.ttl)
+        patience = Patience(self._ttl)
         trouble = "it is being handed off"
         while True:
             # One try starts after the deadline, when a dead owner's lease is sure to be over.

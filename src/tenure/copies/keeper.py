@@ -18,6 +18,9 @@ from tenure.runtime import Runtime
 MIN_LOG_BYTES = 4 << 20
 """A log below this restores quickly, however small the ledger."""
 
+MAX_LOG_EPOCHS = 32
+"""But not if it spans this many, as each costs a restore more than its pages do."""
+
 SWEEP_S = 1.0
 """An open serves nobody while it sweeps, so it leaves the rest to the next open or prune."""
 
@@ -46,14 +49,17 @@ class Keeper:
         self._covered_bytes = -backlog.replayed_bytes
         self.backlog = backlog
         self._attempt_ms = base.time_ms
-        self._snapshot_ms = base.history.line.snapshots[-1].time_ms
+        newest = base.history.line.snapshots[-1]
+        self._snapshot_ms = newest.time_ms
+        epochs = len([*plan.spans_after(base.history.line.spans, newest.position)])
+        self._least_log_bytes = MIN_LOG_BYTES if epochs < MAX_LOG_EPOCHS else 0
 
     def is_due(self, logged_bytes: int, ledger_bytes: int, interval: float) -> bool:
         """ROUTE-8: the log has outgrown the ledger, or holds a change and the interval is up."""
         uncovered = logged_bytes - self._covered_bytes
         # One dated far ahead, by a wrong clock, must not put the next one off until then.
         age_ms = abs(self._runtime.wall_ms() - self._snapshot_ms)
-        outgrown = uncovered > max(ledger_bytes, MIN_LOG_BYTES)
+        outgrown = uncovered > max(ledger_bytes, self._least_log_bytes)
         return outgrown or (uncovered > 0 and age_ms >= interval * 1000)
 
     def store(self, cut: Cut, image: Image) -> None:
@@ -61,6 +67,7 @@ class Keeper:
         snapshot = Snapshot(cut.position, self._next_attempt())
         self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
         self._covered_bytes = cut.logged_bytes
+        self._least_log_bytes = MIN_LOG_BYTES
         self._snapshot_ms = self._runtime.wall_ms()
         self.backlog = Backlog(cut.tip)
         line = self._history.line

@@ -1,4 +1,4 @@
-"""What operations use of a router. No other file outside the router reaches into it."""
+"""What operations use of a router. Only this file and its base reach into one."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tenure.copies.shelf import Shelf
 from tenure.copies.survey import Found
 from tenure.copies.vault import Grant, Opening
 from tenure.ids import TenantKey
+from tenure.inside import Inside
 from tenure.lease.rules import ORIGIN, LeaseRecord
 from tenure.replica.handle import Handle
 from tenure.replica.opener import no_room
@@ -28,17 +29,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Desk:
+class Desk(Inside):
     def __init__(self, router: Router) -> None:
         router._check_open()
+        super().__init__(router)
         self._router = router
         self._vault = router._vault
-        self.terms = router._terms
         self.leases = router._leases
         self.copies = router._vault._copies
         self.pool = router._vault._pool
-        self.keys = router._keys
-        self.runtime = router._services.runtime
         self.events = router._services.events
 
     def row(self, key: TenantKey) -> LeaseRecord:
@@ -49,9 +48,6 @@ class Desk:
 
     def shelf(self, key: TenantKey) -> Shelf:
         return Shelf(self.copies, key)
-
-    def handles(self) -> list[Handle]:
-        return self._router._registry._handles()
 
     @contextmanager
     def scratch(self, key: TenantKey) -> Iterator[Path]:

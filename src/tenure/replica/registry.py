@@ -105,7 +105,7 @@ class Registry:
                 return error
             return None
 
-        handles = self._handles()
+        handles = self.handles()
         wait = self._services.settings.handoff_wait()
         failures = [error for error in self._services.handoffs.map(attempt, handles, wait) if error]
         if failures:
@@ -117,7 +117,7 @@ class Registry:
             self.drain(Handle.retire)
         finally:
             self._stop.set()
-            for handle in self._handles():
+            for handle in self.handles():
                 handle.abandon()
 
     def _task(self, key: TenantKey, create: bool | None, work: Callable[[], object]) -> _Task:
@@ -174,7 +174,7 @@ class Registry:
 
     def _evict(self) -> bool:
         """Hand off the idle tenant least recently used. Returns whether one went."""
-        by_age = sorted(self._handles(), key=lambda handle: handle.door.last_used)
+        by_age = sorted(self.handles(), key=lambda handle: handle.door.last_used)
         if handoff := next(filter(None, map(Handle.start_eviction, by_age)), None):
             handoff.run()
             with suppress(TenureError):
@@ -186,10 +186,10 @@ class Registry:
         settings = self._services.settings
         period = min(TEND_S, settings.snapshot_interval / 4, settings.idle_timeout / 4)
         while not self._stop.wait(period):
-            for handle in self._handles():
+            for handle in self.handles():
                 handle.tend()
 
-    def _handles(self) -> list[Handle]:
+    def handles(self) -> list[Handle]:
         with self._lock:
             return [entry.handle for entry in self._open.values()]
 

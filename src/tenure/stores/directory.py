@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tenure import disk
 from tenure.errors import StoreUnavailableError, UsageError
 
 MAX_TRIES = 16
@@ -56,7 +57,7 @@ class DirectoryCopyStore:
                 stored = False
         # Also what was there already: whoever made it may have died before syncing it.
         for folder in (*folders, self._root):
-            _sync_folder(folder)
+            disk.sync(folder)
         return stored
 
     @contextmanager
@@ -67,7 +68,7 @@ class DirectoryCopyStore:
                 fcntl.flock(file, fcntl.LOCK_SH)  # tells a sweep that its writer is alive
                 file.write(data)
                 file.flush()
-                _sync(file.fileno())
+                disk.sync_open(file.fileno())
                 yield path
         finally:
             path.unlink(missing_ok=True)
@@ -94,7 +95,7 @@ class DirectoryCopyStore:
         path = self._locate(name)
         with self._reporting(), suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
-            _sync_folder(path.parent)
+            disk.sync(path.parent)
         with suppress(OSError):  # at the first that is not empty
             for folder in self._folders_of(path):
                 folder.rmdir()
@@ -126,7 +127,7 @@ def _walk(folder: Path, above: str, start: str = "") -> Iterator[str]:
         with os.scandir(folder) as scan:
             entries = [e for e in scan if e.name.startswith(start) and _PART.fullmatch(e.name)]
         # A successor builds on what it lists, even if the writer died before syncing its link.
-        _sync_folder(folder)
+        disk.sync(folder)
     except (FileNotFoundError, NotADirectoryError):
         return
     for entry in entries:
@@ -140,20 +141,4 @@ def _make_durably(folder: Path) -> None:
     if not folder.is_dir():
         _make_durably(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync(descriptor: int) -> None:
-    # On macOS, fsync stops at the drive's cache.
-    if full := getattr(fcntl, "F_FULLFSYNC", None):
-        fcntl.fcntl(descriptor, full)
-    else:
-        os.fsync(descriptor)
+        disk.sync(folder.parent)
