@@ -17,9 +17,18 @@ GUARDS = [
         "a shared flush overlaps the log's own",
         "COPY-22",
         "copies/log.py",
-        "        if not self._flushing.try_take():\n            return None\n",
+        " and self._flushing.try_take()",
         "",
         CHECK + "a_segment_is_never_flushed_by_two_at_once",
+    ),
+    Guard(
+        "a shared flush is waited for by callers whose own has failed",
+        "COPY-22",
+        "replica/aio.py",
+        " and log.may_lend()",
+        "",
+        "tests/router/test_convoy.py"
+        "::test_callers_who_share_a_failure_wait_for_no_other_tenants_upload",
     ),
     Guard(
         "a shared flush goes around a user's wrapper",

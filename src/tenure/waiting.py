@@ -132,10 +132,13 @@ class Pool:
             if self._idle:
                 self._idle.pop().set()
             elif self._workers < self._size:
-                # No thread starts during exit. Whoever needs the outcome then does the work.
-                with suppress(RuntimeError):
-                    self._runtime.spawn(self._work)
-                    self._workers += 1
+                self._add_worker()
+
+    def revive(self) -> None:
+        """Try again for a worker, if tasks are queued for which none could be started."""
+        with self._lock:
+            if self._tasks and not self._workers:
+                self._add_worker()
 
     def map(
         self, call: Callable[[T], U], items: Iterable[T], timeout: float = PATIENCE_S
@@ -158,6 +161,12 @@ class Pool:
             self._closed = True
             while self._idle:
                 self._idle.pop().set()
+
+    def _add_worker(self) -> None:
+        # No thread starts during exit. Whoever needs the outcome then does the work.
+        with suppress(RuntimeError):
+            self._runtime.spawn(self._work)
+            self._workers += 1
 
     def _work(self) -> None:
         try:

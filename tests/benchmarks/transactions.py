@@ -72,7 +72,9 @@ def throughput(work, ours, theirs, rounds, **targets):
         f"{p50(rate):,.0f} a second (p50 {show(p50(found))}, p99 {show(p99(found))})"
         for rate, found in zip(rates, times, strict=True)
     )
-    return Figure(work, p50(rates[0]) / p50(rates[1]), detail, more_is_better=True, **targets)
+    tails = p99(times[1]) / p99(times[0])  # of the calls' times, so that more is better here too
+    ratio = p50(rates[0]) / p50(rates[1])
+    return Figure(work, ratio, detail, tails, more_is_better=True, **targets)
 
 
 def on_threads(commits, each):

@@ -140,11 +140,17 @@ def test_a_segment_is_never_flushed_by_two_at_once(fleet, replica, logs, flush):
     alone.result()
 
 
-def test_a_large_segment_holds_up_nobody(logs, flush):
+def test_a_large_segment_neither_holds_others_up_nor_waits_for_them(fleet, replica, logs, flush):
     commit(logs[0], "x", MAX_LENT_BYTES // PAGE + 1)
     commit(logs[1], "x", MAX_LENT_BYTES // PAGE)
+    upload = replica.copies.hold("put_all")
+    shared = fleet.start(flush)
 
-    assert flush() == [0, 1, 1]
+    logs[0].flush_all()
+
+    upload.release()
+    assert shared.result() == [1, 1, 1]
+    assert [call.method for call in replica.calls[:2]] == ["put_all", "put_if_absent"]
 
 
 @pytest.mark.usefixtures("small_parts")

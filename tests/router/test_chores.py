@@ -21,3 +21,21 @@ def test_requests_during_a_run_share_one_more_run_after_it(requests):
     world.sleep(10)
 
     assert began == [0, 1, 10]
+
+
+@pytest.mark.spec("COPY-7", "ROUTE-10")
+def test_a_thread_that_could_not_start_is_made_good_by_the_next_request(monkeypatch):
+    def refuse(task):
+        raise RuntimeError("can't start new thread")
+
+    world, runs = World(), []
+    runtime = VirtualRuntime(world)
+    chore = Chore(runtime, Pool(runtime, 4), lambda: runs.append(world.now))
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "spawn", refuse)
+        chore.request()
+
+    chore.request()
+    world.sleep(10)
+
+    assert runs == [0]

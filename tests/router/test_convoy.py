@@ -7,6 +7,7 @@ import pytest
 
 import tenure
 from tenure import OutcomeUnknownError
+from tenure.copies.log import MAX_LENT_BYTES
 from tenure.replica.convoy import Convoy
 from tenure.waiting import Pool
 from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Fleet, Link, book, seats
@@ -75,6 +76,53 @@ async def test_a_strict_read_waits_for_no_other_tenants_upload(replica, tenants)
     await gate.reached.wait()
 
     assert await tenants[1].run_async(seats, strict=True) == []
+    gate.open()
+    await writing
+
+
+@on_a_loop
+async def test_a_large_segment_waits_for_no_other_tenants_upload(replica, tenants):
+    gate = Gate()
+    replica.copies.on("put_all", gate)
+    writing = write(tenants[0])
+    await gate.reached.wait()
+
+    await write(tenants[1], bytes(MAX_LENT_BYTES))
+    gate.open()
+    await writing
+
+
+@pytest.mark.spec("COPY-6")
+@on_a_loop
+async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(replica, tenants):
+    alone, shared = Gate(), Gate()
+    replica.copies.fail("put_all")
+    replica.copies.on("put_if_absent", alone)
+    replica.copies.fail("put_if_absent", times=2)
+    doomed = [write(tenants[0], seat) for seat in "abc"]
+    await alone.reached.wait()
+    replica.copies.on("put_all", shared)
+    writing = write(tenants[1])
+    await shared.reached.wait()
+    alone.open()
+
+    await asyncio.wait(doomed)
+    assert {type(each.exception()) for each in doomed} == {OutcomeUnknownError}
+    shared.open()
+    await writing
+
+
+@on_a_loop
+async def test_the_wait_for_a_shared_flush_has_a_limit(replica, tenants, monkeypatch):
+    gate = Gate()
+    replica.copies.on("put_all", gate)
+    writing = write(tenants[0])
+    await gate.reached.wait()
+    monkeypatch.setattr("tenure.replica.convoy.PATIENCE_S", 0)
+
+    await write(tenants[1])
+
+    assert replica.methods() == ["put_all", "put_if_absent", "read"]
     gate.open()
     await writing
 

@@ -106,3 +106,20 @@ def test_a_call_that_gives_up_on_its_leader_has_an_unknown_outcome(busy):
     assert busy.next_batch() == [1, 2]
     busy.gate.let_through()
     assert leader.result(LIMIT_S) == -1
+
+
+def test_a_callers_own_batch_takes_its_turn_like_any_other(busy):
+    own = in_thread(busy.combiner.call_all, [1, 2])
+    assert busy.runtime.next_timeout() == PATIENCE_S
+    [later] = busy.queue(3)
+
+    assert [busy.next_batch(), busy.next_batch()] == [[1, 2], [3]]
+    busy.gate.let_through()
+    assert (own.result(LIMIT_S), later.result(LIMIT_S)) == ([-1, -2], -3)
+
+
+def test_a_callers_own_batch_that_gives_up_on_its_turn_is_never_sent(busy):
+    busy.runtime.patient = False
+    with pytest.raises(StoreUnavailableError):
+        busy.combiner.call_all([1])
+    busy.gate.let_through()

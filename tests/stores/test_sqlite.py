@@ -91,6 +91,15 @@ def test_puts_that_queue_share_a_transaction_and_get_their_own_answers(tmp_path,
 
 
 @pytest.mark.spec("COPY-22")
+def test_many_copies_are_put_at_once_and_each_gets_its_own_answer(tmp_path):
+    with closing(SqliteCopyStore(tmp_path / "copies.db", ManualRuntime())) as store:
+        store.put_if_absent("a", b"first")
+
+        assert store.put_all([("b", b"b"), ("a", b"a")]) == [True, False]
+        assert [*map(store.get, "ab")] == [b"first", b"b"]
+
+
+@pytest.mark.spec("COPY-22")
 def test_many_leases_are_read_at_once_in_the_order_asked(tmp_path):
     with closing(SqliteLeaseStore(tmp_path / "leases.db", ManualRuntime())) as store:
         a, b = (store.acquire(name, name, None, 1000) for name in "ab")

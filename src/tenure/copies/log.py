@@ -137,16 +137,20 @@ class Log:
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
 
+    def may_lend(self) -> bool:
+        """COPY-22: whether there is a next segment, small, and with no failure to report."""
+        with self._lock:
+            if self._closed or self.failure or not self._unflushed:
+                return False
+            return _size(self._unflushed[0].changes) <= min(MAX_LENT_BYTES, parts.PART_BYTES)
+
     def lend(self, until: ExitStack) -> Parcel | None:
-        """COPY-22: the next segment, if it is small and nobody else is at it or has failed."""
-        if not self._flushing.try_take():
-            return None
-        until.callback(self._flushing.give)
-        if self._closed or self.failure or not self._unflushed:
-            return None
-        segment, began_at = self._end_next(), self._runtime.monotonic()
-        if _size(segment.changes) > min(MAX_LENT_BYTES, parts.PART_BYTES):
-            return None
+        """That segment, unless a flush is under way. No other begins until `until` closes."""
+        with self._lock:
+            if not (self.may_lend() and self._flushing.try_take()):
+                return None
+            until.callback(self._flushing.give)
+            segment, began_at = self._end_next(), self._runtime.monotonic()
         [(name, data)] = self._seal(segment)
         copy = self._archive.shelf.prefix + name, data
         return Parcel(copy, self._lease, partial(self._note_flushed, segment, began_at))

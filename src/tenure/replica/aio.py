@@ -164,8 +164,9 @@ class Lanes:
             return settle()
         cancellations = await _outlast(self._settling.acquire)
         try:
-            if (convoy := self._services.convoy) and visit.must_flush():
-                cancellations += await _outlast(convoy.join(self._handle.log).wait)
+            convoy, log = self._services.convoy, self._handle.log
+            if convoy and visit.must_flush() and log.may_lend():
+                cancellations += await _outlast(convoy.join(log).wait)
             # Most find that the flush before them has carried their commit too.
             if visit.must_wait():
                 await _run_on(self._services.flushes, settle)

@@ -23,6 +23,8 @@ class Chore:
             self._requests += 1
             if self._requests == 1:
                 self._pool.submit(self._run)
+            else:
+                self._pool.revive()
 
     def _run(self) -> None:
         served = self._requests

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tenure.copies.log import Log
 from tenure.replica.chore import Chore
 from tenure.runtime import Runtime
-from tenure.waiting import Pool
+from tenure.waiting import PATIENCE_S, Pool
 
 Flush = Callable[[Sequence[Log]], None]
 
@@ -18,6 +18,7 @@ class _Rider(NamedTuple):
     log: Log
     loop: asyncio.AbstractEventLoop
     arrived: asyncio.Event
+    alarm: asyncio.TimerHandle
 
 
 class Convoy:
@@ -29,12 +30,12 @@ class Convoy:
         self._departure = Chore(runtime, pool, self._depart)
 
     def join(self, log: Log) -> asyncio.Event:
-        """The event is set once a flush has been tried, well or not."""
-        rider = _Rider(log, asyncio.get_running_loop(), asyncio.Event())
-        self._waiting.append(rider)
+        """The event is set once a flush has been tried, well or not, or has taken too long."""
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        self._waiting.append(_Rider(log, loop, arrived, loop.call_later(PATIENCE_S, arrived.set)))
         # Not at once: the tasks that are ready to run may be about to join.
-        rider.loop.call_soon(self._departure.request)
-        return rider.arrived
+        loop.call_soon(self._departure.request)
+        return arrived
 
     def _depart(self) -> None:
         riders = [self._waiting.popleft() for _ in range(len(self._waiting))]
@@ -47,12 +48,13 @@ class Convoy:
 def _wake(riders: Sequence[_Rider]) -> None:
     by_loop = defaultdict(list)
     for rider in riders:
-        by_loop[rider.loop].append(rider.arrived)
-    for loop, events in by_loop.items():
+        by_loop[rider.loop].append(rider)
+    for loop, its_riders in by_loop.items():
         with suppress(RuntimeError):  # the loop was closed meanwhile
-            loop.call_soon_threadsafe(_set_all, events)
+            loop.call_soon_threadsafe(_let_off, its_riders)
 
 
-def _set_all(events: Sequence[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
+def _let_off(riders: Sequence[_Rider]) -> None:
+    for rider in riders:
+        rider.alarm.cancel()
+        rider.arrived.set()

@@ -35,12 +35,12 @@ class Combiner(Generic[T, U]):
         self._turn = Turn(runtime)
 
     def call(self, item: T) -> U:
-        if not self._turn.try_take():
-            return self._join(item)
-        try:
-            return self._run([item])[0]
-        finally:
-            self._turn.give()
+        return self._run_in_turn([item])[0] if self._turn.try_take() else self._join(item)
+
+    def call_all(self, items: Sequence[T]) -> Sequence[U]:
+        """A batch of the caller's own."""
+        self._take_turn()
+        return self._run_in_turn(items)
 
     def _join(self, item: T) -> U:
         with self._lock:
@@ -66,14 +66,19 @@ class Combiner(Generic[T, U]):
 
     def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
         try:
-            in_turn = self._turn.take(PATIENCE_S)
+            self._take_turn()
         finally:
             with self._lock:
                 if self._forming is batch:
                     self._forming = None
-        if not in_turn:
+        return self._run_in_turn(batch.items)
+
+    def _take_turn(self) -> None:
+        if not self._turn.take(PATIENCE_S):
             raise StoreUnavailableError("earlier calls to the store have not returned")
+
+    def _run_in_turn(self, items: Sequence[T]) -> Sequence[U]:
         try:
-            return self._run(batch.items)
+            return self._run(items)
         finally:
             self._turn.give()

@@ -116,12 +116,15 @@ class SqliteCopyStore(BatchCopyStore):
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._file = SqliteFile(path, _COPIES, COPY_SCHEMA, runtime)
-        self._puts = Combiner(runtime, self.put_all)
+        self._puts = Combiner(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         return self._puts.call((name, data))
 
     def put_all(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
+        return self._puts.call_all(objects)
+
+    def _put_batch(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
         return self._file.write(lambda db: [db.execute(_PUT, o).rowcount == 1 for o in objects])
 
     def get(self, name: str) -> bytes | None:

@@ -35,7 +35,7 @@ class ServerCopyStore(BatchCopyStore):
         self._origin = Origin()
         self._bulk = database.pool(BULK_CONNECTIONS)
         self._express = database.pool(1)
-        self._small_puts = Combiner(runtime, self.put_all)
+        self._small_puts = Combiner(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         self._origin.check()
@@ -46,6 +46,9 @@ class ServerCopyStore(BatchCopyStore):
         return self._small_puts.call((name, data))
 
     def put_all(self, objects: Sequence[_Object]) -> Sequence[bool]:
+        return self._small_puts.call_all(objects)
+
+    def _put_batch(self, objects: Sequence[_Object]) -> Sequence[bool]:
         if len(objects) == 1:
             return [self._put_alone(self._express, objects[0])]
         # One order for everybody, so that two batches never deadlock.
