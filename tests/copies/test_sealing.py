@@ -6,6 +6,7 @@ import zlib
 import pytest
 
 from tenure import CopyDamagedError, WrongKeyError
+from tenure.copies import sealing
 from tenure.copies.base import Base, decode, encode
 from tenure.copies.plan import Branch, History, Line, Snapshot, Span
 from tenure.copies.sealing import seal, unseal
@@ -123,3 +124,13 @@ def test_a_changed_header_does_not_verify_though_its_crc_is_right(fleet, forge):
     fleet.copies.objects[name] = forged + zlib.crc32(forged).to_bytes(4)
 
     assert f"{name} does not verify;" in refusal(fleet, CopyDamagedError)
+
+
+def test_a_compressor_is_used_again_and_carries_nothing_over():
+    sealing._compressors.clear()
+
+    sealed = [sealing.seal(bytes(32), "name", b"a page" * 100) for _ in range(2)]
+
+    assert len(sealing._compressors) == 1
+    assert len(sealed[0]) == len(sealed[1])
+    assert sealing.unseal(bytes(32), "name", sealed[1]) == b"a page" * 100

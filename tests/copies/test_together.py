@@ -167,3 +167,19 @@ def test_a_crowd_goes_in_batches_until_one_fails(replica, logs, flush, monkeypat
 
     assert flush() == [1, 1, 1]
     assert [len(call.args[0]) for call in replica.calls] == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("most", "sizes"), [(1, [1, 1, 1]), (2, [2, 1])])
+def test_each_log_is_tried_once(fleet, replica, flush, monkeypatch, most, sizes):
+    monkeypatch.setattr(together, "MAX_TOGETHER", most)
+    fleet.copies.objects[f"{ACME}/{BOB}/{FIRST}"] = b"another's"
+
+    assert flush() == [1, 0, 1]
+    assert [len(call.args[0]) for call in replica.calls[::2]] == sizes
+
+
+def test_an_answer_that_leaves_a_segment_out_is_an_error(fleet, flush):
+    fleet.copies.put_all = lambda objects: []
+
+    with pytest.raises(ValueError, match="zip"):
+        flush()

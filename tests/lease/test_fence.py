@@ -185,3 +185,11 @@ def test_confirmed_together_each_lease_gets_its_own_answer(holder, store, pass_t
     holder("another").acquire()
 
     assert confirm_together(store, [lost, kept, ended]) == [False, True, False]
+
+
+@pytest.mark.spec("COPY-22")
+def test_an_answer_that_leaves_a_lease_out_is_an_error(held, store):
+    store.read_all = lambda names: []
+
+    with pytest.raises(ValueError, match="zip"):
+        confirm_together(store, [held])

@@ -150,15 +150,19 @@ async def test_when_the_shortcut_fails_each_flushes_alone(replica, tenants):
 async def test_cancelled_on_the_way_a_call_settles_before_it_raises(replica, tenants):
     gate = Gate()
     replica.copies.on("put_all", gate)
-    writing = write(tenants[0])
+    writes = [write(tenants[0], "1A")]
     await gate.reached.wait()
-    writing.cancel()
+    writes.append(write(tenants[0], "2A"))
     await spin()
-    assert not writing.done()
+    for each in writes:
+        each.cancel()
+    await spin()
+    assert not any(each.done() for each in writes)
     gate.open()
 
-    await asyncio.wait([writing])
-    assert (writing.cancelled(), replica.methods()) == (True, TOGETHER)
+    await asyncio.wait(writes)
+    assert all(each.cancelled() for each in writes)
+    assert replica.methods() == TOGETHER * 2
 
 
 @pytest.mark.parametrize("links", [(BatchLink, Link), (Link, BatchLink)])
@@ -171,6 +175,7 @@ async def test_a_wrapper_around_either_store_is_not_gone_around(fleet, links):
     await write(tenant)
 
     assert replica.methods() == ["put_if_absent", "read"]
+    assert replica._services.convoy is None
 
 
 @on_a_loop

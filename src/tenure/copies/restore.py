@@ -1,6 +1,5 @@
 """Building a ledger's file from a line of copies."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -69,7 +68,7 @@ class _Writer:
     def start_from(self, snapshot: Snapshot) -> Position:
         """Make the file this snapshot. Returns the last segment that it holds."""
         # Even an empty file, once truncated, is written out by ext4 as it is closed.
-        if self._file.seek(0, os.SEEK_END):
+        if self._file.tell():
             self._file.truncate(0)
         if snapshot.position == ORIGIN:
             return ORIGIN
