@@ -5,7 +5,10 @@ import functools
 import os
 import threading
 
+import pytest
+
 from tenure import Runtime
+from tests.fleet import Fleet
 
 # Where a wait is broken on purpose, it should not take long to say so.
 LIMIT_S = 1.5 if "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "") else 10
@@ -19,6 +22,13 @@ class SkewedRuntime(Runtime):
 
     def wall_ms(self):
         return super().wall_ms() + self.skew * 1000
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    yield fleet
+    fleet.close()
 
 
 def on_a_loop(test):

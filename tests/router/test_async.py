@@ -21,20 +21,16 @@ from tenure import (
     router,
 )
 from tenure.replica import aio
-from tests.fleet import ACME, ALICE, BOB, Fleet, book, seats
-from tests.router.loops import LIMIT_S, Gate, SkewedRuntime, as_async, on_a_loop, spin
+from tests.fleet import ACME, ALICE, BOB, book, seats
+from tests.router import loops
+from tests.router.loops import LIMIT_S, Gate, as_async, on_a_loop, spin
 
 pytestmark = pytest.mark.spec("ROUTE-10")
 
 PUT = "put_if_absent"
 FOREVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n"
 
-
-@pytest.fixture
-def fleet(tmp_path):
-    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
-    yield fleet
-    fleet.close()
+fleet = loops.fleet
 
 
 @pytest.fixture

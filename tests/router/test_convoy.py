@@ -10,20 +10,16 @@ from tenure import OutcomeUnknownError
 from tenure.copies.log import MAX_LENT_BYTES
 from tenure.replica.convoy import Convoy
 from tenure.waiting import Pool
-from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Fleet, Link, book, seats
-from tests.router.loops import LIMIT_S, Gate, SkewedRuntime, as_async, on_a_loop, spin
+from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Link, book, seats
+from tests.router import loops
+from tests.router.loops import LIMIT_S, Gate, as_async, on_a_loop, spin
 
 pytestmark = pytest.mark.spec("COPY-22", "ROUTE-10")
 
 TENANTS = ALICE, BOB, CAROL
 TOGETHER = ["put_all", "read_all"]
 
-
-@pytest.fixture
-def fleet(tmp_path):
-    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
-    yield fleet
-    fleet.close()
+fleet = loops.fleet
 
 
 @pytest.fixture
@@ -40,6 +36,15 @@ def tenants(replica):
 
 def write(tenant, seat="12A"):
     return asyncio.create_task(tenant.run_async(as_async(book(seat))))
+
+
+async def held_upload(replica, tenant):
+    """A write whose shared upload waits at the gate."""
+    gate = Gate()
+    replica.copies.on("put_all", gate)
+    writing = write(tenant)
+    await gate.reached.wait()
+    return gate, writing
 
 
 @on_a_loop
@@ -70,10 +75,7 @@ async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(repli
 
 @on_a_loop
 async def test_a_strict_read_waits_for_no_other_tenants_upload(replica, tenants):
-    gate = Gate()
-    replica.copies.on("put_all", gate)
-    writing = write(tenants[0])
-    await gate.reached.wait()
+    gate, writing = await held_upload(replica, tenants[0])
 
     assert await tenants[1].run_async(seats, strict=True) == []
     gate.open()
@@ -82,10 +84,7 @@ async def test_a_strict_read_waits_for_no_other_tenants_upload(replica, tenants)
 
 @on_a_loop
 async def test_a_large_segment_waits_for_no_other_tenants_upload(replica, tenants):
-    gate = Gate()
-    replica.copies.on("put_all", gate)
-    writing = write(tenants[0])
-    await gate.reached.wait()
+    gate, writing = await held_upload(replica, tenants[0])
 
     await write(tenants[1], bytes(MAX_LENT_BYTES))
     gate.open()
@@ -114,10 +113,7 @@ async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(repl
 
 @on_a_loop
 async def test_the_wait_for_a_shared_flush_has_a_limit(replica, tenants, monkeypatch):
-    gate = Gate()
-    replica.copies.on("put_all", gate)
-    writing = write(tenants[0])
-    await gate.reached.wait()
+    gate, writing = await held_upload(replica, tenants[0])
     monkeypatch.setattr("tenure.replica.convoy.PATIENCE_S", 0)
 
     await write(tenants[1])

@@ -47,8 +47,7 @@ class Stage:
             definition.install(engine.raw)
         if scope.temporary:
             _show_temporary(engine, scope.temporary)
-        if scope.pragmas:
-            _set_pragmas(engine, scope.pragmas)
+        _set_pragmas(engine, scope.pragmas)
         engine.has_state = bool(scope.temporary or scope.pragmas)
 
     def leave(self, scope: Scope) -> None:

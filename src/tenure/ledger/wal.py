@@ -38,10 +38,7 @@ class WatchedFile:
 
     def look(self) -> Stamp:
         """Its state now, which must be that of the same file."""
-        found = self._stat()
-        if found == self.known:
-            return self.known
-        stamp = Stamp(*found)
+        stamp = Stamp(*self._stat())
         if stamp.inode != self.known.inode:
             raise TamperedError
         return stamp
