@@ -116,6 +116,19 @@ def test_a_newer_ledger_is_left_as_it_is():
     assert [(each["result"], each["version"]) for each in migrate()] == [("newer", 7)]
 
 
+@pytest.mark.spec("ORM-16")
+def test_a_ledger_far_past_the_scripts_fails_until_its_version_is_set(shop):
+    sql("pragma user_version = 10200")
+    write({"1.sql": PRICE})
+
+    [outcome] = migrate(code=1)
+
+    assert (outcome["result"], outcome["version"]) == ("failed", 10200)
+    assert outcome["reason"].startswith("its user_version is 10200, far past the last step, 1;")
+    sql("pragma user_version = 0")
+    assert results() == ["migrated"]
+
+
 @pytest.mark.spec("ORM-14")
 def test_foreign_keys_are_checked_unless_it_is_told_not_to(shop):
     write({"1.sql": "create table bag (seat references booking); insert into bag values ('9Z')"})

@@ -14,7 +14,7 @@ from tests.fleet import ACME, ALICE
 
 TABLES = """
 op.create_table("trip", sa.Column("id", sa.Integer, primary_key=True), sa.Column("note", sa.Text))
-op.execute("create table seat (trip references trip on delete cascade)")
+op.execute("create table seat (trip integer references trip on delete cascade)")
 op.execute("insert into trip values (1, 'x')")
 op.execute("insert into seat values (1)")
 """
@@ -105,6 +105,24 @@ def test_a_config_and_the_options_of_env_py_are_taken(folder, ask):
 
     assert ask(migrations, "select * from history") == ["first"]
     assert ask([], "select name from sqlite_master where sql like '%pk_trip%'") == ["trip"]
+
+
+@pytest.mark.spec("ORM-16")
+def test_a_database_with_a_user_version_of_its_own_is_reported(folder, ask, caplog):
+    ask([], "pragma user_version = 10200")
+
+    assert ask(folder.load(), NAMES) == []
+    assert "is not migrated: its user_version is 10200" in caplog.text
+
+
+@pytest.mark.spec("ORM-15")
+def test_an_old_orphan_survives_a_batch_migration(fleet, folder, ask):
+    with fleet.replica(migrations=folder.load(), foreign_keys=False) as replica:
+        replica.open().run(lambda db: db.execute("insert into seat (rowid, trip) values (9, 7)"))
+    body = "with op.batch_alter_table('seat', recreate='always') as seat:\n"
+    folder.add("second", "first", body + "    seat.add_column(sa.Column('name', sa.Text))")
+
+    assert ask(folder.load(), "select rowid from pragma_foreign_key_check") == [2]
 
 
 @pytest.mark.spec("ORM-10")

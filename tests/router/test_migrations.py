@@ -1,5 +1,7 @@
+import logging
 import pickle
 import sqlite3
+import tracemalloc
 
 import pytest
 
@@ -105,6 +107,133 @@ def test_a_failed_step_is_named_changes_nothing_and_gives_the_lease_back(fleet, 
     assert visit(fleet, [], lambda db: (seats(db), one("pragma user_version")(db))) == ([], 1)
     with pytest.raises(MigrationError):
         replica.open(BOB)
+
+
+# Sale 7, one part and one stray are orphans, and `code` is no key of `shop`.
+FLAWED = """
+    create table shop (id integer primary key, code, tag unique);
+    create table basket (shop references shop);
+    create table sale (shop references shop, buyer references shop);
+    create table label (code references shop (code), tag references shop (tag));
+    create table [a "kit"] ([x"] text, y text, primary key (y collate nocase, [x"]));
+    create table part (
+        id primary key, [y"], x, foreign key ([y"], x) references [a "kit"]
+    ) without rowid;
+    create table stray (owner references nowhere (id));
+    insert into shop values (1, 'a', 'a'), (2, 'b', 'b');
+    insert into sale (rowid, shop, buyer) values (5, 1, null), (9, 7, 2);
+    insert into label values ('a', 'a');
+    insert into [a "kit"] values ('1', 'y');
+    insert into part values (1, 'y', '1'), (2, 'lost', '1');
+    insert into stray values (3);
+"""
+REBUILD = "create table new {1}; insert into new select * from {0}; drop table {0};"
+REBUILD += "alter table new rename to {0};"
+TABLES = one("select group_concat(name) from sqlite_master where name like 'tenure%'")
+
+
+def careless(db):
+    db.execute("create temp table sale (other)")
+    db.execute("create temp table shop (other)")
+    db.text_factory = bytes
+
+
+@pytest.mark.spec("ORM-15")
+@pytest.mark.parametrize(
+    "step",
+    [
+        "create table unrelated (x)",
+        careless,
+        "alter table sale rename to deal; alter table shop rename to store",
+        "alter table sale rename shop to seller; alter table label rename to sticker",
+        "alter table sale rename to archive; create table sale (shop references shop)",
+        REBUILD.format("sale", "(shop text references shop, buyer references shop)"),
+        REBUILD.format("sale", "(shop primary key references shop, buyer) without rowid"),
+        REBUILD.format("part", '(id, y, x, foreign key (y, x) references [a "kit"])'),
+        "delete from sale; drop table label; delete from part",
+        "insert into sale values ('2', null); insert into label values ('b', 'b')",
+        "insert into part values (3, 'Y', 1), (4, 'lost', null), (5, null, 'lost')",
+        "create unique index mended on shop (code)",
+    ],
+)
+def test_old_flaws_fail_no_migration(fleet, step):
+    visit(fleet, [FLAWED], foreign_keys=False)
+
+    assert visit(fleet, [FLAWED, step], one("pragma user_version")) == 2
+    assert visit(fleet, [], TABLES) is None
+
+
+@pytest.mark.spec("ORM-15")
+@pytest.mark.parametrize(
+    ("step", "table"),
+    [
+        ("insert into sale values (8, null)", "sale"),
+        ("insert into sale values (7, null)", "sale"),
+        ("delete from shop where id = 2", "sale"),
+        ("update sale set shop = 8 where shop = 7", "sale"),
+        ("update sale set shop = null, buyer = 7 where shop = 7", "sale"),
+        ("delete from sale; insert into stray values (7)", "stray"),
+        ("alter table sale rename to deal; insert into deal values (7, null)", "deal"),
+        ("create table copy (shop references shop); insert into copy values (7)", "copy"),
+        ("update part set x = '2' where id = 2", "part"),
+        ("delete from part where id = 2; update part set x = '2'", "part"),
+        ('drop table [a "kit"]', "part"),
+        ("update label set tag = 'z'", "label"),
+        ("alter table label add other references shop (code)", "label"),
+        ("create table fresh (x references sale)", "fresh"),
+        ("update label set code = 'z'; create unique index mended on shop (code)", "label"),
+        (REBUILD.format("shop", "(id integer primary key, code unique, tag)"), "label"),
+    ],
+)
+def test_a_new_flaw_fails_it_even_among_old_ones(fleet, step, table):
+    visit(fleet, [FLAWED], foreign_keys=False)
+
+    with pytest.raises(MigrationError, match=f"^migration 2 left a foreign key of table '{table}'"):
+        visit(fleet, [FLAWED, step])
+
+
+@pytest.mark.spec("ORM-15")
+def test_old_orphans_are_not_held_in_memory(fleet):
+    many = """with recursive n(i) as (select 10 union all select i + 1 from n limit 5000)
+        insert into child select i from n"""
+    visit(fleet, [FAMILY, many], foreign_keys=False)
+    held = []
+
+    def measure(_):
+        held.append(tracemalloc.take_snapshot().filter_traces([mine]))
+        tracemalloc.stop()
+
+    mine = tracemalloc.Filter(True, "*/migrations.py")
+    tracemalloc.start()
+    try:
+        visit(fleet, [FAMILY, many, measure])
+    finally:
+        tracemalloc.stop()
+
+    assert len(held[0].traces) < 500
+
+
+@pytest.mark.spec("ORM-15")
+def test_a_check_that_cannot_run_is_a_failed_migration(fleet):
+    with pytest.raises(MigrationError) as raised:
+        visit(fleet, [FAMILY, "create table pragma_foreign_key_list (x)"])
+
+    assert str(raised.value).startswith("migration 2 could not have its foreign keys checked: ")
+    assert "pragma_foreign_key_list" in str(raised.value)
+
+
+@pytest.mark.spec("ORM-16")
+@pytest.mark.parametrize(("version", "warned"), [(102, False), (103, True), (10200, True)])
+def test_a_ledger_far_past_the_list_opens_with_a_warning(fleet, caplog, version, warned):
+    visit(fleet, [], lambda db: db.execute(f"pragma user_version = {version}"))
+
+    assert visit(fleet, [pytest.fail] * 2, one("pragma user_version")) == version
+
+    told = (
+        f"a tenant is not migrated: its user_version is {version}, far past the last step, 2;"
+        " if another program set it, set it to the number of steps that the ledger has had"
+    )
+    assert caplog.record_tuples == [("tenure", logging.WARNING, told)] * warned
 
 
 def test_without_foreign_keys_they_are_not_checked(fleet):

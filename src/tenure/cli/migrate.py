@@ -16,6 +16,7 @@ from tenure.cli.scripts import Script, read_scripts
 from tenure.cli.terminal import show, tell
 from tenure.errors import LeaseHeldError, StoreUnavailableError, TenureError, UnknownTenantError
 from tenure.ids import TenantKey, organization_prefix
+from tenure.replica.migrations import far_ahead
 
 # Against a store that is down, every further tenant would cost a timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
@@ -147,6 +148,8 @@ class _Migrator:
                 tenant.release()
             except TenureError:
                 tenant.abandon()
+        if problem := far_ahead(version, self._latest):
+            return _Outcome(organization, tenant_id, "failed", version, reason=problem)
         result = "migrated" if self._applied else "newer" if version > self._latest else "current"
         return _Outcome(organization, tenant_id, result, version, tuple(self._applied))
 
