@@ -417,6 +417,14 @@ _SCOPE_GUARDS = [
         "test_isolation.py::test_a_temporary_table_shadows_the_real_one_only_for_its_maker",
     ),
     _guard(
+        "scope: SQLite does not read the temporary schema anew",
+        10,
+        _SCOPE,
+        '    "PRAGMA temp.schema_version = 0",\n',
+        "",
+        "test_versions.py::test_a_temporary_table_takes_no_other_connection_s_insert",
+    ),
+    _guard(
         "scope: temporary tables are never freed",
         7,
         _SCOPE,

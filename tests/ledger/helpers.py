@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import suppress
 
 from tenure.ledger.engine import Engine
+from tests.ledger.oracle import replay
 
 # Long enough for several of the engine's checks, yet it ends if they all let it go on.
 LONG = "with recursive n(i) as (select {} union all select i + 1 from n where i < 100000) {}"
@@ -43,7 +44,11 @@ def ledger_of(tenant):
 
 def pages(tenant):
     """The whole ledger as SQLite itself sees it."""
-    return ledger_of(tenant).engine.raw.serialize()
+    ledger = ledger_of(tenant)
+    if sqlite3.sqlite_version_info >= (3, 36):
+        return ledger.engine.raw.serialize()
+    # Through the ledger's own descriptors, since closing another would drop its lock.
+    return replay(*(file.read(file.look().size, 0) for file in (ledger._main, ledger._wal)))
 
 
 def files(fleet):

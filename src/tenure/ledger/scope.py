@@ -11,9 +11,17 @@ _GET = "PRAGMA {}"
 _SET = "PRAGMA {} = {:d}"
 _READ_TEMPORARY = "SELECT * FROM sqlite_temp_master"
 _UNLOCK_SCHEMA = "PRAGMA writable_schema = ON"
-_CLEAR_TEMPORARY = "DELETE FROM sqlite_temp_master"
+# With no WHERE, SQLite 3.37 reports that the database is malformed.
+_CLEAR_TEMPORARY = "DELETE FROM sqlite_temp_master WHERE 1"
 _ADD_TEMPORARY = "INSERT INTO sqlite_temp_master VALUES (?, ?, ?, ?, ?)"
-_RELOAD_SCHEMA = "PRAGMA writable_schema = RESET"
+# LEDGER-10: every SQLite reads the schema anew once a change to it is rolled back. Before 3.37,
+# `writable_schema = RESET` does not, and one facade's temporary table would take another's rows.
+_RELOAD_SCHEMA = (
+    "PRAGMA writable_schema = OFF",
+    "BEGIN",
+    "PRAGMA temp.schema_version = 0",
+    "ROLLBACK",
+)
 # A change of temp_store throws the temporary database away.
 _FREE_TEMPORARY = ("PRAGMA temp_store = FILE", "PRAGMA temp_store = MEMORY")
 
@@ -86,4 +94,5 @@ def _show_temporary(engine: Engine, rows: list[Any]) -> None:
     engine.own(_CLEAR_TEMPORARY)
     for row in rows:
         engine.own(_ADD_TEMPORARY, row)
-    engine.own(_RELOAD_SCHEMA)
+    for sql in _RELOAD_SCHEMA:
+        engine.own(sql)
