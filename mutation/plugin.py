@@ -38,7 +38,7 @@ def _is_mutated() -> bool:
 
 
 def pytest_keyboard_interrupt():
-    # The ledger raises one when a statement stops for no reason that it knows.
+    # Tests raise one on purpose, and a mutant may let it escape.
     if _is_mutated():
         _exit_as_killed()
 

@@ -3,8 +3,10 @@
 from mutation.guard import Guard
 
 _AUTHORIZER = "authorizer.py"
+_CALLBACKS = "callbacks.py"
 _ENGINE = "engine.py"
 _FILE = "file.py"
+_KEYS = "foreign_keys.py"
 _SCOPE = "scope.py"
 _SESSION = "session.py"
 _STANDING = "standing.py"
@@ -120,7 +122,7 @@ _TRANSACTION_GUARDS = [
         "transaction: the rest goes on after SQLite's rollback",
         5,
         _TRANSACTION,
-        "if self.begun and not engine.raw.in_transaction:",
+        "if self.begun and not engine.raw.in_transaction and not self.wrote:",
         "if False:",
         "test_blocks.py::test_once_sqlite_rolls_back_the_rest_is_refused",
     ),
@@ -323,22 +325,6 @@ _CAPTURE_GUARDS = [
         "test_tampering.py::test_between_a_commit_and_its_capture[unmark]",
     ),
     _guard(
-        "capture: frames count as read before they are handed on",
-        2,
-        _FILE,
-        "        self.observer.committed(changes)\n",
-        "        self._wal.known = stamp\n        self.observer.committed(changes)\n",
-        "test_tampering.py::test_a_commit_whose_pages_were_not_handed_on",
-    ),
-    _guard(
-        "capture: only SQLite's errors can follow a commit",
-        2,
-        _FILE,
-        "except BaseException as error:",
-        "except sqlite3.Error as error:",
-        "test_tampering.py::test_a_commit_that_took_effect_and_then_raised",
-    ),
-    _guard(
         "capture: a WAL that starts over is read from its old end",
         2,
         _FILE,
@@ -450,6 +436,132 @@ _SCOPE_GUARDS = [
     ),
 ]
 
+_KEY_GUARDS = [
+    _guard(
+        "keys: a late pragma is ignored",
+        11,
+        _KEYS,
+        "            self._switch(sql)\n",
+        "            pass\n",
+        "test_foreign_keys.py::test_a_rebuild_in_a_block_keeps_the_children",
+    ),
+    _guard(
+        "keys: a write runs under the old setting",
+        11,
+        _KEYS,
+        "raise sqlite3.OperationalError(_TOO_LATE)",
+        "pass",
+        "test_foreign_keys.py::test_after_a_write_what_depends_on_it_is_refused",
+    ),
+    _guard(
+        "keys: the pragma rolls a new table back",
+        11,
+        _KEYS,
+        "self._may_have_written or ",
+        "",
+        "test_foreign_keys.py::test_a_write_that_changes_no_row_is_kept",
+    ),
+    _guard(
+        "keys: the pragma rolls back what a SELECT wrote",
+        11,
+        _KEYS,
+        " or engine.raw.total_changes != self._changes_at_start",
+        "",
+        "test_foreign_keys.py::test_a_select_that_writes_is_kept",
+    ),
+    _guard(
+        "keys: a setting that waits is forgotten",
+        11,
+        _TRANSACTION,
+        "keys.end()",
+        "pass",
+        "test_foreign_keys.py::test_after_a_write_it_takes_effect_when_the_transaction_ends",
+    ),
+    _guard(
+        "keys: the pragma takes the savepoints away",
+        11,
+        _KEYS,
+        "(*restart, *[_SAVE] * len(self._savepoints))",
+        "restart",
+        "test_foreign_keys.py::test_inside_with_it_takes_effect_and_the_savepoints_stand",
+    ),
+    _guard(
+        "keys: a migration's script is refused",
+        11,
+        _KEYS,
+        " and set(self._savepoints) <= {WITH_SAVEPOINT}",
+        "",
+        "test_foreign_keys.py::test_migrations_run_with_keys_off_whatever_their_scripts_say",
+    ),
+]
+
+_EXCEPTION_GUARDS = [
+    _guard(
+        "exception: a signal's is raised as a callback is entered",
+        12,
+        _CALLBACKS,
+        "return callback",
+        "return call",
+        "test_exceptions.py::test_a_signal_stops_a_long_query_and_its_exception_reaches_the_caller",
+    ),
+    _guard(
+        "exception: the first callback is entered with no try",
+        12,
+        _CALLBACKS,
+        "next(callback)",
+        "pass",
+        "test_exceptions.py::test_a_signal_that_waits_when_the_first_callback_is_called_is_kept",
+    ),
+    _guard(
+        "exception: the authorizer's is dropped",
+        12,
+        _ENGINE,
+        "self.catcher.wrap(self._authorize)",
+        "self._authorize",
+        "test_exceptions.py::test_what_is_raised_inside_the_authorizer_reaches_the_caller",
+    ),
+    _guard(
+        "exception: one that was dropped is guessed",
+        12,
+        _TRANSACTION,
+        "sqlite3.OperationalError(_SIGNAL_LOST)",
+        "RuntimeError",
+        "test_exceptions.py::test_an_exception_that_sqlite3_dropped_is_not_guessed",
+    ),
+    _guard(
+        "exception: a commit that the log lacks is served",
+        12,
+        _FILE,
+        "if in_doubt:",
+        "if False:",
+        "test_exceptions.py::test_a_commit_that_is_not_captured_is_never_read_or_stored",
+    ),
+    _guard(
+        "exception: only SQLite's errors can follow a commit",
+        12,
+        _FILE,
+        "        except BaseException:\n            if in_doubt",
+        "        except sqlite3.Error:\n            if in_doubt",
+        "test_exceptions.py::test_a_commit_that_is_not_captured_is_never_read_or_stored",
+    ),
+    _guard(
+        "exception: a write is noted only once it is in the log",
+        12,
+        _FILE,
+        "        note_write()\n        self.observer.committed(changes)\n",
+        "        self.observer.committed(changes)\n        note_write()\n",
+        "test_exceptions.py::test_a_commit_that_the_log_may_have_taken_counts_as_written",
+    ),
+    _guard(
+        "exception: a connection rolls back what it has committed",
+        12,
+        _STANDING,
+        "                visit.fail(error)\n",
+        "                visit.end(committed=False)\n",
+        "test_exceptions.py::test_a_connection_tells_its_visit_what_failed_after_the_commit",
+    ),
+]
+
 GUARDS = [
     *_FENCE_GUARDS,
     *_TRANSACTION_GUARDS,
@@ -457,4 +569,6 @@ GUARDS = [
     *_CAPTURE_GUARDS,
     *_ROOM_GUARDS,
     *_SCOPE_GUARDS,
+    *_KEY_GUARDS,
+    *_EXCEPTION_GUARDS,
 ]

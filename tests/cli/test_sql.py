@@ -72,6 +72,28 @@ def test_a_migration_may_turn_foreign_keys_off_first():
     assert seats() == []
 
 
+@pytest.mark.spec("LEDGER-11")
+@pytest.mark.parametrize("wrapper", ["{}", "begin; {} commit;"])
+def test_a_table_is_rebuilt_with_its_children_kept(wrapper):
+    sql("create table meal (seat references booking on delete cascade)")
+    sql("insert into meal values ('12A')")
+    rebuild = """create table new (seat primary key); insert into new select seat from booking;
+        drop table booking; alter table new rename to booking;"""
+
+    sql(f"""pragma defer_foreign_keys = on; pragma foreign_keys = off; {wrapper.format(rebuild)}
+        pragma foreign_keys = on; pragma defer_foreign_keys = off""")
+
+    assert "12A" in tenure("sql", "acme", TENANT, "select * from meal").stdout
+
+
+@pytest.mark.spec("LEDGER-11")
+def test_foreign_keys_switched_after_a_write_refuse_the_script():
+    script = "insert into booking values ('12B'); pragma foreign_keys = off; drop table booking"
+
+    assert "PRAGMA foreign_keys came after a write" in failure("sql", "acme", TENANT, script)
+    assert seats() == ["12A"]
+
+
 @pytest.mark.parametrize("second", ["insert into booking values ('12A')", "commit", "vacuum"])
 def test_statements_are_one_transaction(second):
     script = f"insert into booking values ('12B') returning seat; {second}"

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from tenure.ledger import authorizer
-from tests.ledger.helpers import FOREIGN_KEY, add, one, xs
+from tests.ledger.helpers import add, one, xs
 
 pytestmark = pytest.mark.spec("LEDGER-6")
 
@@ -96,25 +96,3 @@ def test_a_refusal_leaves_the_transaction_open(db):
     assert_refused(db, "attach '' as o")
     with pytest.raises(sqlite3.IntegrityError):
         add(db, 4)
-
-
-@pytest.mark.spec("LEDGER-8")
-class TestForeignKeys:
-    def test_the_router_sets_the_default(self, fleet):
-        tenant = fleet.replica(foreign_keys=False).open()
-        assert tenant.run(lambda db: one(db, "pragma foreign_keys")) == 0
-
-    def test_a_block_may_turn_them_off_first(self, tenant):
-        with tenant.transaction() as db:
-            db.execute("pragma foreign_keys = off")
-            db.executescript(f"{FOREIGN_KEY} insert into child values (1)")
-        assert tenant.run(lambda db: db.execute("pragma foreign_key_check").fetchall())
-
-    def test_later_they_stay_on_as_in_sqlite(self, db):
-        add(db, 4)
-        db.execute("pragma foreign_keys = off")
-        assert one(db, "pragma foreign_keys") == 1
-
-    def test_begin_may_follow_the_pragma(self, db):
-        db.executescript("pragma foreign_keys = off; begin; commit;")
-        assert one(db, "pragma foreign_keys") == 0

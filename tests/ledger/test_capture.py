@@ -125,7 +125,7 @@ def test_a_ledger_that_has_ended_gives_no_image(tenant, end):
     ledger = ledger_of(tenant)
     image = ledger.pin()
     end(ledger)
-    for call in ledger.pin, lambda: image.read(1, 0), lambda: ledger.commit("VACUUM"):
+    for call in ledger.pin, lambda: image.read(1, 0), lambda: ledger.commit("VACUUM", list):
         with pytest.raises(TenantClosedError):
             call()
 
@@ -135,7 +135,7 @@ def test_a_ledger_needs_only_an_observer(replica, tmp_path, monkeypatch):
     path, commits = tmp_path / "ledger", []
     with closing(Ledger(path, replica.runtime, 1 << 20, True)) as ledger:
         ledger.observer = SimpleNamespace(committed=commits.append)
-        assert ledger.commit("PRAGMA user_version = 1")
+        ledger.commit("PRAGMA user_version = 1", list)
         assert commits == [({1: path.read_bytes()}, 4096, 1)]
 
 

@@ -5,7 +5,6 @@ import sqlite3
 import pytest
 
 from tenure import FencedError, OutcomeUnknownError, TenantClosedError
-from tenure.ledger import authorizer
 from tests.fleet import FENCE, book, seats
 
 pytestmark = pytest.mark.spec("LEDGER-5")
@@ -49,20 +48,6 @@ def test_a_commit_with_nothing_open_or_still_open_may_be_retried(replica, tenant
         db.commit()
     db.execute("insert into a values (1)")
     db.commit()
-
-
-def test_a_ctrl_c_that_lands_in_the_progress_handler_reaches_the_caller(tenant):
-    tenant._handle.ledger.engine.raw.set_progress_handler(ctrl_c, 1000)
-
-    with pytest.raises(KeyboardInterrupt):
-        tenant.run(lambda db: db.execute(FOREVER))
-
-
-def test_a_ctrl_c_that_lands_in_the_authorizer_reaches_the_caller(tenant, monkeypatch):
-    monkeypatch.setattr(authorizer, "refusal", ctrl_c)
-
-    with pytest.raises(KeyboardInterrupt):
-        tenant.run(lambda db: db.execute("select 1"))
 
 
 def test_a_ctrl_c_just_after_sqlite_commits_ends_the_handle_and_reaches_the_caller(replica, tenant):

@@ -12,16 +12,18 @@ KINDS = {
     Kind.COMMIT: ["commit", "End Transaction", ";commit transaction [a b] ;;"],
     Kind.ROLLBACK: ["rollback", "rollback transaction a"],
     Kind.SAVEPOINT: ["savepoint a", 'SAVEPOINT"a"'],
+    Kind.SAVEPOINT_END: ["rollback to a", "rollback transaction to a", "release a"],
     Kind.VACUUM: ["vacuum", "vacuum main;"],
     Kind.VACUUM_ELSEWHERE: ["vacuum into 'a'", "vacuum temp"],
-    Kind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main."foreign_keys"'],
+    Kind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main . "foreign_keys"'],
+    Kind.READ: ["pragma foreign_key_check", "select 'returning'", "pragma user_version"],
     Kind.RETURNING: [
         "delete from t\nreturning x",
         "with a as (select 1) delete from t returning 1",
     ],
     Kind.OTHER: [
-        *("rollback to a", "rollback transaction to a", "commit; select 1", "commits", "endless"),
-        *("pragma foreign_key_check", "select 'returning'", "explain commit", "release a"),
+        *("commit; select 1", "commits", "endless", "explain commit", "pragma optimize"),
+        *("pragma user_version = 1", "pragma main.application_id(1)", "pragma incremental_vacuum"),
     ],
 }
 

@@ -13,7 +13,6 @@ import pytest
 from tenure import LimitError, TenantClosedError
 from tenure.ledger import file
 from tests.ledger.helpers import (
-    OopsError,
     add,
     after,
     files,
@@ -108,7 +107,7 @@ def test_a_touch_during_a_read_is_not_taken_for_a_commit(fleet, tenant, monkeypa
 
 
 def test_a_commit_that_took_effect_and_then_raised(fleet, replica, tenant, monkeypatch):
-    after(monkeypatch, "COMMIT", throw(OopsError))
+    after(monkeypatch, "COMMIT", throw(sqlite3.OperationalError))
     assert_ends_with_nothing_lost(fleet, replica, tenant)
 
 
@@ -116,14 +115,6 @@ def test_a_commit_that_cannot_be_read_back(fleet, replica, tenant, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "pread", throw(OSError))
         with pytest.raises(TenantClosedError):
-            tenant.run(lambda db: add(db, 4))
-    assert_ends_with_nothing_lost(fleet, replica, tenant)
-
-
-def test_a_commit_whose_pages_were_not_handed_on(fleet, replica, tenant, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(ledger_of(tenant).observer, "committed", throw(OopsError))
-        with pytest.raises(OopsError):
             tenant.run(lambda db: add(db, 4))
     assert_ends_with_nothing_lost(fleet, replica, tenant)
 

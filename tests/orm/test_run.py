@@ -304,3 +304,18 @@ def test_regexp_works_in_a_query_and_in_a_constraint(shop):
     assert run(shop, lambda session: session.scalars(matching).all()) == ["A1"]
     with pytest.raises(exc.IntegrityError):
         run(shop, lambda session: session.execute(gate.insert(), {"name": "Z"}))
+
+
+@pytest.mark.spec("LEDGER-11")
+def test_foreign_keys_are_switched_before_a_write_and_refused_after_one(shop):
+    def work(session):
+        seats(session)
+        session.execute(text("pragma foreign_keys = off"))
+        assert session.scalar(text("pragma foreign_keys")) == 0
+        for seat in "12A", "12B":
+            book(seat)(session)
+            session.flush()
+            session.execute(text("pragma foreign_keys = on"))
+
+    with pytest.raises(exc.OperationalError, match="foreign_keys came after a write"):
+        run(shop, work)

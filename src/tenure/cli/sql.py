@@ -5,7 +5,6 @@ import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import takewhile
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -34,6 +33,7 @@ from tenure.operations.desk import Desk
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
 
+_WRITE_NOTHING = Kind.READ, Kind.FOREIGN_KEYS
 _HOLDS_SOMETHING = """
     SELECT EXISTS (SELECT 1 FROM main.sqlite_master) OR user_version OR application_id
     FROM pragma_user_version, pragma_application_id"""
@@ -94,11 +94,10 @@ def _statements(text: str) -> list[str]:
 
 
 def _unwrapped(statements: list[str]) -> list[str]:
-    """Without a BEGIN and a COMMIT around the rest, which ask for what happens anyway."""
-    settings = list(takewhile(lambda sql: _is(Kind.FOREIGN_KEYS, sql), statements))
-    rest = statements[len(settings) :]
-    if rest and _is(Kind.BEGIN, rest[0]) and _is(Kind.COMMIT, rest[-1]):
-        return settings + rest[1:-1]
+    """Without a BEGIN and a COMMIT around all that writes, which ask for what happens anyway."""
+    work = [index for index, sql in enumerate(statements) if kind_of(sql) not in _WRITE_NOTHING]
+    if work and _is(Kind.BEGIN, statements[work[0]]) and _is(Kind.COMMIT, statements[work[-1]]):
+        return [sql for index, sql in enumerate(statements) if index not in (work[0], work[-1])]
     return statements
 
 

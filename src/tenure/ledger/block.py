@@ -3,14 +3,15 @@
 import sqlite3
 from collections.abc import Callable
 
+from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.rows import Rows
 from tenure.ledger.scope import Scope
 from tenure.ledger.session import VACUUM_ALONE, Session
 from tenure.ledger.transaction import Transaction
 
-_SAVE = "SAVEPOINT tenure_with"
-_UNDO = "ROLLBACK TO tenure_with"
-_KEEP = "RELEASE tenure_with"
+_SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
+_UNDO = f"ROLLBACK TO {WITH_SAVEPOINT}"
+_KEEP = f"RELEASE {WITH_SAVEPOINT}"
 _IN_BLOCK = "this block is one transaction, which commits when the block ends"
 _CLOSED_EARLY = "the connection was closed inside its block, so nothing was committed"
 

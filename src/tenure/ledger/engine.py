@@ -8,6 +8,7 @@ from typing import Any
 
 from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer
+from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime
 
 # The statement cache is keyed by text, and a hit skips the authorizer. With this mark a tenant's
@@ -32,9 +33,10 @@ class Engine:
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
         self.trusted = False
         """Whether tenure's own SQL is running."""
-        self.raw.set_authorizer(self._authorize)
+        self.catcher = Catcher()
+        self.raw.set_authorizer(self.catcher.wrap(self._authorize))
         # Unlike interrupt(), a flag is not missed by a statement that is about to start.
-        self.raw.set_progress_handler(self._must_halt, _STEPS_BETWEEN_CHECKS)
+        self.raw.set_progress_handler(self.catcher.wrap(self._must_halt), _STEPS_BETWEEN_CHECKS)
 
     def own(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run tenure's own SQL, which the authorizer lets through."""
@@ -43,6 +45,8 @@ class Engine:
             return self.raw.execute(sql + _OWN, parameters).fetchall()
         finally:
             self.trusted = False
+            if self.catcher.caught is not None:
+                self.catcher.raise_caught()
 
     def close(self) -> None:
         with self.lock:

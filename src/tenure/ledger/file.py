@@ -1,6 +1,7 @@
 """A live ledger: its files, the capture of each commit, and checkpoints."""
 
 import sqlite3
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Protocol
@@ -70,40 +71,47 @@ class Ledger:
         self.size_bytes = self._main.known.size
         self._pinned = False
 
-    def commit(self, sql: str) -> bool:
-        """Run a statement that commits, and hand its pages on. Returns whether there were any."""
+    def commit(self, sql: str, note_write: Callable[[], None]) -> None:
+        """Run a statement that commits, and hand its pages on.
+
+        LEDGER-12: `note_write` is called first, if there are any. Until then, whatever is raised,
+        the commit will never be stored.
+        """
+        in_doubt = False
         try:
-            return self._commit(sql)
+            self._check_files()
+            in_doubt = True
+            try:
+                self.engine.own(sql)
+            except BaseException:
+                if not read_frames(self._wal, self._wal.look().size):
+                    self._wal.cut_back()
+                    in_doubt = False
+                raise
+            wrote = self._capture(note_write)
         except TamperedError:
             raise self.break_off() from None
-
-    def _commit(self, sql: str) -> bool:
-        self._check_files()
-        try:
-            self.engine.own(sql)
-        except BaseException as error:
-            if read_frames(self._wal, self._wal.look().size):
-                # It committed after all, but its caller is told otherwise.
-                refusal = self.break_off()
-                if isinstance(error, Exception):
-                    raise refusal from None
-                raise
-            self._wal.cut_back()
+        except BaseException:
+            if in_doubt:
+                # The live file may hold a commit that the log lacks, so nobody may read it again.
+                self.break_off()
             raise
+        if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
+            # The commit stands whatever happens here; the next one finds any trouble.
+            with suppress(sqlite3.Error, TamperedError):
+                self._checkpoint()
+
+    def _capture(self, note_write: Callable[[], None]) -> bool:
         stamp = self._wal.look()
         if stamp == self._wal.known:
             return False
         changes = read_frames(self._wal, stamp.size)
         if not changes:
             raise TamperedError
+        note_write()
         self.observer.committed(changes)
-        # Only now: if anything stops this short, the next check fails rather than leave a hole.
         self._wal.known = stamp
         self.size_bytes = changes.page_size * changes.page_count
-        if stamp.size > CHECKPOINT_BYTES and not self._pinned:
-            # The commit stands whatever happens here; the next one finds any trouble.
-            with suppress(sqlite3.Error, TamperedError):
-                self._checkpoint()
         return True
 
     def pin(self) -> Image:

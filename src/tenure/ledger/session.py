@@ -14,7 +14,7 @@ from tenure.ledger.transaction import ENDED, Transaction
 T = TypeVar("T")
 
 VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
-_FOR_SQLITE = Kind.OTHER, Kind.RETURNING, Kind.FOREIGN_KEYS
+_FOR_SQLITE = Kind.READ, Kind.OTHER, Kind.RETURNING, Kind.SAVEPOINT_END, Kind.FOREIGN_KEYS
 _CLOSED = "this connection is closed, or its block has ended"
 
 

@@ -64,8 +64,7 @@ class StandingSession(Session):
         try:
             self.check()
             if self.transaction:
-                self._within(lambda t: t.commit(Rows.keep_some))
-                self._end(committed=True)
+                self._commit_by(lambda t: t.commit(Rows.keep_some))
         except BaseException as error:
             # A retry would find nothing left to commit, and must not pass for an acknowledgement.
             if was_open and not self.transaction:
@@ -135,11 +134,21 @@ class StandingSession(Session):
         """One statement as a transaction. Its rows are given out only once it is acknowledged."""
         self._start()
         try:
-            result = self._within(call)
+            return self._commit_by(call)
         except BaseException:
             self.rollback()
             raise
-        self._end(committed=True)
+
+    def _commit_by(self, call: Callable[[Transaction], T]) -> T:
+        """Make a call that commits, and wait for the acknowledgement."""
+        try:
+            result = self._within(call)
+            self._end(committed=True)
+        except BaseException as error:
+            # LEDGER-12: it is too late for a rollback, and the visit says what is known.
+            if self.transaction and self.transaction.wrote and (visit := self._detach()):
+                visit.fail(error)
+            raise
         return result
 
     def _start(self) -> None:

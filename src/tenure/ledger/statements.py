@@ -9,7 +9,16 @@ from functools import lru_cache
 _GAP = r"(?:[\s\ufeff]|--[^\n]*+|/\*.*?(?:\*/|\Z))"
 _NAME = r"""(?:\w++|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\])"""
 _TAIL = rf"(?:{_GAP}++TRANSACTION\b(?:{_GAP}*+{_NAME})?)?(?:{_GAP}|;)*+\Z"
+_LEAD = rf"(?:{_GAP}|;)*+"
+_SCHEMA = rf"(?:{_NAME}{_GAP}*+\.{_GAP}*+)"
+_PRAGMA_THAT_WRITES = r"(?:optimize|incremental_vacuum|(?:user_version|application_id).*[=(])"
 _FLAGS = re.IGNORECASE | re.DOTALL
+
+_WORD = re.compile(rf"{_GAP}|({_NAME})", _FLAGS)
+_QUOTES = "\"'`[]"
+_DEPENDS_ON_KEYS = re.compile(
+    rf"{_LEAD}(?:WITH|INSERT|REPLACE|UPDATE|DELETE|ALTER|DROP{_GAP}++TABLE)\b", _FLAGS
+)
 
 # A semicolon, or something that may hide one.
 _TOKEN = re.compile(r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?|--[^\n]*+|/\*.*?(?:\*/|\Z)|;""",
@@ -22,24 +31,29 @@ class Kind(Enum):
     COMMIT = auto()
     ROLLBACK = auto()
     SAVEPOINT = auto()
+    SAVEPOINT_END = auto()
     VACUUM = auto()
     VACUUM_ELSEWHERE = auto()
     FOREIGN_KEYS = auto()
+    READ = auto()
+    """A SELECT, or a pragma that writes nothing to the ledger."""
     RETURNING = auto()
     OTHER = auto()
 
 
 _KINDS = tuple(
-    (kind, re.compile(rf"(?:{_GAP}|;)*+{pattern}", _FLAGS))
+    (kind, re.compile(rf"{_LEAD}(?:{pattern})", _FLAGS))
     for kind, pattern in (
         (Kind.EMPTY, r"\Z"),
         (Kind.BEGIN, rf"BEGIN(?:{_GAP}++(?:DEFERRED|IMMEDIATE|EXCLUSIVE))?{_TAIL}"),
         (Kind.COMMIT, rf"(?:COMMIT|END){_TAIL}"),
         (Kind.ROLLBACK, rf"ROLLBACK{_TAIL}"),
         (Kind.SAVEPOINT, r"SAVEPOINT\b"),
+        (Kind.SAVEPOINT_END, r"(?:RELEASE|ROLLBACK)\b"),
         (Kind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
         (Kind.VACUUM_ELSEWHERE, r"VACUUM\b"),
-        (Kind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+(?:{_NAME}\.)?["'`\[]?foreign_keys\b"""),
+        (Kind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+{_SCHEMA}?["'`\[]?foreign_keys\b"""),
+        (Kind.READ, rf"SELECT\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),
         (Kind.RETURNING, r"(?:WITH|INSERT|REPLACE|UPDATE|DELETE)\b.*\bRETURNING\b"),
     )
 )
@@ -57,6 +71,16 @@ def _match_kind(sql: str) -> Kind:
 
 
 _cached_kind = lru_cache(maxsize=1024)(_match_kind)
+
+
+def depends_on_keys(sql: str) -> bool:
+    """Whether a statement may do something else with foreign keys on than with them off."""
+    return _DEPENDS_ON_KEYS.match(sql) is not None
+
+
+def words_of(sql: str) -> list[str]:
+    """A statement's keywords and names, in lower case and without quotes."""
+    return [word.strip(_QUOTES).lower() for word in _WORD.findall(sql) if word]
 
 
 def split(script: str) -> Iterator[str]:

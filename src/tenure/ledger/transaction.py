@@ -7,6 +7,7 @@ from weakref import ref
 
 from tenure.errors import FencedError, LimitError
 from tenure.ledger.file import Ledger, is_out_of_room
+from tenure.ledger.foreign_keys import KeySwitch
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
 from tenure.ledger.scope import Scope
@@ -20,7 +21,9 @@ _BEGIN = "BEGIN"
 _COMMIT = "COMMIT"
 _ROLLBACK = "ROLLBACK"
 _VACUUM = "VACUUM"
+_FOLLOWED = Kind.FOREIGN_KEYS, Kind.SAVEPOINT, Kind.SAVEPOINT_END
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
+_SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 
 
@@ -35,22 +38,27 @@ class Transaction:
         # A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
         self._finished = False
+        self._keys: KeySwitch | None = None
         self.begun = False
         self.wrote = False
+        """Whether its commit may be stored. Once it is set, every failure is an unknown outcome."""
         self.failure: Exception | None = None
         """Why the rest of the transaction is refused, if it is."""
         with self._engine.lock:
             self._restage(ledger.stage.enter)
 
     def begin(self) -> None:
-        self._guarded(self._begin)
+        """The caller's own BEGIN."""
+        self._guarded(self._begin).begun_by_caller = True
 
     def execute(self, sql: str, parameters: Any, kind: Kind) -> Rows:
         def run() -> Rows:
             # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
             if kind is not Kind.FOREIGN_KEYS:
-                self._begin()
+                self._begin().admit(sql, kind)
             rows = Rows(self._engine.raw.execute(sql, parameters))
+            if kind in _FOLLOWED and self._keys:
+                self._keys.follow(sql, kind)
             # A write's rows are read at once, so that its errors are raised here and not lost.
             if kind is Kind.RETURNING or rows.description is None:
                 rows.keep_all()
@@ -67,7 +75,7 @@ class Transaction:
                 yield each
 
         def run() -> Rows:
-            self._begin()
+            self._begin().admit(sql, Kind.OTHER)
             rows = Rows(self._engine.raw.executemany(sql, checked()))
             rows.keep_all()
             return rows
@@ -92,7 +100,7 @@ class Transaction:
 
     def vacuum(self) -> None:
         """It commits by itself, so nothing may have begun."""
-        self.wrote = self._guarded(lambda: self._ledger.commit(_VACUUM))
+        self._guarded(lambda: self._ledger.commit(_VACUUM, self._note_write))
 
     def rollback(self) -> None:
         with self._engine.lock:
@@ -156,15 +164,17 @@ class Transaction:
                 engine.running -= 1
                 engine.refusal = None
                 self._scope.total_changes = engine.raw.total_changes - changes_before
+                if engine.catcher.caught is not None:
+                    engine.catcher.raise_caught()
 
     def _explain(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         engine = self._engine
         # SQLite reports an interruption, or a user function that was refused, as its own error.
         is_refused = engine.stopped or isinstance(self.failure, FencedError)
-        if is_refused and isinstance(error, Exception):
+        if is_refused and isinstance(error, sqlite3.Error | FencedError):
             self.check()
-        if self.begun and not engine.raw.in_transaction:
+        if self.begun and not engine.raw.in_transaction and not self.wrote:
             self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
         if isinstance(error, sqlite3.Error) and is_out_of_room(error):
             self.failure = LimitError(
@@ -174,14 +184,16 @@ class Transaction:
             raise self.failure from error
         if isinstance(error, sqlite3.Error) and engine.refusal is not None:
             raise sqlite3.NotSupportedError(engine.refusal) from None
-        # sqlite3 drops what a signal handler raises inside our callbacks, and stops the statement.
+        # Only a signal that slipped past the catcher is left. What it raised is not guessed.
         if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not engine.interrupted:
-            raise KeyboardInterrupt from error
+            raise sqlite3.OperationalError(_SIGNAL_LOST) from error
 
-    def _begin(self) -> None:
-        if not self.begun:
+    def _begin(self) -> KeySwitch:
+        if not (self.begun and self._keys):
             self._engine.own(_BEGIN)
+            self._keys = KeySwitch(self._engine)
             self.begun = True
+        return self._keys
 
     def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
         # A copy, because a user function may open more, or drop some.
@@ -192,13 +204,19 @@ class Transaction:
     def _commit(self) -> None:
         self._finish_statements()
         if self.begun:
-            self.wrote = self._ledger.commit(_COMMIT)
+            self._ledger.commit(_COMMIT, self._note_write)
             self.begun = False
+
+    def _note_write(self) -> None:
+        self.wrote = True
 
     def _undo(self, _: Scope) -> None:
         self._finish_statements()
         if self._engine.raw.in_transaction:
             self._engine.own(_ROLLBACK)
+        keys, self._keys = self._keys, None
+        if keys:
+            keys.end()
 
     def _finish_statements(self) -> None:
         if self._open_rows:

@@ -1,0 +1,95 @@
+"""LEDGER-11: `PRAGMA foreign_keys` in a transaction, where SQLite ignores it without a word.
+
+tenure begins a transaction at the first statement of any kind, and its caller did not ask for
+that. So if nothing is written yet, the transaction starts again with the new setting; nobody else
+can write in between. Otherwise the setting waits for the transaction's end, and a statement that
+would depend on it is refused. Inside the caller's own BEGIN or SAVEPOINT, SQLite's rule stands.
+"""
+
+import sqlite3
+from contextlib import closing
+
+from tenure.ledger.engine import Engine
+from tenure.ledger.statements import Kind, depends_on_keys, words_of
+
+WITH_SAVEPOINT = "tenure_with"
+"""The savepoint of `with db:` in a block, which is tenure's and not the caller's."""
+
+_MEMORY = ":memory:"
+_GET = "PRAGMA foreign_keys"
+_SET = "PRAGMA foreign_keys = {:d}"
+_GET_DEFERRED = "PRAGMA defer_foreign_keys"
+_SET_DEFERRED = "PRAGMA defer_foreign_keys = {:d}"
+_BEGIN = "BEGIN"
+_ROLLBACK = "ROLLBACK"
+_SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
+_WRITES = Kind.OTHER, Kind.RETURNING
+_TOO_LATE = (
+    "PRAGMA foreign_keys came after a write of this transaction, where SQLite cannot apply it, and"
+    " this statement depends on it; put the pragma before the first write, or commit after it"
+)
+
+
+class KeySwitch:
+    """The setting of one SQLite transaction, from its BEGIN to its end."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._changes_at_start = engine.raw.total_changes
+        self._may_have_written = False
+        self._savepoints: list[str] = []
+        self._waiting: int | None = None
+        self.begun_by_caller = False
+
+    def admit(self, sql: str, kind: Kind) -> None:
+        """Call it before each statement."""
+        if kind in _WRITES:
+            if self._waiting is not None and depends_on_keys(sql):
+                raise sqlite3.OperationalError(_TOO_LATE)
+            self._may_have_written = True
+
+    def follow(self, sql: str, kind: Kind) -> None:
+        """Call it after a pragma or a savepoint's statement that succeeded."""
+        if kind is not Kind.FOREIGN_KEYS:
+            self._track_savepoint(sql)
+        elif not self.begun_by_caller and set(self._savepoints) <= {WITH_SAVEPOINT}:
+            self._switch(sql)
+
+    def end(self) -> None:
+        """Call it once the transaction is over."""
+        if self._waiting is not None:
+            self._engine.own(_SET.format(self._waiting))
+
+    def _track_savepoint(self, sql: str) -> None:
+        words = words_of(sql)
+        verb, name = words[0], words[-1]
+        # RELEASE and ROLLBACK TO also end every savepoint that was made after the one they name.
+        while verb != "savepoint" and self._savepoints and self._savepoints.pop() != name:
+            pass
+        if verb != "release":
+            self._savepoints.append(name)
+
+    def _switch(self, sql: str) -> None:
+        engine = self._engine
+        [(now,)] = engine.own(_GET)
+        wanted = _setting_after(sql, now if self._waiting is None else self._waiting)
+        # A SELECT can write too, through a function of a virtual table.
+        has_written = self._may_have_written or engine.raw.total_changes != self._changes_at_start
+        if wanted == now:
+            self._waiting = None
+        elif has_written:
+            self._waiting = wanted
+        else:
+            [(deferred,)] = engine.own(_GET_DEFERRED)
+            restart = _ROLLBACK, _SET.format(wanted), _BEGIN, _SET_DEFERRED.format(deferred)
+            for step in (*restart, *[_SAVE] * len(self._savepoints)):
+                engine.own(step)
+
+
+def _setting_after(sql: str, before: int) -> int:
+    """SQLite has many spellings of on and off, so it reads the pragma itself."""
+    with closing(sqlite3.connect(_MEMORY)) as db:
+        db.execute(_SET.format(before))
+        db.execute(sql)
+        after: int = db.execute(_GET).fetchone()[0]
+        return after

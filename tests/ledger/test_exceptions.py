@@ -1,0 +1,142 @@
+"""An exception from outside, by a signal or for want of memory, in a statement or a commit."""
+
+import _thread
+import operator
+import signal
+import sqlite3
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from tenure import OutcomeUnknownError, TenantClosedError
+from tenure.ledger import authorizer, file
+from tenure.ledger.callbacks import Catcher
+from tenure.ledger.scope import Scope
+from tenure.ledger.statements import Kind
+from tenure.ledger.transaction import Transaction
+from tenure.replica.visit import Visit
+from tests.ledger.helpers import LONG_READ, OopsError, add, after, ledger_of, one, throw, xs
+
+pytestmark = pytest.mark.spec("LEDGER-12")
+
+# It is C, so the handler waits for the next Python code, as it does after a real signal.
+SEND_SIGNAL = partial(_thread.interrupt_main, signal.SIGUSR1)
+
+
+@pytest.fixture(params=[TimeoutError, SystemExit, KeyboardInterrupt])
+def raised(request):
+    """What the handler of the signal raises."""
+    error = request.param()
+    error.__cause__ = OopsError()
+    before = signal.signal(signal.SIGUSR1, throw(error))
+    yield error
+    signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_signal_stops_a_long_query_and_its_exception_reaches_the_caller(db, raised):
+    reached = []
+    db.create_function("send", 0, SEND_SIGNAL)
+    db.create_function("reach", 1, reached.append)
+    for _ in range(2):
+        with pytest.raises(type(raised)) as caught:
+            db.execute(LONG_READ.format("coalesce(send(), 1)").replace("count(*)", "reach(max(i))"))
+        assert caught.value is raised
+        assert isinstance(raised.__cause__, OopsError)
+    assert not reached
+    assert one(db, LONG_READ.format(1)) == 100_000
+
+
+def test_a_signal_that_waits_when_the_first_callback_is_called_is_kept(raised):
+    catcher = Catcher()
+    steps = [SEND_SIGNAL, catcher.wrap(lambda: sqlite3.SQLITE_OK)]
+    assert list(map(operator.call, steps)) == [None, sqlite3.SQLITE_DENY]
+    assert catcher.caught is raised
+
+
+def test_what_is_raised_inside_the_authorizer_reaches_the_caller(db, monkeypatch):
+    xs(db)
+    monkeypatch.setattr(authorizer, "refusal", throw(OopsError))
+    with pytest.raises(OopsError):
+        db.execute("select 1")
+
+
+def test_what_is_raised_during_tenure_s_own_sql_reaches_the_caller(tenant):
+    engine = ledger_of(tenant).engine
+    engine.raw.set_progress_handler(engine.catcher.wrap(throw(OopsError)), 1)
+    with pytest.raises(OopsError):
+        engine.own("select 1")
+    engine.raw.set_progress_handler(None, 0)
+
+
+def test_an_exception_that_sqlite3_dropped_is_not_guessed(tenant, db):
+    ledger_of(tenant).engine.raw.set_progress_handler(throw(SystemExit), 1000)
+    with pytest.raises(sqlite3.OperationalError, match="signal handler"):
+        db.execute(LONG_READ.format(1))
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("where", ["the commit", "the capture", "both"])
+def test_a_commit_that_is_not_captured_is_never_read_or_stored(
+    fleet, tenant, monkeypatch, where, error
+):
+    with monkeypatch.context() as patch:
+        if where != "the capture":
+            after(patch, "COMMIT", throw(error))
+        if where != "the commit":
+            patch.setattr(file, "read_frames", throw(error))
+        with pytest.raises(error):
+            tenant.run(lambda db: add(db, 4))
+    with pytest.raises(TenantClosedError):
+        xs(tenant.connect())
+    assert fleet.take_over().run(xs) == [1, 2, 3]
+
+
+def test_a_failure_before_the_commit_leaves_the_tenant_open(tenant, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(file.Ledger, "_check_files", throw(MemoryError))
+        with pytest.raises(MemoryError):
+            tenant.run(lambda db: add(db, 4))
+    assert tenant.run(xs) == [1, 2, 3]
+
+
+def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant, monkeypatch):
+    ledger = ledger_of(tenant)
+    monkeypatch.setattr(ledger.observer, "committed", throw(MemoryError))
+    transaction = Transaction(ledger, Scope(), lambda: None)
+    transaction.execute("delete from t", (), Kind.OTHER)
+    with pytest.raises(MemoryError):
+        transaction.commit()
+    assert transaction.wrote
+    with pytest.raises(TenantClosedError):
+        xs(tenant.connect())
+
+
+@pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    ("autocommit", "script"),
+    [(False, "delete from t; commit"), (True, "delete from t"), (True, "vacuum")],
+)
+def test_a_connection_tells_its_visit_what_failed_after_the_commit(
+    tenant, monkeypatch, error, autocommit, script
+):
+    told = []
+
+    def fail(visit, error):
+        told.append(error)
+        visit.end(committed=False)
+        raise OutcomeUnknownError
+
+    monkeypatch.setattr(Visit, "fail", fail)
+    monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
+    after(monkeypatch, "PASSIVE", throw(error))
+    with closing(tenant.connect(autocommit=autocommit)) as db:
+        with pytest.raises(OutcomeUnknownError):
+            db.executescript(script)
+        assert (told, db.in_transaction) == ([error], False)
+
+
+def test_a_read_starts_no_checkpoint(tenant, monkeypatch):
+    monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
+    monkeypatch.setattr(file.Ledger, "_checkpoint", throw(OopsError))
+    assert tenant.run(xs) == [1, 2, 3]
