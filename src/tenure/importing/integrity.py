@@ -4,6 +4,7 @@ import re
 import sqlite3
 
 from tenure.importing.files import code_of
+from tenure.importing.scanner import quoted
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)
@@ -17,7 +18,7 @@ def is_sound(db: sqlite3.Connection) -> bool:
     whole = _check(db, "1")
     if whole is not None:
         return whole
-    tables = [_quoted(name) for (name,) in [("sqlite_master",), *db.execute(_TABLES)]]
+    tables = [quoted(name) for (name,) in [("sqlite_master",), *db.execute(_TABLES)]]
     # All full checks come first, as a stand-in would make a later one fail.
     verdicts = {table: _check(db, table) for table in tables}
     return all(
@@ -56,7 +57,3 @@ def _stand_in(db: sqlite3.Connection, complaint: str) -> bool:
     elif missing := _MISSING_FUNCTION.fullmatch(complaint):
         db.create_function(missing[1], -1, lambda *_: None, deterministic=True)
     return missing is not None
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -64,6 +64,10 @@ def statements(pieces: Iterable[str]) -> Iterator[Statement]:
     yield _statement(text, 0, len(text), line, terminated=False)
 
 
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
 def _find_end(text: str, start: int) -> tuple[int, bool]:
     """Where the statement at `start` ends, and True; or how far the scan got, and False."""
     at = start

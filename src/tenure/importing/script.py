@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tenure.errors import InvalidSourceError
+from tenure.importing import shadows
 from tenure.importing.diagnosis import at, explain, foreign
 from tenure.importing.dialects import dialect_of_misread
 from tenure.importing.files import Progress, code_of, connect, pragma
@@ -24,6 +25,8 @@ _DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 _HARMLESS = re.compile(
     r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
 )
+# The first line of what `.recover` prints. It only allows what a script may do here anyway.
+_RECOVERED = re.compile(r"\A\.dbconfig defensive off(?=\r?\n)")
 _NO_SEQUENCES = "no such table: sqlite_sequence"
 _MAKE_SEQUENCES = (
     "CREATE TABLE tenure_import (id INTEGER PRIMARY KEY AUTOINCREMENT)",
@@ -42,8 +45,8 @@ def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -
 def _reported(file: BinaryIO, progress: Progress) -> Iterator[str]:
     total = os.fstat(file.fileno()).st_size
     progress(0, total)
-    for piece in read_text(file):
-        yield piece
+    for number, piece in enumerate(read_text(file)):
+        yield piece if number else _RECOVERED.sub("", piece)
         progress(min(file.tell(), total), total)
 
 
@@ -76,11 +79,13 @@ def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: Statement) -> 
             raise
         if str(error) == _NO_SEQUENCES and not _has_sequences(db):
             # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
-            for sql in _MAKE_SEQUENCES:
-                _run_one(db, sandbox, statement._replace(sql=sql))
-            _run_one(db, sandbox, statement)
-        elif not _HARMLESS.fullmatch(str(error)):
+            instead = [*_MAKE_SEQUENCES, statement.sql]
+        elif _HARMLESS.fullmatch(str(error)) or shadows.is_made_already(db, statement, error):
+            return
+        elif not (instead := shadows.way_around(db, statement)):
             raise explain(db, statement, error) from None
+        for sql in instead:
+            _run_one(db, sandbox, statement._replace(sql=sql))
 
 
 def _has_sequences(db: sqlite3.Connection) -> bool:

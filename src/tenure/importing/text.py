@@ -28,6 +28,12 @@ _WIDE = (
     (rb"\xff\xfe|[\t-~]\0", "UTF-16LE"),
     (rb"\xfe\xff|\0[\t-~]", "UTF-16BE"),
 )
+# A dump is UTF-8 but for the values that were not, so no one encoding need fit the whole file.
+_NOT_DECODED = (
+    "if the file is a dump, a value there holds other bytes: import the database file, which keeps"
+    " them, or correct that value alone, as converting the whole file would garble other rows."
+    " If an editor wrote it, save it from there as UTF-8"
+)
 _BINARY = "it is binary or encrypted, neither a SQLite database nor a script"
 # Far more control characters than a script's literals hold; random bytes have one in ten.
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1f]")
@@ -48,8 +54,7 @@ def read_text(file: BinaryIO) -> Iterator[str]:
                 raise InvalidSourceError(_BINARY) from None
             line += error.object[: error.start].decode(encoding).count("\n")
             raise InvalidSourceError(
-                f"line {line}: unknown encoding, as this is not {encoding}; convert the file to"
-                " UTF-8, for example with `iconv -f WINDOWS-1252 -t UTF-8`"
+                f"line {line}: unknown encoding, as this is not {encoding}; {_NOT_DECODED}"
             ) from None
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))

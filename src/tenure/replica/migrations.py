@@ -14,6 +14,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tenure.errors import MigrationError, TenureError, UsageError
+from tenure.importing.scanner import quoted
 from tenure.ledger.connection import Connection
 
 Migration = str | Callable[[Connection], object]
@@ -170,7 +171,7 @@ def _keys(db: Connection) -> Iterator[_Key]:
 
 def _is_sound(db: Connection, table: str) -> bool:
     try:
-        with closing(db.execute(_CHECK.format(_quoted(table)))) as orphans:
+        with closing(db.execute(_CHECK.format(quoted(table)))) as orphans:
             return orphans.fetchone() is None
     except sqlite3.OperationalError:
         return False
@@ -179,7 +180,7 @@ def _is_sound(db: Connection, table: str) -> bool:
 def _is_mismatch(db: Connection, key: _Key) -> bool:
     """One mismatch stops the check of its whole table, so this tries an empty one with one key."""
     columns = _COMMA.join(key.columns)
-    parent = _quoted(key.parent)
+    parent = quoted(key.parent)
     if key.targets:
         parent += f"({_COMMA.join(key.targets)})"
     db.executescript(_MAKE_PROBE.format(_COMMA.join(set(key.columns)), columns, parent))
@@ -194,10 +195,6 @@ def _orphans(db: Connection, key: _Key) -> Iterable[object]:
     if db.execute(_HAS_TABLE, (key.parent,)).fetchall():
         targets = key.targets or [name for (name,) in db.execute(_PRIMARY_KEY, (key.parent,))]
         matches = _AND.join(map(_MATCH.format, targets, key.columns))
-        conditions.append(_NO_PARENT.format(_quoted(key.parent), matches))
+        conditions.append(_NO_PARENT.format(quoted(key.parent), matches))
     values = _COMMA.join(map(_VALUE.format, key.columns))
-    return db.execute(_ORPHANS.format(values, _quoted(key.child), _AND.join(conditions)))
-
-
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
+    return db.execute(_ORPHANS.format(values, quoted(key.child), _AND.join(conditions)))

@@ -1,0 +1,40 @@
+"""The guards of an import's advice, and of its way around shadow tables."""
+
+from mutation.guard import Guard
+
+_TESTS = "tests/importing/test_advice.py::"
+
+GUARDS = [
+    Guard(
+        "an import drops a shadow table that holds rows",
+        "CLI-4",
+        "importing/shadows.py",
+        'if db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall():',
+        "if False:",
+        _TESTS + "test_a_shadow_table_with_rows_is_never_dropped",
+    ),
+    Guard(
+        "an import loses a table that only looks like a shadow table",
+        "CLI-4",
+        "importing/shadows.py",
+        ", *shadows.values()]",
+        "]",
+        _TESTS + "test_a_schema_may_list_shadow_tables",
+    ),
+    Guard(
+        "an import skips a table that only looks like a shadow table",
+        "CLI-4",
+        "importing/shadows.py",
+        " and _is_virtual(db, owner)",
+        "",
+        _TESTS + "test_the_true_cause_is_named",
+    ),
+    Guard(
+        "an import blames another dialect for a broken constraint",
+        "CLI-4",
+        "importing/diagnosis.py",
+        "isinstance(error, sqlite3.IntegrityError) or ",
+        "",
+        _TESTS + "test_the_true_cause_is_named",
+    ),
+]
