@@ -11,10 +11,15 @@ THROTTLE = 503, "SlowDown"
 CONFLICT = 409, "ConditionalRequestConflict"
 LOSE_THE_REPLY = "lose the reply"
 CUT_THE_BODY = "cut the body"
+STALL_THE_BODY = "stall the body"
+CHANGE_THE_UPLOAD = "change the upload"
 
 
 class Front(ThreadingHTTPServer):
-    """Each request takes the next of `faults`, if there is one."""
+    """Each request takes the next of `faults`, if there is one.
+
+    A fault is one of the above, any other error's status and code, or the bytes of a 200 reply.
+    """
 
     def __init__(self, minio):
         super().__init__((HOST, 0), _Handler)
@@ -23,32 +28,55 @@ class Front(ThreadingHTTPServer):
         self.faults = []
         self.ignores_conditions = False
         self.methods = []
+        self.last_headers = {}
         self.endpoint = f"http://{HOST}:{self.server_port}"
 
 
 @contextmanager
-def front_of(minio):
-    with Front(minio) as front:
-        threading.Thread(target=front.serve_forever, args=[0.02]).start()
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
-            yield front
+            yield server
         finally:
-            front.shutdown()
-            front.client.close()
+            server.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
+@contextmanager
+def front_of(minio):
+    with serving(Front(minio)) as front, closing(front.client):
+        yield front
+
+
+class Replying(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def reply(self, status, headers, content, cut=False):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content[:-1] if cut else content)
+
+    def refuse(self, status, code):
+        self.reply(status, {}, f"<Error><Code>{code}</Code></Error>".encode() if code else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+class _Handler(Replying):
     def serve(self):
         front = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         front.methods.append(self.command)
         fault = front.faults.pop(0) if front.faults else None
-        if fault in (THROTTLE, CONFLICT):
-            status, code = fault
-            self.reply(status, {}, f"<Error><Code>{code}</Code></Error>".encode())
+        front.last_headers = self.headers
+        if isinstance(fault, tuple):
+            self.refuse(*fault)
+        elif isinstance(fault, bytes):
+            self.reply(200, {}, fault)
         elif front.ignores_conditions and self.command == "PUT":
             # The condition is signed, so the request is made anew without it.
             _, bucket, key = self.path.split("/", 2)
@@ -60,22 +88,15 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_DELETE = serve  # noqa: N815
 
     def forward(self, body, fault):
-        headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if fault == CHANGE_THE_UPLOAD:
+            body = body.swapcase()
         with closing(http.client.HTTPConnection(HOST, self.server.minio_port, timeout=30)) as back:
-            back.request(self.command, self.path, body, headers)
+            back.request(self.command, self.path, body, dict(self.headers))
             answer = back.getresponse()
             content = answer.read()
         self.close_connection = fault is not None
         if fault != LOSE_THE_REPLY:
             kept = {k: v for k, v in answer.getheaders() if k.lower().startswith("x-amz")}
-            self.reply(answer.status, kept, content, cut=fault == CUT_THE_BODY)
-
-    def reply(self, status, headers, content, cut=False):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(content)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content[:-1] if cut else content)
-
-    def log_message(self, *_):
-        pass
+            self.reply(answer.status, kept, content, cut=fault in (CUT_THE_BODY, STALL_THE_BODY))
+        if fault == STALL_THE_BODY:
+            self.rfile.read()  # until the client hangs up

@@ -1,6 +1,9 @@
 """S3's own ways to fail."""
 
 import json
+import os
+import shlex
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
@@ -8,8 +11,17 @@ from click.testing import CliRunner
 import tenure
 from tenure.cli import main
 from tenure.errors import StoreUnavailableError
+from tenure.stores import open_copy_store
 from tenure.testing import ManualRuntime, MemoryLeaseStore
-from tests.servers.s3_front import CONFLICT, CUT_THE_BODY, LOSE_THE_REPLY, THROTTLE, front_of
+from tests.servers.s3_front import (
+    CHANGE_THE_UPLOAD,
+    CONFLICT,
+    CUT_THE_BODY,
+    LOSE_THE_REPLY,
+    STALL_THE_BODY,
+    THROTTLE,
+    front_of,
+)
 from tests.servers.support import NEEDS_SERVERS, everything_in
 from tests.servers.throwaway import HOST
 
@@ -19,7 +31,8 @@ ALICE = "t-" + "a" * 32
 
 
 @pytest.fixture
-def front(s3):
+def front(s3, monkeypatch):
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     with front_of(s3) as front:
         yield front
 
@@ -79,14 +92,192 @@ def test_a_listing_throttled_on_its_second_page_is_whole_or_fails(store, front, 
         store.list("")
 
 
-def test_a_download_cut_short_is_an_outage_and_not_a_damaged_copy(store, front):
+@pytest.mark.spec("S3-1")
+def test_a_put_does_not_wait_for_leave_to_send_its_body(store, front):
+    front.faults = [THROTTLE]
+    assert store.put_if_absent("a", b"x") is True
+
+    assert front.methods == ["PUT", "PUT"]
+    assert "Expect" not in front.last_headers
+
+
+@pytest.mark.spec("S3-1")
+def test_a_large_put_hears_a_refusal_that_comes_before_its_body_is_sent(s3, copies_at):
+    store, data = copies_at(s3.new_url()), os.urandom(8 << 20)
+
+    assert [store.put_if_absent("a", each) for each in (b"first", data)] == [True, False]
+
+
+@pytest.mark.spec("S3-1")
+def test_an_upload_that_changes_on_the_way_is_not_stored(
+    front, front_url, copies_at, tmp_path, monkeypatch
+):
+    # As over TLS, where the signature does not cover the body.
+    (tmp_path / "config").write_text("[default]\ns3 =\n  payload_signing_enabled = false\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    store = copies_at(front_url)
+    front.faults = [CHANGE_THE_UPLOAD]
+
+    with pytest.raises(StoreUnavailableError, match="BadDigest"):
+        store.put_if_absent("a", b"whole")
+    assert store.get("a") is None
+
+
+def page(*names, token="", truncated="true", prefix="some/prefix/"):
+    keys = "".join(f"<Contents><Key>{prefix}{name}</Key></Contents>" for name in names)
+    more = token and f"<NextContinuationToken>{token}</NextContinuationToken>"
+    body = f"<IsTruncated>{truncated}</IsTruncated>{more}{keys}"
+    return f"<ListBucketResult>{body}</ListBucketResult>".encode()
+
+
+LAST_PAGE = page("z", truncated="false")
+BAD_LISTINGS = {
+    "no_token": ([page("a")], "cut short"),
+    "same_token": ([page("a", token="1"), page("b", token="2"), page(token="1")], "cut short"),
+    "empty": ([b""], "no listing"),
+    "web_page": ([page("a", token="1"), b"<html><p>Welcome</p></html>"], "no listing"),
+    "buckets": ([b"<ListAllMyBucketsResult><Buckets/></ListAllMyBucketsResult>"], "no listing"),
+    "not_xml": ([b"hunter2"] * 3, "cannot be used"),
+    "strangers": ([page("a", prefix="some%2Fprefix%2F", truncated="false")], "not asked for"),
+    "endless": ([page("a", token=str(n)) for n in range(4)], "no new name in 3 pages"),
+}
+
+
+@pytest.mark.spec("S3-2")
+@pytest.mark.parametrize("case", BAD_LISTINGS)
+def test_a_listing_that_may_not_be_whole_is_refused(store, front, monkeypatch, case):
+    monkeypatch.setattr("tenure.stores.servers.s3.MAX_IDLE_PAGES", 3)
+    replies, cause = BAD_LISTINGS[case]
+    front.faults = [*replies, LAST_PAGE]
+
+    with pytest.raises(StoreUnavailableError, match=cause) as caught:
+        store.list("")
+    assert "hunter2" not in everything_in(caught.value)
+
+
+@pytest.mark.spec("S3-2")
+def test_a_listing_goes_on_past_empty_pages(store, front, monkeypatch):
+    monkeypatch.setattr("tenure.stores.servers.s3.MAX_IDLE_PAGES", 2)
+    front.faults = [page(token="1"), page("a", token="2"), page(token="3"), LAST_PAGE]
+
+    assert store.list("") == ["a", "z"]
+
+
+@pytest.mark.spec("S3-3")
+def test_a_download_cut_short_has_three_tries_and_is_then_an_outage(store, front):
     store.put_if_absent("a", b"whole")
-    front.faults = [CUT_THE_BODY]
+    front.faults = [CUT_THE_BODY] * 2
+    assert store.get("a") == b"whole"
 
-    with pytest.raises(StoreUnavailableError):
+    front.faults = [CUT_THE_BODY, THROTTLE, CUT_THE_BODY, CUT_THE_BODY]
+    with pytest.raises(StoreUnavailableError, match="a download that broke off"):
         store.get("a")
+    assert len(front.faults) == 1
 
 
+@pytest.mark.spec("S3-3")
+def test_a_download_that_stalls_is_tried_again(store, front, front_url, copies_at):
+    store.put_if_absent("a", b"whole")
+    front.faults = [STALL_THE_BODY]
+
+    assert copies_at(f"{front_url}&timeout=2").get("a") == b"whole"
+
+
+@pytest.fixture
+def clock():
+    return ManualRuntime()
+
+
+@pytest.fixture(params=["credentials", "config", "process", "environment"])
+def write_secret(request, s3, monkeypatch, tmp_path):
+    """Puts a secret in each source of credentials in turn."""
+    source, path = request.param, tmp_path / "keys"
+    if source == "environment":
+        return lambda secret: monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    if source == "process":
+        config = tmp_path / "config"
+        config.write_text(f"[default]\ncredential_process = cat {shlex.quote(str(path))}\n")
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+        key = {"Version": 1, "AccessKeyId": s3.access_key}
+        return lambda secret: path.write_text(json.dumps({**key, "SecretAccessKey": secret}))
+    variable = "AWS_CONFIG_FILE" if source == "config" else "AWS_SHARED_CREDENTIALS_FILE"
+    monkeypatch.setenv(variable, str(path))
+    key = f"[default]\naws_access_key_id = {s3.access_key}\n"
+    return lambda secret: path.write_text(f"{key}aws_secret_access_key = {secret}\n")
+
+
+@pytest.mark.spec("S3-4")
+def test_a_rotated_key_is_found_and_the_endpoint_stays(s3, write_secret, monkeypatch, dead_port):
+    write_secret("revoked")
+    with closing(open_copy_store(s3.new_url())) as store:
+        write_secret(s3.secret_key)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{dead_port}")
+
+        assert store.put_if_absent("a", b"x") is True
+
+
+@pytest.mark.spec("S3-4")
+@pytest.mark.parametrize("write_secret", ["credentials"], indirect=True)
+def test_credentials_may_come_late_and_outlive_their_file(
+    s3, front, front_url, write_secret, clock, tmp_path
+):
+    with closing(open_copy_store(front_url, runtime=clock)) as store:
+        with pytest.raises(StoreUnavailableError, match="NoCredentialsError"):
+            store.get("a")
+        write_secret(s3.secret_key)
+        clock.advance(1)
+        assert store.get("a") is None
+
+        (tmp_path / "keys").write_text("")
+        clock.advance(1)
+        front.faults = [(403, "AccessDenied")]
+        with pytest.raises(StoreUnavailableError, match="AccessDenied"):
+            store.get("a")
+        assert store.get("a") is None
+
+
+@pytest.mark.spec("S3-4")
+def test_a_refusal_that_lasts_has_credentials_read_once_a_second(front, front_url, clock):
+    front.faults = [(400, "InvalidToken")] * 9
+    sent = []
+    with closing(open_copy_store(front_url, runtime=clock)) as store:
+        for pause in (0, 0.5, 0.5):
+            clock.advance(pause)
+            with pytest.raises(StoreUnavailableError, match="InvalidToken"):
+                store.get("a")
+            sent.append(len(front.methods))
+
+    assert sent == [2, 3, 5]
+
+
+@pytest.mark.spec("S3-4")
+def test_a_put_recognises_itself_across_a_rotation(store, front):
+    front.faults = [LOSE_THE_REPLY, (403, "InvalidAccessKeyId")]
+
+    assert store.put_if_absent("a", b"mine") is True
+
+
+@pytest.mark.spec("S3-5")
+def test_a_404_with_no_code_is_not_a_missing_key(store, front):
+    for call in (store.get, store.delete):
+        front.faults = [(404, "")]
+        with pytest.raises(StoreUnavailableError, match="404"):
+            call("a")
+
+
+@pytest.mark.spec("S3-6")
+def test_a_refusal_of_something_else_does_not_end_conditional_puts(store, front):
+    front.faults = [(501, "NotImplemented"), None, (501, "NotImplemented")]
+    with pytest.raises(StoreUnavailableError, match="NotImplemented"):
+        store.put_if_absent("a", b"x")
+
+    assert store.put_if_absent("a", b"x") is True
+    assert front.last_headers["If-None-Match"] == "*"
+
+
+@pytest.mark.spec("S3-5")
 def test_a_missing_bucket_is_not_an_empty_one(s3, copies_at):
     store = copies_at("s3://never-made")
 

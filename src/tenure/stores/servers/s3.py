@@ -1,45 +1,33 @@
-"""Copies in an S3 bucket, through boto3 and its usual settings."""
+"""Copies in a bucket of S3, or of a compatible service (spec/s3.md)."""
 
 from __future__ import annotations
 
+import base64
 import builtins
+import hashlib
 import re
-from collections.abc import Callable
-from contextlib import closing
 from http import HTTPStatus
-from typing import Any, TypeVar
 
-import boto3
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
-
-from tenure.errors import StoreUnavailableError, UsageError
+from tenure.errors import UsageError
 from tenure.runtime import Runtime
 from tenure.stores.hazards import Hazard
-from tenure.stores.servers.lanes import Lanes
+from tenure.stores.servers.s3_client import MAX_TRIES, RequestError, S3Client
+from tenure.stores.servers.s3_hazards import service_hazards, setting_hazards
 from tenure.stores.servers.url import check_options, parse_options, take_timeout
 
-T = TypeVar("T")
-
 TIMEOUT_S = 10
-MAX_REQUESTS = 32
-MAX_TRIES = 3
+# Honest pages can be empty, as where a bucket keeps a marker for each deleted object.
+MAX_IDLE_PAGES = 10_000
 
 _CONFLICT_PAUSE_S = 0.05
+_DIRECTORY_SUFFIXES = "--x-s3", "--xa-s3"  # of an S3 Express bucket, and of its access point
+_GOOGLE_SERVER = "UploadServer"
 _OPTIONS = "endpoint_url", "region"
 _URL = re.compile(
     r"(?i:s3)://(?P<bucket>[\w.-]+)(?P<path>(?:/(?!\.)[\w.=-]+)*)/?(?:\?(?P<query>[^#@]*))?",
     re.ASCII,
 )
 _ENDPOINT = re.compile(r"https?://[^@\s]+")
-
-
-class _ReplyError(StoreUnavailableError):
-    """S3 answered, with an error."""
-
-    code: str
-    status: int
-    was_retried: bool
 
 
 class S3CopyStore:
@@ -57,31 +45,39 @@ class S3CopyStore:
         check_options(options, _OPTIONS)
         if "endpoint_url" in options and not _ENDPOINT.fullmatch(options["endpoint_url"]):
             raise UsageError("endpoint_url is http://host:port or https://host, with no password")
-        self._bucket = found["bucket"]
+        where = f"s3://{found['bucket']}{found['path']}"
         self._prefix = f"{found['path']}/".lstrip("/")
-        self._where = f"s3://{self._bucket}{found['path']}"
+        self._is_directory = found["bucket"].endswith(_DIRECTORY_SUFFIXES)
+        self._refuses_conditions = False
         self._runtime = runtime
-        self._lanes = Lanes(runtime, MAX_REQUESTS, timeout_s, self._where)
-        config = Config(
-            connect_timeout=timeout_s,
-            read_timeout=timeout_s,
-            max_pool_connections=MAX_REQUESTS,
-            retries={"mode": "standard", "total_max_attempts": MAX_TRIES},
-        )
-        self._client = self._request(
-            lambda: boto3.Session(region_name=options.get("region")).client(
-                "s3", endpoint_url=options.get("endpoint_url"), config=config
-            )
-        )
+        self._client = S3Client(found["bucket"], where, options, timeout_s, runtime)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
+        if not self._looks_first():
+            try:
+                return self._put_on_condition(name, data)
+            except RequestError as error:
+                if error.status != HTTPStatus.NOT_IMPLEMENTED:
+                    raise
+        # S3-6: another writer could slip in between these two, but an owner has none (COPY-2).
+        if self.get(name) is not None:
+            return False
+        self._put(name, data)
+        self._refuses_conditions = True  # only now is it sure that nothing else was refused
+        return True
+
+    def _looks_first(self) -> bool:
+        # Google accepts the condition, and overwrites all the same.
+        return self._refuses_conditions or self._client.server == _GOOGLE_SERVER
+
+    def _put_on_condition(self, name: str, data: bytes) -> bool:
         tries, may_have_landed = 0, False
         while True:
             tries += 1
             try:
-                self._call("put_object", Key=self._prefix + name, Body=data, IfNoneMatch="*")
+                self._put(name, data, IfNoneMatch="*")
                 return True
-            except _ReplyError as error:
+            except RequestError as error:
                 may_have_landed |= error.was_retried
                 if error.status == HTTPStatus.PRECONDITION_FAILED:
                     # After a lost reply, the SDK's next try meets what its first one stored.
@@ -91,90 +87,69 @@ class S3CopyStore:
                     raise
             self._runtime.sleep(tries * _CONFLICT_PAUSE_S)
 
-    def get(self, name: str) -> bytes | None:
-        def download() -> bytes:
-            reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)
-            with closing(reply["Body"]) as body:
-                return bytes(body.read())
+    def _put(self, name: str, data: bytes, **condition: str) -> None:
+        # S3-1: every service checks an MD5, except a directory bucket, which refuses it.
+        checksum = {"ChecksumAlgorithm": "CRC32"} if self._is_directory else _md5_argument(data)
+        self._client.call("put_object", Key=self._prefix + name, Body=data, **checksum, **condition)
 
+    def get(self, name: str) -> bytes | None:
         try:
-            return self._request(download)
-        except _ReplyError as error:
-            if error.code != "NoSuchKey":  # a missing bucket is a 404 too
-                raise
+            return bytes(self._client.call("get_object", Key=self._prefix + name)["Body"].read())
+        except RequestError as error:
+            _raise_unless_key_is_missing(error)
         return None
 
     def list(self, prefix: str) -> builtins.list[str]:
-        def read_pages() -> builtins.list[str]:
-            paginator = self._client.get_paginator("list_objects_v2")
-            pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
-            keys = (entry["Key"] for page in pages for entry in page.get("Contents", ()))
-            return [key.removeprefix(self._prefix) for key in keys]
+        wanted = self._prefix + prefix
+        # S3-7: a directory bucket lists only whole folders.
+        asked = wanted[: wanted.rfind("/") + 1] if self._is_directory else wanted
+        keys = self._list_keys(asked)
+        return sorted(key.removeprefix(self._prefix) for key in keys if key.startswith(wanted))
 
-        return self._request(read_pages)
+    def _list_keys(self, prefix: str) -> set[str]:
+        """S3-2: a listing that is cut short would restore a ledger without its last writes."""
+        keys: set[str] = set()
+        tokens: set[str] = set()
+        resume: dict[str, str] = {}
+        idle_pages = 0
+        while idle_pages < MAX_IDLE_PAGES:
+            page = self._client.call("list_objects_v2", Prefix=prefix, **resume)
+            if "IsTruncated" not in page:
+                raise self._client.error("its reply is no listing; check the endpoint")
+            found = {entry["Key"] for entry in page.get("Contents", ())}
+            if not all(key.startswith(prefix) for key in found):
+                raise self._client.error("its listing holds names that were not asked for")
+            idle_pages = idle_pages + 1 if found <= keys else 0
+            keys |= found
+            if not page["IsTruncated"]:
+                return keys
+            token = page.get("NextContinuationToken")
+            if not token or token in tokens:
+                raise self._client.error("its listing is cut short, with no new token to go on")
+            tokens.add(token)
+            resume = {"ContinuationToken": token}
+        raise self._client.error(f"its listing gave no new name in {MAX_IDLE_PAGES} pages")
 
     def delete(self, name: str) -> None:
-        self._call("delete_object", Key=self._prefix + name)
+        try:
+            self._client.call("delete_object", Key=self._prefix + name)
+        except RequestError as error:
+            _raise_unless_key_is_missing(error)  # which Google reports, and S3 does not
 
     def hazards(self) -> builtins.list[Hazard]:
-        found: builtins.list[Hazard] = []
-        if self._setting("get_bucket_versioning", found).get("Status"):
-            text = "the bucket keeps versions, which prune and forget cannot reach; expire them"
-            found.append(Hazard(text, voids=False))
-        for rule in self._setting("get_bucket_lifecycle_configuration", found).get("Rules", ()):
-            if _removes_copies(rule, self._prefix):
-                found.append(
-                    Hazard(
-                        f"the lifecycle rule {rule.get('ID')!r} expires or archives copies, which"
-                        " a dormant tenant needs however old they are; exclude this prefix"
-                    )
-                )
-        return found
-
-    def _setting(self, method: str, found: builtins.list[Hazard]) -> Any:
-        try:
-            return self._call(method)
-        except _ReplyError as error:
-            if error.code != "NoSuchLifecycleConfiguration":
-                found.append(Hazard(f"not checked: {method} gave {error.code}", voids=False))
-            return {}
+        # The settings come first, as their replies say which service this is.
+        found = setting_hazards(self._client, self._prefix, is_directory=self._is_directory)
+        return [*found, *service_hazards(self._client.server, looks_first=self._looks_first())]
 
     def close(self) -> None:
-        self._lanes.close()
         self._client.close()
 
-    def _call(self, method: str, **arguments: object) -> Any:
-        return self._request(
-            lambda: getattr(self._client, method)(Bucket=self._bucket, **arguments)
-        )
 
-    def _request(self, call: Callable[[], T]) -> T:
-        """Errors keep only a code or a type: the SDK's texts quote endpoints and headers."""
-        problem = f"the store at {self._where} cannot be used"
-        failure: StoreUnavailableError
-        with self._lanes.one():
-            try:
-                return call()
-            except ClientError as error:
-                code = error.response.get("Error", {}).get("Code", "")
-                reply = error.response.get("ResponseMetadata", {})
-                failure = _ReplyError(f"{problem}: S3 answered {code}")
-                failure.code, failure.status = code, reply.get("HTTPStatusCode", 0)
-                failure.was_retried = bool(reply.get("RetryAttempts"))
-            except (BotoCoreError, ValueError) as error:
-                failure = StoreUnavailableError(
-                    f"{problem}: {type(error).__name__}; check the endpoint and the AWS settings"
-                )
-        raise failure  # out here, the SDK's error is not even its context
+def _md5_argument(data: bytes) -> dict[str, str]:
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"ContentMD5": base64.b64encode(digest).decode()}
 
 
-def _removes_copies(rule: dict[str, Any], prefix: str) -> bool:
-    scope = rule.get("Filter", rule)
-    scope = scope.get("And", scope)
-    covered = scope.get("Prefix", "")
-    overlaps = covered.startswith(prefix) or prefix.startswith(covered)
-    needs_tags = "Tag" in scope or "Tags" in scope  # tenure sets none
-    expires = rule.get("Expiration", {}).keys() & {"Days", "Date"}
-    classes = {step.get("StorageClass") for step in rule.get("Transitions", ())}
-    removes = bool(expires or classes & {"GLACIER", "DEEP_ARCHIVE"})
-    return rule.get("Status") == "Enabled" and overlaps and not needs_tags and removes
+def _raise_unless_key_is_missing(error: RequestError) -> None:
+    if error.code != "NoSuchKey":  # S3-5: a missing bucket is a 404 too
+        raise error

@@ -1,0 +1,143 @@
+"""Requests to one bucket through boto3: their tries, their credentials and their errors."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import boto3
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from urllib3.exceptions import HTTPError
+
+from tenure.errors import StoreUnavailableError
+from tenure.runtime import Runtime
+from tenure.stores.servers.lanes import Lanes
+from tenure.stores.servers.s3_credentials import RotatingCredentials
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 32
+MAX_TRIES = 3
+
+# A bad key is a 401 or a 403, but a bad token is a 400.
+_REFUSED_STATUSES = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
+_REFUSED_CODES = "ExpiredToken", "InvalidToken", "TokenRefreshRequired"
+
+
+class RequestError(StoreUnavailableError):
+    """With no `code` and no `status` if the service gave no answer."""
+
+    code = ""
+    status = 0
+    was_retried = False
+    blames_credentials = False
+
+
+class S3Client:
+    """`server` is what the service last called itself in a `Server` header."""
+
+    def __init__(
+        self, bucket: str, where: str, options: Mapping[str, str], timeout_s: int, runtime: Runtime
+    ) -> None:
+        self.server = ""
+        self._bucket = bucket
+        self._where = where
+        self._lanes = Lanes(runtime, MAX_REQUESTS, timeout_s, where)
+        self._credentials = self._translate(
+            lambda: RotatingCredentials(options.get("region"), runtime)
+        )
+        self._sdk = self._translate(lambda: self._make_sdk(options, timeout_s))
+
+    def _make_sdk(self, options: Mapping[str, str], timeout_s: int) -> Any:
+        config = Config(
+            connect_timeout=timeout_s,
+            read_timeout=timeout_s,
+            max_pool_connections=MAX_REQUESTS,
+            retries={"mode": "standard", "total_max_attempts": MAX_TRIES},
+            # Other services reject the SDK's own checksums, so each put names one.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        session = botocore.session.get_session()
+        session.register_component("credential_provider", self._credentials)
+        sdk = boto3.Session(botocore_session=session, region_name=options.get("region")).client(
+            "s3", endpoint_url=options.get("endpoint_url"), config=config
+        )
+        sdk.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
+        sdk.meta.events.register("before-parse.s3.GetObject", _read_body)
+        sdk.meta.events.register("after-call.s3", self._note_server)
+        return sdk
+
+    def call(self, method: str, **arguments: object) -> Any:
+        """The SDK's reply, with a download's `Body` already in memory."""
+
+        def send() -> Any:
+            return getattr(self._sdk, method)(Bucket=self._bucket, **arguments)
+
+        with self._lanes.one():
+            used = self._credentials.current
+            try:
+                return self._translate(send)
+            except RequestError as error:
+                if not error.blames_credentials:
+                    raise
+                if not self._translate(lambda: self._credentials.replace(used)):
+                    raise
+                was_retried = error.was_retried
+            try:
+                return self._translate(send)
+            except RequestError as error:
+                error.was_retried |= was_retried  # a try before the refusal may have landed
+                raise
+
+    def error(self, cause: str) -> RequestError:
+        return RequestError(f"the store at {self._where} cannot be used: {cause}")
+
+    def close(self) -> None:
+        self._lanes.close()
+        self._sdk.close()
+
+    def _note_server(self, http_response: Any, **_: object) -> None:
+        if http_response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR:  # else maybe a proxy's
+            self.server = http_response.headers.get("Server", self.server)
+
+    def _translate(self, call: Callable[[], T]) -> T:
+        """Errors keep only a code or a type: the SDK's texts quote endpoints and headers."""
+        try:
+            return call()
+        except ClientError as error:
+            code = error.response.get("Error", {}).get("Code") or ""
+            reply = error.response.get("ResponseMetadata", {})
+            status = reply.get("HTTPStatusCode", 0)
+            failure = self.error(f"S3 answered {code or status}")
+            failure.code, failure.status = code, status
+            failure.was_retried = bool(reply.get("RetryAttempts"))
+            failure.blames_credentials = status in _REFUSED_STATUSES or code in _REFUSED_CODES
+        except Exception as error:  # a reply that the SDK cannot parse raises all kinds
+            failure = self.error(f"{type(error).__name__}; check the endpoint and the AWS settings")
+            failure.blames_credentials = isinstance(error, NoCredentialsError)
+        raise failure  # out here, the SDK's error is not even its context
+
+
+def _send_body_at_once(request: Any, **_: object) -> None:
+    """S3-1: with this header the SDK waits a round trip for leave to send the body."""
+    del request.headers["Expect"]
+
+
+def _read_body(response_dict: dict[str, Any], **_: object) -> None:
+    """S3-3: the SDK's tries end at a download's headers, unless the body is read inside them."""
+    if response_dict["status_code"] >= HTTPStatus.MULTIPLE_CHOICES:
+        return  # an error's body has been read
+    try:
+        with closing(response_dict["body"]) as body:
+            response_dict["body"] = io.BytesIO(body.read())
+    except (BotoCoreError, HTTPError):
+        # This is how the SDK itself asks for another try of a 200 that went wrong. After the
+        # last try, the code ends the sentence "S3 answered ...".
+        response_dict["status_code"] = HTTPStatus.INTERNAL_SERVER_ERROR.value
+        response_dict["body"] = b"<Error><Code>with a download that broke off</Code></Error>"
