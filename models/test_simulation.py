@@ -65,7 +65,7 @@ def test_walks_that_flush_together_break_no_promise():
     assert "a takeover comes between an upload and its confirm" in tally.landmarks
 
 
-@pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12)))
+@pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 17)), "COPY-25")
 def test_walks_with_operators_break_no_promise():
     tally, wanted = Tally(), set(operators.LANDMARKS)
     while tally.runs < OPERATOR_WALKS or (

@@ -177,6 +177,9 @@ class VirtualRuntime(Runtime):
     def spawn(self, task):
         self.world.spawn(task)
 
+    def report_crash(self, error):
+        self.world.crashes.append(error)
+
     def at_exit(self, task):
         self.exit_tasks.append(task)
         return lambda: self.exit_tasks.remove(task)

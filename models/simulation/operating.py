@@ -54,6 +54,33 @@ class Operating(Moves):
             self._oust(name)
         self._free(name)
 
+    def lose_a_base_above_a_stray(self) -> None:
+        """A deposed opener's base lands late, and then its successor's base is harmed."""
+        sim = self.sim
+        self.work()
+        verb = self.pick(["import_ledger", "import_ledger", "rollback", "open"])
+        stalled = "base" if verb == "open" else self.pick(["snapshot", "snapshot", "base"])
+        late = self._begin_and_hold(verb, f"before put {stalled}")
+        sim.jump_store_clock(TTL)
+        self._revive(successor := self._other(late))
+        sim.open(successor)
+        self._call(successor, self.pick(["read", "read", "write"]))
+        sim.resume(late)
+        sim.release(successor)
+        self.pick([sim.damage, sim.damage, sim.delete])("base")
+        sim.recover(self._operator())
+
+    def recover_at_the_owner(self) -> None:
+        """The copies are harmed while the live ledger is whole."""
+        sim, owner = self.sim, self._server()
+        for _ in range(2):
+            sim.write(owner)
+        self.pick([sim.damage, sim.delete])(self.pick(["segment", "segment", "base"]))
+        if self._chance(3):
+            self._hold_in(owner, "recover")
+        sim.recover(owner)
+        self._free(owner)
+
     def _operator(self) -> str:
         """A replica that can have the lease."""
         owner = self._owner()
@@ -66,4 +93,6 @@ WEIGHTS = moves.WEIGHTS | {
     Operating.operate: 8,
     Operating.roll_back_beside_a_prune: 3,
     Operating.mend_harm: 3,
+    Operating.lose_a_base_above_a_stray: 2,
+    Operating.recover_at_the_owner: 2,
 }

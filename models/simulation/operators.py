@@ -23,6 +23,8 @@ LANDMARKS = (
     "a rollback is undone",
     "a recovery loses nothing",
     "a recovery loses what it said it would",
+    "a recovery asks which history to go on from",
+    "an owner heals its copies",
     "a rekey runs beside an owner",
     "a rekey takes the lease",
     "a compact ends a history",
@@ -87,6 +89,10 @@ class Operators:
             is_unreported = not exists(operation.row) and not found.lost_through
             is_explained = is_unreported or self._stores.is_harmed()
             demand(is_explained, "OPS-4", "diagnose finds a fault, and no harm explains it")
+            found = self._choose(found)
+            # COPY-25: a replica that still serves now knows of the damage.
+            served = operation.replica.is_serving and operation.replica.tenant.epoch
+            harms = self._stores.harms
 
             def base_sent(request: Request) -> None:
                 # OPS-9: a recovery that said it would lose nothing earns no excuse.
@@ -97,8 +103,25 @@ class Operators:
             if done := operations.recover(router, ACME, ALICE, accept=found):
                 loss = "what it said it would" if done.lost_through else "nothing"
                 self._landmarks.add(f"a recovery loses {loss}")
+                if found.lost_through and self._follows_handoff(operation, served, harms):
+                    demand(not done.lost_through, "COPY-25", "a whole live ledger is given up")
+                    self._landmarks.add("an owner heals its copies")
                 return f"recovered, losing {loss}"
         return None
+
+    def _choose(self, found: operations.Diagnosis) -> operations.Diagnosis:
+        """OPS-17: as an operator who knows which opens succeeded."""
+        if not found.choices:
+            return found
+        self._landmarks.add("a recovery asks which history to go on from")
+        lineage = self._witness.lineage(found.choices[0].epochs[-1])
+        return min(found.choices, key=lambda choice: len(set(choice.epochs) - lineage))
+
+    def _follows_handoff(self, operation: Operation, epoch: int, harms: int) -> bool:
+        """Whether it took the lease straight from its own handle, with no new harm meanwhile."""
+        grants = operation.replica.grants
+        is_next = grants.get(epoch) in self._witness.handoffs & {operation.grant - 1}
+        return is_next and harms == self._stores.harms and not self._stores.expected
 
     def rekey(self, operation: Operation) -> None:
         replica = operation.replica

@@ -204,6 +204,33 @@ def read_by_an_owner_that_is_cut_off(sim):
     sim.read("a")
 
 
+@pinned
+def base_lost_above_a_late_import(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.release("a")
+    sim.hold("b", "before put snapshot")
+    sim.import_ledger("b", replace=True)
+    sim.jump_store_clock(10)
+    sim.open("c")
+    sim.read("c")
+    sim.resume("b")
+    sim.release("c")
+    sim.damage("base")
+    sim.recover("c")
+    sim.open("c")
+    sim.read("c")
+
+
+@pinned
+def recovery_at_a_live_owner(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.write("a")
+    sim.damage("segment")
+    sim.recover("a")
+
+
 # Each of these shows how far a limit of spec/limits.md reaches.
 
 

@@ -22,6 +22,7 @@ class Stores:
         self._folder = folder
         self.damaged: set[Listed] = set()
         self.deleted: set[Listed] = set()
+        self.harms = 0
         self.only_snapshots: set[int] = set()
         """The epochs of imports, whose first snapshot has nothing to fall back to."""
         self.expected: set[type[TenureError]] = set()
@@ -44,10 +45,12 @@ class Stores:
         self.copies.delete(name)
         self.copies.put_if_absent(name, bytes(data))
         self.damaged.add(copy)
+        self.harms += 1
 
     def delete(self, copy: Listed) -> None:
         self.copies.delete(f"{NAME}/{copy.name}")
         self.deleted.add(copy)
+        self.harms += 1
 
     def put_row_back(self, row: LeaseRecord) -> None:
         """As a restore from a backup would, which no trigger sees."""

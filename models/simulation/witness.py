@@ -13,6 +13,7 @@ from models.simulation.replica import Replica
 from models.simulation.stores import Stores, end_of
 from models.story import Call
 from tenure import Event
+from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position
 from tests.fleet import ALICE
 
@@ -29,6 +30,7 @@ class Operation:
     """When it began."""
     strict: bool
     grant: int = 0
+    epoch: int = 0
     row: LeaseRecord = field(default_factory=LeaseRecord)
     unnoticed: Promise | None = None
     fell_short: bool = False
@@ -55,6 +57,10 @@ class Witness:
         """Every state that the tenant's row has had."""
         self.forgets: dict[int, int] = {}
         """The epoch of each grant that raised the floor."""
+        self.handoffs: set[int] = set()
+        """The grants that were given up gracefully."""
+        self._parents: dict[int, int] = {}
+        """By epoch, the newest base that its opener listed."""
         self.deletions: Counter[str] = Counter()
         self._contents: dict[tuple[int, str], bytes] = {}
         self.kept_before: dict[Position, tuple[int, State]] = {}
@@ -86,6 +92,10 @@ class Witness:
             verb = operation.verb if operation else ""
             self.landmarks.follow(request, verb, self.rows[-1])
 
+    def lineage(self, epoch: int) -> set[int]:
+        """This epoch, and those that it really went on from."""
+        return {epoch, *self.lineage(self._parents[epoch])} if epoch in self._parents else {epoch}
+
     def tell(self, replica: Replica, method: str, args: tuple, phase: str, result=None) -> None:
         self.trace.append(Call(replica.name, "client", method, args, result, phase))
 
@@ -98,9 +108,10 @@ class Witness:
             return
         if event.skipped:
             self.landmarks.add("a restore falls back to an older snapshot")
-        if event.kind in ("released", "lost"):
+        if event.kind in ("released", "release_failed", "lost"):
             replica.is_serving = False
-        if event.kind == "released":
+        if event.kind in ("released", "release_failed"):
+            self.handoffs.add(replica.grants[event.epoch])
             try:
                 self._reference.handed_off(replica.grants[event.epoch])
             except Violation as violation:
@@ -135,6 +146,7 @@ class Witness:
         if not isinstance(request.result, LeaseRecord):
             return
         operation.grant = grant = operation.replica.grants[request.result.epoch]
+        operation.epoch = request.result.epoch
         operation.changed_copies = False  # what came before was a handoff
         if operation.verb == "import":
             self._stores.only_snapshots.add(request.result.epoch)
@@ -145,7 +157,12 @@ class Witness:
     def _copy_applied(self, request: Request, operation: Operation) -> None:
         if request.method in ("put_if_absent", "delete"):
             operation.changed_copies = True
-        elif request.method == "list" and self._stores.deleted:
+        if request.method == "list" and operation.grant and not operation.changed_copies:
+            bases = [c.position.epoch for c in map(parse, request.result) if c.kind is Kind.BASE]
+            self._parents[operation.epoch] = max(
+                (e for e in bases if e < operation.epoch), default=0
+            )
+        if request.method == "list" and self._stores.deleted:
             end = end_of(list(map(parse, request.result)), operation.verb == "recover")
             operation.fell_short = end < operation.row.watermark
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)

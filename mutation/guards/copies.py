@@ -60,8 +60,8 @@ _LOG = [
         "a lost lease is not recorded as the log's failure",
         "COPY-6",
         "log",
-        "except TenureError as error:",
-        "except StoreUnavailableError as error:",
+        "except Exception as cause:",
+        "except StoreUnavailableError as cause:",
         "log::a_takeover_just_before_the_upload_fails_the_flush",
     ),
     _without(
@@ -211,10 +211,10 @@ _OPEN = [
         "an import that may have landed is reported as not applied",
         "COPY-18",
         "vault",
-        "except TenureError as error:\n"
-        '            raise OutcomeUnknownError(\n                f"the import',
+        "except Exception as error:\n"
+        '            raise OutcomeUnknownError(\n                "the import',
         "except BusyError as error:\n"
-        '            raise OutcomeUnknownError(\n                f"the import',
+        '            raise OutcomeUnknownError(\n                "the import',
         "import::cut_off_at_any_store_call_it_is_all_or_nothing_and_says_which",
     ),
 ]
@@ -224,7 +224,7 @@ _DELETING = [
         "prune without a confirm",
         "COPY-13",
         "keeper",
-        "self._lease.confirm()",
+        "snapshot.\n        self._lease.confirm()",
         "prune::a_deposed_owner_prunes_nothing",
     ),
     _guard(

@@ -253,8 +253,8 @@ _HOLDER_GUARDS = [
         "holder: a renewal with no answer moves the fence",
         "HOLD-4",
         _HOLDER,
-        "    answers = ask(store.renew, renewals)\n",
-        "    live[0]._deadline = deadlines[0]\n    answers = ask(store.renew, renewals)\n",
+        "    answers = ask(",
+        "    live[0]._deadline = deadlines[0]\n    answers = ask(",
         _FENCE + "test_with_the_store_down_a_holder_fails_closed_and_then_resumes",
     ),
     Guard(

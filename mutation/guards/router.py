@@ -114,8 +114,8 @@ GUARDS = [
         "no final flush",
         "ROUTE-4",
         HANDLE,
-        "                self.log.flush_all()\n        except BaseException",
-        "                pass\n        except BaseException",
+        "                self.log.flush_all()\n            self.snapshots.heal()",
+        "                pass\n            self.snapshots.heal()",
         HANDOFF + "exit_straight_after_a_commit_flushes_before_it_releases",
     ),
     Guard(

@@ -79,8 +79,8 @@ GUARDS = [
         "a prune does not confirm",
         "COPY-13",
         "copies/keeper.py",
-        "        self._lease.confirm()\n",
-        "",
+        "snapshot.\n        self._lease.confirm()\n",
+        "snapshot.\n",
     ),
     _guard(
         "slow_forget_beside_a_new_life",
@@ -135,8 +135,8 @@ GUARDS = [
         "an unknown outcome is reported as a refusal",
         "COPY-6",
         _VISIT,
-        "            if self._wrote:\n",
-        "            if False:\n",
+        "if self._wrote and isinstance(error, Exception)",
+        "if False and isinstance(error, Exception)",
     ),
     _guard(
         "write_after_rpo_has_passed",
@@ -151,8 +151,8 @@ GUARDS = [
         "a handoff does not flush",
         "ROUTE-4",
         "replica/handle.py",
-        "                self.log.flush_all()\n        except BaseException:",
-        "                pass\n        except BaseException:",
+        "                self.log.flush_all()\n            self.snapshots.heal()",
+        "                pass\n            self.snapshots.heal()",
     ),
     _guard(
         "newest_snapshot_damaged",

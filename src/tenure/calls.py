@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from tenure.errors import StoreUnavailableError, TenureError
+from tenure.errors import LimitError, StoreUnavailableError, TenureError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,3 +28,12 @@ def insist(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return ask(method, *args, **kwargs)
     except StoreUnavailableError:
         return ask(method, *args, **kwargs)
+
+
+def as_tenure_error(error: BaseException) -> TenureError:
+    """Itself, or one that stands for it and gives only its type: its text could quote a row."""
+    if isinstance(error, TenureError):
+        return error
+    if isinstance(error, MemoryError):
+        return LimitError("the process has run out of memory")
+    return TenureError(f"unexpected {type(error).__name__}")

@@ -1,7 +1,8 @@
-"""Making local files durable."""
+"""Making local files durable, and usable by whoever owns their folder."""
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -20,3 +21,47 @@ def sync_open(descriptor: int) -> None:
         fcntl.fcntl(descriptor, full)
     else:
         os.fsync(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Make a private folder, unless it is there."""
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+        give_to_folder_owner(folder)
+
+
+def make_folders(folder: Path, mode: int = 0o700) -> None:
+    """The same, durably, with any that are missing above it. Those need not be private."""
+    if not folder.is_dir():
+        make_folders(folder.parent, 0o777)
+        folder.mkdir(mode, exist_ok=True)
+        give_to_folder_owner(folder)
+        sync(folder.parent)
+
+
+def make_file(path: Path, mode: int) -> None:
+    """Make an empty file, unless it is there."""
+    with suppress(FileExistsError):
+        path.touch(mode, exist_ok=False)
+        give_to_folder_owner(path)
+
+
+def give_to_folder_owner(made: Path) -> None:
+    """FILE-5: what a command makes under `sudo` must not lock the service out of its own store."""
+    if os.geteuid():
+        return
+    # Through one descriptor, so that a link swapped in meanwhile cannot give away another file.
+    folder = os.open(made.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        owner = os.fstat(folder)
+        if owner.st_uid:
+            # Some mounts and containers let nobody change an owner.
+            with suppress(OSError):
+                ids = owner.st_uid, owner.st_gid
+                os.chown(made.name, *ids, dir_fd=folder, follow_symlinks=False)
+    finally:
+        os.close(folder)
+
+
+def is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True)

@@ -30,6 +30,7 @@ EventKind = Literal[
     "lost",
     "drain_timeout",
     "released",
+    "release_failed",
     "forgotten",
 ]
 

@@ -45,6 +45,14 @@ class LockDescriptor:
             raise ValueError("it is closed")
         return self._number
 
+    def is_at(self, path: str | os.PathLike[str]) -> bool:
+        """Whether the path still names this file. A lock on one that was removed stops nobody."""
+        held = os.fstat(self.fileno())
+        try:
+            return os.path.samestat(held, os.stat(path))
+        except FileNotFoundError:
+            return False
+
     def close(self) -> None:
         number, self._number = self._number, -1
         if number >= 0:

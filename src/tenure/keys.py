@@ -3,11 +3,11 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tenure.disk import sync, sync_open
+from tenure.disk import give_to_folder_owner, sync, sync_open
 from tenure.errors import UsageError
 
 KEY_BYTES = 32
@@ -15,8 +15,8 @@ KEY_BYTES = 32
 _VARIABLE = "TENURE_KEY"
 
 
-def find_keys(given: bytes | Sequence[bytes] | None, folder: Path | None) -> tuple[bytes, ...]:
-    """The keys, newest first."""
+def given_keys(given: bytes | Sequence[bytes] | None, has_folder: bool) -> tuple[bytes, ...]:
+    """The keys from the argument or the environment, newest first; none if neither has any."""
     if given is not None:
         keys = tuple(given) if isinstance(given, list | tuple) else (given,)
         valid = tuple(key for key in keys if isinstance(key, bytes) and len(key) == KEY_BYTES)
@@ -26,12 +26,23 @@ def find_keys(given: bytes | Sequence[bytes] | None, folder: Path | None) -> tup
     # Set but empty is a mistake, not a wish for the folder's key.
     if _VARIABLE in os.environ:
         return _parse(os.environ[_VARIABLE], _VARIABLE)
-    if folder is None:
+    if not has_folder:
         raise UsageError(f"a key is needed: make one with `tenure keygen` and set {_VARIABLE}")
+    return ()
+
+
+def folder_keys(folder: Path, holds_tenants: Callable[[], bool]) -> tuple[bytes, ...]:
+    """The folder's own. FILE-1: a new one is made only for stores that hold no tenant."""
     path = folder / "key"
     try:
-        if not path.exists():
+        if not path.exists() and not holds_tenants():
             _create(path)
+        # Looked at again: a replica that started at the same time may have made both.
+        if not path.exists():
+            raise UsageError(
+                f"the store at {folder} holds tenants, but there is no key; set {_VARIABLE} to"
+                f" the one that they are sealed with, or put {path} back"
+            )
         return _parse(path.read_text(errors="replace"), str(path))
     except OSError as error:
         raise UsageError(f"the key file {path} cannot be used: {error.strerror}") from error
@@ -47,8 +58,8 @@ def _parse(text: str, where: str) -> tuple[bytes, ...]:
 
 def _create(path: Path) -> None:
     """Of replicas that start at once, one wins, and none sees half a key."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as file:
+        give_to_folder_owner(Path(file.name))
         file.write(secrets.token_hex(KEY_BYTES) + "\n")
         file.flush()
         sync_open(file.fileno())

@@ -1,14 +1,18 @@
 """Listing the tenants that exist. It needs no key and no lease."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tenure.calls import ask
+from tenure.calls import insist
+from tenure.copies.store import CopyStore
 from tenure.ids import organization_prefix
 from tenure.lease.rules import LeaseRecord, exists
 from tenure.lease.store import LeaseStore
 
 PAGE = 1000
+
+_BASE = re.compile(r"[^/]+/t-[0-9a-f]+/e[0-9]+/base")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +30,14 @@ def list_tenants(store: LeaseStore, organization: str | None = None) -> Iterator
 
 def list_rows(store: LeaseStore, prefix: str) -> Iterator[tuple[str, LeaseRecord]]:
     after = ""
-    while page := ask(store.list, prefix, after, PAGE):
+    while page := insist(store.list, prefix, after, PAGE):
         yield from page
         after, _ = page[-1]
+
+
+def holds_tenants(leases: LeaseStore, copies: CopyStore) -> bool:
+    """The copies count too, as the lease store may be the one that was lost."""
+    return any(list_tenants(leases)) or insist(lambda: any(map(_BASE.fullmatch, copies.list(""))))
 
 
 def _info(name: str, record: LeaseRecord) -> TenantInfo:

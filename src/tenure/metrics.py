@@ -63,7 +63,7 @@ class _Tally:
             self.counters[kind].inc()
         elif kind == "acquired":
             self._acquired_at[key] = self._now()
-        elif kind in ("restored", "released"):  # each grant meets one of these
+        elif kind in ("restored", "released", "release_failed"):  # each grant meets one of these
             acquired_at = self._acquired_at.pop(key, None)
             if kind == "restored" and acquired_at is not None:
                 self.restores.observe(self._now() - acquired_at)

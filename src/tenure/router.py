@@ -2,39 +2,49 @@
 
 import asyncio
 import os
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from inspect import iscoroutinefunction
 from itertools import islice
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Self, TypeVar
 
 from tenure.copies.store import CopyStore
 from tenure.copies.vault import DEFAULT_RETAIN_S, Vault
-from tenure.errors import BusyError, LeaseHeldError, TenantClosedError, TenureError, UsageError
+from tenure.disk import is_writable
+from tenure.errors import (
+    BusyError,
+    CopyDamagedError,
+    LeaseHeldError,
+    StoreMismatchError,
+    TenantClosedError,
+    TenureError,
+    UnknownTenantError,
+    UsageError,
+)
 from tenure.events import Dispatcher, Event
 from tenure.ids import TenantKey
 from tenure.importing import build_ledger
-from tenure.keys import find_keys
+from tenure.keys import folder_keys, given_keys
 from tenure.lease.renewer import Renewer
 from tenure.lease.store import LeaseStore
 from tenure.lease.terms import DEFAULT_TTL_S, Terms, check_seconds, make_terms
-from tenure.listing import PAGE, TenantInfo, list_tenants
+from tenure.listing import PAGE, TenantInfo, holds_tenants, list_tenants
 from tenure.operations.looking import exporter_at
 from tenure.operations.when import When
-from tenure.pages import Image, Progress, no_progress
+from tenure.pages import Image, Progress, no_progress, watching
 from tenure.replica.aio import SharedCalls, offload
 from tenure.replica.handle import Handle
 from tenure.replica.migrations import Migration, check_migrations
-from tenure.replica.opener import Opener, no_room
+from tenure.replica.opener import Opener
 from tenure.replica.registry import Registry
 from tenure.replica.services import Services
 from tenure.replica.settings import MAX_WAIT_S, Settings, usual_max_open
 from tenure.replica.transfer import with_image, write_export
 from tenure.replica.wiring import connect_stores, shared_flush
-from tenure.replica.workdir import Workdir, remove
+from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, embedded_folder
 from tenure.tenant import Tenant
@@ -45,7 +55,6 @@ T = TypeVar("T")
 DEFAULT_MAX_LEDGER_BYTES = 2 << 30
 
 _WORK = "work"
-_IMPORTED = "imported.db"
 _POLLS_PER_TERM = 40
 
 
@@ -96,13 +105,15 @@ class Router:
         if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
             raise UsageError("on_event must be a plain function that takes an Event")
         folder = embedded_folder(store) if isinstance(store, str | os.PathLike) else None
-        self._keys = find_keys(key, folder)
-        if workdir is None:
-            workdir = folder / _WORK if folder else tempfile.gettempdir()
+        self._keys = given_keys(key, has_folder=folder is not None)
 
         with ExitStack() as stack:
             self._leases, copy_store = connect_stores(store, copies, runtime, stack)
-            self._workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute())))
+            if folder and not self._keys:
+                self._keys = folder_keys(folder, partial(holds_tenants, self._leases, copy_store))
+            if workdir is None:
+                workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
+            self._workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
             retain_ms = None if retain is None else round(retain * 1000)
             self._vault = Vault(self._leases, copy_store, self._keys, retain_ms, runtime)
             stack.callback(self._vault.close)
@@ -169,26 +180,19 @@ class Router:
         `progress(done, total)` hears of the bytes read, and then of the bytes stored.
         """
         key = TenantKey(organization, tenant_id)
-        progress = progress or no_progress
         self._check_open()
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         if not replace:
             self._opener.require_absent(key)
 
         def store(image: Image) -> None:
-            work = partial(self._opener.replace, key, image, replace, progress)
-            self._patiently(wait, partial(self._registry.alone, key, Handle.release, work))
+            work = partial(self._opener.replace, key, image, replace, watch)
+            self._alone(key, wait, work)
 
-        try:
-            scratch = self._workdir.new_folder(key)
-        except OSError as error:
-            raise no_room(error) from error
-        try:
+        with watching(progress) as watch, self._workdir.scratch(key) as built:
             max_bytes = self._services.settings.max_ledger_bytes
-            build_ledger(Path(path), scratch / _IMPORTED, max_bytes=max_bytes, progress=progress)
-            with_image(scratch / _IMPORTED, store)
-        finally:
-            remove(scratch)
+            build_ledger(Path(path), built, max_bytes=max_bytes, progress=watch)
+            with_image(built, store)
 
     def export(
         self,
@@ -207,7 +211,13 @@ class Router:
         key = TenantKey(organization, tenant_id)
         self._check_open()
         build = self._vault.export if at is None else exporter_at(self, at)
-        write_export(Path(path), replace, lambda file: build(key, file, progress or no_progress))
+        try:
+            with watching(progress) as watch:
+                write = partial(write_export, key, Path(path), replace, self._services.runtime)
+                write(lambda file: build(key, file, watch))
+        except CopyDamagedError:
+            self._registry.note_damage(key)
+            raise
 
     def tenants(self, organization: str | None = None) -> Iterator[TenantInfo]:
         """Every tenant that exists, on any replica or on none."""
@@ -294,6 +304,19 @@ class Router:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
+
+    def _alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
+        """Hand off this router's own handle, and try `work` until no other owner is in its way."""
+        return self._patiently(wait, partial(self._registry.alone, key, self._release_whole, work))
+
+    def _release_whole(self, handle: Handle) -> None:
+        """COPY-25: what follows would find any damage, but only after the live ledger is gone."""
+        try:
+            with self._workdir.scratch(handle.key) as path, suppress(UnknownTenantError):
+                self._vault.export(handle.key, path, no_progress)
+        except (CopyDamagedError, StoreMismatchError):
+            handle.snapshots.note_damage()
+        handle.release()
 
     def _patiently(self, wait: float, attempt: Callable[[], T]) -> T:
         pauses = self._pauses(wait)

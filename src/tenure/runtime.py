@@ -1,14 +1,17 @@
 """The one seam to time, threads and waiting. A simulation replaces it and runs the same code."""
 
 import atexit
+import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 # The fence must count the time that the machine spends suspended.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+_log = logging.getLogger("tenure")
 
 
 class Signal(Protocol):
@@ -62,6 +65,12 @@ class Runtime:
     def spawn(self, task: Callable[[], object]) -> None:
         """Start a background task, which does not keep the process alive."""
         threading.Thread(target=task, name="tenure", daemon=True).start()
+
+    def report_crash(self, error: Exception) -> None:
+        """Background work has failed in a way that nobody foresaw, and goes on regardless."""
+        # Not the error's text, which could quote a row.
+        where = "".join(traceback.format_tb(error.__traceback__))
+        _log.error("a background task raised %s, and goes on:\n%s", type(error).__name__, where)
 
     def at_exit(self, task: Callable[[], object]) -> Callable[[], None]:
         """Run `task` when the process exits normally. Returns the call that cancels this."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-from tenure.errors import BusyError
+from tenure.errors import BusyError, LimitError
 from tenure.runtime import Runtime, Signal
 
 T = TypeVar("T")
@@ -17,6 +17,14 @@ PATIENCE_S = 120.0
 """How long one caller waits for another's work on a store."""
 
 _LINGER_S = 1.0
+
+
+def survive(runtime: Runtime, work: Callable[[], object]) -> None:
+    """ROUTE-17: do background work, whose failure must not end the task that has more to do."""
+    try:
+        work()
+    except Exception as error:
+        runtime.report_crash(error)
 
 
 class Turn:
@@ -134,11 +142,20 @@ class Pool:
             elif self._workers < self._size:
                 self._add_worker()
 
-    def revive(self) -> None:
-        """Try again for a worker, if tasks are queued for which none could be started."""
+    def submit_or_refuse(self, task: Callable[[], object]) -> None:
+        """For a caller that cannot do the work itself, and so would wait for ever."""
+        with self._lock:
+            self.submit(task)
+            if not self._workers:
+                self._tasks.pop()
+                raise LimitError("no thread can be started; raise the process's limit of threads")
+
+    def revive(self) -> bool:
+        """Try again for a worker, if tasks are queued and none could start. Whether one runs."""
         with self._lock:
             if self._tasks and not self._workers:
                 self._add_worker()
+            return self._workers > 0
 
     def map(
         self, call: Callable[[T], U], items: Iterable[T], timeout: float = PATIENCE_S
@@ -169,13 +186,9 @@ class Pool:
             self._workers += 1
 
     def _work(self) -> None:
-        try:
-            while task := self._next():
-                task()
-                del task  # an idle worker must not keep the task's data alive
-        except Exception:
-            self._runtime.spawn(self._work)  # in its place, or the pool would shrink for good
-            raise
+        while task := self._next():
+            survive(self._runtime, task)
+            del task  # an idle worker must not keep the task's data alive
 
     def _next(self) -> Callable[[], object] | None:
         patient = True

@@ -67,3 +67,19 @@ def test_a_terminal_that_knows_only_ascii(monkeypatch):
     printed = subprocess.check_output([*TENURE, "sql", "acme", TENANT, "select char(235) a"])
 
     assert printed.splitlines()[-1] == rb"\xeb"
+
+
+@pytest.mark.spec("FILE-2")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_command_only_once_its_local_copies_are_gone(store, tmp_path, number):
+    # The signal comes when the export is whole, but not yet in its place.
+    program = f"""if True:
+        import signal, tenure.cli, tenure.replica.transfer as transfer
+        signal.signal({number:d}, signal.SIG_DFL)
+        transfer.sync = lambda _: signal.raise_signal({number:d})
+        tenure.cli.main()"""
+
+    done = subprocess.run([sys.executable, "-c", program, "export", "acme", TENANT, "out.db"])
+
+    assert done.returncode == -number
+    assert (os.listdir(tmp_path), os.listdir(store / "work")) == (["data"], [])

@@ -261,10 +261,26 @@ def test_a_fallback_cut_off_at_any_store_call_loses_nothing(fleet):
 @pytest.mark.spec("COPY-9")
 def test_a_store_that_does_not_answer_is_no_reason_to_fall_back(fleet, replica):
     serve(fleet, "1A", SNAPSHOT)
-    replica.copies.fail("get", naming="snapshot")
+    replica.copies.fail("get", naming="snapshot", times=2)
 
     with pytest.raises(StoreUnavailableError):
         replica.open()
+
+
+@pytest.mark.spec("COPY-23")
+@pytest.mark.parametrize("call", ["get base", "get snapshot", "get segment", "list", "identity"])
+def test_a_read_that_fails_once_is_tried_again(fleet, replica, tmp_path, call):
+    serve(fleet, "1A", SNAPSHOT, "2B")
+    method, _, kind = call.partition(" ")
+    link = replica.leases if method == "identity" else replica.copies
+
+    link.fail(method, naming=kind)
+    replica.leases.fail("read")
+    assert exported(replica, tmp_path) == ["1A", "2B"]
+
+    link.fail(method, naming=kind)
+    replica.leases.fail("read")
+    assert replica.open(create=False).run(seats) == ["1A", "2B"]
 
 
 @pytest.mark.spec("COPY-10")

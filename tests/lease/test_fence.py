@@ -170,7 +170,7 @@ def test_a_failed_batch_leaves_its_holders_free_to_try_again(held, wire):
 def test_a_store_that_leaves_a_renewal_unanswered_is_not_believed(held, wire, clock, pass_time):
     pass_time(3)
     wire.on_next("renew", lambda call: [])
-    with pytest.raises(ValueError, match="shorter"):
+    with pytest.raises(StoreUnavailableError, match="ValueError"):
         held.renew()
     assert_fence_is_at(8, held, clock)
 

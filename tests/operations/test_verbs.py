@@ -126,6 +126,33 @@ def test_damage_is_a_finding_and_yes_alone_accepts_no_loss(two, store):
     assert seats() == ["12A"]
 
 
+@pytest.mark.spec("OPS-17")
+def test_recover_asks_for_a_choice_and_yes_makes_none(shop, store, tmp_path):
+    (tmp_path / "other.sql").write_text("create table booking as select '9Z' as seat")
+    tenure("import", *IDS, "other.sql", "--replace")
+    seats()
+    damage(store, "/base")
+
+    for answer in ["--yes", "--accept-loss"], ["--yes", "--choice", 3]:
+        asked = tenure("recover", *IDS, *answer, code=1).stderr
+        assert "(2) from epoch 2, 3, every known flush can be saved, through 2:0" in asked
+        assert "pass --choice" in asked
+    assert "none was chosen" in tenure("recover", "--yes", code=1).stdout
+
+    tenure("recover", *IDS, "--yes", "--choice", 2)
+    assert seats() == ["9Z"]
+
+
+@pytest.mark.spec("COPY-25")
+def test_recover_says_that_a_live_owner_could_save_all(shop, store):
+    with Router(store) as router:
+        router.open_tenant(*IDS)
+        damage(store, "/segment")
+        assert "still serves it" in tenure("recover", *IDS, code=1).stderr
+
+    assert "still serves it" not in tenure("recover", *IDS, code=1).stderr
+
+
 @pytest.mark.spec("OPS-10", "OPS-14")
 def test_recover_moves_a_folder_and_can_be_repeated(two, store, monkeypatch):
     monkeypatch.setenv("TENURE_KEY", (store / "key").read_text().strip())
@@ -163,6 +190,7 @@ def test_rekey_names_what_it_could_not_reach(shop, store, monkeypatch):
         ["sql", *IDS, "select 1", "--at", "2031-05-04T09:30"],
         ["recover", "acme", "--accept-loss"],
         ["recover", "--from", "old", "--dry-run"],
+        ["recover", "acme", "--choice", "1"],
         ["verify", "Acme"],
         ["rekey", "acme", "alice"],
     ],

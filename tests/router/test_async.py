@@ -398,7 +398,7 @@ async def test_an_open_tenant_is_found_without_leaving_the_loop(replica):
 async def test_a_crowd_of_opens_shares_one_thread_and_holds_up_nobody_else(replica, caplog):
     gate = Gate()
     replica.copies.on("list", gate)
-    replica.copies.fail("list", naming=ALICE)
+    replica.copies.fail("list", naming=ALICE, times=2)
     crowd = [asyncio.create_task(replica.open_tenant_async(ACME, ALICE)) for _ in range(40)]
     await gate.reached.wait()
     crowd.pop(0).cancel()

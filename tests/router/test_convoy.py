@@ -202,3 +202,21 @@ async def test_a_rider_whose_loop_has_closed_keeps_no_other_waiting():
 
     await convoy.join("here").wait()
     assert flushed == [["gone", "here"]]
+
+
+@pytest.mark.spec("ROUTE-17", "COPY-24")
+@on_a_loop
+async def test_with_no_thread_to_be_had_a_call_fails_at_once(replica, tenants, monkeypatch):
+    def refuse(task):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(replica.runtime, "spawn", refuse)
+        with pytest.raises(tenure.LimitError, match="no thread"):
+            await tenants[0].run_async(book("never"))
+        with pytest.raises(tenure.LimitError, match="no thread"):
+            await tenants[0].release_async()
+        with pytest.raises(OutcomeUnknownError, match="no thread"):
+            await write(tenants[0])
+
+    assert await tenants[0].run_async(seats) == ["12A"]

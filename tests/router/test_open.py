@@ -230,10 +230,12 @@ def test_the_cause_of_a_failed_open_is_reported_even_if_the_lease_cannot_go_back
 def test_a_workdir_that_cannot_be_written_is_a_named_error(fleet, replica):
     [folder] = fleet.workdir.iterdir()
     folder.rmdir()
+    fleet.workdir.rmdir()
+    fleet.workdir.touch()
 
-    with pytest.raises(LimitError, match="No such file"):
+    with pytest.raises(LimitError, match="Not a directory"):
         replica.open()
-    with pytest.raises(LimitError, match="No such file"):
+    with pytest.raises(LimitError, match="Not a directory"):
         replica.import_ledger(ACME, ALICE, "any.sql")
 
     assert fleet.row().owner is None

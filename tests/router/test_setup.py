@@ -8,6 +8,7 @@ import tempfile
 import pytest
 
 from tenure import Router, UsageError, WrongKeyError
+from tenure.keys import folder_keys
 from tenure.replica import workdir
 from tests.fleet import ACME, ALICE, KEY, TTL, book, seats
 from tests.world import START_MS, VirtualRuntime, World
@@ -219,3 +220,74 @@ def test_a_ledger_may_grow_to_2_gib_by_default(fleet, tenant):
     [(size, count)] = tenant.run(lambda db: db.execute(limit).fetchall())
 
     assert size * count == 2 << 30
+
+
+@pytest.mark.spec("FILE-1")
+@pytest.mark.parametrize("left", ["leases.db", "copies.db"])
+def test_a_folder_that_holds_tenants_never_gets_a_fresh_key(tmp_path, left):
+    round_trip(tmp_path, key=KEY)
+    for lost in {"leases.db", "copies.db"} - {left}:
+        (tmp_path / lost).unlink()
+
+    with pytest.raises(UsageError, match="holds tenants, but there is no key; set TENURE_KEY"):
+        Router(tmp_path)
+
+    assert not (tmp_path / "key").exists()
+
+
+@pytest.mark.spec("FILE-1")
+def test_a_new_folder_gets_no_fresh_key_for_old_copies_elsewhere(tmp_path):
+    copies = f"file:{tmp_path}/copies"
+    round_trip(tmp_path / "lost", copies=copies)
+
+    with pytest.raises(UsageError, match="holds tenants"):
+        Router(tmp_path / "new", copies=copies)
+
+
+@pytest.mark.spec("FILE-1")
+def test_a_folder_whose_tenants_are_all_forgotten_makes_a_key(tmp_path):
+    with Router(tmp_path, key=KEY) as router:
+        router.open_tenant(ACME, ALICE)
+        router.forget(ACME, ALICE)
+
+    assert round_trip(tmp_path) == ["in epoch 3"]
+
+
+@pytest.mark.spec("FILE-1")
+def test_a_key_that_another_replica_makes_meanwhile_is_used(tmp_path):
+    def another_starts():
+        round_trip(tmp_path)
+        return True
+
+    [key] = folder_keys(tmp_path, another_starts)
+
+    assert round_trip(tmp_path, key=key) == ["in epoch 1", "in epoch 2"]
+
+
+@pytest.mark.spec("FILE-3")
+@pytest.mark.parametrize("then", ["nothing", "its parent goes", "a stranger takes its name"])
+def test_a_cleaner_may_remove_an_idle_replicas_folder(fleet, replica, then):
+    [folder] = fleet.workdir.iterdir()
+    folder.rmdir()
+    if then == "its parent goes":
+        fleet.workdir.rmdir()
+    elif then == "a stranger takes its name":
+        folder.mkdir()
+    before = len(os.listdir("/dev/fd"))
+
+    tenant = replica.open()
+    fleet.replica().close()  # whose sweep must find the new folder locked
+    tenant.run(book("12A"))
+
+    assert folder not in fleet.live_ledgers()[0].parents
+    tenant.release()
+    assert len(os.listdir("/dev/fd")) == before
+
+
+@pytest.mark.spec("FILE-4")
+def test_a_folder_that_cannot_be_written_has_its_workdir_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("tenure.router.is_writable", lambda path: path != tmp_path / "data")
+
+    with Router(tmp_path / "data"):
+        assert [path.parent for path in tmp_path.rglob("tenure-replica-*")] == [tmp_path]

@@ -231,8 +231,8 @@ def test_an_export_is_built_beside_its_target_and_is_on_disk_before_it_appears(
     replica.export(ACME, ALICE, out)
 
     [(file, had_appeared), folder] = synced
-    assert (file.parent.parent, had_appeared, folder) == (out.parent, False, (out.parent, True))
-    assert file.parent.name.startswith(".tenure-export-")
+    assert (file.parents[2], had_appeared, folder) == (out.parent, False, (out.parent, True))
+    assert file.parents[1].name.startswith(".tenure-export-")
 
 
 @pytest.mark.spec("COPY-17")
@@ -274,20 +274,35 @@ def test_an_export_refuses_a_target_that_cannot_be_a_plain_file(replica, tenant,
 
 
 @pytest.mark.spec("COPY-17", "LEDGER-9")
-def test_a_failed_export_leaves_no_file(fleet, replica, out):
+def test_a_failed_export_leaves_no_file(fleet, replica, out, monkeypatch):
     with pytest.raises(UnknownTenantError):
         replica.export(ACME, ALICE, out)
     replica.open().run(book("12A"))
-    replica.copies.fail("get")
+    replica.copies.fail("get", times=2)
     with pytest.raises(StoreUnavailableError):
         replica.export(ACME, ALICE, out)
 
     def full(*_):
         raise OSError("No space left on device")
 
+    monkeypatch.setattr(transfer, "sync", full)
     with pytest.raises(LimitError, match="No space left"):
-        replica.export(ACME, ALICE, out, progress=full)
+        replica.export(ACME, ALICE, out)
     assert os.listdir(out.parent) == []
+
+
+@pytest.mark.spec("FILE-2")
+def test_an_export_removes_what_a_killed_one_left_and_spares_one_under_way(replica, tenant, out):
+    tenant.run(book("12A"))
+    (out.parent / ".tenure-export-killed").mkdir()
+    (out.parent / ".tenure-export-killed" / "ledger.db").touch()
+
+    def export_another(*_):
+        replica.export(ACME, ALICE, out.parent / "other.db", replace=True)
+
+    replica.export(ACME, ALICE, out, progress=export_another)
+
+    assert sorted(os.listdir(out.parent)) == ["ledger.db", "other.db"]
 
 
 @pytest.mark.spec("LEASE-10")

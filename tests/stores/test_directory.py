@@ -50,7 +50,7 @@ def synced(root, monkeypatch):
 def test_a_new_store_is_private_and_synced_into_its_parents(root, synced):
     DirectoryCopyStore(root)
 
-    assert synced == ["../..", "..", "."]
+    assert synced == ["../..", ".."]
     assert root.stat().st_mode & 0o777 == 0o700
 
 
@@ -199,3 +199,11 @@ def test_a_file_in_the_folders_place_is_a_named_error(tmp_path):
 
     with pytest.raises(StoreUnavailableError, match="copies cannot be used"):
         DirectoryCopyStore(tmp_path / "copies")
+
+
+@pytest.mark.spec("FILE-3")
+def test_a_cleaner_may_remove_the_empty_folder_of_drafts(store, root):
+    (root / "_drafts").rmdir()
+
+    assert store.put_if_absent(NAME, b"x")
+    assert store.get(NAME) == b"x"

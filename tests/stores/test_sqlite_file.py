@@ -222,3 +222,23 @@ def test_another_process_is_refused(file, monkeypatch):
                 call()
 
     assert file.read(ITEMS, ()) == [("first",)]
+
+
+@pytest.mark.spec("FILE-3")
+def test_a_lock_file_that_a_cleaner_removed_is_made_again_and_heeded(file, path, reopen):
+    os.unlink(f"{path}.lock")
+    reopen().close()
+    before = len(os.listdir("/dev/fd"))
+
+    with open(f"{path}.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(StoreUnavailableError, match="has been locked"):
+            file.write(lambda db: None)
+
+    assert len(os.listdir("/dev/fd")) == before
+
+
+def test_the_lock_file_is_private_and_the_store_is_as_sqlite_would_make_it(file, path, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "plain.db")):
+        assert path.stat().st_mode == (tmp_path / "plain.db").stat().st_mode
+    assert os.stat(f"{path}.lock").st_mode & 0o777 == 0o600

@@ -1,6 +1,7 @@
 """Every failure is one line on stderr and an exit code: 2 for a wrong call, otherwise 1."""
 
 import os
+import signal
 import sqlite3
 import sys
 from collections.abc import Iterator
@@ -31,8 +32,39 @@ class PlainFailures(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _translated():
+        with _translated(), _unwinding_at_signals():
             return super().invoke(ctx)
+
+
+class _Signalled(BaseException):
+    pass
+
+
+@contextmanager
+def _unwinding_at_signals() -> Iterator[None]:
+    """FILE-2: remove local copies and give leases back, and only then die of the signal."""
+
+    def unwind(number: int, _frame: object) -> None:
+        restore()  # a second signal ends it at once
+        raise _Signalled(number)
+
+    def restore() -> None:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+
+    caught = []
+    with suppress(ValueError):  # only the main thread has signals
+        for number in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it is ignored
+                signal.signal(number, unwind)
+                caught.append(number)
+    try:
+        yield
+    except _Signalled as signalled:
+        signal.raise_signal(*signalled.args)
+        raise KeyboardInterrupt from None  # a container's first process cannot die of it
+    finally:
+        restore()
 
 
 @contextmanager

@@ -23,11 +23,17 @@ from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
 from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
+from tenure.ids import TenantKey
+from tenure.lease.rules import has_expired
 from tenure.operations import Diagnosis
 from tenure.operations.desk import Desk
 from tenure.stores import open_copy_store
 
 _FAILED = "failed"
+_OWNER_IS_WHOLE = (
+    "A replica still serves it, from a ledger that may be whole. Before that one stops, call"
+    " tenure.operations.recover on its router, and nothing is lost."
+)
 _STOP_FIRST = "Replicas that use another lease store on these copies must have been stopped."
 
 
@@ -120,6 +126,12 @@ def rekey(
 @scope_arguments
 @click.option("--dry-run", is_flag=True, help="Only say what can be saved, and what would be lost.")
 @click.option("--accept-loss", is_flag=True, help="Go on even if flushes of TENANT are lost.")
+@click.option(
+    "--choice",
+    type=click.IntRange(1),
+    metavar="NUMBER",
+    help="The history to go on from, where a lost base of TENANT leaves several.",
+)
 @click.option("--from", "source", metavar="FOLDER|URL", help="First fetch the copies from here.")
 @yes_option
 @json_option
@@ -130,6 +142,7 @@ def recover(
     tenant: str | None,
     dry_run: bool,
     accept_loss: bool,
+    choice: int | None,
     source: str | None,
     yes: bool,
     as_json: bool,
@@ -147,6 +160,8 @@ def recover(
     """
     if accept_loss and tenant is None:
         raise click.UsageError("a loss is accepted for one tenant at a time; name it")
+    if choice and (tenant is None or source is not None or dry_run):
+        raise click.UsageError("--choice needs one tenant, and neither --from nor --dry-run")
     if source is not None and (dry_run or accept_loss):
         raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
     # The lease store may be the very thing that is missing.
@@ -162,7 +177,7 @@ def recover(
         if dry_run:
             _report(job.each(tenants, job.examine), as_json)
         elif tenant is not None and theirs is None:
-            _report([job.ask_and_mend(*tenants[0], yes, accept_loss)], as_json)
+            _report([job.ask_and_mend(*tenants[0], yes, accept_loss, choice)], as_json)
         else:
             if tenants and not yes:
                 tell(f"This recovers those of {len(tenants):,} tenants that lose nothing by it.")
@@ -192,16 +207,28 @@ class _Recovery(NamedTuple):
             return _Outcome(organization, tenant, _FAILED, f"{found.problem}: {found}")
         return _Outcome(organization, tenant, "ok")
 
-    def ask_and_mend(self, organization: str, tenant: str, yes: bool, lossy: bool) -> _Outcome:
+    def ask_and_mend(
+        self, organization: str, tenant: str, yes: bool, lossy: bool, choice: int | None
+    ) -> _Outcome:
         found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
         if not found:
             return _Outcome(organization, tenant, "ok")
+        if choice and choice <= len(found.choices):
+            found = found.choices[choice - 1]
         tell(f"{found.problem}: {found}.")
+        if found.choices:
+            raise Failure("nothing was changed; put the base back, or pass --choice with a number")
+        if found.lost_through and self._is_served(organization, tenant):
+            tell(_OWNER_IS_WHOLE)
         if found.lost_through and not lossy:
             raise Failure("nothing was changed; put the copies back, or pass --accept-loss")
         if not yes:
             confirm(_STOP_FIRST)
         return self.mend(organization, tenant, found)
+
+    def _is_served(self, organization: str, tenant: str) -> bool:
+        desk = Desk(self.router)
+        return not has_expired(desk.row(TenantKey(organization, tenant)), desk.leases.now_ms())
 
     def mend(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
         ids = organization, tenant

@@ -7,10 +7,10 @@ from tenure.copies import plan
 from tenure.copies.base import Base
 from tenure.copies.log import Cut
 from tenure.copies.merges import Backlog
-from tenure.copies.names import Listed
+from tenure.copies.names import Listed, base_name
 from tenure.copies.plan import Snapshot
 from tenure.copies.shelf import Archive
-from tenure.errors import TenureError
+from tenure.errors import CopyDamagedError, TenureError
 from tenure.lease.holder import TenantLease
 from tenure.pages import Image, no_progress
 from tenure.runtime import Runtime
@@ -37,12 +37,14 @@ class Keeper:
         lease: TenantLease,
         runtime: Runtime,
         base: Base,
+        sealed_base: bytes,
         previous_base: int | None,
         backlog: Backlog,
     ) -> None:
         self._archive = archive
         self._lease = lease
         self._runtime = runtime
+        self._sealed_base = sealed_base
         self._history = base.history
         self._retain_ms = base.retain_ms
         self._previous_base = previous_base
@@ -79,6 +81,17 @@ class Keeper:
         run = self.backlog.next_merge()
         self._archive.put_merge(cut.position, self._next_attempt(), run, image)
         self.backlog.add_merge(run, cut.position)
+
+    def heal_base(self) -> None:
+        """COPY-25: put back the very bytes that were stored, if they are changed or gone."""
+        shelf, name = self._archive.shelf, base_name(self._lease.epoch)
+        with suppress(CopyDamagedError):
+            if shelf.get(name) == self._sealed_base:
+                return
+        # A successor may have deleted it on purpose, and the data key with it.
+        self._lease.confirm()
+        shelf.delete([name])
+        shelf.put(name, self._sealed_base)
 
     def _next_attempt(self) -> int:
         # The time names the attempt, so it must rise even if the clock does not.

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
+from tenure.calls import as_tenure_error
 from tenure.copies import parts
 from tenure.copies.shelf import Archive
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
@@ -166,11 +167,12 @@ class Log:
         try:
             self._upload(segment)
             self._lease.confirm()
-        except TenureError as error:
+        except Exception as cause:
+            error = as_tenure_error(cause)
             # A copy of its own, as failures are told apart by identity.
             self.failure = type(error)(*error.args)
             self._on_failure(error)
-            raise
+            raise error  # noqa: B904 (it may be the cause itself)
         self._note_flushed(segment, began_at)
 
     def _end_next(self) -> _Segment:

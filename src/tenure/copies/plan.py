@@ -99,7 +99,7 @@ def out_of_place(listing: Iterable[Listed], lease: LeaseRecord, own_epoch: int) 
 def head_of(listing: Iterable[Listed], epoch: int) -> Position:
     """How far an epoch got. A listing made during uploads may have holes; its highest counts."""
     whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
-    return max(whole)
+    return max(whole, default=ORIGIN)
 
 
 def continued(line: Line, listing: Sequence[Listed], head: Position) -> Line:

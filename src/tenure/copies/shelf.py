@@ -24,11 +24,11 @@ class Shelf:
         self.prefix = key.prefix
 
     def listing(self) -> list[names.Listed]:
-        found = ask(lambda: list(self._store.list(self.prefix)))
+        found = insist(lambda: list(self._store.list(self.prefix)))
         return [copy for name in found if (copy := names.parse(name.removeprefix(self.prefix)))]
 
     def get(self, name: str) -> bytes:
-        data = ask(self._store.get, self.prefix + name)
+        data = insist(self._store.get, self.prefix + name)
         if data is None:
             raise damaged(self.prefix + name, "is missing")
         return data
@@ -42,7 +42,7 @@ class Shelf:
             self._check_own(whole, data)
 
     def _check_own(self, whole: str, data: bytes) -> None:
-        found = ask(self._store.get, whole)
+        found = insist(self._store.get, whole)
         if found is None:
             # A successor's sweep does this, so it is no sign of a second writer.
             raise StoreUnavailableError(f"{whole} was deleted while it was stored; try again")

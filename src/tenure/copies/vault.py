@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tenure.calls import ask
+from tenure.calls import as_tenure_error, insist
 from tenure.copies import base, names, plan
 from tenure.copies.base import Base
 from tenure.copies.keeper import Keeper
@@ -22,7 +22,6 @@ from tenure.errors import (
     CopyDamagedError,
     OutcomeUnknownError,
     StoreMismatchError,
-    TenureError,
     UnknownTenantError,
 )
 from tenure.ids import TenantKey
@@ -116,9 +115,10 @@ class Vault:
         own = opening.put_snapshot(ORIGIN, image, progress)
         try:
             self._begin(opening, History(Line((own,)), branches), Backlog(ORIGIN))
-        except TenureError as error:
+        except Exception as error:
             raise OutcomeUnknownError(
-                f"the import took effect whole or not at all; look, or run it again: {error}"
+                "the import took effect whole or not at all; look, or run it again:"
+                f" {as_tenure_error(error)}"
             ) from error
 
     def forget(self, grant: Grant) -> None:
@@ -137,9 +137,10 @@ class Vault:
         try:
             grant.lease.mark_forgotten()
             shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))
-        except TenureError as error:
+        except Exception as error:
             raise OutcomeUnknownError(
-                f"the tenant may be forgotten, with copies left over; forget it again: {error}"
+                "the tenant may be forgotten, with copies left over; forget it again:"
+                f" {as_tenure_error(error)}"
             ) from error
 
     def export(self, key: TenantKey, path: Path, progress: Progress) -> None:
@@ -157,13 +158,13 @@ class Vault:
 
     def _try_export(self, key: TenantKey, path: Path, progress: Progress) -> bool:
         """False if an owner's work may have made the outcome wrong."""
-        row = ask(self._leases.read, key.name)
+        row = insist(self._leases.read, key.name)
         require_existing(key, row)
         shelf = Shelf(self._copies, key)
         listing = shelf.listing()
 
         def same_life() -> bool:
-            return life(ask(self._leases.read, key.name)) == life(row)
+            return life(insist(self._leases.read, key.name)) == life(row)
 
         def same_objects() -> bool:
             return _landmarks(shelf.listing()) == _landmarks(listing)
@@ -180,7 +181,7 @@ class Vault:
         return (restored.tip != ORIGIN or same_objects()) and same_life()
 
     def _store_id(self) -> str:
-        return ask(self._leases.identity)
+        return insist(self._leases.identity)
 
     def _survey(
         self, shelf: Shelf, listing: list[Listed], row: LeaseRecord, own_epoch: int
@@ -211,9 +212,10 @@ class Vault:
         """Store the base, renew, and sweep."""
         grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
-        keeper = Keeper(archive, grant.lease, self._runtime, own, previous_base, backlog)
         shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
-        shelf.put(name, base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0]))
+        sealed = base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0])
+        keeper = Keeper(archive, grant.lease, self._runtime, own, sealed, previous_base, backlog)
+        shelf.put(name, sealed)
         # The renewal proves that every successor will list this base.
         grant.lease.report_stored(0)
         grant.lease.renew()

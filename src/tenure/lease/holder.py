@@ -209,8 +209,9 @@ def _renew(store: LeaseStore, leases: Sequence[TenantLease]) -> None:
         return
     deadlines = [lease._next_deadline() for lease in live]
     renewals = [Renewal(x._name, x._holder, x._watermark, x._terms.ttl_ms()) for x in live]
-    answers = ask(store.renew, renewals)
-    for lease, deadline, granted in zip(live, deadlines, answers, strict=True):
+    # Matched inside `ask`, so that a malformed reply counts for nobody, and as the store's failure.
+    answers = ask(lambda: list(zip(live, deadlines, store.renew(renewals), strict=True)))
+    for lease, deadline, granted in answers:
         if granted:
             lease._deadline = deadline
         else:

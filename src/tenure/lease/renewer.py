@@ -1,12 +1,14 @@
 """ROUTE-7: one task that renews all of a replica's leases, in batches, and does nothing else."""
 
 from collections.abc import Callable
+from functools import partial
 
 from tenure.errors import TenureError
 from tenure.lease.holder import TenantLease, renew_together
 from tenure.lease.store import LeaseStore
 from tenure.lease.terms import Terms
 from tenure.runtime import Runtime
+from tenure.waiting import survive
 
 Listener = Callable[[TenureError | None], None]
 """Hears after each round why the store did not answer, or None. It must not wait."""
@@ -41,7 +43,7 @@ class Renewer:
         pause = self._period
         while not self._stop.wait(pause):
             began = self._runtime.monotonic()
-            self._round()
+            survive(self._runtime, self._round)
             # Counted from the start, so that a round that timed out is followed at once.
             pause = began + self._period - self._runtime.monotonic()
 
@@ -56,4 +58,4 @@ class Renewer:
             except TenureError as error:
                 failure = error
             for lease in batch:
-                watched[lease](failure)
+                survive(self._runtime, partial(watched[lease], failure))

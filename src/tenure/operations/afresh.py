@@ -4,9 +4,10 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from tenure.calls import as_tenure_error
 from tenure.copies.plan import KEPT_SNAPSHOTS, Branch, History, Line, Snapshot
 from tenure.copies.vault import Opening
-from tenure.errors import OutcomeUnknownError, TenureError
+from tenure.errors import OutcomeUnknownError
 from tenure.lease.rules import Position
 from tenure.operations.desk import Desk
 from tenure.pages import Image, Progress
@@ -31,9 +32,10 @@ def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -
     branches = (*start.history.branches, Branch(start.history.line, start.time_ms))
     try:
         desk.begin(opening, History(Line(snapshots), branches))
-    except TenureError as error:
+    except Exception as error:
         raise OutcomeUnknownError(
-            f"it took effect whole or not at all; see `tenure history`, or run it again: {error}"
+            "it took effect whole or not at all; see `tenure history`, or run it again:"
+            f" {as_tenure_error(error)}"
         ) from error
 
 

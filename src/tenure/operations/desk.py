@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from tenure.calls import ask
+from tenure.calls import insist
 from tenure.copies.base import Base
 from tenure.copies.merges import Backlog
 from tenure.copies.plan import History
@@ -19,9 +15,6 @@ from tenure.copies.vault import Grant, Opening
 from tenure.ids import TenantKey
 from tenure.inside import Inside
 from tenure.lease.rules import ORIGIN, LeaseRecord
-from tenure.replica.handle import Handle
-from tenure.replica.opener import no_room
-from tenure.replica.workdir import remove
 
 if TYPE_CHECKING:
     from tenure.router import Router
@@ -38,33 +31,22 @@ class Desk(Inside):
         self.leases = router._leases
         self.copies = router._vault._copies
         self.pool = router._vault._pool
+        self.note_damage = router._registry.note_damage
+        self.scratch = router._workdir.scratch
         self.events = router._services.events
 
     def row(self, key: TenantKey) -> LeaseRecord:
-        return ask(self.leases.read, key.name)
+        return insist(self.leases.read, key.name)
 
     def store_id(self) -> str:
-        return ask(self.leases.identity)
+        return insist(self.leases.identity)
 
     def shelf(self, key: TenantKey) -> Shelf:
         return Shelf(self.copies, key)
 
-    @contextmanager
-    def scratch(self, key: TenantKey) -> Iterator[Path]:
-        """A path for one ledger, in the router's private folder."""
-        try:
-            folder = self._router._workdir.new_folder(key)
-            try:
-                yield folder / "scratch.db"
-            finally:
-                remove(folder)
-        except (OSError, sqlite3.Error) as error:
-            raise no_room(error) from error
-
     def alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
         """Hand off the router's own handle, and try `work` until no other owner is in its way."""
-        attempt = partial(self._router._registry.alone, key, Handle.release, work)
-        return self._router._patiently(wait, attempt)
+        return self._router._alone(key, wait, work)
 
     def under_lease(self, key: TenantKey, work: Callable[[Grant], T]) -> T:
         """Do `work` in a new epoch. Call it within `alone`."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tenure.calls import ask
 from tenure.copies import plan
+from tenure.copies.base import Base
 from tenure.copies.names import Kind, Listed
+from tenure.copies.plan import Branch, History
 from tenure.copies.restore import restore
 from tenure.copies.shelf import Archive, Shelf
 from tenure.copies.store import CopyStore
@@ -19,11 +22,12 @@ from tenure.lease.holder import hand_back
 from tenure.lease.rules import Position, exists
 from tenure.operations.afresh import start_afresh
 from tenure.operations.desk import Desk
-from tenure.operations.salvage import salvage
+from tenure.operations.lineage import Lineage
+from tenure.operations.salvage import Salvage, Salvaged
 from tenure.operations.scope import Scope
 from tenure.operations.sight import Sight, steadily
 from tenure.operations.when import Point, position_text
-from tenure.pages import Progress, no_progress
+from tenure.pages import Progress, watching
 
 if TYPE_CHECKING:
     from tenure.router import Router
@@ -40,8 +44,17 @@ class Diagnosis:
     """The newest flush that can be restored, if there is one."""
     lost_through: Position | None
     """The newest flush that is known of, if it is past `saved`."""
+    choices: tuple[Diagnosis, ...] = ()
+    """Where a lost base leaves several ledgers possible: one for each, to give as `accept`."""
+    epochs: tuple[int, ...] = ()
+    """Of a choice: the epochs that it goes through, ending with the one whose base is lost."""
 
     def __str__(self) -> str:
+        if self.choices:
+            told = (f"({number}) {choice}" for number, choice in enumerate(self.choices, 1))
+            return f"only that base said which history its owner went on from: {'; '.join(told)}"
+        if self.epochs:
+            return f"from epoch {', '.join(map(str, self.epochs))}, {replace(self, epochs=())}"
         if not self.saved:
             return "nothing can be saved, and the ledger would be empty"
         if not self.lost_through:
@@ -55,18 +68,16 @@ def diagnose(
 ) -> Diagnosis | None:
     """What `recover` would do, or None if the tenant opens. It changes nothing."""
     desk, key = Desk(router), TenantKey(organization, tenant_id)
-    watch = progress or no_progress
 
     def read(sight: Sight) -> Diagnosis | None:
         if not (problem := _problem(sight, watch)):
             return None
         with desk.scratch(key) as path:
-            _, saved, lost_through = salvage(
-                desk, sight.shelf, sight.listing, sight.row, path, watch
-            )
-        return Diagnosis(problem, saved, lost_through)
+            salvage = Salvage(desk, sight.shelf, sight.listing, sight.row, path, watch)
+            return _diagnosis(problem, salvage.outcomes())
 
-    return steadily(desk, key, read, bool)
+    with watching(progress) as watch:
+        return steadily(desk, key, read, bool)
 
 
 def recover(
@@ -82,32 +93,21 @@ def recover(
     """Make the tenant open again, and say what was wrong; None if nothing was.
 
     If a flush would be lost it raises `CopyDamagedError`, unless `accept` foretold that very loss.
+    So it does if the diagnosis has `choices`, unless `accept` is one of them.
     Replicas that use another lease store on these copies must have been stopped.
     """
     desk, key = Desk(router), TenantKey(organization, tenant_id)
-    shelf, watch = desk.shelf(key), progress or no_progress
-    problem = steadily(desk, key, lambda sight: _problem(sight, watch), bool)
-    if not problem:
-        return None
 
-    def work(grant: Grant) -> Diagnosis:
-        listing = shelf.listing()
-        _require_above(grant, listing)
-        with desk.scratch(key) as path:
-            found, saved, lost_through = salvage(desk, shelf, listing, grant.record, path, watch)
-            diagnosis = Diagnosis(problem, saved, lost_through)
-            _require_accepted(diagnosis, accept)
-            start = desk.start(found)
-            archive = Archive(shelf, start.data_key)
-            opening = Opening(grant, archive, listing, start, found.epoch if found else None)
-            start_afresh(desk, opening, path, watch)
-        return diagnosis
+    def attempt(problem: str) -> Diagnosis:
+        def work(grant: Grant) -> Diagnosis:
+            return confirmed(grant, lambda: _mend(desk, grant, problem, accept, watch))
 
-    def attempt() -> Diagnosis:
-        _catch_up(desk, key, epoch_progress or no_progress)
-        return desk.under_lease(key, lambda grant: confirmed(grant, lambda: work(grant)))
+        _catch_up(desk, key, watch_epochs)
+        return desk.under_lease(key, work)
 
-    return desk.alone(key, wait, attempt)
+    with watching(progress) as watch, watching(epoch_progress) as watch_epochs:
+        problem = steadily(desk, key, lambda sight: _problem(sight, watch), bool)
+        return desk.alone(key, wait, partial(attempt, problem)) if problem else None
 
 
 def stored_tenants(
@@ -161,6 +161,52 @@ def _problem(sight: Sight, progress: Progress) -> str | None:
     return None
 
 
+def _diagnosis(problem: str, outcomes: Sequence[Salvaged]) -> Diagnosis:
+    each = [Diagnosis(problem, saved, lost_through) for _, saved, lost_through in outcomes]
+    if len(each) == 1:
+        return each[0]
+    paths = (lineage.epochs if lineage else () for lineage, _, _ in outcomes)
+    choices = tuple(replace(one, epochs=path) for one, path in zip(each, paths, strict=True))
+    # Until one is chosen, nothing counts as saved.
+    ends = (at for one in each for at in (one.lost_through, one.saved and one.saved.position) if at)
+    return Diagnosis(problem, None, max(ends), choices)
+
+
+def _mend(
+    desk: Desk, grant: Grant, problem: str, accept: Diagnosis | None, progress: Progress
+) -> Diagnosis:
+    shelf = desk.shelf(grant.key)
+    listing = shelf.listing()
+    _require_above(grant, listing)
+    with desk.scratch(grant.key) as path:
+        salvage = Salvage(desk, shelf, listing, grant.record, path, progress)
+        outcomes = salvage.outcomes()
+        diagnosis, chosen = _diagnosis(problem, outcomes), outcomes[0]
+        if diagnosis.choices:
+            number = _require_chosen(diagnosis, accept)
+            chosen = salvage.restore(outcomes[number].lineage)
+            diagnosis = diagnosis.choices[number]
+            diagnosis = replace(diagnosis, saved=chosen.saved, lost_through=chosen.lost_through)
+        _require_accepted(diagnosis, accept)
+        found = chosen.lineage.found if chosen.lineage else None
+        start = _keeping(salvage.lineages, desk.start(found))
+        archive = Archive(shelf, start.data_key)
+        opening = Opening(grant, archive, listing, start, found.epoch if found else None)
+        start_afresh(desk, opening, path, progress)
+    return diagnosis
+
+
+def _keeping(possible: Sequence[Lineage], start: Base) -> Base:
+    """The histories not taken become branches, so that a rollback can undo a wrong choice."""
+    line, branches = start.history
+    named = {line, *(branch.line for branch in branches)}
+    same_life = (
+        each.history.line for each in possible if each.found.base.data_key == start.data_key
+    )
+    others = (Branch(other, start.time_ms) for other in same_life if other not in named)
+    return start._replace(history=History(line, (*branches, *others)))
+
+
 def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
     """OPS-8: an epoch never skips, so take and free each one that the row has missed."""
     stored = max((copy.position.epoch for copy in desk.shelf(key).listing()), default=0)
@@ -179,6 +225,14 @@ def _require_above(grant: Grant, listing: Sequence[Listed]) -> None:
         raise StoreMismatchError(
             "a replica on another lease store is still writing these copies; stop it, and try again"
         )
+
+
+def _require_chosen(found: Diagnosis, accept: Diagnosis | None) -> int:
+    """OPS-17: the index of the accepted choice."""
+    for index, choice in enumerate(found.choices):
+        if accept and accept.epochs == choice.epochs:
+            return index
+    raise CopyDamagedError(f"{found.problem}: {found}; nothing was changed, as none was chosen")
 
 
 def _require_accepted(found: Diagnosis, accept: Diagnosis | None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenure.calls import ask
+from tenure.calls import insist
 from tenure.copies import base, plan
 from tenure.copies.names import Kind, Listed
 from tenure.copies.sealing import key_id
@@ -96,7 +96,7 @@ def _spare(sight: Sight, stale: list[Listed]) -> list[str]:
     """The bases to delete without the lease, as no open will ever start from them."""
     row = sight.row
     # A free tenant gets two new bases instead, and so keeps a spare.
-    is_served = not rules.has_expired(row, ask(sight.desk.leases.now_ms))
+    is_served = not rules.has_expired(row, insist(sight.desk.leases.now_ms))
     is_past = all(plan.is_earlier(copy.position.epoch, row.watermark.epoch) for copy in stale)
     doomed = stale if is_served and is_past else plan.forgotten(stale, row.floor)
     if doomed:

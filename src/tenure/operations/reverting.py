@@ -18,7 +18,7 @@ from tenure.operations.desk import Desk
 from tenure.operations.looking import locate
 from tenure.operations.past import Past
 from tenure.operations.when import Point, When
-from tenure.pages import Progress, no_progress
+from tenure.pages import Progress, watching
 
 if TYPE_CHECKING:
     from tenure.router import Router
@@ -42,7 +42,6 @@ def rollback(
 ) -> Rollback:
     """Make the ledger what it was at `to`. What came after is kept for `retain`."""
     desk, key = Desk(router), TenantKey(organization, tenant_id)
-    watch = progress or no_progress
     # First, so that a wrong point disturbs no owner, and an age does not slide during the wait.
     point = locate(router, organization, tenant_id, to)
 
@@ -65,4 +64,5 @@ def rollback(
             start_afresh(desk, opening, path, watch)
         return Rollback(point, timeline.end(start.history.line) if start.retain_ms else None)
 
-    return desk.alone(key, wait, lambda: desk.under_lease(key, work))
+    with watching(progress) as watch:
+        return desk.alone(key, wait, lambda: desk.under_lease(key, work))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from tenure.calls import ask
+from tenure.calls import insist
 from tenure.copies.store import CopyStore
 from tenure.errors import InvalidIdError, UsageError
 from tenure.ids import TenantKey, organization_prefix
@@ -31,7 +31,7 @@ class Scope:
     def in_copies(self, store: CopyStore) -> set[TenantKey]:
         if self.one:
             return {self.one}
-        return ask(lambda: set(_keys(store.list(self.prefix))))
+        return insist(lambda: set(_keys(store.list(self.prefix))))
 
 
 def _keys(names: Iterable[str]) -> Iterator[TenantKey]:

@@ -57,10 +57,15 @@ def steadily(
         sight = Sight(desk, key)
         try:
             result = read(sight)
-        except (CopyDamagedError, StoreMismatchError, UsageError):
+        except (CopyDamagedError, StoreMismatchError, UsageError) as error:
             if sight.still_stands():
+                if isinstance(error, CopyDamagedError):
+                    desk.note_damage(key)
                 raise
         else:
-            if sight.still_stands() if is_bad_news(result) else sight.is_same_life():
+            is_bad = is_bad_news(result)
+            if sight.still_stands() if is_bad else sight.is_same_life():
+                if is_bad:
+                    desk.note_damage(key)
                 return result
     raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} readings in a row; try again")

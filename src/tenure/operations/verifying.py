@@ -22,7 +22,7 @@ from tenure.operations import timeline
 from tenure.operations.desk import Desk
 from tenure.operations.scope import Scope
 from tenure.operations.sight import Sight, steadily
-from tenure.pages import Progress, no_progress
+from tenure.pages import Progress, watching
 
 if TYPE_CHECKING:
     from tenure.router import Router
@@ -48,8 +48,12 @@ def verify(
     desk, scope = Desk(router), Scope(organization, tenant_id)
 
     def each() -> Iterator[Verified]:
+        with watching(progress) as watch:
+            yield from inspect_all(watch)
+
+    def inspect_all(watch: Progress) -> Iterator[Verified]:
         for key in scope.in_either_store(desk):
-            inspection = _Inspection(desk, key, progress or no_progress)
+            inspection = _Inspection(desk, key, watch)
             try:
                 problems = steadily(desk, key, inspection.find_problems, bool)
             except UnknownTenantError:

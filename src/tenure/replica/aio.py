@@ -40,7 +40,7 @@ async def _run_on(
         with suppress(RuntimeError):  # the loop was closed meanwhile
             loop.call_soon_threadsafe(ended.set)
 
-    pool.submit(run)
+    pool.submit_or_refuse(run)
     for error in [*await _outlast(ended.wait, on_cancel), *errors]:
         raise error
     return results[0]
@@ -104,6 +104,9 @@ class Lanes:
                 raise
             await self._settle(visit, committed=True)
             return result
+        except Exception as error:
+            visit.raise_if_written(error)
+            raise
         finally:
             visit.dismiss()
 

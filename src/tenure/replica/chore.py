@@ -17,14 +17,13 @@ class Chore:
         self._lock = runtime.lock()
         self._requests = 0
 
-    def request(self) -> None:
-        """Make sure that a run starts after this call."""
+    def request(self) -> bool:
+        """Make sure that a run starts after this call. False if it waits for a thread to start."""
         with self._lock:
             self._requests += 1
             if self._requests == 1:
                 self._pool.submit(self._run)
-            else:
-                self._pool.revive()
+            return self._pool.revive()
 
     def _run(self) -> None:
         served = self._requests

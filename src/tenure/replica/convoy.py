@@ -26,6 +26,7 @@ class Convoy:
 
     def __init__(self, runtime: Runtime, pool: Pool, flush: Flush) -> None:
         self._flush = flush
+        self._lock = runtime.lock()
         self._waiting: deque[_Rider] = deque()
         self._departure = Chore(runtime, pool, self._depart)
 
@@ -34,11 +35,19 @@ class Convoy:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
         self._waiting.append(_Rider(log, loop, arrived, loop.call_later(PATIENCE_S, arrived.set)))
         # Not at once: the tasks that are ready to run may be about to join.
-        loop.call_soon(self._departure.request)
+        loop.call_soon(self._request_departure)
         return arrived
 
+    def _request_departure(self) -> None:
+        if not self._departure.request():
+            _wake(self._board())  # each then fails for itself, and does not wait for the alarm
+
+    def _board(self) -> list[_Rider]:
+        with self._lock:
+            return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
     def _depart(self) -> None:
-        riders = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        riders = self._board()
         try:
             self._flush([rider.log for rider in riders])
         finally:

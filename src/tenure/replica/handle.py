@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tenure.calls import as_tenure_error
 from tenure.copies.log import Log
 from tenure.copies.vault import Grant, Opened
 from tenure.errors import (
@@ -182,6 +183,7 @@ class Handle:
             # Once ended this raises, if acknowledged writes went with the handle.
             if not self._ended or self.services.settings.rpo:
                 self.log.flush_all()
+            self.snapshots.heal()
         except BaseException:
             self._resume()
             raise
@@ -190,8 +192,10 @@ class Handle:
         try:
             self.snapshots.finish()
             self.lease.release()
-        finally:
-            self._end("released")
+        except BaseException as error:
+            self._end("release_failed", as_tenure_error(error))
+            raise
+        self._end("released")
 
     def _drain(self, emptied: Signal) -> None:
         if not emptied.wait(self.services.settings.drain_timeout):

@@ -2,11 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-from tenure.calls import ask
+from tenure.calls import insist
 from tenure.copies.vault import Grant, Vault, require_existing
-from tenure.errors import LeaseHeldError, LimitError, TenantExistsError, TenureError
+from tenure.errors import LeaseHeldError, TenantExistsError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease.holder import TenantLease, hand_back
 from tenure.lease.rules import LeaseRecord, exists
@@ -19,7 +19,7 @@ from tenure.replica.handle import Handle
 from tenure.replica.migrations import migrate
 from tenure.replica.services import Services
 from tenure.replica.visit import Block
-from tenure.replica.workdir import Workdir, remove
+from tenure.replica.workdir import Workdir, no_room, remove
 
 _BUILDING = "building"
 _LEDGER = "ledger.db"
@@ -146,17 +146,17 @@ class Opener:
     def _give_back(self, grant: Grant, cause: BaseException | None) -> None:
         """ROUTE-2. If the store does not answer, the lease runs out by itself."""
         self._services.renewer.unwatch(grant.lease)
-        with suppress(TenureError):
+        emit = self._services.events.emit
+        try:
             grant.lease.release()
-        told = cause if isinstance(cause, TenureError) else None
-        self._services.events.emit("released", grant.key, grant.lease.epoch, told)
+        except TenureError as error:
+            emit("release_failed", grant.key, grant.lease.epoch, error)
+        else:
+            told = cause if isinstance(cause, TenureError) else None
+            emit("released", grant.key, grant.lease.epoch, told)
 
     def _row(self, key: TenantKey) -> LeaseRecord:
-        return ask(self._leases.read, key.name)
-
-
-def no_room(error: Exception) -> LimitError:
-    return LimitError(f"a local file cannot be written; free space or descriptors: {error}")
+        return insist(self._leases.read, key.name)
 
 
 def _require_absent(key: TenantKey, row: LeaseRecord) -> None:

@@ -10,7 +10,7 @@ from tenure.replica.handle import Handle
 from tenure.replica.opener import Opener
 from tenure.replica.services import Services
 from tenure.tenant import Tenant
-from tenure.waiting import Job
+from tenure.waiting import Job, survive
 
 T = TypeVar("T")
 
@@ -87,6 +87,11 @@ class Registry:
                 return result
             task.job.wait()
         raise BusyError("the tenant is busy with other opens, imports or forgets; try again")
+
+    def note_damage(self, key: TenantKey) -> None:
+        """COPY-25: if the tenant is open here, have it heal its copies."""
+        if entry := self._open.get(key):
+            entry.handle.snapshots.note_damage()
 
     def drain(self, end: Callable[[Handle], None]) -> None:
         """ROUTE-6: take no more, and `end` every tenant, several at a time."""
@@ -187,7 +192,10 @@ class Registry:
         period = min(TEND_S, settings.snapshot_interval / 4, settings.idle_timeout / 4)
         while not self._stop.wait(period):
             for handle in self.handles():
-                handle.tend()
+                survive(self._runtime, handle.tend)
+            # Work that is queued because no thread could start must not wait for more to come.
+            for pool in self._services.pools:
+                survive(self._runtime, pool.revive)
 
     def handles(self) -> list[Handle]:
         with self._lock:

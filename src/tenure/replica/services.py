@@ -39,10 +39,11 @@ class Services:
         self.flushes = Pool(runtime, _FLUSHES)
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
+        self.pools = self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots
         self.convoy = Convoy(runtime, self.flushes, flush_together) if flush_together else None
 
     def close(self) -> None:
         self.renewer.close()
-        for pool in self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots:
+        for pool in self.pools:
             pool.close()
         self.events.close()

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+from tenure.calls import as_tenure_error
 from tenure.copies.keeper import Keeper
 from tenure.copies.log import Cut, Log
+from tenure.copies.plan import KEPT_SNAPSHOTS
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
@@ -37,14 +39,27 @@ class Snapshots:
         self._turn = Turn(self._runtime)
         self._chore = Chore(self._runtime, services.snapshots, self._catch_up_if_free)
         self._retry_at = -math.inf
+        self._is_damaged = False
 
     def take(self, retain_ms: int | None = None) -> None:
         """Take a snapshot now, after any that is under way."""
+        self._in_turn(lambda: self._snapshot(retain_ms))
+
+    def note_damage(self) -> None:
+        """COPY-25: the live ledger may be the only whole one, until it has healed the copies."""
+        self._is_damaged = True
+
+    def heal(self) -> None:
+        """Return once no damage that is known of is left."""
+        if self._is_damaged and not self._ledger.engine.stopped:
+            self._in_turn(self._heal)
+
+    def _in_turn(self, work: Callable[[], None]) -> None:
         self._door.refuse_own_wait()
         if not self._turn.take(PATIENCE_S):
             raise BusyError("an earlier snapshot of this tenant is still under way; try again")
         try:
-            self._attempt(lambda: self._snapshot(retain_ms))
+            self._attempt(work)
         finally:
             self._turn.give()
 
@@ -72,6 +87,8 @@ class Snapshots:
     def _due(self) -> Callable[[], None] | None:
         if self._ledger.engine.stopped or self._runtime.monotonic() < self._retry_at:
             return None
+        if self._is_damaged:
+            return self._heal
         log, interval = self._log, self._settings.snapshot_interval
         if self._keeper.is_due(log.logged_bytes, self._ledger.size_bytes, interval):
             return self._snapshot
@@ -83,15 +100,23 @@ class Snapshots:
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except TenureError as error:
+        except Exception as cause:
+            error = as_tenure_error(cause)
             pause = min(RETRY_S, self._settings.snapshot_interval)
             self._retry_at = self._runtime.monotonic() + pause
             self._report(error)
-            raise
+            raise error  # noqa: B904 (it may be the cause itself)
 
     def _snapshot(self, retain_ms: int | None = None) -> None:
         self._store(self._keeper.store)
         self._keeper.prune(retain_ms)
+        self._report(None)
+
+    def _heal(self) -> None:
+        self._keeper.heal_base()
+        for _ in range(KEPT_SNAPSHOTS):
+            self._store(self._keeper.store)
+        self._is_damaged = False
         self._report(None)
 
     def _merge(self) -> None:

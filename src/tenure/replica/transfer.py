@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -11,10 +10,11 @@ from typing import TypeVar
 
 from tenure.disk import sync
 from tenure.errors import UsageError
+from tenure.ids import TenantKey
 from tenure.ledger.file import make_plain
 from tenure.pages import Image
-from tenure.replica.opener import no_room
-from tenure.replica.workdir import remove
+from tenure.replica.workdir import Workdir
+from tenure.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -33,15 +33,14 @@ def with_image(path: Path, use: Callable[[Image], T]) -> T:
         return use(Image(partial(os.pread, file.fileno()), page_size, page_count))
 
 
-def write_export(target: Path, replace: bool, build: Callable[[Path], None]) -> None:
+def write_export(
+    key: TenantKey, target: Path, replace: bool, runtime: Runtime, build: Callable[[Path], None]
+) -> None:
     """COPY-17: have `build` make the file beside `target`, and put it there only when whole."""
     _check_target(target, replace)
-    try:
-        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=target.parent))
-    except OSError as error:
-        raise UsageError(f"nothing can be written in {target.parent}: {error.strerror}") from error
-    try:
-        path = scratch / target.name
+    # FILE-2: as a workdir, it sweeps what a killed export has left here.
+    beside = Workdir(target.parent, runtime, _SCRATCH_PREFIX)
+    with closing(beside), beside.scratch(key) as path:
         build(path)
         make_plain(path)
         path.chmod(_PRIVATE)
@@ -49,13 +48,11 @@ def write_export(target: Path, replace: bool, build: Callable[[Path], None]) -> 
         _check_target(target, replace)
         path.replace(target)
         sync(target.parent)
-    except (OSError, sqlite3.Error) as error:
-        raise no_room(error) from error
-    finally:
-        remove(scratch)
 
 
 def _check_target(target: Path, replace: bool) -> None:
+    if not os.path.isdir(target.parent):
+        raise UsageError(f"nothing can be written in {target.parent}: it is not a folder")
     if os.path.lexists(target):
         if not os.path.isfile(target):
             raise UsageError(f"{target} is not a regular file; name a file to export to")

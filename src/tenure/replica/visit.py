@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from tenure.calls import as_tenure_error
 from tenure.errors import (
     FencedError,
     OutcomeUnknownError,
@@ -114,15 +115,19 @@ class Visit:
             if committed:
                 self._handle.lease.check()
         except TenureError as error:
-            if self._wrote:
-                raise OutcomeUnknownError(
-                    f"the commit was not acknowledged, and survives whole or not at all: {error}"
-                ) from error
-            if committed:
+            if committed or self._wrote:
                 raise
             # Not a FencedError: a rollback is never fenced.
             raise StoreUnavailableError(
                 f"nothing was applied, and what was read may not last: {error}"
+            ) from error
+
+    def raise_if_written(self, error: BaseException) -> None:
+        """COPY-24: after a local commit, no failure may pass for one that applied nothing."""
+        if self._wrote and isinstance(error, Exception) and type(error) is not OutcomeUnknownError:
+            raise OutcomeUnknownError(
+                "the commit was not acknowledged, and survives whole or not at all:"
+                f" {as_tenure_error(error)}"
             ) from error
 
     def dismiss(self) -> None:
@@ -134,6 +139,9 @@ class Visit:
         try:
             self.leave()
             self.settle(committed=committed)
+        except Exception as error:
+            self.raise_if_written(error)
+            raise
         finally:
             self.dismiss()
 
@@ -141,6 +149,7 @@ class Visit:
         """End after `error`. It may tell of rows, so it stands only if those are flushed."""
         with suppress(*outranked_by(error)):
             self.end(committed=False)
+        self.raise_if_written(error)
 
     def cancel(self) -> None:
         """From any thread: refuse every later statement and the commit."""

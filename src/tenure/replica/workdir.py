@@ -1,37 +1,45 @@
-"""ROUTE-13: a replica's private folder of live ledgers, and the sweeping of dead replicas'."""
+"""ROUTE-13: private folders for ledgers in clear, and the sweeping of those whose maker died."""
 
 import fcntl
 import os
 import shutil
+import sqlite3
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tenure.errors import UsageError
+from tenure.disk import make_folders
+from tenure.errors import LimitError, UsageError
 from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
+from tenure.runtime import Runtime
 
 _PREFIX = "tenure-replica-"
-_PRIVATE = 0o700
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRIES = 5
 
 
 class Workdir:
-    """A replica locks its folder for as long as it lives, so an unlocked one is a dead one's."""
+    """Its maker locks the folder for as long as it lives, so an unlocked one is a dead one's."""
 
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, runtime: Runtime, prefix: str = _PREFIX) -> None:
         self._parent = parent
+        self._prefix = prefix
+        self._lock = runtime.lock()
         try:
-            parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
             self._path, self._descriptor = self._claim()
         except OSError as error:
-            raise UsageError(f"the workdir {parent} cannot be used: {error.strerror}") from error
+            raise UsageError(
+                f"nothing can be written in {parent}, as a workdir or an export needs:"
+                f" {error.strerror}"
+            ) from error
         self.sweep()
 
     def _claim(self) -> tuple[Path, LockDescriptor]:
+        make_folders(self._parent)
         for _ in range(_TRIES):
-            path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=self._parent))
+            path = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent))
             # Another replica's sweep may take it in the moment before it is locked.
             if (descriptor := _lock(path)) is not None:
                 return path, descriptor
@@ -39,10 +47,28 @@ class Workdir:
 
     def new_folder(self, key: TenantKey) -> Path:
         """Never used before: a stale WAL beside a restored file would show its old rows."""
-        return Path(tempfile.mkdtemp(prefix=key.stem, dir=self._path))
+        with self._lock:
+            # FILE-3. Another folder under the same name may be a stranger's.
+            if not self._descriptor.is_at(self._path):
+                stale = self._descriptor
+                self._path, self._descriptor = self._claim()
+                stale.close()
+            return Path(tempfile.mkdtemp(prefix=key.stem, dir=self._path))
+
+    @contextmanager
+    def scratch(self, key: TenantKey) -> Iterator[Path]:
+        """A path for one ledger, which is removed after the block."""
+        try:
+            folder = self.new_folder(key)
+            try:
+                yield folder / "scratch.db"
+            finally:
+                remove(folder)
+        except (OSError, sqlite3.Error) as error:
+            raise no_room(error) from error
 
     def sweep(self) -> None:
-        for path in self._parent.glob(f"{_PREFIX}*"):
+        for path in self._parent.glob(f"{self._prefix}*"):
             if (descriptor := _lock(path)) is not None:
                 remove(path)
                 descriptor.close()
@@ -50,6 +76,10 @@ class Workdir:
     def close(self) -> None:
         remove(self._path)
         self._descriptor.close()
+
+
+def no_room(error: Exception) -> LimitError:
+    return LimitError(f"a local file cannot be written; free space or descriptors: {error}")
 
 
 def remove(folder: Path) -> None:

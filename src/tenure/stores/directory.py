@@ -30,8 +30,9 @@ class DirectoryCopyStore:
         self._root = root
         self._drafts = root / _DRAFTS
         with self._reporting():
-            _make_durably(self._drafts)
+            disk.make_folders(root)
         with suppress(OSError):  # whoever may only read can still export
+            disk.make_folder(self._drafts)
             self._sweep()
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
@@ -46,8 +47,7 @@ class DirectoryCopyStore:
         folders = self._folders_of(path)
         with self._draft(data) as draft:
             for folder in reversed(folders):
-                with suppress(FileExistsError):
-                    folder.mkdir(mode=0o700)
+                disk.make_folder(folder)
             try:
                 os.link(draft, path)
                 stored = True
@@ -63,8 +63,10 @@ class DirectoryCopyStore:
     @contextmanager
     def _draft(self, data: bytes) -> Iterator[Path]:
         path = self._drafts / secrets.token_hex(_DRAFT_ID_BYTES)
+        disk.make_folder(self._drafts)  # FILE-3: it is mostly empty, so a cleaner may take it
         try:
             with open(path, "xb") as file:
+                disk.give_to_folder_owner(path)
                 fcntl.flock(file, fcntl.LOCK_SH)  # tells a sweep that its writer is alive
                 file.write(data)
                 file.flush()
@@ -135,10 +137,3 @@ def _walk(folder: Path, above: str, start: str = "") -> Iterator[str]:
             yield from _walk(folder / entry.name, f"{above}{entry.name}/")
         else:
             yield above + entry.name
-
-
-def _make_durably(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_durably(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        disk.sync(folder.parent)

@@ -14,7 +14,7 @@ from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
 from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
-from tenure.stores.sqlite_file import SqliteFile
+from tenure.stores.sqlite_file import open_file
 
 LEASE_SCHEMA = (
     """CREATE TABLE tenure_lease (
@@ -71,7 +71,7 @@ class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._file = SqliteFile(path, _LEASES, LEASE_SCHEMA, runtime)
+        self._file = open_file(path, _LEASES, LEASE_SCHEMA, runtime)
 
     def identity(self) -> str:
         return self._file.identity
@@ -115,7 +115,7 @@ class SqliteCopyStore(BatchCopyStore):
     """Copies in one file. Concurrent puts share a transaction, and so its fsync."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
-        self._file = SqliteFile(path, _COPIES, COPY_SCHEMA, runtime)
+        self._file = open_file(path, _COPIES, COPY_SCHEMA, runtime)
         self._puts = Combiner(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:

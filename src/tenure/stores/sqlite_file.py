@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tenure.disk import is_writable, make_file, make_folders
 from tenure.errors import StoreUnavailableError
 from tenure.forking import ForkSafeConnection, LockDescriptor, Origin
 from tenure.runtime import Runtime
@@ -19,6 +20,8 @@ T = TypeVar("T")
 LOCK_TIMEOUT_S = 10.0
 
 _POLL_S = 0.0005
+_USUAL_MODE = 0o644
+_PRIVATE_MODE = 0o600
 _SETUP = (
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
@@ -26,6 +29,7 @@ _SETUP = (
     "PRAGMA secure_delete = ON",
     "PRAGMA journal_size_limit = 16777216",
 )
+_NO_SHARED_INDEX = "PRAGMA locking_mode = EXCLUSIVE"
 _BEGIN = "BEGIN IMMEDIATE"
 _CREATE_META = "CREATE TABLE IF NOT EXISTS tenure_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _FILL_META = "INSERT OR IGNORE INTO tenure_meta VALUES ('format', ?), ('id', ?)"
@@ -33,11 +37,20 @@ _READ_META = "SELECT value FROM tenure_meta WHERE name IN ('format', 'id') ORDER
 _FIND = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
 
+def open_file(
+    path: Path, table: str, schema: Sequence[str], runtime: Runtime
+) -> "SqliteFile | ReadOnlyFile":
+    if os.path.isfile(path) and not is_writable(path):
+        return ReadOnlyFile(path, runtime)
+    return SqliteFile(path, table, schema, runtime)
+
+
 class SqliteFile:
     """One connection for writes and one for reads, so that a read never waits for a write."""
 
     def __init__(self, path: Path, table: str, schema: Sequence[str], runtime: Runtime) -> None:
         self._path = path
+        self._lock_path = Path(f"{path}.lock")
         self._runtime = runtime
         self._origin = Origin()
         self._writing = Turn(runtime)
@@ -48,13 +61,15 @@ class SqliteFile:
         except BaseException as error:
             self._resources.close()
             if isinstance(error, OSError | sqlite3.Error):
-                raise self._unavailable(error) from error
+                raise _unavailable(self._path, error) from error
             raise
 
     def _open(self, table: str, schema: Sequence[str]) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock = LockDescriptor(f"{self._path}.lock", os.O_RDWR | os.O_CREAT)
-        self._resources.callback(self._lock.close)
+        make_folders(self._path.parent)
+        # SQLite gives its other files this one's owner and mode.
+        make_file(self._path, _USUAL_MODE)
+        self._lock = self._open_lock()
+        self._resources.callback(lambda: self._lock.close())
         self._writer = self._connect()
         self._reader = self._connect()
         self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
@@ -71,6 +86,10 @@ class SqliteFile:
 
         self.identity = self.write(create)
 
+    def _open_lock(self) -> LockDescriptor:
+        make_file(self._lock_path, _PRIVATE_MODE)
+        return LockDescriptor(self._lock_path, os.O_RDWR)
+
     def _connect(self) -> sqlite3.Connection:
         db = ForkSafeConnection(
             self._path, timeout=LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False
@@ -84,7 +103,7 @@ class SqliteFile:
             with self._reading:
                 return self._reader.execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
-            raise self._unavailable(error) from error
+            raise _unavailable(self._path, error) from error
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` as one durable transaction, with every other writer kept out."""
@@ -109,11 +128,14 @@ class SqliteFile:
             finally:
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
         except (OSError, ValueError, sqlite3.Error) as error:
-            raise self._unavailable(error) from error
+            raise _unavailable(self._path, error) from error
         finally:
             self._writing.give()
 
     def _lock_file(self, deadline: float) -> None:
+        if not self._lock.is_at(self._lock_path):  # FILE-3
+            stale, self._lock = self._lock, self._open_lock()
+            stale.close()
         while True:
             try:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -139,5 +161,57 @@ class SqliteFile:
             " resume or end the process that is frozen in it"
         )
 
-    def _unavailable(self, error: BaseException) -> StoreUnavailableError:
-        return StoreUnavailableError(f"the store at {self._path} cannot be used: {error}")
+
+class ReadOnlyFile:
+    """FILE-4: a store that can only be read, where SQLite can neither lock nor share its index.
+
+    It may be a read-only view of a live store, so a read counts only if the files stood still.
+    """
+
+    def __init__(self, path: Path, runtime: Runtime) -> None:
+        self._path = path
+        self._origin = Origin()
+        self._reading = runtime.lock()
+        self._db: sqlite3.Connection | None = None
+        self._seen: list[object] = []
+        [(version,), (self.identity,)] = self.read(_READ_META, ())
+        check_format(version)
+
+    def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
+        self._origin.check()
+        try:
+            with self._reading:
+                rows = self._connection().execute(sql, parameters).fetchall()
+                if self._stamps() == self._seen:
+                    return rows
+        except (OSError, sqlite3.Error) as error:
+            raise _unavailable(self._path, error) from error
+        raise _unavailable(self._path, "it is read-only here, and changed while it was read")
+
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        raise _unavailable(self._path, "this user can only read it")
+
+    def close(self) -> None:
+        with self._reading:
+            if self._db:
+                self._db.close()
+
+    def _connection(self) -> sqlite3.Connection:
+        stamps = self._stamps()
+        if not self._db or stamps != self._seen:
+            self.close()
+            # The first keeps the WAL's index in memory. The second would ignore a WAL.
+            options = "mode=ro&vfs=unix-none" if len(stamps) > 1 else "immutable=1"
+            uri = f"{self._path.as_uri()}?{options}"
+            self._db = ForkSafeConnection(uri, uri=True, check_same_thread=False)
+            self._db.execute(_NO_SHARED_INDEX)
+            self._seen = stamps
+        return self._db
+
+    def _stamps(self) -> list[object]:
+        files = (path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists())
+        return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+
+
+def _unavailable(path: Path, cause: object) -> StoreUnavailableError:
+    return StoreUnavailableError(f"the store at {path} cannot be used: {cause}")

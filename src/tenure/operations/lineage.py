@@ -1,0 +1,142 @@
+"""OPS-17: which histories a tenant may have had, when its newest base is lost.
+
+An epoch goes on from the newest base that its opener listed, and only its own base records which
+that was. It need not be the base just below: a deposed opener's can land after the listing. But an
+epoch that served had stored its base before any successor listed, so no successor went on from an
+older one.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tenure.copies import base, names, plan
+from tenure.copies.base import Base
+from tenure.copies.names import Kind, Listed
+from tenure.copies.plan import Branch, History, Line, Snapshot
+from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.survey import Found
+from tenure.errors import CopyDamagedError, StoreMismatchError
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
+from tenure.operations import timeline
+from tenure.operations.desk import Desk
+
+
+class Lineage(NamedTuple):
+    epochs: tuple[int, ...]
+    """An epoch whose history is on record, and then those with a lost base that went on from it."""
+    found: Found
+
+    @property
+    def history(self) -> History:
+        return self.found.base.history
+
+    def with_history(self, epochs: tuple[int, ...], history: History) -> "Lineage":
+        epoch, recorded = self.found
+        return Lineage(epochs, Found(epoch, recorded._replace(history=history)))
+
+
+def _begun_epochs(listing: Sequence[Listed], row: LeaseRecord) -> list[int]:
+    """The epochs that have or had a base. A snapshot alone may be an import that never was."""
+    with_base = {copy.position.epoch for copy in listing if copy.kind is Kind.BASE}
+    return sorted(with_base | _served_epochs(listing, row))
+
+
+def lineages(
+    desk: Desk, shelf: Shelf, listing: Sequence[Listed], row: LeaseRecord
+) -> list[Lineage]:
+    """Every history that the newest epoch may have had; none if no base can be read."""
+    epochs = _begun_epochs(listing, row)
+    # Whatever came after one of these went on from it, or from a later one.
+    certain = _served_epochs(listing, row) | set(epochs[-1:])
+    bases = _read_bases(desk, shelf, listing, certain)
+    possible: list[Lineage] = []
+    for epoch in epochs:
+        if recorded := bases.get(epoch):
+            as_recorded = Lineage((epoch,), Found(epoch, recorded))
+            line = plan.continued(recorded.history.line, listing, plan.head_of(listing, epoch))
+            own = [as_recorded.with_history((epoch,), recorded.history._replace(line=line))]
+            possible = possible or _replaced_by(as_recorded)
+        else:
+            own = _bridge(possible, shelf, listing, epoch)
+        possible = own if epoch in certain else possible + own
+        # Epochs that only read pass one line on, and the newest stands for them all.
+        possible = list({each.history.line: each for each in possible}.values())
+    return possible
+
+
+def _served_epochs(listing: Sequence[Listed], row: LeaseRecord) -> set[int]:
+    wrote = {c.position.epoch for c in listing if c.position.sequence and not c.is_chunk}
+    return wrote | {row.watermark.epoch} if exists(row) else wrote
+
+
+def _read_bases(
+    desk: Desk, shelf: Shelf, listing: Sequence[Listed], certain: set[int]
+) -> dict[int, Base]:
+    """Those that verify, back to the newest of a certain epoch."""
+    bases = {}
+    for epoch in sorted((c.position.epoch for c in listing if c.kind is Kind.BASE), reverse=True):
+        with suppress(CopyDamagedError):
+            bases[epoch] = _read_base(desk, shelf, epoch)
+            if epoch in certain:
+                break
+    return bases
+
+
+def _read_base(desk: Desk, shelf: Shelf, epoch: int) -> Base:
+    """Whichever lease store it names."""
+    name = names.base_name(epoch)
+    data, whole_name = shelf.get(name), shelf.prefix + name
+    try:
+        return base.decode(data, whole_name, desk.store_id(), desk.keys)
+    except StoreMismatchError:
+        written_for, _ = base.split(data, whole_name)
+        return base.decode(data, whole_name, written_for, desk.keys)
+
+
+def _replaced_by(oldest: Lineage) -> list[Lineage]:
+    """What an import or a rollback left. If that came too late, its parent's base may be gone."""
+    line, branches = oldest.history
+    if line.snapshots[0].position.epoch != oldest.found.epoch or not branches:
+        return []
+    left = branches[-1].line
+    return [oldest.with_history((timeline.end(left).epoch,), History(left, branches[:-1]))]
+
+
+def _bridge(
+    parents: list[Lineage], shelf: Shelf, listing: Sequence[Listed], epoch: int
+) -> list[Lineage]:
+    """The histories after an epoch whose base is lost, as that epoch's own objects show them."""
+    head = plan.head_of(listing, epoch)
+    manifests = (c for c in listing if c.kind is Kind.SNAPSHOT and not c.is_chunk)
+    own = sorted(Snapshot(c.position, c.time_ms) for c in manifests if c.position.epoch == epoch)
+    fitting: list[Lineage] = []
+    others: list[Lineage] = []
+    for parent in parents:
+        (line, branches), fits = parent.history, True
+        if own and not own[0].position.sequence:
+            # It may have replaced the ledger, and a fallback never crosses a replace.
+            line, branches = Line(tuple(own)), (*branches, Branch(line, own[0].time_ms))
+        else:
+            with suppress(CopyDamagedError):
+                archive = Archive(shelf, parent.found.base.data_key)
+                tip = archive.get_part(names.segment_name(Position(epoch, 1))).header.parent
+                line = _without_late_uploads(line, tip)
+                fits = _tip_of(archive, line) == tip
+        history = History(plan.continued(line, listing, head), branches)
+        (fitting if fits else others).append(parent.with_history((*parent.epochs, epoch), history))
+    return fitting or others
+
+
+def _without_late_uploads(line: Line, tip: Position) -> Line:
+    """COPY-8: what an owner uploaded after its successor had listed never was in the history."""
+    kept = [s for s in line.snapshots if s.position <= tip or not s.position.sequence]
+    return Line(tuple(kept) or line.snapshots, timeline.spans_through(line.spans, tip))
+
+
+def _tip_of(archive: Archive, line: Line) -> Position:
+    """What the next segment names as its parent."""
+    end = timeline.end(line)
+    if end.sequence or end == ORIGIN:
+        return end
+    return archive.get_part(names.snapshot_name(*line.snapshots[-1])).header.parent

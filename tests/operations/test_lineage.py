@@ -1,0 +1,153 @@
+"""Recovering from a lost base, when a deposed opener's base lies below it."""
+
+import pytest
+
+from tenure import CopyDamagedError, operations
+from tests.copies.support import SNAPSHOT, exported, flip, ledger_file, serve, whole, write
+from tests.fleet import book
+from tests.operations.support import IDS, lose_the_lease_store
+
+pytestmark = pytest.mark.spec("OPS-17")
+
+
+@pytest.fixture
+def stray(fleet, tmp_path):
+    """An epoch's base lands after its successor has listed. That one then takes `steps`."""
+
+    def happen(verb, *steps):
+        late = fleet.replica()
+        held = late.copies.hold("put_if_absent")
+        calls = {
+            "import": lambda: late.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True),
+            "rollback": lambda: operations.rollback(late, *IDS, (1, 1)),
+            "open": late.open,
+        }
+        call = fleet.start(calls[verb])
+        successor = fleet.take_over()
+        held.release()
+        fleet.world.settle()
+        assert call.error
+        write(successor, *steps)
+        successor.release()
+
+    return happen
+
+
+def choices(replica):
+    found = operations.diagnose(replica, *IDS)
+    return [(each.epochs, each.saved.position, each.lost_through) for each in found.choices]
+
+
+@pytest.mark.parametrize("verb", ["import", "rollback", "open"])
+@pytest.mark.parametrize("steps", [["3C"], ["3C", SNAPSHOT], [SNAPSHOT, "3C"]])
+def test_what_the_epoch_stored_shows_its_true_parent(fleet, replica, stray, verb, steps):
+    serve(fleet, "1A", "2B")
+    stray(verb, *steps)
+    flip(fleet, "3/base")
+
+    assert operations.recover(replica, *IDS).lost_through is None
+    assert serve(fleet) == ["1A", "2B", "3C"]
+
+
+def test_parents_that_give_one_ledger_are_no_choice(fleet, replica, stray):
+    serve(fleet, "1A", SNAPSHOT)
+    stray("open")
+    flip(fleet, "3/base")
+
+    assert operations.recover(replica, *IDS).lost_through is None
+    assert serve(fleet) == ["1A"]
+
+
+@pytest.mark.parametrize(("verb", "other"), [("import", ["9Z"]), ("rollback", ["1A"])])
+@pytest.mark.parametrize("number", [0, 1])
+def test_where_nothing_shows_it_the_operator_chooses(
+    fleet, replica, stray, tmp_path, verb, other, number
+):
+    serve(fleet, "1A", "2B")
+    stray(verb)
+    flip(fleet, "3/base")
+    before, found = dict(fleet.copies.objects), operations.diagnose(replica, *IDS)
+    assert (found.saved, found.lost_through) == (None, (2, 0))
+    assert choices(replica) == [((1, 3), (1, 2), None), ((2, 3), (2, 0), None)]
+
+    for accept in None, found:
+        with pytest.raises(CopyDamagedError, match=r"\(1\) .* 1:2 .*; \(2\) .* none was chosen"):
+            operations.recover(replica, *IDS, accept=accept)
+    assert fleet.copies.objects == before
+
+    assert operations.recover(replica, *IDS, accept=found.choices[number]) == found.choices[number]
+    assert serve(fleet) == [["1A", "2B"], other][number]
+    assert exported(replica, tmp_path, at=(1, 2)) == ["1A", "2B"]
+    assert exported(replica, tmp_path, at=(2, 0)) == other
+
+
+def test_a_first_segment_fits_every_import_so_it_decides_nothing(fleet, replica, stray, tmp_path):
+    script = tmp_path / "first.sql"
+    script.write_text("create table other (x); create table booking as select '1A' as seat")
+    replica.import_ledger(*IDS, script)
+    stray("import", "3C")
+    flip(fleet, "3/base")
+    with pytest.raises(CopyDamagedError, match="none was chosen"):
+        operations.recover(replica, *IDS)
+
+    operations.recover(replica, *IDS, accept=operations.diagnose(replica, *IDS).choices[0])
+
+    assert serve(fleet) == ["1A", "3C"]
+
+
+def test_a_base_that_is_gone_without_a_trace_is_a_choice_too(fleet, replica, stray):
+    serve(fleet, "1A")
+    stray("import")
+    fleet.copies.delete(whole(fleet, "3/base"))
+
+    assert choices(replica) == [((1, 3), (1, 1), (3, 0)), ((2, 3), (2, 0), (3, 0))]
+
+
+def test_the_true_parent_is_offered_even_if_its_own_base_is_gone(fleet, replica, stray):
+    serve(fleet, "1A")
+    stray("import")
+    fleet.copies.delete(whole(fleet, "1/base"))  # as a rekey beside the owner may
+    flip(fleet, "3/base")
+
+    operations.recover(replica, *IDS, accept=operations.diagnose(replica, *IDS).choices[0])
+
+    assert serve(fleet) == ["1A"]
+
+
+def test_a_damaged_true_parent_does_not_make_the_stray_one_true(fleet, replica, stray):
+    serve(fleet, "1A", "2B")
+    stray("import")
+    flip(fleet, "3/base")
+    found = operations.diagnose(replica, *IDS)
+    flip(fleet, "1/segment-2")
+
+    assert choices(replica) == [((1, 3), (1, 1), (3, 0)), ((2, 3), (2, 0), None)]
+    with pytest.raises(CopyDamagedError, match="not accepted"):
+        operations.recover(replica, *IDS, accept=found.choices[0])
+
+
+def test_an_epoch_that_served_rules_out_all_before_it(fleet, replica, tmp_path):
+    serve(fleet, "1A")
+    replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True)
+    serve(fleet, "3C")
+    serve(fleet)
+    flip(fleet, "4/base")
+    lose_the_lease_store(fleet)
+
+    assert operations.recover(fleet.replica(), *IDS).choices == ()
+    assert serve(fleet) == ["9Z", "3C"]
+
+
+@pytest.mark.spec("OPS-L10")
+def test_an_unknown_outcome_may_appear_after_an_epoch_that_only_read(fleet, replica, tenant):
+    write(tenant, "1A")
+    held = replica.copies.hold("put_if_absent")
+    fleet.start(tenant.run, book("unknown"))
+    fleet.take_over().release()
+    held.release()
+    fleet.world.settle()
+    flip(fleet, "2/base")
+
+    operations.recover(fleet.replica(), *IDS)
+
+    assert serve(fleet) == ["1A", "unknown"]

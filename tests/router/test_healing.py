@@ -1,0 +1,136 @@
+"""An owner that learns of damage to its copies stores them anew, from its live ledger."""
+
+import pytest
+
+from tenure import (
+    CopyDamagedError,
+    StoreUnavailableError,
+    TenantClosedError,
+    UnknownTenantError,
+    operations,
+)
+from tests.copies import conftest
+from tests.copies.support import exported, flip, ledger_file, serve, stored, write
+from tests.fleet import ACME, ALICE, book, seats
+
+pytestmark = pytest.mark.spec("COPY-25")
+
+fleet = conftest.fleet
+IDS = ACME, ALICE
+
+
+@pytest.fixture
+def damaged(fleet, tenant):
+    write(tenant, "1A", "2B")
+    flip(fleet, "1/segment-1")
+
+
+@pytest.fixture
+def known(replica, damaged, tmp_path):
+    with pytest.raises(CopyDamagedError):
+        exported(replica, tmp_path)
+
+
+def snapshots(fleet):
+    return [name for name in stored(fleet) if "snapshot" in name]
+
+
+@pytest.mark.usefixtures("known")
+def test_it_heals_once_in_the_background_and_so_survives_a_crash(fleet, replica, tenant):
+    fleet.sleep(10)
+
+    assert snapshots(fleet) == ["1/snapshot-2"] * 2
+    assert fleet.heard(replica, "renewed") == ["acquired", "restored", "snapshot"]
+    tenant.abandon()
+    assert fleet.take_over().run(seats) == ["1A", "2B"]
+
+
+@pytest.mark.usefixtures("known")
+def test_a_handoff_heals_first_or_fails_and_keeps_serving(fleet, replica, tenant):
+    replica.copies.fail("put_if_absent", naming="snapshot", times=2)
+    with pytest.raises(StoreUnavailableError):
+        tenant.release()
+    tenant.run(book("3C"))
+
+    tenant.release()
+
+    assert serve(fleet) == ["1A", "2B", "3C"]
+
+
+@pytest.mark.usefixtures("known")
+def test_a_ledger_that_was_tampered_with_heals_nothing_and_is_handed_off(fleet, tenant):
+    fleet.live_ledgers()[0].unlink()
+    with pytest.raises(TenantClosedError):
+        tenant.run(book("3C"))
+    fleet.world.settle()
+
+    assert (snapshots(fleet), fleet.row().owner) == ([], None)
+
+
+@pytest.mark.usefixtures("damaged")
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda replica: [*operations.verify(replica, *IDS)],
+        lambda replica: operations.diagnose(replica, *IDS),
+    ],
+    ids=["verify", "diagnose"],
+)
+def test_what_an_operators_call_finds_is_healed(fleet, replica, tenant, look):
+    assert look(replica)
+    tenant.release()
+
+    assert serve(fleet) == ["1A", "2B"]
+
+
+def test_a_refused_look_at_the_history_leads_to_a_new_base(fleet, replica, tenant):
+    write(tenant, "1A")
+    flip(fleet, "1/base")
+    with pytest.raises(CopyDamagedError):
+        operations.history(replica, *IDS)
+    tenant.release()
+
+    assert serve(fleet) == ["1A"]
+
+
+@pytest.mark.usefixtures("damaged")
+def test_recover_on_the_owners_router_loses_nothing(fleet, replica):
+    assert operations.recover(replica, *IDS).lost_through is None
+    assert serve(fleet) == ["1A", "2B"]
+
+
+@pytest.mark.usefixtures("damaged")
+def test_a_refused_rollback_leaves_the_ledger_whole(fleet, replica):
+    with pytest.raises(CopyDamagedError):
+        operations.rollback(replica, *IDS, (1, 1))
+
+    assert serve(fleet) == ["1A", "2B"]
+
+
+def test_an_import_over_a_damaged_base_keeps_what_it_replaces(fleet, replica, tenant, tmp_path):
+    write(tenant, "1A")
+    flip(fleet, "1/base")
+
+    replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True)
+
+    assert exported(replica, tmp_path, at=(1, 1)) == ["1A"]
+
+
+def test_whole_copies_need_no_healing(fleet, replica, tenant):
+    write(tenant, "1A", "2B")
+
+    operations.rollback(replica, *IDS, (1, 1))
+
+    assert snapshots(fleet) == ["2/snapshot-0"] * 2
+
+
+def test_a_deposed_owner_stores_nothing_of_a_forgotten_tenant(fleet, replica, tenant, tmp_path):
+    write(tenant, "1A")
+    fleet.let_the_store_clock_pass()
+    fleet.replica().forget(*IDS)
+    with pytest.raises(UnknownTenantError):
+        exported(replica, tmp_path)
+
+    replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"))
+
+    assert stored(fleet) == ["3/base", "3/snapshot-0"]
