@@ -37,4 +37,12 @@ GUARDS = [
         "",
         _TESTS + "test_the_true_cause_is_named",
     ),
+    Guard(
+        "an import blames its script for a signal",
+        "LEDGER-12",
+        "importing/sandbox.py",
+        "self._catcher.raise_caught()",
+        "pass",
+        "tests/importing/test_refusals.py::test_a_signal_is_not_taken_for_a_fault_of_the_script",
+    ),
 ]

@@ -132,6 +132,7 @@ def test_no_error_quotes_a_row(build, sql):
         "attach '{}' || '/other.db' as other",
         "attach 'file:{}/other.db?mode=rwc' as other",
         "attach '' as nameless",
+        "vacuum; attach '' as nameless",
         "vacuum into '{}/other.db'",
         "pragma temp_store_directory = '{}'",
         "pragma main.\"TEMP_STORE_DIRECTORY\"('{}')",
@@ -194,16 +195,22 @@ def test_a_statement_has_a_limit_on_time(build, monkeypatch):
     [f"{ENDLESS} select count(*) from n;", f"{TABLE}{'select abs(id) from t;' * 100_000}"],
     ids=["one long statement", "many short ones"],
 )
-def test_ctrl_c_is_not_taken_for_a_fault_of_the_script(build, script):
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, SystemExit])
+@pytest.mark.spec("LEDGER-12")
+def test_a_signal_is_not_taken_for_a_fault_of_the_script(build, script, raised):
+    def handler(*_):
+        raise raised
+
     def press_soon(done, _total):
         if not done:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
 
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGVTALRM, handler)
     try:
         for _ in range(10):
-            with pytest.raises(KeyboardInterrupt):
+            with pytest.raises((KeyboardInterrupt, SystemExit)) as caught:
                 build(script, progress=press_soon)
+            assert caught.type is raised
     finally:
         signal.signal(signal.SIGVTALRM, previous)
 

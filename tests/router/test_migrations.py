@@ -61,6 +61,15 @@ def test_rebuilding_a_table_keeps_its_childrens_rows(fleet):
     assert visit(fleet, [FAMILY, rebuild], one("pragma foreign_keys")) == 1
 
 
+def test_a_step_cannot_turn_foreign_keys_on_for_the_rest(fleet):
+    on = "pragma foreign_keys = on;"
+    steps = [on, f"{on} drop table parent; create table parent (id integer primary key)"]
+    steps.append("insert into parent values (1)")
+    visit(fleet, [FAMILY])
+
+    assert visit(fleet, [FAMILY, *steps], one("select count(*) from child")) == 1
+
+
 NEVER_RAN = "it returned a generator or an awaitable, which would never run"
 
 

@@ -2,11 +2,14 @@
 
 import re
 import sqlite3
+from functools import lru_cache
+from typing import Self
 
 from tenure.errors import LimitError
 from tenure.importing.diagnosis import at
 from tenure.importing.files import code_of, pragma
 from tenure.importing.scanner import Statement
+from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime
 
 STATEMENT_TIMEOUT_S = 600.0
@@ -25,6 +28,8 @@ _NATIVE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
 class Sandbox:
+    """A context manager. What a signal handler raised inside SQLite's callbacks comes out of it."""
+
     def __init__(self, db: sqlite3.Connection, max_bytes: int) -> None:
         self._db = db
         self._max_bytes = max_bytes
@@ -32,10 +37,18 @@ class Sandbox:
         self._verb = ""
         self._deadline: float | None = None
         self._refused: str | None = None
+        self._catcher = Catcher()
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
-        db.set_progress_handler(self._is_overdue, _STEPS_PER_LOOK)
+        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_LOOK)
         self._confine()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The statement in which it was caught has failed, so the script has gone no further.
+        self._catcher.raise_caught()
 
     def run(self, statement: Statement) -> None:
         """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
@@ -54,7 +67,9 @@ class Sandbox:
         for schema in ("main", "temp"):
             pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
             pragma(self._db, f"{schema}.max_page_count = {pages}")
-        self._db.set_authorizer(self._authorize)
+        # A cached answer runs no Python, in which a signal could slip past the catcher. Only a
+        # VACUUM gets other answers, and each is followed by a new cache.
+        self._db.set_authorizer(lru_cache(self._catcher.wrap(self._authorize)))
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
         # A plain VACUUM attaches '', a nameless temporary file.
@@ -79,7 +94,7 @@ class Sandbox:
             self._deadline = self._runtime.monotonic() + STATEMENT_TIMEOUT_S
         return self._runtime.monotonic() > self._deadline
 
-    def _reason(self, statement: Statement, error: sqlite3.Error) -> BaseException:
+    def _reason(self, statement: Statement, error: sqlite3.Error) -> Exception:
         code = code_of(error)
         if self._refused:
             cause = f"a script may not reach other files, as {self._refused} would"
@@ -94,10 +109,8 @@ class Sandbox:
             return LimitError(
                 f"the statement at line {statement.line} ran for over {STATEMENT_TIMEOUT_S:g} s"
             )
-        # Python drops an exception that is raised in a callback, and stops the statement.
-        # Ours raise nothing, so it came from a signal.
         if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH) or _was_denied(error):
-            return KeyboardInterrupt()
+            return at(statement.line, "a signal stopped the statement; import again")
         return error
 
 

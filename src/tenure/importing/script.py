@@ -39,7 +39,8 @@ def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -
     with source.open("rb") as file, connect(target) as db:
         if sqlite3.sqlite_version_info < (3, 50):
             db.create_function("unistr", 1, _unistr, deterministic=True)
-        _run_all(db, Sandbox(db, max_bytes), statements(_reported(file, progress)))
+        with Sandbox(db, max_bytes) as sandbox:
+            _run_all(db, sandbox, statements(_reported(file, progress)))
 
 
 def _reported(file: BinaryIO, progress: Progress) -> Iterator[str]:
