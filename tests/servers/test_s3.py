@@ -334,7 +334,8 @@ def test_a_store_that_ignores_conditions_loses_no_acknowledged_write(store, fron
 
 
 @pytest.mark.spec("STORE-16", "STORE-17")
-def test_tenure_check_says_that_a_store_ignores_conditions(front, front_url, tmp_path):
+def test_tenure_check_says_that_a_store_ignores_conditions(front, front_url, tmp_path, monkeypatch):
+    monkeypatch.setattr("tenure.testing.copy_checks._LONG_LISTING", 20)  # slow, and tested above
     front.ignores_conditions = True
 
     result = CliRunner().invoke(
