@@ -5,6 +5,7 @@ import traceback
 
 import pytest
 
+from tenure.errors import StoreUnavailableError
 from tenure.lease.rules import ORIGIN, Holder
 from tenure.lease.store import Renewal
 
@@ -27,6 +28,14 @@ def eventually(condition, timeout=10):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def succeeds(call):
+    try:
+        call()
+    except StoreUnavailableError:
+        return False
+    return True
 
 
 def everything_in(error):

@@ -88,3 +88,25 @@ def test_asynchronous_replication_from_mysql_is_a_warning(mysql, copies_at):
 
     assert found == [(False, "replication is asynchronous")]
     eventually(lambda: not store.hazards())
+
+
+@pytest.mark.spec("STORE-25")
+def test_tables_that_a_public_role_can_reach_are_a_warning(postgresql, copies_at):
+    database = postgresql.new_database()
+    store = copies_at(postgresql.url(database))
+    steps = {
+        "CREATE ROLE anon; CREATE ROLE authenticated": False,
+        "GRANT SELECT ON tenure_meta TO PUBLIC": True,
+        "REVOKE ALL ON tenure_meta FROM PUBLIC": False,
+        "GRANT DELETE ON tenure_copy TO anon": True,
+        "ALTER TABLE tenure_copy ENABLE ROW LEVEL SECURITY": False,
+        "CREATE POLICY ours ON tenure_copy TO admin USING (true)": False,
+        "CREATE POLICY everybody ON tenure_copy USING (true)": True,
+        "REVOKE ALL ON tenure_copy FROM anon": False,
+        "GRANT SELECT (data) ON tenure_copy TO authenticated": True,
+    }
+
+    for sql, is_exposed in steps.items():
+        postgresql.sql(sql, database=database)
+        found = [(hazard.voids, "Supabase" in hazard.text) for hazard in store.hazards()]
+        assert found == [(False, True)] * is_exposed, sql

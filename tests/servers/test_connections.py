@@ -19,6 +19,7 @@ from tests.servers.support import (
     lock_waiters,
     renew,
     sessions,
+    succeeds,
 )
 from tests.servers.throwaway import HOST, PASSWORD
 
@@ -87,8 +88,44 @@ def test_statements_are_prepared_only_on_a_direct_connection(postgresql, monkeyp
             for _ in range(10):
                 assert connection.execute(f"SELECT {number} + %s", [1]).rows == [(number + 1,)]
         [(prepared,)] = connection.execute("SELECT count(*) FROM pg_prepared_statements").rows
+        [(lock_timeout,)] = connection.execute("SHOW lock_timeout").rows
 
-    assert prepared == (0 if pooled else 16)
+    assert (prepared, lock_timeout) == ((0, "0") if pooled else (16, "4s"))
+
+
+@pytest.mark.spec("STORE-22")
+@pytest.mark.parametrize(
+    ("server", "trouble"),
+    [("mysql", None), ("postgresql", "pooler"), ("postgresql", "no-cancel")],
+    indirect=["server"],
+)
+def test_the_server_ends_calls_that_gave_up_on_a_locked_table(
+    server, database, url, trouble, leases_at, copies_at, monkeypatch
+):
+    if trouble == "pooler":
+        monkeypatch.setattr("psycopg.ConnectionInfo.backend_pid", 1)
+    elif trouble == "no-cancel":  # as with an old libpq, or a client that is killed
+        monkeypatch.setattr("psycopg.Capabilities.has_cancel_safe", lambda *_, **__: False)
+    url += "?timeout=2"
+    leases, copies = leases_at(url), copies_at(url)
+    copies.put_if_absent("a", b"x")
+    copies.get("a")
+    leases.read("acme/a")
+    calls = [
+        lambda: copies.put_if_absent("b", b"x"),
+        lambda: copies.get("a"),
+        lambda: leases.read("acme/a"),
+        lambda: renew(leases),  # its new connection waits for tenure_meta
+    ]
+    locks = {
+        "mysql": "LOCK TABLES tenure_meta WRITE, tenure_lease WRITE, tenure_copy WRITE",
+        "postgresql": "BEGIN; LOCK tenure_meta, tenure_lease, tenure_copy",
+    }
+
+    with closing(server.connect(database)) as blocker, ThreadPoolExecutor(len(calls)) as pool:
+        blocker.cursor().execute(locks[server.scheme])
+        assert not any(pool.map(succeeds, calls))
+        eventually(lambda: len(sessions(server, database)) == 1, timeout=5)
 
 
 FORK = """

@@ -15,7 +15,7 @@ from tenure.lease.rules import ORIGIN, Holder, Position
 from tenure.lease.store import Renewal
 from tenure.stores import open_copy_store, open_lease_store
 from tenure.testing import check_lease_store
-from tests.servers.support import LONG_MS, NEEDS_SERVERS, OWNER, grant
+from tests.servers.support import LONG_MS, NEEDS_SERVERS, OWNER, grant, renew
 from tests.servers.throwaway import PASSWORD, find_program
 
 pytestmark = NEEDS_SERVERS
@@ -76,11 +76,15 @@ def user(server, database):
     return name
 
 
+def mysql_statements(script):
+    body = script.removeprefix("DELIMITER //\n").removesuffix(" //\n\nDELIMITER ;\n")
+    return body.split(" //\n")
+
+
 def run_schema(server, database, *options):
     printed = CliRunner().invoke(main, ["schema", server.scheme, *options], catch_exceptions=False)
     if server.scheme == "mysql":  # the server's package has no client
-        body = printed.stdout.removeprefix("DELIMITER //\n").removesuffix(" //\n\nDELIMITER ;\n")
-        server.sql(*body.split(" //\n"), database=database)
+        server.sql(*mysql_statements(printed.stdout), database=database)
     else:
         client = [find_program("psql"), "-qX", "-v", "ON_ERROR_STOP=1", server.url(database)]
         subprocess.run(client, input=printed.stdout, text=True, check=True, timeout=60)
@@ -108,7 +112,8 @@ def test_a_user_without_privileges_is_sent_to_tenure_schema_whose_grants_are_eno
     ]
     assert [copies.put_if_absent("a", data) for data in (b"1", b"2")] == [True, False]
     assert (copies.get("a"), copies.list("")) == (b"1", ["a"])
-    copies.delete("a")
+    for _ in ("there", "gone"):
+        copies.delete("a")
 
 
 @pytest.mark.spec("STORE-3", "STORE-4")
@@ -150,6 +155,49 @@ def test_a_missing_trigger_is_reported_and_tenure_schema_puts_it_back(
     run_schema(server, database)
     assert store.hazards() == []
     assert (leases_at(url).identity(), store.read("acme/a")) == (store.identity(), held)
+
+
+@pytest.mark.spec("STORE-24")
+@pytest.mark.parametrize("server", ["mysql"], indirect=True)
+@pytest.mark.parametrize(
+    "harm",
+    ["DROP USER {maker}", "REVOKE TRIGGER {on} FROM {maker}", "REVOKE SELECT {on} FROM {maker}"],
+    ids=["dropped", "no-trigger", "no-select"],
+)
+def test_a_trigger_whose_definer_is_cut_down_is_named_and_tenure_schema_mends_it(
+    server, database, user, leases_at, harm
+):
+    maker, on = f"maker_{database}", f"ON {database}.*"
+    server.sql(
+        f"CREATE USER {maker} IDENTIFIED BY '{PASSWORD}'",
+        f"GRANT ALL {on} TO {maker}",
+        f"GRANT SUPER ON *.* TO {maker}",
+    )
+    leases_at(server.url(database, user=maker)).close()
+    server.sql(f"GRANT SELECT, INSERT, UPDATE {on} TO {user}", harm.format(maker=maker, on=on))
+    store = leases_at(server.url(database, user=user))
+
+    for call in (lambda: grant(store), store.hazards):
+        with pytest.raises(StoreUnavailableError, match=r"definer, .*`tenure schema mysql`"):
+            call()
+
+    run_schema(server, database)
+    assert grant(store).epoch == 1
+
+
+@pytest.mark.spec("STORE-24", "STORE-5")
+@pytest.mark.parametrize("server", ["mysql"], indirect=True)
+def test_the_triggers_hold_and_leases_work_at_every_step_of_tenure_schema(
+    server, database, url, leases_at
+):
+    store = leases_at(url)
+    grant(store)
+
+    for sql in mysql_statements(CliRunner().invoke(main, ["schema", "mysql"]).stdout):
+        server.sql(sql, database=database)
+        assert (store.hazards(), renew(store)) == ([], True), sql
+
+    assert len(server.sql("SHOW TRIGGERS", database=database)) == 3
 
 
 @pytest.mark.spec("LEASE-8", "STORE-5")

@@ -49,13 +49,13 @@ def unavailable(reason):
 
 
 @contextmanager
-def running(kind):
+def running(kind, *arguments):
     if not find_program(kind.program):
         unavailable(f"{kind.program} is not in $TENURE_TEST_SERVERS, in .servers/bin or on PATH")
     if not importlib.util.find_spec(kind.driver):
         unavailable(f"{kind.driver} is not installed; install tenure[all]")
     with tempfile.TemporaryDirectory(prefix=f"tenure-{kind.program}-") as folder:
-        server = kind(Path(folder))
+        server = kind(Path(folder), *arguments)
         try:
             server.initialize()
             server.start()
@@ -272,6 +272,9 @@ class Postgresql(SqlServer):
             self._spawn_options = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
             for path in (self.folder, *self.folder.iterdir()):
                 os.chown(path, user.pw_uid, user.pw_gid)
+        self._make_data()
+
+    def _make_data(self):
         self._run(
             *("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", "--auth=scram-sha-256"),
             *(f"--pgdata={self.data}", f"--username={self.admin}", "--pwfile=password"),
@@ -298,6 +301,32 @@ class Postgresql(SqlServer):
             autocommit=True,
             connect_timeout=30,
         )
+
+
+class PostgresqlStandby(Postgresql):
+    """It streams from `primary`, under the name "standby"."""
+
+    def __init__(self, folder, primary):
+        super().__init__(folder)
+        self._primary = primary
+
+    def _make_data(self):
+        source = f"host={HOST} port={self._primary.port} user={self.admin} password='{PASSWORD}'"
+        self._run(
+            *("pg_basebackup", "--no-sync", "--checkpoint=fast", "--write-recovery-conf"),
+            *(f"--pgdata={self.data}", f"--dbname={source}"),
+        )
+
+    def command(self):
+        return [*super().command(), "--cluster_name=standby"]
+
+    def take_over(self):
+        """Kill the primary, and serve in its place, on its port, with only what has arrived."""
+        self._primary.kill()
+        self.kill()
+        self.port = self._primary.port
+        self.start("--primary_conninfo=", "--synchronous_standby_names=")
+        assert self.sql("SELECT pg_promote()") == [(True,)]
 
 
 class Minio(Server):

@@ -27,7 +27,8 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
     """Print the SQL that sets up a MySQL or PostgreSQL database.
 
     It is for an administrator, when tenure's own user may not create tables and triggers. It is
-    safe to run again, and then puts back a missing trigger. Nothing is connected to.
+    safe to run again, also while replicas run, and then mends a missing or broken trigger. Nothing
+    is connected to.
 
     \b
     Example:
@@ -35,8 +36,10 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
     """
     dialect = DIALECTS[server]
     parts = (only,) if only else _PARTS
-    statements = [sql for part in parts for sql in dialect.schema[part]]
+    # Both parts start with the same statements, and need the same grant.
+    statements = [*dict.fromkeys(sql for part in parts for sql in dialect.schema[part])]
+    statements += [sql for part in parts for sql in dialect.repairs[part]]
     if user:
-        statements += [sql.format(user=user) for part in parts for sql in dialect.grants[part]]
-    # Both parts start with the same statements.
-    show(dialect.script(list(dict.fromkeys(statements))).splitlines())
+        grants = dict.fromkeys(sql for part in parts for sql in dialect.grants[part])
+        statements += [sql.format(user=user) for sql in grants]
+    show(dialect.script(statements).splitlines())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tenure.copies.store import MAX_OBJECT_BYTES, BatchCopyStore
@@ -12,8 +13,8 @@ from tenure.forking import Origin
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
 from tenure.stores.hazards import Hazard
-from tenure.stores.rows import name_range
-from tenure.stores.servers.connection import Connection, ConnectionPool
+from tenure.stores.rows import name_range, new_identity
+from tenure.stores.servers.connection import Connection, ConnectionPool, DeniedError
 from tenure.stores.servers.database import Database
 
 TIMEOUT_S = 15
@@ -51,18 +52,32 @@ class ServerCopyStore(BatchCopyStore):
     def _put_batch(self, objects: Sequence[_Object]) -> Sequence[bool]:
         if len(objects) == 1:
             return [self._put_alone(self._express, objects[0])]
+        return self._put_together(self._express, objects)
+
+    def _put_together(self, pool: ConnectionPool, objects: Sequence[_Object]) -> Sequence[bool]:
         # One order for everybody, so that two batches never deadlock.
         order = sorted(range(len(objects)), key=lambda index: objects[index][0])
-        with self._database.transaction(self._express) as connection:
+        with self._database.transaction(pool) as connection:
             stored = {index: self._put(connection, objects[index]) for index in order}
+            if not any(stored.values()):
+                self._touch(connection)
         return [stored[index] for index in range(len(objects))]
 
     def _put_alone(self, pool: ConnectionPool, copy: _Object) -> bool:
         with pool.lend() as connection:
-            return self._put(connection, copy)
+            if self._put(connection, copy):
+                return True
+        # The name is taken. Look again beside the touch, as a failover could come between the two.
+        return self._put_together(pool, [copy])[0]
 
     def _put(self, connection: Connection, copy: _Object) -> bool:
         return connection.execute(self._database.dialect.put_copy, copy).changed == 1
+
+    def _touch(self, connection: Connection) -> None:
+        """STORE-20: make the commit wait for the standby. Nobody else ever sees this row."""
+        name = f"tenure-touch-{new_identity()}"
+        self._put(connection, (name, b""))
+        connection.execute(_DELETE, (name,))
 
     def get(self, name: str) -> bytes | None:
         for (data,) in self._select(_GET, name):
@@ -70,6 +85,13 @@ class ServerCopyStore(BatchCopyStore):
         return None
 
     def list(self, prefix: str) -> builtins.list[str]:
+        # STORE-21: a new owner builds on what it lists, so a failover must take none of it back.
+        if self._database.has_standby(self._bulk):
+            # A user who may only read builds nothing.
+            with suppress(DeniedError), self._database.transaction(self._bulk) as connection:
+                rows = self._database.read(connection, _LIST, name_range(prefix))
+                self._touch(connection)
+                return [name for (name,) in rows]
         return [name for (name,) in self._select(_LIST, *name_range(prefix))]
 
     def _select(self, query: str, *parameters: object) -> Sequence[Sequence[Any]]:
@@ -78,7 +100,8 @@ class ServerCopyStore(BatchCopyStore):
 
     def delete(self, name: str) -> None:
         with self._database.transaction(self._bulk) as connection:
-            connection.execute(_DELETE, (name,))
+            if not connection.execute(_DELETE, (name,)).changed:
+                self._touch(connection)
 
     def hazards(self) -> builtins.list[Hazard]:
         return self._database.hazards(self._bulk)

@@ -1,4 +1,11 @@
-"""One store's database on a SQL server: finding or making it, reading it, and transactions."""
+"""One store's database on a SQL server: finding or making it, reading it, and transactions.
+
+A server can show a commit that its synchronous standby lacks: the wait for the standby was
+cancelled, or the server restarted during it. A failover then takes that commit back, so to find
+a row proves nothing. The standby receives commits in order, though, and a later one that it has
+acknowledged vouches for all before it. Only a transaction that changes something waits for the
+standby. So one that would change nothing *touches* its table: it makes a change and undoes it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -95,6 +102,10 @@ class Database:
                 self._url, "it is a read-only standby, whose reads are stale; use the primary"
             )
         return [row[1:] for row in rows if row[1] is not None]
+
+    def has_standby(self, pool: ConnectionPool) -> bool:
+        with pool.lend() as connection:
+            return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
 
     @contextmanager
     def transaction(self, pool: ConnectionPool) -> Iterator[Connection]:

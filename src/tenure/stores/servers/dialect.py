@@ -15,6 +15,8 @@ class Dialect:
     """An expression for the clock, in UTC, read no earlier than its statement starts."""
     is_standby: str
     """An expression that is true where reads may be stale."""
+    has_standby: str
+    """An expression that is true where commits wait for a standby, and this session may commit."""
     begin: str
     """Starts a durable READ COMMITTED transaction. It is formatted with `url`."""
     commit: Sequence[str]
@@ -30,6 +32,8 @@ class Dialect:
     """Keeps other creators out, at least until the commit and at most until the disconnection."""
     schema: Mapping[Part, Sequence[str]]
     """Statements that are safe to repeat. The last records that the part is whole."""
+    repairs: Mapping[Part, Sequence[str]]
+    """What else an administrator runs, after `schema`, to mend a part that may be in use."""
     grants: Mapping[Part, Sequence[str]]
     """What `{user}` needs once the schema is there."""
     script: Callable[[Sequence[str]], str]

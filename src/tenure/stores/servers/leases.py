@@ -30,6 +30,8 @@ _READ_WITH_CLOCK = f"SELECT {COLUMNS}, {{now_ms}} FROM tenure_lease WHERE name I
 _LIST = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
 _INSERT_BLANK = "INSERT INTO tenure_lease (name) VALUES (%s)"
+# It changes any value, and the second time changes it back.
+_FLIP = "UPDATE tenure_lease SET expires_ms = -1 - expires_ms WHERE name = %s"
 _FORBIDDEN = {
     "start in any epoch": ["INSERT INTO tenure_lease (name, epoch) VALUES (%s, 2)"],
     "skip an epoch": [_INSERT_BLANK, "UPDATE tenure_lease SET epoch = 2 WHERE name = %s"],
@@ -51,8 +53,16 @@ class _Writer(RuledLeaseStore):
             self._lock(connection, names)
             # STORE-2: the statement that waited for the locks would give a stale clock.
             rows, now_ms = self._read_with_clock(connection, names)
-            if changed := [to_row(*item) for item in decide(rows, now_ms).items()]:
+            decided = decide(rows, now_ms).items()
+            if changed := [to_row(name, row) for name, row in decided if row != rows.get(name)]:
                 _insert(connection, self._database.dialect.write_leases, changed)
+            else:
+                self._touch(connection, names[0])
+
+    def _touch(self, connection: Connection, name: str) -> None:
+        """STORE-20: make the commit wait for the standby."""
+        for _ in range(2):
+            connection.execute(_FLIP, [name])
 
     def _lock(self, connection: Connection, names: Sequence[str]) -> None:
         _insert(connection, self._database.dialect.lock_leases, [(n,) for n in sorted(names)])

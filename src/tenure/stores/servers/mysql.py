@@ -22,6 +22,11 @@ _FIRST_TO_REQUIRE_TLS = 1, 2
 # No right to the database, a table, a column, an operation, or a trigger under the binary log.
 _DENIED = 1044, 1142, 1143, 1227, 1419
 _SIGNALLED = 1644
+_NO_DEFINER, _TABLE_DENIED, _COLUMN_DENIED = 1449, 1142, 1143
+
+MAX_STUCK_COMMITS = 10
+# One session waits for the replica, and the others wait for that one.
+_COMMITTING = "Waiting for semi-sync ACK", "waiting for handler commit"
 
 # STORE-6: nothing is left to the server's defaults.
 _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
@@ -62,6 +67,25 @@ class MysqlConnection:
                 **tls,
             )
         )
+        try:
+            self._refuse_if_stuck()
+        except BaseException:
+            self.close()
+            raise
+
+    def _refuse_if_stuck(self) -> None:
+        """STORE-23: nothing ends a commit that waits for a replica, so do not add to them."""
+        stuck = sum(
+            database == self._url.database
+            and (state or "").startswith(_COMMITTING)
+            and age_s >= self._url.timeout_s
+            for _, _, _, database, _, age_s, state, *_ in self.execute("SHOW PROCESSLIST").rows
+        )
+        if stuck >= MAX_STUCK_COMMITS:
+            raise unavailable(
+                self._url,
+                f"{stuck} commits are stuck there; check its semisynchronous replica and its disk",
+            )
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
         def run() -> Reply:
@@ -69,7 +93,7 @@ class MysqlConnection:
             changed = cursor.execute(sql, tuple(parameters) or None)
             return Reply(cursor.fetchall(), changed)
 
-        return self._reporting(run)
+        return self._reporting(run, sql)
 
     def fileno(self) -> int:
         return int(self._driver._sock.fileno())  # type: ignore[attr-defined]  # no public way
@@ -78,18 +102,33 @@ class MysqlConnection:
         with suppress(pymysql.Error):
             self._driver.close()
 
-    def _reporting(self, call: Callable[[], T]) -> T:
+    def _reporting(self, call: Callable[[], T], sql: str = "") -> T:
         try:
             return call()
         except (pymysql.Error, OSError) as error:
-            failure = self._explain(error)
+            failure = self._explain(error, sql)
         raise failure  # out here, the driver's error is not even its context
 
-    def _explain(self, error: Exception) -> StoreUnavailableError:
+    def _explain(self, error: Exception, sql: str) -> StoreUnavailableError:
         code, reason = error.args if len(error.args) == 2 else (None, str(error))
+        if "tenure_lease" in sql and "TRIGGER" not in sql and self._blames_definer(code, reason):
+            return unavailable(
+                self._url,
+                "its triggers run as their definer, the user who made them, who is gone or has lost"
+                f" a privilege ({reason}); have an administrator whose account will stay run the"
+                " SQL that `tenure schema mysql` prints",
+            )
         if code in _DENIED:
             return denied(self._url, reason)
         return (refused if code == _SIGNALLED else unavailable)(self._url, reason)
+
+    def _blames_definer(self, code: object, reason: str) -> bool:
+        """A definer needs TRIGGER, and SELECT on the columns that the trigger reads."""
+        if code == _TABLE_DENIED:
+            return "TRIGGER" in reason
+        if code == _COLUMN_DENIED:
+            return f"'{self._url.user}'@" not in reason
+        return code == _NO_DEFINER
 
 
 def _tls_arguments(options: Mapping[str, str]) -> dict[str, Any]:

@@ -10,6 +10,56 @@ from tenure.stores.servers.dialect import Dialect
 _TABLE = "ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_bin"
 _REFUSE = "SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT ="
 
+_TRIGGERS = {
+    # AFTER, because BEFORE also fires for an insert that turns into an update.
+    "tenure_lease_insert": f"""AFTER INSERT ON tenure_lease FOR EACH ROW
+IF NEW.epoch <> 0 OR NEW.owner IS NOT NULL THEN
+    {_REFUSE} 'tenure: a lease starts blank';
+END IF""",
+    "tenure_lease_update": f"""BEFORE UPDATE ON tenure_lease FOR EACH ROW
+IF NEW.name <> OLD.name THEN
+    {_REFUSE} 'tenure: a lease is never renamed';
+ELSEIF NEW.epoch NOT IN (OLD.epoch, OLD.epoch + 1) THEN
+    {_REFUSE} 'tenure: an epoch never goes back or skips';
+ELSEIF NEW.epoch = OLD.epoch AND NEW.owner IS NOT NULL AND NOT (NEW.owner <=> OLD.owner) THEN
+    {_REFUSE} 'tenure: an epoch has one owner';
+ELSEIF NEW.floor < OLD.floor THEN
+    {_REFUSE} 'tenure: the floor never falls';
+ELSEIF (NEW.watermark_epoch, NEW.watermark_sequence)
+        < (OLD.watermark_epoch, OLD.watermark_sequence) THEN
+    {_REFUSE} 'tenure: the watermark never falls';
+END IF""",
+    "tenure_lease_delete": f"""BEFORE DELETE ON tenure_lease FOR EACH ROW
+{_REFUSE} 'tenure: a lease is never deleted'""",
+}
+
+
+def _create_trigger(name: str, body: str) -> str:
+    return f"CREATE TRIGGER IF NOT EXISTS {name} {body}"
+
+
+def _remake_trigger(name: str, body: str) -> Sequence[str]:
+    """STORE-24: a trigger runs as whoever made it. A spare keeps the rule while it is made anew."""
+    return (
+        _create_trigger(f"{name}_spare", body),
+        f"DROP TRIGGER IF EXISTS {name}",
+        _create_trigger(name, body),
+        f"DROP TRIGGER IF EXISTS {name}_spare",
+    )
+
+
+def _semisync(setting: str, condition: str) -> str:
+    """Its variables are there only with the plugin, which has an older name too."""
+    return f"""EXISTS (SELECT 1 FROM performance_schema.global_variables
+        WHERE variable_name IN ('rpl_semi_sync_source_{setting}',
+            'rpl_semi_sync_master_{setting.replace("replica", "slave")}')
+        AND variable_value {condition})"""
+
+
+_IS_SEMISYNC = _semisync("enabled", "= 'ON'")
+_GIVES_UP_IN_A_DAY = _semisync("timeout", f"< {24 * 60 * 60 * 1000}")
+_GIVES_UP_AT_ONCE = _semisync("wait_no_replica", "= 'OFF'")
+
 _META = (
     f"""CREATE TABLE IF NOT EXISTS tenure_meta (
     name VARCHAR(255) PRIMARY KEY,
@@ -33,26 +83,7 @@ _LEASES = (
     name VARCHAR(255) PRIMARY KEY,
     FOREIGN KEY (name) REFERENCES tenure_lease (name)
 ) {_TABLE} COMMENT 'Stays empty. Its foreign key stops TRUNCATE, which fires no trigger.'""",
-    # AFTER, because BEFORE also fires for an insert that turns into an update.
-    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_insert AFTER INSERT ON tenure_lease FOR EACH ROW
-IF NEW.epoch <> 0 OR NEW.owner IS NOT NULL THEN
-    {_REFUSE} 'tenure: a lease starts blank';
-END IF""",
-    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_update BEFORE UPDATE ON tenure_lease FOR EACH ROW
-IF NEW.name <> OLD.name THEN
-    {_REFUSE} 'tenure: a lease is never renamed';
-ELSEIF NEW.epoch NOT IN (OLD.epoch, OLD.epoch + 1) THEN
-    {_REFUSE} 'tenure: an epoch never goes back or skips';
-ELSEIF NEW.epoch = OLD.epoch AND NEW.owner IS NOT NULL AND NOT (NEW.owner <=> OLD.owner) THEN
-    {_REFUSE} 'tenure: an epoch has one owner';
-ELSEIF NEW.floor < OLD.floor THEN
-    {_REFUSE} 'tenure: the floor never falls';
-ELSEIF (NEW.watermark_epoch, NEW.watermark_sequence)
-        < (OLD.watermark_epoch, OLD.watermark_sequence) THEN
-    {_REFUSE} 'tenure: the watermark never falls';
-END IF""",
-    f"""CREATE TRIGGER IF NOT EXISTS tenure_lease_delete BEFORE DELETE ON tenure_lease FOR EACH ROW
-{_REFUSE} 'tenure: a lease is never deleted'""",
+    *(_create_trigger(name, body) for name, body in _TRIGGERS.items()),
     "INSERT INTO tenure_meta VALUES ('leases', 'ready') ON DUPLICATE KEY UPDATE name = name",
 )
 _COPIES = (
@@ -74,6 +105,7 @@ def _script(statements: Sequence[str]) -> str:
 MYSQL = Dialect(
     now_ms="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
     is_standby="(@@read_only OR @@innodb_read_only)",
+    has_standby=_IS_SEMISYNC,
     # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
     begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
     commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),
@@ -87,6 +119,10 @@ MYSQL = Dialect(
         WHERE table_schema = DATABASE() AND table_name = 'tenure_meta'""",
     lock_schema="DO GET_LOCK(CONCAT('tenure.', CRC32(DATABASE())), -1)",
     schema={"leases": _META + _LEASES, "copies": _META + _COPIES},
+    repairs={
+        "leases": [sql for item in _TRIGGERS.items() for sql in _remake_trigger(*item)],
+        "copies": (),
+    },
     grants={
         "leases": (_READ_META, "GRANT SELECT, INSERT, UPDATE ON tenure_lease TO '{user}'"),
         "copies": (
@@ -112,6 +148,12 @@ MYSQL = Dialect(
                 IN ('Rpl_semi_sync_source_status', 'Rpl_semi_sync_master_status'))""": Hazard(
             "replication is asynchronous, so promoting a replica can lose commits; turn on"
             " semisynchronous replication before relying on a failover",
+            voids=False,
+        ),
+        f"{_IS_SEMISYNC} AND ({_GIVES_UP_IN_A_DAY} OR {_GIVES_UP_AT_ONCE})": Hazard(
+            "semisynchronous replication stops waiting for a lost replica, so promoting that one"
+            " can lose commits; set rpl_semi_sync_source_timeout to 4294967295 and"
+            " rpl_semi_sync_source_wait_no_replica to ON",
             voids=False,
         ),
     },

@@ -2,6 +2,7 @@
 
 import select
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -15,7 +16,11 @@ from tenure.stores.servers.url import SqlUrl, check_options
 T = TypeVar("T")
 
 _FIXED = "client_encoding", "connect_timeout", "dbname"
-_BACKEND = "SELECT pg_backend_pid()"
+# A pooler greets with a made-up process id, and may swap the session later.
+_LIMIT_IF_DIRECT = "SELECT set_config('lock_timeout', %s, false) WHERE pg_backend_pid() = %s"
+# Where in the server a notice comes from. Unlike its text, this is never translated.
+_STANDBY_WAIT = "SyncRepWaitForLSN"
+_CANCEL_S = 1
 _RUNS_BEFORE_PREPARING = 5
 _MAX_PREPARED = 16
 _POLL = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN | select.POLLOUT}
@@ -62,15 +67,19 @@ class PostgresqlConnection:
         )
         self._driver.timeout_s = url.timeout_s
         self._cursor = self._driver.cursor()
+        # Not a method: the driver would then keep this object, and its socket, from being freed.
+        sources = self._notice_sources = set[str | None]()
+        self._driver.add_notice_handler(lambda notice: sources.add(notice.source_function))
         try:
-            self._prepare_if_direct()
+            self._keep_state_if_direct()
         except BaseException:
             self.close()
             raise
 
-    def _prepare_if_direct(self) -> None:
-        """STORE-18. A pooler greets with a made-up process id, and may swap the session later."""
-        if self.execute(_BACKEND).rows == [(self._driver.info.backend_pid,)]:
+    def _keep_state_if_direct(self) -> None:
+        """STORE-18. The limit on lock waits holds even if this client dies in one (STORE-22)."""
+        limit = f"{self._url.timeout_s}s"
+        if self.execute(_LIMIT_IF_DIRECT, [limit, self._driver.info.backend_pid]).rows:
             self._driver.prepare_threshold = _RUNS_BEFORE_PREPARING
             self._driver.prepared_max = _MAX_PREPARED
 
@@ -80,13 +89,32 @@ class PostgresqlConnection:
             cursor = self._cursor.execute(sql, parameters or None, binary=bool(parameters))
             return Reply(() if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
 
-        return self._reporting(run)
+        reply = self._reporting(run)
+        # STORE-19: the server reports such a commit as a success, and only warns.
+        if _STANDBY_WAIT in self._notice_sources:
+            raise unavailable(
+                self._url,
+                "a commit's wait for the synchronous standby was cancelled, so a failover could"
+                " undo it; check the standby",
+            )
+        return reply
 
     def fileno(self) -> int:
         return self._driver.fileno()
 
     def close(self) -> None:
-        self._driver.close()
+        try:
+            self._cancel()
+        finally:
+            self._driver.close()
+
+    def _cancel(self) -> None:
+        """STORE-22: a backend that waits for a lock or a standby misses that its client left."""
+        is_running = self._driver.pgconn.transaction_status == pq.TransactionStatus.ACTIVE
+        # Before libpq 17, a cancel would wait for a frozen server without limit.
+        if is_running and psycopg.capabilities.has_cancel_safe():
+            with suppress(psycopg.Error):
+                self._driver.cancel_safe(timeout=_CANCEL_S)
 
     def _reporting(self, call: Callable[[], T]) -> T:
         try:

@@ -68,8 +68,20 @@ _READ_META = 'GRANT SELECT ON tenure_meta TO "{user}"'
 _ASSIGN = ", ".join(f"{column} = excluded.{column}" for column in COLUMNS.split(", ")[1:])
 
 # For this transaction, a commit waits for the disk and for any synchronous standby.
-_BE_DURABLE = """set_config('synchronous_commit', CASE current_setting('synchronous_commit')
-    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)"""
+# If that wait is cut short, a warning is the only sign, so the server must not hold it back.
+_BE_DURABLE = """concat(set_config('client_min_messages', 'warning', true),
+    set_config('synchronous_commit', CASE current_setting('synchronous_commit')
+        WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true))"""
+_OUR_TABLES = """SELECT FROM pg_class AS ours WHERE pg_table_is_visible(ours.oid)
+    AND relname IN ('tenure_meta', 'tenure_lease', 'tenure_copy')"""
+# Supabase's web API acts as these roles. Role 0 is PUBLIC, which stands for everybody.
+_STRANGERS = """SELECT oid, rolname FROM pg_roles WHERE rolname IN ('anon', 'authenticated')
+    UNION ALL SELECT 0, 'public'"""
+_IS_EXPOSED = f"""EXISTS ({_OUR_TABLES} AND EXISTS (SELECT FROM ({_STRANGERS}) AS stranger
+    WHERE (has_any_column_privilege(rolname, ours.oid, 'SELECT, INSERT, UPDATE')
+            OR has_table_privilege(rolname, ours.oid, 'DELETE'))
+        AND (NOT relrowsecurity OR EXISTS (SELECT FROM pg_policy
+            WHERE polrelid = ours.oid AND polroles && ARRAY[0, stranger.oid]::oid[]))))"""
 
 
 def _script(statements: Sequence[str]) -> str:
@@ -81,6 +93,8 @@ POSTGRESQL = Dialect(
     # now() would be the time at which the transaction began, before it waited for the lock.
     now_ms="floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     is_standby="pg_is_in_recovery()",
+    has_standby="""current_setting('synchronous_standby_names') <> ''
+        AND current_setting('transaction_read_only') = 'off'""",
     # No setting outlives its transaction, as a pooler may pass the session to somebody else.
     begin=f"""BEGIN ISOLATION LEVEL READ COMMITTED;
         SET LOCAL lock_timeout = '{{url.timeout_s}}s';
@@ -98,6 +112,7 @@ POSTGRESQL = Dialect(
     find_meta="SELECT 1 FROM pg_class WHERE relname = 'tenure_meta' AND pg_table_is_visible(oid)",
     lock_schema=f"SELECT pg_advisory_xact_lock({int.from_bytes(b'tenure')})",
     schema={"leases": _META + _LEASES, "copies": _META + _COPIES},
+    repairs={"leases": (), "copies": ()},
     grants={
         "leases": (_READ_META, 'GRANT SELECT, INSERT, UPDATE ON tenure_lease TO "{user}"'),
         "copies": (_READ_META, 'GRANT SELECT, INSERT, DELETE ON tenure_copy TO "{user}"'),
@@ -112,14 +127,18 @@ POSTGRESQL = Dialect(
             " tears a page",
             voids=False,
         ),
-        """EXISTS (SELECT FROM pg_class WHERE relpersistence = 'u' AND pg_table_is_visible(oid)
-            AND relname IN ('tenure_meta', 'tenure_lease', 'tenure_copy'))""": Hazard(
+        f"EXISTS ({_OUR_TABLES} AND relpersistence = 'u')": Hazard(
             "a table of tenure's is unlogged, so a crash empties it; ALTER TABLE ... SET LOGGED"
         ),
         """current_setting('synchronous_standby_names') = ''
             AND EXISTS (SELECT FROM pg_stat_replication)""": Hazard(
             "replication is asynchronous, so promoting a standby can lose commits; set"
             " synchronous_standby_names before relying on a failover",
+            voids=False,
+        ),
+        _IS_EXPOSED: Hazard(
+            "a table of tenure's is open to PUBLIC, anon or authenticated, so on Supabase anybody"
+            " with the public key may reach it; REVOKE ALL on tenure's tables from those roles",
             voids=False,
         ),
     },
