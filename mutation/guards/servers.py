@@ -1,4 +1,4 @@
-"""The SQL servers' guards. Their checks need the servers, and each starts one, so they are few."""
+"""The SQL servers' guards. Their checks need the servers."""
 
 from mutation.guard import Guard
 
@@ -26,6 +26,14 @@ GUARDS = [
         "set_config('client_min_messages', 'warning', true)",
         "''",
         NO_WRITE,
+    ),
+    Guard(
+        "a put counts although MySQL stopped its wait to shut down",
+        "STORE-19",
+        "stores/servers/mysql_dialect.py",
+        "; DO 0",
+        "",
+        SEMISYNC + "no_write_succeeds_because_the_server_shuts_down_in_its_wait",
     ),
     Guard(
         "a lone put that finds its name taken waits for no standby",

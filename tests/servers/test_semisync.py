@@ -70,6 +70,19 @@ def test_no_retry_succeeds_on_commits_that_are_shown_before_the_replica_has_them
             assert outcomes == dict.fromkeys(writes, False)
 
 
+@pytest.mark.spec("STORE-19")
+def test_no_write_succeeds_because_the_server_shuts_down_in_its_wait(mysql, leases_at, copies_at):
+    url = mysql.new_url() + "?timeout=30"
+    leases, copies = leases_at(url), copies_at(url)
+    calls = [lambda: copies.put_if_absent("a", b"x"), lambda: grant(leases)]
+
+    with semisynchronous(mysql), ThreadPoolExecutor() as pool:
+        outcomes = pool.map(succeeds, calls)
+        eventually(lambda: len(waiters(mysql)) == len(calls))
+        mysql.restart()
+        assert list(outcomes) == [False, False]
+
+
 @pytest.mark.spec("STORE-23")
 def test_commits_that_wait_for_a_replica_do_not_fill_the_server(mysql, copies_at):
     url = mysql.new_url() + "?timeout=2"
@@ -83,6 +96,19 @@ def test_commits_that_wait_for_a_replica_do_not_fill_the_server(mysql, copies_at
         assert len(waiters(mysql)) == MAX_STUCK_COMMITS
 
     assert stores[0].put_if_absent("a", b"x")
+
+
+@pytest.mark.spec("STORE-21")
+def test_a_mere_reader_lists_without_the_replica(mysql, copies_at):
+    database = mysql.new_database()
+    copies_at(mysql.url(database)).put_if_absent("a", b"x")
+    user = f"reader_{database}"
+    mysql.sql(
+        f"CREATE USER {user} IDENTIFIED BY '{PASSWORD}'", f"GRANT SELECT ON {database}.* TO {user}"
+    )
+
+    with semisynchronous(mysql):
+        assert copies_at(mysql.url(database, user=user)).list("") == ["a"]
 
 
 @pytest.mark.spec("STORE-17", "STORE-26")
@@ -116,14 +142,14 @@ def test_a_promoted_replica_has_every_row_that_a_router_acknowledged(mysql):
         tenant.run(lambda db: db.execute("insert into t values (?)", [row]))
 
     with running(Mysql) as replica:
-        [(binary_log, position, *_)] = mysql.sql("SHOW BINARY LOG STATUS")
+        binary_log, position, _ = mysql.sql("SHOW BINARY LOGS")[-1]
         database = mysql.new_database()
         router = tenure.Router(mysql.url(database) + "?timeout=3", key=bytes(32), ttl=120)
         with router, semisynchronous(mysql, "AFTER_COMMIT"), ThreadPoolExecutor() as pool:
             follow(replica, mysql, binary_log, position)
             tenant = router.open_tenant("acme", ALICE)
             tenant.run(lambda db: db.execute("create table t as select 'before' as x"))
-            [(binary_log, position, *_)] = mysql.sql("SHOW BINARY LOG STATUS")
+            binary_log, position, _ = mysql.sql("SHOW BINARY LOGS")[-1]
             replica.sql(f"DO SOURCE_POS_WAIT('{binary_log}', {position}, 25)", "STOP REPLICA")
 
             unknown = pool.submit(insert, "unknown")

@@ -226,7 +226,8 @@ class Mysql(SqlServer):
             "GRANT ALL ON *.* TO admin WITH GRANT OPTION;\n",
             encoding="utf-8",
         )
-        self._run(*self.command(), "--initialize-insecure", f"--init-file={setup}")
+        hurry = "--innodb-flush-method=nosync", "--innodb-doublewrite=OFF"
+        self._run(*self.command(), *hurry, "--initialize-insecure", f"--init-file={setup}")
 
     def command(self):
         return [
@@ -241,6 +242,7 @@ class Mysql(SqlServer):
             f"--ssl-key={self.folder}/server.key",
             f"--ssl-ca={self.folder}/ca.pem",
             "--mysqlx=OFF",
+            "--innodb-redo-log-capacity=8M",
             "--skip-name-resolve",
             "--performance-schema=OFF",
         ]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import pymysql
+from pymysql.constants import CLIENT
 
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.stores.servers.connection import Reply, denied, refused, unavailable
@@ -60,6 +61,7 @@ class MysqlConnection:
                 database=url.database,
                 charset="utf8mb4",
                 autocommit=None,
+                client_flag=CLIENT.MULTI_STATEMENTS,
                 init_command=_SESSION.format(url=url),
                 connect_timeout=url.timeout_s,
                 read_timeout=url.timeout_s,
@@ -91,7 +93,9 @@ class MysqlConnection:
         def run() -> Reply:
             cursor = self._driver.cursor()
             changed = cursor.execute(sql, tuple(parameters) or None)
-            return Reply(cursor.fetchall(), changed)
+            reply = Reply(cursor.fetchall(), changed)
+            cursor.close()  # it waits for any further statement's result
+            return reply
 
         return self._reporting(run, sql)
 

@@ -108,13 +108,15 @@ MYSQL = Dialect(
     has_standby=_IS_SEMISYNC,
     # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
     begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
+    # STORE-19: a server that shuts down stops waiting for its replica and reports success, but
+    # runs no further statement. So one follows every commit, here and in `put_copy`.
     commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),
     lock_leases="""INSERT INTO tenure_lease (name) VALUES {values}
         ON DUPLICATE KEY UPDATE name = name""",
     write_leases=f"""INSERT INTO tenure_lease ({COLUMNS}) VALUES {{values}} AS given
         ON DUPLICATE KEY UPDATE {_ASSIGN}""",
     # INSERT IGNORE would also ignore a truncation.
-    put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name",
+    put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name; DO 0",
     find_meta="""SELECT 1 FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_name = 'tenure_meta'""",
     lock_schema="DO GET_LOCK(CONCAT('tenure.', CRC32(DATABASE())), -1)",
