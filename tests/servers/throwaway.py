@@ -242,7 +242,6 @@ class Mysql(SqlServer):
             f"--ssl-key={self.folder}/server.key",
             f"--ssl-ca={self.folder}/ca.pem",
             "--mysqlx=OFF",
-            "--innodb-redo-log-capacity=8M",
             "--skip-name-resolve",
             "--performance-schema=OFF",
         ]
