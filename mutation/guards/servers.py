@@ -28,12 +28,12 @@ GUARDS = [
         NO_WRITE,
     ),
     Guard(
-        "a put counts although MySQL stopped its wait to shut down",
+        "a commit counts although MySQL has stopped waiting for its replica",
         "STORE-19",
-        "stores/servers/mysql_dialect.py",
-        "; DO 0",
-        "",
-        SEMISYNC + "no_write_succeeds_because_the_server_shuts_down_in_its_wait",
+        "stores/servers/mysql.py",
+        "self._always_waits = self._holds(ALWAYS_WAITS)",
+        "self._always_waits = False",
+        SEMISYNC + "no_write_succeeds_because_the_server_stops_waiting[switch]",
     ),
     Guard(
         "a lone put that finds its name taken waits for no standby",

@@ -71,7 +71,8 @@ def test_no_retry_succeeds_on_commits_that_are_shown_before_the_replica_has_them
 
 
 @pytest.mark.spec("STORE-19")
-def test_no_write_succeeds_because_the_server_shuts_down_in_its_wait(mysql, leases_at, copies_at):
+@pytest.mark.parametrize("ending", ["switch", "shutdown"])
+def test_no_write_succeeds_because_the_server_stops_waiting(mysql, leases_at, copies_at, ending):
     url = mysql.new_url() + "?timeout=30"
     leases, copies = leases_at(url), copies_at(url)
     calls = [lambda: copies.put_if_absent("a", b"x"), lambda: grant(leases)]
@@ -79,8 +80,10 @@ def test_no_write_succeeds_because_the_server_shuts_down_in_its_wait(mysql, leas
     with semisynchronous(mysql), ThreadPoolExecutor() as pool:
         outcomes = pool.map(succeeds, calls)
         eventually(lambda: len(waiters(mysql)) == len(calls))
-        mysql.restart()
+        mysql.restart() if ending == "shutdown" else configure(mysql, enabled="OFF")
         assert list(outcomes) == [False, False]
+
+    assert copies.put_if_absent("b", b"x")
 
 
 @pytest.mark.spec("STORE-23")

@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import pymysql
-from pymysql.constants import CLIENT
+from pymysql.constants import SERVER_STATUS
 
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.stores.servers.connection import Reply, denied, refused, unavailable
+from tenure.stores.servers.mysql_dialect import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.url import SqlUrl, check_options
 
 T = TypeVar("T")
@@ -61,7 +62,6 @@ class MysqlConnection:
                 database=url.database,
                 charset="utf8mb4",
                 autocommit=None,
-                client_flag=CLIENT.MULTI_STATEMENTS,
                 init_command=_SESSION.format(url=url),
                 connect_timeout=url.timeout_s,
                 read_timeout=url.timeout_s,
@@ -71,6 +71,7 @@ class MysqlConnection:
         )
         try:
             self._refuse_if_stuck()
+            self._always_waits = self._holds(ALWAYS_WAITS)
         except BaseException:
             self.close()
             raise
@@ -93,11 +94,25 @@ class MysqlConnection:
         def run() -> Reply:
             cursor = self._driver.cursor()
             changed = cursor.execute(sql, tuple(parameters) or None)
-            reply = Reply(cursor.fetchall(), changed)
-            cursor.close()  # it waits for any further statement's result
-            return reply
+            return Reply(cursor.fetchall(), changed)
 
-        return self._reporting(run, sql)
+        reply = self._reporting(run, sql)
+        # STORE-19: to shut down, a server stops waiting for its replica, and reports success.
+        if self._has_committed(sql) and self._always_waits and not self._holds(STILL_WAITS):
+            raise unavailable(
+                self._url,
+                "it has stopped waiting for its semisynchronous replica, so a failover could undo"
+                " this commit; check the replica",
+            )
+        return reply
+
+    def _has_committed(self, sql: str) -> bool:
+        status: int = self._driver.server_status  # type: ignore[attr-defined]  # not in the stubs
+        is_open = status & SERVER_STATUS.SERVER_STATUS_IN_TRANS
+        return sql == "COMMIT" or (sql.startswith("INSERT") and not is_open)
+
+    def _holds(self, condition: str) -> bool:
+        return bool(self.execute(f"SELECT {condition}").rows[0][0])
 
     def fileno(self) -> int:
         return int(self._driver._sock.fileno())  # type: ignore[attr-defined]  # no public way

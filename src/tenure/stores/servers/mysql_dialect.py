@@ -59,6 +59,11 @@ def _semisync(setting: str, condition: str) -> str:
 _IS_SEMISYNC = _semisync("enabled", "= 'ON'")
 _GIVES_UP_IN_A_DAY = _semisync("timeout", f"< {24 * 60 * 60 * 1000}")
 _GIVES_UP_AT_ONCE = _semisync("wait_no_replica", "= 'OFF'")
+_GIVES_UP = f"({_GIVES_UP_IN_A_DAY} OR {_GIVES_UP_AT_ONCE})"
+ALWAYS_WAITS = f"{_IS_SEMISYNC} AND NOT {_GIVES_UP}"
+"""The server is set to acknowledge no commit before a replica has it."""
+STILL_WAITS = """EXISTS (SELECT 1 FROM performance_schema.global_status WHERE variable_value = 'ON'
+    AND variable_name IN ('Rpl_semi_sync_source_status', 'Rpl_semi_sync_master_status'))"""
 
 _META = (
     f"""CREATE TABLE IF NOT EXISTS tenure_meta (
@@ -108,15 +113,13 @@ MYSQL = Dialect(
     has_standby=_IS_SEMISYNC,
     # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
     begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
-    # STORE-19: a server that shuts down stops waiting for its replica and reports success, but
-    # runs no further statement. So one follows every commit, here and in `put_copy`.
     commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),
     lock_leases="""INSERT INTO tenure_lease (name) VALUES {values}
         ON DUPLICATE KEY UPDATE name = name""",
     write_leases=f"""INSERT INTO tenure_lease ({COLUMNS}) VALUES {{values}} AS given
         ON DUPLICATE KEY UPDATE {_ASSIGN}""",
     # INSERT IGNORE would also ignore a truncation.
-    put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name; DO 0",
+    put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name",
     find_meta="""SELECT 1 FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_name = 'tenure_meta'""",
     lock_schema="DO GET_LOCK(CONCAT('tenure.', CRC32(DATABASE())), -1)",
@@ -144,15 +147,13 @@ MYSQL = Dialect(
             "max_allowed_packet is under 17 MiB, too little for copies; raise it to keep them here",
             voids=False,
         ),
-        """EXISTS (SELECT 1 FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%')
-            AND NOT EXISTS (SELECT 1 FROM performance_schema.global_status
-                WHERE variable_value = 'ON' AND variable_name
-                IN ('Rpl_semi_sync_source_status', 'Rpl_semi_sync_master_status'))""": Hazard(
+        f"""EXISTS (SELECT 1 FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%')
+            AND NOT {STILL_WAITS}""": Hazard(
             "replication is asynchronous, so promoting a replica can lose commits; turn on"
             " semisynchronous replication before relying on a failover",
             voids=False,
         ),
-        f"{_IS_SEMISYNC} AND ({_GIVES_UP_IN_A_DAY} OR {_GIVES_UP_AT_ONCE})": Hazard(
+        f"{_IS_SEMISYNC} AND {_GIVES_UP}": Hazard(
             "semisynchronous replication stops waiting for a lost replica, so promoting that one"
             " can lose commits; set rpl_semi_sync_source_timeout to 4294967295 and"
             " rpl_semi_sync_source_wait_no_replica to ON",
