@@ -89,6 +89,11 @@ class Witness:
                 self._copy_applied(request, operation)
             if request.method == "delete":
                 self.deletions[request.copy.name] += 1
+                # COPY-25: a damaged base is missing for a moment, or for good if healing fails.
+                copy, own = request.copy, self.replicas[request.replica].grants
+                is_own_base = copy.kind is Kind.BASE and copy.position.epoch == max(own, default=0)
+                if is_own_base and copy in self._stores.damaged:
+                    self._stores.deleted.add(copy)
             verb = operation.verb if operation else ""
             self.landmarks.follow(request, verb, self.rows[-1])
 

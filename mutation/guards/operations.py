@@ -190,6 +190,14 @@ GUARDS = [
         "lineage::the_true_parent_is_offered_even_if_its_own_base_is_gone",
     ),
     _guard(
+        "recover trusts an import that nobody wrote on",
+        "OPS-17",
+        "lineage",
+        "if not (later and is_bare):",
+        "if True:",
+        "lineage::a_late_import_into_a_new_tenant_is_not_served_unasked",
+    ),
+    _guard(
         "recover drops the history that was not chosen",
         "OPS-17",
         "recovery",

@@ -114,6 +114,28 @@ def test_the_true_parent_is_offered_even_if_its_own_base_is_gone(fleet, replica,
     assert serve(fleet) == ["1A"]
 
 
+def test_a_late_import_into_a_new_tenant_is_not_served_unasked(fleet, replica, stray, tmp_path):
+    stray("import")
+    flip(fleet, "2/base")
+    found = operations.diagnose(replica, *IDS)
+    with pytest.raises(CopyDamagedError, match=r"\(1\) from epoch 0, 2, nothing can be saved"):
+        operations.recover(replica, *IDS, accept=found)
+
+    operations.recover(replica, *IDS, accept=found.choices[0])
+
+    assert serve(fleet) == []
+    assert exported(replica, tmp_path, at=(1, 0)) == ["9Z"]
+
+
+def test_an_import_that_was_written_on_is_no_choice(fleet, replica, tmp_path):
+    replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"))
+    serve(fleet, "1A")
+    flip(fleet, "2/base")
+
+    assert operations.recover(replica, *IDS).lost_through is None
+    assert serve(fleet) == ["9Z", "1A"]
+
+
 def test_a_damaged_true_parent_does_not_make_the_stray_one_true(fleet, replica, stray):
     serve(fleet, "1A", "2B")
     stray("import")

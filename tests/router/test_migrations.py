@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from tenure import FencedError, MigrationError, OutcomeUnknownError, UsageError
-from tests.fleet import BOB, FENCE, book, seats
+from tests.fleet import BOB, FENCE, NAME, book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-15")
 
@@ -239,7 +239,7 @@ def test_a_ledger_far_past_the_list_opens_with_a_warning(fleet, caplog, version,
     assert visit(fleet, [pytest.fail] * 2, one("pragma user_version")) == version
 
     told = (
-        f"a tenant is not migrated: its user_version is {version}, far past the last step, 2;"
+        f"{NAME} is not migrated: its user_version is {version}, far past the last step, 2;"
         " if another program set it, set it to the number of steps that the ledger has had"
     )
     assert caplog.record_tuples == [("tenure", logging.WARNING, told)] * warned

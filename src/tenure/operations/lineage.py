@@ -21,6 +21,9 @@ from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations import timeline
 from tenure.operations.desk import Desk
 
+NO_RECORD = 0
+"""In place of a first epoch: the tenant was new, or all that it had is lost."""
+
 
 class Lineage(NamedTuple):
     epochs: tuple[int, ...]
@@ -62,7 +65,7 @@ def lineages(
         possible = own if epoch in certain else possible + own
         # Epochs that only read pass one line on, and the newest stands for them all.
         possible = list({each.history.line: each for each in possible}.values())
-    return possible
+    return _or_nothing(*possible) if len(possible) == 1 else possible
 
 
 def _served_epochs(listing: Sequence[Listed], row: LeaseRecord) -> set[int]:
@@ -101,6 +104,16 @@ def _replaced_by(oldest: Lineage) -> list[Lineage]:
         return []
     left = branches[-1].line
     return [oldest.with_history((timeline.end(left).epoch,), History(left, branches[:-1]))]
+
+
+def _or_nothing(only: Lineage) -> list[Lineage]:
+    """An import that nobody wrote on may have come too late, with no record of what was before."""
+    line, (first, *later) = only.history.line, only.epochs
+    is_bare = line.snapshots[0].position == timeline.end(line) == (first, 0)
+    if not (later and is_bare):
+        return [only]
+    empty = History(Line((Snapshot(ORIGIN, only.found.base.time_ms),)))
+    return [only.with_history((NO_RECORD, *later), empty), only]
 
 
 def _bridge(

@@ -16,7 +16,7 @@ from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations import timeline
 from tenure.operations.desk import Desk
-from tenure.operations.lineage import Lineage, lineages
+from tenure.operations.lineage import NO_RECORD, Lineage, lineages
 from tenure.operations.past import Past
 from tenure.operations.when import Point
 from tenure.pages import Progress
@@ -62,7 +62,7 @@ class Salvage:
         """Write the newest ledger that can be restored of it; an empty one if there is none."""
         listing, row = self._listing, self._row
         reported = row.watermark if exists(row) else ORIGIN
-        if lineage:
+        if lineage and lineage.epochs[0] != NO_RECORD:
             past = Past(self._desk, self._shelf, lineage.found.base, listing)
             whole, newest = lineage.history.line, lineage.epochs[-1]
             if line := _restore_most(past.archive, whole, partial(self._build, past.archive)):

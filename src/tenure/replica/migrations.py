@@ -95,9 +95,7 @@ def far_ahead(version: int, steps: int) -> str | None:
     return _FAR_AHEAD.format(version, steps) if version > steps + MAX_STEPS_AHEAD else None
 
 
-def migrate(
-    migrations: Sequence[Migration], check_keys: bool, db: Connection, name: str = "a tenant"
-) -> None:
+def migrate(migrations: Sequence[Migration], check_keys: bool, db: Connection, name: str) -> None:
     """Apply the missing steps. `db` must be at the very start of its transaction."""
     # With them on, rebuilding a table would delete its children's rows.
     db.execute(_KEYS_OFF)

@@ -86,7 +86,7 @@ class Opener:
             )
             if settings.migrations:
                 with Block(handle, strict=False) as db:
-                    migrate(settings.migrations, settings.foreign_keys, db)
+                    migrate(settings.migrations, settings.foreign_keys, db, grant.key.name)
             undo.pop_all()
         return handle
 
