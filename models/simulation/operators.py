@@ -95,8 +95,9 @@ class Operators:
             harms = self._stores.harms
 
             def base_sent(request: Request) -> None:
+                state = self._pinned(operation, request)
                 # OPS-9: a recovery that said it would lose nothing earns no excuse.
-                if found.lost_through and (state := self._pinned(operation, request)) is not None:
+                if state is not None and (found.lost_through or self._adds_late_upload(state)):
                     reference.may_start_afresh(operation.grant, state, inherited=state)
 
             operation.on_base = base_sent
@@ -116,6 +117,16 @@ class Operators:
         self._landmarks.add("a recovery asks which history to go on from")
         lineage = self._witness.lineage(found.choices[0].epochs[-1])
         return min(found.choices, key=lambda choice: len(set(choice.epochs) - lineage))
+
+    def _adds_late_upload(self, state: State) -> bool:
+        """OPS-L10: all that a reading owner showed, and then what an earlier one uploaded late."""
+        reference, stores = self._reference, self._stores
+        if not any(copy.kind is Kind.BASE for copy in stores.damaged | stores.deleted):
+            return False
+        grant, inherited, kept = max(reference.promises.values(), default=(0, None, ()))
+        added = state[len(kept) :]
+        is_late = all(w.startswith("w") and reference.writes[w].grant < grant for w in added)
+        return bool(added) and is_late and inherited == kept == state[: len(kept)]
 
     def _follows_handoff(self, operation: Operation, epoch: int, harms: int) -> bool:
         """Whether it took the lease straight from its own handle, with no new harm meanwhile."""

@@ -191,3 +191,13 @@ def test_the_limits_on_sql_and_on_rows(monkeypatch):
         "sql", "acme", TENANT, "delete from booking; select zeroblob(999)"
     )
     assert seats() == ["12A"]
+
+
+@pytest.mark.spec("FILE-2")
+def test_a_rehearsal_removes_what_a_killed_one_left(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    (tmp_path / "tmp" / "tenure-replica-killed").mkdir(parents=True)
+
+    sql("create table t (x)")
+
+    assert list((tmp_path / "tmp").iterdir()) == []

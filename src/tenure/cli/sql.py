@@ -5,12 +5,13 @@ import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from tempfile import TemporaryDirectory
+from pathlib import Path
+from tempfile import gettempdir
 from typing import NamedTuple
 
 import click
 
-from tenure import Connection, Router, Tenant
+from tenure import Connection, Router, Runtime, Tenant
 from tenure.cli.failures import Failure
 from tenure.cli.formats import distinct, json_list, table
 from tenure.cli.options import (
@@ -29,6 +30,7 @@ from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
 from tenure.ledger.statements import Kind, kind_of, split
 from tenure.operations.desk import Desk
+from tenure.replica.workdir import Workdir
 
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
@@ -146,8 +148,9 @@ def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) 
 def _would_write(key: TenantKey, statements: list[str]) -> bool:
     """Opening a tenant creates it, so rehearse on a throwaway one, behind the same guard."""
     with (
-        TemporaryDirectory(prefix="tenure-") as folder,
-        Router(folder, key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
+        # FILE-2: as a workdir, so that the next run removes what a killed one leaves.
+        closing(Workdir(Path(gettempdir()), Runtime())) as workdir,
+        Router(workdir.new_folder(key), key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
     ):
         stand_in = router.open_tenant(key.organization, key.tenant_id)
         try:

@@ -83,10 +83,14 @@ class Log:
         """Take a commit. It joins the newest segment unless that is cut off or on its way."""
         wall_ms = self._runtime.wall_ms()
         with self._lock:
+            self._uncut_pages.update(changes.pages)
             if segment := self._growing:
                 self.logged_bytes -= _size(segment.changes)
-                segment.changes.pages.update(changes.pages)
-                segment.changes = changes._replace(pages=segment.changes.pages)
+                pages = segment.changes.pages
+                grown = changes._replace(pages=pages)
+                # No call lies between these, so no exception can leave half a commit to be stored.
+                pages |= changes.pages
+                segment.changes = grown
                 segment.time_ms = wall_ms
             else:
                 segment = _Segment(self.committed + 1, changes, self._runtime.monotonic(), wall_ms)
@@ -94,7 +98,6 @@ class Log:
                 self._growing = segment
                 self.committed += 1
                 self.uncut_segments += 1
-            self._uncut_pages.update(changes.pages)
             self.logged_bytes += _size(segment.changes)
 
     def cut(self) -> Cut:
