@@ -15,7 +15,7 @@ PROVED, SIMULATED, TESTED = "proved", "simulated", "tested"
 NEEDED = "needed"
 """A counterexample. It shows that a guard is needed, and not that the requirement holds."""
 
-_ROW = re.compile(r"^\| ([A-Z]+-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.MULTILINE)
+_ROW = re.compile(r"^\| ([A-Z][A-Z\d]*-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.MULTILINE)
 _KIND_BY_CALLS = {
     NEEDED: {"counterexample", "find_run"},
     PROVED: {"prove", "prove_contract", "prove_invariants"},

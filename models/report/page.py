@@ -9,7 +9,7 @@ from models.story import Story
 from mutation.guard import Guard
 
 _ASSUMPTION = re.compile(r"ASSUME-")
-_LIMIT = re.compile(r"LIMIT-|[A-Z]+-L\d")
+_LIMIT = re.compile(r"LIMIT-|[A-Z][A-Z\d]*-L\d")
 
 
 def problems(

@@ -90,6 +90,8 @@ class Operators:
             is_explained = is_unreported or self._stores.is_harmed()
             demand(is_explained, "OPS-4", "diagnose finds a fault, and no harm explains it")
             found = self._choose(found)
+            is_needless = found.lost_through and self._only_a_base_is_damaged()
+            demand(not is_needless, "OPS-17", "a history is given up, though it is all stored")
             # COPY-25: a replica that still serves now knows of the damage.
             served = operation.replica.is_serving and operation.replica.tenant.epoch
             harms = self._stores.harms
@@ -117,6 +119,14 @@ class Operators:
         self._landmarks.add("a recovery asks which history to go on from")
         lineage = self._witness.lineage(found.choices[0].epochs[-1])
         return min(found.choices, key=lambda choice: len(set(choice.epochs) - lineage))
+
+    def _only_a_base_is_damaged(self) -> bool:
+        """And the base that its epoch really went on from is still stored."""
+        stores = self._stores
+        bases = {copy.position.epoch: copy for copy in stores.listing() if copy.kind is Kind.BASE}
+        newest = max(bases, default=0)
+        is_only_harm = stores.damaged == {bases.get(newest)} and not stores.deleted
+        return is_only_harm and not stores.expected and self._witness.parents.get(newest) in bases
 
     def _adds_late_upload(self, state: State) -> bool:
         """OPS-L10: all that a reading owner showed, and then what an earlier one uploaded late."""

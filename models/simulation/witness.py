@@ -59,7 +59,7 @@ class Witness:
         """The epoch of each grant that raised the floor."""
         self.handoffs: set[int] = set()
         """The grants that were given up gracefully."""
-        self._parents: dict[int, int] = {}
+        self.parents: dict[int, int] = {}
         """By epoch, the newest base that its opener listed."""
         self.deletions: Counter[str] = Counter()
         self._contents: dict[tuple[int, str], bytes] = {}
@@ -99,7 +99,7 @@ class Witness:
 
     def lineage(self, epoch: int) -> set[int]:
         """This epoch, and those that it really went on from."""
-        return {epoch, *self.lineage(self._parents[epoch])} if epoch in self._parents else {epoch}
+        return {epoch, *self.lineage(self.parents[epoch])} if epoch in self.parents else {epoch}
 
     def tell(self, replica: Replica, method: str, args: tuple, phase: str, result=None) -> None:
         self.trace.append(Call(replica.name, "client", method, args, result, phase))
@@ -164,7 +164,7 @@ class Witness:
             operation.changed_copies = True
         if request.method == "list" and operation.grant and not operation.changed_copies:
             bases = [c.position.epoch for c in map(parse, request.result) if c.kind is Kind.BASE]
-            self._parents[operation.epoch] = max(
+            self.parents[operation.epoch] = max(
                 (e for e in bases if e < operation.epoch), default=0
             )
         if request.method == "list" and self._stores.deleted:
@@ -172,6 +172,8 @@ class Witness:
             operation.fell_short = end < operation.row.watermark
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None
+            # COPY-25: the owner itself can tell.
+            operation.fell_short |= is_blind and end.epoch in operation.replica.grants
             if operation.unnoticed and operation.grant and operation.verb in _CONTINUE:
                 self._reference.unnoticed[operation.grant] = operation.unnoticed
                 self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")

@@ -70,6 +70,14 @@ GUARDS = [
         "router/healing::a_refused_rollback_leaves_the_ledger_whole",
     ),
     _guard(
+        "an owner believes a watermark that lags behind its flushes",
+        "COPY-25",
+        "copies/survey",
+        "if is_own else row",
+        "if False else row",
+        "router/healing::an_owner_misses_a_last_segment_that_no_renewal_has_reported",
+    ),
+    _guard(
         "a base is put back with no confirm",
         "COPY-25",
         "copies/keeper",

@@ -449,8 +449,8 @@ _KEY_GUARDS = [
         "keys: a write runs under the old setting",
         11,
         _KEYS,
-        "raise sqlite3.OperationalError(_TOO_LATE)",
-        "pass",
+        "else self._keyed_tables()",
+        "else set()",
         "test_foreign_keys.py::test_after_a_write_what_depends_on_it_is_refused",
     ),
     _guard(

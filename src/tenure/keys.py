@@ -35,10 +35,10 @@ def folder_keys(folder: Path, holds_tenants: Callable[[], bool]) -> tuple[bytes,
     """The folder's own. FILE-1: a new one is made only for stores that hold no tenant."""
     path = folder / "key"
     try:
-        if not path.exists() and not holds_tenants():
+        if not os.path.lexists(path) and not holds_tenants():
             _create(path)
         # Looked at again: a replica that started at the same time may have made both.
-        if not path.exists():
+        if not os.path.lexists(path):
             raise UsageError(
                 f"the store at {folder} holds tenants, but there is no key; set {_VARIABLE} to"
                 f" the one that they are sealed with, or put {path} back"

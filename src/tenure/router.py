@@ -210,7 +210,7 @@ class Router:
         """
         key = TenantKey(organization, tenant_id)
         self._check_open()
-        build = self._vault.export if at is None else exporter_at(self, at)
+        build = self._export_newest if at is None else exporter_at(self, at)
         try:
             with watching(progress) as watch:
                 write = partial(write_export, key, Path(path), replace, self._services.runtime)
@@ -305,6 +305,9 @@ class Router:
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
 
+    def _export_newest(self, key: TenantKey, path: Path, progress: Progress) -> None:
+        self._vault.export(key, path, progress, self._registry.flushed(key))
+
     def _alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
         """Hand off this router's own handle, and try `work` until no other owner is in its way."""
         return self._patiently(wait, partial(self._registry.alone, key, self._release_whole, work))
@@ -313,7 +316,7 @@ class Router:
         """COPY-25: what follows would find any damage, but only after the live ledger is gone."""
         try:
             with self._workdir.scratch(handle.key) as path, suppress(UnknownTenantError):
-                self._vault.export(handle.key, path, no_progress)
+                self._export_newest(handle.key, path, no_progress)
         except (CopyDamagedError, StoreMismatchError):
             handle.snapshots.note_damage()
         handle.release()

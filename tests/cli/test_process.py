@@ -83,3 +83,20 @@ def test_a_signal_ends_the_command_only_once_its_local_copies_are_gone(store, tm
 
     assert done.returncode == -number
     assert (os.listdir(tmp_path), os.listdir(store / "work")) == (["data"], [])
+
+
+@pytest.mark.spec("FILE-2")
+def test_sigterm_stops_an_endless_query_of_a_copy(store):
+    program = """if True:
+        import signal, tenure.cli, tenure.cli.sql as sql
+        def execute(*arguments, real=sql._execute):
+            signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGTERM))
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            real(*arguments)
+        sql._execute = execute
+        tenure.cli.main()"""
+    call = "sql", "acme", TENANT, f"{NUMBERS} select count(*) from n", "--read-only"
+
+    done = subprocess.run([sys.executable, "-c", program, *call], timeout=20)
+
+    assert (done.returncode, os.listdir(store / "work")) == (-signal.SIGTERM, [])

@@ -88,7 +88,8 @@ def test_a_table_is_rebuilt_with_its_children_kept(wrapper):
 
 @pytest.mark.spec("LEDGER-11")
 def test_foreign_keys_switched_after_a_write_refuse_the_script():
-    script = "insert into booking values ('12B'); pragma foreign_keys = off; drop table booking"
+    script = """create table meal (seat references booking); insert into booking values ('12B');
+        pragma foreign_keys = off; drop table booking"""
 
     assert "PRAGMA foreign_keys came after a write" in failure("sql", "acme", TENANT, script)
     assert seats() == ["12A"]
@@ -198,6 +199,6 @@ def test_a_rehearsal_removes_what_a_killed_one_left(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
     (tmp_path / "tmp" / "tenure-replica-killed").mkdir(parents=True)
 
-    sql("create table t (x)")
+    tenure("sql", "acme", OTHER, "create table t (x)")
 
     assert list((tmp_path / "tmp").iterdir()) == []

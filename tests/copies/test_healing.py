@@ -2,7 +2,9 @@
 
 import pytest
 
-from tenure import CopyDamagedError, LeaseLostError
+from tenure import CopyDamagedError, LeaseLostError, LeaseRecord
+from tenure.copies.survey import with_own_flushes
+from tenure.stores import Position
 from tests.copies.support import exported, flip, sent, serve, stored, whole, write
 from tests.fleet import ACME, ALICE
 
@@ -53,3 +55,19 @@ def test_a_deposed_owner_does_not_bring_a_forgotten_key_back(fleet, replica, ten
         tenant.release()
 
     assert stored(fleet) == []
+
+
+def test_an_owners_export_misses_a_segment_that_no_renewal_has_reported(
+    fleet, replica, tenant, tmp_path
+):
+    write(tenant, "1A", "2B")
+    fleet.copies.delete(whole(fleet, "1/segment-2"))
+
+    with pytest.raises(CopyDamagedError, match=r"end at \(1, 1\), but \(1, 2\) was stored"):
+        exported(replica, tmp_path)
+
+
+def test_its_own_flushes_say_nothing_of_a_row_in_another_epoch():
+    row = LeaseRecord(epoch=1, watermark=Position(1, 3))
+
+    assert with_own_flushes(row, Position(2, 1)) == with_own_flushes(row, Position(1, 2)) == row

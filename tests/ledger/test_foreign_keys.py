@@ -40,7 +40,14 @@ def children(db):
 
 
 def too_late():
-    return pytest.raises(sqlite3.OperationalError, match="foreign_keys came after a write")
+    return pytest.raises(sqlite3.NotSupportedError, match="foreign_keys came after a write")
+
+
+@pytest.fixture
+def tenant(tenant):
+    """`t` is a parent."""
+    tenant.run(lambda db: db.execute("create table Kid (x references T (x))"))
+    return tenant
 
 
 @pytest.mark.spec("LEDGER-8")
@@ -108,7 +115,7 @@ def test_inside_with_it_takes_effect_and_the_savepoints_stand(tenant):
     [
         *("insert into t values (5)", "replace into t values (5)", "update t set x = -x"),
         *("/**/ delete from t returning x", "with a as (select 1) delete from t"),
-        *("drop table t", "alter table t rename to u"),
+        *("drop table t", "alter table t rename to u", "insert into kid values (1)"),
     ],
 )
 def test_after_a_write_what_depends_on_it_is_refused(db, sql):
@@ -118,6 +125,35 @@ def test_after_a_write_what_depends_on_it_is_refused(db, sql):
     with too_late():
         db.execute(sql)
     assert xs(db) == [1, 2, 3, 4]
+
+
+def test_a_cached_statement_and_a_new_or_temporary_key_are_refused_too(db):
+    add(db, 4)
+    db.execute(OFF)
+    with too_late():
+        add(db, 5)
+    for kind in "", "temp":
+        db.execute(f"create {kind} table own{kind} (id primary key, up references own{kind})")
+        with too_late():
+            db.execute(f"delete from own{kind}")
+
+
+def test_what_no_foreign_key_concerns_goes_through_and_other_refusals_stand(db):
+    db.executescript(f"create table log (x); {OFF}")
+    db.text_factory = bytes
+
+    rows = db.execute("insert into log select 'a' from t limit 1 returning x").fetchall()
+
+    assert rows == [(b"a",)]
+    with pytest.raises(sqlite3.NotSupportedError, match="ATTACH"):
+        db.execute("attach '' as other")
+
+
+def test_the_refusals_end_with_the_transaction(db):
+    db.executescript(f"create table log (x); {OFF}; insert into log values (1)")
+    db.commit()
+
+    assert db.execute("explain delete from t").fetchall()
 
 
 def test_executemany_counts_as_a_write_and_is_refused_as_one(db):

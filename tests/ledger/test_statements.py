@@ -16,13 +16,22 @@ KINDS = {
     Kind.VACUUM: ["vacuum", "vacuum main;"],
     Kind.VACUUM_ELSEWHERE: ["vacuum into 'a'", "vacuum temp"],
     Kind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main . "foreign_keys"'],
-    Kind.READ: ["pragma foreign_key_check", "select 'returning'", "pragma user_version"],
+    Kind.READ: [
+        *("pragma foreign_key_check", "select 'returning'", "pragma user_version"),
+        *("explain commit", "values (1)", "with a as (select 1) select * from a"),
+    ],
     Kind.RETURNING: [
         "delete from t\nreturning x",
         "with a as (select 1) delete from t returning 1",
     ],
     Kind.OTHER: [
-        *("commit; select 1", "commits", "endless", "explain commit", "pragma optimize"),
+        *(
+            "commit; select 1",
+            "commits",
+            "endless",
+            "with a as (select 1) delete from t",
+            "pragma optimize",
+        ),
         *("pragma user_version = 1", "pragma main.application_id(1)", "pragma incremental_vacuum"),
     ],
 }

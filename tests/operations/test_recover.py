@@ -301,3 +301,17 @@ def test_the_bases_are_copied_last_so_that_half_a_copy_cannot_pass_for_a_whole(f
     operations.copy_in(fleet.replica(), *IDS, source)
 
     assert list(map(short, fleet.copies.objects))[-2:] == ["2/base", "1/base"]
+
+
+@pytest.mark.spec("ROUTE-16")
+def test_a_callback_that_stops_the_catching_up_leaves_the_lease_free(fleet):
+    def stop(*_):
+        raise OSError("its own")
+
+    serve(fleet, "1A")
+    lose_the_lease_store(fleet)
+
+    with pytest.raises(OSError, match="its own"):
+        operations.recover(fleet.replica(), *IDS, epoch_progress=stop)
+
+    assert fleet.row().owner is None

@@ -317,5 +317,5 @@ def test_foreign_keys_are_switched_before_a_write_and_refused_after_one(shop):
             session.flush()
             session.execute(text("pragma foreign_keys = on"))
 
-    with pytest.raises(exc.OperationalError, match="foreign_keys came after a write"):
+    with pytest.raises(exc.NotSupportedError, match="foreign_keys came after a write"):
         run(shop, work)

@@ -212,6 +212,7 @@ async def test_with_no_thread_to_be_had_a_call_fails_at_once(replica, tenants, m
 
     with monkeypatch.context() as patch:
         patch.setattr(replica.runtime, "spawn", refuse)
+        asyncio.get_running_loop().call_later(LIMIT_S / 2, patch.undo)  # ends a wait, if any
         with pytest.raises(tenure.LimitError, match="no thread"):
             await tenants[0].run_async(book("never"))
         with pytest.raises(tenure.LimitError, match="no thread"):

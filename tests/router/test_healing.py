@@ -1,5 +1,7 @@
 """An owner that learns of damage to its copies stores them anew, from its live ledger."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tenure import (
@@ -10,7 +12,7 @@ from tenure import (
     operations,
 )
 from tests.copies import conftest
-from tests.copies.support import exported, flip, ledger_file, serve, stored, write
+from tests.copies.support import exported, flip, ledger_file, serve, stored, whole, write
 from tests.fleet import ACME, ALICE, book, seats
 
 pytestmark = pytest.mark.spec("COPY-25")
@@ -134,3 +136,42 @@ def test_a_deposed_owner_stores_nothing_of_a_forgotten_tenant(fleet, replica, te
     replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"))
 
     assert stored(fleet) == ["3/base", "3/snapshot-0"]
+
+
+@pytest.mark.parametrize("verb", ["export", "verify", "import", "recover"])
+def test_an_owner_misses_a_last_segment_that_no_renewal_has_reported(
+    fleet, replica, tenant, tmp_path, verb
+):
+    write(tenant, "1A", "2B")
+    fleet.copies.delete(whole(fleet, "1/segment-2"))
+    calls = {
+        "export": lambda: exported(replica, tmp_path),
+        "verify": lambda: [*operations.verify(replica, *IDS)],
+        "import": lambda: replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True),
+        "recover": lambda: operations.recover(replica, *IDS),
+    }
+
+    with pytest.raises(CopyDamagedError) if verb == "export" else nullcontext():
+        calls[verb]()
+    tenant.release()
+
+    assert exported(replica, tmp_path, at=(1, 2)) == ["1A", "2B"]
+
+
+def test_what_a_rekey_finds_is_healed(fleet, replica, tenant):
+    write(tenant, "1A")
+    fleet.copies.delete(whole(fleet, "1/base"))
+
+    assert next(operations.rekey(replica, *IDS)).problem
+    tenant.release()
+
+    assert serve(fleet) == ["1A"]
+
+
+@pytest.mark.usefixtures("known")
+def test_damage_to_old_history_costs_no_more_snapshots(fleet, replica):
+    for _ in range(2):
+        fleet.sleep(2)
+        assert next(operations.verify(replica, *IDS)).problems
+
+    assert len(snapshots(fleet)) == 2

@@ -94,6 +94,13 @@ def test_what_is_no_store_of_this_format_is_refused(live, path, view, tmp_path):
         view(tmp_path / "other.db")
 
 
+def test_a_file_in_a_folder_that_can_be_written_is_opened_with_locks(live, path, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "is_writable", lambda each: each.is_dir())
+
+    with closing(open_file(path, "item", SCHEMA, Runtime())) as file:
+        assert isinstance(file, SqliteFile)
+
+
 def test_a_forked_child_is_refused(live, path, view, monkeypatch):
     with view(path) as file, monkeypatch.context() as patch:
         patch.setattr(os, "getpid", lambda: -1)

@@ -28,6 +28,7 @@ from tenure.cli.transfer import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
+from tenure.ledger.callbacks import interruptible
 from tenure.ledger.statements import Kind, kind_of, split
 from tenure.operations.desk import Desk
 from tenure.replica.workdir import Workdir
@@ -124,8 +125,9 @@ def _read_copy(
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             db.isolation_level = None
             db.execute("PRAGMA temp_store = MEMORY")  # no row leaves the private folder
-            db.set_authorizer(authorize)
-            results = _execute(db, statements)
+            with interruptible(db) as catcher:
+                db.set_authorizer(catcher.wrap(authorize))
+                results = _execute(db, statements)
     if point:
         tell(f"as of {point}")
     return results

@@ -1,6 +1,7 @@
 """Finding out what the copy store holds of a tenant, and whether it fits the lease row."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tenure.copies import base, names, plan
@@ -8,7 +9,7 @@ from tenure.copies.base import Base
 from tenure.copies.names import Listed
 from tenure.copies.shelf import Shelf
 from tenure.errors import CopyDamagedError, StoreMismatchError
-from tenure.lease.rules import ORIGIN, LeaseRecord
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 
 class Found(NamedTuple):
@@ -53,3 +54,9 @@ def survey(
     found = base.decode(shelf.get(name), shelf.prefix + name, store_id, keys)
     line = plan.continued(found.history.line, listing, head)
     return Found(epoch, found._replace(history=found.history._replace(line=line)))
+
+
+def with_own_flushes(row: LeaseRecord, flushed: Position) -> LeaseRecord:
+    """COPY-25: an owner knows how far the copies must reach, before its renewal reports it."""
+    is_own = flushed.epoch == row.watermark.epoch
+    return replace(row, watermark=max(row.watermark, flushed)) if is_own else row

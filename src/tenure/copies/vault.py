@@ -16,7 +16,7 @@ from tenure.copies.restore import restore
 from tenure.copies.sealing import new_data_key
 from tenure.copies.shelf import Archive, Shelf
 from tenure.copies.store import CopyStore
-from tenure.copies.survey import Found, base_epoch, survey
+from tenure.copies.survey import Found, base_epoch, survey, with_own_flushes
 from tenure.errors import (
     BusyError,
     CopyDamagedError,
@@ -143,10 +143,13 @@ class Vault:
                 f" {as_tenure_error(error)}"
             ) from error
 
-    def export(self, key: TenantKey, path: Path, progress: Progress) -> None:
-        """COPY-17: restore to `path` with no lease, while an owner may be at work."""
+    def export(self, key: TenantKey, path: Path, progress: Progress, flushed: Position) -> None:
+        """COPY-17: restore to `path` with no lease, while an owner may be at work.
+
+        `flushed` is how far this replica itself has stored the tenant.
+        """
         for _ in range(MAX_EXPORT_TRIES):
-            if self._try_export(key, path, progress):
+            if self._try_export(key, path, progress, flushed):
                 return
         raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} exports in a row; try again")
 
@@ -156,9 +159,11 @@ class Vault:
     def close(self) -> None:
         self._pool.close()
 
-    def _try_export(self, key: TenantKey, path: Path, progress: Progress) -> bool:
+    def _try_export(
+        self, key: TenantKey, path: Path, progress: Progress, flushed: Position
+    ) -> bool:
         """False if an owner's work may have made the outcome wrong."""
-        row = insist(self._leases.read, key.name)
+        row = with_own_flushes(insist(self._leases.read, key.name), flushed)
         require_existing(key, row)
         shelf = Shelf(self._copies, key)
         listing = shelf.listing()

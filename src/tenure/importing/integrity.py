@@ -5,6 +5,7 @@ import sqlite3
 
 from tenure.importing.files import code_of
 from tenure.importing.scanner import quoted
+from tenure.ledger.callbacks import interruptible
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)
@@ -13,6 +14,11 @@ _BROKEN_PAGES = "*** in database"
 
 
 def is_sound(db: sqlite3.Connection) -> bool:
+    with interruptible(db):
+        return _is_sound(db)
+
+
+def _is_sound(db: sqlite3.Connection) -> bool:
     # A row that breaks a CHECK is the application's business, and no damage.
     db.execute("PRAGMA ignore_check_constraints = ON")
     whole = _check(db, "1")

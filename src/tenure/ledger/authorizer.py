@@ -1,4 +1,8 @@
-"""What a tenant's SQL may do. A cached statement skips the authorizer, so no rule has state."""
+"""What a tenant's SQL may do.
+
+A cached statement skips the authorizer, so no rule has state but `late_pragma`. The pragma that
+brings that one into force also expires every cached statement.
+"""
 
 import sqlite3
 
@@ -72,11 +76,22 @@ _WITHOUT_ARGUMENT = _WITH_ARGUMENT | {
 }
 _NATIVE_CODE = frozenset({"load_extension", "fts3_tokenizer"})
 _TEMPORARY = "temp"
+# DROP TABLE shows as a DELETE too.
+_CHANGES = (
+    sqlite3.SQLITE_INSERT,
+    sqlite3.SQLITE_UPDATE,
+    sqlite3.SQLITE_DELETE,
+    sqlite3.SQLITE_ALTER_TABLE,
+)
 
 _NO_ATTACH = "ATTACH is not supported: what is written to another file would not be copied"
 _NO_TRANSACTION = "tenure begins and ends every transaction; use commit() and rollback()"
 _NO_PRAGMA = "this PRAGMA is not supported: tenure manages the ledger's file and journal itself"
 _NO_NATIVE_CODE = "loading native code is not supported"
+_TOO_LATE = (
+    "PRAGMA foreign_keys came after a write of this transaction, where SQLite cannot apply it, and"
+    " this statement depends on it; put the pragma before the first write, or commit after it"
+)
 
 
 def refusal(action: int, first: str | None, second: str | None) -> str | None:
@@ -91,6 +106,12 @@ def refusal(action: int, first: str | None, second: str | None) -> str | None:
         allowed = _WITHOUT_ARGUMENT if second is None else _WITH_ARGUMENT
         return None if str(first).lower() in allowed else _NO_PRAGMA
     return None
+
+
+def late_pragma(action: int, first: str | None, second: str | None, tables: set[str]) -> str | None:
+    """LEDGER-11: the same, while `PRAGMA foreign_keys` waits and these tables depend on it."""
+    table = second if action == sqlite3.SQLITE_ALTER_TABLE else first
+    return _TOO_LATE if action in _CHANGES and str(table).lower() in tables else None
 
 
 def leaves_state(action: int, first: str | None, database: str | None) -> bool:

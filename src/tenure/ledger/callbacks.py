@@ -6,9 +6,13 @@ because a waiting handler runs as the function is entered, before its first line
 resumes *inside* its `try`, so each call first passes through one, and the handler runs there.
 """
 
+import sqlite3
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, repeat
 from typing import Any
+
+STEPS_BETWEEN_CHECKS = 200_000
 
 _STOP = 1  # to the authorizer this is SQLITE_DENY
 
@@ -52,3 +56,14 @@ class Catcher:
             raise
         except BaseException as error:
             self.caught = error
+
+
+@contextmanager
+def interruptible(db: sqlite3.Connection) -> Iterator[Catcher]:
+    """With no callback, no signal handler would run until a long statement had ended."""
+    catcher = Catcher()
+    db.set_progress_handler(catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
+    try:
+        yield catcher
+    finally:
+        catcher.raise_caught()

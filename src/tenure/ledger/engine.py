@@ -8,14 +8,12 @@ from typing import Any
 
 from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer
-from tenure.ledger.callbacks import Catcher
+from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, Catcher
 from tenure.runtime import Runtime
 
 # The statement cache is keyed by text, and a hit skips the authorizer. With this mark a tenant's
 # SQL can never hit a statement that was prepared for tenure.
 _OWN = f" -- {secrets.token_hex(8)}"
-
-_STEPS_BETWEEN_CHECKS = 200_000
 
 
 class Engine:
@@ -33,10 +31,12 @@ class Engine:
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
         self.trusted = False
         """Whether tenure's own SQL is running."""
+        self.keyed_tables: set[str] = set()
+        """While `PRAGMA foreign_keys` waits: the tables on either side of a foreign key."""
         self.catcher = Catcher()
         self.raw.set_authorizer(self.catcher.wrap(self._authorize))
         # Unlike interrupt(), a flag is not missed by a statement that is about to start.
-        self.raw.set_progress_handler(self.catcher.wrap(self._must_halt), _STEPS_BETWEEN_CHECKS)
+        self.raw.set_progress_handler(self.catcher.wrap(self._must_halt), STEPS_BETWEEN_CHECKS)
 
     def own(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run tenure's own SQL, which the authorizer lets through."""
@@ -59,7 +59,10 @@ class Engine:
     ) -> int:
         if self.trusted:
             return sqlite3.SQLITE_OK
-        if reason := authorizer.refusal(action, first, second):
+        reason = authorizer.refusal(action, first, second)
+        if self.keyed_tables:
+            reason = reason or authorizer.late_pragma(action, first, second, self.keyed_tables)
+        if reason:
             self.refusal = reason
             return sqlite3.SQLITE_DENY
         if authorizer.leaves_state(action, first, database):

@@ -2,15 +2,16 @@
 
 tenure begins a transaction at the first statement of any kind, and its caller did not ask for
 that. So if nothing is written yet, the transaction starts again with the new setting; nobody else
-can write in between. Otherwise the setting waits for the transaction's end, and a statement that
-would depend on it is refused. Inside the caller's own BEGIN or SAVEPOINT, SQLite's rule stands.
+can write in between. Otherwise the setting waits for the transaction's end, and until then no
+table on either side of a foreign key may change. Inside the caller's own BEGIN or SAVEPOINT,
+SQLite's rule stands.
 """
 
 import sqlite3
 from contextlib import closing
 
 from tenure.ledger.engine import Engine
-from tenure.ledger.statements import Kind, depends_on_keys, words_of
+from tenure.ledger.statements import Kind, words_of
 
 WITH_SAVEPOINT = "tenure_with"
 """The savepoint of `with db:` in a block, which is tenure's and not the caller's."""
@@ -24,10 +25,11 @@ _BEGIN = "BEGIN"
 _ROLLBACK = "ROLLBACK"
 _SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
 _WRITES = Kind.OTHER, Kind.RETURNING
-_TOO_LATE = (
-    "PRAGMA foreign_keys came after a write of this transaction, where SQLite cannot apply it, and"
-    " this statement depends on it; put the pragma before the first write, or commit after it"
-)
+_CHILDREN_AND_PARENTS = """SELECT t.name, k."table"
+    FROM (SELECT type, name, 'main' AS home FROM main.sqlite_master
+        UNION ALL SELECT type, name, 'temp' FROM sqlite_temp_master) t,
+        pragma_foreign_key_list(t.name, t.home) k
+    WHERE t.type = 'table'"""
 
 
 class KeySwitch:
@@ -41,12 +43,11 @@ class KeySwitch:
         self._waiting: int | None = None
         self.begun_by_caller = False
 
-    def admit(self, sql: str, kind: Kind) -> None:
+    def admit(self, kind: Kind) -> None:
         """Call it before each statement."""
         if kind in _WRITES:
-            if self._waiting is not None and depends_on_keys(sql):
-                raise sqlite3.OperationalError(_TOO_LATE)
             self._may_have_written = True
+            self._engine.keyed_tables = set() if self._waiting is None else self._keyed_tables()
 
     def follow(self, sql: str, kind: Kind) -> None:
         """Call it after a pragma or a savepoint's statement that succeeded."""
@@ -57,8 +58,16 @@ class KeySwitch:
 
     def end(self) -> None:
         """Call it once the transaction is over."""
+        self._engine.keyed_tables = set()
         if self._waiting is not None:
             self._engine.own(_SET.format(self._waiting))
+
+    def _keyed_tables(self) -> set[str]:
+        raw = self._engine.raw
+        theirs, raw.text_factory = raw.text_factory, str
+        pairs = self._engine.own(_CHILDREN_AND_PARENTS)
+        raw.text_factory = theirs
+        return {name.lower() for pair in pairs for name in pair}
 
     def _track_savepoint(self, sql: str) -> None:
         words = words_of(sql)

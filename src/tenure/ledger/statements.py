@@ -16,9 +16,6 @@ _FLAGS = re.IGNORECASE | re.DOTALL
 
 _WORD = re.compile(rf"{_GAP}|({_NAME})", _FLAGS)
 _QUOTES = "\"'`[]"
-_DEPENDS_ON_KEYS = re.compile(
-    rf"{_LEAD}(?:WITH|INSERT|REPLACE|UPDATE|DELETE|ALTER|DROP{_GAP}++TABLE)\b", _FLAGS
-)
 
 # A semicolon, or something that may hide one.
 _TOKEN = re.compile(r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?|--[^\n]*+|/\*.*?(?:\*/|\Z)|;""",
@@ -36,7 +33,7 @@ class Kind(Enum):
     VACUUM_ELSEWHERE = auto()
     FOREIGN_KEYS = auto()
     READ = auto()
-    """A SELECT, or a pragma that writes nothing to the ledger."""
+    """A query, or a pragma that writes nothing to the ledger."""
     RETURNING = auto()
     OTHER = auto()
 
@@ -53,7 +50,8 @@ _KINDS = tuple(
         (Kind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
         (Kind.VACUUM_ELSEWHERE, r"VACUUM\b"),
         (Kind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+{_SCHEMA}?["'`\[]?foreign_keys\b"""),
-        (Kind.READ, rf"SELECT\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),
+        (Kind.READ, r"WITH\b(?!.*\b(?:INSERT|REPLACE|UPDATE|DELETE)\b)"),
+        (Kind.READ, rf"(?:SELECT|VALUES|EXPLAIN)\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),
         (Kind.RETURNING, r"(?:WITH|INSERT|REPLACE|UPDATE|DELETE)\b.*\bRETURNING\b"),
     )
 )
@@ -71,11 +69,6 @@ def _match_kind(sql: str) -> Kind:
 
 
 _cached_kind = lru_cache(maxsize=1024)(_match_kind)
-
-
-def depends_on_keys(sql: str) -> bool:
-    """Whether a statement may do something else with foreign keys on than with them off."""
-    return _DEPENDS_ON_KEYS.match(sql) is not None
 
 
 def words_of(sql: str) -> list[str]:

@@ -55,7 +55,7 @@ class Transaction:
         def run() -> Rows:
             # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
             if kind is not Kind.FOREIGN_KEYS:
-                self._begin().admit(sql, kind)
+                self._begin().admit(kind)
             rows = Rows(self._engine.raw.execute(sql, parameters))
             if kind in _FOLLOWED and self._keys:
                 self._keys.follow(sql, kind)
@@ -75,7 +75,7 @@ class Transaction:
                 yield each
 
         def run() -> Rows:
-            self._begin().admit(sql, Kind.OTHER)
+            self._begin().admit(Kind.OTHER)
             rows = Rows(self._engine.raw.executemany(sql, checked()))
             rows.keep_all()
             return rows

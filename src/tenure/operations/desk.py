@@ -31,6 +31,7 @@ class Desk(Inside):
         self.leases = router._leases
         self.copies = router._vault._copies
         self.pool = router._vault._pool
+        self.flushed = router._registry.flushed
         self.note_damage = router._registry.note_damage
         self.scratch = router._workdir.scratch
         self.events = router._services.events

@@ -217,7 +217,11 @@ def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
         if row.owner == terms.owner:
             hand_back(desk.leases, key.name, terms.owner, row)
         row = ask(desk.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
-        progress(row.epoch, stored)
+        try:
+            progress(row.epoch, stored)
+        except BaseException:
+            hand_back(desk.leases, key.name, terms.owner, row)
+            raise
 
 
 def _require_above(grant: Grant, listing: Sequence[Listed]) -> None:

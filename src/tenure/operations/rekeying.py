@@ -56,6 +56,8 @@ def rekey(
             try:
                 changed = _rekey(desk, key, wait)
             except TenureError as error:
+                if isinstance(error, CopyDamagedError):
+                    desk.note_damage(key)
                 yield Rekeyed(key.organization, key.tenant_id, False, str(error))
             else:
                 if changed is not None:

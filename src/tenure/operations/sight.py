@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tenure.copies.names import Kind
-from tenure.copies.survey import Found, survey
+from tenure.copies.survey import Found, survey, with_own_flushes
 from tenure.copies.vault import MAX_EXPORT_TRIES, life, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, UsageError
 from tenure.ids import TenantKey
@@ -21,7 +21,7 @@ class Sight:
         self.desk = desk
         self.key = key
         self.shelf = desk.shelf(key)
-        self.row = desk.row(key)
+        self.row = with_own_flushes(desk.row(key), desk.flushed(key))
         self.listing = self.shelf.listing()
 
     def survey(self) -> Found | None:
@@ -51,8 +51,12 @@ def steadily(
     key: TenantKey,
     read: Callable[[Sight], T],
     is_bad_news: Callable[[T], object] = lambda _: False,
+    needs_healing: Callable[[], bool] = lambda: True,
 ) -> T:
-    """`read`'s outcome. A prune or a handoff looks like damage, so bad news is checked for one."""
+    """`read`'s outcome. A prune or a handoff looks like damage, so bad news is checked for one.
+
+    Bad news that stands is passed on to the tenant's handle, if this router has one (COPY-25).
+    """
     for _ in range(MAX_EXPORT_TRIES):
         sight = Sight(desk, key)
         try:
@@ -65,7 +69,7 @@ def steadily(
         else:
             is_bad = is_bad_news(result)
             if sight.still_stands() if is_bad else sight.is_same_life():
-                if is_bad:
+                if is_bad and needs_healing():
                     desk.note_damage(key)
                 return result
     raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} readings in a row; try again")

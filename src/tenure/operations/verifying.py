@@ -55,7 +55,7 @@ def verify(
         for key in scope.in_either_store(desk):
             inspection = _Inspection(desk, key, watch)
             try:
-                problems = steadily(desk, key, inspection.find_problems, bool)
+                problems = steadily(desk, key, inspection.find_problems, bool, inspection.is_lost)
             except UnknownTenantError:
                 if scope.one:
                     raise
@@ -74,7 +74,12 @@ class _Inspection:
         self._desk = desk
         self._key = key
         self._progress = progress
+        self._restores = True
         self.good: set[str] = set()
+
+    def is_lost(self) -> bool:
+        """Whether the next open would fail. Snapshots do nothing for damage to old history."""
+        return not self._restores
 
     def find_problems(self, sight: Sight) -> tuple[str, ...]:
         found = sight.existing()
@@ -115,6 +120,7 @@ class _Inspection:
             try:
                 restore(archive, line, path, self._desk.pool, self._progress, sight.listing)
             except CopyDamagedError as error:
+                self._restores = False
                 return [str(error)]
             with closing(sqlite3.connect(path)) as db, suppress(sqlite3.DatabaseError):
                 if is_sound(db):

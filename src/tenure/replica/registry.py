@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tenure.errors import BusyError, TenantClosedError, TenureError
 from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN, Position
 from tenure.replica.handle import Handle
 from tenure.replica.opener import Opener
 from tenure.replica.services import Services
@@ -87,6 +88,11 @@ class Registry:
                 return result
             task.job.wait()
         raise BusyError("the tenant is busy with other opens, imports or forgets; try again")
+
+    def flushed(self, key: TenantKey) -> Position:
+        """How far this replica has stored the tenant, if it has it open."""
+        entry = self._open.get(key)
+        return Position(entry.handle.lease.epoch, entry.handle.log.flushed) if entry else ORIGIN
 
     def note_damage(self, key: TenantKey) -> None:
         """COPY-25: if the tenant is open here, have it heal its copies."""

@@ -40,7 +40,8 @@ _FIND = "SELECT 1 FROM sqlite_master WHERE name = ?"
 def open_file(
     path: Path, table: str, schema: Sequence[str], runtime: Runtime
 ) -> "SqliteFile | ReadOnlyFile":
-    if os.path.isfile(path) and not is_writable(path):
+    # The folder too: a reader that takes no lock would delete a WAL as it closes, if it could.
+    if os.path.isfile(path) and not any(map(is_writable, (path, path.parent))):
         return ReadOnlyFile(path, runtime)
     return SqliteFile(path, table, schema, runtime)
 
