@@ -118,7 +118,7 @@ class Operators:
             return found
         self._landmarks.add("a recovery asks which history to go on from")
         lineage = self._witness.lineage(found.choices[0].epochs[-1])
-        return min(found.choices, key=lambda choice: len(set(choice.epochs) - lineage))
+        return max(found.choices, key=lambda c: (set(c.epochs) <= lineage, c.epochs))
 
     def _only_a_base_is_damaged(self) -> bool:
         """And the base that its epoch really went on from is still stored."""

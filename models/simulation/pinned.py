@@ -204,6 +204,20 @@ def read_by_an_owner_that_is_cut_off(sim):
     sim.read("a")
 
 
+# In each of these, `recover` must lose nothing.
+
+
+@pinned
+def base_lost_above_an_import(sim):
+    sim.open("a")
+    sim.write("a")
+    sim.import_ledger("a", replace=True)
+    sim.open("b")
+    sim.read("b")
+    sim.release("b")
+    sim.damage("base")
+
+
 @pinned
 def base_lost_above_a_late_import(sim):
     sim.open("a")
