@@ -50,12 +50,13 @@ class Salvage:
         self.lineages = lineages(desk, shelf, listing, row)
 
     def outcomes(self) -> list[Salvaged]:
-        """One for each different ledger that is possible. If there is only one, it is at `path`."""
+        """One for each possible ledger and loss. If there is only one, its ledger is at `path`."""
         by_content = {}
         possible: Sequence[Lineage | None] = self.lineages
         for salvaged in map(self.restore, possible or [None]):
             with self._path.open("rb") as file:
-                by_content[hashlib.file_digest(file, "sha256").digest()] = salvaged
+                content = hashlib.file_digest(file, "sha256").digest()
+            by_content[content, salvaged.lost_through] = salvaged
         return list(by_content.values())
 
     def restore(self, lineage: Lineage | None) -> Salvaged:
