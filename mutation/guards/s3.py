@@ -30,7 +30,7 @@ GUARDS = [
         "an S3 listing with no token passes for the end",
         "S3-2",
         STORE,
-        'if not page["IsTruncated"]:',
+        'if not page["IsTruncated"] and not token:',
         'if "NextContinuationToken" not in page:',
         LISTING + "[no_token]",
     ),

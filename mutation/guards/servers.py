@@ -47,7 +47,7 @@ GUARDS = [
         "a batch that stores nothing waits for no standby",
         "STORE-20",
         "stores/servers/copies.py",
-        "if not any(stored.values()):",
+        "if not any(stored.values()) and self._database.waits_for_standby(connection):",
         "if False:",
         NO_WRITE,
     ),

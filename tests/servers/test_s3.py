@@ -156,6 +156,14 @@ def test_a_listing_that_may_not_be_whole_is_refused(store, front, monkeypatch, c
 
 
 @pytest.mark.spec("S3-2")
+@pytest.mark.parametrize("truncated", ["True", "1", ""])
+def test_a_listing_follows_a_token_however_truncation_is_spelled(store, front, truncated):
+    front.faults = [page("a", token="1", truncated=truncated), LAST_PAGE]
+
+    assert store.list("") == ["a", "z"]
+
+
+@pytest.mark.spec("S3-2")
 def test_a_listing_goes_on_past_empty_pages(store, front, monkeypatch):
     monkeypatch.setattr("tenure.stores.servers.s3.MAX_IDLE_PAGES", 2)
     front.faults = [page(token="1"), page("a", token="2"), page(token="3"), LAST_PAGE]

@@ -200,6 +200,30 @@ def test_the_triggers_hold_and_leases_work_at_every_step_of_tenure_schema(
     assert len(server.sql("SHOW TRIGGERS", database=database)) == 3
 
 
+@pytest.mark.spec("STORE-24")
+@pytest.mark.parametrize("server", ["mysql"], indirect=True)
+def test_tenure_schema_gives_way_to_a_long_reader_and_the_next_run_completes(
+    server, database, url, leases_at
+):
+    store = leases_at(url)
+    grant(store)
+    script = mysql_statements(CliRunner().invoke(main, ["schema", "mysql"]).stdout)
+    only_the_spare = script.index("\nDROP TRIGGER IF EXISTS tenure_lease_update") + 1
+
+    with closing(server.connect(database)) as admin, closing(server.connect(database)) as reader:
+        for sql in script[:only_the_spare]:
+            admin.query(sql)
+        assert admin.cursor().execute("SELECT 1 FROM DUAL WHERE @@lock_wait_timeout = 1")
+        reader.begin()
+        reader.query("SELECT * FROM tenure_lease")
+        with pytest.raises(Exception, match="Lock wait timeout"):
+            admin.query(script[only_the_spare])
+        assert (store.hazards(), renew(store)) == ([], True)
+
+    run_schema(server, database)
+    assert (store.hazards(), len(server.sql("SHOW TRIGGERS", database=database))) == ([], 3)
+
+
 @pytest.mark.spec("LEASE-8", "STORE-5")
 def test_even_an_administrators_sql_cannot_break_the_rules(server, database, url, leases_at):
     store = leases_at(url)

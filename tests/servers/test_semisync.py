@@ -1,7 +1,7 @@
 """MySQL's semisynchronous replication, when the replica does not answer."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -168,3 +168,35 @@ def test_a_promoted_replica_has_every_row_that_a_router_acknowledged(mysql):
         with tenure.Router(replica.url(database), key=bytes(32)) as router:
             tenant = router.open_tenant("acme", ALICE)
             assert tenant.run(lambda db: db.execute("select * from t").fetchall()) == [("before",)]
+
+
+@pytest.mark.spec("STORE-21")
+def test_a_read_only_session_lists_without_the_replica(mysql, copies_at):
+    url = mysql.new_url() + "?timeout=2"
+    copies_at(url).put_if_absent("a", b"x")
+
+    with semisynchronous(mysql):
+        mysql.sql("SET GLOBAL transaction_read_only = ON")
+        try:
+            assert copies_at(url).list("") == ["a"]
+        finally:
+            mysql.sql("SET GLOBAL transaction_read_only = OFF")
+
+
+@pytest.mark.spec("STORE-23")
+@pytest.mark.parametrize(
+    "literal",
+    [f"'{'語' * 50}'".encode(), f"'😀{'語' * 50}'".encode(), b"_binary'\xff\xfe'"],
+    ids=["cut", "emoji", "binary"],
+)
+def test_another_sessions_query_does_not_stop_a_connection(mysql, copies_at, literal):
+    url = mysql.new_url()
+
+    with closing(mysql.connect()) as other, ThreadPoolExecutor() as pool:
+        lock = f"'busy{other.thread_id()}'"
+        pool.submit(other.query, b"DO GET_LOCK(%b, 0), SLEEP(20), %b" % (lock.encode(), literal))
+        try:
+            eventually(lambda: mysql.sql(f"SELECT IS_FREE_LOCK({lock})") == [(0,)])
+            assert copies_at(url).put_if_absent("a", b"x")
+        finally:
+            mysql.sql(f"KILL QUERY {other.thread_id()}")

@@ -192,4 +192,26 @@ def test_with_the_standby_gone_no_backend_stays_and_a_mere_reader_is_served(
 
     read_only = url + "&options=-c%20default_transaction_read_only%3Don"
     for reader in (primary.url(database, user="reader"), read_only):
-        assert copies_at(reader).list("") == ["b"]
+        copies = copies_at(reader)
+        assert copies.list("") == ["b"]
+        connected = sessions(primary, database)
+        assert copies.list("") == ["b"]
+        assert sessions(primary, database) <= connected
+
+
+@pytest.mark.spec("STORE-20", "STORE-21")
+def test_a_writer_who_may_not_delete_is_no_mere_reader(primary, url, copies_at):
+    copies_at(url).close()
+    primary.sql(
+        f"CREATE USER writer PASSWORD '{PASSWORD}' IN ROLE pg_read_all_data",
+        "GRANT INSERT ON tenure_copy TO writer",
+        database="postgres",
+    )
+    copies = copies_at(primary.url("postgres", user="writer"))
+    assert [copies.put_if_absent("a", b"x") for _ in range(2)] == [True, False]
+    assert copies.list("") == ["a"]
+
+    primary.restart("--synchronous_standby_names=gone")
+    for call in (lambda: copies.list(""), lambda: copies.put_if_absent("a", b"x")):
+        with pytest.raises(StoreUnavailableError, match="a privilege is missing"):
+            call()

@@ -30,6 +30,10 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
     safe to run again, also while replicas run, and then mends a missing or broken trigger. Nothing
     is connected to.
 
+    On MySQL, pipe it to a client that stops at the first error. It waits 1 s at most for a table
+    that is in use, as by a backup; if it times out, run it again. Whoever runs it becomes the
+    triggers' definer, so that account must stay.
+
     \b
     Example:
       tenure schema postgresql --grant app | psql tenure

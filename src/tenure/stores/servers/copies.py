@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from tenure.copies.store import MAX_OBJECT_BYTES, BatchCopyStore
@@ -59,7 +58,7 @@ class ServerCopyStore(BatchCopyStore):
         order = sorted(range(len(objects)), key=lambda index: objects[index][0])
         with self._database.transaction(pool) as connection:
             stored = {index: self._put(connection, objects[index]) for index in order}
-            if not any(stored.values()):
+            if not any(stored.values()) and self._database.waits_for_standby(connection):
                 self._touch(connection)
         return [stored[index] for index in range(len(objects))]
 
@@ -75,9 +74,12 @@ class ServerCopyStore(BatchCopyStore):
 
     def _touch(self, connection: Connection) -> None:
         """STORE-20: make the commit wait for the standby. Nobody else ever sees this row."""
+        connection.execute(_DELETE, (self._put_scrap(connection),))
+
+    def _put_scrap(self, connection: Connection) -> str:
         name = f"tenure-touch-{new_identity()}"
         self._put(connection, (name, b""))
-        connection.execute(_DELETE, (name,))
+        return name
 
     def get(self, name: str) -> bytes | None:
         for (data,) in self._select(_GET, name):
@@ -87,11 +89,16 @@ class ServerCopyStore(BatchCopyStore):
     def list(self, prefix: str) -> builtins.list[str]:
         # STORE-21: a new owner builds on what it lists, so a failover must take none of it back.
         if self._database.has_standby(self._bulk):
-            # A user who may only read builds nothing.
-            with suppress(DeniedError), self._database.transaction(self._bulk) as connection:
-                rows = self._database.read(connection, _LIST, name_range(prefix))
-                self._touch(connection)
-                return [name for (name,) in rows]
+            scrap = None
+            try:
+                with self._database.transaction(self._bulk) as connection:
+                    rows = self._database.read(connection, _LIST, name_range(prefix))
+                    scrap = self._put_scrap(connection)
+                    connection.execute(_DELETE, (scrap,))
+                    return [name for (name,) in rows]
+            except DeniedError:
+                if scrap:  # only a user who may not put builds nothing
+                    raise
         return [name for (name,) in self._select(_LIST, *name_range(prefix))]
 
     def _select(self, query: str, *parameters: object) -> Sequence[Sequence[Any]]:

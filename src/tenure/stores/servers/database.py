@@ -105,7 +105,10 @@ class Database:
 
     def has_standby(self, pool: ConnectionPool) -> bool:
         with pool.lend() as connection:
-            return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
+            return self.waits_for_standby(connection)
+
+    def waits_for_standby(self, connection: Connection) -> bool:
+        return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
 
     @contextmanager
     def transaction(self, pool: ConnectionPool) -> Iterator[Connection]:

@@ -16,7 +16,7 @@ class Dialect:
     is_standby: str
     """An expression that is true where reads may be stale."""
     has_standby: str
-    """An expression that is true where commits wait for a standby, and this session may commit."""
+    """An expression that is true where commits wait for a standby, but not for a known reader."""
     begin: str
     """Starts a durable READ COMMITTED transaction. It is formatted with `url`."""
     commit: Sequence[str]

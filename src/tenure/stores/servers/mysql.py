@@ -28,7 +28,7 @@ _NO_DEFINER, _TABLE_DENIED, _COLUMN_DENIED = 1449, 1142, 1143
 
 MAX_STUCK_COMMITS = 10
 # One session waits for the replica, and the others wait for that one.
-_COMMITTING = "Waiting for semi-sync ACK", "waiting for handler commit"
+_COMMITTING = b"Waiting for semi-sync ACK", b"waiting for handler commit"
 
 # STORE-6: nothing is left to the server's defaults.
 _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
@@ -79,16 +79,28 @@ class MysqlConnection:
     def _refuse_if_stuck(self) -> None:
         """STORE-23: nothing ends a commit that waits for a replica, so do not add to them."""
         stuck = sum(
-            database == self._url.database
-            and (state or "").startswith(_COMMITTING)
+            database == self._url.database.encode()
+            and (state or b"").startswith(_COMMITTING)
             and age_s >= self._url.timeout_s
-            for _, _, _, database, _, age_s, state, *_ in self.execute("SHOW PROCESSLIST").rows
+            for _, _, _, database, _, age_s, state, *_ in self._sessions()
         )
         if stuck >= MAX_STUCK_COMMITS:
             raise unavailable(
                 self._url,
                 f"{stuck} commits are stuck there; check its semisynchronous replica and its disk",
             )
+
+    def _sessions(self) -> Sequence[Sequence[Any]]:
+        """As bytes, since another session's query need not be UTF-8.
+
+        The server cannot count them instead: information_schema.processlist fails on such a
+        query, even on an emoji, and performance_schema may be off.
+        """
+        self._driver.use_unicode = False
+        try:
+            return self.execute("SHOW PROCESSLIST").rows
+        finally:
+            self._driver.use_unicode = True
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
         def run() -> Reply:

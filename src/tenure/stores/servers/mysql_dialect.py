@@ -104,13 +104,15 @@ _ASSIGN = ", ".join(f"{column} = given.{column}" for column in COLUMNS.split(", 
 
 def _script(statements: Sequence[str]) -> str:
     """The client would split a trigger at the semicolons inside it."""
+    # STORE-24: lease calls queue behind a statement that waits for a table, so keep that short.
+    statements = "SET SESSION lock_wait_timeout = 1", *statements
     return "DELIMITER //\n\n" + "".join(f"{sql} //\n\n" for sql in statements) + "DELIMITER ;\n"
 
 
 MYSQL = Dialect(
     now_ms="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
     is_standby="(@@read_only OR @@innodb_read_only)",
-    has_standby=_IS_SEMISYNC,
+    has_standby=f"{_IS_SEMISYNC} AND NOT @@transaction_read_only",
     # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
     begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
     commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),

@@ -94,7 +94,8 @@ POSTGRESQL = Dialect(
     now_ms="floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     is_standby="pg_is_in_recovery()",
     has_standby="""current_setting('synchronous_standby_names') <> ''
-        AND current_setting('transaction_read_only') = 'off'""",
+        AND current_setting('transaction_read_only') = 'off'
+        AND has_any_column_privilege('tenure_copy', 'INSERT')""",
     # No setting outlives its transaction, as a pooler may pass the session to somebody else.
     begin=f"""BEGIN ISOLATION LEVEL READ COMMITTED;
         SET LOCAL lock_timeout = '{{url.timeout_s}}s';

@@ -121,9 +121,10 @@ class S3CopyStore:
                 raise self._client.error("its listing holds names that were not asked for")
             idle_pages = idle_pages + 1 if found <= keys else 0
             keys |= found
-            if not page["IsTruncated"]:
-                return keys
             token = page.get("NextContinuationToken")
+            # botocore reads anything but `true` as false, even `True` and `1`.
+            if not page["IsTruncated"] and not token:
+                return keys
             if not token or token in tokens:
                 raise self._client.error("its listing is cut short, with no new token to go on")
             tokens.add(token)
