@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from tenure import Router, UsageError, WrongKeyError
+from tenure import Router, TenantClosedError, UsageError, WrongKeyError, operations
 from tenure.keys import folder_keys
 from tenure.replica import workdir
 from tests.fleet import ACME, ALICE, KEY, TTL, book, seats
@@ -291,3 +291,14 @@ def test_a_folder_that_cannot_be_written_has_its_workdir_elsewhere(tmp_path, mon
 
     with Router(tmp_path / "data"):
         assert [path.parent for path in tmp_path.rglob("tenure-replica-*")] == [tmp_path]
+
+
+@pytest.mark.spec("FILE-3")
+def test_a_call_that_outlives_its_router_makes_no_new_folder(fleet, replica):
+    replica.open().release()
+    replica.copies.on("list", replica.close)
+
+    with pytest.raises(TenantClosedError, match="router is closed"):
+        operations.diagnose(replica, ACME, ALICE)
+
+    assert os.listdir(fleet.workdir) == []

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenure.disk import make_folders
-from tenure.errors import LimitError, UsageError
+from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
 from tenure.runtime import Runtime
@@ -27,6 +27,7 @@ class Workdir:
         self._parent = parent
         self._prefix = prefix
         self._lock = runtime.lock()
+        self._is_open = True
         try:
             self._path, self._descriptor = self._claim()
         except OSError as error:
@@ -48,6 +49,8 @@ class Workdir:
     def new_folder(self, key: TenantKey) -> Path:
         """Never used before: a stale WAL beside a restored file would show its old rows."""
         with self._lock:
+            if not self._is_open:
+                raise TenantClosedError("this router is closed; make a new one")
             # FILE-3. Another folder under the same name may be a stranger's.
             if not self._descriptor.is_at(self._path):
                 stale = self._descriptor
@@ -74,6 +77,8 @@ class Workdir:
                 descriptor.close()
 
     def close(self) -> None:
+        with self._lock:
+            self._is_open = False
         remove(self._path)
         self._descriptor.close()
 
