@@ -1,5 +1,6 @@
 import pytest
 
+from tenure import Runtime
 from tests.fleet import Fleet
 
 
@@ -7,6 +8,15 @@ from tests.fleet import Fleet
 def _no_ambient_settings(monkeypatch):
     for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES":
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def crashes(monkeypatch):
+    """A real background task only logs its crash, so no test may leave one here."""
+    found, log = [], Runtime.report_crash
+    monkeypatch.setattr(Runtime, "report_crash", lambda *both: (found.append(both[1]), log(*both)))
+    yield found
+    assert not found
 
 
 @pytest.fixture

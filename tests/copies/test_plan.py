@@ -216,3 +216,8 @@ def test_what_is_past_retention(time_ms, retain_ms, is_past):
 @pytest.mark.spec("COPY-8")
 def test_spans_hold_both_of_their_ends():
     assert list(plan.positions([Span(1, 2, 3), Span(4, 1, 1)])) == [(1, 2), (1, 3), (4, 1)]
+
+
+@pytest.mark.spec("OPS-17")
+def test_an_epoch_with_no_object_left_got_nowhere():
+    assert plan.head_of([base(2)], 3) == (0, 0)

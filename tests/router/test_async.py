@@ -5,6 +5,7 @@ import functools
 import inspect
 import sqlite3
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -416,7 +417,7 @@ async def test_a_crowd_of_opens_shares_one_thread_and_holds_up_nobody_else(repli
 async def test_an_open_that_every_caller_has_left_fails_quietly(replica, caplog):
     gate = Gate()
     replica.copies.on("list", gate)
-    replica.copies.fail("list")
+    replica.copies.fail("list", times=2)
     caller = asyncio.create_task(replica.open_tenant_async(ACME, ALICE))
     await gate.reached.wait()
     caller.cancel()
@@ -427,6 +428,7 @@ async def test_an_open_that_every_caller_has_left_fails_quietly(replica, caplog)
     await asyncio.wait([shared])
 
     assert not shared._log_traceback
+    assert type(shared.exception()) is StoreUnavailableError
 
 
 @pytest.mark.parametrize("call", ["open_tenant_async", "forget_async", "import_ledger_async"])
@@ -482,3 +484,18 @@ async def test_every_call_that_waits_has_a_twin(fleet, tmp_path, monkeypatch):
     with sqlite3.connect(path) as db:
         assert seats(db) == ["12A"]
     db.close()
+
+
+@pytest.mark.spec("ROUTE-17")
+def test_a_call_that_outlives_its_loop_ends_quietly():
+    queued, done = [], []
+    pool = SimpleNamespace(submit_or_refuse=queued.append)
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(aio._run_on(pool, lambda: done.append(True)))
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    task._log_destroy_pending = False
+
+    queued.pop()()
+
+    assert done == [True]

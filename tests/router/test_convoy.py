@@ -217,7 +217,7 @@ async def test_with_no_thread_to_be_had_a_call_fails_at_once(replica, tenants, m
             await tenants[0].run_async(book("never"))
         with pytest.raises(tenure.LimitError, match="no thread"):
             await tenants[0].release_async()
-        with pytest.raises(OutcomeUnknownError, match="no thread"):
+        with pytest.raises(OutcomeUnknownError, match=r"^[^:]*: no thread"):
             await write(tenants[0])
 
     assert await tenants[0].run_async(seats) == ["12A"]

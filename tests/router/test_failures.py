@@ -92,6 +92,7 @@ def test_any_failure_after_the_local_commit_is_unknown(replica, tenant, monkeypa
     told = "a store failed" if (step, copies) == ("commit", "down") else "unexpected ValueError"
     assert f"survives whole or not at all: {told}" in str(raised.value)
     assert "a row" not in str(raised.value)
+    assert str(raised.value).count("not acknowledged") == 1
 
 
 @pytest.mark.spec("COPY-24")
@@ -147,6 +148,18 @@ def test_one_tenants_trouble_stops_no_background_work_for_the_others(fleet, monk
 
 
 @pytest.mark.spec("ROUTE-17")
+def test_a_pool_that_cannot_be_revived_stops_no_eviction(fleet, monkeypatch):
+    fleet.replica(idle_timeout=4).open()
+    with monkeypatch.context() as patch:
+        patch.setattr("tenure.waiting.Pool.revive", partial(fail, MemoryError()))
+        fleet.sleep(5)
+
+    assert fleet.row().owner is None
+    assert {type(crash) for crash in fleet.world.crashes} == {MemoryError}
+    fleet.world.crashes.clear()
+
+
+@pytest.mark.spec("ROUTE-17")
 def test_a_round_of_renewals_that_crashes_is_followed_by_the_next(fleet, tenant, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("tenure.lease.renewer.renew_together", partial(fail, MemoryError()))
@@ -158,8 +171,9 @@ def test_a_round_of_renewals_that_crashes_is_followed_by_the_next(fleet, tenant,
 
 
 @pytest.mark.spec("ROUTE-17", "ROUTE-12")
-def test_a_crash_is_logged_with_its_place_and_without_its_text(caplog):
+def test_a_crash_is_logged_with_its_place_and_without_its_text(caplog, crashes):
     survive(Runtime(), partial(fail, ValueError("a row")))
+    crashes.pop()
 
     [record] = caplog.records
     assert (record.name, record.levelno) == ("tenure", logging.ERROR)

@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -99,6 +100,14 @@ def test_a_file_in_a_folder_that_can_be_written_is_opened_with_locks(live, path,
 
     with closing(open_file(path, "item", SCHEMA, Runtime())) as file:
         assert isinstance(file, SqliteFile)
+
+
+def test_it_asks_for_uris_which_not_every_sqlite_takes_unasked(live, path, view, monkeypatch):
+    spy = Mock(wraps=sqlite_file.ForkSafeConnection)
+    monkeypatch.setattr(sqlite_file, "ForkSafeConnection", spy)
+
+    with view(path):
+        assert spy.call_args.kwargs["uri"] is True
 
 
 def test_a_forked_child_is_refused(live, path, view, monkeypatch):

@@ -96,7 +96,7 @@ def out_of_place(listing: Iterable[Listed], lease: LeaseRecord, own_epoch: int) 
     return None
 
 
-def head_of(listing: Iterable[Listed], epoch: int) -> Position:
+def head_of(listing: Iterable[Listed], epoch: int | None) -> Position:
     """How far an epoch got. A listing made during uploads may have holes; its highest counts."""
     whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
     return max(whole, default=ORIGIN)

@@ -9,7 +9,7 @@ from tenure.copies.base import Base
 from tenure.copies.names import Listed
 from tenure.copies.shelf import Shelf
 from tenure.errors import CopyDamagedError, StoreMismatchError
-from tenure.lease.rules import ORIGIN, LeaseRecord, Position
+from tenure.lease.rules import LeaseRecord, Position
 
 
 class Found(NamedTuple):
@@ -41,7 +41,7 @@ def survey(
 ) -> Found | None:
     """The history to continue, or None if this tenant has none."""
     epoch = base_epoch(shelf, listing, lease, own_epoch)
-    head = ORIGIN if epoch is None else plan.head_of(listing, epoch)
+    head = plan.head_of(listing, epoch)
     if plan.falls_short(head, lease):
         raise CopyDamagedError(
             f"the copies under {shelf.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
