@@ -1,19 +1,17 @@
 """Taking a guard out of a function's source text, and finding what then goes wrong."""
 
-import ast
 import inspect
-import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
 from models.proving import Model, parameters
 from models.search import find_run, replay
 from models.story import Story
+from mutation.source import find, replaced, running
 
 
 class Edit(NamedTuple):
@@ -25,22 +23,10 @@ class Edit(NamedTuple):
     new: str
 
 
-@contextmanager
-def edited(edit: Edit) -> Iterator[Callable]:
-    original = getattr(edit.home, edit.function)
-    source = textwrap.dedent(inspect.getsource(original))
-    if source.count(edit.old) != 1:
-        raise LookupError(f"{edit.old!r} must occur exactly once in {edit.function}")
-    tree = ast.parse(source.replace(edit.old, edit.new))
-    tree.body[0].decorator_list = []  # under mutmut, one of them would call the original
-    made = {}
-    exec(
-        compile(tree, f"<edited {edit.function}>", "exec"), vars(inspect.getmodule(original)), made
-    )
-    function = made[edit.function]
-    function.role = getattr(original, "role", None)
-    with mock.patch.object(edit.home, edit.function, function):
-        yield function
+def edited(edit: Edit) -> AbstractContextManager[None]:
+    function = inspect.unwrap(getattr(edit.home, edit.function))
+    definition = find(function.__qualname__, edit.old, Path(inspect.getfile(function)))
+    return running(definition, replaced(definition.text, edit.old, edit.new))
 
 
 class Removal(NamedTuple):

@@ -11,7 +11,7 @@ from mutation.guard import Guard
 STATEMENTS = {"A-1": "First.", "A-2": "See [format](format.md).", "ASSUME-1": "Taken on trust."}
 PROOF = Check("proved", "models/test_p.py", "test_it_holds")
 TEST = Check("tested", "tests/test_t.py", "test_it_works")
-GUARD = Guard("no check", "A-2", "ids.py", "a", "b", "tests/test_t.py::test_it_works[1]")
+GUARD = Guard("no check", "A-2", "tenant_id", "hex", "", "tests/test_t.py::test_it_works[1]")
 
 
 def test_a_requirement_with_no_check_and_a_check_with_no_requirement_are_problems():

@@ -2,30 +2,40 @@
 
 import importlib
 import pkgutil
-from pathlib import Path
 from typing import NamedTuple
 
 from mutation import guards
+from mutation.source import ROOT, SOURCE, Definition, find, replaced
 
-ROOT = Path(__file__).resolve().parent.parent
-SOURCE = ROOT / "src" / "tenure"
+__all__ = ["ROOT", "SOURCE", "Guard", "all_guards"]
 
 
 class Guard(NamedTuple):
     name: str
     requirement: str
-    path: str
-    """Relative to src/tenure."""
+    function: str
+    """Or a constant: `Log.flush_all`, `PART_BYTES`. It is found in whichever file it is."""
     old: str
+    """Must occur once in the function. Any white space in it matches any other."""
     new: str
     check: str
     """A pytest node id, which must pass on the shipped code and fail on the broken."""
 
+    @property
+    def definition(self) -> Definition:
+        return find(self.function, self.old)
+
+    @property
+    def path(self) -> str:
+        """Relative to src/tenure."""
+        return self.definition.file.relative_to(SOURCE).as_posix()
+
+    def broken_text(self) -> str:
+        return replaced(self.definition.text, self.old, self.new)
+
     def broken_source(self) -> str:
-        source = (SOURCE / self.path).read_text()
-        if source.count(self.old) != 1:
-            raise LookupError(f"its text occurs {source.count(self.old)} times in {self.path}")
-        broken = source.replace(self.old, self.new)
+        """Of the whole file."""
+        broken = self.definition.file_with(self.broken_text())
         compile(broken, self.path, "exec")
         return broken
 

@@ -8,7 +8,7 @@ from mutation import __main__ as gate
 from mutation import named, results
 from mutation.guard import Guard, all_guards
 
-CHECK = "tests/test_ids.py"
+GUARD = Guard("g", "ID-1", "tenant_id", "[:_ID_BYTES]", "", "tests/test_ids.py")
 MUTATED = "def x_f__mutmut_orig():\n    return 1\ndef x_f__mutmut_1():\n    return 2\n"
 SPANS = {"x_f__mutmut_orig": [1, 2], "x_f__mutmut_1": [3, 4]}
 LISTED = '[[mutant]]\nfunction = "ids.f"\nold = "return 1"\nnew = "return 2"\n'
@@ -19,7 +19,7 @@ def run_gate(tmp_path, monkeypatch):
     work = tmp_path / ".mutants"
     monkeypatch.setattr(results, "ROOT", tmp_path)
     monkeypatch.setattr(results, "WORK", work)
-    monkeypatch.setattr(gate, "all_guards", lambda: [Guard("g", "ID-1", "ids.py", "", "", CHECK)])
+    monkeypatch.setattr(gate, "all_guards", lambda: [GUARD])
 
     def run(code, listed="", verdict=named.CAUGHT, stamp=None):
         files = {
@@ -72,7 +72,7 @@ def test_it_refuses_missing_or_stale_results_and_a_survivor_with_no_reason(run_g
 
 
 def test_a_guard_whose_text_is_gone_is_an_error():
-    assert named._try(Guard("g", "ID-1", "ids.py", "gone", "", CHECK)).startswith("DOES NOT APPLY")
+    assert named._try(GUARD._replace(old="gone")).startswith("DOES NOT APPLY")
 
 
 def test_every_named_guard_still_applies_and_has_its_own_name():

@@ -3,40 +3,36 @@
 from mutation.guard import Guard
 
 
-def _guard(name: str, requirement: str, file: str, old: str, new: str, check: str) -> Guard:
+def _guard(name: str, requirement: str, function: str, old: str, new: str, check: str) -> Guard:
     module, test = check.split("::")
     node = f"tests/copies/test_{module}.py::test_{test}"
-    return Guard(f"copies: {name}", requirement, f"copies/{file}.py", old, new, node)
+    return Guard(f"copies: {name}", requirement, function, old, new, node)
 
 
-def _without(name: str, requirement: str, file: str, step: str, check: str) -> Guard:
-    return _guard(name, requirement, file, step, "pass", check)
-
-
-def _swapped(name: str, requirement: str, file: str, first: str, then: str, check: str) -> Guard:
-    return _guard(name, requirement, file, f"{first}\n{then}\n", f"{then}\n{first}\n", check)
+def _without(name: str, requirement: str, function: str, step: str, check: str) -> Guard:
+    return _guard(name, requirement, function, step, "pass", check)
 
 
 _LOG = [
-    _swapped(
+    _guard(
         "confirm before the upload",
         "COPY-3",
-        "log",
-        "            self._upload(segment)",
-        "            self._lease.confirm()",
+        "Log._flush_next",
+        "self._upload(segment)\nself._lease.confirm()",
+        "self._lease.confirm()\nself._upload(segment)",
         "log::a_takeover_just_before_the_upload_fails_the_flush",
     ),
     _without(
         "no confirm after the upload",
         "COPY-3",
-        "log",
+        "Log._flush_next",
         "self._lease.confirm()",
         "log::a_takeover_just_before_the_upload_fails_the_flush",
     ),
     _guard(
         "a commit joins a segment that is on its way",
         "COPY-4",
-        "log",
+        "Log._end_next",
         "if segment is self._growing:",
         "if False:",
         "log::commits_during_an_upload_wait_for_it_and_share_the_next_segment",
@@ -44,7 +40,7 @@ _LOG = [
     _guard(
         "a retry seals anew",
         "COPY-4",
-        "log",
+        "Log._seal",
         "segment.objects or self._archive",
         "self._archive",
         "log::a_later_retry_sends_the_same_bytes",
@@ -52,14 +48,14 @@ _LOG = [
     _without(
         "a taken name counts as stored",
         "COPY-4",
-        "shelf",
+        "Shelf.put",
         "self._check_own(whole, data)",
         "log::other_bytes_under_the_name_are_a_mismatch",
     ),
     _guard(
         "a lost lease is not recorded as the log's failure",
         "COPY-6",
-        "log",
+        "Log._flush_next",
         "except Exception as cause:",
         "except StoreUnavailableError as cause:",
         "log::a_takeover_just_before_the_upload_fails_the_flush",
@@ -67,14 +63,14 @@ _LOG = [
     _without(
         "flushed segments are not reported",
         "COPY-10",
-        "log",
+        "Log._note_flushed",
         "self._lease.report_stored(segment.sequence)",
         "log::the_next_renewal_reports_what_was_flushed_and_no_more",
     ),
     _guard(
         "the manifest goes before its chunks",
         "COPY-2",
-        "shelf",
+        "Archive.seal_segment",
         "len(bodies), bodies))",
         "len(bodies), bodies))[::-1]",
         "log::a_large_segment_goes_in_chunks_with_its_manifest_last",
@@ -82,7 +78,7 @@ _LOG = [
     _guard(
         "parts are too large to store",
         "COPY-2",
-        "parts",
+        "PART_BYTES",
         "PART_BYTES = 1 << 20",
         "PART_BYTES = 16 << 20",
         "room::a_commit_and_a_snapshot_past_the_largest_object_go_in_chunks",
@@ -93,22 +89,22 @@ _OPEN = [
     _without(
         "no renewal after the base",
         "COPY-8",
-        "vault",
+        "Vault._begin",
         "grant.lease.renew()",
         "open::a_deposed_opener_neither_serves_nor_sweeps",
     ),
-    _swapped(
+    _guard(
         "sweep before the renewal",
         "COPY-14",
-        "vault",
-        "        grant.lease.renew()",
-        "        keeper.sweep(listing)",
+        "Vault._begin",
+        "grant.lease.renew()\nkeeper.sweep(listing)",
+        "keeper.sweep(listing)\ngrant.lease.renew()",
         "open::a_deposed_opener_neither_serves_nor_sweeps",
     ),
     _without(
         "an open does not report its epoch",
         "COPY-8",
-        "vault",
+        "Vault._begin",
         "grant.lease.report_stored(0)",
         "open::a_first_open_stores_a_base_and_reports_it",
     ),
@@ -123,7 +119,7 @@ _OPEN = [
     _guard(
         "a segment applies to any parent",
         "COPY-10",
-        "restore",
+        "_Writer.replay",
         "if manifest.header.parent != tip:",
         "if False:",
         "damage::a_segment_applies_only_to_its_own_parent",
@@ -131,7 +127,7 @@ _OPEN = [
     _guard(
         "chunks of two attempts mix",
         "COPY-10",
-        "restore",
+        "_Writer._apply",
         "if chunk.header != manifest.header:",
         "if False:",
         "damage::the_chunks_of_two_attempts_never_mix",
@@ -139,14 +135,14 @@ _OPEN = [
     _without(
         "a restored file is not cut to its page count",
         "COPY-8",
-        "restore",
+        "_Writer._apply",
         "self._file.truncate(manifest.header.page_size * manifest.header.page_count)",
         "open::a_ledger_that_shrank_is_restored_at_its_new_length",
     ),
     _guard(
         "a base of any lease store is taken",
         "COPY-11",
-        "base",
+        "check_header",
         "if written_for != store_id:",
         "if False:",
         "mismatch::a_replaced_lease_store_is_refused_on_every_try",
@@ -154,7 +150,7 @@ _OPEN = [
     _guard(
         "a segment of an unreported epoch is taken",
         "COPY-11",
-        "plan",
+        "out_of_place",
         "if copy.kind is Kind.SEGMENT and is_unreported(copy.position.epoch, lease):",
         "if False:",
         "mismatch::a_lease_store_rolled_back_past_a_commit_is_refused_on_every_try",
@@ -162,7 +158,7 @@ _OPEN = [
     _guard(
         "objects at or above the opener's epoch are overlooked",
         "COPY-11",
-        "plan",
+        "out_of_place",
         "if not is_earlier(copy.position.epoch, own_epoch):",
         "if False:",
         "mismatch::a_lease_store_rolled_back_past_opens_alone_never_reuses_their_epochs",
@@ -170,23 +166,23 @@ _OPEN = [
     _guard(
         "no confirm before reporting damage",
         "COPY-12",
-        "vault",
-        "except (CopyDamagedError, StoreMismatchError):\n        grant",
-        "except StoreMismatchError:\n        grant",
+        "confirmed",
+        "except (CopyDamagedError, StoreMismatchError):",
+        "except StoreMismatchError:",
         "mismatch::a_deposed_opener_does_not_call_its_successors_pruning_damage",
     ),
     _guard(
         "no confirm before reporting a mismatch",
         "COPY-12",
-        "vault",
-        "except (CopyDamagedError, StoreMismatchError):\n        grant",
-        "except CopyDamagedError:\n        grant",
+        "confirmed",
+        "except (CopyDamagedError, StoreMismatchError):",
+        "except CopyDamagedError:",
         "mismatch::a_deposed_opener_does_not_call_its_successor_a_mismatch",
     ),
     _guard(
         "a fallback stores no snapshot of its own",
         "COPY-9",
-        "vault",
+        "Vault.open",
         "if skipped:",
         "if False:",
         "damage::after_a_fallback_there_are_two_good_snapshots_again",
@@ -195,14 +191,14 @@ _OPEN = [
         "a store that is down causes a fallback",
         "COPY-9",
         "restore",
-        "except CopyDamagedError:\n                if snapshot",
-        "except Exception:\n                if snapshot",
+        "except CopyDamagedError:\n    if snapshot",
+        "except Exception:\n    if snapshot",
         "damage::a_store_that_does_not_answer_is_no_reason_to_fall_back",
     ),
     _guard(
         "a fallback crosses a replace",
         "COPY-9",
-        "vault",
+        "Vault.replace",
         "Line((own,))",
         "Line((*line.snapshots, own), line.spans)",
         "damage::a_fallback_never_crosses_a_replace",
@@ -210,11 +206,9 @@ _OPEN = [
     _guard(
         "an import that may have landed is reported as not applied",
         "COPY-18",
-        "vault",
-        "except Exception as error:\n"
-        '            raise OutcomeUnknownError(\n                "the import',
-        "except BusyError as error:\n"
-        '            raise OutcomeUnknownError(\n                "the import',
+        "Vault.replace",
+        "except Exception as error:",
+        "except BusyError as error:",
         "import::cut_off_at_any_store_call_it_is_all_or_nothing_and_says_which",
     ),
 ]
@@ -223,14 +217,14 @@ _DELETING = [
     _without(
         "prune without a confirm",
         "COPY-13",
-        "keeper",
-        "snapshot.\n        self._lease.confirm()",
+        "Keeper.prune",
+        "self._lease.confirm()",
         "prune::a_deposed_owner_prunes_nothing",
     ),
     _guard(
         "a prune keeps one snapshot",
         "COPY-13",
-        "plan",
+        "trimmed",
         "snapshots[1 : 1 - KEPT_SNAPSHOTS]",
         "snapshots[1:]",
         "prune::a_snapshot_cut_off_at_any_store_call_leaves_a_fallback",
@@ -238,15 +232,15 @@ _DELETING = [
     _guard(
         "a prune reaches a higher epoch",
         "COPY-14",
-        "plan",
-        "        if is_earlier(copy.position.epoch, own_epoch):",
-        "        if copy.position.epoch != own_epoch:",
+        "garbage",
+        "if is_earlier(copy.position.epoch, own_epoch):",
+        "if copy.position.epoch != own_epoch:",
         "prune::an_owner_deposed_after_its_confirm_leaves_what_its_successor_needs",
     ),
     _guard(
         "a failed snapshot takes back the chunks of a manifest that was sent",
         "COPY-2",
-        "shelf",
+        "Archive._put",
         "if manifest not in sent:",
         "if True:",
         "prune::a_snapshot_whose_manifest_may_have_landed_keeps_its_chunks",
@@ -254,7 +248,7 @@ _DELETING = [
     _guard(
         "only a store's failure takes a snapshot's chunks back",
         "COPY-18",
-        "shelf",
+        "Archive._put",
         "except BaseException:",
         "except TenureError:",
         "import::an_interrupted_import_takes_its_chunks_back",
@@ -262,24 +256,25 @@ _DELETING = [
     _guard(
         "forget deletes above its floor",
         "COPY-15",
-        "plan",
+        "forgotten",
         " if is_forgotten(copy.position.epoch, floor))",
         ")",
         "forget::a_slow_forget_deletes_nothing_of_the_next_life",
     ),
-    _swapped(
+    _guard(
         "forget deletes before it raises the floor",
         "COPY-15",
-        "vault",
-        "            grant.lease.mark_forgotten()",
-        "            shelf.delete("
-        "copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))",
+        "Vault.forget",
+        "grant.lease.mark_forgotten()\n"
+        "shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))",
+        "shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))\n"
+        "grant.lease.mark_forgotten()",
         "forget::cut_off_at_any_store_call_it_leaves_all_or_nothing",
     ),
     _guard(
         "forget deletes the bases last",
         "COPY-15",
-        "names",
+        "Kind.BASE",
         "BASE = 1",
         "BASE = 5",
         "forget::forget_checks_then_raises_the_floor_then_deletes_with_bases_first",
@@ -287,14 +282,14 @@ _DELETING = [
     _without(
         "forget does not check for a mismatch",
         "COPY-15",
-        "vault",
+        "Vault.forget",
         "confirmed(grant, check_stores_match)",
         "forget::forget_through_another_lease_store_is_refused",
     ),
     _guard(
         "an open continues a base below the floor",
         "COPY-15",
-        "plan",
+        "base_to_continue",
         " if not is_forgotten(epoch, floor))",
         ")",
         "forget::an_upload_that_lands_after_a_forget_revives_nothing",
@@ -305,7 +300,7 @@ _EXPORT = [
     _guard(
         "an export does not read the row again",
         "COPY-17",
-        "vault",
+        "Vault._try_export",
         "same_objects()) and same_life()",
         "same_objects())",
         "export::a_forget_during_the_read_leaves_no_file",
@@ -313,7 +308,7 @@ _EXPORT = [
     _guard(
         "an export calls a prune damage",
         "COPY-17",
-        "vault",
+        "Vault._try_export",
         "if same_objects() and same_life():",
         "if same_life():",
         "export::a_prune_during_the_read_starts_it_over",
@@ -321,15 +316,15 @@ _EXPORT = [
     _guard(
         "an export calls a takeover a mismatch",
         "COPY-17",
-        "vault",
-        "except (CopyDamagedError, StoreMismatchError):\n            if",
-        "except CopyDamagedError:\n            if",
+        "Vault._try_export",
+        "except (CopyDamagedError, StoreMismatchError):",
+        "except CopyDamagedError:",
         "export::a_takeover_before_the_listing_is_no_mismatch",
     ),
     _guard(
         "an export believes a listing that shows nothing",
         "COPY-17",
-        "vault",
+        "Vault._try_export",
         "(restored.tip != ORIGIN or same_objects()) and ",
         "",
         "export::a_listing_that_a_prune_overtook_gives_no_empty_ledger",
@@ -340,17 +335,17 @@ _SEALING = [
     _guard(
         "the sealing is off",
         "COPY-16",
-        "sealing",
-        "    return AESGCM(HKDF(SHA256(), KEY_BYTES, salt, _INFO).derive(key))",
-        "    def clear(nonce, data, binding):\n"
-        "        return data\n"
-        '    return type("Clear", (), {"encrypt": clear, "decrypt": clear})',
+        "_cipher",
+        "return AESGCM(HKDF(SHA256(), KEY_BYTES, salt, _INFO).derive(key))",
+        "def clear(nonce, data, binding):\n"
+        "    return data\n"
+        'return type("Clear", (), {"encrypt": clear, "decrypt": clear})',
         "sealing::nothing_stored_holds_a_row_or_a_key_in_clear_or_merely_compressed",
     ),
     _guard(
         "the sealing is not bound to the name",
         "COPY-16",
-        "sealing",
+        "_binding",
         "MAGIC + name.encode() + header",
         "MAGIC + header",
         "damage::no_two_objects_can_change_places",
@@ -358,7 +353,7 @@ _SEALING = [
     _guard(
         "the sealing is not bound to the tenant",
         "COPY-16",
-        "sealing",
+        "_binding",
         "name.encode()",
         'name.split("/", 2)[-1].encode()',
         "damage::the_copies_of_another_tenant_or_organization_do_not_verify",
@@ -366,7 +361,7 @@ _SEALING = [
     _guard(
         "the sealing is not bound to a base's header",
         "COPY-16",
-        "sealing",
+        "_binding",
         "name.encode() + header",
         "name.encode()",
         "sealing::a_changed_header_does_not_verify_though_its_crc_is_right",
@@ -374,7 +369,7 @@ _SEALING = [
     _guard(
         "the salt is fixed, so key and nonce repeat",
         "COPY-16",
-        "sealing",
+        "seal",
         "os.urandom(_SALT_BYTES)",
         "bytes(_SALT_BYTES)",
         "sealing::the_same_content_is_never_sealed_under_the_same_key_twice",
@@ -382,7 +377,7 @@ _SEALING = [
     _guard(
         "a new life keeps the data key",
         "COPY-15",
-        "sealing",
+        "new_data_key",
         "os.urandom(KEY_BYTES)",
         "bytes(KEY_BYTES)",
         "forget::a_forgotten_tenant_opens_empty_with_a_new_data_key",
@@ -390,7 +385,7 @@ _SEALING = [
     _guard(
         "the key derivation drifts from format 1",
         "COPY-20",
-        "sealing",
+        "_INFO",
         'b"tenure object"',
         'b"tenure copy"',
         "format::format_1_exports_opens_and_takes_more_writes",
@@ -398,7 +393,7 @@ _SEALING = [
     _guard(
         "a newer version is not refused by name",
         "COPY-20",
-        "base",
+        "split",
         "if magic != MAGIC:",
         "if False:",
         "format::a_newer_version_is_refused_by_name",

@@ -5,18 +5,18 @@ from mutation.guard import Guard
 _WALKS = "models/test_simulation.py::test_walks_with_operators_break_no_promise"
 
 
-def _guard(name: str, requirement: str, module: str, old: str, new: str, check: str) -> Guard:
+def _guard(name: str, requirement: str, function: str, old: str, new: str, check: str) -> Guard:
     """`check` is `folder/module::test`, in tests/ and without the prefixes."""
     if check != _WALKS:
         check = "tests/{}/test_{}.py::test_{}".format(*check.replace("::", "/").split("/"))
-    return Guard(name, requirement, f"{module}.py", old, new, check)
+    return Guard(name, requirement, function, old, new, check)
 
 
 GUARDS = [
     _guard(
         "a failed download is not tried again",
         "COPY-23",
-        "copies/shelf",
+        "Shelf.get",
         "data = insist(",
         "data = ask(",
         "copies/damage::a_read_that_fails_once_is_tried_again",
@@ -24,7 +24,7 @@ GUARDS = [
     _guard(
         "a flush records only tenure's own errors",
         "COPY-24",
-        "copies/log",
+        "Log._flush_next",
         "except Exception as cause:",
         "except TenureError as cause:",
         "router/failures::a_flush_with_no_memory_is_an_unknown_outcome_and_is_retried",
@@ -32,15 +32,15 @@ GUARDS = [
     _guard(
         "a commit that raises after it wrote passes for a refusal",
         "COPY-24",
-        "replica/visit",
-        "committed=False)\n        self.raise_if_written(error)",
-        "committed=False)",
+        "Visit.fail",
+        "self.raise_if_written(error)",
+        "",
         "router/failures::any_failure_after_the_local_commit_is_unknown",
     ),
     _guard(
         "an async write's failure passes for a refusal",
         "COPY-24",
-        "replica/aio",
+        "Lanes.run",
         "visit.raise_if_written(error)",
         "pass",
         "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
@@ -48,15 +48,15 @@ GUARDS = [
     _guard(
         "a handoff discards the only whole ledger",
         "COPY-25",
-        "replica/handle",
-        "            self.snapshots.heal()\n",
+        "Handle._hand_off",
+        "self.snapshots.heal()",
         "",
         "router/healing::a_handoff_heals_first_or_fails_and_keeps_serving",
     ),
     _guard(
         "an owner never heals",
         "COPY-25",
-        "replica/snapshots",
+        "Snapshots.note_damage",
         "self._is_damaged = True",
         "pass",
         _WALKS,
@@ -64,7 +64,7 @@ GUARDS = [
     _guard(
         "a verb hands off before it looks for damage",
         "COPY-25",
-        "router",
+        "Router._alone",
         "self._release_whole, work",
         "Handle.release, work",
         "router/healing::a_refused_rollback_leaves_the_ledger_whole",
@@ -72,7 +72,7 @@ GUARDS = [
     _guard(
         "an owner believes a watermark that lags behind its flushes",
         "COPY-25",
-        "copies/survey",
+        "with_own_flushes",
         "if is_own else row",
         "if False else row",
         "router/healing::an_owner_misses_a_last_segment_that_no_renewal_has_reported",
@@ -80,15 +80,15 @@ GUARDS = [
     _guard(
         "a base is put back with no confirm",
         "COPY-25",
-        "copies/keeper",
-        "with it.\n        self._lease.confirm()",
-        "with it.",
+        "Keeper.heal_base",
+        "self._lease.confirm()",
+        "",
         "copies/healing::a_deposed_owner_does_not_bring_a_forgotten_key_back",
     ),
     _guard(
         "a callback's error passes for tenure's",
         "ROUTE-16",
-        "pages",
+        "watching",
         "raise _CallbackFailed(error) from None",
         "raise",
         "router/failures::a_progress_callbacks_error_is_its_own",
@@ -96,15 +96,15 @@ GUARDS = [
     _guard(
         "a crash ends a background task",
         "ROUTE-17",
-        "waiting",
-        "        runtime.report_crash(error)",
-        "        raise",
+        "survive",
+        "runtime.report_crash(error)",
+        "raise",
         "router/failures::a_round_of_renewals_that_crashes_is_followed_by_the_next",
     ),
     _guard(
         "an async call waits for a thread that never started",
         "ROUTE-17",
-        "replica/aio",
+        "_run_on",
         "submit_or_refuse(",
         "submit(",
         "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
@@ -112,7 +112,7 @@ GUARDS = [
     _guard(
         "queued work waits for more work to start its thread",
         "ROUTE-17",
-        "replica/registry",
+        "Registry._tend",
         "survive(self._runtime, pool.revive)",
         "pass",
         "router/failures::a_background_flush_whose_thread_did_not_start_needs_no_more_commits",
@@ -120,7 +120,7 @@ GUARDS = [
     _guard(
         "a failed release is reported as done",
         "ROUTE-18",
-        "replica/handle",
+        "Handle._hand_off",
         '"release_failed"',
         '"released"',
         "router/failures::a_release_that_failed_is_not_reported_as_done",
@@ -128,7 +128,7 @@ GUARDS = [
     _guard(
         "a lost key is made anew",
         "FILE-1",
-        "keys",
+        "folder_keys",
         " and not holds_tenants():",
         ":",
         "router/setup::a_folder_that_holds_tenants_never_gets_a_fresh_key",
@@ -136,7 +136,7 @@ GUARDS = [
     _guard(
         "a signal ends the command at once",
         "FILE-2",
-        "cli/failures",
+        "_unwinding_at_signals",
         "signal.signal(number, unwind)",
         "pass",
         "cli/process::a_signal_ends_the_command_only_once_its_local_copies_are_gone",
@@ -144,7 +144,7 @@ GUARDS = [
     _guard(
         "a removed workdir is not made again",
         "FILE-3",
-        "replica/workdir",
+        "Workdir.new_folder",
         "if not self._descriptor.is_at(self._path):",
         "if False:",
         "router/setup::a_cleaner_may_remove_an_idle_replicas_folder",
@@ -152,7 +152,7 @@ GUARDS = [
     _guard(
         "a removed lock file is still trusted",
         "FILE-3",
-        "stores/sqlite_file",
+        "SqliteFile._lock_file",
         "if not self._lock.is_at(self._lock_path):",
         "if False:",
         "stores/sqlite_file::a_lock_file_that_a_cleaner_removed_is_made_again_and_heeded",
@@ -160,7 +160,7 @@ GUARDS = [
     _guard(
         "a read-only view trusts a read of moving files",
         "FILE-4",
-        "stores/sqlite_file",
+        "ReadOnlyFile.read",
         "if self._stamps() == self._seen:",
         "if True:",
         "stores/read_only::a_read_during_which_the_store_changed_does_not_count",
@@ -168,7 +168,7 @@ GUARDS = [
     _guard(
         "root keeps what it makes in another's store",
         "FILE-5",
-        "disk",
+        "give_to_folder_owner",
         "if owner.st_uid:",
         "if False:",
         "processes/owners::what_root_makes_in_a_services_store_is_the_services",

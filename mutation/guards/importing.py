@@ -8,7 +8,7 @@ GUARDS = [
     Guard(
         "an import drops a shadow table that holds rows",
         "CLI-4",
-        "importing/shadows.py",
+        "way_around",
         'if db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall():',
         "if False:",
         _TESTS + "test_a_shadow_table_with_rows_is_never_dropped",
@@ -16,7 +16,7 @@ GUARDS = [
     Guard(
         "an import loses a table that only looks like a shadow table",
         "CLI-4",
-        "importing/shadows.py",
+        "way_around",
         ", *shadows.values()]",
         "]",
         _TESTS + "test_a_schema_may_list_shadow_tables",
@@ -24,7 +24,7 @@ GUARDS = [
     Guard(
         "an import skips a table that only looks like a shadow table",
         "CLI-4",
-        "importing/shadows.py",
+        "is_made_already",
         " and _is_virtual(db, owner)",
         "",
         _TESTS + "test_the_true_cause_is_named",
@@ -32,7 +32,7 @@ GUARDS = [
     Guard(
         "an import blames another dialect for a broken constraint",
         "CLI-4",
-        "importing/diagnosis.py",
+        "explain",
         "isinstance(error, sqlite3.IntegrityError) or ",
         "",
         _TESTS + "test_the_true_cause_is_named",
@@ -40,7 +40,7 @@ GUARDS = [
     Guard(
         "an import blames its script for a signal",
         "LEDGER-12",
-        "importing/sandbox.py",
+        "Sandbox.__exit__",
         "self._catcher.raise_caught()",
         "pass",
         "tests/importing/test_refusals.py::test_a_signal_is_not_taken_for_a_fault_of_the_script",

@@ -2,10 +2,6 @@
 
 from mutation.guard import Guard
 
-_RULES = "lease/rules.py"
-_HOLDER = "lease/holder.py"
-_SQLITE = "stores/sqlite.py"
-
 _IDS = "tests/test_ids.py::"
 _CONTRACTS = "models/test_lease_rules.py::"
 _ACQUIRE = "tests/lease/test_acquire.py::"
@@ -19,14 +15,14 @@ _LOCKED_OUT = (
 
 def _trigger(name: str, old: str, new: str, case: str) -> Guard:
     check = f"tests/lease/test_triggers.py::test_refused[{case}]"
-    return Guard(f"trigger: {name}", "LEASE-8", _SQLITE, old, new, check)
+    return Guard(f"trigger: {name}", "LEASE-8", "LEASE_SCHEMA", old, new, check)
 
 
 _ID_GUARDS = [
     Guard(
         "id: no separator between the claims",
         "ID-1",
-        "ids.py",
+        "tenant_id",
         r' + b"\0" + ',
         " + ",
         _IDS + "test_moving_a_letter_between_the_claims_gives_another_tenant",
@@ -34,7 +30,7 @@ _ID_GUARDS = [
     Guard(
         "id: a claim may hold the separator",
         "ID-2",
-        "ids.py",
+        "_encode",
         r'if "\0" in claim:',
         "if False:",
         _IDS + "test_a_bad_claim_is_refused_by_role_and_not_quoted",
@@ -42,7 +38,7 @@ _ID_GUARDS = [
     Guard(
         "id: low surrogates pass",
         "ID-2",
-        "ids.py",
+        "_SURROGATE",
         r"[\ud800-\udfff]",
         r"[\ud800-\udbff]",
         _IDS + "test_a_lone_surrogate_is_refused",
@@ -50,7 +46,7 @@ _ID_GUARDS = [
     Guard(
         "id: truncated to the last 128 bits",
         "ID-1",
-        "ids.py",
+        "tenant_id",
         "[:_ID_BYTES]",
         "[-_ID_BYTES:]",
         _IDS + "test_known_answers",
@@ -58,15 +54,15 @@ _ID_GUARDS = [
     Guard(
         "id: truncated to 64 bits",
         "ID-1",
-        "ids.py",
-        "_ID_BYTES = 16",
-        "_ID_BYTES = 8",
+        "tenant_id",
+        "[:_ID_BYTES]",
+        "[:8]",
         _IDS + "test_known_answers",
     ),
     Guard(
         "id: only the start of an organization is matched",
         "ID-3",
-        "ids.py",
+        "organization_prefix",
         "_ORGANIZATION.fullmatch",
         "_ORGANIZATION.match",
         _IDS + "test_bad_organizations",
@@ -74,9 +70,9 @@ _ID_GUARDS = [
     Guard(
         "id: a key is built without validation",
         "ID-4",
-        "ids.py",
-        "        tenant_name(self.organization, self.tenant_id)\n",
-        "        pass\n",
+        "TenantKey.__post_init__",
+        "tenant_name(self.organization, self.tenant_id)",
+        "pass",
         _IDS + "test_bad_tenant_ids_are_refused_and_not_quoted",
     ),
 ]
@@ -85,7 +81,7 @@ _LEASE_GUARDS = [
     Guard(
         "lease: the row is not locked between compare and set",
         "LEASE-1",
-        "stores/sqlite_file.py",
+        "_BEGIN",
         '"BEGIN IMMEDIATE"',
         '"BEGIN DEFERRED"',
         _LOCKED_OUT,
@@ -93,25 +89,26 @@ _LEASE_GUARDS = [
     Guard(
         "lease: the clock is read before the row is locked",
         "LEASE-2",
-        _SQLITE,
-        "        def work(db: sqlite3.Connection) -> None:\n",
-        "        early, real = self.now_ms(), decide\n"
-        "        decide = lambda rows, _: real(rows, early)\n\n"
-        "        def work(db: sqlite3.Connection) -> None:\n",
+        "SqliteLeaseStore.transact",
+        "def work(db: sqlite3.Connection) -> None:",
+        "early, real = self.now_ms(), decide\n"
+        "decide = lambda rows, _: real(rows, early)\n"
+        "\n"
+        "def work(db: sqlite3.Connection) -> None:",
         _LOCKED_OUT,
     ),
     Guard(
         "lease: acquire sets without comparing",
         "LEASE-3",
-        _RULES,
-        "    if not has_expired(lease, now_ms):\n        return Refusal.HELD\n",
+        "acquire",
+        "if not has_expired(lease, now_ms):\n    return Refusal.HELD",
         "",
         _ONE_HOLDER,
     ),
     Guard(
         "lease: an owner may acquire over its own live lease",
         "LEASE-3",
-        _RULES,
+        "acquire",
         "if not has_expired(lease, now_ms):",
         "if not has_expired(lease, now_ms) and lease.owner != owner:",
         _CONTRACTS + "test_acquire",
@@ -119,7 +116,7 @@ _LEASE_GUARDS = [
     Guard(
         "lease: still live at the moment of its expiry",
         "LEASE-2",
-        _RULES,
+        "has_expired",
         "lease.expires_ms <= now_ms",
         "lease.expires_ms < now_ms",
         _CONTRACTS + "test_a_lease_is_over_from_its_expiry_on",
@@ -127,23 +124,23 @@ _LEASE_GUARDS = [
     Guard(
         "lease: renewal after expiry",
         "LEASE-4",
-        _RULES,
-        "        return Refusal.EXPIRED\n    # A store clock",
-        "        pass\n    # A store clock",
+        "renew",
+        "return Refusal.EXPIRED",
+        "pass",
         _CONTRACTS + "test_renew",
     ),
     Guard(
         "lease: forgetting after expiry",
         "LEASE-6",
-        _RULES,
-        "        return Refusal.EXPIRED\n    return replace(lease, floor",
-        "        pass\n    return replace(lease, floor",
+        "mark_forgotten",
+        "return Refusal.EXPIRED",
+        "pass",
         _CONTRACTS + "test_mark_forgotten",
     ),
     Guard(
         "lease: no epoch check",
         "HOLD-8",
-        _RULES,
+        "is_held_by",
         " and lease.epoch == holder.epoch",
         "",
         _ONE_HOLDER,
@@ -151,7 +148,7 @@ _LEASE_GUARDS = [
     Guard(
         "lease: no owner check",
         "HOLD-8",
-        _RULES,
+        "is_held_by",
         "lease.owner == holder.owner and ",
         "",
         _ONE_HOLDER,
@@ -188,7 +185,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: the fence has no deadline",
         "HOLD-1",
-        _HOLDER,
+        "TenantLease.check",
         "if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):",
         "if not self.epoch:",
         _FENCE + "test_the_fence_is_a_margin_before_the_end_of_the_term",
@@ -196,7 +193,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: the fence's rule has no margin",
         "HOLD-2",
-        _RULES,
+        "fence_deadline",
         "sent_at + ttl - margin",
         "sent_at + ttl",
         _ONE_HOLDER,
@@ -204,7 +201,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: no margin on acquire",
         "HOLD-1",
-        _HOLDER,
+        "TenantLease._request_grant",
         "self._deadline = deadline",
         "self._deadline = deadline + terms.margin",
         _SLOW_GRANT,
@@ -212,7 +209,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: no margin on renew",
         "HOLD-1",
-        _HOLDER,
+        "_renew",
         "lease._deadline = deadline",
         "lease._deadline = deadline + lease._terms.margin",
         _SLOW_RENEWAL,
@@ -220,7 +217,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a grant's deadline is measured after the round trip",
         "HOLD-1",
-        _HOLDER,
+        "TenantLease._request_grant",
         "self._deadline = deadline",
         "self._deadline = self._next_deadline()",
         _SLOW_GRANT,
@@ -228,7 +225,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a renewal's deadline is measured after the round trip",
         "HOLD-1",
-        _HOLDER,
+        "_renew",
         "lease._deadline = deadline",
         "lease._deadline = lease._next_deadline()",
         _SLOW_RENEWAL,
@@ -236,15 +233,15 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a grant that was used up is not handed back",
         "HOLD-3",
-        _HOLDER,
-        "            hand_back(self._store, self._name, terms.owner, record)\n",
+        "TenantLease._request_grant",
+        "hand_back(self._store, self._name, terms.owner, record)",
         "",
         _ACQUIRE + "test_a_grant_that_its_round_trip_used_up_is_handed_back",
     ),
     Guard(
         "holder: a grant whose reply was lost is not handed back",
         "HOLD-3",
-        _HOLDER,
+        "TenantLease._request_grant",
         "hand_back(self._store, self._name, terms.owner, ask(self._store.read, self._name))",
         "pass",
         _ACQUIRE + "test_two_lost_replies_leave_the_lease_free",
@@ -252,32 +249,31 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a renewal with no answer moves the fence",
         "HOLD-4",
-        _HOLDER,
-        "    answers = ask(",
-        "    live[0]._deadline = deadlines[0]\n    answers = ask(",
+        "_renew",
+        "answers = ask(",
+        "live[0]._deadline = deadlines[0]\nanswers = ask(",
         _FENCE + "test_with_the_store_down_a_holder_fails_closed_and_then_resumes",
     ),
     Guard(
         "holder: the release is sent before acknowledging stops",
         "HOLD-6",
-        _HOLDER,
-        "        self.abandon()\n",
-        "        self._store.release(self._name, self._holder, self._watermark)\n"
-        "        self.abandon()\n",
+        "TenantLease.release",
+        "self.abandon()",
+        "self._store.release(self._name, self._holder, self._watermark)\nself.abandon()",
         _OVER_FIRST,
     ),
     Guard(
         "holder: it goes on acknowledging after mark_forgotten",
         "HOLD-6",
-        _HOLDER,
-        "        self._end(TenantClosedError)\n        if not self._in_turn(",
-        "        if not self._in_turn(",
+        "TenantLease.mark_forgotten",
+        "self._end(TenantClosedError)",
+        "",
         _OVER_FIRST,
     ),
     Guard(
         "holder: a refused renewal is no loss",
         "HOLD-5",
-        _HOLDER,
+        "_renew",
         "lease._end(LeaseLostError)",
         "pass",
         _LOSS,
@@ -285,15 +281,15 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a loss is reported once and then forgotten",
         "HOLD-5",
-        _HOLDER,
+        "TenantLease._check_not_over",
         "raise self._ending(_MESSAGES[self._ending])",
-        "ending, self._ending = self._ending, None\n            raise ending(_MESSAGES[ending])",
+        "ending, self._ending = self._ending, None\nraise ending(_MESSAGES[ending])",
         _LOSS,
     ),
     Guard(
         "holder: a failed confirm is no loss",
         "HOLD-5",
-        _HOLDER,
+        "TenantLease.confirm",
         "self._end(LeaseLostError)",
         "raise LeaseLostError(_MESSAGES[LeaseLostError])",
         _FENCE + "test_the_confirm_sees_what_a_frozen_clock_hides",
@@ -301,7 +297,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: its calls are not serialized",
         "HOLD-7",
-        _HOLDER,
+        "TenantLease._in_turn",
         "if not self._calls.take(PATIENCE_S):",
         "if False:",
         _ONE_CALL,
@@ -309,7 +305,7 @@ _HOLDER_GUARDS = [
     Guard(
         "holder: a batch renews without the holder's turn",
         "HOLD-7",
-        _HOLDER,
+        "renew_together",
         "[lease for lease in leases if lease._calls.try_take()]",
         "list(leases)",
         _ONE_CALL,

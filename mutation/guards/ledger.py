@@ -2,51 +2,40 @@
 
 from mutation.guard import Guard
 
-_AUTHORIZER = "authorizer.py"
-_CALLBACKS = "callbacks.py"
-_ENGINE = "engine.py"
-_FILE = "file.py"
-_KEYS = "foreign_keys.py"
-_SCOPE = "scope.py"
-_SESSION = "session.py"
-_STANDING = "standing.py"
-_TRANSACTION = "transaction.py"
-_WAL = "wal.py"
 
-
-def _guard(name: str, number: int, path: str, old: str, new: str, check: str) -> Guard:
-    return Guard(name, f"LEDGER-{number}", f"ledger/{path}", old, new, f"tests/ledger/{check}")
+def _guard(name: str, number: int, function: str, old: str, new: str, check: str) -> Guard:
+    return Guard(name, f"LEDGER-{number}", function, old, new, f"tests/ledger/{check}")
 
 
 _FENCE_GUARDS = [
     _guard(
         "guard: a connection does not prove the lease",
         3,
-        _SESSION,
-        "            self._prove()\n",
-        "            pass\n",
+        "Session.check",
+        "self._prove()",
+        "pass",
         "test_fence.py::test_rows_in_memory_are_refused_too",
     ),
     _guard(
         "guard: a cursor is made without a proof",
         3,
-        "connection.py",
-        "        self._session.check()\n",
+        "Connection.cursor",
+        "self._session.check()",
         "",
         "test_fence.py::test_a_connection_made_before_the_fence_is_refused",
     ),
     _guard(
         "guard: a statement does not prove the lease",
         3,
-        _TRANSACTION,
-        "            self.check()\n            engine.raw",
-        "            engine.raw",
+        "Transaction._guarded",
+        "self.check()",
+        "",
         "test_fence.py::test_a_statement_made_before_the_fence_is_refused",
     ),
     _guard(
         "guard: a commit does not prove the lease",
         3,
-        _TRANSACTION,
+        "Transaction.commit",
         "self._guarded(self._commit)",
         "self._commit()",
         "test_fence.py::test_a_block_that_outlasts_the_fence_is_not_committed",
@@ -54,7 +43,7 @@ _FENCE_GUARDS = [
     _guard(
         "guard: an iterator does not prove the lease",
         3,
-        _TRANSACTION,
+        "Transaction.fetch",
         "self._guarded(lambda: rows.take(count))",
         "rows.take(count)",
         "test_fence.py::test_an_iterator_made_before_the_fence_is_refused",
@@ -62,7 +51,7 @@ _FENCE_GUARDS = [
     _guard(
         "guard: executemany proves the lease only once",
         3,
-        _TRANSACTION,
+        "Transaction.execute_many",
         "executemany(sql, checked())",
         "executemany(sql, parameters)",
         "test_fence.py::test_executemany_stops_at_the_fence",
@@ -70,23 +59,23 @@ _FENCE_GUARDS = [
     _guard(
         "guard: rows in memory are given without a proof",
         3,
-        _SESSION,
-        "        self.check()\n        return rows.take",
-        "        return rows.take",
+        "Session.fetch",
+        "self.check()",
+        "",
         "test_fence.py::test_rows_in_memory_are_refused_too",
     ),
     _guard(
         "guard: a rollback is fenced",
         3,
-        _TRANSACTION,
-        "            self.begun = False\n            self.failure",
-        "            self._prove()\n            self.begun = False\n            self.failure",
+        "Transaction.rollback",
+        "self.begun = False",
+        "self._prove()\nself.begun = False",
         "test_fence.py::test_rollback_and_close_are_never_fenced",
     ),
     _guard(
         "guard: a running query outlives its handle",
         3,
-        _ENGINE,
+        "Engine._must_halt",
         "return self.stopped or (",
         "return (",
         "test_fence.py::test_a_running_query_is_interrupted_when_the_handle_ends",
@@ -94,15 +83,15 @@ _FENCE_GUARDS = [
     _guard(
         "guard: a cursor hands out the raw connection",
         4,
-        "cursor.py",
-        "return self._connection\n",
-        "return self._rows.cursor and self._rows.cursor.connection\n",
+        "Cursor.connection",
+        "return self._connection",
+        "return self._rows.cursor and self._rows.cursor.connection",
         "test_fence.py::test_nothing_public_leads_to_the_raw_connection",
     ),
     _guard(
         "guard: a row factory is handed the raw cursor",
         4,
-        "cursor.py",
+        "Cursor._fetch",
         "_stand_in(self.description) if",
         "self._rows.cursor if",
         "test_fence.py::test_nothing_public_leads_to_the_raw_connection",
@@ -113,15 +102,15 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: the rest goes on after the fence",
         5,
-        _TRANSACTION,
-        "            self.failure = error\n",
+        "Transaction.check",
+        "self.failure = error",
         "",
         "test_fence.py::test_the_rest_of_a_fenced_block_is_refused_although_the_lease_resumes",
     ),
     _guard(
         "transaction: the rest goes on after SQLite's rollback",
         5,
-        _TRANSACTION,
+        "Transaction._explain",
         "if self.begun and not engine.raw.in_transaction and not self.wrote:",
         "if False:",
         "test_blocks.py::test_once_sqlite_rolls_back_the_rest_is_refused",
@@ -129,15 +118,15 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: a connection forgets that it was ended",
         5,
-        _STANDING,
-        "                self._failure = transaction.failure\n",
+        "StandingSession._within",
+        "self._failure = transaction.failure",
         "",
         "test_connections.py::test_once_sqlite_rolls_back_the_rest_is_refused_and_others_go_on",
     ),
     _guard(
         "transaction: open statements outlive it",
         5,
-        _TRANSACTION,
+        "Transaction._finish_statements",
         "rows.cut_off(sqlite3.ProgrammingError(ENDED))",
         "None",
         "test_blocks.py::test_open_statements_end_with_the_transaction",
@@ -145,7 +134,7 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: a failed RETURNING stays open",
         5,
-        "rows.py",
+        "Rows.keep_all",
         "cursor.close()  # a traceback",
         "pass  # a traceback",
         "test_blocks.py::test_open_statements_end_with_the_transaction",
@@ -153,31 +142,31 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: rows that were cut off end silently",
         5,
-        "rows.py",
-        "            self._after = reason\n",
+        "Rows.cut_off",
+        "self._after = reason",
         "",
         "test_connections.py::test_a_rollback_cuts_off_a_half_read_cursor",
     ),
     _guard(
         "transaction: it commits inside its own statement",
         5,
-        _TRANSACTION,
-        "        self._check_not_nested()\n        if keep",
-        "        if keep",
+        "Transaction.commit",
+        "self._check_not_nested()",
+        "",
         "test_reentry.py::test_a_transaction_cannot_end_inside_its_own_statement",
     ),
     _guard(
         "transaction: a late call runs in the next one",
         5,
-        _TRANSACTION,
-        "                raise sqlite3.ProgrammingError(ENDED)",
-        "                pass",
+        "Transaction._guarded",
+        "raise sqlite3.ProgrammingError(ENDED)",
+        "pass",
         "test_blocks.py::test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone",
     ),
     _guard(
         "transaction: a reader's error refuses the commit",
         8,
-        "rows.py",
+        "Rows.keep_some",
         "except Exception as error:",
         "except LimitError as error:",
         "test_like_sqlite3.py::test_on_a_connection[a_read_that_fails_after_a_commit]",
@@ -188,7 +177,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: a file can be attached",
         6,
-        _AUTHORIZER,
+        "refusal",
         "return _NO_ATTACH",
         "return None",
         "test_authorizer.py::test_no_file_is_attached",
@@ -196,7 +185,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: a tenant's COMMIT gets through",
         5,
-        _AUTHORIZER,
+        "refusal",
         "return _NO_TRANSACTION",
         "return None",
         "test_authorizer.py::test_a_commit_that_is_not_recognised_as_one_is_refused",
@@ -204,7 +193,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: what may be read may be set",
         6,
-        _AUTHORIZER,
+        "refusal",
         "_WITHOUT_ARGUMENT if second is None else _WITH_ARGUMENT",
         "_WITHOUT_ARGUMENT",
         "test_authorizer.py::test_no_pragma_changes_the_file_or_the_journal",
@@ -212,7 +201,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: a tenant may checkpoint",
         6,
-        _AUTHORIZER,
+        "_WITHOUT_ARGUMENT",
         '"wal_autocheckpoint",',
         '"wal_autocheckpoint", "wal_checkpoint",',
         "test_authorizer.py::test_no_pragma_changes_the_file_or_the_journal",
@@ -220,7 +209,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: native code can be loaded",
         6,
-        _AUTHORIZER,
+        "_NATIVE_CODE",
         '{"load_extension", ',
         "{",
         "test_authorizer.py::test_no_native_code_is_loaded",
@@ -228,7 +217,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: tenure's own SQL has no mark",
         6,
-        _ENGINE,
+        "Engine.own",
         "sql + _OWN",
         "sql",
         "test_authorizer.py::test_what_tenure_has_run_is_not_in_the_cache_for_the_tenant",
@@ -236,7 +225,7 @@ _AUTHORIZER_GUARDS = [
     _guard(
         "authorizer: a collation runs SQL as tenure",
         6,
-        _TRANSACTION,
+        "Transaction._guarded",
         "if engine.trusted:",
         "if False:",
         "test_reentry.py::test_a_collation_gets_no_statement_past_the_authorizer_during_a_vacuum",
@@ -247,7 +236,7 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: cache_spill=ON",
         1,
-        _FILE,
+        "_SETUP",
         '"PRAGMA cache_spill = OFF"',
         '"PRAGMA cache_spill = ON"',
         "test_capture.py::test_a_transaction_too_big_for_the_cache_leaves_no_frame_behind",
@@ -255,23 +244,23 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: SQLite checkpoints by itself",
         1,
-        _FILE,
-        '    "PRAGMA wal_autocheckpoint = 0",\n',
+        "_SETUP",
+        '"PRAGMA wal_autocheckpoint = 0",',
         "",
         "test_capture.py::test_sqlite_does_not_checkpoint_by_itself",
     ),
     _guard(
         "capture: deleted rows stay in the pages",
         1,
-        _FILE,
-        "secure_delete = ON",
-        "secure_delete = OFF",
+        "_SETUP",
+        'secure_delete = ON", "PRAGMA temp_store',
+        'secure_delete = OFF", "PRAGMA temp_store',
         "test_capture.py::test_a_deleted_row_is_gone_from_the_pages",
     ),
     _guard(
         "capture: a checkpoint changes an image being read",
         1,
-        _FILE,
+        "Ledger.commit",
         " and not self._pinned:",
         ":",
         "test_capture.py::test_an_image_stands_still_while_commits_go_on",
@@ -279,7 +268,7 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: other connections are let in",
         2,
-        _FILE,
+        "_SETUP",
         "locking_mode = EXCLUSIVE",
         "locking_mode = NORMAL",
         "test_tampering.py::test_another_connection_is_locked_out",
@@ -287,23 +276,23 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: the main file is not checked",
         2,
-        _FILE,
-        "        self._main.check()\n        self._wal.check()",
-        "        self._wal.check()",
+        "Ledger._check_files",
+        "self._main.check()",
+        "",
         "test_tampering.py::test_between_commits",
     ),
     _guard(
         "capture: the WAL is not checked",
         2,
-        _FILE,
-        "        self._wal.check()\n",
+        "Ledger._check_files",
+        "self._wal.check()",
         "",
         "test_tampering.py::test_between_commits",
     ),
     _guard(
         "capture: a replaced WAL is not noticed",
         2,
-        _WAL,
+        "WatchedFile.look",
         "if stamp.inode != self.known.inode:",
         "if False:",
         "test_tampering.py::test_between_a_commit_and_its_capture[replace]",
@@ -311,7 +300,7 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: the salt is not checked",
         2,
-        _WAL,
+        "read_frames",
         "if frame_salt != salt:",
         "if False:",
         "test_tampering.py::test_between_a_commit_and_its_capture[unsalt]",
@@ -319,7 +308,7 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: no commit mark is needed",
         2,
-        _WAL,
+        "read_frames",
         " if page_count else None",
         "",
         "test_tampering.py::test_between_a_commit_and_its_capture[unmark]",
@@ -327,23 +316,23 @@ _CAPTURE_GUARDS = [
     _guard(
         "capture: a WAL that starts over is read from its old end",
         2,
-        _FILE,
-        "        self._wal.known = self._wal.known._replace(size=0)\n",
+        "Ledger._checkpoint",
+        "self._wal.known = self._wal.known._replace(size=0)",
         "",
         "test_tampering.py::test_a_wal_that_cannot_be_emptied_is_never_read_again",
     ),
     _guard(
         "capture: an image is read unchecked",
         2,
-        _FILE,
-        "            self._main.check()\n        except",
-        "        except",
+        "Ledger._read",
+        "self._main.check()",
+        "",
         "test_tampering.py::test_while_a_snapshot_is_read",
     ),
     _guard(
         "capture: a captured commit fails with its checkpoint",
         2,
-        _FILE,
+        "Ledger.commit",
         "suppress(sqlite3.Error, TamperedError)",
         "suppress(sqlite3.Error)",
         "test_tampering.py::test_a_captured_commit_stands_whatever_its_checkpoint_finds",
@@ -354,15 +343,15 @@ _ROOM_GUARDS = [
     _guard(
         "room: half a commit stays in the WAL",
         9,
-        _FILE,
-        "            self._wal.cut_back()\n",
+        "Ledger.commit",
+        "self._wal.cut_back()",
         "",
         "test_room.py::test_the_disk_fills_during_a_vacuum",
     ),
     _guard(
         "room: a failed write is not a LimitError",
         9,
-        _FILE,
+        "_NO_ROOM",
         "(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)",
         "(sqlite3.SQLITE_FULL,)",
         "test_room.py::test_the_disk_fills_during_a_vacuum",
@@ -370,7 +359,7 @@ _ROOM_GUARDS = [
     _guard(
         "room: max_ledger_bytes is not applied",
         9,
-        _FILE,
+        "_MAX_PAGES",
         '"PRAGMA max_page_count = {}"',
         '"PRAGMA max_page_count"',
         "test_room.py::test_a_ledger_stops_at_max_ledger_bytes",
@@ -381,7 +370,7 @@ _SCOPE_GUARDS = [
     _guard(
         "scope: functions stay for the next facade",
         7,
-        _SCOPE,
+        "Stage.leave",
         "definition.remove(engine.raw)",
         "pass",
         "test_isolation.py::test_functions_stay_with_their_connection",
@@ -389,7 +378,7 @@ _SCOPE_GUARDS = [
     _guard(
         "scope: pragmas stay for the next facade",
         7,
-        _SCOPE,
+        "Stage.leave",
         "{name: self._usual[name] for name in scope.pragmas}",
         "{}",
         "test_isolation.py::test_pragmas_stay_with_their_connection",
@@ -397,23 +386,23 @@ _SCOPE_GUARDS = [
     _guard(
         "scope: temporary tables stay for the next facade",
         7,
-        _SCOPE,
-        "        _show_temporary(engine, [])\n",
+        "Stage.leave",
+        "_show_temporary(engine, [])",
         "",
         "test_isolation.py::test_a_temporary_table_shadows_the_real_one_only_for_its_maker",
     ),
     _guard(
         "scope: SQLite does not read the temporary schema anew",
         10,
-        _SCOPE,
-        '    "PRAGMA temp.schema_version = 0",\n',
+        "_RELOAD_SCHEMA",
+        '"PRAGMA temp.schema_version = 0",',
         "",
         "test_versions.py::test_a_temporary_table_takes_no_other_connection_s_insert",
     ),
     _guard(
         "scope: temporary tables are never freed",
         7,
-        _SCOPE,
+        "_FREE_TEMPORARY",
         '"PRAGMA temp_store = FILE", ',
         '"PRAGMA temp_store", ',
         "test_isolation.py::test_the_memory_of_temporary_tables_is_given_back",
@@ -421,7 +410,7 @@ _SCOPE_GUARDS = [
     _guard(
         "scope: a function that needs its connection can be replaced",
         7,
-        "functions.py",
+        "_LIST_FUNCTIONS",
         " AND flags & 0x800",
         "",
         "test_isolation.py::test_what_could_not_be_given_back_cannot_be_replaced",
@@ -429,9 +418,9 @@ _SCOPE_GUARDS = [
     _guard(
         "scope: a ledger that has stopped goes on answering",
         7,
-        _TRANSACTION,
-        "                raise self._ledger.break_off()\n",
-        "                pass\n",
+        "Transaction.check",
+        "raise self._ledger.break_off()",
+        "pass",
         "test_isolation.py::test_a_connection_that_cannot_be_put_in_order_serves_nobody",
     ),
 ]
@@ -440,15 +429,15 @@ _KEY_GUARDS = [
     _guard(
         "keys: a late pragma is ignored",
         11,
-        _KEYS,
-        "            self._switch(sql)\n",
-        "            pass\n",
+        "KeySwitch.follow",
+        "self._switch(sql)",
+        "pass",
         "test_foreign_keys.py::test_a_rebuild_in_a_block_keeps_the_children",
     ),
     _guard(
         "keys: a write runs under the old setting",
         11,
-        _KEYS,
+        "KeySwitch.admit",
         "else self._keyed_tables()",
         "else set()",
         "test_foreign_keys.py::test_after_a_write_what_depends_on_it_is_refused",
@@ -456,7 +445,7 @@ _KEY_GUARDS = [
     _guard(
         "keys: the pragma rolls a new table back",
         11,
-        _KEYS,
+        "KeySwitch._switch",
         "self._may_have_written or ",
         "",
         "test_foreign_keys.py::test_a_write_that_changes_no_row_is_kept",
@@ -464,7 +453,7 @@ _KEY_GUARDS = [
     _guard(
         "keys: the pragma rolls back what a SELECT wrote",
         11,
-        _KEYS,
+        "KeySwitch._switch",
         " or engine.raw.total_changes != self._changes_at_start",
         "",
         "test_foreign_keys.py::test_a_select_that_writes_is_kept",
@@ -472,7 +461,7 @@ _KEY_GUARDS = [
     _guard(
         "keys: a setting that waits is forgotten",
         11,
-        _TRANSACTION,
+        "Transaction._undo",
         "keys.end()",
         "pass",
         "test_foreign_keys.py::test_after_a_write_it_takes_effect_when_the_transaction_ends",
@@ -480,7 +469,7 @@ _KEY_GUARDS = [
     _guard(
         "keys: the pragma takes the savepoints away",
         11,
-        _KEYS,
+        "KeySwitch._switch",
         "(*restart, *[_SAVE] * len(self._savepoints))",
         "restart",
         "test_foreign_keys.py::test_inside_with_it_takes_effect_and_the_savepoints_stand",
@@ -488,7 +477,7 @@ _KEY_GUARDS = [
     _guard(
         "keys: a migration's script is refused",
         11,
-        _KEYS,
+        "KeySwitch.follow",
         " and set(self._savepoints) <= {WITH_SAVEPOINT}",
         "",
         "test_foreign_keys.py::test_migrations_run_with_keys_off_whatever_their_scripts_say",
@@ -499,7 +488,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: a signal's is raised as a callback is entered",
         12,
-        _CALLBACKS,
+        "Catcher.wrap",
         "return callback",
         "return call",
         "test_exceptions.py::test_a_signal_stops_a_long_query_and_its_exception_reaches_the_caller",
@@ -507,7 +496,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: the first callback is entered with no try",
         12,
-        _CALLBACKS,
+        "Catcher.wrap",
         "next(callback)",
         "pass",
         "test_exceptions.py::test_a_signal_that_waits_when_the_first_callback_is_called_is_kept",
@@ -515,7 +504,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: the authorizer's is dropped",
         12,
-        _ENGINE,
+        "Engine.__init__",
         "self.catcher.wrap(self._authorize)",
         "self._authorize",
         "test_exceptions.py::test_what_is_raised_inside_the_authorizer_reaches_the_caller",
@@ -523,7 +512,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: one that was dropped is guessed",
         12,
-        _TRANSACTION,
+        "Transaction._explain",
         "sqlite3.OperationalError(_SIGNAL_LOST)",
         "RuntimeError",
         "test_exceptions.py::test_an_exception_that_sqlite3_dropped_is_not_guessed",
@@ -531,7 +520,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: a commit that the log lacks is served",
         12,
-        _FILE,
+        "Ledger.commit",
         "if in_doubt:",
         "if False:",
         "test_exceptions.py::test_a_commit_that_is_not_captured_is_never_read_or_stored",
@@ -539,25 +528,25 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: only SQLite's errors can follow a commit",
         12,
-        _FILE,
-        "        except BaseException:\n            if in_doubt",
-        "        except sqlite3.Error:\n            if in_doubt",
+        "Ledger.commit",
+        "except BaseException:\n    if in_doubt",
+        "except sqlite3.Error:\n    if in_doubt",
         "test_exceptions.py::test_a_commit_that_is_not_captured_is_never_read_or_stored",
     ),
     _guard(
         "exception: a write is noted only once it is in the log",
         12,
-        _FILE,
-        "        note_write()\n        self.observer.committed(changes)\n",
-        "        self.observer.committed(changes)\n        note_write()\n",
+        "Ledger._capture",
+        "note_write()\nself.observer.committed(changes)",
+        "self.observer.committed(changes)\nnote_write()",
         "test_exceptions.py::test_a_commit_that_the_log_may_have_taken_counts_as_written",
     ),
     _guard(
         "exception: a connection rolls back what it has committed",
         12,
-        _STANDING,
-        "                visit.fail(error)\n",
-        "                visit.end(committed=False)\n",
+        "StandingSession._commit_by",
+        "visit.fail(error)",
+        "visit.end(committed=False)",
         "test_exceptions.py::test_a_connection_tells_its_visit_what_failed_after_the_commit",
     ),
 ]

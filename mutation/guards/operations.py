@@ -5,18 +5,18 @@ from mutation.guard import Guard
 _WALKS = "models/test_simulation.py::test_walks_with_operators_break_no_promise"
 
 
-def _guard(name: str, requirement: str, module: str, old: str, new: str, check: str) -> Guard:
+def _guard(name: str, requirement: str, function: str, old: str, new: str, check: str) -> Guard:
     """`check` is `module::test`, in tests/operations and without the prefixes."""
     if check != _WALKS:
         check = "tests/operations/test_{}.py::test_{}".format(*check.split("::"))
-    return Guard(name, requirement, f"operations/{module}.py", old, new, check)
+    return Guard(name, requirement, function, old, new, check)
 
 
 GUARDS = [
     _guard(
         "history believes the base",
         "OPS-1",
-        "timeline",
+        "stretches",
         "if s in snapshots or s.position == ORIGIN]",
         "]",
         "history::a_branch_that_compact_deleted_is_not_offered",
@@ -24,7 +24,7 @@ GUARDS = [
     _guard(
         "an export at a position runs on to its epoch's end",
         "OPS-2",
-        "timeline",
+        "spans_through",
         "min(span.last, at.sequence)",
         "span.last",
         "every_position::every_retained_position_exports_the_ledger_that_was_live_then",
@@ -32,15 +32,15 @@ GUARDS = [
     _guard(
         "a time looks past a later flush",
         "OPS-3",
-        "past",
-        "                break\n",
-        "                continue\n",
+        "Past._position_at",
+        "break",
+        "continue",
         "history::with_a_clock_that_stepped_back_a_time_stops_at_the_first_later_flush",
     ),
     _guard(
         "a time falls into a hole",
         "OPS-3",
-        "past",
+        "Past._until_ms",
         "if stretch.hole:",
         "if False:",
         "history::a_hole_splits_a_period_and_no_time_falls_into_it",
@@ -48,15 +48,15 @@ GUARDS = [
     _guard(
         "a read of the past calls a prune damage",
         "OPS-4",
-        "sight",
-        "            if sight.still_stands():\n",
-        "            if True:\n",
+        "steadily",
+        "if sight.still_stands():",
+        "if True:",
         "history::a_prune_during_the_read_is_not_called_damage",
     ),
     _guard(
         "a read of the past outlives a forget",
         "OPS-4",
-        "sight",
+        "steadily",
         "else sight.is_same_life()",
         "else True",
         "history::a_forget_during_the_read_leaves_no_file",
@@ -64,7 +64,7 @@ GUARDS = [
     _guard(
         "a rollback has no snapshot to fall back to",
         "OPS-5",
-        "afresh",
+        "start_afresh",
         "range(KEPT_SNAPSHOTS)",
         "range(1)",
         "rollback::a_deposed_owners_late_prune_and_a_damaged_snapshot_together_lose_nothing",
@@ -72,7 +72,7 @@ GUARDS = [
     _guard(
         "a rollback keeps no branch",
         "OPS-6",
-        "afresh",
+        "start_afresh",
         "History(Line(snapshots), branches)",
         "History(Line(snapshots))",
         "rollback::it_is_undone_by_the_position_that_it_returns_and_so_is_that",
@@ -80,7 +80,7 @@ GUARDS = [
     _guard(
         "a rollback restores the newest point",
         "OPS-5",
-        "reverting",
+        "rollback",
         "restore(archive, line_in(listing),",
         "restore(archive, start.history.line,",
         _WALKS,
@@ -88,7 +88,7 @@ GUARDS = [
     _guard(
         "a rollback's undo is its own target",
         "OPS-6",
-        "reverting",
+        "rollback",
         "timeline.end(start.history.line) if",
         "point.position if",
         _WALKS,
@@ -96,15 +96,15 @@ GUARDS = [
     _guard(
         "a rollback calls a late prune damage",
         "OPS-5",
-        "reverting",
-        "                line_in(archive.shelf.listing())\n",
+        "rollback",
+        "line_in(archive.shelf.listing())",
         "",
         "rollback::a_point_that_a_late_prune_takes_meanwhile_is_refused_and_nothing_changes",
     ),
     _guard(
         "verify reads only what a restore needs",
         "OPS-7",
-        "verifying",
+        "_Inspection._check_copies",
         "*_retained(sight, found), ",
         "",
         "verify::one_flipped_bit_in_any_object_is_found_and_named",
@@ -112,15 +112,15 @@ GUARDS = [
     _guard(
         "recover loses flushes unasked",
         "OPS-9",
-        "recovery",
-        "        _require_accepted(diagnosis, accept)\n",
+        "_mend",
+        "_require_accepted(diagnosis, accept)",
         "",
         "recover::accepting_one_loss_is_not_accepting_a_greater",
     ),
     _guard(
         "recover calls a cut history whole",
         "OPS-9",
-        "salvage",
+        "Salvage.restore",
         "is_all = line == whole and not plan.falls_short(head, row)",
         "is_all = True",
         _WALKS,
@@ -128,7 +128,7 @@ GUARDS = [
     _guard(
         "recover ignores the watermark",
         "OPS-9",
-        "salvage",
+        "Salvage.restore",
         " and not plan.falls_short(head, row)",
         "",
         "recover::an_end_that_only_the_watermark_knows_of_is_a_loss",
@@ -136,15 +136,15 @@ GUARDS = [
     _guard(
         "recover writes below a stored epoch",
         "OPS-8",
-        "recovery",
-        "    _require_above(grant, listing)\n",
+        "_mend",
+        "_require_above(grant, listing)",
         "",
         "recover::a_replica_that_still_opens_the_copies_from_elsewhere_stops_it",
     ),
     _guard(
         "recover revives a forgotten life",
         "COPY-15",
-        "salvage",
+        "Salvage.__init__",
         " if not plan.is_forgotten(c.position.epoch, row.floor)]",
         "]",
         "recover::a_forgotten_life_is_not_salvaged",
@@ -152,7 +152,7 @@ GUARDS = [
     _guard(
         "a bridge crosses a replace",
         "OPS-8",
-        "lineage",
+        "_bridge",
         "if own and not own[0].position.sequence:",
         "if False:",
         "recover::a_bridge_never_crosses_a_replace",
@@ -160,7 +160,7 @@ GUARDS = [
     _guard(
         "recover takes the newest base for the parent",
         "OPS-17",
-        "lineage",
+        "lineages",
         "possible = own if epoch in certain else possible + own",
         "possible = own",
         _WALKS,
@@ -168,7 +168,7 @@ GUARDS = [
     _guard(
         "recover makes the choice itself",
         "OPS-17",
-        "recovery",
+        "_require_chosen",
         "if accept and accept.epochs == choice.epochs:",
         "if True:",
         "lineage::where_nothing_shows_it_the_operator_chooses",
@@ -176,7 +176,7 @@ GUARDS = [
     _guard(
         "recover offers a parent that the first segment rules out",
         "OPS-17",
-        "lineage",
+        "_bridge",
         "return fitting or others",
         "return fitting + others",
         "lineage::what_the_epoch_stored_shows_its_true_parent",
@@ -184,7 +184,7 @@ GUARDS = [
     _guard(
         "recover trusts an import whose parent's base is gone",
         "OPS-17",
-        "lineage",
+        "lineages",
         "possible or _replaced_by(as_recorded)",
         "possible",
         "lineage::the_true_parent_is_offered_even_if_its_own_base_is_gone",
@@ -192,7 +192,7 @@ GUARDS = [
     _guard(
         "recover trusts an import that nobody wrote on",
         "OPS-17",
-        "lineage",
+        "_or_nothing",
         "if not (later and is_bare):",
         "if True:",
         "lineage::a_late_import_into_a_new_tenant_is_not_served_unasked",
@@ -200,7 +200,7 @@ GUARDS = [
     _guard(
         "recover drops the history that was not chosen",
         "OPS-17",
-        "recovery",
+        "_keeping",
         "(*branches, *others)",
         "branches",
         "lineage::where_nothing_shows_it_the_operator_chooses",
@@ -208,7 +208,7 @@ GUARDS = [
     _guard(
         "a copy puts the oldest base first",
         "OPS-10",
-        "recovery",
+        "copy_in",
         "reverse=True",
         "reverse=False",
         "recover::the_bases_are_copied_last_so_that_half_a_copy_cannot_pass_for_a_whole",
@@ -216,7 +216,7 @@ GUARDS = [
     _guard(
         "rekey deletes the base below an unreported one",
         "OPS-11",
-        "rekeying",
+        "_spare",
         "row.watermark.epoch) for",
         "row.epoch) for",
         "rekey::the_base_before_one_that_is_not_reported_yet_is_kept",
@@ -224,7 +224,7 @@ GUARDS = [
     _guard(
         "rekey leaves the spare base",
         "OPS-11",
-        "rekeying",
+        "_rekey",
         "for copy in bases if not _is_current",
         "for copy in sorted(bases)[-1:] if not _is_current",
         _WALKS,
@@ -232,7 +232,7 @@ GUARDS = [
     _guard(
         "rekey revives a forgotten tenant",
         "OPS-11",
-        "rekeying",
+        "_reopen",
         "if opening.previous_base:",
         "if True:",
         "rekey::a_forgotten_tenant_does_not_come_back",
@@ -240,7 +240,7 @@ GUARDS = [
     _guard(
         "compact leaves full-text indexes alone",
         "OPS-12",
-        "compaction",
+        "compact",
         "_FULL_TEXT_TABLES).fetchall():",
         "_FULL_TEXT_TABLES).fetchall()[:0]:",
         "compact::no_stored_object_holds_a_deleted_row",
@@ -248,16 +248,16 @@ GUARDS = [
     _guard(
         "compact does not vacuum",
         "OPS-12",
-        "compaction",
-        '    db.execute("VACUUM")\n',
+        "compact",
+        'db.execute("VACUUM")',
         "",
         "compact::what_an_imported_file_had_in_its_free_pages_goes_too",
     ),
     _guard(
         "compact keeps the snapshot before",
         "OPS-12",
-        "compaction",
-        "        handle.snapshots.take()\n",
+        "compact",
+        "handle.snapshots.take()",
         "",
         _WALKS,
     ),

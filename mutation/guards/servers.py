@@ -14,7 +14,7 @@ GUARDS = [
     Guard(
         "a cancelled wait for the standby counts as a commit",
         "STORE-19",
-        "stores/servers/postgresql.py",
+        "PostgresqlConnection.execute",
         "if _STANDBY_WAIT in self._notice_sources:",
         "if False:",
         STANDBY + "a_promoted_standby_has_every_row_that_a_router_acknowledged",
@@ -22,7 +22,7 @@ GUARDS = [
     Guard(
         "the server may hide its warning about the standby",
         "STORE-19",
-        "stores/servers/postgresql_dialect.py",
+        "_BE_DURABLE",
         "set_config('client_min_messages', 'warning', true)",
         "''",
         NO_WRITE,
@@ -30,7 +30,7 @@ GUARDS = [
     Guard(
         "a commit counts although MySQL has stopped waiting for its replica",
         "STORE-19",
-        "stores/servers/mysql.py",
+        "MysqlConnection.__init__",
         "self._always_waits = self._holds(ALWAYS_WAITS)",
         "self._always_waits = False",
         SEMISYNC + "no_write_succeeds_because_the_server_stops_waiting[switch]",
@@ -38,7 +38,7 @@ GUARDS = [
     Guard(
         "a lone put that finds its name taken waits for no standby",
         "STORE-20",
-        "stores/servers/copies.py",
+        "ServerCopyStore._put_alone",
         "return self._put_together(pool, [copy])[0]",
         "return False",
         NO_WRITE,
@@ -46,7 +46,7 @@ GUARDS = [
     Guard(
         "a batch that stores nothing waits for no standby",
         "STORE-20",
-        "stores/servers/copies.py",
+        "ServerCopyStore._put_together",
         "if not any(stored.values()) and self._database.waits_for_standby(connection):",
         "if False:",
         NO_WRITE,
@@ -54,7 +54,7 @@ GUARDS = [
     Guard(
         "a delete of what is gone waits for no standby",
         "STORE-20",
-        "stores/servers/copies.py",
+        "ServerCopyStore.delete",
         "if not connection.execute(_DELETE, (name,)).changed:",
         "if not connection.execute(_DELETE, (name,)):",
         NO_WRITE,
@@ -62,7 +62,7 @@ GUARDS = [
     Guard(
         "a lease write that changes nothing waits for no standby",
         "STORE-20",
-        "stores/servers/leases.py",
+        "_Writer.transact",
         "self._touch(connection, names[0])",
         "pass",
         SEMISYNC + "no_retry_succeeds_on_commits_that_are_shown_before_the_replica_has_them",
@@ -70,7 +70,7 @@ GUARDS = [
     Guard(
         "a listing shows what the standby lacks",
         "STORE-21",
-        "stores/servers/copies.py",
+        "ServerCopyStore.list",
         "if self._database.has_standby(self._bulk):",
         "if False:",
         STANDBY + "a_successor_builds_on_no_segment_that_the_standby_lacks",
@@ -78,7 +78,7 @@ GUARDS = [
     Guard(
         "a statement that was given up is not cancelled",
         "STORE-22",
-        "stores/servers/postgresql.py",
+        "PostgresqlConnection._cancel",
         "self._driver.cancel_safe(timeout=_CANCEL_S)",
         "pass",
         LOCKED + "[postgresql-pooler]",
@@ -86,7 +86,7 @@ GUARDS = [
     Guard(
         "the server waits for a lock for a client that has died",
         "STORE-22",
-        "stores/servers/postgresql.py",
+        "PostgresqlConnection._keep_state_if_direct",
         'limit = f"{self._url.timeout_s}s"',
         'limit = "0"',
         LOCKED + "[postgresql-no-cancel]",
@@ -94,7 +94,7 @@ GUARDS = [
     Guard(
         "commits that wait for a replica pile up",
         "STORE-23",
-        "stores/servers/mysql.py",
+        "MysqlConnection._refuse_if_stuck",
         "if stuck >= MAX_STUCK_COMMITS:",
         "if False:",
         SEMISYNC + "commits_that_wait_for_a_replica_do_not_fill_the_server",
@@ -102,7 +102,7 @@ GUARDS = [
     Guard(
         "a trigger is made anew with no spare in its place",
         "STORE-24",
-        "stores/servers/mysql_dialect.py",
+        "_remake_trigger",
         '_create_trigger(f"{name}_spare", body),',
         "",
         SCHEMA + "the_triggers_hold_and_leases_work_at_every_step_of_tenure_schema",

@@ -2,25 +2,17 @@
 
 from mutation.guard import Guard
 
-_LOG = "copies/log.py"
-_PLAN = "copies/plan.py"
-_TOGETHER = "copies/together.py"
-_VAULT = "copies/vault.py"
-_VISIT = "replica/visit.py"
-
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
 _WALKS_TOGETHER = "models/test_simulation.py::test_walks_that_flush_together_break_no_promise"
-_PUT_ALL = "        stored = ask(copies.put_all, [parcel.copy for parcel in parcels])\n"
-_CONFIRM_ALL = "        held = confirm_together(leases, [parcel.lease for parcel in parcels])\n"
 
 STORIES: dict[str, str] = {}
 """By guard, the story in models/simulation/pinned.py that goes wrong without it."""
 
 
-def _guard(story: str, name: str, requirement: str, path: str, old: str, new: str) -> Guard:
+def _guard(story: str, name: str, requirement: str, function: str, old: str, new: str) -> Guard:
     """The quick run's random walks must find it unaided. `story` only illustrates it."""
-    walks = _WALKS_TOGETHER if path == _TOGETHER else _WALKS
-    guard = Guard(f"simulation: {name}", requirement, path, old, new, walks)
+    walks = _WALKS_TOGETHER if requirement == "COPY-22" else _WALKS
+    guard = Guard(f"simulation: {name}", requirement, function, old, new, walks)
     STORIES[guard.name] = story
     return guard
 
@@ -30,23 +22,23 @@ GUARDS = [
         "upload_after_a_takeover",
         "a flush does not confirm",
         "COPY-3",
-        _LOG,
-        "            self._lease.confirm()\n",
+        "Log._flush_next",
+        "self._lease.confirm()",
         "",
     ),
     _guard(
         "takeover_before_an_upload_lands",
         "a flush confirms before it uploads",
         "COPY-3",
-        _LOG,
-        "self._upload(segment)\n            self._lease.confirm()",
-        "self._lease.confirm()\n            self._upload(segment)",
+        "Log._flush_next",
+        "self._upload(segment)\nself._lease.confirm()",
+        "self._lease.confirm()\nself._upload(segment)",
     ),
     _guard(
         "shared_upload_after_a_takeover",
         "a shared flush does not confirm",
         "COPY-22",
-        _TOGETHER,
+        "_flush",
         " and is_held:",
         ":",
     ),
@@ -54,39 +46,41 @@ GUARDS = [
         "takeover_before_a_shared_upload_lands",
         "a shared flush confirms before it uploads",
         "COPY-22",
-        _TOGETHER,
-        _PUT_ALL + _CONFIRM_ALL,
-        _CONFIRM_ALL + _PUT_ALL,
+        "_flush",
+        "stored = ask(copies.put_all, [parcel.copy for parcel in parcels])\n"
+        "held = confirm_together(leases, [parcel.lease for parcel in parcels])",
+        "held = confirm_together(leases, [parcel.lease for parcel in parcels])\n"
+        "stored = ask(copies.put_all, [parcel.copy for parcel in parcels])",
     ),
     _guard(
         "crash_right_after_the_first_write",
         "no renewal after the base",
         "COPY-8",
-        _VAULT,
-        "        grant.lease.renew()\n",
+        "Vault._begin",
+        "grant.lease.renew()",
         "",
     ),
     _guard(
         "late_import_beside_a_successor",
         "an open sweeps before its renewal",
         "COPY-14",
-        _VAULT,
-        "        grant.lease.renew()\n",
-        "        keeper.sweep(listing)\n        grant.lease.renew()\n",
+        "Vault._begin",
+        "grant.lease.renew()",
+        "keeper.sweep(listing)\ngrant.lease.renew()",
     ),
     _guard(
         "snapshots_by_a_deposed_owner",
         "a prune does not confirm",
         "COPY-13",
-        "copies/keeper.py",
-        "snapshot.\n        self._lease.confirm()\n",
-        "snapshot.\n",
+        "Keeper.prune",
+        "self._lease.confirm()",
+        "",
     ),
     _guard(
         "slow_forget_beside_a_new_life",
         "forget deletes above its floor",
         "COPY-15",
-        _VAULT,
+        "Vault.forget",
         "plan.forgotten(shelf.listing(), grant.lease.epoch)",
         "shelf.listing()",
     ),
@@ -94,7 +88,7 @@ GUARDS = [
         "open_after_half_a_forget",
         "an open ignores the floor",
         "COPY-15",
-        "copies/survey.py",
+        "base_epoch",
         "plan.base_to_continue(listing, lease.floor)",
         "plan.base_to_continue(listing, 0)",
     ),
@@ -102,7 +96,7 @@ GUARDS = [
         "read_beside_an_upload",
         "a read does not wait for the flush",
         "COPY-5",
-        _VISIT,
+        "Visit.must_flush",
         "return self._seen > log.flushed and",
         "return self._wrote and self._seen > log.flushed and",
     ),
@@ -110,7 +104,7 @@ GUARDS = [
         "strict_read_by_a_deposed_owner",
         "a strict read does not confirm",
         "COPY-5",
-        _VISIT,
+        "Visit.leave",
         "self._must_confirm = self._strict and not self._wrote",
         "self._must_confirm = False",
     ),
@@ -118,7 +112,7 @@ GUARDS = [
         "reported_segment_deleted",
         "no check against the watermark",
         "COPY-10",
-        "copies/survey.py",
+        "survey",
         "if plan.falls_short(head, lease):",
         "if False:",
     ),
@@ -126,15 +120,15 @@ GUARDS = [
         "opener_deposed_before_its_listing",
         "damage is reported without a confirm",
         "COPY-12",
-        _VAULT,
-        "        grant.lease.confirm()\n",
+        "confirmed",
+        "grant.lease.confirm()",
         "",
     ),
     _guard(
         "takeover_between_upload_and_confirm",
         "an unknown outcome is reported as a refusal",
         "COPY-6",
-        _VISIT,
+        "Visit.raise_if_written",
         "if self._wrote and isinstance(error, Exception)",
         "if False and isinstance(error, Exception)",
     ),
@@ -142,7 +136,7 @@ GUARDS = [
         "write_after_rpo_has_passed",
         "nothing waits for a flush that is rpo old",
         "COPY-7",
-        _LOG,
+        "Log.is_overdue",
         "waiting[0].begun_at >= rpo",
         "waiting[0].begun_at >= rpo * 1000",
     ),
@@ -150,15 +144,15 @@ GUARDS = [
         "handoff_beside_an_upload",
         "a handoff does not flush",
         "ROUTE-4",
-        "replica/handle.py",
-        "                self.log.flush_all()\n            self.snapshots.heal()",
-        "                pass\n            self.snapshots.heal()",
+        "Handle._hand_off",
+        "self.log.flush_all()",
+        "pass",
     ),
     _guard(
         "newest_snapshot_damaged",
         "no fallback to an older snapshot",
         "COPY-9",
-        "copies/restore.py",
+        "restore",
         "if snapshot == line.snapshots[0]:",
         "if True:",
     ),
@@ -166,7 +160,7 @@ GUARDS = [
         "read_by_an_owner_that_is_cut_off",
         "the fence never closes",
         "HOLD-2",
-        "lease/holder.py",
+        "TenantLease.check",
         "if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):",
         "if False:",
     ),

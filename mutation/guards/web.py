@@ -2,10 +2,6 @@
 
 from mutation.guard import Guard
 
-_SIGNING = "asgi/signing.py"
-_LISTENER = "asgi/listener.py"
-_WITNESS = "asgi/witness.py"
-
 _OFFERS = "tests/web/test_listener.py::"
 _OWNERS = "tests/web/test_owners.py::"
 _OUTCOMES = "tests/web/test_outcomes.py::"
@@ -15,7 +11,7 @@ GUARDS = [
     Guard(
         "web: an offer's signature is not checked",
         "WEB-4",
-        _SIGNING,
+        "Conversation.unseal",
         "if not self._signer.verify(signatures, *self._next(payload)):",
         "if False:",
         _OFFERS + "test_an_offer_needs_the_key_and_this_destination",
@@ -23,7 +19,7 @@ GUARDS = [
     Guard(
         "web: the signature leaves out the request and its headers",
         "WEB-4",
-        _SIGNING,
+        "Conversation._next",
         "self._offers, payload",
         "self._offers",
         _OFFERS + "test_no_part_of_an_offer_can_be_changed",
@@ -31,16 +27,23 @@ GUARDS = [
     Guard(
         "web: the signature leaves out the destination",
         "WEB-4",
-        _SIGNING,
+        "Conversation._next",
         '"offer", self._owner,',
         '"offer",',
         _OFFERS + "test_an_offer_needs_the_key_and_this_destination",
     ),
-    Guard("web: an offer is good twice", "WEB-4", _SIGNING, "self._offers += 1", "pass", _ONCE),
+    Guard(
+        "web: an offer is good twice",
+        "WEB-4",
+        "Conversation._next",
+        "self._offers += 1",
+        "pass",
+        _ONCE,
+    ),
     Guard(
         "web: an offer is good on another connection",
         "WEB-4",
-        _SIGNING,
+        "Conversation._next",
         "self._challenge, self._offers",
         "self._offers",
         _ONCE,
@@ -48,7 +51,7 @@ GUARDS = [
     Guard(
         "web: an offer never expires",
         "WEB-4",
-        _LISTENER,
+        "Listener._converse",
         "if offer.expires_ms <=",
         "if 1e99 <=",
         _OFFERS + "test_an_expired_offer_is_refused",
@@ -56,7 +59,7 @@ GUARDS = [
     Guard(
         "web: the front trusts whoever listens",
         "WEB-4",
-        "asgi/peers.py",
+        "Peers._greet",
         'if self._signer.verify(proof, "greeting", owner, challenge):',
         "if True:",
         _OFFERS + "test_a_stranger_on_a_dead_owners_port_is_told_nothing",
@@ -64,7 +67,7 @@ GUARDS = [
     Guard(
         "web: the owner takes the front's word for the tenant",
         "WEB-5",
-        _LISTENER,
+        "Listener._consider",
         "if not await self._resolves_to(key, scope):",
         "if False:",
         _OFFERS + "test_the_owner_must_resolve_the_same_tenant",
@@ -72,7 +75,7 @@ GUARDS = [
     Guard(
         "web: a proxy from the environment is used",
         "WEB-5",
-        "asgi/peers.py",
+        "Peers._dial",
         "host=uri.host, port=uri.port, proxy=None, ",
         "",
         "tests/web/test_forwarding.py::test_proxy_settings_are_ignored",
@@ -80,7 +83,7 @@ GUARDS = [
     Guard(
         "web: no limit on the owners tried",
         "WEB-6",
-        "asgi/routing.py",
+        "Patience.for_offer",
         "if len(self._epochs) >= MAX_OWNERS:",
         "if False:",
         _OWNERS + "test_a_request_follows_only_so_many_owners",
@@ -88,7 +91,7 @@ GUARDS = [
     Guard(
         "web: the owner does not wait for the go",
         "WEB-7",
-        _LISTENER,
+        "Listener._consider",
         "await link.read(offer.silence_s, Frame.GO)",
         "pass",
         _OFFERS + "test_an_accepted_offer_runs_only_on_the_go",
@@ -96,16 +99,16 @@ GUARDS = [
     Guard(
         "web: a request whose owner was lost is sent again",
         "WEB-7",
-        "asgi/routing.py",
+        "Dispatcher.dispatch",
         "return await self._peers.relay(place, key, receive, Reply(scope, send))",
         "await self._peers.relay(place, key, receive, Reply(scope, send))\n"
-        "        place.link.is_open or await self.dispatch(key, scope, receive, send)",
+        "place.link.is_open or await self.dispatch(key, scope, receive, send)",
         _OWNERS + "test_a_request_is_never_sent_again_after_the_go",
     ),
     Guard(
         "web: an earlier transaction's write is forgotten",
         "WEB-9",
-        _WITNESS,
+        "Witness._watch",
         "if not refused and log.committed > flushed:",
         "if False:",
         _OUTCOMES + "test_503_only_if_nothing_was_applied",
@@ -113,7 +116,7 @@ GUARDS = [
     Guard(
         "web: only a new segment counts as a write",
         "WEB-9",
-        _WITNESS,
+        "Witness._watch",
         "flushed = log.flushed",
         "flushed = log.committed",
         _OUTCOMES + "test_a_write_that_joins_anothers_unflushed_segment_is_noticed",
@@ -121,7 +124,7 @@ GUARDS = [
     Guard(
         "web: a handoff does not wait for requests under way",
         "WEB-10",
-        "asgi/lobby.py",
+        "Lobby._try_hand_off",
         "if not anyhow:",
         "if False:",
         "tests/web/test_life.py::test_a_slow_request_finishes_and_does_not_stall_the_others",
