@@ -1,0 +1,242 @@
+"""Run collected tests against a mutant in a forked child: passed, failed, hung or error.
+
+A busy machine must not sway that. A test hangs when it has *computed* for too long, or *slept*
+for too long; the time in which it waits for a core counts as neither. A test that had a core from
+its start to its failure cannot blame the machine, so that failure stands. Any other failure, and
+every hang, is in doubt: the test must then pass without the mutant, and go wrong with it again.
+"""
+
+import json
+import os
+import select
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import pytest
+from _pytest.runner import runtestprotocol
+from _pytest.warnings import catch_warnings_for_item
+
+# A test's limit is these seconds, plus this multiple of what it takes without the mutant.
+FIRST_LIMIT = 0.25, 3
+SECOND_LIMIT = 1.0, 5
+MAX_TEST_S = 900
+"""On the clock. A test that takes longer gets no verdict."""
+
+_MAX_OFF_CORE_S = 0.01
+_POLL_S = 0.02
+_CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT
+_MEMORY = "/dev/shm"
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    HUNG = "hung"
+    ERROR = "error"
+    """The run says nothing about the mutant."""
+
+
+class Result(NamedTuple):
+    verdict: Verdict
+    test: str = ""
+    """The node id of the test that did not pass."""
+    cause: str = ""
+    """For a failure, the exception's type or the signal. For an error, what went wrong."""
+    message: str = ""
+    """The start of the exception's text."""
+
+
+class _Run(NamedTuple):
+    result: Result
+    passed: int
+    """How many tests passed before the one that did not."""
+    had_a_core: bool
+    seconds: float
+
+
+def judge(
+    tests: Sequence[pytest.Item], mutate: Callable[[], object], clean_s: Mapping[str, float]
+) -> Result:
+    """Run `tests` in order, until one does not pass.
+
+    Their session must be open, and this process must hold the shipped code: each child calls
+    `mutate` to break its own. `clean_s` has the tests' usual durations, by node id. One that is
+    missing or wrong costs time, but changes no verdict. The tests must be known to pass: judge
+    them once with a `mutate` that does nothing.
+    """
+    while tests:
+        limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
+        first = _run(tests, mutate, limits)
+        if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.had_a_core:
+            return first.result
+        second = _confirm(tests[first.passed], mutate, first.result)
+        if second.verdict != Verdict.PASSED:
+            return second
+        tests = tests[first.passed + 1 :]
+    return Result(Verdict.PASSED)
+
+
+def _confirm(test: pytest.Item, mutate: Callable[[], object], first: Result) -> Result:
+    clean = _run([test], lambda: None, [MAX_TEST_S])
+    if clean.result.verdict != Verdict.PASSED:
+        return Result(Verdict.ERROR, test.nodeid, "it does not pass without the mutant either")
+    limits = [_limit(SECOND_LIMIT, clean.seconds)]
+    second = _run([test], mutate, limits)
+    if second.result.verdict in (first.verdict, Verdict.PASSED, Verdict.ERROR) or second.had_a_core:
+        return second.result
+    # It hung once and failed once, so neither has been seen twice.
+    return _run([test], mutate, limits).result
+
+
+def _limit(rule: tuple[float, int], clean_s: float) -> float:
+    base_s, factor = rule
+    return base_s + factor * clean_s
+
+
+def scratch_folder() -> Path:
+    """A new one, in memory where that is possible: a mutant has no use for real fsyncs."""
+    parent = _MEMORY if os.access(_MEMORY, os.W_OK) else None
+    return Path(tempfile.mkdtemp(prefix="tenure-mutant-", dir=parent))
+
+
+def _run(
+    tests: Sequence[pytest.Item], mutate: Callable[[], object], limits: Sequence[float]
+) -> _Run:
+    scratch, began = scratch_folder(), time.monotonic()
+    scratch.chmod(0o755)  # a test's server may run as another user
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        _Child(writer).run(tests, mutate, limits, scratch)
+    os.close(writer)
+    try:
+        passed, ending = _watch(child, reader, limits)
+    finally:
+        # A test that goes wrong is not torn down, so end whatever it has started.
+        for kill in os.killpg, os.kill:
+            with suppress(ProcessLookupError, PermissionError):
+                kill(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.close(reader)
+        shutil.rmtree(scratch, ignore_errors=True)
+    verdict, cause, message, had_a_core = ending or _death(status)
+    test = tests[passed].nodeid if passed < len(tests) else ""
+    result = Result(Verdict(verdict), test, cause, message)
+    return _Run(result, passed, had_a_core, time.monotonic() - began)
+
+
+class _Ending(NamedTuple):
+    verdict: Verdict
+    cause: str = ""
+    message: str = ""
+    had_a_core: bool = False
+
+
+def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Ending | None]:
+    """The child writes an empty line for each test that passes, and then its ending."""
+    heard, slept_s = b"", 0.0
+    while True:
+        ending = heard.lstrip(b"\n")
+        passed = len(heard) - len(ending)
+        if ending.endswith(b"\n"):
+            return passed, _Ending(*json.loads(ending))
+        if passed == len(limits):
+            return passed, _Ending(Verdict.PASSED)
+        if slept_s > limits[passed]:
+            return passed, _Ending(Verdict.HUNG)
+        if select.select([reader], [], [], _POLL_S)[0]:
+            if not (more := os.read(reader, 4096)):
+                return passed, None
+            heard, slept_s = heard + more, 0.0
+        elif _is_asleep(child):
+            slept_s += _POLL_S
+
+
+def _is_asleep(process: int) -> bool:
+    """No thread runs, or waits for a core or the disk. Without /proc it always seems so."""
+    try:
+        stats = [path.read_text() for path in Path(f"/proc/{process}/task").glob("*/stat")]
+    except OSError:  # a thread has just ended
+        return False
+    return all(stat.rpartition(") ")[2][0] in "SZ" for stat in stats)
+
+
+def _death(status: int) -> _Ending:
+    if status == -signal.SIGPROF:
+        return _Ending(Verdict.HUNG)
+    if -status in _CRASHES:
+        return _Ending(Verdict.FAILED, signal.Signals(-status).name)
+    return _Ending(Verdict.ERROR, f"its process ended with status {status}")
+
+
+class _Child:
+    """It ends at the first failure, as tearing down broken code can hang."""
+
+    def __init__(self, writer: int) -> None:
+        self._writer = writer
+
+    def run(
+        self,
+        tests: Sequence[pytest.Item],
+        mutate: Callable[[], object],
+        limits: Sequence[float],
+        scratch: Path,
+    ) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            for timer in signal.SIGPROF, signal.SIGALRM:
+                signal.signal(timer, signal.SIG_DFL)  # which ends the process, even inside C
+            signal.alarm(MAX_TEST_S)
+            config = tests[0].config
+            config._tmp_path_factory._basetemp = scratch.resolve()
+            config.pluginmanager.register(self)
+            mutate()
+            for test, following, limit_s in zip(tests, [*tests[1:], None], limits, strict=True):
+                self._run_one(test, following, limit_s)
+                os.write(self._writer, b"\n")
+        except BaseException as error:
+            self._end(_Ending(Verdict.ERROR, type(error).__name__, str(error)[:200]))
+        finally:
+            os._exit(0)
+
+    def _run_one(self, test: pytest.Item, following: pytest.Item | None, limit_s: float) -> None:
+        signal.alarm(MAX_TEST_S)
+        signal.setitimer(signal.ITIMER_PROF, limit_s)
+        self._off_core_before_s = _off_core_s()
+        try:
+            # This leaves out pytest-timeout, which would report a slow test as failed.
+            with catch_warnings_for_item(test.config, test.ihook, "runtest", test):
+                reports = runtestprotocol(test, log=False, nextitem=following)
+        except KeyboardInterrupt as error:  # tests raise one on purpose, and it may escape
+            self._fail(error)
+        if any(report.failed for report in reports):
+            self._fail(AssertionError("it was expected to fail"))
+
+    @pytest.hookimpl(tryfirst=True)  # before pytest spends time on a traceback
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        excused = pytest.skip.Exception, pytest.xfail.Exception
+        is_wrong = call.excinfo and not call.excinfo.errisinstance(excused)
+        if is_wrong and not item.get_closest_marker("xfail"):
+            self._fail(call.excinfo.value)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        had_a_core = _off_core_s() - self._off_core_before_s < _MAX_OFF_CORE_S
+        message = ""
+        with suppress(Exception):  # the mutant may have broken this too
+            message = str(error)[:200]
+        self._end(_Ending(Verdict.FAILED, type(error).__name__, message, had_a_core))
+
+    def _end(self, ending: _Ending) -> NoReturn:
+        os.write(self._writer, json.dumps(ending).encode() + b"\n")
+        os._exit(0)
+
+
+def _off_core_s() -> float:
+    """A clock that runs only while this thread does not."""
+    return time.monotonic() - time.thread_time()
