@@ -8,16 +8,16 @@ from models.simulation import operators
 from models.simulation.ending import finish
 from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
-from models.simulation.moves import Together
 from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
+from models.simulation.racing import Batching
 from models.simulation.runs import Tally, walk
 from models.simulation.system import Simulation
 from mutation.guards.simulation import GUARDS, STORIES
 
 WALKS = 120
 MOST_WALKS = 600
-TOGETHER_WALKS = 30
+TOGETHER_WALKS = 15
 OPERATOR_WALKS = 20
 MOST_OPERATOR_WALKS = 200
 
@@ -59,7 +59,7 @@ def test_seeded_walks_reach_every_landmark():
 def test_walks_that_flush_together_break_no_promise():
     tally = Tally()
     for seed in range(TOGETHER_WALKS):
-        walk(f"together-{seed}", tally, kind=Together)
+        walk(f"together-{seed}", tally, 4, Batching)
 
     assert tally.abstracted_calls
     assert "a takeover comes between an upload and its confirm" in tally.landmarks

@@ -51,7 +51,7 @@ def test_a_connection_whose_commit_failed_keeps_nothing_alive():
     with Simulation() as sim:
         sim.open("a")
         sim.cut("a", "copies")
-        sim.write("a", connect=True)
+        sim.write("a", via="connect")
         router = weakref.ref(sim.replicas["a"].router)
     del sim
     while gc.collect():

@@ -1,9 +1,10 @@
 """A `Runtime` with no threads and no real time, so that tests of races and timers are exact.
 
 Tasks are greenlets. One runs until it waits; when all wait, the clock jumps to the next timeout.
-The test itself is one of them.
+The test itself is one of them. A task may also be preempted, but then no time passes.
 """
 
+import asyncio
 import heapq
 import itertools
 from collections import deque
@@ -24,13 +25,21 @@ class World:
     def __init__(self):
         self.now = 0.0
         self.locks_held = 0
+        """By the task that is running."""
+        self.choose = lambda count: 0
+        """Which of so many preempted tasks goes on."""
         self.tasks = set()
         self.crashes = []
         self._main = getcurrent()
         self._ready = deque()
+        self._preempted = []
         self._timers = []
         self._order = itertools.count()
         self._switches = 0
+
+    @property
+    def is_in_a_task(self):
+        return getcurrent() in self.tasks
 
     def allow(self, switches):
         """From now on, take more switches than this for a spin."""
@@ -43,8 +52,8 @@ class World:
 
     def settle(self):
         """Let every task run that can without time passing."""
-        while self._ready or (self._timers and self._timers[0][0] <= self.now):
-            Signal(self).wait(0)
+        while self._ready or self._preempted or self._is_a_timer_due():
+            self.preempt()
 
     def start(self, call, *args, **kwargs):
         """Run a call beside the test, until it ends or waits."""
@@ -69,19 +78,42 @@ class World:
         if self.locks_held:
             raise Stuck("waiting with a mutex held")
         heapq.heappush(self._timers, (self.now + max(timeout, 0), next(self._order), waiter))
+        self.suspend()
+
+    def preempt(self):
+        """Stand back until all others wait or stand back too. Another of those goes on first."""
+        self._preempted.append(getcurrent())
+        self.suspend()
+
+    def suspend(self):
+        """Run other tasks until this one is next."""
         self._switches += 1
         if self._switches > MAX_SWITCHES:
             raise Stuck("too many switches")
         following = self._next()
-        if following is not getcurrent():
-            following.switch()
+        if following is getcurrent():
+            return
+        # What belongs to a thread must not show in the next task.
+        locks_held, self.locks_held = self.locks_held, 0
+        if loop := asyncio._get_running_loop():
+            asyncio._set_running_loop(None)
+        following.switch()
+        self.locks_held = locks_held
+        if loop:
+            asyncio._set_running_loop(loop)
 
     def wake(self, waiter):
         if waiter:
             self._ready.append(waiter.pop())
 
+    def _is_a_timer_due(self):
+        return self._timers and self._timers[0][0] <= self.now
+
     def _next(self):
         while not self._ready:
+            if self._preempted and not self._is_a_timer_due():
+                others = len(self._preempted) - (self._preempted[-1] is getcurrent())
+                return self._preempted.pop(self.choose(others) if others > 1 else 0)
             due, _, waiter = heapq.heappop(self._timers)
             if waiter:
                 self.now = max(self.now, due)
@@ -134,16 +166,30 @@ class Task:
 
 
 class _Lock:
-    """With one task running at a time it need only count, so that `park` can object."""
+    """A reentrant mutex. Only a holder that was preempted makes anybody wait for it."""
 
     def __init__(self, world):
         self._world = world
+        self._holder = None
+        self._depth = 0
+        self._waiters = []
 
     def __enter__(self):
+        task = getcurrent()
+        while self._depth and self._holder is not task:
+            self._waiters.append([task])
+            self._world.suspend()
+        self._holder = task
+        self._depth += 1
         self._world.locks_held += 1
 
     def __exit__(self, *_):
         self._world.locks_held -= 1
+        self._depth -= 1
+        if not self._depth:
+            self._holder = None
+            while self._waiters:
+                self._world.wake(self._waiters.pop(0))
 
 
 class VirtualRuntime(Runtime):

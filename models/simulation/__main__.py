@@ -8,11 +8,9 @@ import sys
 import time
 
 from models.simulation import operators
-from models.simulation.landmarks import LANDMARKS
+from models.simulation.landmarks import LANDMARKS, OF_BATCHES, OF_THE_PAST
 from models.simulation.machine import explore
-from models.simulation.moves import Moves, Together
-from models.simulation.operating import Operating
-from models.simulation.runs import Tally, walk
+from models.simulation.runs import FAMILIES, Tally, walk
 
 _MOST_FAILURES = 10
 _REPORT_EVERY_S = 60
@@ -23,8 +21,8 @@ def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
     """Each round starts afresh, so memory stays flat however many there are."""
     moves = (8, 16, 32)[number % 3]
     explore(f"{seed}-{number}", 25, 2 * moves, machine)
-    for index in range(50):
-        walk(f"{seed}-{number}-{index}", walks, moves, (Moves, Operating, Together)[index % 3])
+    for index, kind in enumerate([*FAMILIES] * 10):
+        walk(f"{seed}-{number}-{index}", walks, moves, kind)
 
 
 def report(seconds: float, machine: Tally, walks: Tally) -> None:
@@ -33,6 +31,7 @@ def report(seconds: float, machine: Tally, walks: Tally) -> None:
         f"{seconds:.0f} s ({time.process_time():.0f} s of CPU):"
         f" {machine.runs:,} examples and {walks.runs:,} walks,"
         f" {machine.steps + walks.steps:,} steps,"
+        f" {machine.switches + walks.switches:,} preemptions,"
         f" {machine.store_calls + walks.store_calls:,} store calls"
         f" ({machine.abstracted_calls + walks.abstracted_calls:,} checked against the abstraction),"
         f" at most {peak >> 20} MiB",
@@ -60,7 +59,7 @@ def main() -> None:
         if seconds - reported >= _REPORT_EVERY_S:
             report(reported := seconds, machine, walks)
     report(seconds, machine, walks)
-    for landmark in (*LANDMARKS, *operators.LANDMARKS):
+    for landmark in (*LANDMARKS, *operators.LANDMARKS, *OF_BATCHES, *OF_THE_PAST):
         print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
     sys.exit(f"{failures} rounds failed" if failures else 0)
 

@@ -1,5 +1,6 @@
 """What users do with a router. Each call is a task of its own, and its outcome is judged."""
 
+import asyncio
 import itertools
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from greenlet import getcurrent
 
 from models.simulation import ledger
+from models.simulation.loop import Loop
 from models.simulation.reference import Reference, State, Violation, demand, show
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
@@ -33,9 +35,17 @@ class _OwnError(Exception):
 
 class Clients:
     def __init__(
-        self, world: World, folder: Path, stores: Stores, reference: Reference, witness: Witness
+        self,
+        world: World,
+        loop: Loop,
+        folder: Path,
+        stores: Stores,
+        reference: Reference,
+        witness: Witness,
     ) -> None:
         self._world = world
+        self._loop = loop
+        self._ids = ACME, stores.tenant_id
         self._folder = folder
         self._stores = stores
         self._reference = reference
@@ -51,7 +61,10 @@ class Clients:
         self, replica: Replica, verb: str, call: Callable[..., object], *args, strict=False
     ) -> Task:
         """The task's result is the call's, or the `TenureError` that it raised."""
-        operation = Operation(verb, replica, self._stores.row().floor, strict)
+        witness = self._witness
+        operation = Operation(
+            verb, replica, witness.holding(replica), witness.rows[-1].floor, strict
+        )
 
         def run() -> object:
             replica.process.sit_out_pause()
@@ -84,7 +97,7 @@ class Clients:
 
     def _judge_refusal(self, operation: Operation, error: TenureError) -> None:
         if isinstance(error, LeaseLostError | TenantClosedError):
-            operation.replica.is_serving = False
+            operation.holding.is_serving = False
         if isinstance(error, OutcomeUnknownError):
             self.unknown.add(operation.label)
         elif operation.label:
@@ -101,26 +114,29 @@ class Clients:
                 demand(not operation.changed_copies, "COPY-12", "a refused call changed a copy")
 
     def open(self, operation: Operation, wait: float) -> None:
-        replica = operation.replica
-        replica.tenant = replica.router.open_tenant(ACME, ALICE, wait=wait)
-        replica.is_serving = True
+        holding = operation.holding
+        holding.tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
+        holding.is_serving = True
 
     def crowd(self, operation: Operation) -> None:
         replica = operation.replica
-        replica.router.open_tenant(f"of-{replica.name}", ALICE.replace("a", "b"))
+        replica.router.open_tenant(f"of-{replica.name}", ALICE)
 
-    def transact(self, operation: Operation, tenant: Tenant, connect: bool, raises: bool) -> None:
+    def transact(self, operation: Operation, tenant: Tenant, via: str, raises: bool) -> None:
         replica, reference, strict = operation.replica, self._reference, operation.strict
-        grant, newest_writer = replica.grants[tenant.epoch], reference.newest_writer
+        epoch, holders = tenant.epoch, self._witness.holders
+        grant, newest_writer = operation.holding.grants[epoch], reference.newest_writer
+        was_deposed = holders.is_deposed(epoch, replica.router.owner)
         state: State = ()
 
         def work(db) -> None:
             nonlocal state
             state = ledger.read(db)
             reference.saw(grant, state)
-            replica.link.gate(IN_TRANSACTION)
+            if via != "coroutine":  # nothing may block the loop
+                replica.link.gate(IN_TRANSACTION)
             if operation.verb == "write":
-                state = self._write(operation, db, tenant, state, raises)
+                state = self._write(operation, db, epoch, state, raises)
             if raises:
                 if state != reference.shown.get(grant, reference.restored[grant]):
                     self._landmarks.add("a transaction raises after it saw an unflushed write")
@@ -128,18 +144,41 @@ class Clients:
 
         try:
             with suppress(_OwnError):
-                _run(tenant, work, strict, connect and not raises)
+                self._run(tenant, work, strict, "run" if raises and via == "connect" else via)
         except LeaseLostError:
             if strict and operation.verb == "read" and state:
                 self._landmarks.add("a strict read finds its lease lost")
             raise
-        if not replica.has_crashed:
-            if operation.label and not raises:
-                self._witness.tell(replica, "acknowledge", (tenant.epoch, state[-1]), "returned")
-            self._witness.tell(replica, "answer", (), "returned", show(state))
-            rpo = 0 if strict else replica.rpo
-            reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
-            self._judge_freshness(operation, grant, newest_writer, raises)
+        if replica.has_crashed:
+            return
+        if operation.label and not raises:
+            self._witness.tell(replica, "acknowledge", (epoch, state[-1]), "returned")
+        self._witness.tell(replica, "answer", (), "returned", show(state))
+        # A handoff that has overtaken the reply promised all that was committed.
+        rpo = 0 if strict or grant in self._witness.handoffs else replica.rpo
+        reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
+        self._judge_freshness(operation, grant, newest_writer, raises)
+        self._witness.check_durable(grant, epoch, "COPY-7" if rpo else "COPY-3")
+        demand(not (strict and was_deposed), "COPY-5", f"owner {grant} confirms after its time")
+        if not raises:
+            holders.check_fence(epoch, replica.process.monotonic())
+
+    def _run(self, tenant: Tenant, work: Callable[[object], None], strict: bool, via: str) -> None:
+        async def coroutine(db) -> None:
+            await asyncio.sleep(0)
+            work(db)
+
+        match via:
+            case "run":
+                tenant.run(work, strict=strict)
+            case "run_async":
+                self._loop.call(tenant.run_async(work, strict=strict))
+            case "coroutine":
+                self._loop.call(tenant.run_async(coroutine, strict=strict))
+            case "connect":
+                _run_on_a_connection(tenant, work, strict)
+            case _:
+                raise ValueError(via)
 
     def _judge_freshness(self, operation: Operation, grant: int, newest: int, raised: bool) -> None:
         """`newest` is the newest grant that had written when the transaction began."""
@@ -147,20 +186,25 @@ class Clients:
         if operation.strict:
             reference.check_fresh(grant, newest, "COPY-5")
         elif not operation.replica.was_slow and grant > self.doubted:
-            # A rollback is not fenced, so it proves the lease only as of its start.
-            reference.check_fresh(grant, newest if raised else reference.newest_writer, "HOLD-2")
+            # A rollback is not fenced, so it proves the lease only as of its start. And a reply
+            # that is preempted on its way can be overtaken by a whole handoff.
+            is_as_of_start = raised or operation.replica.process.scheduler.is_on
+            newest = newest if is_as_of_start else reference.newest_writer
+            reference.check_fresh(grant, newest, "HOLD-2")
         elif newest > grant and operation.verb == "read":
             self._landmarks.add("LIMIT-1: a plain read is stale")
 
-    def _write(self, operation: Operation, db, tenant: Tenant, on: State, raises: bool) -> State:
+    def _write(self, operation: Operation, db, epoch: int, on: State, raises: bool) -> State:
         replica = operation.replica
         operation.label = label = f"w{next(self._numbers)}"
         ledger.append(db, on, label)
-        self._reference.wrote(label, replica.grants[tenant.epoch], on, replica.process.monotonic())
+        self._reference.wrote(
+            label, operation.holding.grants[epoch], on, replica.process.monotonic()
+        )
         if raises:
             self._reference.refused(label)
             return on
-        self._witness.tell(replica, "acknowledge", (tenant.epoch, label), "sent")
+        self._witness.tell(replica, "acknowledge", (epoch, label), "sent")
         return (*on, label)
 
     def vacuum(self, operation: Operation, tenant: Tenant) -> None:
@@ -170,12 +214,12 @@ class Clients:
     def release(self, operation: Operation, tenant: Tenant) -> None:
         tenant.release()
         if not operation.replica.has_crashed:
-            self._reference.handed_off(operation.replica.grants[tenant.epoch])
+            self._witness.handed_off(operation.holding.grants[tenant.epoch], tenant.epoch)
 
     def forget(self, operation: Operation) -> None:
         replica = operation.replica
         before = set(self._stores.listing())
-        replica.router.forget(ACME, ALICE)
+        replica.router.forget(*self._ids)
         if replica.has_crashed or not self._reference.binding:
             return
         if operation.grant:
@@ -190,7 +234,7 @@ class Clients:
         operation.replaces = replace
         path = self._folder / f"{label}.db"
         ledger.make_file(path, label)
-        operation.replica.router.import_ledger(ACME, ALICE, path, replace=replace)
+        operation.replica.router.import_ledger(*self._ids, path, replace=replace)
         if not operation.replica.has_crashed:
             if any(promise.kept for promise in self._reference.promises.values()):
                 self._landmarks.add("an import replaces a ledger")
@@ -200,15 +244,13 @@ class Clients:
     def export(self, operation: Operation) -> str:
         path = self._folder / f"export-{next(self._numbers)}.db"
         promises = dict(self._reference.promises)
-        operation.replica.router.export(ACME, ALICE, path)
+        operation.replica.router.export(*self._ids, path)
         state = ledger.read_file(path)
         self._reference.check_export(state, promises, operation.unnoticed)
         return show(state)
 
 
-def _run(tenant: Tenant, work: Callable[[object], None], strict: bool, connect: bool) -> None:
-    if not connect:
-        return tenant.run(work, strict=strict)
+def _run_on_a_connection(tenant: Tenant, work: Callable[[object], None], strict: bool) -> None:
     db = tenant.connect(strict=strict)
     try:
         work(db)

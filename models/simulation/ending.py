@@ -3,6 +3,7 @@
 from models.abstraction import TraceError, check_trace
 from models.simulation.reference import Violation, demand
 from models.simulation.system import Simulation
+from models.story import Call
 from tenure import CopyDamagedError, StoreMismatchError, TenureError
 from tests.fleet import TTL
 from tests.world import Task
@@ -18,17 +19,25 @@ def finish(sim: Simulation) -> None:
         _recover(sim)
     finally:
         del sim.script[steps:]  # they follow from the rest
-    _check_abstraction(sim)
+    for tenant, subject in sim.subjects.items():
+        _check_abstraction(subject.witness.trace[: sim.abstracted.get(tenant)])
     _note_outcomes(sim)
 
 
 def _recover(sim: Simulation) -> None:
+    sim.settle()
     sim.stop_faults()
     _await_all(sim)
-    sim.wait(TTL / 2)  # a round of renewals tells each replica whether it is still the owner
+    sim.rest()  # a round of renewals tells each replica whether it is still the owner
     _await_all(sim)
+    for tenant, subject in sim.subjects.items():
+        if subject is not sim.subjects["alice"] and subject.witness.grants:
+            _hand_round(sim, tenant)
     owner = sim.stores.row().owner
-    survivors = sorted(sim.replicas, key=lambda name: sim.replicas[name].router.owner != owner)
+    survivors = sorted(
+        sim.replicas.keys() - {NEWCOMER},
+        key=lambda name: (sim.replicas[name].router.owner != owner, name),
+    )
     for name in (*survivors, NEWCOMER):
         opened = _outcome(sim, sim.open(name, wait=_PATIENCE_S))
         # Clients have judged these two already.
@@ -45,9 +54,19 @@ def _recover(sim: Simulation) -> None:
     demand(not any(sim.folder.glob("work/*/*/*")), "ROUTE-2", "a live ledger is left behind")
 
 
+def _hand_round(sim: Simulation, tenant: str) -> None:
+    """Only the first tenant comes to harm, so for the others there is no excuse."""
+    for name in list(sim.replicas):
+        sim.release(name, tenant=tenant)
+    _demand_success(_outcome(sim, sim.open(NEWCOMER, tenant=tenant, wait=_PATIENCE_S)), "open")
+    _demand_success(_outcome(sim, sim.read(NEWCOMER, tenant=tenant, strict=True)), "read")
+    _demand_success(_outcome(sim, sim.release(NEWCOMER, tenant=tenant)), "release")
+
+
 def _await_all(sim: Simulation) -> None:
     deadline = sim.world.now + _PATIENCE_S
-    while waiting := [operation.verb for operation in sim.witness.operations.values()]:
+    under_way = [subject.witness.operations for subject in sim.subjects.values()]
+    while waiting := [operation.verb for each in under_way for operation in each.values()]:
         demand(sim.world.now < deadline, "ASSUME-7", f"with no fault left, {waiting[0]} never ends")
         sim.wait(1)
 
@@ -63,9 +82,9 @@ def _demand_success(outcome: object, verb: str) -> None:
         raise Violation("ROUTE-1", text) from outcome
 
 
-def _check_abstraction(sim: Simulation) -> None:
+def _check_abstraction(trace: list[Call]) -> None:
     try:
-        check_trace(sim.witness.trace[: sim.abstracted])
+        check_trace(trace)
     except TraceError as error:
         raise Violation("abstraction", str(error)) from error
 

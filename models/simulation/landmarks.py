@@ -1,6 +1,7 @@
 """The states that matter. A run that never reaches them shows nothing, however long it is."""
 
 from models.simulation.network import Request
+from models.simulation.replica import Replica
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord
 
@@ -28,6 +29,28 @@ LANDMARKS = (
     "LIMIT-2: an acknowledged write is lost within rpo",
     "LIMIT-3: last copies are deleted unnoticed",
 )
+OF_BATCHES = (
+    "one upload carries several tenants",
+    "one confirm finds some tenants deposed, and others not",
+    "one renewal is granted to some tenants, and not to others",
+)
+OF_THE_PAST = (
+    "a point is exported after a prune of older ones",
+    "a point of an abandoned branch is exported",
+    "a point is exported by its time",
+    "a history outlasts retain, and is deleted",
+)
+
+
+def follow_batch(batch: Request, replica: Replica) -> list[str]:
+    """The landmark that a batch of several tenants has reached, if any."""
+    if batch.method == "put_all":
+        return ["one upload carries several tenants"]
+    if batch.method == "renew":
+        is_mixed = len(set(batch.result)) > 1
+        return ["one renewal is granted to some tenants, and not to others"] * is_mixed
+    is_mixed = len({row.owner == replica.router.owner for row in batch.result}) > 1
+    return ["one confirm finds some tenants deposed, and others not"] * is_mixed
 
 
 class Landmarks(set):

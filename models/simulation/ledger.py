@@ -4,12 +4,13 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from models.simulation.reference import State, demand, show
+from models.simulation.reference import State, Violation, demand, show
 
 _SCHEMA = (
     "create table entry (label text, padding text)",
     "create table summary (labels text, ballast blob)",
 )
+_CORRUPT = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _PADDING = 400
 _BALLAST_BYTES = 5000
 
@@ -26,6 +27,15 @@ def append(db, state: State, label: str) -> None:
 
 
 def read(db) -> State:
+    try:
+        return _read(db)
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", None) in _CORRUPT:
+            raise Violation("LEDGER-1", f"the ledger is corrupt: {error}") from error
+        raise
+
+
+def _read(db) -> State:
     [(verdict,), *_] = db.execute("pragma integrity_check").fetchall()
     demand(verdict == "ok", "LEDGER-1", f"the ledger is corrupt: {verdict}")
     if not db.execute("select 1 from sqlite_master").fetchall():
@@ -41,6 +51,15 @@ def read(db) -> State:
 def make_file(path: Path, label: str) -> None:
     with closing(sqlite3.connect(path)) as db, db:
         append(db, (), label)
+
+
+def read_image(image: bytes) -> State:
+    if not image:
+        return ()
+    with closing(sqlite3.connect(":memory:")) as db:
+        # A database in memory cannot have a WAL, so the header must say that it has none.
+        db.deserialize(image[:18] + b"\1\1" + image[20:])
+        return read(db)
 
 
 def read_file(path: Path) -> State:

@@ -1,7 +1,6 @@
 """What a random run does next. Most moves take several steps, and aim at a race."""
 
-from models.simulation.player import NAMES, NEED_THE_LEASE, Pick, Player
-from models.simulation.system import Simulation
+from models.simulation.player import NAMES, NEED_THE_LEASE, Player
 from tests.fleet import TTL
 
 _LATE_CALLS = [
@@ -181,14 +180,6 @@ class Moves(Player):
 
     def _meanwhile(self, _: str) -> None:
         self.pick([self.wait, self.fault, self.nudge, self.work, self.call])()
-
-
-class Together(Moves):
-    """The same moves, by replicas that flush as async callers do."""
-
-    def __init__(self, sim: Simulation, pick: Pick) -> None:
-        super().__init__(sim, pick)
-        sim.flush_together()
 
 
 WEIGHTS = {

@@ -31,7 +31,7 @@ def narrate(trace: Iterable[Call]) -> list[Step]:
 def _steps(call: Call) -> Iterator[Step]:
     if call.store == "client":
         yield from _client_steps(call)
-    elif call.phase == "failed" and call.method != "identity":
+    elif call.phase == "failed":
         yield Step(call.replica, _PARTIES[call.store], f"{call.method} fails")
     elif call.phase == "applied" and (text := _effect(call)):
         yield Step(call.replica, _PARTIES[call.store], text)

@@ -1,28 +1,33 @@
 """The way from the replicas to the stores. Every call is parked before and after it is applied."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from types import SimpleNamespace
 
 from greenlet import getcurrent, greenlet
 
+from models.simulation.preemption import Scheduler
 from models.simulation.process import FOREVER, Process
 from tenure import CopyStore, LeaseHeldError, LeaseStore
 from tenure.copies import names
 from tenure.copies.names import Listed
-from tests.fleet import NAME
+from tenure.copies.store import BatchCopyStore
+from tenure.lease.store import BatchLeaseStore
 from tests.world import Signal
 
 ANYWHERE = "anywhere"
 
-_PORTS = {"leases": LeaseStore, "copies": CopyStore}
+_PORTS = {"leases": (LeaseStore, BatchLeaseStore), "copies": (CopyStore, BatchCopyStore)}
+_READS = "identity", "read", "read_all", "list", "get"
 
 
+@functools.lru_cache(maxsize=4096)
 def parse(name: str) -> Listed | None:
-    """None unless it names a copy of the tenant under test."""
-    return names.parse(name.removeprefix(f"{NAME}/"))
+    """None unless it is the whole name of a copy."""
+    return names.parse(name.split("/", 2)[-1])
 
 
 @dataclass(eq=False)
@@ -32,45 +37,70 @@ class Request:
     method: str
     args: tuple
     task: greenlet
+    sent_at: float
+    """On its replica's clock."""
     result: object = None
 
     @property
     def copy(self) -> Listed | None:
         return parse(self.args[0]) if self.store == "copies" else None
 
-    @property
+    @functools.cached_property
     def what(self) -> str:
         """The method, or for a put its kind: `put base`, `put segment`, `put chunk` and so on."""
+        if self.method in ("put_all", "read_all"):
+            return self.parts()[0].what
         if self.method != "put_if_absent" or not (copy := self.copy):
             return self.method
         return "put chunk" if copy.is_chunk else f"put {copy.kind.name.lower()}"
 
     @property
-    def is_a_neighbours(self) -> bool:
-        if self.method == "renew":
-            return all(renewal.name != NAME for renewal in self.args[0])
-        return bool(self.args) and not self.args[0].startswith(NAME)
+    def tenant(self) -> str:
+        """Of a request that is no batch: `organization/tenant`, or less if it is about none."""
+        name = self.args[0][0].name if self.method == "renew" else "".join(self.args[:1])
+        return "/".join(name.split("/")[:2])
+
+    def parts(self) -> list["Request"]:
+        """A batch as the request that each of its tenants would have sent alone."""
+        if self.method not in ("put_all", "read_all", "renew"):
+            return [self]
+        [items] = self.args
+        return list(map(self._part, items, self.result or [None] * len(items)))
+
+    def _part(self, item: object, result: object) -> "Request":
+        if self.method == "put_all":
+            return replace(self, method="put_if_absent", args=item, result=result)
+        if self.method == "read_all":
+            return replace(self, method="read", args=(item,), result=result)
+        return replace(self, args=([item],), result=None if result is None else [result])
 
 
 class Network:
-    """`watch(request, phase)` hears of all that concerns the tenant under test."""
+    """`watch(request, phase)` hears of every call."""
 
-    def __init__(self, stores: dict[str, object], watch: Callable[[Request, str], None]) -> None:
+    def __init__(
+        self, stores: dict[str, object], scheduler: Scheduler, watch: Callable[[Request, str], None]
+    ) -> None:
         self._stores = stores
-        self._watch = watch
+        self._scheduler = scheduler
+        self.note = watch
         self.late: list[Request] = []
         """Calls that have failed, and may still land."""
 
     def apply(self, request: Request) -> None:
+        method = getattr(self._stores[request.store], request.method)
         try:
-            request.result = getattr(self._stores[request.store], request.method)(*request.args)
+            with self._scheduler.atomically():
+                request.result = method(*request.args)
         except LeaseHeldError as refusal:
             request.result = refusal
         self.note(request, "applied")
 
-    def note(self, request: Request, phase: str) -> None:
-        if not request.is_a_neighbours:
-            self._watch(request, phase)
+
+@BatchCopyStore.register
+@BatchLeaseStore.register
+class _Port(SimpleNamespace):
+    """A store as a router sees it, which takes batches as the embedded stores do."""
 
 
 class Fate(Enum):
@@ -98,9 +128,9 @@ class Link:
         self.lag = 0.0
         self.severed = False
 
-    def port(self, store: str) -> SimpleNamespace:
-        methods = (name for name in vars(_PORTS[store]) if not name.startswith("_"))
-        return SimpleNamespace(**{name: partial(self._call, store, name) for name in methods})
+    def port(self, store: str) -> _Port:
+        methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
+        return _Port(**{name: partial(self._call, store, name) for name in methods})
 
     def set_trap(self, point: str, skip: int) -> None:
         self._trap = point, skip
@@ -124,6 +154,7 @@ class Link:
 
     def gate(self, point: str) -> Fate:
         """Let other tasks run, and stay here if the trap is set for this point."""
+        self._process.scheduler.at_a_store_call()
         self._process.sleep(self.lag)
         if not self._trap or self._trap[0] not in (point, ANYWHERE):
             return Fate.GO_ON
@@ -140,10 +171,12 @@ class Link:
         if self.severed:
             raise ConnectionError
         network = self._network
-        request = Request(self._replica, store, method, args, getcurrent())
+        request = Request(
+            self._replica, store, method, args, getcurrent(), self._process.monotonic()
+        )
         network.note(request, "sent")
         fate = self.gate(f"before {request.what}")
-        if fate is Fate.LAND_LATE and method not in ("identity", "read", "list", "get"):
+        if fate is Fate.LAND_LATE and method not in _READS:
             network.late.append(request)
         self._check_passed(request, fate)
         network.apply(request)

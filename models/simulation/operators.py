@@ -7,16 +7,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from models.simulation import ledger
+from models.simulation.audit import offered_points
 from models.simulation.network import Request
 from models.simulation.reference import Reference, State, demand, show
 from models.simulation.stores import Stores
 from models.simulation.witness import Operation, Witness
-from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, operations
+from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
 from tenure.copies.names import Kind, Listed
 from tenure.copies.sealing import key_id
 from tenure.lease.rules import ORIGIN, Position, exists
+from tenure.operations.when import position_text
 from tests.copies import reader
-from tests.fleet import ACME, ALICE, NAME
+from tests.fleet import ACME
 
 LANDMARKS = (
     "a rollback gives up an acknowledged write",
@@ -36,6 +38,8 @@ class Operators:
         self, folder: Path, stores: Stores, reference: Reference, witness: Witness
     ) -> None:
         self._folder = folder
+        self._ids = ACME, stores.tenant_id
+        self._past = witness.past
         self._stores = stores
         self._reference = reference
         self._witness = witness
@@ -47,7 +51,7 @@ class Operators:
         """To the point `back` before the newest that is offered, or to undo the last rollback."""
         router, reference = operation.replica.router, self._reference
         with self._excusing_harm(operation):
-            offered = _points(operations.history(router, ACME, ALICE))
+            offered = offered_points(operations.history(router, *self._ids))
             if not offered:
                 return None
             target = (undo and self._undo) or offered[max(0, len(offered) - 1 - back)]
@@ -61,7 +65,8 @@ class Operators:
                 reference.may_start_afresh(operation.grant, state, inherited=state)
 
             operation.on_base = base_sent
-            done = operations.rollback(router, ACME, ALICE, target)
+            with self._demanding(target):
+                done = operations.rollback(router, *self._ids, target)
             if operation.replica.has_crashed:
                 return None
             if any(len(promise.kept) > len(state) for promise in reference.promises.values()):
@@ -76,6 +81,7 @@ class Operators:
 
     def _check_undo(self, operation: Operation, undo: Position | None) -> None:
         """OPS-6: unless it has been pruned already, it holds all that was promised before."""
+        demand(undo or not operation.replica.retain, "OPS-6", "a rollback offers no undo")
         if undo and not self._stores.deleted:
             with suppress(TenureError):
                 self._reference.check_undo(operation.grant, self._export(operation, undo))
@@ -83,7 +89,7 @@ class Operators:
     def recover(self, operation: Operation) -> str | None:
         router, reference = operation.replica.router, self._reference
         with self._excusing_harm(operation):
-            found = operations.diagnose(router, ACME, ALICE)
+            found = operations.diagnose(router, *self._ids)
             if not found:
                 return None
             is_unreported = not exists(operation.row) and not found.lost_through
@@ -93,7 +99,7 @@ class Operators:
             is_needless = found.lost_through and self._only_a_base_is_damaged()
             demand(not is_needless, "OPS-17", "a history is given up, though it is all stored")
             # COPY-25: a replica that still serves now knows of the damage.
-            served = operation.replica.is_serving and operation.replica.tenant.epoch
+            served = operation.holding.is_serving and operation.holding.tenant.epoch
             harms = self._stores.harms
 
             def base_sent(request: Request) -> None:
@@ -103,7 +109,7 @@ class Operators:
                     reference.may_start_afresh(operation.grant, state, inherited=state)
 
             operation.on_base = base_sent
-            if done := operations.recover(router, ACME, ALICE, accept=found):
+            if done := operations.recover(router, *self._ids, accept=found):
                 loss = "what it said it would" if done.lost_through else "nothing"
                 self._landmarks.add(f"a recovery loses {loss}")
                 if found.lost_through and self._follows_handoff(operation, served, harms):
@@ -140,7 +146,7 @@ class Operators:
 
     def _follows_handoff(self, operation: Operation, epoch: int, harms: int) -> bool:
         """Whether it took the lease straight from its own handle, with no new harm meanwhile."""
-        grants = operation.replica.grants
+        grants = operation.holding.grants
         is_next = grants.get(epoch) in self._witness.handoffs & {operation.grant - 1}
         return is_next and harms == self._stores.harms and not self._stores.expected
 
@@ -155,7 +161,7 @@ class Operators:
             self._landmarks.add(f"a rekey {how}")
         for copy in self._left_of(before):
             if copy.kind is Kind.BASE and copy not in self._stores.damaged:
-                data = self._stores.copies.get(f"{NAME}/{copy.name}")
+                data = self._stores.copies.get(f"{self._stores.name}/{copy.name}")
                 header = json.loads(data[8:][: int.from_bytes(data[4:8])])
                 is_new = header["key"] == key_id(replica.keys[0])
                 demand(is_new, "OPS-11", f"rekey leaves {copy.name} under the old key")
@@ -169,6 +175,19 @@ class Operators:
             if before:
                 self._landmarks.add("a compact ends a history")
 
+    def outlast_retain(self, operation: Operation, tenant: Tenant) -> None:
+        """COPY-13: what a snapshot has replaced goes at the first one that is `retain` later."""
+        replica = operation.replica
+        before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
+        tenant.snapshot()
+        replica.process.sleep(replica.retain + 1)
+        tenant.snapshot()
+        if not replica.has_crashed and self._past.has_true_dates:
+            left = [copy.name for copy in self._left_of(before)]
+            demand(not left, "COPY-13", f"retain is over, and a prune leaves {left}")
+            if before and replica.retain:
+                self._landmarks.add("a history outlasts retain, and is deleted")
+
     def _left_of(self, before: list[Listed]) -> list[Listed]:
         if self._stores.expected:
             return []  # a lease store that was rolled back hands out epochs twice
@@ -178,8 +197,10 @@ class Operators:
 
     def _export(self, operation: Operation, at: Position) -> State:
         path = self._folder / f"past-{next(self._numbers)}.db"
-        operation.replica.router.export(ACME, ALICE, path, at=at)
+        with self._demanding(at):
+            operation.replica.router.export(*self._ids, path, at=at)
         state = ledger.read_file(path)
+        self._past.check_export(at, state)
         # Once epochs are handed out twice, a position no longer says whose it is.
         sent = None if self._stores.expected else self._witness.kept_before.get(at)
         self._reference.check_past(state, sent)
@@ -190,15 +211,29 @@ class Operators:
         name, data = request.args
         _, data_key, body = reader.read_base({name: data}, name, operation.replica.keys[0])
         copies = self._stores.copies
-        names = (f"{NAME}/{c.name}" for c in set(self._stores.listing()) - self._stores.damaged)
+        names = (
+            f"{self._stores.name}/{c.name}"
+            for c in set(self._stores.listing()) - self._stores.damaged
+        )
         objects = {name: copies.get(name) for name in names}
         for start in 0, 1:
             with suppress(KeyError):
-                pages = reader.read_ledger(objects, f"{NAME}/", data_key, body["line"], start)
+                pages = reader.read_ledger(
+                    objects, f"{self._stores.name}/", data_key, body["line"], start
+                )
                 path = self._folder / f"pinned-{next(self._numbers)}.db"
                 path.write_bytes(pages)
                 return ledger.read_file(path)
         return None
+
+    @contextmanager
+    def _demanding(self, point: Position) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            text = f"{position_text(point)} is refused within retain"
+            demand(point not in self._past.owed(), "OPS-6", text)
+            raise
 
     @contextmanager
     def _excusing_harm(self, operation: Operation) -> Iterator[None]:
@@ -212,13 +247,3 @@ class Operators:
             excused = self._stores.is_harmed() or is_haunted or operation.replica.has_crashed
             text = f"{operation.verb} raises {type(error).__name__}, and no harm explains it"
             demand(excused, "OPS-4", text)
-
-
-def _points(history: operations.History) -> list[Position]:
-    found = set()
-    for period in history.periods:
-        found |= {snapshot.position for snapshot in period.snapshots}
-        for first, last in period.epochs:
-            epoch, sequence = first.position
-            found |= {Position(epoch, at) for at in range(sequence, last.position.sequence + 1)}
-    return sorted(found)

@@ -38,14 +38,22 @@ def takeover_before_an_upload_lands(sim):
 
 @pinned
 def shared_upload_after_a_takeover(sim):
-    sim.flush_together()
-    PINNED["upload_after_a_takeover"](sim)
+    sim.open("a")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.write("a", via="run_async")
 
 
 @pinned
 def takeover_before_a_shared_upload_lands(sim):
-    sim.flush_together()
-    PINNED["takeover_before_an_upload_lands"](sim)
+    sim.open("a")
+    sim.hold("a", "before put segment")
+    sim.write("a", via="run_async")
+    sim.jump_store_clock(10)
+    sim.open("b")
+    sim.read("b")
+    sim.resume("a")
 
 
 @pinned

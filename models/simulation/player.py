@@ -49,32 +49,38 @@ class Player:
         self._verbs += self._some("import_ledger", "abandon", "crowd", "close", one_in=3)
         self._focus = pick(list(_STORE_CALLS))
         self._verbs.append(self._focus)
+        self._ways = ["run", "run", "run", "connect"]
         self._faults = self._some("cut", "lag", "pause", "crash", "drift", "misdate", "jump")
         self._harms = pick([(), (), (), ("damage",), ("delete",), ("roll_back",), _HARMS])
-        rpos = pick([[0], [0], [0], [2], [0, 0.5, 4]])
-        retains = pick([[0], [0], [0, 3, 86_400], [86_400]])
-        timers = {"snapshot_interval": 2, "idle_timeout": 6, "max_open": 1, "drain_timeout": 2}
-        chosen = {name: timers[name] for name in self._some(*timers, one_in=4)}
-        if "crowd" in self._verbs:
-            chosen |= {"max_open": 1, "busy_timeout": 1}
+        settings = self.settings()
         for name in NAMES:
-            sim.configure(name, rpo=pick(rpos), retain=pick(retains), **chosen)
+            sim.configure(name, **{setting: pick(values) for setting, values in settings.items()})
         if self._chance(4):
             sim.use_small_chunks()
         self._merges = self._chance(4)
         if self._merges:
             sim.merge_early()
 
-    def _call(self, name: str, verb: str) -> None:
+    def settings(self) -> dict[str, list[float]]:
+        """For each setting of this run, the values that a replica may have."""
+        rpos = self.pick([[0], [0], [0], [0], [2], [0, 0.5, 4]])
+        retains = self.pick([[0], [0], [0, 3, 86_400], [86_400]])
+        timers = {"snapshot_interval": 2, "idle_timeout": 6, "max_open": 1, "drain_timeout": 2}
+        chosen = {name: [timers[name]] for name in self._some(*timers, one_in=4)}
+        if "crowd" in self._verbs:
+            chosen |= {"max_open": [1], "busy_timeout": [1]}
+        return {"rpo": rpos, "retain": retains, **chosen}
+
+    def _call(self, name: str, verb: str, **given: object) -> None:
         options = {}
         if verb in ("write", "read"):
             options = {"strict": self._chance(4 if verb == "write" else 2)}
-            options |= self.pick([{}, {}, {}, {"connect": True}, {"raises": True}])
+            options |= {"via": self.pick(self._ways), "raises": self._chance(5)}
         elif verb == "import_ledger":
             options = {"replace": not self._chance(4)}
         elif verb == "rollback":
             options = {"back": self.pick([1, 2, 0, 5]), "undo": self._chance(3)}
-        getattr(self.sim, verb)(name, **options)
+        getattr(self.sim, verb)(name, **options | given)
 
     def _begin_and_hold(self, verb: str, point: str | None = None) -> str:
         if verb in NEED_THE_LEASE:
@@ -139,7 +145,7 @@ class Player:
 
     def _end_lease(self, name: str) -> None:
         sim = self.sim
-        if sim.stores.row().expires_ms <= sim.stores.clock.wall_ms():
+        if sim.stores.row().expires_ms <= sim.clock.wall_ms():
             return
         how = self.pick(["jump", "jump", "release", *self._faults])
         if how == "release":
@@ -167,7 +173,7 @@ class Player:
         name = self._owner()
         self._revive(name)
         replica = self.sim.replicas.get(name)
-        if not (replica and replica.is_serving):
+        if not (replica and self.sim.witness.holding(replica).is_serving):
             if not replica or replica.router.owner != self.sim.stores.row().owner:
                 self._end_lease(name)
             self.sim.open(name)

@@ -1,13 +1,17 @@
 """One replica's clocks and tasks, which can drift, freeze and be paused."""
 
+from contextlib import AbstractContextManager
+
+from models.simulation.preemption import PreemptibleLock, Scheduler
 from tests.world import Signal, VirtualRuntime, World
 
 FOREVER = 1e9
 
 
 class Process(VirtualRuntime):
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, scheduler: Scheduler) -> None:
         super().__init__(world)
+        self.scheduler = scheduler
         self.date_offset = 0.0
         self._rate = 1.0
         self._continued: Signal | None = None
@@ -21,6 +25,9 @@ class Process(VirtualRuntime):
     def set_rate(self, rate: float) -> None:
         self.skew += self.world.now * (self._rate - rate)
         self._rate = rate
+
+    def lock(self) -> AbstractContextManager[object]:
+        return PreemptibleLock(super().lock(), self.scheduler)
 
     def signal(self) -> Signal:
         return _PausableSignal(self)

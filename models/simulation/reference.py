@@ -62,7 +62,7 @@ class Reference:
         """A transaction has read `state`, provisionally."""
         self._check_real(state)
         shown = self.shown.get(grant, ())
-        demand(_extends(state, shown), "LEDGER-1", f"{show(state)} is read after {show(shown)}")
+        demand(extends(state, shown), "LEDGER-1", f"{show(state)} is read after {show(shown)}")
         if grant not in self.restored:
             self.restored[grant] = state
             self._check_restore(grant, self.promises.values())
@@ -111,7 +111,7 @@ class Reference:
         """`sent` is who sent that segment, and what they had promised by then."""
         self._check_real(state)
         grant, kept = sent or (math.inf, ())
-        is_then = _extends(state, kept) and all(self.writes[w].grant <= grant for w in state)
+        is_then = extends(state, kept) and all(self.writes[w].grant <= grant for w in state)
         demand(is_then, "OPS-2", f"a flush of owner {grant} is exported as {show(state)}")
 
     def check_undo(self, grant: int, state: State) -> None:
@@ -160,14 +160,14 @@ class Reference:
         if any(self._keeps(state, each) for each in (promise, *excuses)):
             return
         subject = f"{subject} {show(state)}, but owner {promise.grant}"
-        demand(_extends(state, promise.kept), requirement, f"{subject} showed {show(promise.kept)}")
+        demand(extends(state, promise.kept), requirement, f"{subject} showed {show(promise.kept)}")
         demand(promise.grant not in self.fresh_starts, "COPY-15", f"{subject} started afresh")
         raise Violation("COPY-8", f"{subject} had gone on from {show(promise.inherited)}")
 
     def _keeps(self, state: State, promise: Promise) -> bool:
         older = tuple(label for label in state if self.writes[label].grant < promise.grant)
-        return older == promise.inherited and _extends(state, promise.kept)
+        return older == promise.inherited and extends(state, promise.kept)
 
 
-def _extends(state: State, prefix: State) -> bool:
+def extends(state: State, prefix: State) -> bool:
     return state[: len(prefix)] == prefix

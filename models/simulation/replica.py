@@ -1,22 +1,36 @@
 """One real router, from its start to its crash or its close."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from models.simulation.network import Link, Network
 from models.simulation.process import Process
 from tenure import Event, Router, Tenant
+from tenure.copies.vault import DEFAULT_RETAIN_S
 from tests.fleet import KEY
-from tests.world import World
 
-_NEW_KEY = KEY[::-1]
+NEW_KEY = KEY[::-1]
+
+
+@dataclass
+class Holding:
+    """What one replica has of one tenant."""
+
+    tenant: Tenant | None = None
+    """The latest handle. Clients go on using it after it has ended."""
+    is_serving: bool = False
+    """A guess, for choosing moves that do something."""
+    grants: dict[int, int] = field(default_factory=dict)
+    """By epoch."""
 
 
 class Replica:
     def __init__(
         self,
         name: str,
-        world: World,
+        process: Process,
         network: Network,
         workdir: Path,
         hear: Callable[["Replica", Event], None],
@@ -25,8 +39,9 @@ class Replica:
     ) -> None:
         self.name = name
         self.rpo = settings.get("rpo", 0)
-        self.keys = [_NEW_KEY, KEY] if prefers_new_key else [KEY, _NEW_KEY]
-        self.process = Process(world)
+        self.retain = settings.get("retain", DEFAULT_RETAIN_S)
+        self.keys = [NEW_KEY, KEY] if prefers_new_key else [KEY, NEW_KEY]
+        self.process = process
         self.link = Link(network, name, self.process)
         self.router = Router(
             self.link.port("leases"),
@@ -37,12 +52,8 @@ class Replica:
             on_event=lambda event: hear(self, event),
             **settings,
         )
-        self.tenant: Tenant | None = None
-        """The latest handle. Clients go on using it after it has ended."""
-        self.is_serving = False
-        """A guess, for choosing moves that do something."""
-        self.grants: dict[int, int] = {}
-        """By epoch."""
+        self.holdings: dict[str, Holding] = defaultdict(Holding)
+        """By tenant id."""
         self.was_slow = False
         """Whether its clock has ever broken ASSUME-3."""
 

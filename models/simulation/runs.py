@@ -1,5 +1,6 @@
 """Whole runs: a seeded walk, the replay of a script, and a failure cut down to a short story."""
 
+import os
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -7,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from models.simulation import ageing, moves, operating, racing
 from models.simulation.ending import finish
-from models.simulation.moves import WEIGHTS, Moves, Together
-from models.simulation.operating import WEIGHTS as OPERATING_WEIGHTS
-from models.simulation.operating import Operating
+from models.simulation.moves import Moves
 from models.simulation.reference import Violation
 from models.simulation.system import Line, Simulation
 
 MOVES = 10
+MOST_REPLAYS = 600
 
 _STORY = """{}
 To replay it, add this to models/simulation/pinned.py:
@@ -23,27 +24,39 @@ To replay it, add this to models/simulation/pinned.py:
 def story(sim):
     {}
 """
-_DECKS = {
-    kind: [move for move, weight in weights.items() for _ in range(weight)]
-    for kind, weights in ((Moves, WEIGHTS), (Together, WEIGHTS), (Operating, OPERATING_WEIGHTS))
+_WEIGHTS = {
+    Moves: moves.WEIGHTS,
+    operating.Operating: operating.WEIGHTS,
+    racing.Racing: racing.WEIGHTS,
+    racing.Batching: racing.BATCHING_WEIGHTS,
+    ageing.Ageing: ageing.WEIGHTS,
 }
+FAMILIES = {
+    kind: [move for move, weight in weights.items() for _ in range(weight)]
+    for kind, weights in _WEIGHTS.items()
+}
+"""Each kind of walk, with the moves that it draws from."""
 
 
 @dataclass
 class Tally:
     runs: int = 0
     steps: int = 0
+    switches: int = 0
     store_calls: int = 0
     abstracted_calls: int = 0
     landmarks: Counter[str] = field(default_factory=Counter)
 
     def add(self, sim: Simulation) -> None:
-        sent = [call.phase == "sent" and call.store != "client" for call in sim.witness.trace]
         self.runs += 1
         self.steps += len(sim.script)
-        self.store_calls += sum(sent)
-        self.abstracted_calls += sum(sent[: sim.abstracted])
-        self.landmarks.update(sim.witness.landmarks)
+        self.switches += sim.scheduler.switches
+        for tenant, subject in sim.subjects.items():
+            trace = subject.witness.trace
+            sent = [call.phase == "sent" and call.store != "client" for call in trace]
+            self.store_calls += sum(sent)
+            self.abstracted_calls += sum(sent[: sim.abstracted.get(tenant)])
+            self.landmarks.update(subject.witness.landmarks)
 
 
 def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = Moves) -> None:
@@ -53,7 +66,7 @@ def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = 
         with Simulation() as sim:
             player = kind(sim, pick)
             for _ in range(moves):
-                pick(_DECKS[kind])(player)
+                pick(FAMILIES[kind])(player)
             finish(sim)
     except Violation as violation:
         raise AssertionError(tell(sim.script, violation)) from violation
@@ -78,9 +91,12 @@ def replay(script: Sequence[Line]) -> Violation | None:
 
 def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violation]:
     """Drop steps and options for as long as the same requirement is broken."""
+    replays = 0
 
     def adopt(candidate: list[Line]) -> bool:
-        nonlocal script, violation
+        nonlocal script, violation, replays
+        if (replays := replays + 1) > MOST_REPLAYS:
+            return False
         found = replay(candidate)
         if same := bool(found and found.requirement == violation.requirement):
             script, violation = candidate, found
@@ -102,5 +118,6 @@ def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violat
 
 
 def tell(script: list[Line], violation: Violation) -> str:
-    script, violation = shrink(script, violation)
+    if not os.environ.get("TENURE_MUTATION"):  # there, nobody reads the story
+        script, violation = shrink(script, violation)
     return _STORY.format(violation, "\n    ".join(map(str, script)) or "pass")

@@ -1,24 +1,23 @@
-"""The two embedded stores, the harm that outsiders do to them, and what that harm excuses."""
+"""One tenant's part of both stores, the harm that outsiders do to it, and what that excuses."""
 
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 from models.simulation.network import parse
-from tenure import StoreMismatchError, TenureError
+from tenure import CopyStore, LeaseStore, StoreMismatchError, TenureError
 from tenure.copies.names import Kind, Listed
 from tenure.lease.rules import LeaseRecord, Position
-from tenure.stores import open_copy_store, open_lease_store
 from tenure.stores.rows import to_row
-from tests.fleet import NAME
-from tests.world import VirtualRuntime, World
+from tests.fleet import ACME
 
 
 class Stores:
-    def __init__(self, folder: Path, world: World) -> None:
-        self.clock = VirtualRuntime(world)
-        self.leases = open_lease_store(folder, runtime=self.clock)
-        self.copies = open_copy_store(folder, runtime=self.clock)
+    def __init__(self, folder: Path, leases: LeaseStore, copies: CopyStore, tenant_id: str) -> None:
+        self.leases = leases
+        self.copies = copies
+        self.tenant_id = tenant_id
+        self.name = f"{ACME}/{tenant_id}"
         self._folder = folder
         self.damaged: set[Listed] = set()
         self.deleted: set[Listed] = set()
@@ -27,19 +26,17 @@ class Stores:
         """The epochs of imports, whose first snapshot has nothing to fall back to."""
         self.expected: set[type[TenureError]] = set()
         """The refusals that a rollback has earned."""
-
-    def close(self) -> None:
-        self.leases.close()
-        self.copies.close()
+        self.was_rolled_back = False
+        """If so, an epoch may have been granted twice."""
 
     def row(self) -> LeaseRecord:
-        return self.leases.read(NAME)
+        return self.leases.read(self.name)
 
     def listing(self) -> list[Listed]:
-        return sorted(map(parse, self.copies.list(f"{NAME}/")))
+        return sorted(map(parse, self.copies.list(f"{self.name}/")))
 
     def damage(self, copy: Listed) -> None:
-        name = f"{NAME}/{copy.name}"
+        name = f"{self.name}/{copy.name}"
         data = bytearray(self.copies.get(name))
         data[len(data) // 2] = (data[len(data) // 2] + 1) % 256
         self.copies.delete(name)
@@ -48,20 +45,21 @@ class Stores:
         self.harms += 1
 
     def delete(self, copy: Listed) -> None:
-        self.copies.delete(f"{NAME}/{copy.name}")
+        self.copies.delete(f"{self.name}/{copy.name}")
         self.deleted.add(copy)
         self.harms += 1
 
     def put_row_back(self, row: LeaseRecord) -> None:
         """As a restore from a backup would, which no trigger sees."""
+        self.was_rolled_back = True
         with closing(sqlite3.connect(self._folder / "leases.db")) as db, db:
             found = db.execute("select name, sql from sqlite_master where type = 'trigger'")
             triggers = dict(found)
             for name in triggers:
                 db.execute(f"drop trigger {name}")
-            db.execute("delete from tenure_lease where name = ?", (NAME,))
+            db.execute("delete from tenure_lease where name = ?", (self.name,))
             if row.epoch:
-                values = to_row(NAME, row)
+                values = to_row(self.name, row)
                 db.execute(
                     f"insert into tenure_lease values (?{', ?' * (len(values) - 1)})", values
                 )

@@ -1,9 +1,11 @@
 """The steps of a simulation. Each runs the system until every task waits, then checks it.
 
-A step that does not apply does nothing, so any part of a script is a script.
+Between `interleave` and `settle` steps overlap instead. A step that does not apply does nothing, so
+any part of a script is a script.
 """
 
 import functools
+import itertools
 import logging
 import os
 import tempfile
@@ -13,19 +15,27 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from unittest.mock import patch
 
+from models.simulation.audit import Auditor
 from models.simulation.clients import Clients
-from models.simulation.network import Fate, Network
+from models.simulation.landmarks import follow_batch
+from models.simulation.loop import Loop
+from models.simulation.network import Fate, Network, Request
 from models.simulation.operators import Operators
+from models.simulation.past import Past
+from models.simulation.preemption import Scheduler
+from models.simulation.process import Process
 from models.simulation.reference import Reference, Violation
 from models.simulation.replica import Replica
-from models.simulation.shortcut import after_the_shortcut
 from models.simulation.stores import Stores
 from models.simulation.witness import Witness
-from tenure import CopyDamagedError, StoreMismatchError
+from tenure import CopyDamagedError, Event, StoreMismatchError
 from tenure.copies import merges, parts
-from tenure.copies.log import Log
-from tests.fleet import FENCE, TTL
-from tests.world import Stuck, Task, World
+from tenure.stores import open_copy_store, open_lease_store
+from tests.fleet import ACME, ALICE, BOB, CAROL, FENCE, TTL
+from tests.world import Signal, Stuck, Task, VirtualRuntime, World
+
+TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
+"""Steps that name no tenant are about the first."""
 
 # Nothing here outlives the process, and on a disk most of the time would go to fsync.
 _MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -45,6 +55,16 @@ class Line(NamedTuple):
         return f"sim.{self.step}({', '.join([*map(repr, self.args), *options])})".replace("'", '"')
 
 
+class Subject(NamedTuple):
+    """One tenant, with its own clients and its own reference models."""
+
+    stores: Stores
+    reference: Reference
+    witness: Witness
+    clients: Clients
+    operators: Operators
+
+
 def step(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
     def take(self: "Simulation", *args: object, **options: object) -> object:
@@ -54,7 +74,10 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
         self.world.allow(_SWITCHES_PER_STEP)
         try:
             result = method(self, *args, **options)
-            self.world.settle()
+            if self.scheduler.is_on:
+                self.world.preempt()
+            else:
+                self.world.settle()
         except Stuck as error:
             raise Violation("ASSUME-7", str(error)) from error
         self.check()
@@ -72,17 +95,26 @@ class Simulation:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)  # one warning for each fault would bury the story
         self.world = World()
-        self.stores = stack.enter_context(closing(Stores(self.folder, self.world)))
-        self.reference = Reference()
-        self.witness = Witness(self.stores, self.reference)
-        stores = {"leases": self.stores.leases, "copies": self.stores.copies}
-        self.network = Network(stores, self.witness.see)
-        self.clients = Clients(self.world, self.folder, self.stores, self.reference, self.witness)
-        self.operators = Operators(self.folder, self.stores, self.reference, self.witness)
+        self.scheduler = Scheduler(self.world)
+        self.clock = clock = VirtualRuntime(self.world)
+        """The lease store's."""
+        self._leases = stack.enter_context(closing(open_lease_store(self.folder, runtime=clock)))
+        self._copies = stack.enter_context(closing(open_copy_store(self.folder, runtime=clock)))
+        stores = {"leases": self._leases, "copies": self._copies}
+        self.network = Network(stores, self.scheduler, self._see)
+        self._loop = Loop(self.world)
+        self._auditor = Auditor(self.world, self.folder, self._leases, self._copies)
         self.replicas: dict[str, Replica] = {}
+        self._started: dict[str, Replica] = {}
+        """Those that have ended too, each under a name of its own."""
+        self.subjects = {tenant: self._subject(tenant) for tenant in TENANTS}
+        self._by_name = {subject.stores.name: subject for subject in self.subjects.values()}
+        self.stores, self.reference, self.witness, self.clients, self.operators = self.subjects[
+            "alice"
+        ]
         self.script: list[Line] = []
-        self.abstracted: int | None = None
-        """Where the trace leaves what models/abstraction.py covers, if it does."""
+        self.abstracted: dict[str, int] = {}
+        """By tenant, where its trace leaves what models/abstraction.py covers, if it does."""
         self._settings: dict[str, dict[str, float]] = {}
         self._rekeyed: set[str] = set()
         stack.callback(self._unwind)
@@ -96,8 +128,9 @@ class Simulation:
     def check(self) -> None:
         for error in self.world.crashes:
             raise Violation("ROUTE-12", f"{type(error).__name__} escapes") from error
-        for violation in self.witness.violations:
-            raise violation
+        for subject in self.subjects.values():
+            for violation in subject.witness.violations:
+                raise violation
 
     # Settings
 
@@ -117,45 +150,61 @@ class Simulation:
         self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
 
     @step
-    def flush_together(self) -> None:
-        """Every flush tries COPY-22's shortcut first, as an async call's does."""
-        self._resources.enter_context(patch.object(Log, "flush", after_the_shortcut))
-
-    @step
     def prefer_the_new_key(self, name: str) -> None:
         """From the replica's next start. Every replica has both keys."""
         self._rekeyed.add(name)
 
+    # Scheduling
+
+    @step
+    def interleave(self, seed: int) -> None:
+        """Switch tasks as this seed decides. Each step begins while earlier ones are under way."""
+        self.scheduler.start(seed)
+
+    @step
+    def settle(self) -> None:
+        """Let the steps that overlap get as far as they can, and go back to one at a time."""
+        self._stop_interleaving()
+
     # Clients
 
     @step
-    def open(self, name: str, *, wait: float = 0) -> Task:
-        return self.clients.start(self._replica(name), "open", self.clients.open, wait)
+    def open(self, name: str, *, tenant="alice", wait: float = 0) -> Task:
+        clients = self.subjects[tenant].clients
+        return clients.start(self._replica(name), "open", clients.open, wait)
 
     @step
-    def write(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
-        return self._on_tenant(name, "write", self.clients.transact, connect, raises, strict=strict)
+    def write(
+        self, name: str, *, tenant="alice", strict=False, via="run", raises=False
+    ) -> Task | None:
+        """`via` is `run`, `connect`, `run_async`, or `coroutine` for work that runs on the loop."""
+        transact = self.subjects[tenant].clients.transact
+        return self._on_tenant(name, "write", transact, via, raises, tenant=tenant, strict=strict)
 
     @step
-    def read(self, name: str, *, strict=False, connect=False, raises=False) -> Task | None:
-        return self._on_tenant(name, "read", self.clients.transact, connect, raises, strict=strict)
+    def read(
+        self, name: str, *, tenant="alice", strict=False, via="run", raises=False
+    ) -> Task | None:
+        transact = self.subjects[tenant].clients.transact
+        return self._on_tenant(name, "read", transact, via, raises, tenant=tenant, strict=strict)
 
     @step
     def vacuum(self, name: str) -> None:
         self._on_tenant(name, "vacuum", self.clients.vacuum)
 
     @step
-    def snapshot(self, name: str) -> None:
-        self._on_tenant(name, "snapshot", lambda _, tenant: tenant.snapshot())
+    def snapshot(self, name: str, *, tenant="alice") -> None:
+        self._on_tenant(name, "snapshot", lambda _, handle: handle.snapshot(), tenant=tenant)
 
     @step
-    def release(self, name: str) -> Task | None:
-        return self._on_tenant(name, "release", self.clients.release)
+    def release(self, name: str, *, tenant="alice") -> Task | None:
+        release = self.subjects[tenant].clients.release
+        return self._on_tenant(name, "release", release, tenant=tenant)
 
     @step
-    def abandon(self, name: str) -> None:
-        self._replica(name).is_serving = False
-        self._on_tenant(name, "abandon", lambda _, tenant: tenant.abandon())
+    def abandon(self, name: str, *, tenant="alice") -> None:
+        self._replica(name).holdings[TENANTS[tenant]].is_serving = False
+        self._on_tenant(name, "abandon", lambda _, handle: handle.abandon(), tenant=tenant)
 
     @step
     def forget(self, name: str) -> None:
@@ -200,6 +249,34 @@ class Simulation:
         self._leave_abstraction()
         self._on_tenant(name, "compact", self.operators.compact)
 
+    @step
+    def outlast_retain(self, name: str) -> None:
+        """A snapshot, and another once `retain` has passed."""
+        self._on_tenant(name, "snapshot", self.operators.outlast_retain)
+
+    # Checks that take steps of their own
+
+    @step
+    def audit(self) -> None:
+        """Export every point that `retain` still promises."""
+        self._stop_interleaving()
+        for subject in self.subjects.values():
+            self._auditor.audit(subject.stores, subject.reference, subject.witness)
+
+    @step
+    def rest(self) -> None:
+        """COPY-7: in a round of renewals, an owner that nothing hinders flushes all by itself."""
+        self._stop_interleaving()
+        began = {name: replica.process.monotonic() for name, replica in self.replicas.items()}
+        shown = [(subject, dict(subject.reference.shown)) for subject in self.subjects.values()]
+        self.world.sleep(TTL / 4)
+        for (subject, states), (name, replica) in itertools.product(shown, self.replicas.items()):
+            witness, epoch = subject.witness, subject.witness.rows[-1].epoch
+            state = states.get(witness.holding(replica).grants.get(epoch))
+            is_free = not replica.is_impaired and not subject.stores.is_harmed()
+            if state and is_free and witness.holders.has_renewed(epoch, since=began[name]):
+                witness.past.check_stored(epoch, state, "COPY-7")
+
     # The network
 
     @step
@@ -242,7 +319,8 @@ class Simulation:
 
     @step
     def wait(self, seconds: float) -> None:
-        self.world.sleep(seconds)
+        # Not `sleep`: if steps overlap, the next one meets the timers that are due at the end.
+        Signal(self.world).wait(seconds)
 
     @step
     def pause(self, name: str) -> None:
@@ -266,19 +344,21 @@ class Simulation:
         self._note(name, f"its clock runs at {rate:g} times the store's")
         replica = self._replica(name)
         replica.process.set_rate(rate)
+        self._doubt_dates()
         replica.was_slow |= rate <= FENCE / TTL
 
     @step
     def misdate(self, name: str, seconds: float) -> None:
         """Put the replica's calendar, which dates its copies, off by this much."""
         self._replica(name).process.date_offset = seconds
+        self._doubt_dates()
 
     @step
     def jump_store_clock(self, seconds: float) -> None:
         self.witness.note("leases", f"its clock jumps by {seconds:g} s")
-        self.stores.clock.skew += seconds
-        if seconds > 0:
-            self.clients.doubted = self.witness.grants
+        self.clock.skew += seconds
+        for subject in self.subjects.values() if seconds > 0 else ():
+            subject.clients.doubted = subject.witness.grants
 
     # Harm
 
@@ -321,7 +401,7 @@ class Simulation:
 
     @step
     def stop_faults(self) -> None:
-        for replica in self.witness.replicas.values():
+        for replica in self._started.values():
             replica.mend()
         self.world.settle()
         while self.network.late:
@@ -329,24 +409,45 @@ class Simulation:
 
     def _replica(self, name: str) -> Replica:
         if name not in self.replicas:
-            started = self.witness.replicas
+            started = self._started
             earlier = sum(other.startswith(name) for other in started)
             unique = f"{name}{earlier + 1}" if earlier else name
             settings = self._settings.get(name, {})
             if settings.get("rpo"):
                 self._leave_abstraction()
-            place = self.world, self.network, self.folder / "work", self.witness.hear
+            process = Process(self.world, self.scheduler)
+            place = process, self.network, self.folder / "work", self._hear
             replica = Replica(unique, *place, settings, name in self._rekeyed)
             self.replicas[name] = started[unique] = replica
         return self.replicas[name]
 
+    def _subject(self, tenant: str) -> Subject:
+        (folder := self.folder / tenant).mkdir()
+        stores = Stores(self.folder, self._leases, self._copies, TENANTS[tenant])
+        reference = Reference()
+        witness = Witness(stores, reference, Past(self.world, stores), self._started)
+        models = stores, reference, witness
+        clients = Clients(self.world, self._loop, folder, *models)
+        return Subject(*models, clients, Operators(folder, *models))
+
+    def _see(self, request: Request, phase: str) -> None:
+        requests = request.parts()
+        if phase == "applied" and len(requests) > 1:
+            self.witness.landmarks.update(follow_batch(request, self._started[request.replica]))
+        for part in requests:
+            if subject := self._by_name.get(part.tenant):
+                subject.witness.see(part, phase)
+
+    def _hear(self, replica: Replica, event: Event) -> None:
+        if event.organization == ACME and not replica.has_crashed:
+            self._by_name[f"{ACME}/{event.tenant_id}"].witness.hear(replica, event)
+
     def _on_tenant(
-        self, name: str, verb: str, call: Callable[..., object], *args, **how
+        self, name: str, verb: str, call: Callable[..., object], *args, tenant="alice", **how
     ) -> Task | None:
-        replica = self._replica(name)
-        return replica.tenant and self.clients.start(
-            replica, verb, call, replica.tenant, *args, **how
-        )
+        replica, clients = self._replica(name), self.subjects[tenant].clients
+        handle = replica.holdings[TENANTS[tenant]].tenant
+        return handle and clients.start(replica, verb, call, handle, *args, **how)
 
     def _operate(self, name: str, call: Callable[..., object], *args) -> Task:
         self._leave_abstraction()
@@ -363,8 +464,16 @@ class Simulation:
             harm(found[-1 - back])
 
     def _leave_abstraction(self) -> None:
-        if self.abstracted is None:
-            self.abstracted = len(self.witness.trace)
+        for tenant, subject in self.subjects.items():
+            self.abstracted.setdefault(tenant, len(subject.witness.trace))
+
+    def _doubt_dates(self) -> None:
+        for subject in self.subjects.values():
+            subject.witness.past.has_true_dates = False
+
+    def _stop_interleaving(self) -> None:
+        self.world.settle()
+        self.scheduler.stop()
 
     def _crash(self, replica: Replica) -> None:
         """Cut off first, so that nothing it does while it unwinds can be seen."""
@@ -373,16 +482,19 @@ class Simulation:
         Task(self.world, replica.router.close)
 
     def _crash_all(self) -> None:
-        for replica in self.witness.replicas.values():
+        for replica in self._started.values():
             self._crash(replica)
         self.replicas.clear()
         self.world.settle()
 
     def _unwind(self) -> None:
         self.world.allow(_SWITCHES_PER_STEP)
+        self.scheduler.stop()
         with suppress(Stuck):
+            self._auditor.close()
             self._crash_all()
             while self.world.tasks:
                 self.world.sleep(TTL)
+            self._loop.close()
             return
         raise Violation("ROUTE-6", "a task outlives its router")

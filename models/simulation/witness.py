@@ -1,4 +1,4 @@
-"""Watches stores and events: keeps the trace, and tells the reference what clients cannot."""
+"""Watches one tenant: keeps its trace, and tells the reference models what clients cannot."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 
 from greenlet import greenlet
 
+from models.simulation.holders import Holders
 from models.simulation.landmarks import Landmarks
 from models.simulation.network import Request, parse
-from models.simulation.reference import Promise, Reference, State, Violation
-from models.simulation.replica import Replica
+from models.simulation.past import Past
+from models.simulation.reference import Promise, Reference, State, Violation, demand
+from models.simulation.replica import Holding, Replica
 from models.simulation.stores import Stores, end_of
 from models.story import Call
 from tenure import Event
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position
-from tests.fleet import ALICE
 
 _CONTINUE = "open", "rekey", "recover"
 
@@ -26,6 +27,7 @@ class Operation:
 
     verb: str
     replica: Replica
+    holding: Holding
     floor: int
     """When it began."""
     strict: bool
@@ -43,13 +45,17 @@ class Operation:
 
 
 class Witness:
-    def __init__(self, stores: Stores, reference: Reference) -> None:
+    def __init__(
+        self, stores: Stores, reference: Reference, past: Past, replicas: dict[str, Replica]
+    ) -> None:
         self._stores = stores
         self._reference = reference
-        self.replicas: dict[str, Replica] = {}
+        self._replicas = replicas
+        self.past = past
+        self.holders = Holders(stores)
         self.operations: dict[greenlet, Operation] = {}
         self.trace: list[Call] = []
-        self.violations: list[Violation] = []
+        self.violations: list[Exception] = []
         """Kept for later: one raised inside a store call would pass for the store's failure."""
         self.landmarks = Landmarks()
         self.grants = 0
@@ -66,7 +72,19 @@ class Witness:
         self.kept_before: dict[Position, tuple[int, State]] = {}
         """By segment: who sent it, and what they had promised by then."""
 
+    def holding(self, replica: Replica) -> Holding:
+        return replica.holdings[self._stores.tenant_id]
+
     def see(self, request: Request, phase: str) -> None:
+        replica = self._replicas[request.replica]
+        try:
+            self._follow(request, phase, self.holding(replica).grants)
+            self.holders.see(request, phase)
+            self.past.see(request, phase, replica, self.rows[-1])
+        except Exception as error:
+            self.violations.append(error)
+
+    def _follow(self, request: Request, phase: str, grants: dict[int, int]) -> None:
         self.trace.append(
             Call(
                 request.replica, request.store, request.method, request.args, request.result, phase
@@ -74,24 +92,23 @@ class Witness:
         )
         operation = self.operations.get(request.task)
         if phase == "sent" and request.method == "put_if_absent":
-            self._put_sent(request)
+            self._put_sent(request, grants)
             if request.what == "put base" and operation and operation.on_base:
-                try:
-                    operation.on_base(request)
-                except Violation as violation:
-                    self.violations.append(violation)
+                operation.on_base(request)
+        if phase == "sent" and operation and (operation.verb, request.what) == ("compact", "list"):
+            self.past.give_up(retain=0)
         if phase == "returned" and request.method == "acquire":
             self._acquire_returned(request, operation)
         if phase == "applied":
             if request.store == "leases":
-                self._lease_applied(request, operation)
+                self._lease_applied(request, operation, grants)
             elif operation:
                 self._copy_applied(request, operation)
             if request.method == "delete":
                 self.deletions[request.copy.name] += 1
                 # COPY-25: a damaged base is missing for a moment, or for good if healing fails.
-                copy, own = request.copy, self.replicas[request.replica].grants
-                is_own_base = copy.kind is Kind.BASE and copy.position.epoch == max(own, default=0)
+                copy, newest = request.copy, max(grants, default=0)
+                is_own_base = copy.kind is Kind.BASE and copy.position.epoch == newest
                 if is_own_base and copy in self._stores.damaged:
                     self._stores.deleted.add(copy)
             verb = operation.verb if operation else ""
@@ -109,35 +126,47 @@ class Witness:
         self.trace.append(Call(party, "client", "note", (text, *subject), None, "applied"))
 
     def hear(self, replica: Replica, event: Event) -> None:
-        if replica.has_crashed or event.tenant_id != ALICE:
-            return
         if event.skipped:
             self.landmarks.add("a restore falls back to an older snapshot")
-        if event.kind in ("released", "release_failed", "lost"):
-            replica.is_serving = False
-        if event.kind in ("released", "release_failed"):
-            self.handoffs.add(replica.grants[event.epoch])
-            try:
-                self._reference.handed_off(replica.grants[event.epoch])
-            except Violation as violation:
-                self.violations.append(violation)
+        if event.kind not in ("released", "release_failed", "lost"):
+            return
+        holding = self.holding(replica)
+        holding.is_serving = False
+        try:
+            self.holders.ended(event, replica.router.owner)
+            if event.kind != "lost":
+                self.handoffs.add(holding.grants[event.epoch])
+                self.handed_off(holding.grants[event.epoch], event.epoch)
+        except Violation as violation:
+            self.violations.append(violation)
 
-    def _put_sent(self, request: Request) -> None:
+    def handed_off(self, grant: int, epoch: int) -> None:
+        if grant in self._reference.shown:
+            self._reference.handed_off(grant)
+            self.check_durable(grant, epoch, "ROUTE-4")
+
+    def check_durable(self, grant: int, epoch: int, requirement: str) -> None:
+        """A crash at this instant must lose nothing that this owner has promised."""
+        if promise := self._reference.promises.get(grant):
+            self.past.check_stored(epoch, promise.kept, requirement)
+
+    def _put_sent(self, request: Request, grants: dict[int, int]) -> None:
         copy, data = request.copy, request.args[1]
-        grant = self.replicas[request.replica].grants.get(copy.position.epoch)
-        if not grant:
-            self.violations.append(Violation("COPY-2", f"{copy.name} is in another's epoch"))
-        elif self._contents.setdefault((grant, copy.name), data) != data:
-            self.violations.append(Violation("COPY-2", f"{copy.name} is sent with two contents"))
+        grant = grants.get(copy.position.epoch)
+        demand(grant, "COPY-2", f"{copy.name} is in another's epoch")
+        is_same = self._contents.setdefault((grant, copy.name), data) == data
+        demand(is_same, "COPY-2", f"{copy.name} is sent with two contents")
         if request.what == "put segment":
             promise = self._reference.promises.get(grant)
             kept = promise.kept if promise else self._reference.restored.get(grant, ())
             self.kept_before.setdefault(copy.position, (grant, kept))
 
-    def _lease_applied(self, request: Request, operation: Operation | None) -> None:
-        if (row := self._stores.row()) != self.rows[-1]:
+    def _lease_applied(
+        self, request: Request, operation: Operation | None, grants: dict[int, int]
+    ) -> None:
+        row = self.rows[-1] if request.method == "read" else self._stores.row()
+        if row != self.rows[-1]:
             self.rows.append(row)
-        grants = self.replicas[request.replica].grants
         if operation and request.method in ("acquire", "read"):
             operation.row = row
         if request.method == "acquire" and isinstance(request.result, LeaseRecord):
@@ -150,7 +179,7 @@ class Witness:
     def _acquire_returned(self, request: Request, operation: Operation) -> None:
         if not isinstance(request.result, LeaseRecord):
             return
-        operation.grant = grant = operation.replica.grants[request.result.epoch]
+        operation.grant = grant = operation.holding.grants[request.result.epoch]
         operation.epoch = request.result.epoch
         operation.changed_copies = False  # what came before was a handoff
         if operation.verb == "import":
@@ -173,7 +202,7 @@ class Witness:
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None
             # COPY-25: the owner itself can tell.
-            operation.fell_short |= is_blind and end.epoch in operation.replica.grants
+            operation.fell_short |= is_blind and end.epoch in operation.holding.grants
             if operation.unnoticed and operation.grant and operation.verb in _CONTINUE:
                 self._reference.unnoticed[operation.grant] = operation.unnoticed
                 self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")

@@ -1,0 +1,82 @@
+"""An operator whom no fault reaches asks for every point that `retain` still promises."""
+
+import functools
+from datetime import datetime
+from pathlib import Path
+
+from models.simulation import ledger
+from models.simulation.reference import Reference, State, Violation, demand, extends, show
+from models.simulation.replica import NEW_KEY
+from models.simulation.stores import Stores
+from models.simulation.witness import Witness
+from tenure import CopyStore, LeaseStore, Router, TenureError, operations
+from tenure.lease.rules import Position, exists
+from tenure.operations.when import position_text, to_time
+from tests.fleet import ACME, KEY
+from tests.world import START_MS, VirtualRuntime, World
+
+_MILLISECOND = 0.001
+
+
+class Auditor:
+    def __init__(self, world: World, folder: Path, leases: LeaseStore, copies: CopyStore) -> None:
+        self._world = world
+        self._path = folder / "audit.db"
+        settings = {"key": [KEY, NEW_KEY], "workdir": folder / "audit", "retain": None}
+        runtime = VirtualRuntime(world)
+        self._start = functools.partial(Router, leases, copies=copies, runtime=runtime, **settings)
+        self._router: Router | None = None
+
+    def close(self) -> None:
+        if self._router:
+            self._router.close()
+
+    def audit(self, stores: Stores, reference: Reference, witness: Witness) -> None:
+        owed = witness.past.owed()
+        if not owed or not exists(stores.row()):
+            return
+        self._router = self._router or self._start()
+        try:
+            self._check_positions(owed, stores, witness)
+            self._check_times(owed, stores, reference, witness)
+        except TenureError as error:
+            raise Violation("OPS-2", f"an audit raises {type(error).__name__}") from error
+
+    def _check_positions(self, owed: list[Position], stores: Stores, witness: Witness) -> None:
+        history = operations.history(self._router, ACME, stores.tenant_id)
+        offered = offered_points(history)
+        for point in owed:
+            demand(point in offered, "COPY-13", f"{position_text(point)} is gone within retain")
+            witness.past.check_export(point, self._export(stores, point))
+        if any(period.until and period.last.position in owed for period in history.periods):
+            witness.landmarks.add("a point of an abandoned branch is exported")
+        if len(owed) > 1 and min(witness.past.sent_at) < offered[0]:
+            witness.landmarks.add("a point is exported after a prune of older ones")
+
+    def _check_times(
+        self, owed: list[Position], stores: Stores, reference: Reference, witness: Witness
+    ) -> None:
+        """OPS-3: up to the last instant before it is replaced, a time gives at least that flush."""
+        past = witness.past
+        for point in owed if past.has_true_dates else ():
+            time = min(past.replaced_at(point) - _MILLISECOND, self._world.now)
+            if point.sequence and time >= past.sent_at[point] and time > past.horizon:
+                state = self._export(stores, to_time(START_MS + round(time * 1000)))
+                is_then = all(reference.writes[label].clock <= time for label in state)
+                text = f"the ledger of {time:g} s is exported as {show(state)}"
+                demand(is_then and extends(state, past.states[point]), "OPS-3", text)
+                witness.landmarks.add("a point is exported by its time")
+
+    def _export(self, stores: Stores, at: Position | datetime) -> State:
+        self._router.export(ACME, stores.tenant_id, self._path, at=at, replace=True)
+        return ledger.read_file(self._path)
+
+
+def offered_points(history: operations.History) -> list[Position]:
+    found = set()
+    for period in history.periods:
+        found |= {snapshot.position for snapshot in period.snapshots}
+        for first, last in period.epochs:
+            epoch, sequence = first.position
+            found |= {Position(epoch, at) for at in range(sequence, last.position.sequence + 1)}
+    return sorted(found)

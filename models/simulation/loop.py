@@ -1,0 +1,61 @@
+"""A real asyncio event loop as one more task in virtual time, so that `run_async` runs as it is."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from models.simulation.process import FOREVER
+from tests.world import Signal, World
+
+
+class Loop(asyncio.BaseEventLoop):
+    """All replicas share it. It runs only while it has a call to serve."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__()
+        self._world = world
+        self._selector = self
+        self._woken = Signal(world)
+        self._calls = 0
+        self._has_a_task = False
+
+    def call(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        """From another task: run this on the loop, and wait for its outcome."""
+        ended = Signal(self._world)
+        future = asyncio.run_coroutine_threadsafe(coroutine, self)
+        future.add_done_callback(lambda _: ended.set())
+        self._calls += 1
+        if not self._has_a_task:
+            self._has_a_task = True
+            self._world.spawn(self._serve)
+        ended.wait(FOREVER)
+        self._calls -= 1
+        self._woken.set()
+        return future.result()
+
+    def _serve(self) -> None:
+        while self._calls:
+            self.run_forever()
+        self._has_a_task = False
+
+    # What asyncio asks of a subclass. There are no sockets, so a select is a plain wait.
+
+    def time(self) -> float:
+        return self._world.now
+
+    def select(self, timeout: float | None) -> list[object]:
+        if not self._calls:
+            self.stop()
+        else:
+            self._woken.wait(FOREVER if timeout is None else timeout)
+            self._woken = Signal(self._world)
+        return []
+
+    def _process_events(self, events: list[object]) -> None:
+        pass
+
+    def _write_to_self(self) -> None:
+        self._woken.set()
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        self._world.crashes.append(context.get("exception") or RuntimeError(context["message"]))

@@ -1,0 +1,138 @@
+"""The reference model of one tenant's past: what each point holds, and until when it is promised.
+
+A *point* is the position of a segment or a snapshot. What it holds is read from the bytes as they
+are sent, by the second reader, which shares no code with a restore.
+
+A point is *safe* once it is stored while the row still has its epoch, as every successor then lists
+it. It is *replaced* when a higher point is sent, be that the next flush or a rollback. A safe point
+is *owed* until a replica opens or prunes `retain` or more after it was replaced.
+"""
+
+import math
+
+from models.simulation import ledger
+from models.simulation.network import Request
+from models.simulation.reference import State, Violation, demand, extends, show
+from models.simulation.replica import Replica
+from models.simulation.stores import Stores
+from tenure.copies.names import Kind, Listed
+from tenure.lease.rules import LeaseRecord, Position
+from tenure.operations.when import position_text
+from tests.copies import reader
+from tests.world import World
+
+
+class Past:
+    """It knows a point by its position, so it demands nothing once the store was rolled back."""
+
+    def __init__(self, world: World, stores: Stores) -> None:
+        self._world = world
+        self._stores = stores
+        self._objects: dict[str, bytes] = {}
+        """All that was ever sent, as it was sent."""
+        self._bases: dict[int, reader.Base] = {}
+        self._images: dict[int, bytes] = {}
+        """By epoch, the ledger's file at the newest segment sent."""
+        self._granted_at: dict[int, float] = {}
+        self._stored: set[Position] = set()
+        self._safe: set[Position] = set()
+        self.states: dict[Position, State] = {}
+        self.sent_at: dict[Position, float] = {}
+        self.horizon = -math.inf
+        """What was replaced by this time may be gone."""
+        self.has_true_dates = True
+        """OPS-L1: whether every replica's calendar has been right."""
+
+    def see(self, request: Request, phase: str, replica: Replica, row: LeaseRecord) -> None:
+        if self._stores.was_rolled_back:
+            return
+        if phase == "sent" and request.what in ("put base", "delete"):
+            self.give_up(replica.retain)
+        if phase == "applied" and request.method == "acquire":
+            self._granted_at.setdefault(row.epoch, self._world.now)
+        elif phase == "sent" and request.method == "put_if_absent":
+            self._put_sent(request.copy, *request.args, replica)
+        elif phase == "applied" and request.method == "put_if_absent":
+            self._put_applied(request.copy, row)
+
+    def give_up(self, retain: float) -> None:
+        self.horizon = max(self.horizon, self._world.now - retain)
+
+    def replaced_at(self, point: Position) -> float:
+        return min((at for other, at in self.sent_at.items() if other > point), default=math.inf)
+
+    def owed(self) -> list[Position]:
+        if self._stores.was_rolled_back or self._stores.is_harmed():
+            return []
+        floor = self._stores.row().floor
+        alive = (point for point in self._safe if point.epoch > floor and point in self.sent_at)
+        if not self.has_true_dates:
+            return sorted(point for point in alive if self.replaced_at(point) == math.inf)
+        return sorted(point for point in alive if self.replaced_at(point) > self.horizon)
+
+    def check_stored(self, epoch: int, state: State, requirement: str) -> None:
+        """`state` is in what this epoch has made safe."""
+        if not self._stores.was_rolled_back:
+            safe = (point for point in self._safe if point.epoch == epoch)
+            stored = self._state(max(safe, default=Position(epoch, 0)))
+            text = f"epoch {epoch} has promised {show(state)}, but stored only {show(stored)}"
+            demand(extends(stored, state), requirement, text)
+
+    def check_export(self, point: Position, state: State) -> None:
+        if point in self._safe and not self._stores.was_rolled_back:
+            held = self._state(point)
+            text = f"{position_text(point)} held {show(held)}, but is exported as {show(state)}"
+            demand(state == held, "OPS-2", text)
+
+    def _put_sent(self, copy: Listed, name: str, data: bytes, replica: Replica) -> None:
+        if name in self._objects:
+            return
+        self._objects[name] = data
+        point, epoch = copy.position, copy.position.epoch
+        if copy.kind is Kind.BASE:
+            self._bases[epoch] = reader.read_base(self._objects, name, replica.keys[0])
+            return
+        # A rollback or an import stores its snapshots before its base, and dates them earlier.
+        has_begun = epoch in self._bases
+        self.sent_at.setdefault(point, self._world.now if has_begun else self._granted_at[epoch])
+        if has_begun and not copy.is_chunk:
+            self._read(copy, name)
+
+    def _read(self, copy: Listed, name: str) -> None:
+        point, (epoch, sequence) = copy.position, copy.position
+        follows = Position(epoch, sequence - 1) if copy.kind is Kind.SEGMENT else point
+        text = f"{copy.name} is sent before {position_text(follows)} is stored"
+        demand(follows in self._stored, "COPY-4", text)
+        try:
+            part = reader.read_copy(self._objects, name, self._bases[epoch].data_key)
+        except KeyError:
+            raise Violation("COPY-2", f"{copy.name} is sent before its chunks") from None
+        if copy.kind is Kind.SEGMENT:
+            self._state(follows)
+            self._images[epoch] = _applied(part, self._images[epoch])
+            self.states[point] = ledger.read_image(self._images[epoch])
+        elif copy.kind is Kind.SNAPSHOT:
+            state, held = ledger.read_image(_applied(part, b"")), self._state(point)
+            text = f"{position_text(point)} held {show(held)}, but its snapshot has {show(state)}"
+            demand(state == held, "OPS-2", text)
+
+    def _put_applied(self, copy: Listed, row: LeaseRecord) -> None:
+        if copy.kind in (Kind.BASE, Kind.SEGMENT) and not copy.is_chunk:
+            self._stored.add(copy.position)
+            if copy.position.epoch == row.epoch:
+                self._safe.add(copy.position)
+
+    def _state(self, point: Position) -> State:
+        if point not in self.states:  # the ledger as its epoch found it
+            base, prefix = self._bases[point.epoch], f"{self._stores.name}/"
+            image = reader.read_ledger(self._objects, prefix, base.data_key, base.body["line"])
+            self._images[point.epoch], self.states[point] = image, ledger.read_image(image)
+        return self.states[point]
+
+
+def _applied(copy: reader.Copy, image: bytes) -> bytes:
+    size = copy.page_size
+    pages = (
+        copy.pages.get(n + 1) or image[n * size : (n + 1) * size] for n in range(copy.page_count)
+    )
+    return b"".join(page.ljust(size, b"\0") for page in pages)

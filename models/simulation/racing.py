@@ -1,0 +1,200 @@
+"""Runs in which one replica's tasks race: over one tenant, and in batches of several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from models.simulation.clients import IN_TRANSACTION
+from models.simulation.moves import Moves
+from models.simulation.player import NAMES, Pick
+from models.simulation.system import TENANTS, Simulation
+from tests.fleet import FENCE, TTL
+
+_SEEDS = range(1000)
+_ENDINGS = "release", "release", "abandon", "crowd", "close", "crash", "forget"
+_PLACES = "before put segment", "after put segment", "before read", "after read"
+
+
+class Racing(Moves):
+    """No copy comes to harm, so nothing is excused."""
+
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        super().__init__(sim, pick)
+        self._harms = ()
+        self._ways = pick([["run"], ["run", "run", "connect"], ["run", "run_async", "coroutine"]])
+
+    def settings(self) -> dict[str, list[float]]:
+        return {
+            "rpo": self.pick([[0], [0], [0.5], [2]]),
+            "retain": self.pick([[0], [86_400]]),
+            "snapshot_interval": self.pick([[4], [3600]]),
+            "idle_timeout": self.pick([[4], [300], [300]]),
+            "max_open": [1],
+            "busy_timeout": [4],
+        }
+
+    def throng(self) -> None:
+        """Writers, readers and snapshots, all at once."""
+        name = self._server()
+        with self._interleaved():
+            self._traffic(name, self.pick([4, 6, 8]))
+
+    def throng_at_a_tick(self) -> None:
+        """The same, as renewals, merges, periodic snapshots and evictions fall due."""
+        sim, name = self.sim, self._server()
+        sim.write(name)
+        sim.write(name)
+        with self._interleaved():
+            for _ in range(2):
+                sim.wait(self.pick([1, 2, 4]) - sim.world.now % 1)
+                self._traffic(name, 2)
+                if self._chance(3):
+                    self._call(name, self.pick(["release", "open"]))
+
+    def throng_at_an_ending(self) -> None:
+        """The same, while the tenant is given up in one way or two, and opened again."""
+        name = self._server()
+        with self._interleaved():
+            self._traffic(name, self.pick([0, 1, 2]))
+            for _ in range(self.pick([1, 2, 2])):
+                self._call(name, self.pick(_ENDINGS))
+                self._traffic(name, self.pick([0, 1, 2]))
+            for _ in range(self.pick([0, 2])):
+                self.sim.open(name)
+            self._traffic(name, self.pick([0, 1]))
+
+    def throng_at_a_takeover(self) -> None:
+        """One caller's store call is held, and others come before and after a successor."""
+        sim, name = self.sim, self._server()
+        verb = self.pick(["write", "read"])
+        sim.hold(name, self.pick(_PLACES if verb == "write" else ["after read", IN_TRANSACTION]))
+        self._call(name, verb, strict=True)
+        with self._interleaved():
+            self._traffic(name, self.pick([0, 1, 2]))
+        sim.jump_store_clock(TTL)
+        sim.open(self._other(name))
+        with self._interleaved():
+            self._call(name, "read", strict=True)
+            self._traffic(name, self.pick([0, 1, 2]))
+            self._free(name)
+
+    def throng_at_a_stall(self) -> None:
+        """Commits pile up behind one flush for less than `rpo`, and then for longer."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, self.pick(_PLACES))
+        sim.write(name)
+        for _ in range(self.pick([2, 3])):
+            sim.wait(self.pick([0.25, 0.5, 1, 1.5]))
+            self._traffic(name, self.pick([1, 2]))
+        with self._interleaved():
+            if self._chance(2):
+                sim.hold(name, "before put segment")
+            self._free(name)
+            self._traffic(name, 2)
+        sim.mend(name)
+
+    def renew_slowly(self) -> None:
+        """Calls come while a renewal is under way, and when the fence has closed."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, self.pick(["before renew", "after renew"]))
+        sim.wait(self.pick([2, 4, FENCE]))
+        with self._interleaved():
+            for _ in range(2):
+                self._call(name, self.pick(["open", "release", "read", "write"]))
+            sim.hold(name, "before renew")
+            sim.resume(name)
+        sim.wait(self.pick([0, 6]))
+        sim.read(name)
+        sim.mend(name)
+
+    def _traffic(self, name: str, calls: int, **given: object) -> None:
+        for _ in range(calls):
+            verb = self.pick(["write", "write", "write", "write", "read", "read", "snapshot"])
+            self._call(name, verb, **given)
+
+    @contextmanager
+    def _interleaved(self) -> Iterator[None]:
+        self.sim.interleave(self.pick(_SEEDS))
+        yield
+        self.sim.settle()
+        if self._chance(3):
+            self.sim.rest()
+
+
+class Batching(Racing):
+    """Async callers on three tenants, whose flushes and renewals travel together."""
+
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        super().__init__(sim, pick)
+        self._ways = ["run_async", "run_async", "coroutine", *self._some("run")]
+
+    def settings(self) -> dict[str, list[float]]:
+        return {"rpo": self.pick([[0], [0], [0], [2]]), "retain": [0, 86_400]}
+
+    def batch(self) -> None:
+        name = self._server_of_all()
+        with self._interleaved():
+            for _ in range(self.pick([4, 6])):
+                self._traffic(name, 1, tenant=self.pick(list(TENANTS)))
+
+    def depose_part_of_a_batch(self) -> None:
+        """Callers gather behind one batch, and some of their tenants are taken at some point."""
+        sim, name = self.sim, self._server_of_all()
+        sim.hold(name, "after read")
+        sim.write(name, tenant=self.pick(list(TENANTS)), strict=True, via="run_async")
+        for tenant in self._in_any_order():
+            self._call(name, "write", tenant=tenant, strict=True, raises=False)
+        sim.hold(name, self.pick(["before put segment", *_PLACES]))
+        sim.resume(name)
+        self._take_some(name)
+        with self._interleaved():
+            self._traffic(name, self.pick([0, 1]), tenant=self.pick(list(TENANTS)))
+            self._free(name)
+
+    def depose_part_of_a_renewal(self) -> None:
+        """Every lease runs out, and the owner takes some again before its next renewal."""
+        sim, name = self.sim, self._server_of_all()
+        self._take_some(name)
+        for tenant in self._in_any_order()[: self.pick([1, 2])]:
+            sim.release(name, tenant=tenant)
+            sim.open(name, tenant=tenant)
+        with self._interleaved():
+            sim.wait(2)
+            for tenant in self._in_any_order():
+                self._traffic(name, 1, tenant=tenant)
+
+    def _server_of_all(self) -> str:
+        sim, name = self.sim, self.pick(NAMES[:2])
+        sim.stop_faults()
+        for tenant in self._in_any_order():
+            for other in [other for other in sim.replicas if other != name]:
+                if sim.replicas[other].holdings[TENANTS[tenant]].is_serving:
+                    sim.release(other, tenant=tenant)
+            sim.open(name, tenant=tenant)
+        return name
+
+    def _take_some(self, name: str) -> None:
+        self.sim.jump_store_clock(TTL)
+        successor = self._other(name)
+        for tenant in self._in_any_order()[: self.pick([1, 1, 2])]:
+            self.sim.open(successor, tenant=tenant)
+            self._call(successor, self.pick(["read", "write"]), tenant=tenant)
+
+    def _in_any_order(self) -> list[str]:
+        left = list(TENANTS)
+        return [left.pop(self.pick(range(len(left)))) for _ in TENANTS]
+
+
+WEIGHTS = {
+    Racing.throng: 5,
+    Racing.throng_at_a_tick: 2,
+    Racing.throng_at_an_ending: 4,
+    Racing.throng_at_a_takeover: 2,
+    Racing.throng_at_a_stall: 2,
+    Racing.renew_slowly: 1,
+}
+BATCHING_WEIGHTS = {
+    Batching.batch: 2,
+    Batching.depose_part_of_a_batch: 4,
+    Batching.depose_part_of_a_renewal: 2,
+    Moves.interrupt: 1,
+}
