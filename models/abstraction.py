@@ -4,19 +4,20 @@ Each call that changes a store becomes an action of protocol.py, run on plain nu
 it was applied. If the model has no such step there, the code has left what was proved. The shipped
 planning functions work out what an opener makes of its listing, and the model judges the result.
 
-The trace must come from `rpo=0`, with no damage, no rolled-back store and no import. Contents are
-sealed, so a write is taken to lie in the first segment that was sent after it was made.
+The trace must have no damage, no rolled-back store, and no import, rollback or recovery. Contents
+are sealed, so a write is taken to lie in the first segment that was sent after it was made. With
+`rpo > 0`, a write counts as acknowledged only once it is promised to be durable.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from typing import Self
 
 from models.protocol import Protocol
 from models.proving import NotEnabledError, require
 from models.story import Call
-from tenure.copies import names, plan
+from models.symbolic import Table
+from tenure.copies import base, names, plan
 from tenure.copies.names import Kind, Listed
 from tenure.copies.plan import Line, Snapshot
 from tenure.lease.rules import ORIGIN, LeaseRecord
@@ -28,51 +29,76 @@ class TraceError(AssertionError):
 
 def check_trace(calls: Iterable[Call]) -> Protocol:
     """The model's state after the trace. Raises `TraceError` at the first call it forbids."""
-    readings = [_Reading()]
-    for index, call in enumerate(calls):
-        survivors, reason = [], None
-        for reading in readings:
-            for branch in reading.branches(call):
-                try:
-                    branch.follow(call)
-                    survivors.append(branch)
-                except NotEnabledError as error:
-                    reason = error
-        if not survivors:
-            subject = [arg for arg in call.args if not isinstance(arg, bytes)]
-            raise TraceError(f"call {index}, {call.replica}'s {call.method} {subject}: {reason}")
-        readings = survivors
+    readings = [Reading()]
+    for call in calls:
+        readings = follow(readings, call)
     return readings[0].model
 
 
-class _Reading:
-    """One way to read the trace so far. There are several if an opener's listing is in doubt."""
+def follow(readings: list["Reading"], call: Call) -> list["Reading"]:
+    """Those of the readings that allow the call, each moved on by it."""
+    survivors, reason = [], None
+    for reading in readings:
+        for branch in reading.branches(call):
+            try:
+                branch.follow(call)
+                survivors.append(branch)
+            except NotEnabledError as error:
+                reason = error
+    if not survivors:
+        subject = [arg for arg in call.args if not isinstance(arg, bytes)]
+        raise TraceError(f"the model has no {call.method} {subject} by {call.replica}: {reason}")
+    return survivors
 
-    def __init__(self) -> None:
+
+class Reading:
+    """One way to read the trace so far. There are several if an opener's listing is in doubt.
+
+    Given the wrapping keys, it also checks what each base says.
+    """
+
+    def __init__(self, keys: Sequence[bytes] = ()) -> None:
         self.model = Protocol()
+        self.keys = keys
         self.name = ""
         self.owners: dict[int, str] = {}
-        self.listings: dict[int, list[frozenset[Listed]]] = defaultdict(list)
-        self.snapshots = [Snapshot(ORIGIN, 0)]
-        self.segments_sent: dict[int, int] = defaultdict(int)
+        self.listings: dict[int, tuple[frozenset[Listed], ...]] = {}
+        self.snapshots = (Snapshot(ORIGIN, 0),)
+        self.segments_sent: dict[int, int] = {}
         self.writes: dict[tuple, int] = {}
 
-    def branches(self, call: Call) -> list["_Reading"]:
+    def copy(self) -> Self:
+        return _copied(self)
+
+    def value(self) -> tuple:
+        """Equal for two readings that will allow the same calls."""
+        return _value(self)
+
+    def branches(self, call: Call) -> list[Self]:
         """While a replica opens, its export or an earlier epoch's prune may list too."""
         is_put = (call.method, call.phase) == ("put_if_absent", "sent")
         copy = self._parse(call.args[0]) if is_put else None
-        if not copy or copy.kind is not Kind.BASE or len(self.listings[copy.position.epoch]) < 2:
+        listings = self.listings.get(copy.position.epoch, ()) if copy else ()
+        if len(listings) < 2 or copy.kind is not Kind.BASE:
             return [self]
         branches = []
-        for listing in dict.fromkeys(self.listings[copy.position.epoch]):
-            branches.append(deepcopy(self))
-            branches[-1].listings[copy.position.epoch] = [listing]
+        for listing in dict.fromkeys(listings):
+            branches.append(self.copy())
+            branches[-1].listings[copy.position.epoch] = (listing,)
         return branches
 
+    @classmethod
+    def heeds(cls, call: Call) -> bool:
+        return hasattr(cls, _handler(call)) and not isinstance(call.result, BaseException)
+
     def follow(self, call: Call) -> None:
-        handler = getattr(self, f"_{call.store}_{call.method}_{call.phase}", None)
-        if handler and not isinstance(call.result, BaseException):
-            handler(call.replica, call.result, *call.args)
+        if self.heeds(call):
+            getattr(self, _handler(call))(call.replica, call.result, *call.args)
+
+    def require_row(self, real: LeaseRecord) -> None:
+        row = self.model.row
+        if (row.epoch, row.floor, row.watermark) != (real.epoch, real.floor, real.watermark):
+            raise TraceError(f"the model's row is {row}, but the store's is {real}")
 
     def _do(self, action: str, *arguments: int) -> None:
         list(getattr(self.model, action)(*arguments))
@@ -110,7 +136,7 @@ class _Reading:
         model, epoch = self.model, self.model.row.epoch
         if self.owners.get(epoch) != replica:
             return
-        sent = self.segments_sent[epoch]
+        sent = self.segments_sent.get(epoch, 0)
         with suppress(NotEnabledError):
             self._do("confirm", epoch, sent if model.segment[epoch, sent] else sent - 1)
         line = [number for number in range(len(self.snapshots)) if model.is_in_line(number, epoch)]
@@ -122,22 +148,24 @@ class _Reading:
         listing = frozenset(filter(None, map(self._parse, listed)))
         for epoch, owner in self.owners.items():
             if owner == replica and not self.model.phase[epoch]:
-                self.listings[epoch].append(listing)
+                self.listings[epoch] = (*self.listings.get(epoch, ()), listing)
 
     def _copies_put_if_absent_sent(self, replica, _, name, data):
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
         epoch, sequence = self._own(replica, copy.position.epoch), copy.position.sequence
         if copy.kind is Kind.SEGMENT:
-            self.segments_sent[epoch] = max(self.segments_sent[epoch], sequence)
+            self.segments_sent[epoch] = max(self.segments_sent.get(epoch, 0), sequence)
         elif copy.kind is Kind.MERGE:
             require(self.model.segment[epoch, sequence], "a merge is sent before its last segment")
         elif copy.kind is Kind.BASE and not self.model.phase[epoch]:
-            require(self.listings[epoch], "it has not listed since its grant")
+            require(epoch in self.listings, "it has not listed since its grant")
             self._restore(epoch, list(self.listings.pop(epoch)[0]))
+            if self.keys:
+                self._require_restored(epoch, name, data)
         elif copy.kind is Kind.SNAPSHOT and _snapshot(copy) not in self.snapshots:
             self._do("take_snapshot", epoch, sequence)
-            self.snapshots.append(_snapshot(copy))
+            self.snapshots += (_snapshot(copy),)
 
     def _restore(self, epoch: int, listing: list[Listed]) -> None:
         model = self.model
@@ -149,6 +177,19 @@ class _Reading:
         named = Line((self.snapshots[model.older[parent]], self.snapshots[model.newer[parent]]))
         line = [self._number(s) for s in plan.continued(named, listing, head).snapshots[-2:]]
         self._do("restore", epoch, parent, head.sequence, line[0], line[-1])
+
+    def _require_restored(self, epoch: int, name: str, data: bytes) -> None:
+        """The base names the snapshots and segments that the model's opener took."""
+        model, (store_id, _) = self.model, base.split(data, name)
+        snapshots, spans = base.decode(data, name, store_id, self.keys).history.line
+        named = [0 if each.position == ORIGIN else self._number(each) for each in snapshots[-2:]]
+        taken = model.older[epoch], model.newer[epoch]
+        require((named[0], named[-1]) == taken, "its base names other snapshots")
+        start = model.position(named[0])
+        ends = [(earlier, model.inherited[epoch, earlier]) for earlier in range(epoch)]
+        needed = [end for end in ends if end[1] and end > start]
+        pinned = [(span.epoch, span.last) for span in spans if (span.epoch, span.last) > start]
+        require(pinned == needed, "its base names other segments")
 
     def _number(self, snapshot: Snapshot) -> int:
         require(snapshot in self.snapshots, "nobody has sent that snapshot")
@@ -188,11 +229,32 @@ class _Reading:
         raise refusal
 
     def _client_acknowledge_sent(self, replica, _, epoch, label):
-        self.writes[epoch, label] = self.segments_sent[epoch] + 1
+        self.writes[epoch, label] = self.segments_sent.get(epoch, 0) + 1
 
     def _client_acknowledge_returned(self, replica, _, epoch, label):
         require((epoch, label) in self.writes, "the trace does not show when it was made")
         self._do("acknowledge", self._own(replica, epoch), self.writes[epoch, label])
+
+
+def _handler(call: Call) -> str:
+    return f"_{call.store}_{call.method}_{call.phase}"
+
+
+def _copied(part):
+    """A deep copy, several times faster than `deepcopy`: all else in a reading is immutable."""
+    if isinstance(part, Reading | Protocol | Table):
+        twin = object.__new__(type(part))
+        twin.__dict__ = {name: _copied(each) for name, each in vars(part).items()}
+        return twin
+    return dict(part) if isinstance(part, dict) else part
+
+
+def _value(part):
+    if isinstance(part, Table):
+        return frozenset(cell for cell in part.cells.items() if cell[1])
+    if isinstance(part, Reading | Protocol):
+        return tuple(map(_value, vars(part).values()))
+    return frozenset(part.items()) if isinstance(part, dict) else part
 
 
 def _snapshot(copy: Listed) -> Snapshot:

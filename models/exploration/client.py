@@ -1,0 +1,300 @@
+"""Plays one script on a real router, through its public calls, and reports what it is told.
+
+A script is words. `/` ends the part that runs before any race. `&verb` runs beside the rest, and
+starts at any later moment. `rollback:2.1` takes a position. `Client` has a method for each verb.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Protocol
+
+from models.exploration.promises import (
+    Ended,
+    OutsideModel,
+    Promise,
+    Read,
+    Refused,
+    Replacement,
+    Rows,
+    Settled,
+    Written,
+)
+from models.exploration.stores import TENANT, WRITES, Request, parse
+from tenure import OutcomeUnknownError, Router, TenureError, operations
+from tenure.copies.names import Kind
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position
+
+MOMENTS = RACE, START, OBSERVE, ERASE = "race", "start", "observe", "erase"
+"""Moments that the search orders among the store calls. OBSERVE gives the promises made so far."""
+
+ERASERS = "forget", "compact", "prune", "rekey"
+"""The verbs that promise that certain objects are gone."""
+
+TICK_S = 1
+DAY_S = 86_400
+
+
+class NotRekeyedError(TenureError):
+    """`rekey` has reported a problem, which it does in place of raising."""
+
+
+class Machine(Protocol):
+    """What a script runs on."""
+
+    now: float
+    folder: Path
+
+    def call(self, method: str, *args: object) -> object: ...
+
+    def report(self, fact: tuple) -> None: ...
+
+    def spawn(self, task: Callable[[], None]) -> None: ...
+
+    def pass_time(self, seconds: float) -> None: ...
+
+    def set_date_forward(self, seconds: float) -> None: ...
+
+
+class Client:
+    def __init__(self, name: str, machine: Machine, router: Router, rpo: float) -> None:
+        self._name = name
+        self._machine = machine
+        self._router = router
+        self._rpo = rpo
+        self.tenant = None
+        self._epoch = 0
+        self._segments_sent: dict[int, int] = {}
+        self._written_at: dict[str, float] = {}
+        self._shown: Rows = ()
+        self._diagnosis = self._undo = None
+        self._on_first_write: Callable[[], None] | None = None
+        self._verb = ""
+        self._is_granted = False
+        """Whether the current verb holds a grant of its own."""
+
+    def play(self, script: str) -> None:
+        for number, word in enumerate(script.split()):
+            if word == "/":
+                self._machine.call(RACE)
+            elif word.startswith("&"):
+                self._machine.spawn(partial(self._step_later, number, word[1:]))
+            else:
+                self._verb, self._is_granted = word.partition(":")[0], False
+                self._step(number, word)
+
+    def sending(self, request: Request) -> None:
+        if request.method == "put_if_absent":
+            copy = parse(request.args[0])
+            if copy.kind is Kind.SEGMENT:
+                self._segments_sent[copy.position.epoch] = copy.position.sequence
+        if request.method == "release":
+            self._is_granted = False
+        elif request.method in WRITES and request.method != "acquire":
+            self._writing(request)
+
+    def _writing(self, request: Request) -> None:
+        starts_afresh = self._verb in _START_AFRESH and self._is_granted
+        if starts_afresh or (self._verb == "rekey" and not self._is_granted):
+            self._machine.report(OutsideModel())
+        if self._is_granted and self._on_first_write:
+            self._on_first_write()
+            self._on_first_write = None
+
+    def answered(self, request: Request, answer: object) -> None:
+        if request.method == "acquire" and isinstance(answer, LeaseRecord):
+            self._epoch, self._is_granted = answer.epoch, True
+
+    def _step_later(self, number: int, word: str) -> None:
+        self._machine.call(START, word)
+        self._step(number, word)
+
+    def _step(self, number: int, word: str) -> None:
+        verb, _, point = word.partition(":")
+        if verb in _NEED_A_TENANT and not self.tenant:
+            return
+        if verb in ERASERS:
+            self._machine.call(ERASE, verb)
+        arguments = [Position(*map(int, point.split(".")))] if point else []
+        try:
+            getattr(self, f"_{verb}")(*arguments)
+        except TenureError as error:
+            self._machine.report(Ended(number, verb, type(error)))
+        else:
+            self._machine.report(Ended(number, verb, None))
+
+    # An application's verbs.
+
+    def _open(self) -> None:
+        self.tenant = None
+        self.tenant = self._router.open_tenant(*TENANT)
+        self._read()
+
+    def _read(self) -> None:
+        self._acknowledged(self.tenant.run(_rows), strict=False)
+
+    def _strict_read(self) -> None:
+        promised = self._machine.call(OBSERVE)
+        self._acknowledged(self.tenant.run(_rows, strict=True), True, promised)
+
+    def _write(self, strict: bool = False) -> None:
+        label, epoch = self._new_label(), self.tenant.epoch
+        try:
+            with self.tenant.transaction(strict=strict) as db:
+                rows = _append(db, label)
+                self._written_at[label] = self._machine.now
+                position = Position(epoch, self._segments_sent.get(epoch, 0) + 1)
+                self._machine.report(Written(label, position, rows))
+        except OutcomeUnknownError:
+            raise
+        except TenureError:
+            self._machine.report(Refused(label))
+            raise
+        self._acknowledged(rows, strict)
+
+    def _strict_write(self) -> None:
+        self._write(strict=True)
+
+    def _snapshot(self) -> None:
+        self.tenant.snapshot()
+
+    def _prune(self) -> None:
+        """Two snapshots, further apart than any `retain`, leave nothing older."""
+        self._snapshot()
+        self._machine.set_date_forward(2 * DAY_S)
+        self._snapshot()
+
+    def _release(self) -> None:
+        shown = self._shown
+        self.tenant.release()
+        self._machine.report(Promise(self.tenant.epoch, shown))
+
+    def _tick(self) -> None:
+        """The timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
+        self._machine.pass_time(TICK_S)
+
+    def _acknowledged(self, rows: Rows, strict: bool, promised=frozenset()) -> None:
+        """COPY-7: all the rows are promised, but for own writes younger than `rpo`."""
+        now, rpo, epoch = self._machine.now, 0 if strict else self._rpo, self.tenant.epoch
+        kept = tuple(row for row in rows if now - self._written_at.get(row, -DAY_S) >= rpo)
+        self._shown = rows
+        self._machine.report(Read(epoch, rows, promised))
+        self._machine.report(Promise(epoch, kept))
+
+    def _new_label(self) -> str:
+        label = f"{self._name}{len(self._written_at) + 1}"
+        self._written_at[label] = self._machine.now
+        return label
+
+    # An operator's verbs.
+
+    def _forget(self) -> None:
+        with self._replacing(lambda: Replacement(self._epoch, ORIGIN)):
+            self._router.forget(*TENANT)
+
+    def _import(self, replace: bool = False) -> None:
+        label = self._new_label()
+
+        def replacement() -> Replacement:
+            position = Position(self._epoch, 0)
+            self._machine.report(Written(label, position, (label,)))
+            # Unless told to replace, it may drop nothing.
+            whole = Replacement(self._epoch, position)
+            return whole if replace else whole._replace(through=ORIGIN)
+
+        with self._scratch() as path, self._replacing(replacement):
+            with closing(sqlite3.connect(path)) as db, db:
+                _append(db, label)
+            self._router.import_ledger(*TENANT, path, replace=replace)
+
+    def _replace(self) -> None:
+        self._import(replace=True)
+
+    def _export(self) -> None:
+        promised = self._machine.call(OBSERVE)
+        with self._scratch() as path:
+            self._router.export(*TENANT, path)
+            with closing(sqlite3.connect(path)) as db:
+                self._machine.report(Read(0, _rows(db), promised))
+
+    def _rollback(self, to: Position) -> None:
+        with self._replacing(lambda: Replacement(self._epoch, to)):
+            self._undo = operations.rollback(self._router, *TENANT, to).undo
+
+    def _undo_rollback(self) -> None:
+        if self._undo:
+            self._rollback(self._undo)
+
+    def _diagnose(self) -> None:
+        self._diagnosis = operations.diagnose(self._router, *TENANT)
+
+    def _recover(self) -> None:
+        """It accepts the loss that `diagnose` foretold, if any. It chooses no history."""
+        accept = self._diagnosis
+        if not accept or not accept.lost_through or accept.choices:
+            operations.recover(self._router, *TENANT)
+            return
+        saved = accept.saved.position if accept.saved else ORIGIN
+        with self._replacing(lambda: Replacement(self._epoch, saved, accept.lost_through)):
+            found = operations.recover(self._router, *TENANT, accept=accept)
+            if found and not found.lost_through:
+                self._machine.report(Settled(self._epoch, took_effect=False))
+
+    def _rekey(self) -> None:
+        if any(result.problem for result in list(operations.rekey(self._router, *TENANT))):
+            raise NotRekeyedError
+
+    def _compact(self) -> None:
+        self.tenant.compact()
+
+    @contextmanager
+    def _replacing(self, describe: Callable[[], Replacement]) -> Iterator[None]:
+        """From its first write under a new grant, the block may have replaced the ledger."""
+        self._on_first_write = lambda: self._machine.report(describe())
+        took_effect = None
+        try:
+            yield
+            took_effect = True
+        except OutcomeUnknownError:
+            raise
+        except TenureError:
+            took_effect = False
+            raise
+        finally:
+            has_written, self._on_first_write = not self._on_first_write, None
+            if has_written and took_effect is not None:
+                self._machine.report(Settled(self._epoch, took_effect))
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        with TemporaryDirectory(dir=self._machine.folder) as folder:
+            yield Path(folder, "ledger.db")
+
+
+_START_AFRESH = "import", "replace", "rollback", "undo_rollback", "recover"
+_NEED_A_TENANT = {
+    *("read", "strict_read", "write", "strict_write"),
+    *("snapshot", "prune", "compact", "release"),
+}
+
+
+def _rows(db) -> Rows:
+    if not db.execute("select 1 from sqlite_master").fetchall():
+        return ()
+    tables = db.execute("select name from sqlite_master order by rowid").fetchall()
+    return tuple(_only_row(db, table) for (table,) in tables)
+
+
+def _only_row(db, table: str) -> str:
+    rows = db.execute(f"select label from {table}").fetchall()
+    return table if rows == [(table,)] else f"{table} (torn)"
+
+
+def _append(db, label: str) -> Rows:
+    """A table for each row, so that no later commit writes this one's page again."""
+    db.execute(f"create table {label} (label text)")
+    db.execute(f"insert into {label} values (?)", (label,))
+    return _rows(db)

@@ -1,0 +1,78 @@
+"""Checks that each explored step is a step of the model that z3 proves things about."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from models.abstraction import Reading, follow
+from models.exploration.client import MOMENTS
+from models.exploration.promises import OutsideModel, Promise, Written
+from models.exploration.replica import NO_ANSWER, Node, Sent
+from models.exploration.scenario import KEY, OLD_KEY, Scenario
+from models.exploration.stores import COPY_METHODS, Held, Request, Stores
+from models.story import Call
+
+
+class Conformance:
+    """Numbers the model's states. A trace may have several readings, so each is a list of those."""
+
+    START = 0
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._names = list(scenario.scripts)
+        self._readings = [[Reading(keys=(KEY, OLD_KEY))]]
+        self._numbers: dict[tuple, int] = {}
+        self.applied = cache(self.applied)
+        self.entered = cache(self.entered)
+        self._after = cache(self._after)
+
+    def applied(
+        self, model: int | None, index: int, request: Request, answer: object, stores: Stores
+    ) -> int | None:
+        """The model's state once a store has applied the call."""
+        if model is None or request.method in MOMENTS or isinstance(answer, Held):
+            return model
+        model = self._after(model, self._call(index, request, answer, "applied"))
+        for reading in self._readings[model]:
+            reading.require_row(stores.row)
+        return model
+
+    def entered(self, model: int | None, index: int, node: Node) -> int | None:
+        """The model's state once the replica has had an answer, and acted on it."""
+        if model is None or OutsideModel() in node.facts:
+            return None
+        for call in self._calls(index, node):
+            model = self._after(model, call)
+        return model
+
+    def _calls(self, index: int, node: Node) -> Iterator[Call]:
+        if node.step and node.step[1] != NO_ANSWER:
+            yield self._call(index, node.step[0].request, node.step[1], "returned")
+        written = {fact.label: fact for fact in node.facts if isinstance(fact, Written)}
+        for event in node.events:
+            if isinstance(event, Sent):
+                yield self._call(index, event.request, None, "sent")
+            elif isinstance(event, Written):
+                yield from self._acknowledge(index, [event], "sent")
+            elif isinstance(event, Promise):
+                own = (written[row] for row in event.rows if row in written)
+                now = (each for each in own if each.position.epoch == event.epoch)
+                yield from self._acknowledge(index, now, "returned")
+
+    def _call(self, index: int, request: Request, answer: object, phase: str) -> Call:
+        store = "copies" if request.method in COPY_METHODS else "leases"
+        return Call(self._names[index], store, *request, answer, phase)
+
+    def _acknowledge(self, index: int, writes: Iterable[Written], phase: str) -> Iterator[Call]:
+        for write in writes:
+            args = write.position.epoch, write.label
+            yield Call(self._names[index], "client", "acknowledge", args, None, phase)
+
+    def _after(self, model: int, call: Call) -> int:
+        if not Reading.heeds(call):
+            return model
+        readings = follow([reading.copy() for reading in self._readings[model]], call)
+        key = tuple(reading.value() for reading in readings)
+        if key not in self._numbers:
+            self._numbers[key] = len(self._readings)
+            self._readings.append(readings)
+        return self._numbers[key]

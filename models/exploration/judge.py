@@ -1,0 +1,132 @@
+"""What must hold in every state, and at every step."""
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+from models.exploration.client import ERASERS
+from models.exploration.promises import Ended, Promises, Read, Rows, Violation
+from models.exploration.replica import Node, Replica, Sent
+from models.exploration.scenario import OLD_KEY, Scenario
+from models.exploration.stores import Stores, parse
+from tenure import (
+    CopyDamagedError,
+    FencedError,
+    LeaseHeldError,
+    OutcomeUnknownError,
+    StoreUnavailableError,
+)
+from tenure.copies.names import Kind
+from tenure.copies.sealing import key_id
+
+# What a lost lease or a failed call may lead to. Any other error needs a reason.
+_USUAL_ERRORS = FencedError, LeaseHeldError, OutcomeUnknownError, StoreUnavailableError
+
+
+def promises_of(nodes: tuple[Node, ...]) -> Promises:
+    return _promises(tuple(node.facts for node in nodes))
+
+
+@lru_cache(4096)
+def _promises(facts: tuple[frozenset, ...]) -> Promises:
+    return Promises(frozenset().union(*facts))
+
+
+def erased_by(verb: str, stores: Stores) -> frozenset[str]:
+    """COPY-13, COPY-15, OPS-11, OPS-12: what must be gone once this verb has succeeded."""
+
+    def must_go(name: str, data: bytes) -> bool:
+        is_base = parse(name).kind is Kind.BASE
+        if verb == "rekey":
+            return is_base and key_id(OLD_KEY).encode() in data
+        return verb == "forget" or not is_base
+
+    return frozenset(name for name, data in stores.objects if must_go(name, data))
+
+
+class Judge:
+    def __init__(self, scenario: Scenario, new_replica: Callable[[str, str], Replica]) -> None:
+        self._scenario = scenario
+        self._opener = new_replica("newcomer", "open")
+        self._recoverer = new_replica("newcomer", "recover open") if scenario.damage else None
+        self._succeeded: set[tuple[int, int]] = set()
+        self._newcomer_reads = cache(self._newcomer_reads)
+        self._check_ledger = cache(self._check_ledger)
+        self._endings = cache(self._endings)
+
+    def check_state(self, stores: Stores, nodes: tuple[Node, ...]) -> None:
+        """If every replica stops here, a newcomer reads all that was promised."""
+        rows = self._newcomer_reads(stores)
+        base_is_lost = stores.damaged_kind() is Kind.BASE
+        self._check_ledger(rows, tuple([node.facts for node in nodes]), base_is_lost)
+
+    def check_step(self, index: int, node: Node, stores: Stores) -> None:
+        """A replica has just reached this node."""
+        for _, verb, error in self._endings(index, node):
+            left = [name for replica, name in stores.to_erase if replica == index]
+            if error is None and verb in ERASERS and left:
+                raise Violation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
+            if error and not issubclass(error, self._allowed_errors(stores)):
+                raise Violation(f"{verb} fails with {error.__name__}, for no reason")
+
+    def check_every_step_succeeded(self) -> None:
+        """Or else the scenario would show nothing about that step."""
+        for index, (name, script) in enumerate(self._scenario.scripts.items()):
+            for number, word in enumerate(script.split()):
+                if word != "/" and (index, number) not in self._succeeded:
+                    raise Violation(f"{name}'s {word} succeeds in no state")
+
+    def _allowed_errors(self, stores: Stores) -> tuple[type[Exception], ...]:
+        damage = (CopyDamagedError,) if stores.damaged else ()
+        return *_USUAL_ERRORS, *damage, *self._scenario.refusals
+
+    def _endings(self, index: int, node: Node) -> list[Ended]:
+        self._check_puts(node)
+        endings = [event for event in node.events if isinstance(event, Ended)]
+        self._succeeded |= {(index, each.number) for each in endings if each.error is None}
+        return endings
+
+    def _check_puts(self, node: Node) -> None:
+        def puts(nodes: list[Node]) -> set[tuple[str, bytes]]:
+            calls = (e.request for each in nodes for e in each.events if isinstance(e, Sent))
+            return {call.args for call in calls if call.method == "put_if_absent"}
+
+        if puts([node]) and len(dict(sent := puts(node.history()))) < len(sent):
+            raise Violation("COPY-2: two contents are sent under one name")
+
+    def _check_ledger(self, rows: Rows | None, facts: tuple, base_is_lost: bool) -> None:
+        promises = _promises(facts)
+        promises.check_reads(base_is_lost)
+        if rows is not None:
+            promises.check(rows, math.inf, "a newcomer", base_is_lost)
+
+    def _newcomer_reads(self, stores: Stores) -> Rows | None:
+        """None if spec/ allows both the open's refusal and that of `recover`."""
+        rows, error = _alone(self._opener, stores)
+        if error is CopyDamagedError and _may_refuse(stores):
+            rows, error = _alone(self._recoverer, stores)
+            if error is CopyDamagedError:
+                return None
+        if error:
+            raise Violation(f"COPY-3: a newcomer is refused with {error.__name__}")
+        return rows
+
+
+def _alone(replica: Replica, stores: Stores) -> tuple[Rows | None, type[Exception] | None]:
+    """What the script reads, or its first error, with no fault and nobody else at work."""
+    node = replica.root
+    while node.waiting:
+        sent = node.waiting[0]
+        stores, answer = stores.outcomes(sent.request)[0]
+        node = replica.child(node, sent, answer)
+    rows = (fact.rows for fact in node.facts if isinstance(fact, Read))
+    endings = sorted(fact for fact in node.facts if isinstance(fact, Ended))
+    return next(rows, None), next((each.error for each in endings if each.error), None)
+
+
+def _may_refuse(stores: Stores) -> bool:
+    """COPY-9, COPY-10, COPY-21: a damaged merge or snapshot is no reason to refuse."""
+    if stores.damaged in stores.objects:
+        return stores.damaged_kind() in (Kind.BASE, Kind.SEGMENT)
+    # COPY-25: an owner deletes its damaged base before it puts it back.
+    return stores.damaged_kind() is Kind.BASE and stores.damaged[0] not in dict(stores.objects)

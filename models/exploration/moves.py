@@ -1,0 +1,102 @@
+"""The state of all replicas and both stores together, and everything that can happen next."""
+
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+from models.exploration.client import ERASE, MOMENTS, OBSERVE
+from models.exploration.judge import erased_by, promises_of
+from models.exploration.replica import NO_ANSWER, Node, Sent
+from models.exploration.stores import Request, Stores
+
+
+class State(NamedTuple):
+    stores: Stores
+    nodes: tuple[Node, ...]
+    replies: frozenset[tuple[int, Sent, object]]
+    """Calls that were applied, whose answers are still on their way: (replica, call, answer)."""
+    late: frozenset[tuple[int, Sent]]
+    """Writes that got no answer. Each may land at any time, or never."""
+    faults_left: int
+    model: int | None
+    """The z3 model's state, as `Conformance` numbers it. None outside the model's scope."""
+
+
+class How(Enum):
+    ANSWERED = "is applied and answered"
+    APPLIED = "is applied"
+    RETURNED = "is answered"
+    FAILED = "gets no answer"
+    FAILED_AGAIN = "gets no answer again"
+    LANDED = "lands late"
+    DAMAGED = "is damaged"
+
+
+class Move(NamedTuple):
+    how: How
+    stores: Stores
+    """Afterwards."""
+    replica: int | None = None
+    sent: Sent | None = None
+    answer: object = None
+
+
+class Moves:
+    def __init__(self, allows_damage: bool) -> None:
+        self._allows_damage = allows_damage
+        self._known: dict[Stores, Stores] = {}
+        self._outcomes = cache(self._outcomes)
+        self._damages = cache(self._damages)
+
+    def all(self, state: State) -> Iterator[Move]:
+        stores = state.stores
+        on_their_way = {(index, sent): answer for index, sent, answer in state.replies}
+        for index, node in enumerate(state.nodes):
+            for sent in node.waiting:
+                if on_their_way and (index, sent) in on_their_way:
+                    yield Move(How.RETURNED, stores, index, sent, on_their_way[index, sent])
+                else:
+                    yield from self._of_call(state, index, sent)
+        for index, sent in sorted(state.late):
+            for after, answer in self._outcomes(stores, sent.request):
+                yield Move(How.LANDED, after, index, sent, answer)
+        if self._allows_damage and not stores.damaged:
+            yield from self._damages(stores)
+
+    def hoped(self, state: State, index: int, sent: Sent) -> Move:
+        """The call is answered at once, with no fault."""
+        return next(self._of_call(state, index, sent))._replace(how=How.ANSWERED)
+
+    def _of_call(self, state: State, index: int, sent: Sent) -> Iterator[Move]:
+        stores, node, request = state.stores, state.nodes[index], sent.request
+        if request.method in MOMENTS:
+            yield self._moment(state, index, sent)
+            return
+        # With one task waiting, nobody can tell how long its answer took after the store's step.
+        how = How.ANSWERED if len(node.waiting) == 1 else How.APPLIED
+        for after, answer in self._outcomes(stores, request):
+            yield Move(how, after, index, sent, answer)
+        if node.is_retry(request):
+            yield Move(How.FAILED_AGAIN, stores, index, sent, NO_ANSWER)
+        elif state.faults_left:
+            yield Move(How.FAILED, stores, index, sent, NO_ANSWER)
+
+    def _moment(self, state: State, index: int, sent: Sent) -> Move:
+        stores, answer = state.stores, None
+        if sent.request.method == OBSERVE:
+            answer = promises_of(state.nodes).made
+        elif sent.request.method == ERASE:
+            doomed = {(index, name) for name in erased_by(*sent.request.args, stores)}
+            stores = self._one(stores._replace(to_erase=stores.to_erase | doomed))
+        return Move(How.ANSWERED, stores, index, sent, answer)
+
+    def _outcomes(self, stores: Stores, request: Request) -> list[tuple[Stores, object]]:
+        return [(self._one(after), answer) for after, answer in stores.outcomes(request)]
+
+    def _damages(self, stores: Stores) -> list[Move]:
+        return [Move(How.DAMAGED, self._one(after)) for after in stores.damages()]
+
+    def _one(self, stores: Stores) -> Stores:
+        """Equal values become one object, which saves memory and is compared at once."""
+        return self._known.setdefault(stores, stores)

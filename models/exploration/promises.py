@@ -1,0 +1,140 @@
+"""What clients have been told, and whether a ledger that somebody reads bears it out.
+
+A ledger is the labels of its rows, in the order written. Nothing here knows how tenure works.
+"""
+
+import math
+from typing import NamedTuple
+
+from tenure.lease.rules import ORIGIN, Position
+
+Rows = tuple[str, ...]
+
+
+class Violation(AssertionError):  # noqa: N818
+    """The shipped code has broken a requirement of spec/."""
+
+
+class Written(NamedTuple):
+    """A row was inserted. It may never be acknowledged."""
+
+    label: str
+    position: Position
+    ledger: Rows
+
+
+class Refused(NamedTuple):
+    """The caller heard that this row was not applied."""
+
+    label: str
+
+
+class Promise(NamedTuple):
+    """Every later ledger starts with these rows, and has no other from before this epoch."""
+
+    epoch: int
+    rows: Rows
+
+
+class Read(NamedTuple):
+    """A ledger that somebody was shown. `epoch` is 0 for an export."""
+
+    epoch: int
+    rows: Rows
+    must_keep: frozenset[Promise] = frozenset()
+    """For a strict read or an export: all that was promised before it began."""
+
+
+class Replacement(NamedTuple):
+    """A forget, import, rollback or accepted recovery has sent a write, so it may take effect."""
+
+    epoch: int
+    to: Position
+    """It gives the ledger as of this position."""
+    through: tuple[float, float] = (math.inf, 0)
+    """It may drop no acknowledged row past this one."""
+
+
+class Settled(NamedTuple):
+    """The caller heard whether the replacement in this epoch was made."""
+
+    epoch: int
+    took_effect: bool
+
+
+class OutsideModel(NamedTuple):
+    """An operator's verb has made a write that the z3 model has no step for."""
+
+
+class Ended(NamedTuple):
+    """A step of a script is over."""
+
+    number: int
+    verb: str
+    error: type[Exception] | None
+
+
+class Promises:
+    """All that follows from the facts that the clients have reported so far."""
+
+    def __init__(self, facts: frozenset) -> None:
+        def of(kind):
+            return sorted(fact for fact in facts if type(fact) is kind)
+
+        self._written = {fact.label: fact for fact in of(Written)}
+        self._refused = {fact.label for fact in of(Refused)}
+        self._reads = of(Read)
+        possible = (each for each in of(Replacement) if Settled(each.epoch, False) not in facts)
+        self._replacements = {each: Promise(each.epoch, self._at(each.to)) for each in possible}
+        certain = (new for new in self._replacements.values() if Settled(new.epoch, True) in facts)
+        self.made = frozenset({*of(Promise), *certain})
+
+    def check_reads(self, base_is_lost: bool) -> None:
+        for read in self._reads:
+            who = f"owner {read.epoch}" if read.epoch else "an export"
+            self.check(read.rows, read.epoch, who, base_is_lost)
+            for promise in sorted(read.must_keep):
+                self._check_kept(promise, read.rows, math.inf, f"COPY-5: {who}", base_is_lost)
+
+    def check(self, rows: Rows, epoch: float, who: str, base_is_lost: bool) -> None:
+        """Raise unless the owner of `epoch` may find these rows."""
+        if refused := self._refused.intersection(rows):
+            raise Violation(f"COPY-6: {who} reads {show(rows)}, but {min(refused)} was refused")
+        if rows and (rows[-1] not in self._written or self._written[rows[-1]].ledger != rows):
+            raise Violation(f"COPY-8: {who} reads {show(rows)}, which no owner ever had")
+        for promise in sorted(self.made):
+            if promise.epoch < epoch:
+                self._check_kept(promise, rows, epoch, f"COPY-3: {who}", base_is_lost)
+
+    def _check_kept(
+        self, promise: Promise, rows: Rows, epoch: float, subject: str, base_is_lost: bool
+    ) -> None:
+        end = self._written[promise.rows[-1]].position if promise.rows else ORIGIN
+        excuses = [
+            new
+            for replacement, new in self._replacements.items()
+            if promise.epoch < new.epoch < epoch and end <= replacement.through
+        ]
+        if not any(self._keeps(rows, each, base_is_lost) for each in (promise, *excuses)):
+            raise Violation(
+                f"{subject} reads {show(rows)}, but epoch {promise.epoch} promised"
+                f" {show(promise.rows)}"
+            )
+
+    def _keeps(self, rows: Rows, promise: Promise, base_is_lost: bool) -> bool:
+        count = len(promise.rows)
+        # OPS-L10: without an epoch's base, a commit of unknown outcome before it may appear.
+        is_excused = base_is_lost and promise not in self._replacements.values()
+        older = (self._written[label].position.epoch < promise.epoch for label in rows[count:])
+        return rows[:count] == promise.rows and (is_excused or not any(older))
+
+    def _at(self, position: Position) -> Rows:
+        """The ledger as of a position: that epoch's last write by then, or else what it found."""
+        own = [w for w in self._written.values() if w.position.epoch == position.epoch]
+        ledgers = [w.ledger for w in own if w.position <= position]
+        found = [read.rows for read in self._reads if read.epoch == position.epoch > 0]
+        return max(ledgers, key=len, default=min(found, key=len, default=()))
+
+
+def show(rows: Rows) -> str:
+    return f"[{', '.join(rows)}]"

@@ -1,0 +1,215 @@
+"""One replica as a tree: each node is the real router after one history of answers."""
+
+import hashlib
+import itertools
+import math
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from models.exploration.client import TICK_S, Client
+from models.exploration.promises import Violation
+from models.exploration.stores import COPY_METHODS, LEASE_METHODS, Held, Request
+from tenure import LeaseHeldError, Router, TenureError
+from tests.world import Signal, VirtualRuntime, World
+
+NO_ANSWER = "no answer"
+MAX_CALLS = 500
+
+# A renewal falls due at each tick, and the fence closes at the fourth.
+_TTL_S = 5 * TICK_S
+
+
+class Sent(NamedTuple):
+    """A call, numbered within its replica."""
+
+    number: int
+    request: Request
+
+
+class Node:
+    def __init__(self, events: tuple, waiting: tuple[Sent, ...], parent=None, step=None) -> None:
+        self.events = events
+        """The calls sent and the facts reported since the parent, in order."""
+        self.waiting = waiting
+        """The calls that may be answered next."""
+        self.parent: Node | None = parent
+        self.step: tuple[Sent, object] | None = step
+        self.children: dict[tuple[int, object], Node] = {}
+        reported = {event for event in events if not isinstance(event, Sent)}
+        earlier = parent.facts if parent else frozenset()
+        self.facts: frozenset = earlier | reported if reported else earlier
+
+    def has_child(self, sent: Sent, answer: object) -> bool:
+        return (sent.number, answer) in self.children
+
+    def history(self) -> list["Node"]:
+        return [*self.parent.history(), self] if self.parent else [self]
+
+    def is_retry(self, request: Request) -> bool:
+        """Whether this very call has just gone unanswered, for the first time."""
+        if not self.step or self.step[1] != NO_ANSWER or self.step[0].request != request:
+            return False
+        return not self.parent.is_retry(request)
+
+
+class Replica:
+    """Grows the tree on demand. A run is kept alive, so that a path costs one run."""
+
+    def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
+        self.name = name
+        self.script = script
+        self.runs = 1
+        self._new_run = partial(_Run, name, script, settings, folder)
+        self._run = self._new_run()
+        self.root = self._at = Node(*self._run.progress())
+
+    def child(self, node: Node, sent: Sent, answer: object) -> Node:
+        child = node.children.get((sent.number, answer))
+        if child is None:
+            if self._at is not node:
+                self._replay(node)
+            self._at = None
+            self._run.answer(sent, answer)
+            child = Node(*self._run.progress(), node, (sent, answer))
+            self._at = node.children[sent.number, answer] = child
+        return child
+
+    def close(self) -> None:
+        self._run.close()
+
+    def _replay(self, target: Node) -> None:
+        self._run.close()
+        self._run = self._new_run()
+        self.runs += 1
+        for node in target.history():
+            if node.step:
+                self._run.answer(*node.step)
+            if self._run.progress() != (node.events, node.waiting):
+                raise AssertionError(f"{self.name} acts differently on the same answers")
+
+
+class _Runtime(VirtualRuntime):
+    date_offset_ms = 0
+
+    def wall_ms(self) -> int:
+        return super().wall_ms() + self.date_offset_ms
+
+
+class _Run:
+    """A router and its script, on tasks that stop at every store call."""
+
+    def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
+        self.folder = folder
+        self._name = name
+        self._world = World()
+        self._runtime = _Runtime(self._world)
+        self._draws, self._numbers = itertools.count(), itertools.count()
+        self._events: list[tuple] = []
+        self._waiting: dict[Sent, Callable[[object], None]] = {}
+        self._tasks = 0
+        self._is_closed = False
+        with self._running():
+            leases, copies = self._port(LEASE_METHODS), self._port(COPY_METHODS)
+            # Neither can race with anything: the id is constant, and no script lists tenants.
+            leases.identity, leases.list = lambda: "store", None
+            own = {"copies": copies, "ttl": _TTL_S, "workdir": folder, "runtime": self._runtime}
+            self._router = Router(leases, **own, **settings)
+            self._world.settle()
+            self._client = Client(name, self, self._router, settings.get("rpo", 0))
+            self.spawn(partial(self._client.play, script))
+
+    def progress(self) -> tuple[tuple, tuple[Sent, ...]]:
+        """What has happened since the last answer, and which calls may be answered next."""
+        if self._world.crashes:
+            raise self._world.crashes[0]
+        if self._tasks and not self._waiting:
+            raise Violation(f"ASSUME-7: {self._name} waits for something, but not for a store")
+        events, self._events = tuple(self._events), []
+        # A restore fetches several objects at once. They are answered in the order sent.
+        later_gets = [sent for sent in self._waiting if sent.request.method == "get"][1:]
+        return events, tuple(sent for sent in self._waiting if sent not in later_gets)
+
+    def answer(self, sent: Sent, answer: object) -> None:
+        with self._running():
+            self._waiting.pop(sent)(answer)
+
+    def close(self) -> None:
+        """Let every task end, with the stores cut off, so that no file stays open."""
+        self._is_closed = True
+        with self._running():
+            for wake in self._waiting.values():
+                wake(NO_ANSWER)
+            self._world.settle()
+            self._world.spawn(self._close_router)
+
+    def _close_router(self) -> None:
+        with suppress(TenureError):
+            if self._client.tenant:
+                self._client.tenant.abandon()
+        self._router.close()
+
+    # The machine, as the client sees it.
+
+    @property
+    def now(self) -> float:
+        return self._world.now
+
+    def call(self, method: str, *args: object) -> object:
+        if self._is_closed:
+            raise ConnectionError
+        request = Request(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))
+        self._client.sending(request)
+        sent, answered, answers = Sent(next(self._numbers), request), Signal(self._world), []
+        if sent.number == MAX_CALLS:
+            self._world.crashes.append(Violation(f"ASSUME-7: {self._name} never stops calling"))
+        self._events.append(sent)
+        self._waiting[sent] = lambda answer: (answers.append(answer), answered.set())
+        answered.wait(math.inf)
+        [answer] = answers
+        self._client.answered(request, answer)
+        if answer == NO_ANSWER:
+            raise ConnectionError
+        if isinstance(answer, Held):
+            raise LeaseHeldError(answer.record)
+        return answer
+
+    def report(self, fact: tuple) -> None:
+        self._events.append(fact)
+
+    def spawn(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            task()
+            self._tasks -= 1
+
+        self._tasks += 1
+        self._world.spawn(run)
+
+    def pass_time(self, seconds: float) -> None:
+        self._world.now += seconds
+        self._runtime.sleep(0)
+
+    def set_date_forward(self, seconds: float) -> None:
+        self._runtime.date_offset_ms += seconds * 1000
+
+    def _port(self, methods: tuple[str, ...]) -> SimpleNamespace:
+        return SimpleNamespace(**{method: partial(self.call, method) for method in methods})
+
+    def _random_bytes(self, count: int) -> bytes:
+        return hashlib.shake_128(f"{self._name} {next(self._draws)}".encode()).digest(count)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Run the block and then every task, until all wait, with this run's random bytes."""
+        real = os.urandom, secrets.token_bytes
+        os.urandom = secrets.token_bytes = self._random_bytes
+        try:
+            yield
+            self._world.settle()
+        finally:
+            os.urandom, secrets.token_bytes = real

@@ -1,0 +1,122 @@
+"""What is explored: SMALL by `pytest`, and LARGE by `python -m models.exploration`."""
+
+from dataclasses import replace
+
+from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
+from models.exploration.scenario import Scenario
+from tenure import TenantExistsError, UnknownTenantError, UsageError
+
+_MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
+_CHUNKS = {"tenure.copies.parts.PART_BYTES": 4096}
+_TWO_SNAPSHOTS = "open write snapshot write snapshot"
+
+
+def _scenario(name: str, *scripts: str, old: str = "", **bounds) -> Scenario:
+    first = {"old": old} if old else {}
+    return Scenario(name, first | dict(zip("abc", scripts, strict=False)), **bounds)
+
+
+def _checking(requirements: str, *scenarios: Scenario, **bounds) -> list[Scenario]:
+    return [replace(each, checks=tuple(requirements.split()), **bounds) for each in scenarios]
+
+
+SMALL = [
+    *_checking(
+        "COPY-2 COPY-3 COPY-4 COPY-6 COPY-8 COPY-12",
+        _scenario("two first opens", "open write", "open write"),
+        _scenario("a commit with a failed call", "open / write write", "open", faults=1),
+        _scenario("an open with a failed call", "open write /", "open write", faults=1),
+        _scenario("two openers and an owner", "open write / write", "open", "open"),
+        _scenario("a handoff and back", "open write / write release open", "open write release"),
+        _scenario("a renewal during an open", "open write /", "&tick open"),
+        _scenario("a renewal during a commit", "open / &tick write", "open"),
+    ),
+    *_checking(
+        "COPY-5",
+        _scenario("a strict read", "open write / strict_read", "open write"),
+        _scenario("two strict reads", "open write / &strict_read strict_read", "open write"),
+        _scenario("a strict read beside a commit", "open / &strict_read write", "open write"),
+    ),
+    *_checking(
+        "COPY-13 COPY-14",
+        _scenario("a prune", f"{_TWO_SNAPSHOTS} / write prune", "open write"),
+        _scenario("two prunes", "open write snapshot / prune", "open prune"),
+        _scenario("a prune with a failed call", "open write snapshot / write prune", faults=1),
+        _scenario("a prune after retain", f"{_TWO_SNAPSHOTS} / prune", "open", retain=DAY_S),
+        _scenario("a snapshot beside a commit", "open write snapshot / &snapshot write", "open"),
+        _scenario("a chunked snapshot", "open write / snapshot", "open", constants=_CHUNKS),
+    ),
+    *_checking(
+        "COPY-21",
+        _scenario("a merge", "open write write / tick write", "open", constants=_MERGES),
+    ),
+    *_checking(
+        "COPY-7",
+        _scenario("a handoff with rpo", "open / write write release", "open"),
+        _scenario("rpo runs out", "open / write tick write", "open"),
+        _scenario("strict calls with rpo", "open / write strict_read strict_write", "open"),
+        _scenario("a snapshot with rpo", "open / write snapshot write snapshot", "open"),
+        rpo=TICK_S,
+    ),
+    *_checking(
+        "COPY-15",
+        _scenario("a forget", "open write / write", "forget open write"),
+        _scenario("a forget and an opener", "open write /", "forget", "open write"),
+        _scenario("a forget with a failed call", "open write / forget open", faults=1),
+    ),
+    *_checking(
+        "COPY-17",
+        _scenario("an export", "open write snapshot / write prune", "export"),
+        _scenario(
+            "an export and a forget",
+            "open write / forget",
+            "export",
+            refusals=(UnknownTenantError,),
+        ),
+    ),
+    *_checking(
+        "COPY-18",
+        _scenario("a first import", "open write", "import", refusals=(TenantExistsError,)),
+        _scenario("a replacing import", "open write / write", "replace open", retain=DAY_S),
+        _scenario("an import with a failed call", "open write /", "replace open", faults=1),
+    ),
+    *_checking(
+        "OPS-5 OPS-6",
+        _scenario(
+            "a rollback and its undo", "open write write / write", "rollback:1.1 undo_rollback"
+        ),
+        _scenario(
+            "a rollback within retain", f"{_TWO_SNAPSHOTS} / snapshot snapshot", "rollback:1.1"
+        ),
+        retain=DAY_S,
+    ),
+    *_checking(
+        "OPS-5",
+        _scenario("a rollback and a prune", "open write write / prune", "rollback:1.1"),
+        refusals=(UsageError,),
+    ),
+    *_checking(
+        "OPS-11",
+        _scenario("a rekey", "rekey", "open", old="open write release /"),
+        refusals=(NotRekeyedError,),
+    ),
+    *_checking(
+        "OPS-12", _scenario("a compact", "open write / compact", "open write", retain=DAY_S)
+    ),
+    *_checking(
+        "COPY-9 COPY-10 OPS-8 OPS-9",
+        _scenario("damage and a takeover", f"{_TWO_SNAPSHOTS} write /", "open write"),
+        _scenario("damage and a prune", f"{_TWO_SNAPSHOTS} / write prune", "open"),
+        _scenario("damage and a merge", "open write write tick /", "open", constants=_MERGES),
+        _scenario("damage and two owners", "open write / write", "open write"),
+        _scenario("a recovery beside an owner", "open write / write", "diagnose recover"),
+        damage=True,
+    ),
+    *_checking(
+        "COPY-25",
+        _scenario("an owner heals", "open write / export release", "open"),
+        damage=True,
+    ),
+]
+
+LARGE = [replace(each, faults=each.faults + 1) for each in SMALL]

@@ -1,0 +1,162 @@
+"""Breadth-first search of a scenario's states, so that the first violation has a shortest trace."""
+
+import logging
+from collections import deque
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from unittest import mock
+
+from models.exploration.client import RACE
+from models.exploration.conformance import Conformance
+from models.exploration.judge import Judge
+from models.exploration.moves import How, Move, Moves, State
+from models.exploration.narration import tell
+from models.exploration.replica import Node, Replica
+from models.exploration.scenario import Scenario
+from models.exploration.stores import WRITES, Stores
+
+MAX_STATES = 5_000_000
+
+_MEMORY = Path("/dev/shm")
+_REACH_THE_STORE = How.ANSWERED, How.APPLIED, How.LANDED
+_FAILURES = How.FAILED, How.FAILED_AGAIN
+_REACH_THE_REPLICA = How.ANSWERED, How.RETURNED, *_FAILURES
+
+
+class Counts(NamedTuple):
+    states: int
+    steps: int
+    steps_in_model: int
+    runs: int
+    """Of a real router."""
+
+
+def explore(scenario: Scenario) -> Counts:
+    """Visit every state, or raise an error whose note tells the shortest way to it."""
+    with ExitStack() as stack:
+        parent = _MEMORY if _MEMORY.is_dir() else None
+        folder = Path(stack.enter_context(TemporaryDirectory(dir=parent)))
+        stack.enter_context(mock.patch.object(logging.getLogger("tenure.events"), "disabled", True))
+        for constant, value in scenario.constants.items():
+            stack.enter_context(mock.patch(constant, value))
+        made: list[Replica] = []
+
+        def new_replica(name: str, script: str) -> Replica:
+            replica = Replica(name, script, scenario.settings_of(name), folder)
+            made.append(stack.enter_context(closing(replica)))
+            return replica
+
+        replicas = [new_replica(*each) for each in scenario.scripts.items()]
+        counts = _Search(scenario, replicas, Judge(scenario, new_replica)).run()
+        return Counts(*counts, runs=sum(replica.runs for replica in made))
+
+
+class _Search:
+    def __init__(self, scenario: Scenario, replicas: list[Replica], judge: Judge) -> None:
+        self._scenario = scenario
+        self._replicas = replicas
+        self._judge = judge
+        self._moves = Moves(scenario.damage)
+        self._conformance = Conformance(scenario)
+        self._came_from: dict[State, tuple[State, Move] | None] = {}
+
+    def run(self) -> tuple[int, int, int]:
+        queue = deque([self._start()])
+        before_the_race = len(self._came_from) - 1
+        steps = steps_in_model = 0
+        while queue:
+            state = queue.popleft()
+            for move in self._moves.all(state):
+                following, is_new = self._visit(state, move)
+                steps += 1
+                steps_in_model += following.model is not None
+                if is_new:
+                    queue.append(following)
+            if len(self._came_from) > MAX_STATES:
+                raise AssertionError(f"there are over {MAX_STATES:,} states; shorten the scripts")
+        self._judge.check_every_step_succeeded()
+        return len(self._came_from) - before_the_race, steps, steps_in_model
+
+    def _start(self) -> State:
+        """Each replica in turn runs alone up to its `/`."""
+        nodes, model = tuple(each.root for each in self._replicas), Conformance.START
+        state = State(Stores(), nodes, frozenset(), frozenset(), self._scenario.faults, model)
+        for index, node in enumerate(nodes):
+            state = state._replace(model=self._enter(state.model, index, node, state.stores))
+        self._came_from[state] = None
+        for index, replica in enumerate(self._replicas):
+            is_early = "/" in replica.script
+            while is_early:
+                # The replica's background work ends first.
+                sent = min(state.nodes[index].waiting, key=lambda s: s.request.method == RACE)
+                state, _ = self._visit(state, self._moves.hoped(state, index, sent))
+                is_early = sent.request.method != RACE
+        return state
+
+    def _visit(self, state: State, move: Move) -> tuple[State, bool]:
+        """The state after the move, and whether it is new."""
+        following = None
+        try:
+            following = self._after(state, move)
+            if following in self._came_from:
+                return following, False
+            self._judge.check_state(following.stores, following.nodes)
+        except Exception as error:
+            error.add_note(tell(self._scenario, self._path(state, move, following)))
+            raise
+        self._came_from[following] = state, move
+        return following, True
+
+    def _after(self, state: State, move: Move) -> State:
+        how, stores, index, sent, answer = move
+        _, nodes, replies, late, faults_left, model = state
+        if how in _REACH_THE_STORE:
+            model = self._conformance.applied(model, index, sent.request, answer, stores)
+        if how in _REACH_THE_REPLICA:
+            nodes = (*nodes[:index], self._child(state, move), *nodes[index + 1 :])
+            model = self._enter(model, index, nodes[index], stores)
+        if how is How.APPLIED:
+            replies |= {(index, sent, answer)}
+        elif how is How.RETURNED:
+            replies -= {(index, sent, answer)}
+        elif how is How.LANDED:
+            late -= {(index, sent)}
+        elif how is How.DAMAGED:
+            model = None
+        elif how in _FAILURES:
+            faults_left -= how is How.FAILED
+            if sent.request.method in WRITES:
+                late |= {(index, sent)}
+        return State(stores, nodes, replies, late, faults_left, model)
+
+    def _enter(self, model: int | None, index: int, node: Node, stores: Stores) -> int | None:
+        self._judge.check_step(index, node, stores)
+        return self._conformance.entered(model, index, node)
+
+    def _child(self, state: State, move: Move) -> Node:
+        replica, node = self._replicas[move.replica], state.nodes[move.replica]
+        is_known = node.has_child(move.sent, move.answer)
+        child = replica.child(node, move.sent, move.answer)
+        if not is_known:
+            # A fault that shows further on is met again when the search gets there.
+            with suppress(Exception):
+                self._run_ahead(state._replace(stores=move.stores), move.replica, child)
+        return child
+
+    def _run_ahead(self, state: State, index: int, node: Node) -> None:
+        """While the router is at this node, learn one way on from it. It only saves replays."""
+        while node.waiting:
+            state = state._replace(nodes=(*state.nodes[:index], node, *state.nodes[index + 1 :]))
+            move = self._moves.hoped(state, index, node.waiting[0])
+            node = self._replicas[index].child(node, move.sent, move.answer)
+            state = state._replace(stores=move.stores)
+
+    def _path(self, state: State, move: Move, following: State | None) -> list:
+        """Each move from the start, with the state after it where that is known."""
+        path = [(move, following)]
+        while step := self._came_from[state]:
+            path.append((step[1], state))
+            state = step[0]
+        return path[::-1]

@@ -1,0 +1,103 @@
+"""Both stores as one value, and every answer that they may give to a call."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tenure import LeaseHeldError
+from tenure.copies import names
+from tenure.copies.names import Kind, Listed
+from tenure.lease.rules import LeaseRecord
+from tenure.lease.store import RuledLeaseStore
+
+TENANT = "acme", "t-" + "a" * 32
+PREFIX = "{}/{}/".format(*TENANT)
+
+LEASE_METHODS = "now_ms", "read", "acquire", "renew", "release", "mark_forgotten"
+COPY_METHODS = "put_if_absent", "get", "list", "delete"
+WRITES = "acquire", "renew", "release", "mark_forgotten", "put_if_absent", "delete"
+
+
+class Request(NamedTuple):
+    method: str
+    args: tuple = ()
+
+
+class Held(NamedTuple):
+    """The answer to an acquire while the lease is live."""
+
+    record: LeaseRecord
+
+
+class Stores(NamedTuple):
+    row: LeaseRecord = LeaseRecord()
+    objects: frozenset[tuple[str, bytes]] = frozenset()
+    damaged: tuple[str, bytes] | None = None
+    """The object that was damaged, even if it has been deleted since."""
+    to_erase: frozenset[tuple[int, str]] = frozenset()
+    """(replica, name) of each object that a forget, prune, compact or rekey has yet to delete."""
+
+    def outcomes(self, request: Request) -> list[tuple["Stores", object]]:
+        """Each state and answer that the call may lead to. The first is the one hoped for."""
+        if request.method in COPY_METHODS:
+            return [getattr(self, f"_{request.method}")(*request.args)]
+        # No promise about data rests on a clock, so any call may find the lease live or over.
+        hoped = request.method == "acquire"
+        rows = (_OneRow(self.row, has_expired) for has_expired in (hoped, not hoped))
+        answers = dict.fromkeys(row.answer(request) for row in rows)
+        return [(self._replace(row=row), answer) for row, answer in answers]
+
+    def damages(self) -> Iterator["Stores"]:
+        """For each object, the stores with its last byte changed."""
+        for name, data in sorted(self.objects):
+            spoilt = name, data[:-1] + bytes([data[-1] ^ 1])
+            yield self._replace(objects=self.objects - {(name, data)} | {spoilt}, damaged=spoilt)
+
+    def damaged_kind(self) -> Kind | None:
+        return parse(self.damaged[0]).kind if self.damaged else None
+
+    def _get(self, name: str):
+        return self, dict(self.objects).get(name)
+
+    def _list(self, prefix: str):
+        return self, tuple(sorted(name for name, _ in self.objects if name.startswith(prefix)))
+
+    def _put_if_absent(self, name: str, data: bytes):
+        if name in dict(self.objects):
+            return self, False
+        return self._replace(objects=self.objects | {(name, data)}), True
+
+    def _delete(self, name: str):
+        objects = frozenset(each for each in self.objects if each[0] != name)
+        to_erase = frozenset(each for each in self.to_erase if each[1] != name)
+        return self._replace(objects=objects, to_erase=to_erase), None
+
+
+def parse(name: str) -> Listed:
+    return names.parse(name.removeprefix(PREFIX))
+
+
+class _OneRow(RuledLeaseStore):
+    """The shipped half of every lease store, on one row, with a clock that stays at 0."""
+
+    def __init__(self, row: LeaseRecord, has_expired: bool) -> None:
+        self._row = row
+        self._has_expired = has_expired
+
+    def answer(self, request: Request) -> tuple[LeaseRecord, object]:
+        try:
+            answer = getattr(self, request.method)(*request.args)
+        except LeaseHeldError as held:
+            answer = Held(held.record)
+        return self._row, tuple(answer) if isinstance(answer, list) else answer
+
+    def now_ms(self) -> int:
+        return self._row.expires_ms if self._has_expired else 0
+
+    def read(self, name: str) -> LeaseRecord:
+        return self._row
+
+    def transact(self, names, decide) -> None:
+        [name] = names
+        seen = replace(self._row, expires_ms=0) if self._has_expired else self._row
+        self._row = decide({name: seen}, 0).get(name, self._row)
