@@ -4,6 +4,15 @@ from tenure import Runtime
 from tests.fleet import Fleet
 
 
+@pytest.hookimpl(wrapper=True)  # before pytest-xdist reads these options
+def pytest_cmdline_main(config):
+    """With no path, use every core. A few tests are over before the workers would have started."""
+    option, is_worker = config.option, hasattr(config, "workerinput")
+    if not (is_worker or option.file_or_dir) and getattr(option, "numprocesses", 0) is None:
+        option.numprocesses, option.dist = "auto", "worksteal"
+    return (yield)
+
+
 @pytest.fixture(autouse=True)
 def _no_ambient_settings(monkeypatch):
     for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES":
