@@ -10,14 +10,12 @@ from models.simulation.landmarks import LANDMARKS
 from models.simulation.machine import explore
 from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
-from models.simulation.racing import Batching
 from models.simulation.runs import Tally, walk
 from models.simulation.system import Simulation
 from mutation.guards.simulation import GUARDS, STORIES
 
 WALKS = 120
 MOST_WALKS = 600
-TOGETHER_WALKS = 15
 OPERATOR_WALKS = 20
 MOST_OPERATOR_WALKS = 200
 
@@ -53,16 +51,6 @@ def test_seeded_walks_break_no_promise():
 @pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
     assert set(_walks().landmarks) - set(operators.LANDMARKS) == set(LANDMARKS)
-
-
-@pytest.mark.spec("COPY-22")
-def test_walks_that_flush_together_break_no_promise():
-    tally = Tally()
-    for seed in range(TOGETHER_WALKS):
-        walk(f"together-{seed}", tally, 4, Batching)
-
-    assert tally.abstracted_calls
-    assert "a takeover comes between an upload and its confirm" in tally.landmarks
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 17)), "COPY-25")

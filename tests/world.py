@@ -7,6 +7,7 @@ The test itself is one of them. A task may also be preempted, but then no time p
 import asyncio
 import heapq
 import itertools
+import math
 from collections import deque
 
 from greenlet import getcurrent, greenlet
@@ -26,8 +27,6 @@ class World:
         self.now = 0.0
         self.locks_held = 0
         """By the task that is running."""
-        self.choose = lambda count: 0
-        """Which of so many preempted tasks goes on."""
         self.tasks = set()
         self.crashes = []
         self._main = getcurrent()
@@ -53,7 +52,7 @@ class World:
     def settle(self):
         """Let every task run that can without time passing."""
         while self._ready or self._preempted or self._is_a_timer_due():
-            self.preempt()
+            self.preempt(math.inf)
 
     def start(self, call, *args, **kwargs):
         """Run a call beside the test, until it ends or waits."""
@@ -80,9 +79,9 @@ class World:
         heapq.heappush(self._timers, (self.now + max(timeout, 0), next(self._order), waiter))
         self.suspend()
 
-    def preempt(self):
-        """Stand back until all others wait or stand back too. Another of those goes on first."""
-        self._preempted.append(getcurrent())
+    def preempt(self, rank):
+        """Stand back until every other task waits, or is preempted with a higher rank."""
+        heapq.heappush(self._preempted, (rank, next(self._order), getcurrent()))
         self.suspend()
 
     def suspend(self):
@@ -112,8 +111,7 @@ class World:
     def _next(self):
         while not self._ready:
             if self._preempted and not self._is_a_timer_due():
-                others = len(self._preempted) - (self._preempted[-1] is getcurrent())
-                return self._preempted.pop(self.choose(others) if others > 1 else 0)
+                return heapq.heappop(self._preempted)[-1]
             due, _, waiter = heapq.heappop(self._timers)
             if waiter:
                 self.now = max(self.now, due)

@@ -59,7 +59,8 @@ def main() -> None:
         if seconds - reported >= _REPORT_EVERY_S:
             report(reported := seconds, machine, walks)
     report(seconds, machine, walks)
-    for landmark in (*LANDMARKS, *operators.LANDMARKS, *OF_BATCHES, *OF_THE_PAST):
+    of_operators = *operators.LANDMARKS, *operators.OF_DIAGNOSES
+    for landmark in (*LANDMARKS, *of_operators, *OF_BATCHES, *OF_THE_PAST):
         print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
     sys.exit(f"{failures} rounds failed" if failures else 0)
 

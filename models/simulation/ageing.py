@@ -39,6 +39,16 @@ class Ageing(Moves):
         if self._chance(2):
             sim.rollback(name, undo=True)
 
+    def share_a_flush(self) -> None:
+        """Commits of different times wait behind one upload, and go in one segment."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, "before put segment")
+        for _ in range(3):
+            sim.wait(self.pick([0.25, 0.5]))
+            sim.write(name)
+        sim.resume(name)
+        sim.audit()
+
     def move_on(self) -> None:
         """The next owner trims the history too, by its own `retain`."""
         self._let_time_pass()
@@ -54,4 +64,10 @@ class Ageing(Moves):
         self.sim.wait(self.pick([0, 0.5, 1, 1, 2, 3]))
 
 
-WEIGHTS = {Ageing.grow: 3, Ageing.branch: 3, Ageing.move_on: 2, Ageing.outlast: 1}
+WEIGHTS = {
+    Ageing.grow: 3,
+    Ageing.branch: 4,
+    Ageing.share_a_flush: 1,
+    Ageing.move_on: 2,
+    Ageing.outlast: 2,
+}

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -127,6 +128,7 @@ class Clients:
         epoch, holders = tenant.epoch, self._witness.holders
         grant, newest_writer = operation.holding.grants[epoch], reference.newest_writer
         was_deposed = holders.is_deposed(epoch, replica.router.owner)
+        began_after = holders.newest_call
         state: State = ()
 
         def work(db) -> None:
@@ -134,7 +136,8 @@ class Clients:
             state = ledger.read(db)
             reference.saw(grant, state)
             if via != "coroutine":  # nothing may block the loop
-                replica.link.gate(IN_TRANSACTION)
+                with holders.at_work(epoch):
+                    replica.link.gate(IN_TRANSACTION)
             if operation.verb == "write":
                 state = self._write(operation, db, epoch, state, raises)
             if raises:
@@ -149,6 +152,9 @@ class Clients:
             if strict and operation.verb == "read" and state:
                 self._landmarks.add("a strict read finds its lease lost")
             raise
+        except CancelledError:  # it promises nothing, and its write is whole or absent
+            self._landmarks.add("an async call is cancelled")
+            return
         if replica.has_crashed:
             return
         if operation.label and not raises:
@@ -160,6 +166,8 @@ class Clients:
         self._judge_freshness(operation, grant, newest_writer, raises)
         self._witness.check_durable(grant, epoch, "COPY-7" if rpo else "COPY-3")
         demand(not (strict and was_deposed), "COPY-5", f"owner {grant} confirms after its time")
+        if strict:
+            holders.check_confirmed(epoch, began_after)
         if not raises:
             holders.check_fence(epoch, replica.process.monotonic())
 

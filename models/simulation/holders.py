@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from models.simulation.network import Request
 from models.simulation.reference import demand
+from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from tenure import Event
-from tenure.lease.rules import ORIGIN, LeaseRecord
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 from tests.fleet import FENCE
 
 
@@ -18,24 +21,42 @@ class Holders:
         self._stores = stores
         self._proved_at: dict[int, float] = {}
         """When its last successful acquire or renewal left, on its own clock."""
-        self._refused: set[int] = set()
+        self._refused_at: dict[int, float] = {}
         self._calls: Counter[int] = Counter()
         self._ends: Counter[int] = Counter()
+        self._working: Counter[int] = Counter()
+        """By epoch, the transactions that a client is inside."""
+        self.newest_call = 0
+        """The number of the tenant's newest request so far."""
+        self._confirms: Counter[int] = Counter()
+        """By epoch, the number of its newest read whose answer named the holder."""
+        self._uploads: dict[Position, int] = {}
+        """By segment, `newest_call` when its put first returned."""
 
-    def see(self, request: Request, phase: str) -> None:
+    def see(self, request: Request, phase: str, replica: Replica) -> None:
+        owner = replica.router.owner
+        self.newest_call = max(self.newest_call, request.number)
         match request.method, request.args, request.result:
+            case "put_if_absent", _, _ if (phase, request.what) == ("returned", "put segment"):
+                self._uploads.setdefault(request.copy.position, self.newest_call)
+            case "read", _, LeaseRecord() as row if (phase, row.owner) == ("returned", owner):
+                self._confirms[row.epoch] = max(self._confirms[row.epoch], request.number)
             case "acquire", _, LeaseRecord(epoch=epoch) if phase == "returned":
                 self._proved_at[epoch] = request.sent_at
             case "renew", [[renewal]], answers:
                 epoch = renewal.holder.epoch
                 self._count_call(epoch, phase)
+                self._check_watermark(renewal.watermark)
                 if phase == "returned" and all(answers):
                     self._proved_at[epoch] = request.sent_at
                 elif phase == "returned":
-                    self._refused.add(epoch)
+                    self._refused_at.setdefault(epoch, replica.process.monotonic())
             # One with no watermark may hand back a grant that has no holder (HOLD-3).
             case "release", (_, holder, watermark), _ if watermark != ORIGIN:
                 self._count_call(holder.epoch, phase)
+                self._check_watermark(watermark)
+                text = f"epoch {holder.epoch} is released with work in flight"
+                self._demand(not self._working[holder.epoch], "ROUTE-4", text)
 
     def is_deposed(self, epoch: int, owner: str) -> bool:
         row = self._stores.row()
@@ -44,17 +65,42 @@ class Holders:
     def has_renewed(self, epoch: int, since: float) -> bool:
         return self._proved_at.get(epoch, -math.inf) > since
 
+    def confirmed(self, epoch: int) -> Position:
+        """COPY-3: the newest segment whose put had returned before a successful confirm left."""
+        early = (point for point, call in self._uploads.items() if call < self._confirms[epoch])
+        return max((point for point in early if point.epoch == epoch), default=Position(epoch, 0))
+
+    def check_confirmed(self, epoch: int, after: int) -> None:
+        text = f"epoch {epoch} answers a strict call with no confirm that left after it began"
+        self._demand(self._confirms[epoch] > after, "COPY-5", text)
+
+    @contextmanager
+    def at_work(self, epoch: int) -> Iterator[None]:
+        self._demand(not self._working[epoch], "ROUTE-3", f"epoch {epoch} runs two transactions")
+        self._working[epoch] += 1
+        try:
+            yield
+        finally:
+            self._working[epoch] -= 1
+
     def check_fence(self, epoch: int, clock: float) -> None:
         is_inside = self.has_renewed(epoch, since=clock - FENCE)
         self._demand(is_inside, "HOLD-1", f"epoch {epoch} acknowledges past its fence")
+        # Within the instant of the refusal, its holder may not have got to it yet.
+        is_over = self._refused_at.get(epoch, math.inf) < clock
+        self._demand(not is_over, "HOLD-5", f"epoch {epoch} acknowledges after a refused renewal")
 
     def ended(self, event: Event, owner: str) -> None:
         epoch = event.epoch
         self._ends[epoch] += 1
         self._demand(self._ends[epoch] == 1, "ROUTE-12", f"epoch {epoch} is said to end twice")
         if event.kind == "lost" and not self._stores.is_harmed():
-            is_lost = epoch in self._refused or self.is_deposed(epoch, owner)
+            is_lost = epoch in self._refused_at or self.is_deposed(epoch, owner)
             self._demand(is_lost, "HOLD-8", f"epoch {epoch} gives up a lease that it holds")
+
+    def _check_watermark(self, watermark: Position) -> None:
+        is_stored = not watermark.sequence or watermark in self._uploads
+        self._demand(is_stored, "COPY-10", f"epoch {watermark.epoch} reports more than it stored")
 
     def _count_call(self, epoch: int, phase: str) -> None:
         self._calls[epoch] += {"sent": 1, "applied": 0}.get(phase, -1)

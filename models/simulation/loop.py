@@ -17,12 +17,13 @@ class Loop(asyncio.BaseEventLoop):
         self._selector = self
         self._woken = Signal(world)
         self._calls = 0
+        self._cancellable: list[asyncio.Task[object]] = []
         self._has_a_task = False
 
     def call(self, coroutine: Coroutine[Any, Any, object]) -> object:
         """From another task: run this on the loop, and wait for its outcome."""
         ended = Signal(self._world)
-        future = asyncio.run_coroutine_threadsafe(coroutine, self)
+        future = asyncio.run_coroutine_threadsafe(self._listed(coroutine), self)
         future.add_done_callback(lambda _: ended.set())
         self._calls += 1
         if not self._has_a_task:
@@ -32,6 +33,18 @@ class Loop(asyncio.BaseEventLoop):
         self._calls -= 1
         self._woken.set()
         return future.result()
+
+    def cancel(self, nth: int) -> None:
+        """That call, counted from the oldest, then raises `concurrent.futures.CancelledError`."""
+        if nth < len(self._cancellable):
+            self.call_soon_threadsafe(self._cancellable[nth].cancel)
+
+    async def _listed(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        self._cancellable.append(task := asyncio.current_task())
+        try:
+            return await coroutine
+        finally:
+            self._cancellable.remove(task)
 
     def _serve(self) -> None:
         while self._calls:

@@ -1,6 +1,7 @@
 """The way from the replicas to the stores. Every call is parked before and after it is applied."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -39,6 +40,8 @@ class Request:
     task: greenlet
     sent_at: float
     """On its replica's clock."""
+    number: int
+    """In the order of sending."""
     result: object = None
 
     @property
@@ -84,6 +87,7 @@ class Network:
         self._stores = stores
         self._scheduler = scheduler
         self.note = watch
+        self.numbers = itertools.count(1)
         self.late: list[Request] = []
         """Calls that have failed, and may still land."""
 
@@ -154,7 +158,7 @@ class Link:
 
     def gate(self, point: str) -> Fate:
         """Let other tasks run, and stay here if the trap is set for this point."""
-        self._process.scheduler.at_a_store_call()
+        self._process.scheduler.at_a_store_call(point)
         self._process.sleep(self.lag)
         if not self._trap or self._trap[0] not in (point, ANYWHERE):
             return Fate.GO_ON
@@ -171,9 +175,8 @@ class Link:
         if self.severed:
             raise ConnectionError
         network = self._network
-        request = Request(
-            self._replica, store, method, args, getcurrent(), self._process.monotonic()
-        )
+        sent = self._process.monotonic(), next(network.numbers)
+        request = Request(self._replica, store, method, args, getcurrent(), *sent)
         network.note(request, "sent")
         fate = self.gate(f"before {request.what}")
         if fate is Fate.LAND_LATE and method not in _READS:

@@ -15,7 +15,7 @@ from models.simulation.witness import Operation, Witness
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
 from tenure.copies.names import Kind, Listed
 from tenure.copies.sealing import key_id
-from tenure.lease.rules import ORIGIN, Position, exists
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.when import position_text
 from tests.copies import reader
 from tests.fleet import ACME
@@ -30,6 +30,11 @@ LANDMARKS = (
     "a rekey runs beside an owner",
     "a rekey takes the lease",
     "a compact ends a history",
+)
+OF_DIAGNOSES = (
+    "a recovery refuses a loss that was not accepted",
+    "a recovery refuses a diagnosis that has gone stale",
+    "a recovery goes by an earlier diagnosis",
 )
 
 
@@ -46,6 +51,7 @@ class Operators:
         self._landmarks = witness.landmarks
         self._numbers = itertools.count(1)
         self._undo: Position | None = None
+        self._earlier: operations.Diagnosis | None = None
 
     def rollback(self, operation: Operation, back: int, undo: bool) -> str | None:
         """To the point `back` before the newest that is offered, or to undo the last rollback."""
@@ -86,37 +92,91 @@ class Operators:
             with suppress(TenureError):
                 self._reference.check_undo(operation.grant, self._export(operation, undo))
 
-    def recover(self, operation: Operation) -> str | None:
-        router, reference = operation.replica.router, self._reference
+    def diagnose(self, operation: Operation) -> None:
         with self._excusing_harm(operation):
-            found = operations.diagnose(router, *self._ids)
-            if not found:
-                return None
-            is_unreported = not exists(operation.row) and not found.lost_through
-            is_explained = is_unreported or self._stores.is_harmed()
-            demand(is_explained, "OPS-4", "diagnose finds a fault, and no harm explains it")
-            found = self._choose(found)
-            is_needless = found.lost_through and self._only_a_base_is_damaged()
-            demand(not is_needless, "OPS-17", "a history is given up, though it is all stored")
-            # COPY-25: a replica that still serves now knows of the damage.
-            served = operation.holding.is_serving and operation.holding.tenant.epoch
-            harms = self._stores.harms
+            self._earlier = self._diagnose(operation)
 
-            def base_sent(request: Request) -> None:
-                state = self._pinned(operation, request)
-                # OPS-9: a recovery that said it would lose nothing earns no excuse.
-                if state is not None and (found.lost_through or self._adds_late_upload(state)):
-                    reference.may_start_afresh(operation.grant, state, inherited=state)
-
-            operation.on_base = base_sent
-            if done := operations.recover(router, *self._ids, accept=found):
-                loss = "what it said it would" if done.lost_through else "nothing"
-                self._landmarks.add(f"a recovery loses {loss}")
-                if found.lost_through and self._follows_handoff(operation, served, harms):
-                    demand(not done.lost_through, "COPY-25", "a whole live ledger is given up")
-                    self._landmarks.add("an owner heals its copies")
-                return f"recovered, losing {loss}"
+    def recover(self, operation: Operation, accept: str) -> str | None:
+        with self._excusing_harm(operation):
+            if accept != "fresh":
+                return self._recover(operation, {"earlier": self._earlier, "nothing": None}[accept])
+            if found := self._diagnose(operation):
+                return self._recover(operation, found, knows_of_damage=True)
         return None
+
+    def _recover(
+        self, operation: Operation, accepted: operations.Diagnosis | None, knows_of_damage=False
+    ) -> str | None:
+        served = operation.holding.is_serving and operation.holding.tenant.epoch
+        harms = self._stores.harms
+
+        def base_sent(request: Request) -> None:
+            if not operation.grant:  # its own handle heals before the handoff
+                return
+            state = self._pinned(operation, request)
+            if state is not None and (
+                self._was_foretold(accepted, state, operation.row) or self._adds_late_upload(state)
+            ):
+                self._reference.may_start_afresh(operation.grant, state, inherited=state)
+
+        operation.on_base = base_sent
+        try:
+            done = operations.recover(operation.replica.router, *self._ids, accept=accepted)
+        except CopyDamagedError as error:
+            has_changed = operation.grant and operation.changed_copies
+            demand(not has_changed, "OPS-9", "a refused recovery changed a copy")
+            if "not accepted" in str(error):
+                what = "diagnosis that has gone stale" if accepted else "loss that was not accepted"
+                self._landmarks.add(f"a recovery refuses a {what}")
+            raise
+        if not done:
+            return None
+        if done.lost_through:
+            told = accepted and (accepted.saved, accepted.lost_through)
+            demand(told == (done.saved, done.lost_through), "OPS-9", f"nobody accepted that {done}")
+            if accepted is self._earlier:
+                self._landmarks.add("a recovery goes by an earlier diagnosis")
+        loss = "what it said it would" if done.lost_through else "nothing"
+        self._landmarks.add(f"a recovery loses {loss}")
+        is_at_stake = knows_of_damage and accepted.lost_through
+        if is_at_stake and self._follows_handoff(operation, served, harms):
+            demand(not done.lost_through, "COPY-25", "a whole live ledger is given up")
+            self._landmarks.add("an owner heals its copies")
+        return f"recovered, losing {loss}"
+
+    def _diagnose(self, operation: Operation) -> operations.Diagnosis | None:
+        found = operations.diagnose(operation.replica.router, *self._ids)
+        if not found:
+            return None
+        is_unreported = not exists(operation.row) and not found.lost_through
+        is_explained = is_unreported or self._stores.is_harmed()
+        demand(is_explained, "OPS-4", "diagnose finds a fault, and no harm explains it")
+        found = self._choose(found)
+        is_needless = found.lost_through and self._only_a_base_is_damaged()
+        demand(not is_needless, "OPS-17", "a history is given up, though it is all stored")
+        self._check_saves_most(found)
+        return found
+
+    def _check_saves_most(self, found: operations.Diagnosis) -> None:
+        """OPS-8: where only segments came to harm, what is saved ends just before one of them."""
+        harmed = self._stores.damaged | self._stores.deleted
+        is_plain = not self._stores.was_rolled_back and {c.kind for c in harmed} == {Kind.SEGMENT}
+        if is_plain and found.saved and found.lost_through:
+            epoch, sequence = found.saved.position
+            places = (copy.position for copy in harmed)
+            is_next = any(at == (epoch, sequence + 1) or at[0] > epoch for at in places)
+            demand(is_next, "OPS-8", f"a whole flush after {found.saved} is given up")
+
+    def _was_foretold(
+        self, accepted: operations.Diagnosis | None, state: State, row: LeaseRecord
+    ) -> bool:
+        """OPS-9: only the loss that the operator has accepted earns an excuse."""
+        if not accepted or not accepted.lost_through:
+            return False
+        saved = self._past.held(accepted.saved.position) if accepted.saved else ()
+        return saved in (state, None) and not (
+            exists(row) and row.watermark > accepted.lost_through
+        )
 
     def _choose(self, found: operations.Diagnosis) -> operations.Diagnosis:
         """OPS-17: as an operator who knows which opens succeeded."""

@@ -31,8 +31,7 @@ class Past:
         self._objects: dict[str, bytes] = {}
         """All that was ever sent, as it was sent."""
         self._bases: dict[int, reader.Base] = {}
-        self._images: dict[int, bytes] = {}
-        """By epoch, the ledger's file at the newest segment sent."""
+        self._images: dict[Position, bytes] = {}
         self._granted_at: dict[int, float] = {}
         self._stored: set[Position] = set()
         self._safe: set[Position] = set()
@@ -70,13 +69,19 @@ class Past:
             return sorted(point for point in alive if self.replaced_at(point) == math.inf)
         return sorted(point for point in alive if self.replaced_at(point) > self.horizon)
 
+    def held(self, point: Position) -> State | None:
+        is_known = point in self._stored and not self._stores.was_rolled_back
+        return self._state(point) if is_known else None
+
+    def check_within(self, point: Position, state: State, requirement: str, verb: str) -> None:
+        if (held := self.held(point)) is not None:
+            text = f"epoch {point.epoch} has promised {show(state)}, but {verb} only {show(held)}"
+            demand(extends(held, state), requirement, text)
+
     def check_stored(self, epoch: int, state: State, requirement: str) -> None:
         """`state` is in what this epoch has made safe."""
-        if not self._stores.was_rolled_back:
-            safe = (point for point in self._safe if point.epoch == epoch)
-            stored = self._state(max(safe, default=Position(epoch, 0)))
-            text = f"epoch {epoch} has promised {show(state)}, but stored only {show(stored)}"
-            demand(extends(stored, state), requirement, text)
+        safe = (point for point in self._safe if point.epoch == epoch)
+        self.check_within(max(safe, default=Position(epoch, 0)), state, requirement, "stored")
 
     def check_export(self, point: Position, state: State) -> None:
         if point in self._safe and not self._stores.was_rolled_back:
@@ -109,12 +114,15 @@ class Past:
             raise Violation("COPY-2", f"{copy.name} is sent before its chunks") from None
         if copy.kind is Kind.SEGMENT:
             self._state(follows)
-            self._images[epoch] = _applied(part, self._images[epoch])
-            self.states[point] = ledger.read_image(self._images[epoch])
+            self._images[point] = _applied(part, self._images[follows])
+            self.states[point] = ledger.read_image(self._images[point])
         elif copy.kind is Kind.SNAPSHOT:
             state, held = ledger.read_image(_applied(part, b"")), self._state(point)
             text = f"{position_text(point)} held {show(held)}, but its snapshot has {show(state)}"
             demand(state == held, "OPS-2", text)
+        elif (parent := self._images.get(part.parent)) is not None:
+            is_same = _applied(part, parent) == self._images[point]
+            demand(is_same, "COPY-21", f"{copy.name} gives other pages than its segments")
 
     def _put_applied(self, copy: Listed, row: LeaseRecord) -> None:
         if copy.kind in (Kind.BASE, Kind.SEGMENT) and not copy.is_chunk:
@@ -126,7 +134,7 @@ class Past:
         if point not in self.states:  # the ledger as its epoch found it
             base, prefix = self._bases[point.epoch], f"{self._stores.name}/"
             image = reader.read_ledger(self._objects, prefix, base.data_key, base.body["line"])
-            self._images[point.epoch], self.states[point] = image, ledger.read_image(image)
+            self._images[point], self.states[point] = image, ledger.read_image(image)
         return self.states[point]
 
 

@@ -41,6 +41,8 @@ NEED_THE_LEASE = ("open", "forget", "import_ledger", "rollback", "recover", "rek
 class Player:
     """Each run leaves some kinds of call and fault out, so that the others meet more often."""
 
+    SMALL_CHUNKS_ONE_IN = 4
+
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         self.sim = sim
         self.pick = pick
@@ -55,7 +57,7 @@ class Player:
         settings = self.settings()
         for name in NAMES:
             sim.configure(name, **{setting: pick(values) for setting, values in settings.items()})
-        if self._chance(4):
+        if self._chance(self.SMALL_CHUNKS_ONE_IN):
             sim.use_small_chunks()
         self._merges = self._chance(4)
         if self._merges:

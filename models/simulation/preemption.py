@@ -2,26 +2,39 @@
 
 A *switch point* lies on either side of every mutex and store call, and before every access to an
 attribute of the objects that a replica's threads share. The last kind is what finds a missing lock.
+A *site* is a switch point's place in the code: the function, and what it does there.
 
-A race needs a task to stop at one particular point while others get far. So a seed does not spread
-its switches evenly: it picks a few attributes, and stops tasks at those often.
+A race needs a task to stop at one particular site while others get far. So a seed does not spread
+its switches evenly: it picks a few sites, and stops tasks at those often. A task that stops draws a
+rank, and the lowest rank goes on first, so some tasks stay stopped through whole calls of others.
+
+With no seed, `stop_at` stops one task at one site, which is how `sweeps.py` tries each in turn.
 """
 
+import dis
 import functools
 import hashlib
 import inspect
+import math
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from greenlet import getcurrent, greenlet
 
 from tests.world import World
 
 _SHARED = "tenure.replica", "tenure.lease", "tenure.copies", "tenure.waiting", "tenure.ledger.file"
-_SHARES_OF_ATTRIBUTES = 0.03, 0.06, 0.12, 0.25
-_CHANCES_AT_AN_ATTRIBUTE = 0.25, 0.5
-_CHANCES_AT_A_LOCK = 0, 0, 0.02, 0.1
-_CHANCES_AT_A_STORE_CALL = 0.1, 0.5
+_ONE_CALLERS_OWN = "Visit", "Block"
+_CONTAINERS = deque, dict, list, set
+_SHARES_OF_SITES = 0.1, 0.2, 0.4
+_WEIGHT_OF_A_CONSTANT = 0.1
+"""Reading one is no race, but it may lie between two steps that are."""
+_CHANCES_AT_A_SITE = 0.5, 0.5, 1
+_CHANCES_AT_A_STORE_CALL = 0.1, 0.5, 0.5
+_RANKS_OF_THE_SCRIPT = 0, 0.5, 0.8
 
 
 class Scheduler:
@@ -30,39 +43,68 @@ class Scheduler:
     def __init__(self, world: World) -> None:
         self._world = world
         self._watches = ExitStack()
-        self._at_a_lock = self._at_a_store_call = 0.0
+        self._share = self._at_a_site = self._at_a_store_call = self._script_rank = 0.0
+        self._seed = 0
+        self._draws: dict[tuple[str, str], float] = {}
         self._is_atomic = False
         self._chance = random.Random(0)
         self.is_on = False
         self.switches = 0
-        world.choose = self._choose
+        self.passed: dict[str, bool] | None = None
+        """Since `stop_at`, the sites that tasks came to, and whether they held a lock there."""
+        self._trap: str | None = None
+        self._stopped: list[greenlet] = []
 
     def start(self, seed: int) -> None:
         self.stop()
+        self._seed = seed
+        self._draws.clear()
         self._chance.seed(seed)
-        self._at_a_lock = self._pick(_CHANCES_AT_A_LOCK)
+        self._share, self._at_a_site = self._pick(_SHARES_OF_SITES), self._pick(_CHANCES_AT_A_SITE)
         self._at_a_store_call = self._pick(_CHANCES_AT_A_STORE_CALL)
-        share, chance = self._pick(_SHARES_OF_ATTRIBUTES), self._pick(_CHANCES_AT_AN_ATTRIBUTE)
+        self._script_rank = self._pick(_RANKS_OF_THE_SCRIPT)
+        self._watch()
 
-        @functools.cache
-        def chance_at(attribute: str) -> float:
-            # By name, so that the choice stays the same while a failing script is cut down.
-            digest = hashlib.blake2b(f"{seed} {attribute}".encode(), digest_size=1).digest()
-            return chance if digest[0] < share * 256 else 0
+    def stop_at(self, site: str) -> None:
+        self.stop()
+        self._trap, self.passed = site, {}
+        self._script_rank = math.inf
+        self._watch()
 
-        for kind in _shared_classes():
-            self._watches.enter_context(_watching(kind, chance_at, self._maybe_switch))
-        self.is_on = True
+    def go_on(self) -> None:
+        self._trap = None
+        self._world.wake(self._stopped)
 
     def stop(self) -> None:
         self._watches.close()
-        self.is_on = False
+        self.is_on, self.passed = False, None
 
-    def at_a_lock(self) -> None:
-        self._maybe_switch(self._at_a_lock)
+    def between_steps(self) -> None:
+        """The lower the script's rank, the more of its calls are under way at once."""
+        self._world.preempt(self._script_rank)
 
-    def at_a_store_call(self) -> None:
-        self._maybe_switch(self._at_a_store_call)
+    def at_a_site(self, action: str, weight: float = 1) -> None:
+        """The site lies in the caller's caller."""
+        if self.passed is not None:
+            if self._trap is not None and weight == 1:
+                frame = sys._getframe(2)
+                self._pass(
+                    f"{frame.f_back.f_code.co_qualname} > {frame.f_code.co_qualname}: {action}"
+                )
+            return
+        site = sys._getframe(2).f_code.co_qualname, action
+        if (draw := self._draws.get(site)) is None:
+            # By name, so that the choice stays the same while a failing script is cut down.
+            digest = hashlib.blake2b(f"{self._seed} {site}".encode(), digest_size=2).digest()
+            draw = self._draws[site] = int.from_bytes(digest) / 2**16
+        if draw < self._share * weight:
+            self._maybe_switch(self._at_a_site)
+
+    def at_a_store_call(self, point: str) -> None:
+        if self.passed is None:
+            self._maybe_switch(self._at_a_store_call)
+        elif self._trap is not None:
+            self._pass(point)
 
     @contextmanager
     def atomically(self) -> Iterator[None]:
@@ -72,18 +114,32 @@ class Scheduler:
         finally:
             self._is_atomic = False
 
-    def _maybe_switch(self, chance: float) -> None:
-        may_switch = self.is_on and not self._is_atomic and self._world.is_in_a_task
-        if may_switch and self._chance.random() < chance:
-            self.switches += 1
-            self._world.preempt()
+    def _watch(self) -> None:
+        for kind in _shared_classes():
+            self._watches.enter_context(_watching(kind, self.at_a_site))
+        self.is_on = True
 
-    def _choose(self, count: int) -> int:
-        # Python promises the same numbers in every version for `random()` only.
-        return int(self._chance.random() * count)
+    def _may_switch(self) -> bool:
+        return self.is_on and not self._is_atomic and self._world.is_in_a_task
+
+    def _pass(self, site: str) -> None:
+        if not self._may_switch():
+            return
+        self.passed.setdefault(site, self._world.locks_held > 0)
+        if site == self._trap:
+            self._trap = None
+            self.switches += 1
+            self._stopped.append(getcurrent())
+            self._world.suspend()
+
+    def _maybe_switch(self, chance: float) -> None:
+        if self._may_switch() and self._chance.random() < chance:
+            self.switches += 1
+            self._world.preempt(self._chance.random())
 
     def _pick(self, options: tuple[float, ...]) -> float:
-        return options[self._choose(len(options))]
+        # Python promises the same numbers in every version for `random()` only.
+        return options[int(self._chance.random() * len(options))]
 
 
 class PreemptibleLock:
@@ -93,13 +149,13 @@ class PreemptibleLock:
 
     def __enter__(self) -> None:
         if self._scheduler.is_on:
-            self._scheduler.at_a_lock()
+            self._scheduler.at_a_site("takes a lock")
         self._lock.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self._lock.__exit__(None, None, None)
         if self._scheduler.is_on:
-            self._scheduler.at_a_lock()
+            self._scheduler.at_a_site("gives up a lock")
 
 
 @functools.cache
@@ -112,25 +168,37 @@ def _shared_classes() -> list[type]:
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if kind.__module__ == name
         and type(kind) is type
+        and kind.__name__ not in _ONE_CALLERS_OWN
         and kind.__getattribute__ is object.__getattribute__
         and kind.__setattr__ is object.__setattr__
     ]
 
 
+@functools.cache
+def _variables() -> set[str]:
+    """The attributes that some method assigns after `__init__`."""
+    return {
+        instruction.argval
+        for kind in _shared_classes()
+        for name, method in vars(kind).items()
+        if inspect.isfunction(method) and name != "__init__"
+        for instruction in dis.get_instructions(method)
+        if instruction.opname == "STORE_ATTR"
+    }
+
+
 @contextmanager
-def _watching(
-    kind: type, chance_at: Callable[[str], float], maybe_switch: Callable[[float], None]
-) -> Iterator[None]:
-    reading, writing = f"read {kind.__name__}.", f"write {kind.__name__}."
+def _watching(kind: type, at_a_site: Callable[..., None]) -> Iterator[None]:
+    variables, get = _variables(), object.__getattribute__
 
     def read(instance: object, name: str) -> object:
-        if chance := chance_at(reading + name):
-            maybe_switch(chance)
-        return object.__getattribute__(instance, name)
+        may_change = name in variables or isinstance(get(instance, name), _CONTAINERS)
+        at_a_site(name, 1 if may_change else _WEIGHT_OF_A_CONSTANT)
+        return get(instance, name)
 
     def write(instance: object, name: str, value: object) -> None:
-        if chance := chance_at(writing + name):
-            maybe_switch(chance)
+        if sys._getframe(1).f_code.co_name != "__init__":
+            at_a_site(f"{name} =")
         object.__setattr__(instance, name, value)
 
     kind.__getattribute__, kind.__setattr__ = read, write

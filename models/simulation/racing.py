@@ -11,6 +11,7 @@ from tests.fleet import FENCE, TTL
 
 _SEEDS = range(1000)
 _ENDINGS = "release", "release", "abandon", "crowd", "close", "crash", "forget"
+_BESIDE = "export", "export", "compact", "vacuum", "import_ledger", "rollback", "rekey", "forget"
 _PLACES = "before put segment", "after put segment", "before read", "after read"
 
 
@@ -24,7 +25,7 @@ class Racing(Moves):
 
     def settings(self) -> dict[str, list[float]]:
         return {
-            "rpo": self.pick([[0], [0], [0.5], [2]]),
+            "rpo": self.pick([[0], [0], [0], [2]]),
             "retain": self.pick([[0], [86_400]]),
             "snapshot_interval": self.pick([[4], [3600]]),
             "idle_timeout": self.pick([[4], [300], [300]]),
@@ -62,6 +63,32 @@ class Racing(Moves):
                 self.sim.open(name)
             self._traffic(name, self.pick([0, 1]))
 
+    def hand_off_beside_work(self) -> None:
+        """The handoff begins while one caller is inside its transaction and others queue."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, IN_TRANSACTION)
+        sim.write(name)
+        with self._interleaved():
+            self._traffic(name, self.pick([0, 1, 2]))
+            for _ in range(self.pick([1, 2])):
+                self._call(name, self.pick(["release", "release", "crowd"]))
+        with self._interleaved():
+            if self._chance(2):
+                sim.hold(name, "before put segment")
+            sim.resume(name)
+        sim.mend(name)
+
+    def throng_at_an_operation(self) -> None:
+        """The same, while the owner's own router exports, compacts or replaces the ledger."""
+        name = self._server()
+        self.sim.write(name)
+        with self._interleaved():
+            self._traffic(name, self.pick([0, 1, 2]))
+            self._call(name, self.pick(_BESIDE))
+            self._traffic(name, self.pick([1, 2]))
+            for _ in range(self.pick([0, 1, 2])):
+                self.sim.open(name)
+
     def throng_at_a_takeover(self) -> None:
         """One caller's store call is held, and others come before and after a successor."""
         sim, name = self.sim, self._server()
@@ -77,21 +104,6 @@ class Racing(Moves):
             self._traffic(name, self.pick([0, 1, 2]))
             self._free(name)
 
-    def throng_at_a_stall(self) -> None:
-        """Commits pile up behind one flush for less than `rpo`, and then for longer."""
-        sim, name = self.sim, self._server()
-        sim.hold(name, self.pick(_PLACES))
-        sim.write(name)
-        for _ in range(self.pick([2, 3])):
-            sim.wait(self.pick([0.25, 0.5, 1, 1.5]))
-            self._traffic(name, self.pick([1, 2]))
-        with self._interleaved():
-            if self._chance(2):
-                sim.hold(name, "before put segment")
-            self._free(name)
-            self._traffic(name, 2)
-        sim.mend(name)
-
     def renew_slowly(self) -> None:
         """Calls come while a renewal is under way, and when the fence has closed."""
         sim, name = self.sim, self._server()
@@ -106,10 +118,23 @@ class Racing(Moves):
         sim.read(name)
         sim.mend(name)
 
+    def outlast_the_fence(self) -> None:
+        """A flush that began inside the fence ends outside it."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, self.pick(_PLACES))
+        sim.write(name, strict=True)
+        self._traffic(name, self.pick([0, 1]))
+        sim.hold(name, self.pick(["before renew", "after renew"]))
+        sim.wait(FENCE)
+        sim.resume(name)
+        sim.mend(name)
+
     def _traffic(self, name: str, calls: int, **given: object) -> None:
         for _ in range(calls):
             verb = self.pick(["write", "write", "write", "write", "read", "read", "snapshot"])
             self._call(name, verb, **given)
+            if "run_async" in self._ways and self._chance(8):
+                self.sim.cancel(nth=self.pick([0, 0, 1]))
 
     @contextmanager
     def _interleaved(self) -> Iterator[None]:
@@ -120,21 +145,63 @@ class Racing(Moves):
             self.sim.rest()
 
 
+class Lagging(Racing):
+    """Every replica has `rpo > 0`, and its flushes fall behind."""
+
+    def settings(self) -> dict[str, list[float]]:
+        return super().settings() | {"rpo": self.pick([[0.5], [2]])}
+
+    def stall_twice(self) -> None:
+        """Commits pile up behind one flush, and then behind the flush that carries them."""
+        sim, name = self.sim, self._server()
+        for _ in range(2):
+            sim.hold(name, self.pick(["before put segment", *_PLACES]))
+            sim.resume(name)
+            sim.write(name)
+            for _ in range(self.pick([1, 2, 3])):
+                sim.wait(self.pick([0.25, 0.25, 0.5]) * sim.replicas[name].rpo)
+                self._call(name, self.pick(["write", "write", "read"]), strict=False)
+        with self._interleaved():
+            self._free(name)
+            self._traffic(name, self.pick([0, 0, 2]))
+        sim.mend(name)
+        sim.rest()
+
+    def outage(self) -> None:
+        """A background flush fails, and no caller may come to try it again."""
+        sim, name = self.sim, self._server()
+        sim.cut(name, self.pick(["copies", "leases"]))
+        for _ in range(self.pick([1, 2])):
+            sim.write(name)
+            if self._chance(2):
+                sim.snapshot(name)
+            sim.wait(self.pick([0.25, 1, 2]))
+        if self._chance(3):
+            sim.crash(name)
+        sim.mend(name)
+        if self._chance(3):
+            sim.release(name)
+        sim.rest()
+
+
 class Batching(Racing):
     """Async callers on three tenants, whose flushes and renewals travel together."""
+
+    SMALL_CHUNKS_ONE_IN = 12  # a segment in chunks travels alone
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
         self._ways = ["run_async", "run_async", "coroutine", *self._some("run")]
 
     def settings(self) -> dict[str, list[float]]:
-        return {"rpo": self.pick([[0], [0], [0], [2]]), "retain": [0, 86_400]}
+        return {"rpo": self.pick([[0], [0], [0], [0], [0], [2]]), "retain": [0, 86_400]}
 
     def batch(self) -> None:
         name = self._server_of_all()
+        busy = self._in_any_order()[: self.pick([1, 2, 3])]
         with self._interleaved():
             for _ in range(self.pick([4, 6])):
-                self._traffic(name, 1, tenant=self.pick(list(TENANTS)))
+                self._traffic(name, 1, tenant=self.pick(busy))
 
     def depose_part_of_a_batch(self) -> None:
         """Callers gather behind one batch, and some of their tenants are taken at some point."""
@@ -143,7 +210,9 @@ class Batching(Racing):
         sim.write(name, tenant=self.pick(list(TENANTS)), strict=True, via="run_async")
         for tenant in self._in_any_order():
             self._call(name, "write", tenant=tenant, strict=True, raises=False)
-        sim.hold(name, self.pick(["before put segment", *_PLACES]))
+        if self._chance(3):  # it takes that tenant's segment out of the batch
+            sim.write(name, tenant=self.pick(list(TENANTS)))
+        sim.hold(name, self.pick([*_PLACES[:3], *_PLACES]))
         sim.resume(name)
         self._take_some(name)
         with self._interleaved():
@@ -158,13 +227,14 @@ class Batching(Racing):
             sim.release(name, tenant=tenant)
             sim.open(name, tenant=tenant)
         with self._interleaved():
-            sim.wait(2)
+            sim.wait(self.pick([2, 2.25]))
             for tenant in self._in_any_order():
                 self._traffic(name, 1, tenant=tenant)
 
     def _server_of_all(self) -> str:
         sim, name = self.sim, self.pick(NAMES[:2])
         sim.stop_faults()
+        sim.wait(2)  # a renewal ends the handles whose leases have run out
         for tenant in self._in_any_order():
             for other in [other for other in sim.replicas if other != name]:
                 if sim.replicas[other].holdings[TENANTS[tenant]].is_serving:
@@ -185,16 +255,26 @@ class Batching(Racing):
 
 
 WEIGHTS = {
-    Racing.throng: 5,
+    Racing.throng: 8,
     Racing.throng_at_a_tick: 2,
     Racing.throng_at_an_ending: 4,
-    Racing.throng_at_a_takeover: 2,
-    Racing.throng_at_a_stall: 2,
+    Racing.throng_at_an_operation: 2,
+    Racing.throng_at_a_takeover: 3,
+    Racing.hand_off_beside_work: 1,
     Racing.renew_slowly: 1,
+    Racing.outlast_the_fence: 1,
+}
+LAGGING_WEIGHTS = {
+    Lagging.stall_twice: 4,
+    Lagging.outage: 4,
+    Racing.hand_off_beside_work: 3,
+    Racing.throng: 2,
+    Racing.throng_at_an_ending: 1,
+    Racing.throng_at_a_takeover: 1,
 }
 BATCHING_WEIGHTS = {
     Batching.batch: 2,
-    Batching.depose_part_of_a_batch: 4,
+    Batching.depose_part_of_a_batch: 6,
     Batching.depose_part_of_a_renewal: 2,
     Moves.interrupt: 1,
 }

@@ -3,12 +3,13 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from models.simulation import ageing, moves, operating, racing
+from models.simulation import ageing, moves, operating, racing, recovering
 from models.simulation.ending import finish
 from models.simulation.moves import Moves
 from models.simulation.reference import Violation
@@ -28,8 +29,10 @@ _WEIGHTS = {
     Moves: moves.WEIGHTS,
     operating.Operating: operating.WEIGHTS,
     racing.Racing: racing.WEIGHTS,
+    racing.Lagging: racing.LAGGING_WEIGHTS,
     racing.Batching: racing.BATCHING_WEIGHTS,
     ageing.Ageing: ageing.WEIGHTS,
+    recovering.Recovering: recovering.WEIGHTS,
 }
 FAMILIES = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]
@@ -62,11 +65,18 @@ class Tally:
 def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = Moves) -> None:
     """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
     pick = partial(_pick, random.Random(seed))
+    with run(tally) as sim:
+        player = kind(sim, pick)
+        for _ in range(moves):
+            pick(FAMILIES[kind])(player)
+
+
+@contextmanager
+def run(tally: Tally) -> Iterator[Simulation]:
+    """The block's steps and then the ending. A violation is raised as its story."""
     try:
         with Simulation() as sim:
-            player = kind(sim, pick)
-            for _ in range(moves):
-                pick(FAMILIES[kind])(player)
+            yield sim
             finish(sim)
     except Violation as violation:
         raise AssertionError(tell(sim.script, violation)) from violation

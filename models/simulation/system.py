@@ -75,7 +75,7 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
         try:
             result = method(self, *args, **options)
             if self.scheduler.is_on:
-                self.world.preempt()
+                self.scheduler.between_steps()
             else:
                 self.world.settle()
         except Stuck as error:
@@ -162,6 +162,11 @@ class Simulation:
         self.scheduler.start(seed)
 
     @step
+    def stop_at(self, site: str) -> None:
+        """Stop the next task that comes to this site of preemption.py, until `settle`."""
+        self.scheduler.stop_at(site)
+
+    @step
     def settle(self) -> None:
         """Let the steps that overlap get as far as they can, and go back to one at a time."""
         self._stop_interleaving()
@@ -187,6 +192,11 @@ class Simulation:
     ) -> Task | None:
         transact = self.subjects[tenant].clients.transact
         return self._on_tenant(name, "read", transact, via, raises, tenant=tenant, strict=strict)
+
+    @step
+    def cancel(self, *, nth: int = 0) -> None:
+        """Cancel one of the async calls that are under way."""
+        self._loop.cancel(nth)
 
     @step
     def vacuum(self, name: str) -> None:
@@ -237,8 +247,13 @@ class Simulation:
         self._operate(name, self.operators.rollback, back, undo)
 
     @step
-    def recover(self, name: str) -> Task:
-        return self._operate(name, self.operators.recover)
+    def diagnose(self, name: str) -> None:
+        self._operate(name, self.operators.diagnose)
+
+    @step
+    def recover(self, name: str, *, accept="fresh") -> Task:
+        """It accepts a `fresh` diagnosis, the `earlier` one of `diagnose`, or `nothing`."""
+        return self._operate(name, self.operators.recover, accept)
 
     @step
     def rekey(self, name: str) -> None:
@@ -264,18 +279,31 @@ class Simulation:
             self._auditor.audit(subject.stores, subject.reference, subject.witness)
 
     @step
+    def demand_quiet(self) -> None:
+        """If nothing is held or stopped, a call that still waits has missed its wake-up."""
+        if self.scheduler.is_on or any(replica.is_impaired for replica in self.replicas.values()):
+            return
+        for operation in self.witness.operations.values():
+            raise Violation("ROUTE-3", f"{operation.verb} waits, with nothing in its way")
+
+    @step
     def rest(self) -> None:
-        """COPY-7: in a round of renewals, an owner that nothing hinders flushes all by itself."""
+        """In a round of renewals, an owner that nothing hinders flushes and reports by itself."""
         self._stop_interleaving()
         began = {name: replica.process.monotonic() for name, replica in self.replicas.items()}
-        shown = [(subject, dict(subject.reference.shown)) for subject in self.subjects.values()]
+        before = [
+            (subject, dict(subject.reference.shown), dict(subject.reference.promises))
+            for subject in self.subjects.values()
+        ]
         self.world.sleep(TTL / 4)
-        for (subject, states), (name, replica) in itertools.product(shown, self.replicas.items()):
-            witness, epoch = subject.witness, subject.witness.rows[-1].epoch
-            state = states.get(witness.holding(replica).grants.get(epoch))
+        for (subject, shown, promises), name in itertools.product(before, self.replicas):
+            witness, replica = subject.witness, self.replicas[name]
+            epoch = witness.rows[-1].epoch
+            grant = witness.holding(replica).grants.get(epoch)
             is_free = not replica.is_impaired and not subject.stores.is_harmed()
-            if state and is_free and witness.holders.has_renewed(epoch, since=began[name]):
-                witness.past.check_stored(epoch, state, "COPY-7")
+            if grant in shown and is_free and witness.holders.has_renewed(epoch, since=began[name]):
+                witness.past.check_stored(epoch, shown[grant], "COPY-7")
+                witness.check_reported(epoch, promises[grant].kept)
 
     # The network
 
@@ -472,6 +500,7 @@ class Simulation:
             subject.witness.past.has_true_dates = False
 
     def _stop_interleaving(self) -> None:
+        self.scheduler.go_on()
         self.world.settle()
         self.scheduler.stop()
 
@@ -489,6 +518,7 @@ class Simulation:
 
     def _unwind(self) -> None:
         self.world.allow(_SWITCHES_PER_STEP)
+        self.scheduler.go_on()
         self.scheduler.stop()
         with suppress(Stuck):
             self._auditor.close()

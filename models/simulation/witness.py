@@ -79,7 +79,7 @@ class Witness:
         replica = self._replicas[request.replica]
         try:
             self._follow(request, phase, self.holding(replica).grants)
-            self.holders.see(request, phase)
+            self.holders.see(request, phase, replica)
             self.past.see(request, phase, replica, self.rows[-1])
         except Exception as error:
             self.violations.append(error)
@@ -137,6 +137,9 @@ class Witness:
             if event.kind != "lost":
                 self.handoffs.add(holding.grants[event.epoch])
                 self.handed_off(holding.grants[event.epoch], event.epoch)
+            if event.kind == "released":
+                shown = self._reference.shown.get(holding.grants[event.epoch], ())
+                self.check_reported(event.epoch, shown)
         except Violation as violation:
             self.violations.append(violation)
 
@@ -149,6 +152,15 @@ class Witness:
         """A crash at this instant must lose nothing that this owner has promised."""
         if promise := self._reference.promises.get(grant):
             self.past.check_stored(epoch, promise.kept, requirement)
+            self.past.check_within(
+                self.holders.confirmed(epoch), promise.kept, "COPY-3", "confirmed"
+            )
+
+    def check_reported(self, epoch: int, state: State) -> None:
+        """`state` lies within the watermark, so that its loss would be noticed."""
+        row = self.rows[-1]
+        if row.epoch == epoch == row.watermark.epoch:
+            self.past.check_within(row.watermark, state, "COPY-10", "reported")
 
     def _put_sent(self, request: Request, grants: dict[int, int]) -> None:
         copy, data = request.copy, request.args[1]

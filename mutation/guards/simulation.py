@@ -3,7 +3,7 @@
 from mutation.guard import Guard
 
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
-_WALKS_TOGETHER = "models/test_simulation.py::test_walks_that_flush_together_break_no_promise"
+_WALKS_TOGETHER = "models/test_races.py::test_walks_break_no_promise[batches]"
 
 STORIES: dict[str, str] = {}
 """By guard, the story in models/simulation/pinned.py that goes wrong without it."""

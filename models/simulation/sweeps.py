@@ -1,0 +1,119 @@
+"""Races with no chance in them: one call is stopped at each of its sites in turn, while others run.
+
+Most races need only one task to be stopped at the wrong place. A random walk draws that place now
+and then, and a sweep always comes to it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from models.simulation.runs import Tally, run
+from models.simulation.system import Simulation
+
+_NOWHERE = ""
+_TRIALS_PER_RUN = 20
+"""A ledger grows with each, and a new simulation costs as much as several."""
+
+_STEPS: dict[str, Callable[[Simulation], object]] = {
+    "write": lambda sim: sim.write("a"),
+    "strict write": lambda sim: sim.write("a", strict=True),
+    "failing write": lambda sim: sim.write("a", raises=True),
+    "async write": lambda sim: sim.write("a", via="run_async"),
+    "read": lambda sim: sim.read("a"),
+    "strict read": lambda sim: sim.read("a", strict=True),
+    "async strict read": lambda sim: sim.read("a", strict=True, via="run_async"),
+    "snapshot": lambda sim: sim.snapshot("a"),
+    "open": lambda sim: sim.open("a"),
+    "release": lambda sim: sim.release("a"),
+    "abandon": lambda sim: sim.abandon("a"),
+    "forget": lambda sim: sim.forget("a"),
+    "tick": lambda sim: sim.wait(2),
+    "stall": lambda sim: sim.hold("a", "before put segment"),
+    "resume": lambda sim: sim.resume("a"),
+}
+
+
+class Race(NamedTuple):
+    """Each part names steps of `_STEPS`, with commas between them."""
+
+    stopped: str
+    meanwhile: str
+    before: str = ""
+    rpo: float = 0
+
+    def __str__(self) -> str:
+        text = f"{self.stopped} beside {self.meanwhile}"
+        return text + f" after {self.before}" * bool(self.before) + " with rpo" * bool(self.rpo)
+
+
+def sweep(race: Race, tally: Tally, *, inside_locks: bool) -> None:
+    """A stop inside a lock shows only those who fail to take that lock."""
+    with run(tally) as sim:
+        _set_up(sim, race)
+        passed = _try(sim, race, _NOWHERE)
+    sites = [site for site, is_locked in passed.items() if inside_locks or not is_locked]
+    for start in range(0, len(sites), _TRIALS_PER_RUN):
+        with run(tally) as sim:
+            _set_up(sim, race)
+            for site in sites[start : start + _TRIALS_PER_RUN]:
+                _try(sim, race, site)
+
+
+def _set_up(sim: Simulation, race: Race) -> None:
+    sim.configure("a", rpo=race.rpo, retain=0)
+    if "tick" in race.stopped + race.meanwhile:
+        sim.merge_early()
+    _take(sim, "open, write")
+
+
+def _try(sim: Simulation, race: Race, site: str) -> dict[str, bool]:
+    """Returns the sites that the stopped steps came to."""
+    _take(sim, "open")
+    _take(sim, race.before)
+    sim.stop_at(site)
+    _take(sim, race.stopped)
+    passed = dict(sim.scheduler.passed)
+    _take(sim, race.meanwhile)
+    sim.settle()
+    sim.mend("a")
+    sim.demand_quiet()
+    if race.rpo:
+        sim.rest()
+    return passed
+
+
+def _take(sim: Simulation, steps: str) -> None:
+    for name in filter(None, steps.split(", ")):
+        _STEPS[name](sim)
+
+
+_QUEUE = "stall, write, write"
+"""One segment is on its way, and the next still takes commits."""
+
+QUICK = [
+    Race("write", "write"),
+    Race("write", "strict read"),
+    Race("failing write", "write"),
+    Race("strict read", "strict read"),
+    Race("async write", "write"),
+    Race("snapshot", "write, snapshot", before="write"),
+    Race("snapshot", "strict write", before=_QUEUE, rpo=2),
+    Race("write", "resume", before=_QUEUE),
+    Race("resume", "write, tick", before=_QUEUE),
+    Race("write", "write", rpo=2),
+    Race("release", "write, release, open", before="write"),
+    Race("abandon", "abandon, open"),
+]
+SLOW = [
+    Race("write", "snapshot"),
+    Race("snapshot", "write", before=_QUEUE),
+    Race("write", "release", rpo=2),
+    Race("write", "abandon, open, write"),
+    Race("strict read", "write"),
+    Race("strict read", "release"),
+    Race("async write", "async strict read"),
+    Race("resume", "read, strict write", before=_QUEUE, rpo=2),
+    Race("tick", "write, snapshot", before="write, write"),
+    Race("open", "open, write", before="release"),
+    Race("forget", "open, write", before="write"),
+]
