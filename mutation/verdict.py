@@ -62,19 +62,25 @@ class _Run(NamedTuple):
 
 
 def judge(
-    tests: Sequence[pytest.Item], mutate: Callable[[], object], clean_s: Mapping[str, float]
+    tests: Sequence[pytest.Item],
+    mutate: Callable[[], object],
+    clean_s: Mapping[str, float],
+    virtual: tuple[str, ...] = (),
 ) -> Result:
     """Run `tests` in order, until one does not pass.
 
     Their session must be open, and this process must hold the shipped code: each child calls
     `mutate` to break its own. `clean_s` has the tests' usual durations, by node id. One that is
     missing or wrong costs time, but changes no verdict. The tests must be known to pass: judge
-    them once with a `mutate` that does nothing.
+    them once with a `mutate` that does nothing. Tests under the paths in `virtual` read no real
+    clock, so their failures need no second run.
     """
     while tests:
         limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
         first = _run(tests, mutate, limits)
         if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.had_a_core:
+            return first.result
+        if first.result.verdict == Verdict.FAILED and first.result.test.startswith(virtual):
             return first.result
         second = _confirm(tests[first.passed], mutate, first.result)
         if second.verdict != Verdict.PASSED:
