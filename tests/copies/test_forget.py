@@ -138,6 +138,27 @@ def test_a_forget_deposed_before_it_raises_the_floor_deletes_nothing(fleet, repl
     assert fleet.take_over().run(seats) == ["1A", "3A"]
 
 
+@pytest.mark.spec("COPY-12")
+def test_an_opener_whose_snapshot_a_forget_took_puts_nothing_back(fleet, replica):
+    owner = fleet.take_over()
+    write(owner, "1A")
+    owner.snapshot()
+    owner.release()
+    fetch = replica.copies.hold("get", naming="snapshot")
+    late = fleet.start(replica.open_tenant, ACME, ALICE)
+    fleet.let_the_store_clock_pass()
+    forgetter = fleet.replica()
+    deletion = forgetter.copies.hold("delete", naming="segment")
+    forgetting = fleet.start(forget, forgetter)
+    fetch.release()
+    with pytest.raises(LeaseLostError):
+        late.result()
+    deletion.release()
+    forgetting.result()
+
+    assert stored(fleet) == []
+
+
 @pytest.mark.spec("COPY-11")
 def test_forget_through_another_lease_store_is_refused(fleet):
     serve(fleet)

@@ -98,6 +98,8 @@ class Vault:
         )
         image = mount()
         if skipped:
+            # COPY-12: if a forget or a compact took that snapshot, the rows must not be put back.
+            grant.lease.confirm()
             # COPY-9: back to two good snapshots before the history is pinned.
             own = opening.put_snapshot(tip, image(), no_progress)
             good = [snapshot for snapshot in line.snapshots if snapshot not in skipped]
