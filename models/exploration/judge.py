@@ -14,6 +14,7 @@ from tenure import (
     FencedError,
     LeaseHeldError,
     OutcomeUnknownError,
+    StoreMismatchError,
     StoreUnavailableError,
 )
 from tenure.copies.names import Kind
@@ -53,6 +54,7 @@ class Judge:
         self._newcomer_reads = cache(self._newcomer_reads)
         self._check_ledger = cache(self._check_ledger)
         self._endings = cache(self._endings)
+        self._put_back = cache(self._put_back)
 
     def check_state(self, stores: Stores, nodes: tuple[Node, ...]) -> None:
         """If every replica stops here, a newcomer reads all that was promised."""
@@ -62,6 +64,9 @@ class Judge:
 
     def check_step(self, index: int, node: Node, stores: Stores) -> None:
         """A replica has just reached this node."""
+        for name in self._put_back(node):
+            if not stores.damaged or stores.damaged[0] != name:
+                raise Violation(f"COPY-25: {parse(name).name} is put back, but was never damaged")
         for _, verb, error in self._endings(index, node):
             left = [name for replica, name in stores.to_erase if replica == index]
             if error is None and verb in ERASERS and left:
@@ -77,22 +82,27 @@ class Judge:
                     raise Violation(f"{name}'s {word} succeeds in no state")
 
     def _allowed_errors(self, stores: Stores) -> tuple[type[Exception], ...]:
-        damage = (CopyDamagedError,) if stores.damaged else ()
-        return *_USUAL_ERRORS, *damage, *self._scenario.refusals
+        allowed = *_USUAL_ERRORS, *self._scenario.refusals
+        if stores.damaged:
+            allowed += (CopyDamagedError,)
+        if stores.damaged and self._scenario.faults:
+            # COPY-11: a retry takes its own first put, damaged since, for another's object.
+            allowed += (StoreMismatchError,)
+        return allowed
 
     def _endings(self, index: int, node: Node) -> list[Ended]:
-        self._check_puts(node)
+        if _puts([node]) and len(dict(sent := _puts(node.history()))) < len(sent):
+            raise Violation("COPY-2: two contents are sent under one name")
         endings = [event for event in node.events if isinstance(event, Ended)]
         self._succeeded |= {(index, each.number) for each in endings if each.error is None}
         return endings
 
-    def _check_puts(self, node: Node) -> None:
-        def puts(nodes: list[Node]) -> set[tuple[str, bytes]]:
-            calls = (e.request for each in nodes for e in each.events if isinstance(e, Sent))
-            return {call.args for call in calls if call.method == "put_if_absent"}
-
-        if puts([node]) and len(dict(sent := puts(node.history()))) < len(sent):
-            raise Violation("COPY-2: two contents are sent under one name")
+    def _put_back(self, node: Node) -> list[str]:
+        """The bases that it sends now, although it has heard before that they were stored."""
+        bases = [put for put in _puts([node]) if parse(put[0]).kind is Kind.BASE]
+        steps = (each.step for each in node.history() if each.step) if bases else ()
+        stored = {sent.request.args for sent, answer in steps if answer is True}
+        return [name for name, data in bases if (name, data) in stored]
 
     def _check_ledger(self, rows: Rows | None, facts: tuple, base_is_lost: bool) -> None:
         promises = _promises(facts)
@@ -110,6 +120,11 @@ class Judge:
         if error:
             raise Violation(f"COPY-3: a newcomer is refused with {error.__name__}")
         return rows
+
+
+def _puts(nodes: list[Node]) -> set[tuple[str, bytes]]:
+    calls = (event.request for node in nodes for event in node.events if isinstance(event, Sent))
+    return {call.args for call in calls if call.method == "put_if_absent"}
 
 
 def _alone(replica: Replica, stores: Stores) -> tuple[Rows | None, type[Exception] | None]:

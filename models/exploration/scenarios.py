@@ -1,6 +1,7 @@
 """What is explored: SMALL by `pytest`, and LARGE by `python -m models.exploration`."""
 
 from dataclasses import replace
+from itertools import combinations_with_replacement
 
 from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
 from models.exploration.scenario import Scenario
@@ -61,7 +62,7 @@ SMALL = [
     *_checking(
         "COPY-15",
         _scenario("a forget", "open write / write", "forget open write"),
-        _scenario("a forget and an opener", "open write /", "forget", "open write"),
+        _scenario("a forget and an opener", "open write snapshot /", "forget", "open write"),
         _scenario("a forget with a failed call", "open write / forget open", faults=1),
     ),
     *_checking(
@@ -92,8 +93,18 @@ SMALL = [
     ),
     *_checking(
         "OPS-5",
-        _scenario("a rollback and a prune", "open write write / prune", "rollback:1.1"),
-        refusals=(UsageError,),
+        _scenario(
+            "a rollback and a prune",
+            "open write write / prune",
+            "rollback:1.1",
+            refusals=(UsageError,),
+        ),
+        _scenario(
+            "a rollback and a forget",
+            "open write / forget",
+            "rollback:1.1",
+            refusals=(UnknownTenantError,),
+        ),
     ),
     *_checking(
         "OPS-11",
@@ -115,8 +126,35 @@ SMALL = [
     *_checking(
         "COPY-25",
         _scenario("an owner heals", "open write / export release", "open"),
+        _scenario(
+            "a forgotten owner heals",
+            "open write / export release",
+            "forget",
+            refusals=(UnknownTenantError,),
+        ),
         damage=True,
     ),
 ]
 
-LARGE = [replace(each, faults=each.faults + 1) for each in SMALL]
+# With one more failed call, each of these alone would take minutes.
+_TOO_LARGE = {
+    *("a handoff and back", "a merge", "a forget and an opener", "a rekey"),
+    *("a recovery beside an owner", "an owner heals", "a forgotten owner heals"),
+}
+_VERBS = "open write", "open prune", "open compact", "forget", "replace", "rollback:1.1"
+
+LARGE = [
+    *(replace(each, faults=1) for each in SMALL if not each.faults and each.name not in _TOO_LARGE),
+    _scenario("a commit with two failed calls", "open / write write", "open", faults=2),
+    *(
+        _scenario(
+            f"{one} and {other}",
+            "open write snapshot write /",
+            one,
+            other,
+            retain=DAY_S,
+            refusals=(UnknownTenantError, UsageError),
+        )
+        for one, other in combinations_with_replacement(_VERBS, 2)
+    ),
+]
