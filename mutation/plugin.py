@@ -1,85 +1,209 @@
-"""A pytest plugin for `mutmut run`: each mutant meets its own area's tests, and no others.
+"""A pytest plugin for `mutmut run`. mutmut makes the mutants and keeps the results; this runs them.
 
-Nearly every test passes through the ledger, so without this a run would take hours. Fewer tests
-can only let more mutants survive.
+mutmut would start pytest anew for each mutant. Here the tests are collected once, and
+`verdict.judge` runs them. Each mutant meets its own area's tests and no others: nearly every test
+passes through the ledger, and fewer tests can only let more mutants survive.
 """
 
+import fnmatch
+import functools
 import gc
-import os
+import multiprocessing
 import shutil
-import tempfile
+import socket
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from pathlib import Path
 
+import psycopg
 import pytest
+from greenlet import getcurrent, greenlet
+from mutmut import configuration
+from mutmut.mutation.data import SourceFileMutationData
+from mutmut.mutation.trampoline import get_mutant_under_test, set_mutant_under_test
+from mutmut.runners.harness import PytestRunner
+from mutmut.state import state
+from mutmut.utils.file_utils import change_cwd, walk_source_files
+from mutmut.workers.isolation import ForkRunner, MutantResult
 
-from mutation.results import STAMP, fingerprint
+from mutation.results import EXIT_CODES, STAMP, fingerprint
+from mutation.verdict import Result, Verdict, judge, scratch_folder
 
 AREAS = {
-    "tenure.ids.": ("tests/test_ids.py",),
-    "tenure.lease.renewer.": ("tests/router/",),
-    "tenure.lease.": ("tests/lease/",),
-    "tenure.ledger.": ("tests/ledger/",),
-    "tenure.copies.": ("tests/copies/",),
-    "tenure.stores.": ("tests/stores/",),
-    "tenure.": ("tests/router/",),
+    "tenure.ids.": "tests/test_ids.py",
+    "tenure.lease.renewer.": "tests/router/",
+    "tenure.lease.": "tests/lease/",
+    "tenure.ledger.": "tests/ledger/",
+    "tenure.copies.": "tests/copies/",
+    "tenure.operations.": "tests/operations/",
+    "tenure.stores.": "tests/stores/",
+    "tenure.": "tests/router/",
 }
-_MEMORY = "/dev/shm"
-_QUICK_S = 1
-_HANG_S = 10  # ten times the slowest test of these areas, on an idle machine
+HINTS = Path(__file__).with_name("killers.tsv")
+"""From an earlier run: the test to try first, for each mutant whose killer took long to find."""
+
+_SLOW_KILL_S = 0.15
+_FIXTURES_S = 0.005  # mutmut's durations leave out a test's set-up
 
 
-def _killers() -> Path:
-    """The tests that failed on this function's other mutants. They go first, to save time."""
-    return Path(os.environ["MUTANT_UNDER_TEST"].rpartition("__mutmut_")[0] + ".killers")
+def pytest_configure(config: pytest.Config) -> None:
+    """mutmut first runs pytest in its own process, in its folder of mutants, to gather stats."""
+    project = config.rootpath.parent
+    with change_cwd(project):
+        check_patterns(configuration.config().only_mutate, walk_source_files())
+    if get_mutant_under_test() == "stats" and not Path(STAMP).exists():
+        Path(STAMP).write_text(fingerprint(project))
+    config.option.basetemp = scratch = scratch_folder()
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    forbid_connections(pytest.MonkeyPatch())
+    for name, method in vars(_Runner).items():
+        if callable(method):
+            setattr(ForkRunner, name, method)
 
 
-def _is_mutated() -> bool:
-    return "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "")
+def check_patterns(patterns: Iterable[str], files: Iterable[Path]) -> None:
+    """mutmut would quietly stop mutating a file that has moved."""
+    names = [str(path) for path in files]
+    if idle := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
+        pytest.exit(f"in only_mutate, no file matches {', '.join(idle)}", returncode=1)
 
 
-def pytest_keyboard_interrupt():
-    # Tests raise one on purpose, and a mutant may let it escape.
-    if _is_mutated():
-        _exit_as_killed()
+def forbid_connections(patch: pytest.MonkeyPatch) -> None:
+    """A mutant of a server binding may lose its host, and so reach for a default one."""
+
+    def refuse(*_: object, **__: object) -> None:
+        pytest.fail("no test may open a connection under mutmut")
+
+    for name in "connect", "connect_ex", "sendto":
+        patch.setattr(socket.socket, name, refuse)
+    for name in "getaddrinfo", "gethostbyname":
+        patch.setattr(socket, name, refuse)
+    patch.setattr(psycopg.Connection, "connect", refuse)  # libpq makes its own sockets
 
 
-def pytest_runtest_logreport(report):
-    if report.failed and _is_mutated():
-        if report.duration < _QUICK_S:
-            with _killers().open("a") as file:
-                print(report.nodeid, file=file)
-        _exit_as_killed()
+class _Runner:
+    """Methods for mutmut's runner, which exists before a plugin is loaded.
+
+    Its workers last for the whole run, as a fork of this large process costs more than most tests.
+    """
+
+    max_workers: int
+
+    def run_clean_tests(self, tests: Iterable[str]) -> int:
+        names, count = sorted(tests or _collected()), self.max_workers
+        _collected()
+        gc.collect()
+        gc.freeze()  # or each child's first collection copies all of this process's memory
+        self.pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
+        results = [*self.pool.map(_judge, [""] * count, [names[n::count] for n in range(count)])]
+        print(*results, sep="\n")
+        return max(EXIT_CODES[result.verdict] for result in results)
+
+    def run_forced_fail(self) -> int:
+        """mutmut checks that a test fails if every function does."""
+        result = self.pool.submit(_judge, get_mutant_under_test(), [*_collected()]).result()
+        return int(result.verdict == Verdict.FAILED)
+
+    def startup(self) -> None:
+        self.running: set[Future[MutantResult]] = set()
+        # mutmut would write a whole module's results again after each of its mutants.
+        self.unsaved: set[SourceFileMutationData] = set()
+        self.save = SourceFileMutationData.save
+        SourceFileMutationData.save = lambda data: self.unsaved.add(data)
+
+    def has_capacity(self) -> bool:
+        return len(self.running) <= self.max_workers  # one more is queued, so no worker idles
+
+    def submit(self, mutant_name: str, *_: object) -> None:
+        self.running.add(self.pool.submit(_try, mutant_name))
+
+    def pending_count(self) -> int:
+        return len(self.running)
+
+    def wait_for_result(self) -> MutantResult:
+        done = wait(self.running, return_when=FIRST_COMPLETED).done.pop()
+        self.running.remove(done)
+        return done.result()
+
+    def shutdown(self) -> None:
+        SourceFileMutationData.save = self.save
+        for data in self.unsaved:
+            data.save()
+        self.pool.shutdown(cancel_futures=True)
 
 
-def _exit_as_killed():
-    """The verdict is in, and tearing down a broken router can hang."""
-    pytest_unconfigure()
-    os._exit(pytest.ExitCode.TESTS_FAILED)
+@functools.cache
+def _collected() -> dict[str, pytest.Item]:
+    """The tests of a session that stays open: it is paused for good where it would run them."""
+
+    class Pause:
+        def pytest_runtestloop(self, session: pytest.Session) -> None:
+            shutil.rmtree(session.config.option.basetemp)
+            session.paused = getcurrent()  # a greenlet that nothing refers to is ended
+            caller.switch(session.items)
+
+    caller = getcurrent()
+    arguments = ["-s", "-qq", *configuration.config().pytest_add_cli_args_test_selection]
+    run = greenlet(lambda: PytestRunner().execute_pytest(arguments, plugins=[Pause()]))
+    with change_cwd(configuration.get_mutants_dir()):
+        items = run.switch()
+    if run.dead:
+        sys.exit("the tests could not be collected")
+    return {item.nodeid: item for item in items}
 
 
-def _scratch() -> Path:
-    """In memory where that is possible: a mutant has no use for real fsyncs."""
-    parent = _MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir()
-    return Path(parent, f"tenure-mutant-{os.getpid()}")
+def _judge(mutant: str, names: Iterable[str]) -> Result:
+    tests = [_collected()[name] for name in names]
+    with change_cwd(configuration.get_mutants_dir()):
+        return judge(tests, lambda: set_mutant_under_test(mutant), state().duration_by_test)
 
 
-def pytest_unconfigure():
-    if _is_mutated():
-        shutil.rmtree(_scratch(), ignore_errors=True)
+def _try(mutant: str) -> MutantResult:
+    began = time.monotonic()
+    function = mutant.rpartition("__mutmut_")[0]
+    tests = state().tests_by_mangled_function_name[function]
+    area = next(folder for prefix, folder in AREAS.items() if mutant.startswith(prefix))
+    own = [test for test in tests if test.startswith(area)] or tests
+    log = configuration.get_mutants_dir() / f"{mutant.rpartition('.')[0]}.log"
+    log.touch()
+    ordered = likeliest_first(mutant, own, log.read_text(), state().duration_by_test)
+    hint = _hints().get(mutant)
+    result = _judge(mutant, sorted(ordered, key=lambda test: test != hint))
+    seconds = time.monotonic() - began
+    _append(log, mutant, *result[:3])
+    if result.verdict == Verdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
+        _append(log.with_name(HINTS.name), mutant, result.test)
+    return MutantResult(mutant, EXIT_CODES[result.verdict], seconds)
 
 
-@pytest.hookimpl(tryfirst=True)  # before other plugins read these options
-def pytest_configure(config):
-    mutant = os.environ.get("MUTANT_UNDER_TEST", "")
-    if mutant == "stats" and not Path(STAMP).exists():
-        Path(STAMP).write_text(fingerprint(Path.cwd().parent))
-    for prefix, folders in AREAS.items():
-        if mutant.startswith(prefix):
-            own = [test for test in config.args if test.startswith(folders)] or config.args
-            killers = _killers().read_text().splitlines() if _killers().exists() else []
-            config.args = sorted(own, key=lambda test: -killers.count(test))
-            # This method ends the process, so no tear-down hangs in turn.
-            config.option.timeout, config.option.timeout_method = _HANG_S, "thread"
-            config.option.basetemp = _scratch()
-            gc.freeze()  # or each collection walks all that the parent has imported
-            break
+@functools.cache
+def _hints() -> dict[str, str]:
+    return dict(line.split("\t") for line in HINTS.read_text().splitlines())
+
+
+def _append(path: Path, *fields: str) -> None:
+    with path.open("a") as file:
+        print(*fields, sep="\t", file=file)
+
+
+def likeliest_first(
+    mutant: str, tests: Iterable[str], log: str, seconds: dict[str, float]
+) -> Sequence[str]:
+    """By chance of failing for each second spent. A test that killed a neighbour has the best."""
+    function, _, number = mutant.rpartition("__mutmut_")
+    chances = Counter[str]()
+    for line in log.split("\n")[:-1]:  # another worker may be writing the last
+        other, verdict, test, _ = line.split("\t")
+        other_function, _, other_number = other.rpartition("__mutmut_")
+        if verdict == Verdict.FAILED:
+            distance = abs(int(number) - int(other_number))
+            chances[test] += 10 + 100 / (1 + distance) if other_function == function else 2
+    ranks, cases = {}, Counter[str]()
+    for test in sorted(tests):
+        # Each further case of one test is less likely to fail where the others passed.
+        cases[stem := test.partition("[")[0]] += 1
+        ranks[test] = (seconds[test] + _FIXTURES_S) / (cases[stem] ** -0.5 + chances[test])
+    return sorted(ranks, key=ranks.__getitem__)

@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mutation.guard import ROOT
+from mutation.verdict import Verdict
 
 WORK = ROOT / ".mutants"
 STAMP = "fingerprint"
 KINDS = ("equivalent", "tuning")
 
-_FAILED = {1, 3}
-_HUNG_OR_CRASHED = {-24, 24, 36, 152, -11}
+EXIT_CODES = {Verdict.PASSED: 0, Verdict.FAILED: 1, Verdict.HUNG: 36, Verdict.ERROR: 35}
+"""What mutmut shows as survived, killed, timeout and suspicious."""
+
+_VERDICTS = {code: verdict for verdict, code in EXIT_CODES.items()}
 
 
 class Change(NamedTuple):
@@ -42,7 +45,8 @@ def fingerprint(root: Path) -> str:
     """Of all that can change a verdict."""
     digest = hashlib.sha256()
     files = [*root.glob("src/**/*.py"), *root.glob("tests/**/*.py"), root / "pyproject.toml"]
-    for path in sorted([*files, root / "mutation" / "plugin.py"]):
+    files += [*root.glob("mutation/plugin.py"), *root.glob("mutation/verdict.py")]
+    for path in sorted(files):
         digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
 
@@ -60,13 +64,15 @@ def outcomes() -> dict[str, Outcome]:
     found = {}
     for meta in sorted(WORK.glob("src/tenure/**/*.py.meta")):
         codes = json.loads(meta.read_text())["exit_code_by_key"]
-        survivors = [name for name, code in codes.items() if code == 0]
+        names = {verdict: [] for verdict in Verdict}
+        for name, code in codes.items():
+            names[_VERDICTS.get(code, Verdict.ERROR)].append(name)
         if codes:
             found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = Outcome(
-                killed=sum(code in _FAILED for code in codes.values()),
-                hung=sum(code in _HUNG_OR_CRASHED for code in codes.values()),
-                survivors=Counter(_changes(meta.with_suffix(""), survivors)),
-                untested=[n for n, c in codes.items() if c not in {0, *_FAILED, *_HUNG_OR_CRASHED}],
+                killed=len(names[Verdict.FAILED]),
+                hung=len(names[Verdict.HUNG]),
+                survivors=Counter(_changes(meta.with_suffix(""), names[Verdict.PASSED])),
+                untested=names[Verdict.ERROR],
             )
     return found
 

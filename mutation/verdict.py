@@ -2,8 +2,9 @@
 
 A busy machine must not sway that. A test hangs when it has *computed* for too long, or *slept*
 for too long; the time in which it waits for a core counts as neither. A test that had a core from
-its start to its failure cannot blame the machine, so that failure stands. Any other failure, and
-every hang, is in doubt: the test must then pass without the mutant, and go wrong with it again.
+its start to its failure cannot blame the machine, so that failure stands, unless it is an error of
+the system's. Any other failure, and every hang, is in doubt: the test must then pass without the
+mutant, and go wrong with it again.
 """
 
 import json
@@ -33,6 +34,7 @@ _MAX_OFF_CORE_S = 0.01
 _POLL_S = 0.02
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT
 _MEMORY = "/dev/shm"
+_MIN_FREE_BYTES = 1 << 30  # a container often has only 64 MiB there
 
 
 class Verdict(StrEnum):
@@ -57,7 +59,7 @@ class _Run(NamedTuple):
     result: Result
     passed: int
     """How many tests passed before the one that did not."""
-    had_a_core: bool
+    is_sure: bool
     seconds: float
 
 
@@ -78,7 +80,7 @@ def judge(
     while tests:
         limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
         first = _run(tests, mutate, limits)
-        if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.had_a_core:
+        if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.is_sure:
             return first.result
         if first.result.verdict == Verdict.FAILED and first.result.test.startswith(virtual):
             return first.result
@@ -95,7 +97,7 @@ def _confirm(test: pytest.Item, mutate: Callable[[], object], first: Result) -> 
         return Result(Verdict.ERROR, test.nodeid, "it does not pass without the mutant either")
     limits = [_limit(SECOND_LIMIT, clean.seconds)]
     second = _run([test], mutate, limits)
-    if second.result.verdict in (first.verdict, Verdict.PASSED, Verdict.ERROR) or second.had_a_core:
+    if second.result.verdict in (first.verdict, Verdict.PASSED, Verdict.ERROR) or second.is_sure:
         return second.result
     # It hung once and failed once, so neither has been seen twice.
     return _run([test], mutate, limits).result
@@ -108,7 +110,8 @@ def _limit(rule: tuple[float, int], clean_s: float) -> float:
 
 def scratch_folder() -> Path:
     """A new one, in memory where that is possible: a mutant has no use for real fsyncs."""
-    parent = _MEMORY if os.access(_MEMORY, os.W_OK) else None
+    has_room = os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > _MIN_FREE_BYTES
+    parent = _MEMORY if has_room else None
     return Path(tempfile.mkdtemp(prefix="tenure-mutant-", dir=parent))
 
 
@@ -131,17 +134,17 @@ def _run(
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.close(reader)
         shutil.rmtree(scratch, ignore_errors=True)
-    verdict, cause, message, had_a_core = ending or _death(status)
+    verdict, cause, message, is_sure = ending or _death(status)
     test = tests[passed].nodeid if passed < len(tests) else ""
     result = Result(Verdict(verdict), test, cause, message)
-    return _Run(result, passed, had_a_core, time.monotonic() - began)
+    return _Run(result, passed, is_sure, time.monotonic() - began)
 
 
 class _Ending(NamedTuple):
     verdict: Verdict
     cause: str = ""
     message: str = ""
-    had_a_core: bool = False
+    is_sure: bool = False
 
 
 def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Ending | None]:
@@ -233,10 +236,11 @@ class _Child:
 
     def _fail(self, error: BaseException) -> NoReturn:
         had_a_core = _off_core_s() - self._off_core_before_s < _MAX_OFF_CORE_S
+        is_sure = had_a_core and not isinstance(error, OSError | MemoryError)
         message = ""
         with suppress(Exception):  # the mutant may have broken this too
             message = str(error)[:200]
-        self._end(_Ending(Verdict.FAILED, type(error).__name__, message, had_a_core))
+        self._end(_Ending(Verdict.FAILED, type(error).__name__, message, is_sure))
 
     def _end(self, ending: _Ending) -> NoReturn:
         os.write(self._writer, json.dumps(ending).encode() + b"\n")

@@ -92,11 +92,15 @@ def test_hangs_once():
 def test_is_late_once():
     if is_mutated() and runs("is_late_once") == 1:
         wait(0.02)
-        raise TimeoutError
+        pytest.fail("too late")
+
+def test_finds_the_disk_full_once():
+    if is_mutated() and runs("finds_the_disk_full_once") == 1:
+        raise OSError("no space left on device")
 
 def test_is_always_late():
     wait(0.02)
-    raise TimeoutError
+    pytest.fail("too late")
 
 @pytest.mark.timeout(0.01)
 def test_is_slow():
@@ -124,6 +128,7 @@ CASES = {
     "sleeps": ("hung", "sleeps", ""),
     "hangs_once fails": ("failed", "fails", "AssertionError"),
     "is_late_once": ("passed", "", ""),
+    "finds_the_disk_full_once": ("passed", "", ""),
     "is_slow": ("passed", "", ""),
     "is_always_late": ("error", "is_always_late", "it does not pass without the mutant either"),
     "is_killed": ("error", "is_killed", "its process ended with status -9"),

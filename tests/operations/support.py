@@ -44,3 +44,10 @@ def damage(folder, pattern):
 
 def writes(replica):
     return set(replica.methods()) - {"identity", "now_ms", "read", "list", "get"}
+
+
+def noted_damage(replica):
+    """The tenants whose handles are told to heal their copies from now on."""
+    names = []
+    replica._registry.note_damage = lambda key: names.append(key.name)
+    return names

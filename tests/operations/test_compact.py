@@ -6,6 +6,7 @@ import pytest
 
 from tenure import operations
 from tenure.copies import merges
+from tenure.operations.compaction import compact
 from tests.copies import reader
 from tests.copies.support import PREFIX, flip, serve, write
 from tests.fleet import KEY, seats
@@ -115,3 +116,27 @@ def test_an_r_tree_keeps_no_deleted_coordinates(fleet, tenant, more, kept):
     assert holders(fleet, struct.pack(">qff", *gone)) == []
     assert sql(tenant, "select id, x0, x1 from place where x0 >= 0 order by id") == rows
     assert sql(tenant, "select rtreecheck('place')") == [("ok",)]
+
+
+def test_an_r_trees_node_is_zero_past_its_last_cell(tenant):
+    sql(tenant, "create virtual table place using rtree (id, x0, x1)")
+    sql(tenant, "insert into place values (1, 1, 2), (-1, 3, 4)")
+    sql(tenant, "delete from place where id = -1")
+
+    tenant.compact()
+
+    [(node,)] = sql(tenant, "select data from place_node")
+    assert node.rstrip(b"\0") == struct.pack(">hhqff", 0, 1, 1, 1, 2).rstrip(b"\0")
+
+
+def test_each_step_is_announced(tenant):
+    steps = []
+    with closing(tenant.connect(autocommit=True)) as db:
+        compact(tenant._handle, db, steps.append)
+
+    assert steps == [
+        "clearing indexes",
+        "rewriting the ledger",
+        "storing the first snapshot",
+        "storing the second snapshot, and deleting the history",
+    ]

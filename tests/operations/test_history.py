@@ -2,11 +2,17 @@
 
 import pytest
 
-from tenure import BusyError, UnknownTenantError, UsageError, operations
-from tenure.operations import Period, Point
-from tests.copies.support import SNAPSHOT, exported, flip, ledger_file, serve, whole, write
-from tests.fleet import ACME, BOB
-from tests.operations.support import IDS, at, spans, writes
+from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
+from tenure.copies import names
+from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN, Position
+from tenure.operations import Period, Point, timeline
+from tenure.operations.desk import Desk
+from tenure.operations.sight import Sight
+from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
+from tests.fleet import ACME, BOB, NAME
+from tests.operations.support import IDS, at, noted_damage, spans, writes
 
 
 def located(replica, when=None):
@@ -171,3 +177,79 @@ def test_an_unknown_tenant_is_not_created(fleet, replica):
         operations.rollback(replica, ACME, BOB, "0:0")
 
     assert not writes(replica)
+
+
+@pytest.mark.spec("OPS-1")
+def test_a_wrong_point_is_answered_with_each_period_and_its_end(fleet, replica, tenant, tmp_path):
+    write_slowly(fleet, tenant, "1A", "2B")
+    assert exported(replica, tmp_path, at="10s") == ["1A"]
+    fleet.sleep(10)
+    operations.rollback(replica, *IDS, "1:1")
+
+    with pytest.raises(UsageError) as caught:
+        located(replica, "9:9")
+
+    assert str(caught.value).replace("2027-01-15T08:00:", "").partition("holds ")[2] == (
+        "0:0 (00.000Z) to 1:2 (20.000Z), until 30.000Z; 2:0 (30.000Z) to 2:0 (30.000Z), until now"
+    )
+
+
+@pytest.mark.spec("OPS-1")
+def test_with_every_snapshot_gone_the_history_holds_nothing(fleet, replica):
+    serve(fleet, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C", retain=0)
+    for name in "1/snapshot-1", "1/snapshot-2":
+        fleet.copies.delete(whole(fleet, name))
+
+    with pytest.raises(UsageError, match=r"which holds nothing$"):
+        located(replica, "1:3")
+
+
+@pytest.mark.spec("OPS-1")
+def test_each_part_of_a_branch_knows_when_it_was_left():
+    first, second = Snapshot(ORIGIN, 0), Snapshot(Position(1, 3), 5)
+    branch = Branch(Line((first, second), (Span(1, 1, 3),)), 7)
+    listed = names.segment_name(Position(1, 1)), names.snapshot_name(*second)
+
+    found = timeline.stretches(History(Line((first,)), (branch,)), map(names.parse, listed))
+
+    assert [(each.left_ms, each.hole) for each in found] == [(7, (1, 2)), (7, None), (None, None)]
+
+
+@pytest.mark.spec("OPS-2")
+def test_a_point_in_a_later_epoch_has_all_of_the_earlier_ones(fleet, replica, tmp_path):
+    serve(fleet, "1A", "2B")
+    serve(fleet, "3C", "4D")
+
+    assert exported(replica, tmp_path, at="2:1") == ["1A", "2B", "3C"]
+
+
+@pytest.mark.spec("OPS-4")
+@pytest.mark.parametrize(
+    ("name", "stands"),
+    [
+        (names.segment_name(Position(1, 2)), True),
+        (names.snapshot_name(Position(1, 2), 0), False),
+        (names.merge_name(Position(1, 1), 0, ORIGIN), False),
+    ],
+)
+def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
+    before_any = Sight(Desk(replica), TenantKey(*IDS))
+    serve(fleet, "1A")
+    sight = Sight(Desk(replica), TenantKey(*IDS))
+
+    fleet.copies.put_if_absent(PREFIX + name, b"")
+
+    assert (sight.still_stands(), before_any.still_stands()) == (stands, False)
+
+
+@pytest.mark.spec("OPS-4", "COPY-25")
+def test_good_news_is_not_listed_again_and_only_damage_is_passed_on(fleet, replica):
+    serve(fleet, "1A", "2B")
+    noted = noted_damage(replica)
+    located(replica)
+    assert (replica.methods().count("list"), noted) == (1, [])
+
+    flip(fleet, "1/base")
+    with pytest.raises(CopyDamagedError):
+        located(replica)
+    assert noted == [NAME]

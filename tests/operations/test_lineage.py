@@ -1,11 +1,22 @@
 """Recovering from a lost base, when a deposed opener's base lies below it."""
 
+import zlib
+from types import SimpleNamespace
+
 import pytest
 
-from tenure import CopyDamagedError, operations
-from tests.copies.support import SNAPSHOT, exported, flip, ledger_file, serve, whole, write
+from tenure import CopyDamagedError, LeaseRecord, StoreMismatchError, operations
+from tenure.copies import names
+from tenure.copies.base import Base
+from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.sealing import MAGIC
+from tenure.copies.survey import Found
+from tenure.lease.rules import ORIGIN, Position
+from tenure.operations import lineage
+from tenure.operations.salvage import Salvage
+from tests.copies.support import SNAPSHOT, exported, flip, ledger_file, sent, serve, whole, write
 from tests.fleet import book
-from tests.operations.support import IDS, lose_the_lease_store
+from tests.operations.support import IDS, lose_the_lease_store, spans
 
 pytestmark = pytest.mark.spec("OPS-17")
 
@@ -68,6 +79,7 @@ def test_where_nothing_shows_it_the_operator_chooses(
     flip(fleet, "3/base")
     before, found = dict(fleet.copies.objects), operations.diagnose(replica, *IDS)
     assert (found.saved, found.lost_through) == (None, (2, 0))
+    assert all("3/base does not verify" in each.problem for each in (found, *found.choices))
     assert choices(replica) == [((1, 3), (1, 2), None), ((2, 3), (2, 0), None)]
 
     for accept in None, found:
@@ -125,6 +137,7 @@ def test_a_late_import_into_a_new_tenant_is_not_served_unasked(fleet, replica, s
 
     assert serve(fleet) == []
     assert exported(replica, tmp_path, at=(1, 0)) == ["9Z"]
+    assert spans(replica) == [("1:0", "1:0"), ("0:0", "0:0"), ("4:0", "4:0")]
 
 
 def test_an_import_that_was_written_on_is_no_choice(fleet, replica, tmp_path):
@@ -173,3 +186,82 @@ def test_an_unknown_outcome_may_appear_after_an_epoch_that_only_read(fleet, repl
     operations.recover(fleet.replica(), *IDS)
 
     assert serve(fleet) == ["1A", "unknown"]
+
+
+def test_a_parent_that_damage_keeps_from_being_ruled_out_is_a_choice(fleet, replica, stray):
+    serve(fleet, "1A", "2B")
+    stray("import", "3C")
+    flip(fleet, "3/base")
+    flip(fleet, "2/snapshot-0")
+
+    assert [each.epochs for each in operations.diagnose(replica, *IDS).choices] == [(1, 3), (2, 3)]
+
+
+@pytest.mark.spec("OPS-9")
+def test_damage_just_before_the_chosen_ledger_is_restored_is_not_accepted(
+    fleet, replica, stray, monkeypatch
+):
+    serve(fleet, "1A", "2B")
+    stray("import")
+    flip(fleet, "3/base")
+    found, outcomes = operations.diagnose(replica, *IDS), Salvage.outcomes
+    monkeypatch.setattr(Salvage, "outcomes", lambda s: (outcomes(s), flip(fleet, "1/segment-2"))[0])
+
+    with pytest.raises(CopyDamagedError, match=r"1:1 \S+ can be saved; .* not accepted"):
+        operations.recover(replica, *IDS, accept=found.choices[0])
+
+
+def test_no_base_below_that_of_an_epoch_that_served_is_read(fleet, replica):
+    serve(fleet, "1A")
+    serve(fleet, "2B")
+    flip(fleet, "2/segment-1")
+
+    operations.diagnose(replica, *IDS)
+
+    assert {call for call in sent(replica) if "base" in call} == {"get 2/base"}
+
+
+def test_a_base_of_a_later_format_is_named_and_not_given_up(fleet, replica):
+    serve(fleet, "1A")
+    name = whole(fleet, "1/base")
+    content = fleet.copies.objects[name][:-4].replace(MAGIC, MAGIC[:-1] + b"\x09", 1)
+    fleet.copies.objects[name] = content + zlib.crc32(content).to_bytes(4)
+
+    with pytest.raises(StoreMismatchError, match=f"{name} is in format 9"):
+        operations.recover(replica, *IDS)
+
+
+def snapshots(*positions):
+    return tuple(Snapshot(Position(*position), 0) for position in positions)
+
+
+def test_an_epoch_served_if_it_stored_a_whole_flush_or_was_reported():
+    whole_flush, chunk = (names.segment_name(Position(epoch, 1)) for epoch in (1, 2))
+    listing = [*map(names.parse, (whole_flush, names.chunk_name(chunk, 0), names.base_name(3)))]
+
+    assert lineage._served_epochs(listing, LeaseRecord()) == {1}
+    assert lineage._served_epochs(listing, LeaseRecord(4, watermark=Position(4, 0))) == {1, 4}
+
+
+def test_what_a_replace_left_keeps_the_older_branches():
+    branches = tuple(Branch(Line(snapshots((epoch, 0))), 0) for epoch in (1, 2, 3))
+    base = Base(b"", History(Line(snapshots((4, 0))), branches), 0, 0)
+
+    [left] = lineage._replaced_by(lineage.Lineage((4,), Found(4, base)))
+
+    assert (left.epochs, left.history) == ((3,), (branches[2].line, branches[:2]))
+
+
+def test_a_snapshot_past_the_tip_was_late_unless_it_opened_an_epoch():
+    line = Line(snapshots((1, 1), (1, 2), (1, 3), (2, 0)), (Span(1, 2, 3),))
+
+    kept = lineage._without_late_uploads(line, Position(1, 2))
+
+    assert kept == (snapshots((1, 1), (1, 2), (2, 0)), (Span(1, 2, 2),))
+
+
+@pytest.mark.parametrize(("end", "tip"), [(ORIGIN, ORIGIN), ((2, 1), (2, 1)), ((2, 0), (1, 7))])
+def test_only_a_snapshot_that_opened_an_epoch_is_asked_for_the_tip(end, tip):
+    part = SimpleNamespace(header=SimpleNamespace(parent=(1, 7)))
+
+    assert lineage._tip_of(SimpleNamespace(get_part=lambda _: part), Line(snapshots(end))) == tip

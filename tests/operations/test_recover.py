@@ -3,13 +3,18 @@ import pytest
 from tenure import (
     CopyDamagedError,
     LeaseHeldError,
+    LeaseRecord,
     LimitError,
     OutcomeUnknownError,
     StoreMismatchError,
     WrongKeyError,
     operations,
 )
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN
 from tenure.operations import recovery
+from tenure.operations.desk import Desk
+from tenure.operations.salvage import Salvage
 from tests.copies.support import (
     SNAPSHOT,
     Copies,
@@ -23,7 +28,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, NAME, book
+from tests.fleet import ACME, ALICE, BOB, NAME, book, seats
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, problems, writes
 
 pytestmark = pytest.mark.spec("OPS-8")
@@ -257,6 +262,7 @@ def test_it_names_an_owner_or_waits(fleet, replica):
     found = operations.diagnose(replica, *IDS)
     with pytest.raises(LeaseHeldError):
         operations.recover(replica, *IDS, accept=found)
+    assert fleet.world.now == 0
 
     waiting = fleet.start(operations.recover, replica, *IDS, accept=found, wait=30)
     tenant.snapshot()  # from the live ledger, which mends it
@@ -315,3 +321,66 @@ def test_a_callback_that_stops_the_catching_up_leaves_the_lease_free(fleet):
         operations.recover(fleet.replica(), *IDS, epoch_progress=stop)
 
     assert fleet.row().owner is None
+
+
+def test_it_names_the_cause_hands_off_its_own_handle_and_keeps_a_spare_base(fleet, replica, tenant):
+    write(tenant, "1A", "2B")
+    name = flip(fleet, "1/segment-2")
+    found = operations.diagnose(replica, *IDS)
+
+    assert found.problem == f"the copy {name} does not verify"
+    assert operations.recover(replica, *IDS, accept=found).lost_through is None, "it has healed"
+    assert {"1/base", "2/base"} <= set(stored(fleet))
+    assert replica.open().run(seats) == ["1A", "2B"]
+
+
+def test_a_damaged_snapshot_is_passed_over_on_the_way_to_a_bad_segment(fleet):
+    serve(fleet, "1A", SNAPSHOT, "2B", "3C")
+    flip(fleet, "1/snapshot-1")
+    flip(fleet, "1/segment-3")
+
+    assert recover(fleet, lossy=True) == ((1, 2), (1, 3))
+
+
+def test_an_object_of_the_next_epoch_is_a_problem(fleet, replica):
+    serve(fleet, "1A")
+    fleet.copies.put_if_absent(f"{NAME}/e{2:016}/note", b"")
+
+    assert "newer than the lease store knows of" in operations.diagnose(replica, *IDS).problem
+
+
+@pytest.mark.spec("OPS-4")
+@pytest.mark.parametrize("call", [operations.diagnose, operations.recover])
+def test_a_prune_beside_it_is_no_problem(fleet, replica, call):
+    tenant = fleet.replica(retain=0).open()
+    write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
+    replica.copies.on("get", lambda: write(tenant, SNAPSHOT, SNAPSHOT), naming="snapshot")
+
+    assert call(replica, *IDS) is None
+
+
+def test_it_catches_up_by_as_many_epochs_as_allowed_under_its_own_address(fleet, monkeypatch):
+    monkeypatch.setattr(recovery, "MAX_EPOCH_STEPS", 2)
+    serve(fleet)
+    backup = fleet.row()
+    serve(fleet)
+    serve(fleet)
+    fleet.leases.set_row(backup)
+    replica = fleet.replica(address="http://10.0.0.5")
+
+    operations.recover(replica, *IDS)
+
+    addresses = {call.args[2] for call in replica.calls if call.method == "acquire"}
+    assert addresses == {"http://10.0.0.5"}
+
+
+def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_lose(
+    fleet, replica, tmp_path
+):
+    desk, key = Desk(replica), TenantKey(*IDS)
+    forgotten = LeaseRecord(epoch=2, floor=2, watermark=ORIGIN._replace(epoch=1, sequence=5))
+
+    recovery._catch_up(desk, key, None)
+    [outcome] = Salvage(desk, desk.shelf(key), [], forgotten, tmp_path / "db", None).outcomes()
+
+    assert (fleet.row().epoch, outcome.lost_through) == (0, ORIGIN)

@@ -1,9 +1,9 @@
 import pytest
 
-from tenure import LeaseRecord, StoreUnavailableError, operations
+from tenure import LeaseRecord, StoreUnavailableError, TenantClosedError, UsageError, operations
 from tests.copies.support import SNAPSHOT, base_of, exported, flip, serve, stored, write
-from tests.fleet import ACME, ALICE, BOB, KEY, seats
-from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, spans, writes
+from tests.fleet import ACME, ALICE, BOB, KEY, NAME, seats
+from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, noted_damage, spans, writes
 
 pytestmark = pytest.mark.spec("OPS-11")
 
@@ -79,7 +79,8 @@ def test_it_names_what_it_cannot_reach_and_goes_on_or_waits(fleet, replica, tena
     rotating = fleet.replica(key=BOTH)
 
     held, free = operations.rekey(rotating, ACME)
-    assert (held.tenant_id, replica.owner in held.problem) == (ALICE, True)
+    assert held == operations.Rekeyed(ACME, ALICE, False, held.problem)
+    assert (replica.owner in held.problem, fleet.world.now) == (True, 0)
     assert free == operations.Rekeyed(ACME, BOB, True, None)
 
     waiting = fleet.start(rekey, rotating, wait=30)
@@ -151,3 +152,22 @@ def test_a_tenant_that_the_lease_store_lacks_does_not_pass_for_done(fleet):
     assert "`tenure recover`" in problem
     assert verified.problems == (problem,)
     assert not writes(rotating)
+
+
+@pytest.mark.spec("OPS-14")
+def test_a_wait_out_of_bounds_is_refused_by_name(replica):
+    with pytest.raises(UsageError, match=r"^wait "):
+        operations.rekey(replica, wait=-1)
+
+
+@pytest.mark.spec("COPY-25")
+def test_it_hands_off_the_routers_own_handle_and_passes_damage_on(fleet, replica, tenant):
+    flip(fleet, "1/base")
+    rekey(replica)
+    with pytest.raises(TenantClosedError):
+        tenant.run(seats)
+
+    flip(fleet, f"{fleet.row().epoch}/base")
+    noted = noted_damage(replica)
+    assert "does not verify" in rekey(replica)[0][1]
+    assert noted == [NAME]

@@ -6,6 +6,7 @@ from tenure import (
     LeaseLostError,
     OutcomeUnknownError,
     TenantClosedError,
+    UnknownTenantError,
     UsageError,
     operations,
 )
@@ -55,12 +56,13 @@ def test_the_undo_includes_what_the_owner_wrote_during_the_wait(fleet, replica):
     write(tenant, "1A", "2B")
     with pytest.raises(LeaseHeldError, match=r"10\.0\.0\.5"):
         rollback(replica, "1:1")
+    assert fleet.world.now == 0
 
     waiting = fleet.start(rollback, replica, "1:1", wait=30)
     write(tenant, "3C")
     tenant.release()
 
-    assert waiting.result().undo == (1, 3)
+    assert (waiting.result().to.position, waiting.result().undo) == ((1, 1), (1, 3))
 
 
 @pytest.mark.spec("OPS-L3")
@@ -122,6 +124,11 @@ def test_a_damaged_point_changes_nothing(fleet, replica):
         rollback(replica, "1:1")
 
     assert stored(fleet) == before
+    fleet.world.settle()
+    assert (replica.events[-1].kind, "does not verify" in replica.events[-1].error) == (
+        "released",
+        True,
+    )
     assert not fleet.live_ledgers()
     assert serve(fleet) == ["1A", "2B"]
 
@@ -156,3 +163,13 @@ def test_it_hands_off_the_routers_own_handle(replica, tenant):
     with pytest.raises(TenantClosedError):
         tenant.run(seats)
     assert replica.open().run(seats) == ["1A"]
+
+
+def test_a_tenant_that_is_forgotten_meanwhile_stays_forgotten(fleet, replica):
+    serve(fleet, "1A")
+    replica.leases.on("acquire", lambda: fleet.replica().forget(*IDS))
+
+    with pytest.raises(UnknownTenantError):
+        rollback(replica, "1:1")
+
+    assert stored(fleet) == []

@@ -1,7 +1,11 @@
+import sqlite3
+from unittest.mock import Mock
+
 import pytest
 
 from tenure import operations
 from tenure.copies import merges
+from tenure.operations import verifying
 from tests.copies.support import (
     SNAPSHOT,
     flip,
@@ -13,10 +17,19 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, CAROL, book
-from tests.operations.support import IDS, NEW_KEY, problems, writes
+from tests.fleet import ACME, ALICE, BOB, CAROL, NAME, book
+from tests.operations.support import (
+    IDS,
+    NEW_KEY,
+    lose_the_lease_store,
+    noted_damage,
+    problems,
+    writes,
+)
 
 pytestmark = pytest.mark.spec("OPS-7")
+
+UNSOUND = "the ledger fails integrity_check; export it to see how, or roll it back"
 
 
 def test_one_flipped_bit_in_any_object_is_found_and_named(fleet, replica, small_parts, monkeypatch):
@@ -69,8 +82,14 @@ def test_a_ledger_that_was_corrupt_when_it_was_stored_is_found(replica, tenant):
     tenant.run(corrupt)
 
     [problem] = problems(replica)
-    assert "integrity_check" in problem
-    assert "secret" not in problem
+    assert problem == UNSOUND
+
+
+def test_a_ledger_that_sqlite_cannot_read_is_told_in_the_same_words(fleet, replica, monkeypatch):
+    serve(fleet, "1A")
+    monkeypatch.setattr(verifying, "is_sound", Mock(side_effect=sqlite3.DatabaseError("a secret")))
+
+    assert problems(replica) == (UNSOUND,)
 
 
 @pytest.mark.spec("OPS-4")
@@ -104,11 +123,37 @@ def test_one_tenants_trouble_does_not_stop_the_rest(fleet, replica):
     fleet.replica(key=NEW_KEY).open(BOB)
     replica.open(CAROL).run(book("3C"))
     replica.open_tenant("acme-2", ALICE)
-    replica.open_tenant("gone", ALICE)
-    replica.forget("gone", ALICE)
+    replica.open_tenant("a-gone", ALICE)
+    replica.forget("a-gone", ALICE)
 
     found = {each.tenant_id: each.problems for each in operations.verify(replica, ACME)}
 
     assert [len(found[each]) for each in (ALICE, BOB, CAROL)] == [1, 1, 0]
     assert "which this replica lacks" in found[BOB][0]
     assert [each.organization for each in operations.verify(replica)] == ["acme-2", *[ACME] * 3]
+
+
+def test_tenants_that_the_lease_store_lacks_come_in_the_order_of_their_names(fleet, replica):
+    for organization in "acme", "acme-2":
+        replica.open_tenant(organization, ALICE).release()
+    lose_the_lease_store(fleet)
+
+    assert [each.organization for each in operations.verify(fleet.replica())] == ["acme-2", "acme"]
+
+
+@pytest.mark.spec("COPY-25")
+def test_an_owner_finds_a_flush_gone_that_it_has_not_reported_yet(fleet, replica, tenant):
+    write(tenant, "1A", "2B")
+    fleet.copies.delete(whole(fleet, "1/segment-2"))
+
+    assert "end at (1, 1), but (1, 2) was stored" in problems(replica)[0]
+
+
+@pytest.mark.spec("COPY-25")
+@pytest.mark.parametrize(("victim", "noted"), [("1/segment-1", []), ("1/segment-2", [NAME])])
+def test_only_damage_that_would_fail_an_open_is_passed_on(fleet, replica, victim, noted):
+    serve(fleet, "1A", SNAPSHOT, "2B")
+    flip(fleet, victim)
+    found = noted_damage(replica)
+
+    assert (len(problems(replica)), found) == (1, noted)

@@ -1,3 +1,4 @@
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -52,3 +53,19 @@ def test_a_time_with_no_zone_is_refused(when):
 def test_anything_else_is_refused_with_examples(when):
     with pytest.raises(UsageError, match="such as 3:17"):
         parse(when, 0)
+
+
+def test_less_than_a_millisecond_is_dropped_and_the_longest_text_is_read():
+    assert parse(timedelta(microseconds=1500), 9) == 8
+    assert parse(to_time(7) + timedelta(microseconds=500), 0) == 7
+    assert parse("1:" + "0" * 62, 0) == Position(1, 0)
+
+
+def test_a_time_is_printed_in_utc_whatever_the_machines_zone():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "EAST-5")
+        time.tzset()
+        text = time_text(to_time(NOON_MS))
+    time.tzset()
+
+    assert text == "2031-05-04T12:00:00.000Z"

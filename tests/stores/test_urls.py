@@ -87,6 +87,8 @@ def test_only_a_folder_is_embedded_and_a_server_keeps_copies_beside_its_leases(t
         ("mysql://u:1/x?hunter2=@db/x", "percent-encode"),
         ("mysql://u:#hunter2@db/x", "percent-encode"),
         ("postgresql://u:hunter2@db:65536/x", "scheme://"),
+        ("postgresql://u:hunter2@db:0/x", "scheme://"),
+        ("postgresql://db/x?o=a&o=b=hunter2", "once"),
         ("postgresql://u:hunter2@[db/x", "scheme://"),
         ("postgresql://u:hunter2%ff@db/x", "printable"),
         ("postgresql://u:hunter2%00@db/x", "printable"),
@@ -146,6 +148,7 @@ def test_leases_need_a_store_with_transactions(url):
         ("mysql://u:hunter2%2F:@+@db:1/x?timeout=60", "mysql://u@db:1/x", "hunter2/:@+", 60, {}),
         ("postgres://u@[::1]:5/x?password=hunter2", "postgres://u@[::1]:5/x", "hunter2", 4, {}),
         ("postgres://u:a=b;@db/x?o=c%3Dd", "postgres://u@db/x", "a=b;", 4, {"o": "c=d"}),
+        ("mysql://:password=@db:65535/x?timeout=2", "mysql://db:65535/x", "password=", 2, {}),
         ("postgres:///x?sslpassword=hunter2", "postgres:///x", "", 4, {"sslpassword": "hunter2"}),
     ],
 )
