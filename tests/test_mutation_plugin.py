@@ -72,7 +72,9 @@ def run_mutmut(tmp_path, listener):
             (tmp_path / name).write_text(text)
         command = [Path(sys.executable).with_name("mutmut"), "run"]
         environment = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
 
     return run
 

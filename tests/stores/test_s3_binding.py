@@ -242,10 +242,10 @@ def test_google_is_known_by_its_last_reply_that_was_not_a_proxys(wire, store):
 @pytest.mark.spec("S3-5")
 @pytest.mark.parametrize("method", ["get", "delete"])
 def test_only_one_code_means_a_missing_key(wire, store, method):
-    wire.expect(MISSING, refusal(404, "NoSuchBucket"), refusal(404), refusal(300, "Several"))
+    wire.expect(MISSING, refusal(404, "NoSuchBucket"), refusal(404), refusal(300))
 
     assert getattr(store, method)("a") is None
-    for code in "NoSuchBucket", "404", "Several":
+    for code in "NoSuchBucket", "404", "300":
         with unusable(f"S3 answered {code}"):
             getattr(store, method)("a")
 
