@@ -1,5 +1,6 @@
 """Races inside one replica, and what `rpo`, `retain` and branches promise (docs/simulation.md)."""
 
+from itertools import permutations
 from typing import NamedTuple
 
 import pytest
@@ -11,7 +12,8 @@ from models.simulation.operators import OF_DIAGNOSES
 from models.simulation.racing import Batching, Lagging, Racing
 from models.simulation.recovering import Recovering
 from models.simulation.runs import Tally, walk
-from models.simulation.sweeps import QUICK, SLOW, sweep
+from models.simulation.sweeps import QUICK, SLOW, sweep, sweep_a_batch
+from models.simulation.system import TENANTS
 
 _LONG = 2
 """The long run takes this many times as many walks, from other seeds."""
@@ -27,9 +29,9 @@ class Walks(NamedTuple):
 
 
 WALKS = {
-    "races": Walks(Racing, 14, 6, ("a strict read finds its lease lost",)),
+    "races": Walks(Racing, 12, 6, ("a strict read finds its lease lost",)),
     "rpo": Walks(Lagging, 16, 4, ("LIMIT-2: an acknowledged write is lost within rpo",)),
-    "batches": Walks(Batching, 16, 4, OF_BATCHES),
+    "batches": Walks(Batching, 4, 4, ("an async call is cancelled",)),
     "ageing": Walks(Ageing, 10, 5, OF_THE_PAST),
     "recoveries": Walks(Recovering, 14, 2, OF_DIAGNOSES),
 }
@@ -49,6 +51,14 @@ def test_no_stop_anywhere_breaks_a_promise(race):
     sweep(race, tally := Tally(), inside_locks=True)
 
     assert tally.switches
+
+
+@pytest.mark.spec("COPY-22", "HOLD-5")
+@pytest.mark.parametrize("order", list(permutations(TENANTS)), ids="-".join)
+def test_a_batch_in_any_order_credits_the_right_tenants(order):
+    sweep_a_batch(order, tally := Tally())
+
+    assert all(tally.landmarks[landmark] == len(order) for landmark in OF_BATCHES)
 
 
 def _take(family: str, numbers: range) -> None:

@@ -66,8 +66,8 @@ class Ageing(Moves):
 
 WEIGHTS = {
     Ageing.grow: 3,
-    Ageing.branch: 4,
-    Ageing.share_a_flush: 1,
+    Ageing.branch: 5,
+    Ageing.share_a_flush: 3,
     Ageing.move_on: 2,
     Ageing.outlast: 2,
 }

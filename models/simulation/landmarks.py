@@ -33,7 +33,6 @@ OF_BATCHES = (
     "one upload carries several tenants",
     "one confirm finds some tenants deposed, and others not",
     "one renewal is granted to some tenants, and not to others",
-    "an async call is cancelled",
 )
 OF_THE_PAST = (
     "a point is exported after a prune of older ones",

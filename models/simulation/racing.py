@@ -124,9 +124,14 @@ class Racing(Moves):
         sim.hold(name, self.pick(_PLACES))
         sim.write(name, strict=True)
         self._traffic(name, self.pick([0, 1]))
-        sim.hold(name, self.pick(["before renew", "after renew"]))
+        sim.hold(name, "after renew")
         sim.wait(FENCE)
         sim.resume(name)
+        # The renewal is answered late, and the fence still counts from when it left.
+        sim.hold(name, "before renew")
+        sim.resume(name)
+        sim.wait(FENCE / 2)
+        sim.read(name)
         sim.mend(name)
 
     def _traffic(self, name: str, calls: int, **given: object) -> None:

@@ -23,9 +23,10 @@ class Recovering(Operating):
         sim.wait(2)  # a renewal reports what is stored
         self._harm_a_segment(back=self.pick([0, 1]))
         sim.diagnose(self._other(owner))
-        if self._chance(2):
+        meanwhile = self.pick(["harm", "harm", "write", "write", "both", "neither"])
+        if meanwhile in ("harm", "both"):
             self._harm_a_segment(back=2)
-        if self._chance(2):
+        if meanwhile in ("write", "both"):
             sim.write(owner)
         name = self._operator()
         sim.recover(name, accept=self.pick(["earlier", "earlier", "earlier", "nothing"]))

@@ -4,11 +4,13 @@ Most races need only one task to be stopped at the wrong place. A random walk dr
 and then, and a sweep always comes to it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from models.simulation.clients import IN_TRANSACTION
 from models.simulation.runs import Tally, run
 from models.simulation.system import Simulation
+from tests.fleet import TTL
 
 _NOWHERE = ""
 _TRIALS_PER_RUN = 20
@@ -29,6 +31,8 @@ _STEPS: dict[str, Callable[[Simulation], object]] = {
     "forget": lambda sim: sim.forget("a"),
     "tick": lambda sim: sim.wait(2),
     "stall": lambda sim: sim.hold("a", "before put segment"),
+    "linger": lambda sim: sim.hold("a", IN_TRANSACTION),
+    "cancel": lambda sim: sim.cancel(),
     "resume": lambda sim: sim.resume("a"),
 }
 
@@ -87,6 +91,39 @@ def _take(sim: Simulation, steps: str) -> None:
         _STEPS[name](sim)
 
 
+def sweep_a_batch(order: Sequence[str], tally: Tally) -> None:
+    """Tenants flush together in this order, and each in turn is the one that is deposed."""
+    for deposed, regained in zip(order, [*order[1:], order[0]], strict=True):
+        with run(tally) as sim:
+            for tenant in order:
+                sim.open("a", tenant=tenant)
+            sim.hold("a", "before put segment")
+            sim.write("a", tenant=deposed)  # its flush is under way, so the batch leaves it out
+            _write_together(sim, order)
+            sim.resume("a")
+
+            sim.hold("a", "before put segment")
+            _write_together(sim, order)
+            sim.jump_store_clock(TTL)
+            sim.open("b", tenant=deposed)
+            sim.read("b", tenant=deposed)
+            sim.resume("a")
+
+            # Every lease has run out, so the next renewal is granted to this tenant alone.
+            sim.release("a", tenant=regained)
+            sim.open("a", tenant=regained)
+            sim.wait(2.25)
+            for tenant in order:
+                sim.read("a", tenant=tenant)
+
+
+def _write_together(sim: Simulation, order: Sequence[str]) -> None:
+    sim.pause("a")
+    for tenant in order:
+        sim.write("a", tenant=tenant, via="coroutine")
+    sim.unpause("a")
+
+
 _QUEUE = "stall, write, write"
 """One segment is on its way, and the next still takes commits."""
 
@@ -105,6 +142,8 @@ QUICK = [
     Race("abandon", "abandon, open"),
 ]
 SLOW = [
+    Race("write", "linger, write"),
+    Race("async write", "cancel"),
     Race("write", "snapshot"),
     Race("snapshot", "write", before=_QUEUE),
     Race("write", "release", rpo=2),

@@ -3,7 +3,7 @@
 from mutation.guard import Guard
 
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
-_WALKS_TOGETHER = "models/test_races.py::test_walks_break_no_promise[batches]"
+_WALKS_TOGETHER = "models/test_races.py::test_a_batch_in_any_order_credits_the_right_tenants"
 
 STORIES: dict[str, str] = {}
 """By guard, the story in models/simulation/pinned.py that goes wrong without it."""

@@ -1,0 +1,515 @@
+"""Subtle faults that the sweeps and walks of models/test_races.py must find."""
+
+from mutation.guard import Guard
+
+
+def _unlocked(function: str, requirement: str, lock: str = "self._lock") -> tuple[str, ...]:
+    return f"{function} takes no lock", requirement, function, f"with {lock}:", "if True:"
+
+
+_SWEEPS = [
+    (
+        "a flush reports what is only committed",
+        "COPY-10",
+        "Log._note_flushed",
+        "report_stored(segment.sequence)",
+        "report_stored(self.committed)",
+    ),
+    (
+        "a snapshot is pinned after its turn",
+        "OPS-2",
+        "Snapshots._store",
+        "image = self._ledger.pin()\ncut = self._log.cut()\nfinally:\nself._door.give_turn()",
+        "cut = self._log.cut()\nfinally:\n    self._door.give_turn()\nimage = self._ledger.pin()",
+    ),
+    (
+        "a segment is closed only after its upload",
+        "COPY-3",
+        "Log._flush_next",
+        "self._end_next(), self._runtime.monotonic()\ntry:\nself._upload(segment)",
+        "self._unflushed[0], self._runtime.monotonic()\n"
+        "try:\n"
+        "    self._upload(segment)\n"
+        "    self._end_next()",
+    ),
+    (
+        "a read waits for nothing",
+        "COPY-5",
+        "Visit.must_flush",
+        "self._seen > log.flushed",
+        "self._wrote and self._seen > log.flushed",
+    ),
+    (
+        "a waiter takes the flush before it for its own",
+        "COPY-3",
+        "Log.flush",
+        "while self.flushed < through:",
+        "if self.flushed < through:",
+    ),
+    (
+        "a batch lets go of its logs before its confirm",
+        "COPY-22",
+        "_flush",
+        "held = confirm",
+        "turns.close()\nheld = confirm",
+    ),
+    (
+        "a segment is sealed before it is closed",
+        "COPY-3",
+        "Log._flush_next",
+        "segment, began_at =",
+        "self._seal(self._unflushed[0])\nsegment, began_at =",
+    ),
+    (
+        "a lent segment is sealed before it is closed",
+        "COPY-22",
+        "Log.lend",
+        "with self._lock:",
+        "for first in list(self._unflushed)[:1]:\n    self._seal(first)\nwith self._lock:",
+    ),
+    (
+        "a flush counts for all that is committed by its end",
+        "COPY-3",
+        "Log._note_flushed",
+        "self.flushed = self._unflushed.popleft().sequence",
+        "self._unflushed.popleft()\nself.flushed = self.committed",
+    ),
+    (
+        "a segment counts as flushed during its confirm",
+        "COPY-3",
+        "Log._flush_next",
+        "self._lease.confirm()",
+        "self.flushed = segment.sequence\nself._lease.confirm()",
+    ),
+    ("two callers flush at once", "COPY-4", "Log.flush", "self._flushing.take(PATIENCE_S)", "True"),
+    (
+        "a transaction waits only for the segment under way",
+        "COPY-5",
+        "Visit.leave",
+        "self._seen = self._handle.log.committed",
+        "self._seen = min(self._handle.log.committed, self._handle.log.flushed + 1)",
+    ),
+    (
+        "the turn is given up before the rollback",
+        "ROUTE-3",
+        "Visit.leave",
+        "transaction.finish()\nfinally:\nself._handle.door.give_turn()",
+        "self._handle.door.give_turn()\nfinally:\n    transaction.finish()",
+    ),
+    (
+        "a strict read shares a confirm that is under way",
+        "COPY-5",
+        "Handle.confirm",
+        "self.lease.confirm()",
+        'job = getattr(self, "_confirming", None) or Job(self.services.runtime, '
+        "self.lease.confirm)\n"
+        "self._confirming = job\n"
+        "job.run()\n"
+        "job.wait()\n"
+        "self._confirming = None\n"
+        "job.result()",
+    ),
+    (
+        "a strict read relies on the confirm of a writer's flush",
+        "COPY-5",
+        "Visit.settle",
+        "if self._must_confirm:",
+        "elif self._must_confirm:",
+    ),
+    (
+        "a strict read confirms only if nothing is unflushed",
+        "COPY-5",
+        "Visit.leave",
+        "and not self._wrote",
+        "and self._seen <= self._handle.log.flushed",
+    ),
+    (
+        "a snapshot is cut after its turn",
+        "OPS-2",
+        "Snapshots._store",
+        "self._door.give_turn()",
+        "self._door.give_turn()\ncut = cut._replace(position=self._log.cut().position)",
+    ),
+    (
+        "a snapshot is cut before its turn",
+        "OPS-2",
+        "Snapshots._store",
+        "self._door.take_turn(self._settings.busy_timeout)\n"
+        "try:\n"
+        "image = self._ledger.pin()\n"
+        "cut = self._log.cut()",
+        "cut = self._log.cut()\n"
+        "self._door.take_turn(self._settings.busy_timeout)\n"
+        "try:\n"
+        "    image = self._ledger.pin()",
+    ),
+    (
+        "a commit joins the segment that a snapshot has cut",
+        "OPS-2",
+        "Log.cut",
+        "self._growing = None",
+        "",
+    ),
+    (
+        "a snapshot does not wait for its segments",
+        "COPY-4",
+        "Snapshots._store",
+        "self._log.flush(cut.position.sequence, self._log.failure)",
+        "",
+    ),
+    _unlocked("Door.admit", "ROUTE-4", "self.lock"),
+    _unlocked("Door.dismiss", "ROUTE-4", "self.lock"),
+    _unlocked("Turn.take", "ROUTE-3"),
+    _unlocked("Turn.give", "ROUTE-3"),
+    _unlocked("Chore._run", "COPY-7"),
+    (
+        "a commit during a background flush is left unflushed",
+        "COPY-7",
+        "Chore._run",
+        "self._requests -= served",
+        "self._requests = 0",
+    ),
+]
+_SLOW_SWEEPS = [
+    _unlocked("Log.append", "COPY-3"),
+    _unlocked("Turn.try_take", "ROUTE-3"),
+    (
+        "a cancelled call keeps its place in flight",
+        "ROUTE-10",
+        "Lanes.run",
+        "finally:\nvisit.dismiss()",
+        "finally:\n    if not asyncio.current_task().cancelling():\n        visit.dismiss()",
+    ),
+    (
+        "a merge forgets the pages of a commit that joined a segment",
+        "COPY-21",
+        "Log.append",
+        "self._uncut_pages.update(changes.pages)",
+        "self._uncut_pages.update(() if self._growing else changes.pages)",
+    ),
+    (
+        "a periodic snapshot overlaps a caller's",
+        "ROUTE-8",
+        "Snapshots._catch_up_if_free",
+        "self._turn.try_take()",
+        "True",
+    ),
+]
+_RACES = [
+    (
+        "a flush is not reported",
+        "COPY-10",
+        "Log._note_flushed",
+        "self._lease.report_stored(segment.sequence)",
+        "",
+    ),
+    (
+        "a release carries no new watermark",
+        "COPY-10",
+        "TenantLease.release",
+        "self._watermark",
+        "rules.Position(self.epoch, 0)",
+    ),
+    (
+        "a holder's own calls take no turn",
+        "HOLD-7",
+        "TenantLease._in_turn",
+        "self._calls.take(PATIENCE_S)",
+        "True",
+    ),
+    (
+        "a round of renewals takes no turn",
+        "HOLD-7",
+        "renew_together",
+        "lease._calls.try_take()",
+        "True",
+    ),
+    (
+        "the fence counts from a renewal's reply",
+        "HOLD-1",
+        "_renew",
+        "lease._deadline = deadline",
+        "lease._deadline = lease._next_deadline()",
+    ),
+    ("no fence after the flush", "HOLD-1", "Visit.settle", "self._handle.lease.check()", "pass"),
+]
+_LAGGING = [
+    (
+        "a handoff flushes before its drain only",
+        "ROUTE-4",
+        "Handle._hand_off",
+        "self._drain(emptied)\n"
+        "# Once ended this raises, if acknowledged writes went with the handle.\n"
+        "if not self._ended or self.services.settings.rpo:",
+        "self.log.flush_all()\n"
+        "    self._drain(emptied)\n"
+        "if self._ended and self.services.settings.rpo:",
+    ),
+    (
+        "a handoff does not wait for work in flight",
+        "ROUTE-4",
+        "Handle._hand_off",
+        "self._drain(emptied)",
+        "pass",
+    ),
+    (
+        "rpo counts from the newest unflushed segment",
+        "COPY-7",
+        "Log.is_overdue",
+        "waiting[0]",
+        "waiting[-1]",
+    ),
+    (
+        "rpo counts from a segment's last commit",
+        "COPY-7",
+        "Log.append",
+        "segment.time_ms = wall_ms",
+        "segment.time_ms, segment.begun_at = wall_ms, self._runtime.monotonic()",
+    ),
+    (
+        "a commit exactly rpo old is not waited for",
+        "COPY-7",
+        "Log.is_overdue",
+        ">= rpo",
+        "> (rpo or -1)",
+    ),
+    (
+        "a strict write does not wait at rpo > 0",
+        "COPY-7",
+        "Visit.must_flush",
+        "self._strict or",
+        "self._must_confirm or",
+    ),
+    (
+        "nothing flushes in the background",
+        "COPY-7",
+        "Handle.committed",
+        "self._background_flush.request()",
+        "pass",
+    ),
+    (
+        "a failed background flush is not tried again",
+        "COPY-7",
+        "Handle.tend",
+        "self._background_flush.request()",
+        "pass",
+    ),
+]
+_BATCHES = [
+    (
+        "a batch credits logs that lent nothing",
+        "COPY-22",
+        "_flush",
+        "[parcel.lease for parcel in parcels]",
+        "[log._lease for log in logs][: len(parcels)]",
+    ),
+    (
+        "a batch confirm credits the wrong tenant",
+        "COPY-22",
+        "_flush",
+        "stored, held, strict",
+        "stored, reversed(held), strict",
+    ),
+    (
+        "a batch confirm answers in the order of names",
+        "COPY-22",
+        "confirm_together",
+        "rows = ask(",
+        "leases = sorted(leases, key=lambda lease: lease._name)\nrows = ask(",
+    ),
+    (
+        "one tenant's confirm counts for its whole batch",
+        "COPY-22",
+        "_flush",
+        "and is_held:",
+        "and any(held):",
+    ),
+    ("a batch confirms only its first tenant", "COPY-22", "_flush", "and is_held:", "and held[0]:"),
+    (
+        "a batch stores only its first segment",
+        "COPY-22",
+        "_flush",
+        "[parcel.copy for parcel in parcels])",
+        "[parcels[0].copy]) * len(parcels)",
+    ),
+    (
+        "an async caller takes its batch's end for its flush",
+        "COPY-22",
+        "Lanes._settle",
+        "if visit.must_wait():",
+        "    return None\nif visit.must_wait():",
+    ),
+    (
+        "a batch renewal credits the wrong tenant",
+        "HOLD-5",
+        "_renew",
+        "store.renew(renewals)",
+        "store.renew(renewals)[::-1]",
+    ),
+    (
+        "one tenant's renewal counts for its whole batch",
+        "HOLD-5",
+        "_renew",
+        "if granted:",
+        "if any(answer[2] for answer in answers):",
+    ),
+    (
+        "one tenant's refusal ends its whole batch",
+        "HOLD-5",
+        "_renew",
+        "if granted:",
+        "if all(answer[2] for answer in answers):",
+    ),
+]
+_AGEING = [
+    ("a prune ignores retain", "COPY-13", "Keeper.prune", "self._retain_ms if", "0 if"),
+    (
+        "a prune keeps half of retain",
+        "COPY-13",
+        "Keeper.prune",
+        "self._retain_ms if",
+        "self._retain_ms // 2 if",
+    ),
+    (
+        "an open ignores retain",
+        "COPY-14",
+        "Vault._begin",
+        "start.time_ms, start.retain_ms",
+        "start.time_ms, 0",
+    ),
+    (
+        "a snapshot goes while the time after it is retained",
+        "COPY-13",
+        "trimmed",
+        "is_past_retention(following.time_ms,",
+        "is_past_retention(snapshots[index - 1].time_ms,",
+    ),
+    (
+        "a prune ignores branches",
+        "OPS-6",
+        "garbage",
+        ", *(branch.line for branch in history.branches)",
+        "",
+    ),
+    (
+        "a branch ages from its last snapshot",
+        "OPS-6",
+        "trimmed",
+        "b.left_ms",
+        "b.line.snapshots[-1].time_ms",
+    ),
+    (
+        "a rollback drops earlier branches",
+        "OPS-6",
+        "start_afresh",
+        "*start.history.branches, Branch(start.history.line, start.time_ms)",
+        "Branch(start.history.line, start.time_ms),",
+    ),
+    ("an open drops branches", "OPS-6", "Vault.open", "History(line, branches)", "History(line)"),
+    (
+        "an import keeps no branch",
+        "COPY-18",
+        "Vault.replace",
+        "if opening.previous_base:",
+        "if False:",
+    ),
+    (
+        "an undo goes to the last snapshot",
+        "OPS-6",
+        "rollback",
+        "timeline.end(start.history.line)",
+        "start.history.line.snapshots[-1].position",
+    ),
+    (
+        "a branch is kept for ever",
+        "COPY-13",
+        "trimmed",
+        "if not is_past_retention(b.left_ms, now_ms, retain_ms)",
+        "",
+    ),
+    (
+        "a prune keeps twice retain",
+        "COPY-13",
+        "Keeper.prune",
+        "self._retain_ms if",
+        "self._retain_ms * 2 if",
+    ),
+    (
+        "a segment is dated by its first commit",
+        "OPS-3",
+        "Log.append",
+        "segment.time_ms = wall_ms",
+        "",
+    ),
+    ("a time gives the flush after it", "OPS-3", "Past._position_at", "break", "return position"),
+]
+_RECOVERIES = [
+    (
+        "recover takes any diagnosis for the right one",
+        "OPS-9",
+        "_require_accepted",
+        "and not foretold:",
+        "and not accept:",
+    ),
+    (
+        "recover compares only what is saved",
+        "OPS-9",
+        "_require_accepted",
+        "(accept.saved, accept.lost_through) == (found.saved, found.lost_through)",
+        "accept.saved == found.saved",
+    ),
+    (
+        "recover compares only where the loss ends",
+        "OPS-9",
+        "_require_accepted",
+        "(accept.saved, accept.lost_through) == (found.saved, found.lost_through)",
+        "accept.lost_through == found.lost_through",
+    ),
+    (
+        "recover takes no diagnosis for consent",
+        "OPS-9",
+        "_require_accepted",
+        "and not foretold:",
+        "and accept and not foretold:",
+    ),
+    (
+        "recover reports the diagnosis that it was given",
+        "OPS-9",
+        "_mend",
+        "_require_accepted(diagnosis, accept)",
+        "diagnosis = accept or diagnosis\n_require_accepted(diagnosis, accept)",
+    ),
+    (
+        "recover checks the diagnosis before it has the lease",
+        "OPS-9",
+        "recover",
+        "def work(grant: Grant) -> Diagnosis:\n"
+        "return confirmed(grant, lambda: _mend(desk, grant, problem, accept, watch))",
+        "look = partial(diagnose, router, organization, tenant_id)\n"
+        "is_accepted = accept and look() == accept\n"
+        "def work(grant):\n"
+        "    return _mend(desk, grant, problem, look() if is_accepted else accept, watch)",
+    ),
+    (
+        "a salvage stops one flush early",
+        "OPS-8",
+        "_restore_most",
+        "most = timeline.cut(line, reached)",
+        "most = timeline.cut(line, max(snapshot.position, timeline.before(reached)))",
+    ),
+]
+
+_BY_TEST = {
+    "test_no_stop_between_locks_breaks_a_promise": _SWEEPS,
+    "test_no_stop_anywhere_breaks_a_promise": _SLOW_SWEEPS,
+    "test_walks_break_no_promise[races]": _RACES,
+    "test_walks_break_no_promise[rpo]": _LAGGING,
+    "test_a_batch_in_any_order_credits_the_right_tenants": _BATCHES,
+    "test_walks_break_no_promise[ageing]": _AGEING,
+    "test_walks_break_no_promise[recoveries]": _RECOVERIES,
+}
+GUARDS = [
+    Guard(f"races: {name}", *edit, f"models/test_races.py::{test}")
+    for test, faults in _BY_TEST.items()
+    for name, *edit in faults
+]
