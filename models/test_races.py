@@ -32,15 +32,15 @@ WALKS = {
     "races": Walks(Racing, 12, 6, ("a strict read finds its lease lost",)),
     "rpo": Walks(Lagging, 16, 4, ("LIMIT-2: an acknowledged write is lost within rpo",)),
     "batches": Walks(Batching, 4, 4, ("an async call is cancelled",)),
-    "ageing": Walks(Ageing, 10, 5, OF_THE_PAST),
+    "ageing": Walks(Ageing, 12, 5, OF_THE_PAST),
     "recoveries": Walks(Recovering, 14, 2, OF_DIAGNOSES),
 }
 
 
 @pytest.mark.spec("COPY-3", "COPY-5", "ROUTE-3")
 @pytest.mark.parametrize("race", QUICK, ids=str)
-def test_no_stop_between_locks_breaks_a_promise(race):
-    sweep(race, tally := Tally(), inside_locks=False)
+def test_no_stop_in_a_call_breaks_a_promise(race):
+    sweep(race, tally := Tally())
 
     assert tally.switches
 
@@ -48,7 +48,7 @@ def test_no_stop_between_locks_breaks_a_promise(race):
 @pytest.mark.slow
 @pytest.mark.parametrize("race", [*QUICK, *SLOW], ids=str)
 def test_no_stop_anywhere_breaks_a_promise(race):
-    sweep(race, tally := Tally(), inside_locks=True)
+    sweep(race._replace(inside_locks=True), tally := Tally())
 
     assert tally.switches
 

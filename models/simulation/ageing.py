@@ -38,6 +38,9 @@ class Ageing(Moves):
         sim.audit()
         if self._chance(2):
             sim.rollback(name, undo=True)
+            sim.audit()
+        if self._chance(3):
+            self.outlast()
 
     def share_a_flush(self) -> None:
         """Commits of different times wait behind one upload, and go in one segment."""

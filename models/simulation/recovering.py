@@ -29,7 +29,9 @@ class Recovering(Operating):
         if meanwhile in ("write", "both"):
             sim.write(owner)
         name = self._operator()
-        sim.recover(name, accept=self.pick(["earlier", "earlier", "earlier", "nothing"]))
+        if self._chance(2):
+            sim.recover(name, accept="nothing")
+        sim.recover(name, accept="earlier")
         sim.recover(name)
 
     def overtake_a_recovery(self) -> None:

@@ -44,18 +44,19 @@ class Race(NamedTuple):
     meanwhile: str
     before: str = ""
     rpo: float = 0
+    inside_locks: bool = False
+    """A stop there shows only those who fail to take that lock."""
 
     def __str__(self) -> str:
         text = f"{self.stopped} beside {self.meanwhile}"
         return text + f" after {self.before}" * bool(self.before) + " with rpo" * bool(self.rpo)
 
 
-def sweep(race: Race, tally: Tally, *, inside_locks: bool) -> None:
-    """A stop inside a lock shows only those who fail to take that lock."""
+def sweep(race: Race, tally: Tally) -> None:
     with run(tally) as sim:
         _set_up(sim, race)
         passed = _try(sim, race, _NOWHERE)
-    sites = [site for site, is_locked in passed.items() if inside_locks or not is_locked]
+    sites = [site for site, is_locked in passed.items() if race.inside_locks or not is_locked]
     for start in range(0, len(sites), _TRIALS_PER_RUN):
         with run(tally) as sim:
             _set_up(sim, race)
@@ -130,20 +131,20 @@ _QUEUE = "stall, write, write"
 QUICK = [
     Race("write", "write"),
     Race("write", "strict read"),
+    Race("write", "linger, write"),
+    Race("async write", "cancel"),
     Race("failing write", "write"),
     Race("strict read", "strict read"),
     Race("async write", "write"),
     Race("snapshot", "write, snapshot", before="write"),
     Race("snapshot", "strict write", before=_QUEUE, rpo=2),
-    Race("write", "resume", before=_QUEUE),
+    Race("write", "resume", before=_QUEUE, inside_locks=True),
     Race("resume", "write, tick", before=_QUEUE),
     Race("write", "write", rpo=2),
     Race("release", "write, release, open", before="write"),
     Race("abandon", "abandon, open"),
 ]
 SLOW = [
-    Race("write", "linger, write"),
-    Race("async write", "cancel"),
     Race("write", "snapshot"),
     Race("snapshot", "write", before=_QUEUE),
     Race("write", "release", rpo=2),

@@ -8,6 +8,22 @@ def _unlocked(function: str, requirement: str, lock: str = "self._lock") -> tupl
 
 
 _SWEEPS = [
+    _unlocked("Log.append", "COPY-3"),
+    _unlocked("Turn.try_take", "ROUTE-3"),
+    (
+        "a cancelled call keeps its place in flight",
+        "ROUTE-10",
+        "Lanes.run",
+        "finally:\nvisit.dismiss()",
+        "finally:\n    if not asyncio.current_task().cancelling():\n        visit.dismiss()",
+    ),
+    (
+        "a merge forgets the pages of a commit that joined a segment",
+        "COPY-21",
+        "Log.append",
+        "self._uncut_pages.update(changes.pages)",
+        "self._uncut_pages.update(() if self._growing else changes.pages)",
+    ),
     (
         "a flush reports what is only committed",
         "COPY-10",
@@ -171,22 +187,6 @@ _SWEEPS = [
     ),
 ]
 _SLOW_SWEEPS = [
-    _unlocked("Log.append", "COPY-3"),
-    _unlocked("Turn.try_take", "ROUTE-3"),
-    (
-        "a cancelled call keeps its place in flight",
-        "ROUTE-10",
-        "Lanes.run",
-        "finally:\nvisit.dismiss()",
-        "finally:\n    if not asyncio.current_task().cancelling():\n        visit.dismiss()",
-    ),
-    (
-        "a merge forgets the pages of a commit that joined a segment",
-        "COPY-21",
-        "Log.append",
-        "self._uncut_pages.update(changes.pages)",
-        "self._uncut_pages.update(() if self._growing else changes.pages)",
-    ),
     (
         "a periodic snapshot overlaps a caller's",
         "ROUTE-8",
@@ -500,7 +500,7 @@ _RECOVERIES = [
 ]
 
 _BY_TEST = {
-    "test_no_stop_between_locks_breaks_a_promise": _SWEEPS,
+    "test_no_stop_in_a_call_breaks_a_promise": _SWEEPS,
     "test_no_stop_anywhere_breaks_a_promise": _SLOW_SWEEPS,
     "test_walks_break_no_promise[races]": _RACES,
     "test_walks_break_no_promise[rpo]": _LAGGING,
