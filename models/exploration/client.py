@@ -164,7 +164,8 @@ class Client:
     def _prune(self) -> None:
         """Two snapshots, further apart than any `retain`, leave nothing older."""
         self._snapshot()
-        self._machine.set_date_forward(2 * DAY_S)
+        # Further than an earlier owner's prune went, or its snapshots would still be young.
+        self._machine.set_date_forward(2 * DAY_S * self.tenant.epoch)
         self._snapshot()
 
     def _release(self) -> None:
