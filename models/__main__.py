@@ -1,4 +1,4 @@
-"""`python -m models` writes docs/design-review.md. With `--check` it fails if that would change."""
+"""`python -m models` writes docs/evidence.md. With `--check` it fails if that would change."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from models.report import evidence, page
 from models.simulation.stories import stories
 from mutation.guard import ROOT, all_guards
 
-PAGE = ROOT / "docs" / "design-review.md"
+PAGE = ROOT / "docs" / "evidence.md"
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 
 There may be any number of epochs, segments and snapshots. Decisions are the shipped scalar
 functions of lease/rules.py and copies/plan.py. The rest is abstracted as follows, each time by
-allowing more than the code does. abstraction.py checks real traces against these same actions.
+allowing more than the code does. abstraction.py checks real traces against these same actions:
+every one that models/exploration finds, and those that the simulation draws.
 
 - Clocks: none. Every acquire finds the lease expired, and every renewal finds it live. There is
   no fence, so any owner, however long deposed, may take its next step at any moment.

@@ -1,15 +1,22 @@
+import re
+
 import pytest
 
+from models import test_exploration as exploration
 from models import test_lease_drift as drift
 from models import test_lease_induction as induction
+from models import test_lease_rules as lease_rules
 from models import test_simulation as simulation
+from models.protocol import Protocol
+from models.proving import action, members
 from models.report import evidence, page
 from models.report.evidence import Check
 from models.story import Step, Story
 from mutation.guard import Guard
+from mutation.source import ROOT, definitions_in
 
 STATEMENTS = {"A-1": "First.", "A-2": "See [format](format.md).", "ASSUME-1": "Taken on trust."}
-PROOF = Check("proved", "models/test_p.py", "test_it_holds")
+PROOF = Check("proved of the code", "models/test_p.py", "test_it_holds")
 TEST = Check("tested", "tests/test_t.py", "test_it_works")
 GUARD = Guard("no check", "A-2", "tenant_id", "hex", "", "tests/test_t.py::test_it_works[1]")
 
@@ -33,7 +40,11 @@ def test_a_counterexample_alone_is_no_check():
 @pytest.mark.parametrize(
     ("test", "kind"),
     [
-        (drift.test_that_margin_is_enough_for_every_ttl_drift_and_step, "proved"),
+        (drift.test_that_margin_is_enough_for_every_ttl_drift_and_step, "proved of the design"),
+        (induction.test_at_most_one_holder_is_inside_its_fence, "proved of the design"),
+        (lease_rules.test_acquire, "proved of the code"),
+        (lease_rules.test_a_lease_is_over_from_its_expiry_on, "proved of the code"),
+        (exploration.test_a_script_that_can_never_succeed_fails, "explored in the code"),
         (drift.test_what_the_default_margin_covers, "tested"),
         (induction.test_the_assumption_about_clocks_is_needed_to_the_millisecond, "needed"),
         (induction.test_without_its_guard_a_run_breaks_an_invariant, "needed"),
@@ -48,7 +59,8 @@ def test_a_check_is_classed_by_what_it_does(test, kind):
 def test_a_requirement_is_listed_under_its_strongest_evidence():
     text = page.render(STATEMENTS, {"A-1": [PROOF, TEST], "A-2": [TEST]}, [GUARD], {})
 
-    assert "| proved | [A-1](#a-1) |\n| simulated |  |\n| tested | [A-2](#a-2) |" in text
+    assert "| proved of the code | [A-1](#a-1) |\n| proved of the design |  |" in text
+    assert "| simulated |  |\n| tested | [A-2](#a-2) |" in text
     assert "| ASSUME-1 | Taken on trust. | assumed |" in text
     assert text.endswith(
         "See [format](../spec/format.md).\n\n"
@@ -77,3 +89,15 @@ def test_the_specification_is_read_whole():
     assert statements["LEASE-2"].endswith("A lease is over when `expiry <= now`.")
     assert {"OPS-L1", "LIMIT-WEB-1"} <= statements.keys()
     assert statements["ASSUME-5"].endswith("as its file format document says.")
+
+
+def test_the_design_review_links_each_action_to_a_function_that_exists():
+    page = ROOT / "docs" / "design-review.md"
+    rows = re.findall(r"^\| (`.+?`) \| .+? \| (.+) \|$", page.read_text(), re.MULTILINE)
+    rows = [(names, cell) for names, cell in rows if "../src/" in cell]
+    links = [link for _, cell in rows for link in re.findall(r"\[`(.+?)`\]\((.+?)\)", cell)]
+
+    listed = [name.strip("`") for names, _ in rows for name in names.split(", ")]
+    assert sorted(listed) == sorted(members(Protocol, action))
+    for function, path in links:
+        assert function in [each.name for each in definitions_in(page.parent / path)]

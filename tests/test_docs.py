@@ -38,6 +38,6 @@ def test_every_relative_link_has_its_target(page):
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(p.read_text() for p in ROOT.glob("docs/*.md") if p.stem != "design-review")
+    manual = "".join(p.read_text() for p in ROOT.glob("docs/*.md") if p.stem != "evidence")
 
     assert [name for name in tenure.__all__ if not re.search(rf"`[\w.]*{name}\b", manual)] == []

@@ -1,1 +1,1 @@
-"""The design-review page, made from spec/, the checks and the counterexamples."""
+"""The design review's appendix, made from spec/, the checks and the counterexamples."""

@@ -11,15 +11,20 @@ import pytest
 
 from mutation.guard import ROOT
 
-PROVED, SIMULATED, TESTED = "proved", "simulated", "tested"
+OF_CODE, OF_DESIGN = "proved of the code", "proved of the design"
+EXPLORED, SIMULATED, TESTED = "explored in the code", "simulated", "tested"
+STRONGEST_FIRST = OF_CODE, OF_DESIGN, EXPLORED, SIMULATED, TESTED
 NEEDED = "needed"
 """A counterexample. It shows that a guard is needed, and not that the requirement holds."""
 
 _ROW = re.compile(r"^\| ([A-Z][A-Z\d]*-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.MULTILINE)
 _KIND_BY_CALLS = {
     NEEDED: {"counterexample", "find_run"},
-    PROVED: {"prove", "prove_contract", "prove_invariants"},
-    SIMULATED: {"run_state_machine_as_test", "walk", "_walks"},
+    # These hold nothing but shipped functions. Any other proof has a part written by hand.
+    OF_CODE: {"prove_contract", "truth", "Row"},
+    OF_DESIGN: {"prove", "prove_invariants"},
+    EXPLORED: {"explore"},
+    SIMULATED: {"run_state_machine_as_test", "walk", "_walks", "sweep"},
 }
 
 
@@ -45,10 +50,11 @@ def checks() -> dict[str, list[Check]]:
     class Collector:
         def pytest_itemcollected(self, item):
             path = item.path.relative_to(ROOT).as_posix()
-            check = Check(kind_of(path, item.function), path, item.originalname)
+            kind = kind_of(path, item.function)
             for mark in item.iter_markers("spec"):
+                name = item.callspec.id if kind == EXPLORED else item.originalname
                 for requirement in mark.args:
-                    found[requirement].add(check)
+                    found[requirement].add(Check(kind, path, name))
 
     arguments = ["--collect-only", "-q", "-m", "", str(ROOT / "tests"), str(ROOT / "models")]
     with contextlib.redirect_stdout(io.StringIO()) as output:

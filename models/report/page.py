@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from models.report.evidence import NEEDED, PROVED, SIMULATED, TESTED, Check
+from models.report.evidence import NEEDED, STRONGEST_FIRST, TESTED, Check
 from models.story import Story
 from mutation.guard import Guard
 
@@ -31,7 +31,7 @@ def render(
 ) -> str:
     def kinds(name: str) -> list[str]:
         found = {check.kind for check in checks.get(name, ())}
-        return [kind for kind in (PROVED, SIMULATED, TESTED, NEEDED) if kind in found]
+        return [kind for kind in (*STRONGEST_FIRST, NEEDED) if kind in found]
 
     def table(ids: re.Pattern, status: str) -> Iterator[str]:
         yield "| Id | Statement | Status |\n| --- | --- | --- |"
@@ -45,7 +45,7 @@ def render(
     lines += ["## Known limits", "", *table(_LIMIT, "limit"), ""]
     lines += ["## Requirements", "", "| Strongest evidence, for some clause | Requirements |"]
     lines.append("| --- | --- |")
-    for kind in PROVED, SIMULATED, TESTED:
+    for kind in STRONGEST_FIRST:
         names = [name for name in _requirements(statements) if kinds(name)[:1] == [kind]]
         lines.append(f"| {kind} | {', '.join(f'[{n}](#{n.lower()})' for n in names)} |")
     for name in _requirements(statements):

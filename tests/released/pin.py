@@ -150,7 +150,7 @@ def write_json(path, entries):
 def documented_names():
     project = surface.SOURCE.parent.parent
     for page in project / "README.md", *project.glob("docs/**/*.md"), *project.glob("docs/**/*.py"):
-        text = "" if page.stem == "design-review" else page.read_text()
+        text = "" if page.stem == "evidence" else page.read_text()
         yield from _DOTTED.findall(text)
         for module, names in _IMPORT.findall(text):
             yield from (f"{module}.{name.strip()}" for name in names.split(","))
