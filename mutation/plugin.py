@@ -9,6 +9,7 @@ import fnmatch
 import functools
 import gc
 import multiprocessing
+import os
 import shutil
 import socket
 import sys
@@ -77,11 +78,12 @@ def forbid_connections(patch: pytest.MonkeyPatch) -> None:
     def refuse(*_: object, **__: object) -> None:
         pytest.fail("no test may open a connection under mutmut")
 
-    for name in "connect", "connect_ex", "sendto":
+    for name in "connect", "connect_ex", "sendto", "sendmsg":
         patch.setattr(socket.socket, name, refuse)
-    for name in "getaddrinfo", "gethostbyname":
+    for name in "getaddrinfo", "gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo":
         patch.setattr(socket, name, refuse)
-    patch.setattr(psycopg.Connection, "connect", refuse)  # libpq makes its own sockets
+    for owner in psycopg, psycopg.Connection, psycopg.AsyncConnection:
+        patch.setattr(owner, "connect", refuse)  # libpq makes its own sockets
 
 
 class _Runner:
@@ -156,9 +158,13 @@ def _collected() -> dict[str, pytest.Item]:
 
 
 def _judge(mutant: str, names: Iterable[str]) -> Result:
+    def mutate() -> None:
+        set_mutant_under_test(mutant)
+        del os.environ["MUTANT_UNDER_TEST"]  # in a program that a test starts, it could connect
+
     tests = [_collected()[name] for name in names]
     with change_cwd(configuration.get_mutants_dir()):
-        return judge(tests, lambda: set_mutant_under_test(mutant), state().duration_by_test)
+        return judge(tests, mutate, state().duration_by_test)
 
 
 def _try(mutant: str) -> MutantResult:

@@ -9,6 +9,7 @@ mutant, and go wrong with it again.
 
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -29,6 +30,8 @@ FIRST_LIMIT = 0.25, 3
 SECOND_LIMIT = 1.0, 5
 MAX_TEST_S = 900
 """On the clock. A test that takes longer gets no verdict."""
+MAX_BYTES = {resource.RLIMIT_DATA: 4 << 30, resource.RLIMIT_FSIZE: 1 << 30}
+"""Of memory, with the stacks of threads, and of one file: a mutant may grow without end."""
 
 _MAX_OFF_CORE_S = 0.01
 _POLL_S = 0.02
@@ -202,6 +205,9 @@ class _Child:
             for timer in signal.SIGPROF, signal.SIGALRM:
                 signal.signal(timer, signal.SIG_DFL)  # which ends the process, even inside C
             signal.alarm(MAX_TEST_S)
+            for kind, size in MAX_BYTES.items():
+                with suppress(ValueError):  # the limit is lower already, or the system has none
+                    resource.setrlimit(kind, (size, size))
             config = tests[0].config
             config._tmp_path_factory._basetemp = scratch.resolve()
             config.pluginmanager.register(self)

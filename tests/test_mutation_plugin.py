@@ -41,9 +41,11 @@ def stays_here(address):
         socket.create_connection(address).close()
 """
 TESTS = """
+import subprocess
 from tenure import small
 
 def test_all():
+    assert b"unchecked__mutmut" not in subprocess.check_output("set", shell=True)
     assert small.checked() == 1
     small.unchecked(), small.ends(), small.stays_here({})
 """
@@ -109,6 +111,8 @@ def test_no_driver_gets_as_far_as_a_server(listener, monkeypatch):
         for reach in (
             lambda: plain.connect(address),
             lambda: socket.create_connection(address),
+            lambda: socket.gethostbyname(host),
+            lambda: psycopg.connect(host=host, port=port, connect_timeout=2),
             lambda: psycopg.Connection.connect(host=host, port=port, connect_timeout=2),
         ):
             with pytest.raises(pytest.fail.Exception, match="no test may"):

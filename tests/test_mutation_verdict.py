@@ -33,7 +33,7 @@ def pytest_runtestloop(session):
     return True
 """
 TESTS = """
-import faulthandler, os, pathlib, signal, subprocess, threading, warnings, pytest
+import faulthandler, mmap, os, pathlib, signal, subprocess, threading, warnings, pytest
 
 def is_mutated():
     return "MUTATED" in os.environ
@@ -76,6 +76,15 @@ def test_segfaults():
     if is_mutated():
         faulthandler.disable()
         os.kill(os.getpid(), signal.SIGSEGV)
+
+def test_takes_too_much_memory():
+    if is_mutated():
+        mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE)  # never touched, so harmless if it is granted
+
+def test_fills_the_disk(tmp_path):
+    if is_mutated():
+        with open(tmp_path / "sparse", "w") as file:
+            file.truncate(2 << 30)
 
 def test_spins():
     runs("spins")
@@ -124,6 +133,7 @@ CASES = {
     "fails_at_its_end passes": ("failed", "fails_at_its_end", "AssertionError"),
     "warns": ("failed", "warns", "UserWarning"),
     "segfaults": ("failed", "segfaults", "SIGSEGV"),
+    "fills_the_disk": ("failed", "fills_the_disk", "OSError"),
     "passes spins": ("hung", "spins", ""),
     "sleeps": ("hung", "sleeps", ""),
     "hangs_once fails": ("failed", "fails", "AssertionError"),
@@ -136,6 +146,7 @@ CASES = {
 }
 if sys.platform == "linux":
     CASES["is_kept_from_its_core"] = "passed", "", ""
+    CASES["takes_too_much_memory"] = "failed", "takes_too_much_memory", "OSError"
 
 
 def test_only_the_mutant_makes_a_failure_or_a_hang_and_a_hang_is_seen_twice(tmp_path):
