@@ -13,6 +13,7 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -161,6 +162,8 @@ def _judge(mutant: str, names: Iterable[str]) -> Result:
     def mutate() -> None:
         set_mutant_under_test(mutant)
         del os.environ["MUTANT_UNDER_TEST"]  # in a program that a test starts, it could connect
+        # A mutant may lose its folder, and would then leave files in the system's.
+        tempfile.tempdir = str(tests[0].config._tmp_path_factory.getbasetemp())
 
     tests = [_collected()[name] for name in names]
     with change_cwd(configuration.get_mutants_dir()):

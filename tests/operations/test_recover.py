@@ -334,6 +334,16 @@ def test_it_names_the_cause_hands_off_its_own_handle_and_keeps_a_spare_base(flee
     assert replica.open().run(seats) == ["1A", "2B"]
 
 
+def test_damage_that_the_copy_store_itself_reports_is_a_problem_too(fleet, replica):
+    def report():
+        raise CopyDamagedError("a checksum is wrong")
+
+    serve(fleet, "1A")
+    replica.copies.on("get", report, naming="base")
+
+    assert operations.diagnose(replica, *IDS).problem == "a checksum is wrong"
+
+
 def test_a_damaged_snapshot_is_passed_over_on_the_way_to_a_bad_segment(fleet):
     serve(fleet, "1A", SNAPSHOT, "2B", "3C")
     flip(fleet, "1/snapshot-1")

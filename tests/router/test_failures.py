@@ -96,12 +96,17 @@ def test_any_failure_after_the_local_commit_is_unknown(replica, tenant, monkeypa
 
 
 @pytest.mark.spec("COPY-24")
-def test_an_interrupt_after_the_local_commit_stays_itself(tenant, monkeypatch):
-    real = Transaction.commit
-    monkeypatch.setattr(Transaction, "commit", lambda self: (real(self), fail(SystemExit())))
+@pytest.mark.parametrize("kind", [SystemExit, OutcomeUnknownError])
+def test_an_interrupt_or_an_unknown_outcome_after_the_local_commit_stays_itself(
+    tenant, monkeypatch, kind
+):
+    real, own = Transaction.commit, kind()
+    monkeypatch.setattr(Transaction, "commit", lambda self: (real(self), fail(own)))
 
-    with pytest.raises(SystemExit):
+    with pytest.raises(kind) as raised:
         tenant.run(book("1A"))
+
+    assert raised.value is own
 
 
 @pytest.mark.spec("ROUTE-17")

@@ -329,6 +329,7 @@ def test_a_directory_bucket_is_asked_for_whole_folders_and_sent_a_crc(wire):
     assert wire.asked("prefix")[1] == ["app/a/"]
     put = wire.requests[2].headers
     assert (put["x-amz-checksum-crc32"], "Content-MD5" in put) == (b"jNwWgw==", False)
+    assert put["x-amz-sdk-checksum-algorithm"] == b"CRC32"
     assert ("one zone" in text, voids) == (True, False)
 
 
