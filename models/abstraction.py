@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from models.protocol import Protocol
+from models.protocol import SERVING, Protocol
 from models.proving import NotEnabledError, require
 from models.story import Call
 from models.symbolic import Table
@@ -227,6 +227,10 @@ class Reading:
             except NotEnabledError as error:
                 refusal = error
         raise refusal
+
+    def _client_serve_returned(self, replica, _, epoch):
+        is_serving = self.model.phase[self._own(replica, epoch)] == SERVING
+        require(is_serving, "a ledger is shown only after the renewal of its open")
 
     def _client_acknowledge_sent(self, replica, _, epoch, label):
         self.writes[epoch, label] = self.segments_sent.get(epoch, 0) + 1

@@ -1,7 +1,8 @@
 """Plays one script on a real router, through its public calls, and reports what it is told.
 
 A script is words. `/` ends the part that runs before any race. `&verb` runs beside the rest, and
-starts at any later moment. `rollback:2.1` takes a position. `Client` has a method for each verb.
+starts at any later moment. During `verb!` no call reaches the copy store. `rollback:2.1` takes a
+position. `Client` has a method for each verb.
 """
 
 import sqlite3
@@ -66,6 +67,7 @@ class Client:
         self._router = router
         self._rpo = rpo
         self.tenant = None
+        self.is_cut_off = False
         self._epoch = 0
         self._segments_sent: dict[int, int] = {}
         self._written_at: dict[str, float] = {}
@@ -82,6 +84,8 @@ class Client:
                 self._machine.call(RACE)
             elif word.startswith("&"):
                 self._machine.spawn(partial(self._step_later, number, word[1:]))
+            elif word.endswith("!"):
+                self._step_cut_off(number, word[:-1])
             else:
                 self._verb, self._is_granted = word.partition(":")[0], False
                 self._step(number, word)
@@ -111,6 +115,12 @@ class Client:
     def _step_later(self, number: int, word: str) -> None:
         self._machine.call(START, word)
         self._step(number, word)
+
+    def _step_cut_off(self, number: int, word: str) -> None:
+        self.is_cut_off = True
+        self._step(number, word)
+        self._machine.pass_time(0)  # so that what it began in the background fails too
+        self.is_cut_off = False
 
     def _step(self, number: int, word: str) -> None:
         verb, _, point = word.partition(":")

@@ -5,7 +5,7 @@ from functools import cache
 
 from models.abstraction import Reading, follow
 from models.exploration.client import MOMENTS
-from models.exploration.promises import OutsideModel, Promise, Written
+from models.exploration.promises import OutsideModel, Promise, Read, Written
 from models.exploration.replica import NO_ANSWER, Node, Sent
 from models.exploration.scenario import KEY, OLD_KEY, Scenario
 from models.exploration.stores import COPY_METHODS, Held, Request, Stores
@@ -53,6 +53,8 @@ class Conformance:
                 yield self._call(index, event.request, None, "sent")
             elif isinstance(event, Written):
                 yield from self._acknowledge(index, [event], "sent")
+            elif isinstance(event, Read) and event.epoch:
+                yield Call(self._names[index], "client", "serve", (event.epoch,), None, "returned")
             elif isinstance(event, Promise):
                 own = (written[row] for row in event.rows if row in written)
                 now = (each for each in own if each.position.epoch == event.epoch)

@@ -78,7 +78,7 @@ class Judge:
         """Or else the scenario would show nothing about that step."""
         for index, (name, script) in enumerate(self._scenario.scripts.items()):
             for number, word in enumerate(script.split()):
-                if word != "/" and (index, number) not in self._succeeded:
+                if not word.endswith(("/", "!")) and (index, number) not in self._succeeded:
                     raise Violation(f"{name}'s {word} succeeds in no state")
 
     def _allowed_errors(self, stores: Stores) -> tuple[type[Exception], ...]:

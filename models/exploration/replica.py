@@ -169,6 +169,8 @@ class _Run:
         if sent.number == MAX_CALLS:
             self._world.crashes.append(Violation(f"ASSUME-7: {self._name} never stops calling"))
         self._events.append(sent)
+        if self._client.is_cut_off and method in COPY_METHODS:
+            raise ConnectionError
         self._waiting[sent] = lambda answer: (answers.append(answer), answered.set())
         answered.wait(math.inf)
         [answer] = answers

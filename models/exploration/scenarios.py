@@ -8,6 +8,7 @@ from models.exploration.scenario import Scenario
 from tenure import TenantExistsError, UnknownTenantError, UsageError
 
 _MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
+_QUICK_RETRIES = {"tenure.replica.snapshots.RETRY_S": 0}
 _CHUNKS = {"tenure.copies.parts.PART_BYTES": 4096}
 _TWO_SNAPSHOTS = "open write snapshot write snapshot"
 
@@ -29,8 +30,10 @@ SMALL = [
         _scenario("an open with a failed call", "open write /", "open write", faults=1),
         _scenario("two openers and an owner", "open write / write", "open", "open"),
         _scenario("a handoff and back", "open write / write release open", "open write release"),
-        _scenario("a renewal during an open", "open write /", "&tick open"),
+        _scenario("a renewal during an open", "open write /", "&tick open write"),
+        _scenario("commits after an outage", "open write! / &tick write", "open"),
         _scenario("a renewal during a commit", "open / &tick write", "open"),
+        _scenario("a renewal during a handoff", "open write / &tick release", "open"),
     ),
     *_checking(
         "COPY-5",
@@ -50,11 +53,17 @@ SMALL = [
     *_checking(
         "COPY-21",
         _scenario("a merge", "open write write / tick write", "open", constants=_MERGES),
+        _scenario(
+            "a merge after an outage",
+            "open write write! snapshot! write snapshot! write tick! / write write tick",
+            constants=_MERGES | _QUICK_RETRIES,
+        ),
     ),
     *_checking(
         "COPY-7",
         _scenario("a handoff with rpo", "open / write write release", "open"),
         _scenario("rpo runs out", "open / write tick write", "open"),
+        _scenario("an outage with rpo", "open write! / &tick write strict_read"),
         _scenario("strict calls with rpo", "open / write strict_read strict_write", "open"),
         _scenario("a snapshot with rpo", "open / write snapshot write snapshot", "open"),
         rpo=TICK_S,
@@ -63,6 +72,7 @@ SMALL = [
         "COPY-15",
         _scenario("a forget", "open write / write", "forget open write"),
         _scenario("a forget and an opener", "open write snapshot /", "forget", "open write"),
+        _scenario("a renewal during a forget", "open write / &tick forget"),
         _scenario("a forget with a failed call", "open write / forget open", faults=1),
     ),
     *_checking(
@@ -79,6 +89,7 @@ SMALL = [
         "COPY-18",
         _scenario("a first import", "open write", "import", refusals=(TenantExistsError,)),
         _scenario("a replacing import", "open write / write", "replace open", retain=DAY_S),
+        _scenario("a renewal during an import", "open write /", "&tick replace"),
         _scenario("an import with a failed call", "open write /", "replace open", faults=1),
     ),
     *_checking(
