@@ -116,8 +116,14 @@ class Clients:
 
     def open(self, operation: Operation, wait: float) -> None:
         holding = operation.holding
-        holding.tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
+        earlier = holding.tenant
+        holding.tenant = tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
         holding.is_serving = True
+        if earlier and earlier is not tenant:
+            holding.former = earlier
+            with suppress(TenureError):
+                earlier.run(lambda _: None)
+                raise Violation("ROUTE-1", f"epoch {earlier.epoch} serves beside {tenant.epoch}")
 
     def crowd(self, operation: Operation) -> None:
         replica = operation.replica

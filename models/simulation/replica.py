@@ -20,6 +20,8 @@ class Holding:
 
     tenant: Tenant | None = None
     """The latest handle. Clients go on using it after it has ended."""
+    former: Tenant | None = None
+    """The handle before that."""
     is_serving: bool = False
     """A guess, for choosing moves that do something."""
     grants: dict[int, int] = field(default_factory=dict)

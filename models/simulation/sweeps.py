@@ -28,6 +28,7 @@ _STEPS: dict[str, Callable[[Simulation], object]] = {
     "open": lambda sim: sim.open("a"),
     "release": lambda sim: sim.release("a"),
     "abandon": lambda sim: sim.abandon("a"),
+    "late end": lambda sim: sim.end_the_former_handle("a"),
     "forget": lambda sim: sim.forget("a"),
     "tick": lambda sim: sim.wait(2),
     "stall": lambda sim: sim.hold("a", "before put segment"),
@@ -143,6 +144,7 @@ QUICK = [
     Race("write", "write", rpo=2),
     Race("release", "write, release, open", before="write"),
     Race("abandon", "abandon, open"),
+    Race("late end", "open, write", before="abandon, open"),
 ]
 SLOW = [
     Race("write", "snapshot"),
@@ -155,5 +157,6 @@ SLOW = [
     Race("resume", "read, strict write", before=_QUEUE, rpo=2),
     Race("tick", "write, snapshot", before="write, write"),
     Race("open", "open, write", before="release"),
+    Race("resume", "open, write", before="stall, write, abandon, open"),
     Race("forget", "open, write", before="write"),
 ]

@@ -217,6 +217,14 @@ class Simulation:
         self._on_tenant(name, "abandon", lambda _, handle: handle.abandon(), tenant=tenant)
 
     @step
+    def end_the_former_handle(self, name: str) -> None:
+        """A caller that still has it gives it up once more, in both ways."""
+        replica = self._replica(name)
+        if former := replica.holdings[ALICE].former:
+            self.clients.start(replica, "release", lambda _: former.release())
+            self.clients.start(replica, "abandon", lambda _: former.abandon())
+
+    @step
     def forget(self, name: str) -> None:
         self.clients.start(self._replica(name), "forget", self.clients.forget)
 
