@@ -15,6 +15,7 @@ from typing import Protocol
 
 from models.exploration.promises import (
     Ended,
+    Forgotten,
     OutsideModel,
     Promise,
     Read,
@@ -205,6 +206,7 @@ class Client:
     def _forget(self) -> None:
         with self._replacing(lambda: Replacement(self._epoch, ORIGIN)):
             self._router.forget(*TENANT)
+        self._machine.report(Forgotten(self._epoch))
 
     def _import(self, replace: bool = False) -> None:
         label = self._new_label()

@@ -8,7 +8,7 @@ from models.exploration.client import ERASERS
 from models.exploration.promises import Ended, Promises, Read, Rows, Violation
 from models.exploration.replica import Node, Replica, Sent
 from models.exploration.scenario import OLD_KEY, Scenario
-from models.exploration.stores import Stores, parse
+from models.exploration.stores import Request, Stores, parse
 from tenure import (
     CopyDamagedError,
     FencedError,
@@ -33,8 +33,10 @@ def _promises(facts: tuple[frozenset, ...]) -> Promises:
     return Promises(frozenset().union(*facts))
 
 
-def erased_by(verb: str, stores: Stores) -> frozenset[str]:
+def erased_by(verb: str, stores: Stores, in_flight: list[Request]) -> frozenset[str]:
     """COPY-13, COPY-15, OPS-11, OPS-12: what must be gone once this verb has succeeded."""
+    # A compact waits for its own replica's uploads, so it answers for those too.
+    own = {call.args for call in in_flight if (verb, call.method) == ("compact", "put_if_absent")}
 
     def must_go(name: str, data: bytes) -> bool:
         is_base = parse(name).kind is Kind.BASE
@@ -42,7 +44,7 @@ def erased_by(verb: str, stores: Stores) -> frozenset[str]:
             return is_base and key_id(OLD_KEY).encode() in data
         return verb == "forget" or not is_base
 
-    return frozenset(name for name, data in stores.objects if must_go(name, data))
+    return frozenset(name for name, data in stores.objects | own if must_go(name, data))
 
 
 class Judge:
@@ -68,7 +70,7 @@ class Judge:
             if not stores.damaged or stores.damaged[0] != name:
                 raise Violation(f"COPY-25: {parse(name).name} is put back, but was never damaged")
         for _, verb, error in self._endings(index, node):
-            left = [name for replica, name in stores.to_erase if replica == index]
+            left = [name for name, _ in stores.objects if (index, name) in stores.to_erase]
             if error is None and verb in ERASERS and left:
                 raise Violation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
             if error and not issubclass(error, self._allowed_errors(stores)):

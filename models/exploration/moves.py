@@ -8,6 +8,7 @@ from typing import NamedTuple
 from models.exploration.client import ERASE, MOMENTS, OBSERVE
 from models.exploration.judge import erased_by, promises_of
 from models.exploration.replica import NO_ANSWER, Node, Sent
+from models.exploration.scenario import Scenario
 from models.exploration.stores import Request, Stores
 
 
@@ -43,8 +44,8 @@ class Move(NamedTuple):
 
 
 class Moves:
-    def __init__(self, allows_damage: bool) -> None:
-        self._allows_damage = allows_damage
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
         self._known: dict[Stores, Stores] = {}
         self._outcomes = cache(self._outcomes)
         self._damages = cache(self._damages)
@@ -52,7 +53,10 @@ class Moves:
     def all(self, state: State) -> Iterator[Move]:
         stores = state.stores
         on_their_way = {(index, sent): answer for index, sent, answer in state.replies}
-        for index, node in enumerate(state.nodes):
+        nodes, last = list(enumerate(state.nodes)), state.nodes[-1]
+        if self._scenario.last_runs_alone and last.parent and last.waiting:
+            nodes = nodes[-1:]
+        for index, node in nodes:
             for sent in node.waiting:
                 if on_their_way and (index, sent) in on_their_way:
                     yield Move(How.RETURNED, stores, index, sent, on_their_way[index, sent])
@@ -61,7 +65,7 @@ class Moves:
         for index, sent in sorted(state.late):
             for after, answer in self._outcomes(stores, sent.request):
                 yield Move(How.LANDED, after, index, sent, answer)
-        if self._allows_damage and not stores.damaged:
+        if self._scenario.damage and not stores.damaged:
             yield from self._damages(stores)
 
     def hoped(self, state: State, index: int, sent: Sent) -> Move:
@@ -80,14 +84,15 @@ class Moves:
         if node.is_retry(request):
             yield Move(How.FAILED_AGAIN, stores, index, sent, NO_ANSWER)
         elif state.faults_left:
-            yield Move(How.FAILED, stores, index, sent, NO_ANSWER)
+            yield Move(How.FAILED, self._one(stores.excusing(request)), index, sent, NO_ANSWER)
 
     def _moment(self, state: State, index: int, sent: Sent) -> Move:
         stores, answer = state.stores, None
         if sent.request.method == OBSERVE:
             answer = promises_of(state.nodes).made
         elif sent.request.method == ERASE:
-            doomed = {(index, name) for name in erased_by(*sent.request.args, stores)}
+            calls = [each.request for each in state.nodes[index].waiting]
+            doomed = {(index, name) for name in erased_by(*sent.request.args, stores, calls)}
             stores = self._one(stores._replace(to_erase=stores.to_erase | doomed))
         return Move(How.ANSWERED, stores, index, sent, answer)
 

@@ -62,6 +62,12 @@ class Settled(NamedTuple):
     took_effect: bool
 
 
+class Forgotten(NamedTuple):
+    """The forget in this epoch has succeeded. Not even a rollback may bring an older row back."""
+
+    epoch: int
+
+
 class OutsideModel(NamedTuple):
     """An operator's verb has made a write that the z3 model has no step for."""
 
@@ -87,6 +93,7 @@ class Promises:
         possible = (each for each in of(Replacement) if Settled(each.epoch, False) not in facts)
         self._replacements = {each: Promise(each.epoch, self._at(each.to)) for each in possible}
         certain = (new for new in self._replacements.values() if Settled(new.epoch, True) in facts)
+        self._floors = [each.epoch for each in of(Forgotten)]
         self.made = frozenset({*of(Promise), *certain})
 
     def check_reads(self, base_is_lost: bool) -> None:
@@ -102,6 +109,9 @@ class Promises:
             raise Violation(f"COPY-6: {who} reads {show(rows)}, but {min(refused)} was refused")
         if rows and (rows[-1] not in self._written or self._written[rows[-1]].ledger != rows):
             raise Violation(f"COPY-8: {who} reads {show(rows)}, which no owner ever had")
+        floor = max((each for each in self._floors if each < epoch), default=0)
+        if rows and self._written[rows[0]].position.epoch < floor:
+            raise Violation(f"COPY-15: {who} reads {show(rows)}, which was forgotten")
         for promise in sorted(self.made):
             if promise.epoch < epoch:
                 self._check_kept(promise, rows, epoch, f"COPY-3: {who}", base_is_lost)

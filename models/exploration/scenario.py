@@ -17,6 +17,8 @@ class Scenario:
     """How many calls may get no answer. A call's immediate retry may then fail too."""
     damage: bool = False
     """Whether any one stored object may be damaged, at any moment."""
+    last_runs_alone: bool = False
+    """The last replica starts at any moment, and the others then wait until its script ends."""
     rpo: float = 0
     retain: float = 0
     refusals: tuple[type[Exception], ...] = ()

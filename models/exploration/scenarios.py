@@ -10,6 +10,7 @@ from tenure import TenantExistsError, UnknownTenantError, UsageError
 _MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
 _QUICK_RETRIES = {"tenure.replica.snapshots.RETRY_S": 0}
 _CHUNKS = {"tenure.copies.parts.PART_BYTES": 4096}
+_NEW_LIFE = "forget open write release"
 _TWO_SNAPSHOTS = "open write snapshot write snapshot"
 
 
@@ -123,7 +124,19 @@ SMALL = [
         refusals=(NotRekeyedError,),
     ),
     *_checking(
-        "OPS-12", _scenario("a compact", "open write / compact", "open write", retain=DAY_S)
+        "OPS-12",
+        _scenario("a compact", "open write / compact", "open write"),
+        _scenario("a compact beside a snapshot", "open write / &snapshot compact"),
+        retain=DAY_S,
+    ),
+    *_checking(
+        "COPY-15 OPS-5",
+        *(
+            _scenario(f"a new life overtakes {verb}", "open write /", verb, _NEW_LIFE)
+            for verb in ("open write", "export", "replace", "rollback:1.1")
+        ),
+        last_runs_alone=True,
+        refusals=(UnknownTenantError, UsageError),
     ),
     *_checking(
         "COPY-9 COPY-10 OPS-8 OPS-9",

@@ -58,7 +58,7 @@ class _Search:
         self._scenario = scenario
         self._replicas = replicas
         self._judge = judge
-        self._moves = Moves(scenario.damage)
+        self._moves = Moves(scenario)
         self._conformance = Conformance(scenario)
         self._came_from: dict[State, tuple[State, Move] | None] = {}
 

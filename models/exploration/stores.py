@@ -47,6 +47,13 @@ class Stores(NamedTuple):
         answers = dict.fromkeys(row.answer(request) for row in rows)
         return [(self._replace(row=row), answer) for row, answer in answers]
 
+    def excusing(self, failed: Request) -> "Stores":
+        """OPS-L8: no verb answers for an upload that may land later."""
+        if failed.method != "put_if_absent" or failed.args[0] in dict(self.objects):
+            return self
+        to_erase = frozenset(each for each in self.to_erase if each[1] != failed.args[0])
+        return self._replace(to_erase=to_erase)
+
     def damages(self) -> Iterator["Stores"]:
         """For each object, the stores with its last byte changed."""
         for name, data in sorted(self.objects):
