@@ -323,6 +323,18 @@ def test_a_callback_that_stops_the_catching_up_leaves_the_lease_free(fleet):
     assert fleet.row().owner is None
 
 
+def test_catching_up_goes_past_a_grant_of_its_own_whose_reply_was_lost(fleet):
+    serve(fleet, "1A")
+    serve(fleet, "2B")
+    lose_the_lease_store(fleet)
+    replica = fleet.replica()
+    fleet.leases.acquire(NAME, replica.owner, None, 10_000)
+
+    operations.recover(replica, *IDS)
+
+    assert serve(fleet) == ["1A", "2B"]
+
+
 def test_it_names_the_cause_hands_off_its_own_handle_and_keeps_a_spare_base(fleet, replica, tenant):
     write(tenant, "1A", "2B")
     name = flip(fleet, "1/segment-2")

@@ -58,8 +58,8 @@ def test_the_base_before_one_that_is_not_reported_yet_is_kept(fleet):
 
     [(_, problem)] = rekey(fleet.replica(key=BOTH))
 
-    assert opener.owner in problem
     assert "1/base" in stored(fleet)
+    assert opener.owner in problem
 
 
 def test_the_spare_of_a_damaged_base_is_kept(fleet):

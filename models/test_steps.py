@@ -1,0 +1,281 @@
+"""Simulated stories, each of which needs one step that no scenario or walk misses when it is gone.
+
+Another step usually stands behind it, or it shows only in what a caller is told. So beside the
+simulation's own checks, most stories say what must have happened.
+"""
+
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from models.simulation.clients import IN_TRANSACTION
+from models.simulation.ending import finish
+from models.simulation.system import Simulation
+from tenure import (
+    FencedError,
+    LeaseLostError,
+    LimitError,
+    OutcomeUnknownError,
+    StoreMismatchError,
+    StoreUnavailableError,
+    TenantClosedError,
+)
+from tenure.copies.log import Log
+from tenure.copies.names import Kind
+from tenure.ledger.file import Ledger
+from tenure.ledger.transaction import Transaction
+from tests.fleet import ALICE, FENCE, TTL
+
+
+@pytest.fixture
+def sim():
+    """Replica a has the tenant open, and has written to it."""
+    with Simulation() as sim:
+        sim.open("a")
+        sim.write("a")
+        yield sim
+        finish(sim)
+
+
+def _depose_and(sim, step, name):
+    sim.jump_store_clock(TTL)
+    return step(name)
+
+
+# A commit.
+
+
+@pytest.mark.spec("COPY-3", "HOLD-1")
+def test_a_commit_is_fenced_at_its_arrival_at_its_turn_and_after_its_work(sim):
+    tenant, called = sim.replicas["a"].holdings[ALICE].tenant, []
+    sim.hold("a", "after renew")
+    sim.wait(FENCE - 1)
+    sim.hold("a", IN_TRANSACTION)
+    working, waiting = sim.write("a"), sim.world.start(tenant.run, called.append)
+    sim.wait(1)
+    arriving = sim.write("a")
+    assert arriving.done
+    sim.resume("a", nth=1)
+
+    assert {type(e) for e in (arriving.result(), waiting.error, working.result())} == {FencedError}
+    assert not called
+    sim.mend("a")
+    assert sim.write("a").result() is None
+    assert sim.release("a").result() is None
+
+
+@pytest.mark.spec("COPY-3", "HOLD-1")
+def test_a_commit_that_is_fenced_after_its_last_statement_gives_up_its_turn(sim):
+    def work(db):
+        db.execute("create table late (x)")
+        sim.wait(FENCE)
+
+    sim.hold("a", "after renew")
+    with pytest.raises(FencedError):
+        sim.replicas["a"].holdings[ALICE].tenant.run(work)
+    sim.mend("a")
+
+    assert sim.write("a").result() is None
+
+
+@pytest.mark.spec("COPY-6", "COPY-24")
+def test_a_failure_just_after_the_local_commit_is_no_refusal(sim):
+    commit = Transaction.commit
+
+    def commit_and_fail(transaction):
+        commit(transaction)
+        raise LimitError("no room")
+
+    with patch.object(Transaction, "commit", commit_and_fail):
+        assert type(sim.write("a").result()) is OutcomeUnknownError
+
+
+@pytest.mark.spec("COPY-22")
+def test_a_batch_leaves_alone_a_log_whose_own_flush_is_under_way(sim):
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    second = sim.write("a", via="run_async")
+
+    assert not second.done
+
+
+@pytest.mark.spec("COPY-6")
+def test_after_a_failed_flush_no_more_is_applied(sim):
+    sim.cut("a", "copies")
+    sim.write("a")
+
+    assert type(sim.write("a").result()) is StoreUnavailableError
+
+
+@pytest.mark.spec("COPY-5", "HOLD-1")
+def test_a_strict_read_is_fenced_after_its_confirm(sim):
+    sim.hold("a", "before renew")
+    sim.wait(FENCE - 1)
+    sim.hold("a", "after read")
+    read = sim.read("a", strict=True)
+    sim.wait(1)
+    sim.resume("a", nth=1)
+
+    assert type(read.result()) is FencedError
+
+
+@pytest.mark.spec("HOLD-6", "ROUTE-5")
+def test_nothing_is_acknowledged_after_an_abandon(sim):
+    sim.abandon("a")
+
+    assert type(sim.read("a").result()) is TenantClosedError
+
+
+@pytest.mark.spec("COPY-21")
+@pytest.mark.parametrize("failing", ["pin", "flush"])
+def test_a_merge_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
+    sim.merge_early()
+    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    tenant.run(lambda db: db.execute("create table once as select 1"))
+    with patch.object(Ledger if failing == "pin" else Log, failing, side_effect=LimitError("")):
+        sim.snapshot("a")
+    for _ in range(3):
+        sim.write("a")
+    sim.wait(TTL)
+    assert any(copy.kind is Kind.MERGE for copy in sim.stores.listing())
+    _depose_and(sim, sim.open, "b")
+
+    successor = sim.replicas["b"].holdings[ALICE].tenant
+    assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
+
+
+@pytest.mark.spec("COPY-25")
+@pytest.mark.parametrize("kind", ["base", "segment"])
+def test_a_handoff_heals_first_even_if_the_first_try_fails(sim, kind):
+    sim.damage(kind)
+    sim.export("a")
+    sim.hold("a", "before put snapshot")
+    release = sim.release("a")
+    sim.cut("a", "copies")
+    sim.fail("a")
+    assert type(release.result()) is StoreUnavailableError
+    sim.mend("a")
+    sim.release("a")
+
+    assert sim.open("b").result() is None
+
+
+# An open.
+
+
+@pytest.mark.spec("HOLD-1")
+def test_the_fence_counts_from_before_the_acquire_left(sim):
+    sim.release("a")
+    sim.hold("b", "after acquire")
+    sim.open("b")
+    sim.wait(FENCE)
+    sim.resume("b")
+
+    assert sim.witness.rows[-1].epoch == 3
+
+
+@pytest.mark.spec("COPY-8")
+def test_an_opener_whose_renewal_is_refused_does_not_serve(sim):
+    sim.release("a")
+    sim.hold("b", "before renew")
+    opening = sim.open("b")
+    _depose_and(sim, sim.open, "c")
+    sim.resume("b")
+
+    assert type(opening.result()) is LeaseLostError
+
+
+@pytest.mark.spec("ROUTE-2")
+def test_a_failed_open_frees_the_lease(sim):
+    sim.release("a")
+    sim.cut("b", "copies")
+    sim.open("b")
+
+    assert sim.stores.row().owner is None
+
+
+@pytest.mark.spec("COPY-14")
+def test_an_open_sweeps_all_bases_but_the_one_before_its_own(sim):
+    for name in "bc":
+        _depose_and(sim, sim.open, name)
+
+    assert [copy.position.epoch for copy in sim.stores.listing() if copy.kind is Kind.BASE] == [
+        2,
+        3,
+    ]
+
+
+@pytest.mark.spec("COPY-12", "COPY-15")
+def test_an_opener_that_skipped_a_snapshot_puts_nothing_back_after_a_forget(sim):
+    sim.snapshot("a")
+    sim.release("a")
+    sim.damage("snapshot")
+    sim.hold("b", "after get", skip=2)  # the base, the snapshot and the segment
+    sim.open("b")
+    _depose_and(sim, sim.forget, "c")
+    sim.resume("b")
+
+    assert not sim.stores.listing()
+
+
+@pytest.mark.spec("COPY-12")
+def test_a_deposed_opener_does_not_take_a_forget_for_damage(sim):
+    sim.release("a")
+    sim.hold("b", "before get", skip=1)
+    opening = sim.open("b")
+    _depose_and(sim, sim.forget, "c")
+    sim.resume("b")
+
+    assert type(opening.result()) is LeaseLostError
+
+
+# A forget.
+
+
+@pytest.mark.spec("COPY-15")
+def test_a_forget_through_a_lease_store_that_is_behind_deletes_nothing(sim):
+    _depose_and(sim, sim.open, "b")
+    sim.roll_back(len(sim.witness.rows))
+    before = sim.stores.listing()
+    sim.forget("c")
+
+    assert sim.stores.listing() == before
+
+
+@pytest.mark.spec("COPY-15")
+def test_a_forget_through_another_lease_store_deletes_nothing(sim, monkeypatch):
+    sim.release("a")
+    before = sim.stores.listing()
+    with monkeypatch.context() as patch:
+        patch.setattr(sim.stores.leases, "identity", lambda: "another")
+        patch.setattr(sim.stores, "expected", {StoreMismatchError})
+        sim.forget("b")
+
+    assert (sim.stores.listing(), sim.stores.row().owner) == (before, None)
+
+
+@pytest.mark.spec("COPY-15")
+def test_a_forget_removes_a_dead_replicas_ledger_and_frees_the_lease(sim):
+    sim.read("b")  # which starts it, so that the sweep at its start is over
+    [live] = sim.folder.glob("work/*/*/live")
+    left = shutil.copytree(live, sim.folder / "work" / "tenure-replica-dead")
+    _depose_and(sim, sim.forget, "b")
+
+    assert not left.exists()
+    assert sim.stores.row().owner is None
+
+
+# An operator's verbs.
+
+
+@pytest.mark.spec("COPY-12", "OPS-8")
+def test_a_deposed_recovery_does_not_take_its_successor_for_a_mismatch(sim):
+    sim.release("a")
+    sim.damage("segment")
+    sim.hold("b", "after acquire")
+    recovery = sim.recover("b")
+    _depose_and(sim, sim.recover, "c")
+    sim.resume("b")
+
+    assert type(recovery.result()) is LeaseLostError
