@@ -1,7 +1,7 @@
 """Taking a guard out of a function's source text, and finding what then goes wrong."""
 
 import inspect
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import pytest
 from models.proving import Model, parameters
 from models.search import find_run, replay
 from models.story import Story
-from mutation.source import find, replaced, running
+from mutation.source import apply, find, replaced
 
 
 class Edit(NamedTuple):
@@ -23,10 +23,10 @@ class Edit(NamedTuple):
     new: str
 
 
-def edited(edit: Edit) -> AbstractContextManager[None]:
+def edited(edit: Edit) -> ExitStack:
     function = inspect.unwrap(getattr(edit.home, edit.function))
     definition = find(function.__qualname__, edit.old, Path(inspect.getfile(function)))
-    return running(definition, replaced(definition.text, edit.old, edit.new))
+    return apply(definition, replaced(definition.text, edit.old, edit.new))
 
 
 class Removal(NamedTuple):

@@ -1,71 +1,138 @@
-"""Run named broken guards: `python -m mutation.named [part of a name]`."""
+"""Run named broken guards: `python -m mutation.named [part of a name, function or path]...`."""
 
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
 
 import pytest
 
-from mutation.guard import ROOT, SOURCE, Guard, all_guards
+from mutation.catchers import last_catchers, save_catchers
+from mutation.guard import Guard, all_guards
+from mutation.session import PATIENT_S, VIRTUAL, in_parallel, notes, run_clean, with_tests
+from mutation.source import SOURCE, apply, recompute
+from mutation.verdict import Verdict, judge
 
-CAUGHT = "caught"
-TIMED_OUT = "CHECK TIMED OUT"
+ACCOUNTED_FOR = CAUGHT, HUNG = "caught", "hung"
 
-_PYTEST_TIMEOUT = re.compile(r"Failed: Timeout|\+ Timeout \+")
-
-
-def _pytest(checks: list[str], source: Path) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "pytest", "-xq", "-m", "", "-p", "no:cacheprovider", *checks]
-    # PYTHONPATH, so that child processes run the broken code too.
-    env = {**os.environ, "PYTHONPATH": str(source.parent), "TENURE_MUTATION": "1"}
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
+_MOSTLY_WAIT = "tests/servers/", "tests/web/"
+_CRASHES = AttributeError, TypeError, ImportError, NameError
+_CRASH_NAME = re.compile(r"\b(Attribute|Type|Import|ModuleNotFound|Name|UnboundLocal)Error\b")
 
 
-def _try(guard: Guard) -> str:
+class Trial(NamedTuple):
+    verdict: str
+    ran: tuple[str, ...] = ()
+    """The node ids of the checks, if the last of them did not pass."""
+    crashes: frozenset[str] = frozenset()
+
+
+def try_guards(guards: list[Guard], tests: list[pytest.Item]) -> list[Trial]:
+    """Exits if a check that objects does so to the shipped code too."""
+    try_one = partial(_try, tests, last_catchers())
+    waiting = [guard for guard in guards if guard.check.startswith(_MOSTLY_WAIT)]
+    computing = [guard for guard in guards if guard not in waiting]
+    found = dict(zip(computing, in_parallel(try_one, computing), strict=True))
+    found |= zip(waiting, in_parallel(try_one, waiting, per_core=2), strict=True)
+    trials = [found[guard] for guard in guards]
+
+    # Some checks provoke a crash on purpose. Watching is slow, so only these are watched.
+    watched = {check for trial in trials if trial.crashes for check in trial.ran}
+    others = {trial.ran[-1] for trial in trials if trial.ran} - watched
+    run_clean([test for test in tests if test.nodeid in others])
+    clean = run_clean(
+        [test for test in tests if test.nodeid in watched],
+        lambda seen: _watch_for_crashes(seen.add),
+    )
+
+    def judged(trial: Trial) -> Trial:
+        new = trial.crashes.difference(*(clean[each].seen for each in trial.ran if each in clean))
+        return Trial(f"ONLY CRASHES: {min(new)}") if new else trial
+
+    return list(map(judged, trials))
+
+
+def _is_check(guard: Guard, test: pytest.Item) -> bool:
+    return f"{test.nodeid}[".startswith((f"{guard.check}[", f"{guard.check}::"))
+
+
+def _try(tests: list[pytest.Item], catchers: Mapping[str, str], guard: Guard) -> Trial:
     try:
         broken = guard.broken_source()
     except (LookupError, SyntaxError) as error:
-        return f"DOES NOT APPLY: {error}"
-    with tempfile.TemporaryDirectory() as folder:
-        source = shutil.copytree(SOURCE, Path(folder) / "tenure")
-        (source / guard.path).write_text(broken)
-        try:
-            run = _pytest([guard.check], source)
-        except subprocess.TimeoutExpired:
-            return TIMED_OUT
-    if run.returncode == pytest.ExitCode.OK:
-        return "SURVIVED"
-    # A slow machine fails a check in this way too, whatever the edit.
-    if _PYTEST_TIMEOUT.search(run.stdout):
-        return TIMED_OUT
-    if run.returncode != pytest.ExitCode.TESTS_FAILED or " failed" not in run.stdout:
-        return f"CHECK DID NOT RUN: pytest exited with {run.returncode}"
-    # Such an edit fails every check, and so shows nothing about this one.
-    return "EDIT IS FAULTY: NameError" if "NameError" in run.stdout else CAUGHT
+        return Trial(f"DOES NOT APPLY: {error}")
+    if not (checks := [test for test in tests if _is_check(guard, test)]):
+        return Trial(f"NO SUCH CHECK: {guard.check}")
+    checks.sort(key=lambda check: check.nodeid != catchers.get(guard.name))
+    ids = tuple(check.nodeid for check in checks)
+
+    def mutate() -> None:
+        apply(guard.definition, guard.broken_text())
+        recompute(guard.definition)
+        if any(check.get_closest_marker("realtime") for check in checks):
+            # So that the processes which a check starts run the broken code too.
+            source = shutil.copytree(SOURCE, Path(folder, "tenure"), dirs_exist_ok=True)
+            (source / guard.path).write_text(broken)
+            os.environ["PYTHONPATH"] = folder
+        _watch_for_crashes(crashes.write)
+
+    with tempfile.TemporaryDirectory() as folder, notes() as crashes:
+        os.chmod(folder, 0o755)  # a check may run them as another user
+        result = judge(checks, mutate, dict.fromkeys(ids, PATIENT_S), VIRTUAL)
+        crashed = frozenset(crashes.read())
+    if result.verdict == Verdict.PASSED:
+        return Trial("SURVIVED")
+    if result.verdict == Verdict.ERROR:
+        return Trial(f"NO VERDICT: {result.test} {result.cause} {result.message}")
+    # A crash fails any check that comes by, and so shows nothing about this one.
+    if _CRASH_NAME.search(f"{result.cause} {result.message}"):
+        return Trial(f"ONLY CRASHES: {result.cause}: {result.message}")
+    verdict = HUNG if result.verdict == Verdict.HUNG else CAUGHT
+    return Trial(verdict, ids[: ids.index(result.test) + 1], crashed)
 
 
-def try_guards(guards: list[Guard]) -> list[str]:
-    """Each guard's verdict. Exits if a check fails even on the shipped code."""
-    clean = _pytest(sorted({guard.check for guard in guards}), SOURCE)
-    if clean.returncode != pytest.ExitCode.OK:
-        sys.exit(f"{clean.stdout}{clean.stderr}\nThese checks must pass before a guard is broken.")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(_try, guards))
+def _watch_for_crashes(note: Callable[[str], None]) -> None:
+    """Note each as it passes through the package, where it may be wrapped, logged or swallowed."""
+    package = str(SOURCE)
+
+    def on_call(frame: FrameType, *_: object) -> Callable | None:
+        if not frame.f_code.co_filename.startswith(package):
+            return None
+        frame.f_trace_lines = False
+        return on_event
+
+    def on_event(frame: FrameType, event: str, raised: tuple) -> Callable:
+        if event == "exception" and issubclass(raised[0], _CRASHES):
+            note(f"{raised[0].__name__} in {frame.f_code.co_qualname}")
+        return on_event
+
+    threading.settrace(on_call)
+    sys.settrace(on_call)
 
 
-def main(wanted: str = "") -> int:
-    guards = [guard for guard in all_guards() if wanted in guard.name or wanted in guard.path]
+def main(*wanted: str) -> int:
+    guards = [
+        guard
+        for guard in all_guards()
+        if any(part in f"{guard.name} {guard.function} {guard.path}" for part in wanted or [""])
+    ]
     if not guards:
-        sys.exit(f"No guard's name or path holds {wanted!r}.")
-    verdicts = try_guards(guards)
-    for guard, verdict in zip(guards, verdicts, strict=True):
-        print(f"{guard.requirement:10} {guard.name:64} {verdict}")
-    return int(set(verdicts) != {CAUGHT})
+        sys.exit(f"No guard's name, function or path holds any of {wanted}.")
+    files = sorted({guard.check.partition("::")[0] for guard in guards})
+    trials = dict(zip(guards, with_tests(files, partial(try_guards, guards)), strict=True))
+    for guard, trial in trials.items():
+        print(f"{guard.requirement:10} {guard.name:64} {trial.verdict}")
+    # A guard that names a single test needs no line.
+    caught = {guard: trial.ran[-1] for guard, trial in trials.items() if trial.ran}
+    save_catchers({g.name: "" if test == g.check else test for g, test in caught.items()})
+    return int(any(trial.verdict not in ACCOUNTED_FOR for trial in trials.values()))
 
 
 if __name__ == "__main__":

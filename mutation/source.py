@@ -1,22 +1,25 @@
 """Finding a definition in the source by its name, editing its text, and running the result.
 
-A definition is a function, a class or a constant, named as in `confirmed`, `Log.flush_all` or
-`Kind.BASE`. A nested function is part of the one around it. No name holds a file, and no text
-holds its indentation, so code can move without breaking the edits that refer to it.
+A definition is a function, a method or a module's constant, named as in `confirmed`,
+`Log.flush_all` or `PART_BYTES`. A nested function is part of the one around it. No name holds a
+file, and no text its indentation, so code can move without breaking the edits that refer to it.
 """
 
 import ast
 import functools
-import gc
+import inspect
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "src" / "tenure"
+FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 class Definition(NamedTuple):
@@ -47,15 +50,11 @@ def _named(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, ast.st
     for node in body:
         match node:
             case ast.ClassDef(name=name):
-                yield prefix + name, node
                 yield from _named(node.body, f"{prefix}{name}.")
-            case (
-                ast.FunctionDef(name=name)
-                | ast.AsyncFunctionDef(name=name)
-                | ast.Assign(targets=[ast.Name(id=name)])
-                | ast.AnnAssign(target=ast.Name(id=name))
-            ):
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
                 yield prefix + name, node
+            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if not prefix:
+                yield name, node
 
 
 @functools.cache
@@ -87,41 +86,51 @@ def replaced(text: str, old: str, new: str) -> str:
     return text[:start] + new.replace("\n", "\n" + " " * depth) + text[end:]
 
 
-@contextmanager
-def running(definition: Definition, text: str) -> Iterator[None]:
-    """Give an imported function the body in `text`.
+def apply(definition: Definition, text: str) -> ExitStack:
+    """Put `text` in the definition's place in this process, until the result is closed.
 
-    Its code is replaced, and not its name, so the change also reaches whoever imported the
-    function, wrapped it or bound it.
+    A function gets new code, and not a new binding, so the change also reaches whoever has
+    imported, wrapped or bound it. A constant is bound anew in each module that has it. Values
+    that were computed from either stay as they are, until `recompute`.
     """
-    old = _code(definition, definition.text)
-    new = _code(definition, text)
-    functions = [
-        each
-        for each in gc.get_objects()
-        if type(each) is FunctionType and _place(each.__code__) == _place(old)
-    ]
-    if not functions:
-        raise LookupError(f"{definition.name} was not imported from {definition.file}")
-    originals = [function.__code__ for function in functions]
-    try:
-        for function in functions:
-            function.__code__ = new
-        yield
-    finally:
-        for function, original in zip(functions, originals, strict=True):
-            function.__code__ = original
+    module = import_module(_module_name(definition))
+    if not definition.file.samefile(module.__file__):
+        raise LookupError(f"{module.__name__} was imported from {module.__file__}")
+    found = functools.reduce(inspect.getattr_static, definition.name.split("."), module)
+    undo = ExitStack()
+    if isinstance(definition.node, FUNCTIONS):
+        function = inspect.unwrap(found.fget if isinstance(found, property) else found)
+        undo.callback(setattr, function, "__code__", function.__code__)
+        function.__code__ = _code(definition, text)
+    else:
+        made = {}
+        exec(text, vars(module), made)
+        for user in list(sys.modules.values()):
+            if getattr(user, "__dict__", {}).get(definition.name, undo) is found:
+                undo.callback(setattr, user, definition.name, found)
+                setattr(user, definition.name, made[definition.name])
+    return undo
 
 
-def _place(code: CodeType) -> tuple[int, str, str]:
-    return code.co_firstlineno, code.co_qualname, code.co_filename
+def recompute(changed: Definition) -> None:
+    """Bind anew each of the package's constants that was computed from this, for good."""
+    for each in _shipped():
+        if each is not changed and not isinstance(each.node, FUNCTIONS):
+            names = (node.id for node in ast.walk(each.node.value) if isinstance(node, ast.Name))
+            if changed.name in names and _module_name(each) in sys.modules:
+                apply(each, each.text)
+                recompute(each)
+
+
+def _module_name(definition: Definition) -> str:
+    root = SOURCE.parent if definition.file.is_relative_to(SOURCE) else ROOT
+    return ".".join(definition.file.relative_to(root).with_suffix("").parts)
 
 
 def _code(definition: Definition, text: str) -> CodeType:
     """Compiled within its file, so that `super()` and line numbers work."""
-    place = definition.before.count("\n") + 1, definition.name, str(definition.file)
     module = compile(definition.file_with(text), definition.file, "exec", dont_inherit=True)
-    return next(code for code in _within(module) if _place(code) == place)
+    return next(code for code in _within(module) if code.co_qualname == definition.name)
 
 
 def _within(code: CodeType) -> Iterator[CodeType]:

@@ -6,7 +6,8 @@ import pytest
 
 from mutation import __main__ as gate
 from mutation import named, results
-from mutation.guard import Guard, all_guards
+from mutation.guard import Guard
+from mutation.order.report import Report
 
 GUARD = Guard("g", "ID-1", "tenant_id", "[:_ID_BYTES]", "", "tests/test_ids.py")
 MUTATED = "def x_f__mutmut_orig():\n    return 1\ndef x_f__mutmut_1():\n    return 2\n"
@@ -21,7 +22,7 @@ def run_gate(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "WORK", work)
     monkeypatch.setattr(gate, "all_guards", lambda: [GUARD])
 
-    def run(code, listed="", verdict=named.CAUGHT, stamp=None):
+    def run(code, listed="", verdict=named.CAUGHT, stamp=None, of_order=()):
         files = {
             "pyproject.toml": "",
             "mutation/plugin.py": "",
@@ -36,7 +37,7 @@ def run_gate(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         (work / results.STAMP).write_text(stamp or results.fingerprint(tmp_path))
-        monkeypatch.setattr(gate, "try_guards", lambda _: [verdict])
+        monkeypatch.setattr(gate, "_try_all", lambda _: ([verdict], Report({}, of_order, {})))
         return gate.main()
 
     return run
@@ -55,6 +56,7 @@ def test_it_passes_a_killed_mutant_and_a_survivor_with_a_reason(run_gate):
         ((None,), "Not tested"),
         ((1, LISTED + 'tuning = "because"'), "did not survive"),
         ((1, "", "SURVIVED"), "g: SURVIVED"),
+        ((1, "", named.CAUGHT, None, ["f: without g()"]), "f: without g()"),
     ],
 )
 def test_it_fails_on_whatever_is_not_accounted_for(run_gate, capsys, arguments, told):
@@ -69,15 +71,3 @@ def test_it_refuses_missing_or_stale_results_and_a_survivor_with_no_reason(run_g
         run_gate(1, stamp="of other code")
     with pytest.raises(SystemExit, match="needs one reason"):
         run_gate(0, LISTED)
-
-
-def test_a_guard_whose_text_is_gone_is_an_error():
-    assert named._try(GUARD._replace(old="gone")).startswith("DOES NOT APPLY")
-
-
-def test_every_named_guard_still_applies_and_has_its_own_name():
-    guards = all_guards()
-    for guard in guards:
-        guard.broken_source()
-
-    assert len({guard.name for guard in guards}) == len(guards) >= 50

@@ -15,21 +15,6 @@ def _without(name: str, requirement: str, function: str, step: str, check: str) 
 
 _LOG = [
     _guard(
-        "confirm before the upload",
-        "COPY-3",
-        "Log._flush_next",
-        "self._upload(segment)\nself._lease.confirm()",
-        "self._lease.confirm()\nself._upload(segment)",
-        "log::a_takeover_just_before_the_upload_fails_the_flush",
-    ),
-    _without(
-        "no confirm after the upload",
-        "COPY-3",
-        "Log._flush_next",
-        "self._lease.confirm()",
-        "log::a_takeover_just_before_the_upload_fails_the_flush",
-    ),
-    _guard(
         "a commit joins a segment that is on its way",
         "COPY-4",
         "Log._end_next",
@@ -45,13 +30,6 @@ _LOG = [
         "self._archive",
         "log::a_later_retry_sends_the_same_bytes",
     ),
-    _without(
-        "a taken name counts as stored",
-        "COPY-4",
-        "Shelf.put",
-        "self._check_own(whole, data)",
-        "log::other_bytes_under_the_name_are_a_mismatch",
-    ),
     _guard(
         "a lost lease is not recorded as the log's failure",
         "COPY-6",
@@ -59,13 +37,6 @@ _LOG = [
         "except Exception as cause:",
         "except StoreUnavailableError as cause:",
         "log::a_takeover_just_before_the_upload_fails_the_flush",
-    ),
-    _without(
-        "flushed segments are not reported",
-        "COPY-10",
-        "Log._note_flushed",
-        "self._lease.report_stored(segment.sequence)",
-        "log::the_next_renewal_reports_what_was_flushed_and_no_more",
     ),
     _guard(
         "the manifest goes before its chunks",
@@ -86,28 +57,6 @@ _LOG = [
 ]
 
 _OPEN = [
-    _without(
-        "no renewal after the base",
-        "COPY-8",
-        "Vault._begin",
-        "grant.lease.renew()",
-        "open::a_deposed_opener_neither_serves_nor_sweeps",
-    ),
-    _guard(
-        "sweep before the renewal",
-        "COPY-14",
-        "Vault._begin",
-        "grant.lease.renew()\nkeeper.sweep(listing)",
-        "keeper.sweep(listing)\ngrant.lease.renew()",
-        "open::a_deposed_opener_neither_serves_nor_sweeps",
-    ),
-    _without(
-        "an open does not report its epoch",
-        "COPY-8",
-        "Vault._begin",
-        "grant.lease.report_stored(0)",
-        "open::a_first_open_stores_a_base_and_reports_it",
-    ),
     _guard(
         "the watermark is not checked",
         "COPY-10",
@@ -214,13 +163,6 @@ _OPEN = [
 ]
 
 _DELETING = [
-    _without(
-        "prune without a confirm",
-        "COPY-13",
-        "Keeper.prune",
-        "self._lease.confirm()",
-        "prune::a_deposed_owner_prunes_nothing",
-    ),
     _guard(
         "a prune keeps one snapshot",
         "COPY-13",
@@ -262,29 +204,12 @@ _DELETING = [
         "forget::a_slow_forget_deletes_nothing_of_the_next_life",
     ),
     _guard(
-        "forget deletes before it raises the floor",
-        "COPY-15",
-        "Vault.forget",
-        "grant.lease.mark_forgotten()\n"
-        "shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))",
-        "shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))\n"
-        "grant.lease.mark_forgotten()",
-        "forget::cut_off_at_any_store_call_it_leaves_all_or_nothing",
-    ),
-    _guard(
         "forget deletes the bases last",
         "COPY-15",
-        "Kind.BASE",
-        "BASE = 1",
-        "BASE = 5",
+        "forgotten",
+        "floor))",
+        "floor))[::-1]",
         "forget::forget_checks_then_raises_the_floor_then_deletes_with_bases_first",
-    ),
-    _without(
-        "forget does not check for a mismatch",
-        "COPY-15",
-        "Vault.forget",
-        "confirmed(grant, check_stores_match)",
-        "forget::forget_through_another_lease_store_is_refused",
     ),
     _guard(
         "an open continues a base below the floor",

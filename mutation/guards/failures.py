@@ -30,28 +30,12 @@ GUARDS = [
         "router/failures::a_flush_with_no_memory_is_an_unknown_outcome_and_is_retried",
     ),
     _guard(
-        "a commit that raises after it wrote passes for a refusal",
-        "COPY-24",
-        "Visit.fail",
-        "self.raise_if_written(error)",
-        "",
-        "router/failures::any_failure_after_the_local_commit_is_unknown",
-    ),
-    _guard(
         "an async write's failure passes for a refusal",
         "COPY-24",
         "Lanes.run",
         "visit.raise_if_written(error)",
         "pass",
         "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
-    ),
-    _guard(
-        "a handoff discards the only whole ledger",
-        "COPY-25",
-        "Handle._hand_off",
-        "self.snapshots.heal()",
-        "",
-        "router/healing::a_handoff_heals_first_or_fails_and_keeps_serving",
     ),
     _guard(
         "an owner never heals",
@@ -76,14 +60,6 @@ GUARDS = [
         "if is_own else row",
         "if False else row",
         "router/healing::an_owner_misses_a_last_segment_that_no_renewal_has_reported",
-    ),
-    _guard(
-        "a base is put back with no confirm",
-        "COPY-25",
-        "Keeper.heal_base",
-        "self._lease.confirm()",
-        "",
-        "copies/healing::a_deposed_owner_does_not_bring_a_forgotten_key_back",
     ),
     _guard(
         "a callback's error passes for tenure's",

@@ -94,28 +94,12 @@ GUARDS = [
         _WALKS,
     ),
     _guard(
-        "a rollback calls a late prune damage",
-        "OPS-5",
-        "rollback",
-        "line_in(archive.shelf.listing())",
-        "",
-        "rollback::a_point_that_a_late_prune_takes_meanwhile_is_refused_and_nothing_changes",
-    ),
-    _guard(
         "verify reads only what a restore needs",
         "OPS-7",
         "_Inspection._check_copies",
         "*_retained(sight, found), ",
         "",
         "verify::one_flipped_bit_in_any_object_is_found_and_named",
-    ),
-    _guard(
-        "recover loses flushes unasked",
-        "OPS-9",
-        "_mend",
-        "_require_accepted(diagnosis, accept)",
-        "",
-        "recover::accepting_one_loss_is_not_accepting_a_greater",
     ),
     _guard(
         "recover calls a cut history whole",
@@ -132,14 +116,6 @@ GUARDS = [
         " and not plan.falls_short(head, row)",
         "",
         "recover::an_end_that_only_the_watermark_knows_of_is_a_loss",
-    ),
-    _guard(
-        "recover writes below a stored epoch",
-        "OPS-8",
-        "_mend",
-        "_require_above(grant, listing)",
-        "",
-        "recover::a_replica_that_still_opens_the_copies_from_elsewhere_stops_it",
     ),
     _guard(
         "recover revives a forgotten life",

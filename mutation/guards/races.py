@@ -166,13 +166,6 @@ _SWEEPS = [
         "self._growing = None",
         "",
     ),
-    (
-        "a snapshot does not wait for its segments",
-        "COPY-4",
-        "Snapshots._store",
-        "self._log.flush(cut.position.sequence, self._log.failure)",
-        "",
-    ),
     _unlocked("Door.admit", "ROUTE-4", "self.lock"),
     _unlocked("Door.dismiss", "ROUTE-4", "self.lock"),
     _unlocked("Turn.take", "ROUTE-3"),
@@ -196,13 +189,6 @@ _SLOW_SWEEPS = [
     ),
 ]
 _RACES = [
-    (
-        "a flush is not reported",
-        "COPY-10",
-        "Log._note_flushed",
-        "self._lease.report_stored(segment.sequence)",
-        "",
-    ),
     (
         "a release carries no new watermark",
         "COPY-10",
@@ -231,7 +217,6 @@ _RACES = [
         "lease._deadline = deadline",
         "lease._deadline = lease._next_deadline()",
     ),
-    ("no fence after the flush", "HOLD-1", "Visit.settle", "self._handle.lease.check()", "pass"),
 ]
 _LAGGING = [
     (
@@ -244,13 +229,6 @@ _LAGGING = [
         "self.log.flush_all()\n"
         "    self._drain(emptied)\n"
         "if self._ended and self.services.settings.rpo:",
-    ),
-    (
-        "a handoff does not wait for work in flight",
-        "ROUTE-4",
-        "Handle._hand_off",
-        "self._drain(emptied)",
-        "pass",
     ),
     (
         "rpo counts from the newest unflushed segment",
@@ -279,20 +257,6 @@ _LAGGING = [
         "Visit.must_flush",
         "self._strict or",
         "self._must_confirm or",
-    ),
-    (
-        "nothing flushes in the background",
-        "COPY-7",
-        "Handle.committed",
-        "self._background_flush.request()",
-        "pass",
-    ),
-    (
-        "a failed background flush is not tried again",
-        "COPY-7",
-        "Handle.tend",
-        "self._background_flush.request()",
-        "pass",
     ),
 ]
 _BATCHES = [

@@ -1,0 +1,71 @@
+"""The mutants of order that the models need not catch, each with its reason."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+FILE = Path(__file__).with_name("excuses.toml")
+
+TESTED = "tested"
+"""It breaks no promise that the models make, so the tests must catch it."""
+SURVIVES = "survives"
+
+ESSENTIAL = (
+    # A commit (COPY-3).
+    *("Block.__enter__", "Block.__exit__", "Handle.admit", "Handle.committed"),
+    *("Visit.begin", "Visit.wait_for_turn", "Visit._start", "Visit._prove", "Visit.commit"),
+    *("Visit.settle", "Visit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
+    *("Log._upload", "Log._note_flushed"),
+    # An open (COPY-8, COPY-14).
+    *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Keeper.sweep"),
+    # A prune (COPY-13).
+    *("Snapshots._snapshot", "Keeper.store", "Keeper.prune", "Shelf.delete"),
+    # A forget (COPY-15).
+    *("Opener.forget", "Vault.forget"),
+)
+"""The models must notice if any call in these is dropped, unless it is in `NO_STEPS`."""
+NO_STEPS = (
+    # Reports to the handle, the application or the metrics.
+    "Log._flush_next: without self._on_failure()",
+    "Log._note_flushed: without self._on_flushed()",
+    "Snapshots._snapshot: without self._report()",
+    "Opener.forget: without self._services.events.emit()",
+    # It lets a caller that waits for itself be refused at once, and not at its timeout.
+    "Visit._start: without door.claim_turn()",
+)
+_CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
+
+
+class Excuse(NamedTuple):
+    kind: str
+    reason: str
+
+
+def is_essential(name: str) -> bool:
+    """Whether `pytest models` alone must go red, whatever the list says."""
+    function, _, change = name.partition(": ")
+    is_step = function in ESSENTIAL and change.startswith("without") and name not in NO_STEPS
+    return is_step or bool(_CONFIRM.match(change))
+
+
+def excuses(names: list[str], file: Path = FILE) -> dict[str, Excuse]:
+    """By mutant. Exits unless the list fits `names`, which are all that there are."""
+    found, problems = {}, []
+    for kind, groups in tomllib.loads(file.read_text()).items():
+        for group in groups:
+            for name in group["mutants"]:
+                faults = {
+                    "is no mutant": name not in names,
+                    "is listed twice": name in found,
+                    "has no reason": not group.get("reason"),
+                    f"is neither {TESTED!r} nor {SURVIVES!r}": kind not in (TESTED, SURVIVES),
+                    "must be caught by the models": is_essential(name),
+                }
+                problems += (f"{name} {fault}" for fault, holds in faults.items() if holds)
+                found[name] = Excuse(kind, group.get("reason"))
+    functions = {name.partition(": ")[0] for name in names if is_essential(name)}
+    problems += (f"{each} has no step to drop" for each in ESSENTIAL if each not in functions)
+    if problems:
+        raise SystemExit("\n".join([f"{file.name} does not fit the code:", *problems]))
+    return found

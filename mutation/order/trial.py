@@ -1,0 +1,128 @@
+"""Setting each mutant of order against the checks that must catch it.
+
+A mutant first meets the check that caught it last time. If that passes, it meets every check that
+reaches its statement.
+"""
+
+import builtins
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import groupby, zip_longest
+
+import pytest
+
+from mutation.order.mutants import Mutant, probed_text
+from mutation.session import VIRTUAL, Clean, in_parallel, run_clean
+from mutation.source import apply
+from mutation.verdict import Result, Verdict, judge
+
+MODELS = (
+    "models/test_exploration.py::test_no_interleaving_breaks_a_promise_or_leaves_the_model",
+    "models/test_races.py",
+    "models/test_simulation.py",
+    "models/test_steps.py",
+)
+"""Those that run the shipped router."""
+TESTS = "tests/lease", "tests/copies", "tests/router", "tests/operations"
+
+_PROBE = "_reached"
+_USUAL_S = 1
+
+
+def try_mutants(
+    mutants: list[Mutant],
+    suites: Mapping[str, tuple[str, ...]],
+    catchers: Mapping[str, str],
+    tests: list[pytest.Item],
+) -> dict[str, Result]:
+    """By name. `suites` has the paths of the checks that each mutant is to meet."""
+    by_id = {test.nodeid: test for test in tests if _is_quick(test)}
+    known = {
+        mutant.name: by_id[catcher]
+        for mutant in mutants
+        if (catcher := catchers.get(mutant.name)) in by_id
+        and catcher.startswith(suites[mutant.name])
+    }
+    clean = run_clean([test for test in tests if test in known.values()])
+    hinted = [mutant for mutant in mutants if mutant.name in known]
+    first = in_parallel(lambda mutant: try_one(mutant, [known[mutant.name]], clean), hinted)
+    results = {mutant.name: result for mutant, result in zip(hinted, first, strict=True)}
+
+    passed = Result(Verdict.PASSED)
+    if rest := [mutant for mutant in mutants if results.get(mutant.name, passed) == passed]:
+        paths = tuple({path for mutant in rest for path in suites[mutant.name]})
+        checks = [test for test in by_id.values() if test.nodeid.startswith(paths)]
+        search = partial(_search, suites, checks, run_clean(checks, partial(probe, rest)))
+        for found in in_parallel(search, list(by_function(rest))):
+            results |= found
+    return results
+
+
+def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, Result]:
+    """By name. Each must meet all the tests, so they go together, one from each function."""
+    checks = [test for test in tests if test.nodeid.startswith(TESTS) and _is_quick(test)]
+    teams = [[each for each in team if each] for team in zip_longest(*by_function(mutants))]
+    found = in_parallel(partial(_try_together, checks), teams)
+    return {name: result for results in found for name, result in results.items()}
+
+
+def _try_together(checks: list[pytest.Item], team: list[Mutant]) -> dict[str, Result]:
+    def run(mutants: list[Mutant], tests: list[pytest.Item]) -> Result:
+        def mutate() -> None:
+            for mutant in mutants:
+                apply(mutant.definition, mutant.broken_text())
+
+        return judge(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
+
+    result = run(team, checks)
+    if result.verdict in (Verdict.FAILED, Verdict.HUNG):
+        catcher = [check for check in checks if check.nodeid == result.test]
+        alone = {mutant.name: run([mutant], catcher) for mutant in team}
+        rest = [mutant for mutant in team if alone[mutant.name].verdict == Verdict.PASSED]
+        if rest != team:
+            return alone | _try_together(checks, rest)
+        result = Result(Verdict.ERROR, result.test, "fails only on several survivors together")
+    return {mutant.name: result for mutant in team}
+
+
+def try_one(mutant: Mutant, checks: list[pytest.Item], clean: Mapping[str, Clean]) -> Result:
+    mutate = partial(apply, mutant.definition, mutant.broken_text())
+    seconds = {check.nodeid: clean[check.nodeid].seconds for check in checks}
+    return judge(checks, mutate, seconds, VIRTUAL)
+
+
+def by_function(mutants: list[Mutant]) -> Iterator[list[Mutant]]:
+    return (list(group) for _, group in groupby(mutants, lambda mutant: mutant.definition))
+
+
+def probe(mutants: list[Mutant], reached: set[str]) -> None:
+    """From now on, add a mutant's name to `reached` whenever the shipped code passes its place."""
+    setattr(builtins, _PROBE, reached.add)
+    for group in by_function(mutants):
+        apply(group[0].definition, probed_text(group, _PROBE))
+
+
+def _is_quick(test: pytest.Item) -> bool:
+    return not (test.get_closest_marker("slow") or test.get_closest_marker("realtime"))
+
+
+def _search(
+    suites: Mapping[str, tuple[str, ...]],
+    checks: list[pytest.Item],
+    clean: Mapping[str, Clean],
+    siblings: list[Mutant],
+) -> dict[str, Result]:
+    """First the checks that caught the function's other mutants, and then the quickest."""
+    results, catches = {}, Counter()
+    for mutant in siblings:
+        reaching = [
+            check
+            for check in checks
+            if check.nodeid.startswith(suites[mutant.name])
+            and mutant.name in clean[check.nodeid].seen
+        ]
+        reaching.sort(key=lambda check: (-catches[check.nodeid], clean[check.nodeid].seconds))
+        results[mutant.name] = result = try_one(mutant, reaching, clean)
+        catches[result.test] += 1
+    return results

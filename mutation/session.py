@@ -1,0 +1,131 @@
+"""Collecting the tests once, and trying many mutants on them from several processes."""
+
+import gc
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple, TypeVar
+
+import pytest
+
+from mutation.source import ROOT
+from mutation.verdict import Verdict, judge
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PATIENT_S = 30
+"""Given to `judge` as a test's usual duration, where a hang is not expected."""
+
+VIRTUAL = tuple(
+    f"models/test_{each}.py" for each in ("exploration", "races", "simulation", "steps")
+)
+"""These run on one thread and in virtual time."""
+
+_OPTIONS = "-qq", "--no-header", "--no-summary", "-m", "", "-n", "0", "-p", "no:cacheprovider"
+
+_work: Callable[[int], object]
+"""Set before the workers are forked, since neither a test nor a closure can be pickled."""
+
+
+def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> R:
+    """Call `work` inside a pytest session that has collected `paths`, the slow tests included."""
+    results = []
+
+    class Loop:
+        def pytest_runtestloop(self, session: pytest.Session) -> bool:
+            if session.testsfailed:
+                raise SystemExit("The tests cannot be collected: run `pytest --collect-only`.")
+            gc.freeze()  # or each child's collector walks, and so copies, all that is imported
+            results.append(work(session.items))
+            return True
+
+    os.environ["TENURE_MUTATION"] = "1"  # a failure need not be shrunk
+    code = pytest.main([*_OPTIONS, *(str(ROOT / path) for path in paths)], plugins=[Loop()])
+    if not results:
+        raise SystemExit(f"pytest exited with {code}")
+    return results[0]
+
+
+def in_parallel(function: Callable[[T], R], cases: Sequence[T], per_core: int = 1) -> list[R]:
+    """On every core, or on as many as $TENURE_JOBS says."""
+    global _work
+    _work = lambda index: function(cases[index])  # noqa: E731
+    jobs = per_core * (int(os.environ.get("TENURE_JOBS", 0)) or os.cpu_count())
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(_do, range(len(cases))))
+
+
+def _do(index: int) -> object:
+    return _work(index)
+
+
+class Notes:
+    """What a forked child tells its parent, even if it is killed afterwards."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, note: object) -> None:
+        os.write(self._descriptor, json.dumps(note).encode() + b"\n")
+
+    def read(self) -> list:
+        text = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return [json.loads(line) for line in text.splitlines()]
+
+
+@contextmanager
+def notes() -> Iterator[Notes]:
+    with tempfile.TemporaryFile("a+b") as file:
+        yield Notes(file.fileno())
+
+
+class Clean(NamedTuple):
+    """A test's run on the shipped code."""
+
+    seconds: float
+    seen: set[str]
+
+
+def run_clean(
+    tests: Sequence[pytest.Item], watch: Callable[[set[str]], object] = lambda _: None
+) -> dict[str, Clean]:
+    """By node id. Exits unless all pass, as a test that always fails would catch every mutant.
+
+    `watch` is called in the child, and arranges for the set to hear of whatever is to be seen.
+    """
+    files = [list(group) for _, group in groupby(tests, lambda test: test.path)]
+    found = {}
+    for failure, runs in in_parallel(partial(_run_file, watch), files):
+        if failure:
+            raise SystemExit(f"This must pass before anything is broken: {failure}")
+        found |= {test: Clean(seconds, set(seen)) for test, seconds, seen in runs}
+    return found
+
+
+def _run_file(watch: Callable[[set[str]], object], tests: list[pytest.Item]) -> tuple[str, list]:
+    seen: set[str] = set()
+
+    class Recorder:
+        def pytest_runtest_setup(self) -> None:
+            self._began = time.monotonic()
+
+        def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo) -> None:
+            if call.when == "teardown":
+                runs.write([item.nodeid, time.monotonic() - self._began, sorted(seen)])
+                seen.clear()
+
+    def prepare() -> None:
+        tests[0].config.pluginmanager.register(Recorder())
+        watch(seen)
+
+    with notes() as runs:
+        result = judge(tests, prepare, {test.nodeid: PATIENT_S for test in tests})
+        return "" if result.verdict == Verdict.PASSED else " ".join(result), runs.read()
