@@ -59,10 +59,11 @@ def known_tenants(folder, scale):
         """Rows and bases as dormant tenants leave them, put in directly to save time."""
         path, names = folder / str(count), [f"{ACME}/{tenant_id(n)}" for n in range(1, count)]
         row = LeaseRecord(epoch=1, watermark=Position(1, 0))
+        router = stack.enter_context(tenure.Router(path))  # only an empty store gets a key
         with closing(open_lease_store(path)) as leases, closing(open_copy_store(path)) as copies:
             leases.transact(names, lambda *_: dict.fromkeys(names, row))
             copies.put_all([(f"{name}/e{1:016}/base", bytes(400)) for name in names])
-        return ready(stack.enter_context(tenure.Router(path)))
+        return ready(router)
 
     with ExitStack() as stack:
         many, few = among(scale(100_000)), among(scale(10_000))

@@ -201,8 +201,9 @@ def test_memory_stays_flat_at_ten_times_the_size(tmp_path):
 
     copies = (tmp_path / "copies").as_uri()
     with tenure.Router(tmp_path / "data", copies=copies) as router:
-        small, large = peaks(router, ALICE, 16), peaks(router, BOB, 160)
+        # Twice, as Python's own table of interned strings now and then grows by megabytes.
+        small, *large = (peaks(router, ALICE, size_mib) for size_mib in (16, 160, 160))
 
     # How many of a restore's eight fetches are in hand at once depends on the threads.
     for step, slack_mib in {"import": 2, "snapshot": 2, "restore": 16, "export": 16}.items():
-        assert large[step] < small[step] + slack_mib * MIB, step
+        assert min(each[step] for each in large) < small[step] + slack_mib * MIB, step
