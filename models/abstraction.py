@@ -65,6 +65,8 @@ class Reading:
         self.listings: dict[int, tuple[frozenset[Listed], ...]] = {}
         self.snapshots = (Snapshot(ORIGIN, 0),)
         self.segments_sent: dict[int, int] = {}
+        self.unfinished: frozenset[tuple] = frozenset()
+        """The copies of which a chunk has been sent, but not yet the manifest."""
         self.writes: dict[tuple, int] = {}
 
     def copy(self) -> Self:
@@ -154,6 +156,8 @@ class Reading:
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
         epoch, sequence = self._own(replica, copy.position.epoch), copy.position.sequence
+        whole = {_whole(copy)}
+        self.unfinished = self.unfinished | whole if copy.is_chunk else self.unfinished - whole
         if copy.kind is Kind.SEGMENT:
             self.segments_sent[epoch] = max(self.segments_sent.get(epoch, 0), sequence)
         elif copy.kind is Kind.MERGE:
@@ -210,7 +214,13 @@ class Reading:
     def _copies_delete_applied(self, replica, _, name):
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
-        if copy.is_chunk or copy.kind is Kind.MERGE:
+        if _whole(copy) in self.unfinished or copy.kind is Kind.MERGE:
+            return
+        if copy.is_chunk:
+            # The model has no chunks. One may go only if its manifest, once stored, could.
+            trial, manifest = self.copy(), name.rpartition(".")[0]
+            trial._copies_put_if_absent_applied(replica, None, manifest, b"")
+            trial._copies_delete_applied(replica, None, manifest)
             return
         if copy.kind is Kind.BASE:
             action, target = "delete_base", [copy.position.epoch]
@@ -259,6 +269,11 @@ def _value(part):
     if isinstance(part, Reading | Protocol):
         return tuple(map(_value, vars(part).values()))
     return frozenset(part.items()) if isinstance(part, dict) else part
+
+
+def _whole(copy: Listed) -> tuple:
+    """The same for a manifest and each of its chunks."""
+    return copy.kind, copy.position, copy.time_ms
 
 
 def _snapshot(copy: Listed) -> Snapshot:

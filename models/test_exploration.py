@@ -1,5 +1,7 @@
 """No state of the real routers breaks a promise, and the explorer objects to broken ones."""
 
+from dataclasses import replace
+
 import pytest
 
 from models.abstraction import TraceError
@@ -76,6 +78,11 @@ def test_the_promises_alone_catch_broken_code(edit, scenario, objection, without
 def test_a_script_that_can_never_succeed_fails():
     with pytest.raises(Violation, match="a's write succeeds in no state"):
         explore(Scenario("no open", {"a": "write"}))
+
+
+def test_a_scenario_about_merges_that_stores_none_fails():
+    with pytest.raises(Violation, match="no state has the kind of copy"):
+        explore(replace(BY_NAME["damage and a merge"], constants={}))
 
 
 def test_a_router_that_is_not_a_function_of_its_answers_fails(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from models.simulation import operators
 from models.simulation.ending import finish
 from models.simulation.landmarks import LANDMARKS
-from models.simulation.machine import explore
+from models.simulation.machine import run_machine
 from models.simulation.operating import Operating
 from models.simulation.pinned import PINNED
 from models.simulation.runs import Tally, walk
@@ -27,7 +27,7 @@ def _pinned(story: str):
 
 
 def test_the_machine_breaks_no_promise():
-    explore(0, examples=20, moves=16, tally=Tally())
+    run_machine(0, examples=20, moves=16, tally=Tally())
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _walks() -> Tally:
 # The walks catch a broken guard of each of these,
 @pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS} - {"COPY-22"}))
 # and the reference model has a demand of its own for each of these.
-@pytest.mark.spec("COPY-2", "COPY-17", "LEDGER-1")
+@pytest.mark.spec("COPY-2", "COPY-11", "COPY-17", "LEDGER-1")
 @pytest.mark.timeout(600)
 def test_seeded_walks_break_no_promise():
     assert _walks().abstracted_calls > _walks().store_calls / 5

@@ -7,7 +7,7 @@ import pytest
 
 from models.simulation import pinned, runs
 from models.simulation.ending import finish
-from models.simulation.machine import explore
+from models.simulation.machine import run_machine
 from models.simulation.narration import narrate
 from models.simulation.reference import Reference, Violation
 from models.simulation.runs import Tally, walk
@@ -31,7 +31,7 @@ def _walk_on():
         walk(seed, Tally(), moves=4)
 
 
-@pytest.mark.parametrize("search", [_walk_on, lambda: explore(0, 100, 8, Tally())])
+@pytest.mark.parametrize("search", [_walk_on, lambda: run_machine(0, 100, 8, Tally())])
 def test_a_failure_prints_a_short_story_that_replays(search, monkeypatch):
     monkeypatch.setattr(TenantLease, "confirm", lambda _: None)
     with pytest.raises(AssertionError) as failure:

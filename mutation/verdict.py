@@ -13,6 +13,7 @@ import resource
 import select
 import shutil
 import signal
+import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ MAX_BYTES = {resource.RLIMIT_DATA: 4 << 30, resource.RLIMIT_FSIZE: 1 << 30}
 _MAX_OFF_CORE_S = 0.01
 _POLL_S = 0.02
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT
+_OF_THE_SYSTEM = OSError, MemoryError, sqlite3.OperationalError
 _MEMORY = "/dev/shm"
 _MIN_FREE_BYTES = 1 << 30  # a container often has only 64 MiB there
 
@@ -78,14 +80,12 @@ def judge(
     `mutate` to break its own. `clean_s` has the tests' usual durations, by node id. One that is
     missing or wrong costs time, but changes no verdict. The tests must be known to pass: judge
     them once with a `mutate` that does nothing. Tests under the paths in `virtual` read no real
-    clock, so their failures need no second run.
+    clock, so a wait for a core casts no doubt on their failures.
     """
     while tests:
         limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
-        first = _run(tests, mutate, limits)
+        first = _run(tests, mutate, limits, virtual)
         if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.is_sure:
-            return first.result
-        if first.result.verdict == Verdict.FAILED and first.result.test.startswith(virtual):
             return first.result
         second = _confirm(tests[first.passed], mutate, first.result)
         if second.verdict != Verdict.PASSED:
@@ -119,13 +119,16 @@ def scratch_folder() -> Path:
 
 
 def _run(
-    tests: Sequence[pytest.Item], mutate: Callable[[], object], limits: Sequence[float]
+    tests: Sequence[pytest.Item],
+    mutate: Callable[[], object],
+    limits: Sequence[float],
+    virtual: tuple[str, ...] = (),
 ) -> _Run:
     scratch, began = scratch_folder(), time.monotonic()
     scratch.chmod(0o755)  # a test's server may run as another user
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        _Child(writer).run(tests, mutate, limits, scratch)
+        _Child(writer, virtual).run(tests, mutate, limits, scratch)
     os.close(writer)
     try:
         passed, ending = _watch(child, reader, limits)
@@ -190,8 +193,9 @@ def _death(status: int) -> _Ending:
 class _Child:
     """It ends at the first failure, as tearing down broken code can hang."""
 
-    def __init__(self, writer: int) -> None:
+    def __init__(self, writer: int, virtual: tuple[str, ...]) -> None:
         self._writer = writer
+        self._virtual = virtual
 
     def run(
         self,
@@ -223,6 +227,7 @@ class _Child:
     def _run_one(self, test: pytest.Item, following: pytest.Item | None, limit_s: float) -> None:
         signal.alarm(MAX_TEST_S)
         signal.setitimer(signal.ITIMER_PROF, limit_s)
+        self._is_virtual = test.nodeid.startswith(self._virtual)
         self._off_core_before_s = _off_core_s()
         try:
             # This leaves out pytest-timeout, which would report a slow test as failed.
@@ -242,7 +247,7 @@ class _Child:
 
     def _fail(self, error: BaseException) -> NoReturn:
         had_a_core = _off_core_s() - self._off_core_before_s < _MAX_OFF_CORE_S
-        is_sure = had_a_core and not isinstance(error, OSError | MemoryError)
+        is_sure = (had_a_core or self._is_virtual) and not _is_the_systems(error)
         message = ""
         with suppress(Exception):  # the mutant may have broken this too
             message = str(error)[:200]
@@ -251,6 +256,15 @@ class _Child:
     def _end(self, ending: _Ending) -> NoReturn:
         os.write(self._writer, json.dumps(ending).encode() + b"\n")
         os._exit(0)
+
+
+def _is_the_systems(error: BaseException | None) -> bool:
+    """Whether it, or an error that led to it, may come of too little memory, disk or the like."""
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return any(isinstance(each, _OF_THE_SYSTEM) for each in chain)
 
 
 def _off_core_s() -> float:

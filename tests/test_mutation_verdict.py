@@ -107,6 +107,10 @@ def test_finds_the_disk_full_once():
     if is_mutated() and runs("finds_the_disk_full_once") == 1:
         raise OSError("no space left on device")
 
+def test_hides_a_full_disk_once():
+    if is_mutated() and runs("hides_a_full_disk_once") == 1:
+        raise RuntimeError("the store is unavailable") from OSError("no space left on device")
+
 def test_is_always_late():
     wait(0.02)
     pytest.fail("too late")
@@ -139,6 +143,7 @@ CASES = {
     "hangs_once fails": ("failed", "fails", "AssertionError"),
     "is_late_once": ("passed", "", ""),
     "finds_the_disk_full_once": ("passed", "", ""),
+    "hides_a_full_disk_once": ("passed", "", ""),
     "is_slow": ("passed", "", ""),
     "is_always_late": ("error", "is_always_late", "it does not pass without the mutant either"),
     "is_killed": ("error", "is_killed", "its process ended with status -9"),

@@ -184,6 +184,14 @@ class Client:
         self.tenant.release()
         self._machine.report(Promise(self.tenant.epoch, shown))
 
+    def _close(self) -> None:
+        shown = self._shown
+        self._router.close()
+        self._machine.report(Promise(self.tenant.epoch, shown))
+
+    def _abandon(self) -> None:
+        self.tenant.abandon()
+
     def _tick(self) -> None:
         """The timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
         self._machine.pass_time(TICK_S)
@@ -290,7 +298,7 @@ class Client:
 _START_AFRESH = "import", "replace", "rollback", "undo_rollback", "recover"
 _NEED_A_TENANT = {
     *("read", "strict_read", "write", "strict_write"),
-    *("snapshot", "prune", "compact", "release"),
+    *("snapshot", "prune", "compact", "release", "close", "abandon"),
 }
 
 

@@ -53,6 +53,7 @@ class Judge:
         self._opener = new_replica("newcomer", "open")
         self._recoverer = new_replica("newcomer", "recover open") if scenario.damage else None
         self._succeeded: set[tuple[int, int]] = set()
+        self._stored: set[str] = set()
         self._newcomer_reads = cache(self._newcomer_reads)
         self._check_ledger = cache(self._check_ledger)
         self._endings = cache(self._endings)
@@ -76,8 +77,11 @@ class Judge:
             if error and not issubclass(error, self._allowed_errors(stores)):
                 raise Violation(f"{verb} fails with {error.__name__}, for no reason")
 
-    def check_every_step_succeeded(self) -> None:
-        """Or else the scenario would show nothing about that step."""
+    def check_it_all_happened(self) -> None:
+        """Or else the scenario would show nothing about that step or that kind of copy."""
+        wanted = self._scenario.must_store
+        if wanted and not any(wanted(parse(name)) for name in self._stored):
+            raise Violation("no state has the kind of copy that the scenario is about")
         for index, (name, script) in enumerate(self._scenario.scripts.items()):
             for number, word in enumerate(script.split()):
                 if not word.endswith(("/", "!")) and (index, number) not in self._succeeded:
@@ -114,6 +118,7 @@ class Judge:
 
     def _newcomer_reads(self, stores: Stores) -> Rows | None:
         """None if spec/ allows both the open's refusal and that of `recover`."""
+        self._stored.update(name for name, _ in stores.objects)
         rows, error = _alone(self._opener, stores)
         if error is CopyDamagedError and _may_refuse(stores):
             rows, error = _alone(self._recoverer, stores)
@@ -142,8 +147,15 @@ def _alone(replica: Replica, stores: Stores) -> tuple[Rows | None, type[Exceptio
 
 
 def _may_refuse(stores: Stores) -> bool:
-    """COPY-9, COPY-10, COPY-21: a damaged merge or snapshot is no reason to refuse."""
-    if stores.damaged in stores.objects:
-        return stores.damaged_kind() in (Kind.BASE, Kind.SEGMENT)
-    # COPY-25: an owner deletes its damaged base before it puts it back.
-    return stores.damaged_kind() is Kind.BASE and stores.damaged[0] not in dict(stores.objects)
+    """COPY-9, COPY-10, COPY-21: only for the newest base, or a segment that may be needed."""
+    if not stores.damaged:
+        return False
+    damaged, stored = parse(stores.damaged[0]), [parse(name) for name, _ in stores.objects]
+    newest = max((copy.position.epoch for copy in stored if copy.kind is Kind.BASE), default=0)
+    if damaged.kind is Kind.BASE:
+        # COPY-25: an owner deletes its damaged base before it puts it back.
+        is_bad = stores.damaged in stores.objects or damaged not in stored
+        return is_bad and damaged.position.epoch >= newest
+    snapshots = (copy.position for copy in stored if copy.kind is Kind.SNAPSHOT)
+    is_covered = any(at.epoch == newest and at >= damaged.position for at in snapshots)
+    return damaged.kind is Kind.SEGMENT and stores.damaged in stores.objects and not is_covered

@@ -1,7 +1,9 @@
 """The bounds of one exploration."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from tenure.copies.names import Listed
 
 KEY, OLD_KEY = bytes(range(32)), bytes(32)
 
@@ -25,6 +27,8 @@ class Scenario:
     """Errors that the scripts give cause for, beyond those of a lost lease or a failed call."""
     constants: Mapping[str, int] = field(default_factory=dict)
     """Shipped thresholds that are lowered, so that a short script reaches them."""
+    must_store: Callable[[Listed], bool] | None = None
+    """What those thresholds are lowered for. Some state must have such a copy."""
     checks: tuple[str, ...] = ()
     """The requirements in spec/ that it bears on."""
 

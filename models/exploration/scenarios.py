@@ -6,10 +6,20 @@ from itertools import combinations_with_replacement
 from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
 from models.exploration.scenario import Scenario
 from tenure import TenantExistsError, UnknownTenantError, UsageError
+from tenure.copies.names import Kind, Listed
 
-_MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
-_QUICK_RETRIES = {"tenure.replica.snapshots.RETRY_S": 0}
-_CHUNKS = {"tenure.copies.parts.PART_BYTES": 4096}
+
+def _is_merge(copy: Listed) -> bool:
+    return copy.kind is Kind.MERGE
+
+
+def _is_chunk(copy: Listed) -> bool:
+    return copy.is_chunk
+
+
+_EARLY_MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
+_MERGES = {"constants": _EARLY_MERGES, "must_store": _is_merge}
+_CHUNKS = {"constants": {"tenure.copies.parts.PART_BYTES": 4096}, "must_store": _is_chunk}
 _NEW_LIFE = "forget open write release"
 _TWO_SNAPSHOTS = "open write snapshot write snapshot"
 
@@ -37,6 +47,11 @@ SMALL = [
         _scenario("a renewal during a handoff", "open write / &tick release", "open"),
     ),
     *_checking(
+        "COPY-6 COPY-24",
+        _scenario("an abandon beside a commit", "open / &abandon write write", "open"),
+        _scenario("a handoff beside a commit", "open / &release write", "open"),
+    ),
+    *_checking(
         "COPY-5",
         _scenario("a strict read", "open write / strict_read", "open write"),
         _scenario("two strict reads", "open write / &strict_read strict_read", "open write"),
@@ -49,20 +64,23 @@ SMALL = [
         _scenario("a prune with a failed call", "open write snapshot / write prune", faults=1),
         _scenario("a prune after retain", f"{_TWO_SNAPSHOTS} / prune", "open", retain=DAY_S),
         _scenario("a snapshot beside a commit", "open write snapshot / &snapshot write", "open"),
-        _scenario("a chunked snapshot", "open write / snapshot", "open", constants=_CHUNKS),
+        _scenario("a chunked snapshot", "open write / snapshot", "open", **_CHUNKS),
+        _scenario("chunks with a failed call", "open / write snapshot", **_CHUNKS, faults=1),
     ),
     *_checking(
         "COPY-21",
-        _scenario("a merge", "open write write / tick write", "open", constants=_MERGES),
+        _scenario("a merge", "open write write / tick write", "open", **_MERGES),
         _scenario(
             "a merge after an outage",
             "open write write! snapshot! write snapshot! write tick! / write write tick",
-            constants=_MERGES | _QUICK_RETRIES,
+            constants=_EARLY_MERGES | {"tenure.replica.snapshots.RETRY_S": 0},
+            must_store=_is_merge,
         ),
     ),
     *_checking(
         "COPY-7",
         _scenario("a handoff with rpo", "open / write write release", "open"),
+        _scenario("a close with rpo", "open / write write close"),
         _scenario("rpo runs out", "open / write tick write", "open"),
         _scenario("an outage with rpo", "open write! / &tick write strict_read"),
         _scenario("strict calls with rpo", "open / write strict_read strict_write", "open"),
@@ -142,7 +160,7 @@ SMALL = [
         "COPY-9 COPY-10 OPS-8 OPS-9",
         _scenario("damage and a takeover", f"{_TWO_SNAPSHOTS} write /", "open write"),
         _scenario("damage and a prune", f"{_TWO_SNAPSHOTS} / write prune", "open"),
-        _scenario("damage and a merge", "open write write tick /", "open", constants=_MERGES),
+        _scenario("damage and a merge", "open write write tick /", "open", **_MERGES),
         _scenario("damage and two owners", "open write / write", "open write"),
         _scenario("a recovery beside an owner", "open write / write", "diagnose recover"),
         damage=True,

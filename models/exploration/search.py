@@ -76,7 +76,7 @@ class _Search:
                     queue.append(following)
             if len(self._came_from) > MAX_STATES:
                 raise AssertionError(f"there are over {MAX_STATES:,} states; shorten the scripts")
-        self._judge.check_every_step_succeeded()
+        self._judge.check_it_all_happened()
         return len(self._came_from) - before_the_race, steps, steps_in_model
 
     def _start(self) -> State:

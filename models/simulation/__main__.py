@@ -9,7 +9,7 @@ import time
 
 from models.simulation import operators
 from models.simulation.landmarks import LANDMARKS, OF_BATCHES, OF_THE_PAST
-from models.simulation.machine import explore
+from models.simulation.machine import run_machine
 from models.simulation.runs import FAMILIES, Tally, walk
 
 _MOST_FAILURES = 10
@@ -20,7 +20,7 @@ _BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
     """Each round starts afresh, so memory stays flat however many there are."""
     moves = (8, 16, 32)[number % 3]
-    explore(f"{seed}-{number}", 25, 2 * moves, machine)
+    run_machine(f"{seed}-{number}", 25, 2 * moves, machine)
     for index, kind in enumerate([*FAMILIES] * 10):
         walk(f"{seed}-{number}-{index}", walks, moves, kind)
 

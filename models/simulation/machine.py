@@ -75,7 +75,7 @@ class Machine(RuleBasedStateMachine):
         return options[self._data.draw(st.sampled_from(range(len(options))))]
 
 
-def explore(start: int | str, examples: int, moves: int, tally: Tally) -> None:
+def run_machine(start: int | str, examples: int, moves: int, tally: Tally) -> None:
     """Run the machine from the seed `start`."""
     latest: list[Machine] = []
 

@@ -19,11 +19,12 @@ from mutation.verdict import Result, Verdict, judge
 
 MODELS = (
     "models/test_exploration.py::test_no_interleaving_breaks_a_promise_or_leaves_the_model",
+    "models/test_lease_machine.py",
     "models/test_races.py",
     "models/test_simulation.py",
     "models/test_steps.py",
 )
-"""Those that run the shipped router."""
+"""Those that run the shipped router or holder."""
 TESTS = "tests/lease", "tests/copies", "tests/router", "tests/operations"
 
 _PROBE = "_reached"
