@@ -5,6 +5,8 @@ simulation's own checks, most stories say what must have happened.
 """
 
 import shutil
+from contextlib import closing
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -80,15 +82,29 @@ def test_a_commit_that_is_fenced_after_its_last_statement_gives_up_its_turn(sim)
 
 
 @pytest.mark.spec("COPY-6", "COPY-24")
-def test_a_failure_just_after_the_local_commit_is_no_refusal(sim):
+@pytest.mark.parametrize("via", ["run", "connect", "run_async", "coroutine"])
+def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, via):
     commit = Transaction.commit
 
-    def commit_and_fail(transaction):
-        commit(transaction)
+    def commit_and_fail(*args):
+        commit(*args)
         raise LimitError("no room")
 
     with patch.object(Transaction, "commit", commit_and_fail):
-        assert type(sim.write("a").result()) is OutcomeUnknownError
+        assert type(sim.write("a", via=via).result()) is OutcomeUnknownError
+
+
+@pytest.mark.spec("COPY-3")
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_a_connection_commits_at_the_end_of_a_block_or_statement(sim, autocommit):
+    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    with closing(tenant.connect(autocommit=autocommit)) as db, db:
+        db.execute("create table once as select 1")
+    sim.crash("a")
+    _depose_and(sim, sim.open, "b")
+
+    successor = sim.replicas["b"].holdings[ALICE].tenant
+    assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
 
 
 @pytest.mark.spec("COPY-22")
@@ -161,6 +177,18 @@ def test_a_handoff_heals_first_even_if_the_first_try_fails(sim, kind):
     assert sim.open("b").result() is None
 
 
+@pytest.mark.spec("COPY-25", "COPY-15")
+def test_a_forgotten_owner_that_heals_puts_no_sound_base_back(sim):
+    sim.damage("segment")
+    sim.export("a")
+    sim.hold("a", "before get")
+    sim.release("a")
+    _depose_and(sim, sim.forget, "b")
+    sim.resume("a")
+
+    assert not any(copy.kind is Kind.BASE for copy in sim.stores.listing())
+
+
 # An open.
 
 
@@ -230,6 +258,22 @@ def test_a_deposed_opener_does_not_take_a_forget_for_damage(sim):
     assert type(opening.result()) is LeaseLostError
 
 
+@pytest.mark.spec("HOLD-2", "ROUTE-1")
+@pytest.mark.parametrize(
+    "verb",
+    [Simulation.forget, partial(Simulation.import_ledger, replace=True), Simulation.rollback],
+    ids=["forget", "import", "rollback"],
+)
+def test_a_verb_that_waits_for_its_own_routers_open_ends_that_handle(sim, verb):
+    sim.release("a")
+    sim.hold("a", "before renew")
+    sim.open("a")
+    verb(sim, "a")
+    sim.resume("a")
+
+    assert type(sim.read("a").result()) is TenantClosedError
+
+
 # A forget.
 
 
@@ -279,3 +323,15 @@ def test_a_deposed_recovery_does_not_take_its_successor_for_a_mismatch(sim):
     sim.resume("b")
 
     assert type(recovery.result()) is LeaseLostError
+
+
+@pytest.mark.spec("OPS-11")
+def test_a_rekey_keeps_the_older_base_if_the_newest_is_gone(sim):
+    sim.release("a")
+    sim.prefer_the_new_key("b")
+    sim.open("b")
+    sim.delete("base")
+    before = sim.stores.listing()
+    sim.rekey("b")
+
+    assert set(before) <= set(sim.stores.listing())

@@ -24,7 +24,15 @@ _KIND_BY_CALLS = {
     OF_CODE: {"prove_contract", "truth", "Row"},
     OF_DESIGN: {"prove", "prove_invariants"},
     EXPLORED: {"explore"},
-    SIMULATED: {"run_state_machine_as_test", "run_machine", "walk", "_walks", "_take", "sweep", "sweep_a_batch"},
+    SIMULATED: {
+        "run_state_machine_as_test",
+        "run_machine",
+        "walk",
+        "_walks",
+        "_take",
+        "sweep",
+        "sweep_a_batch",
+    },
 }
 
 

@@ -83,6 +83,7 @@ def _try(sim: Simulation, race: Race, site: str) -> dict[str, bool]:
     sim.settle()
     sim.mend("a")
     sim.demand_quiet()
+    sim.read("a")  # a handle that should have ended may still answer
     if race.rpo:
         sim.rest()
     return passed
@@ -158,5 +159,6 @@ SLOW = [
     Race("tick", "write, snapshot", before="write, write"),
     Race("open", "open, write", before="release"),
     Race("resume", "open, write", before="stall, write, abandon, open"),
+    Race("open", "forget", before="write, release"),
     Race("forget", "open, write", before="write"),
 ]

@@ -16,7 +16,8 @@ ESSENTIAL = (
     *("Block.__enter__", "Block.__exit__", "Handle.admit", "Handle.committed"),
     *("Visit.begin", "Visit.wait_for_turn", "Visit._start", "Visit._prove", "Visit.commit"),
     *("Visit.settle", "Visit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
-    *("Log._upload", "Log._note_flushed"),
+    *("Log._upload", "Log._note_flushed", "Lanes.run", "Lanes._settle"),
+    *("StandingSession._statement", "StandingSession._commit_by", "StandingSession._end"),
     # An open (COPY-8, COPY-14).
     *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Keeper.sweep"),
     # A prune (COPY-13).

@@ -25,7 +25,7 @@ MODELS = (
     "models/test_steps.py",
 )
 """Those that run the shipped router or holder."""
-TESTS = "tests/lease", "tests/copies", "tests/router", "tests/operations"
+TESTS = "tests/lease", "tests/ledger", "tests/copies", "tests/router", "tests/operations"
 
 _PROBE = "_reached"
 _USUAL_S = 1
