@@ -71,9 +71,10 @@ class Judge:
             if not stores.damaged or stores.damaged[0] != name:
                 raise Violation(f"COPY-25: {parse(name).name} is put back, but was never damaged")
         for _, verb, error in self._endings(index, node):
-            left = [name for name, _ in stores.objects if (index, name) in stores.to_erase]
-            if error is None and verb in ERASERS and left:
-                raise Violation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
+            if error is None and verb in ERASERS:
+                left = [name for name, _ in stores.objects if (index, name) in stores.to_erase]
+                if left:
+                    raise Violation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
             if error and not issubclass(error, self._allowed_errors(stores)):
                 raise Violation(f"{verb} fails with {error.__name__}, for no reason")
 

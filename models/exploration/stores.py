@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from tenure import LeaseHeldError
@@ -80,6 +81,7 @@ class Stores(NamedTuple):
         return self._replace(objects=objects, to_erase=to_erase), None
 
 
+@cache
 def parse(name: str) -> Listed:
     return names.parse(name.removeprefix(PREFIX))
 
