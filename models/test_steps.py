@@ -5,6 +5,7 @@ simulation's own checks, most stories say what must have happened.
 """
 
 import shutil
+import sqlite3
 from contextlib import closing
 from functools import partial
 from unittest.mock import patch
@@ -105,6 +106,34 @@ def test_a_connection_commits_at_the_end_of_a_block_or_statement(sim, autocommit
 
     successor = sim.replicas["b"].holdings[ALICE].tenant
     assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
+
+
+@pytest.mark.spec("LEDGER-5", "COPY-5")
+def test_the_rest_of_a_lost_transaction_is_refused_even_if_its_flush_fails(sim):
+    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    tenant.run(lambda db: db.execute("create table once (x unique)"))
+    with closing(tenant.connect(strict=True)) as db:
+        db.execute("insert into once values (1)")
+        sim.cut("a", "leases")
+        with pytest.raises(StoreUnavailableError):
+            db.execute("insert or rollback into once values (1)")
+        sim.mend("a")
+
+        with pytest.raises(sqlite3.OperationalError, match="rolled"):
+            db.execute("insert into once values (2)")
+
+
+@pytest.mark.spec("COPY-3", "HOLD-1")
+@pytest.mark.parametrize("via", ["run", "connect", "run_async", "coroutine"])
+def test_a_commit_is_fenced_after_its_confirm(sim, via):
+    sim.hold("a", "before renew")
+    sim.wait(FENCE - 1)
+    sim.hold("a", "after read")
+    write = sim.write("a", via=via)
+    sim.wait(1)
+    sim.resume("a", nth=1)
+
+    assert type(write.result()) is OutcomeUnknownError
 
 
 @pytest.mark.spec("COPY-22")

@@ -65,6 +65,9 @@ class Mutant(NamedTuple):
         block, at = _blocks(node)[self.block], self.index
         if self.is_swap:
             block[at], block[at + 1] = block[at + 1], block[at]
+        elif "super()" in ast.unparse(block[at]):
+            # The new code must close over the class, as the old did.
+            block[at] = ast.Expr(ast.Name("super"))
         else:
             block[at] = ast.Pass()
         return _text(node)

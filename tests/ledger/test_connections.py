@@ -8,6 +8,7 @@ import pytest
 
 from tenure import BusyError, FencedError, LimitError, OutcomeUnknownError, StoreUnavailableError
 from tenure.ledger import rows
+from tenure.replica.visit import Visit
 from tests.fleet import FENCE
 from tests.ledger.helpers import OopsError, add, lose_the_transaction, one, xs
 
@@ -36,6 +37,18 @@ def test_closing_rolls_back(tenant, db):
     add(db, 4)
     db.close()
     assert tenant.run(xs) == [1, 2, 3]
+
+
+def test_a_close_from_inside_a_statement_is_refused_and_closes_nothing(db):
+    def close():
+        with pytest.raises(sqlite3.ProgrammingError):
+            db.close()
+
+    db.create_function("close", 0, close)
+    add(db, 4)
+    db.execute("select close()").fetchall()
+    db.commit()
+    assert xs(db) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("end", ["commit", "rollback"])
@@ -73,6 +86,21 @@ def test_a_commit_that_outlasts_the_fence_is_not_acknowledged(replica, tenant, a
     replica.leases.on("read", lambda: setattr(replica.runtime, "skew", FENCE), after=True)
     with pytest.raises(OutcomeUnknownError):
         (add(db, 4), db.commit())
+
+
+@pytest.mark.spec("COPY-24")
+def test_a_fence_just_after_the_acknowledgement_does_not_refuse_it(replica, db, monkeypatch):
+    end = Visit.end
+
+    def end_and_fence(visit, **how):
+        end(visit, **how)
+        replica.runtime.skew = FENCE
+
+    add(db, 4)
+    monkeypatch.setattr(Visit, "end", end_and_fence)
+    db.commit()
+    with pytest.raises(FencedError):
+        add(db, 5)
 
 
 @pytest.mark.spec("COPY-5")
@@ -142,16 +170,21 @@ def test_an_unreferenced_connection_gives_up_its_turn_without_a_wait(fleet, repl
 
 
 @pytest.mark.spec("ROUTE-9")
-@pytest.mark.parametrize("end", ["closed twice", "dropped"])
+@pytest.mark.parametrize("end", ["closed twice", "used after its close", "dropped"])
 def test_a_tenant_is_idle_once_its_connection_is_gone(fleet, end):
     tenant = fleet.replica(idle_timeout=1).open()
     db = tenant.connect()
     db.execute("select 1")
     if end == "dropped":
         del db
+    elif end == "closed twice":
+        db.close()
+        db.close()
     else:
+        cursor = db.cursor()
         db.close()
-        db.close()
+        with pytest.raises(sqlite3.ProgrammingError):
+            cursor.execute("select 1")
     fleet.sleep(5)
     with pytest.raises(FencedError):
         tenant.connect()

@@ -145,6 +145,48 @@ async def test_many_writers_share_segments_and_few_threads(replica, tenant):
     assert tenant.run(seats) == ["first", *map(str, range(50))]
 
 
+@on_a_loop
+async def test_calls_that_wait_for_one_tenant_take_no_thread(replica, tenant):
+    gate = Gate()
+    first = asyncio.create_task(tenant.run_async(lambda db: gate()))
+    await gate.reached.wait()
+
+    waiting = asyncio.gather(first, *(tenant.run_async(seats) for _ in range(5)))
+    await spin()
+
+    assert replica._services.async_work._workers == 1
+    gate.open()
+    await waiting
+
+
+@on_a_loop
+async def test_plain_work_gives_up_its_turn_while_the_loop_is_busy(fleet):
+    tenant = fleet.replica(ttl=600, busy_timeout=LIMIT_S / 4).open()
+    gate, seen = Gate(), []
+    task = asyncio.create_task(tenant.run_async(lambda db: (book("12A")(db), gate())))
+    await gate.reached.wait()
+    other = threading.Thread(target=lambda: seen.extend(tenant.run(seats)))
+
+    gate.open()
+    other.start()
+    other.join()  # the loop stands still meanwhile
+
+    assert seen == ["12A"]
+    await task
+
+
+@on_a_loop
+async def test_a_call_that_is_cancelled_at_once_holds_up_no_other(fleet):
+    tenant = fleet.replica(ttl=600, busy_timeout=0.01).open()
+    task = asyncio.create_task(tenant.run_async(book("12A")))
+    await asyncio.sleep(0)
+
+    task.cancel()
+
+    await asyncio.wait([task])
+    assert await tenant.run_async(as_async(seats)) == []
+
+
 @pytest.mark.spec("COPY-5")
 @on_a_loop
 async def test_an_error_that_tells_of_rows_stands_only_once_they_are_flushed(replica, tenant):

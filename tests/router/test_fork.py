@@ -43,3 +43,10 @@ def test_in_another_process_every_call_is_refused_and_touches_nothing(
     assert replica.methods() == []
     block.__exit__(None, None, None)
     assert fleet.take_over().run(seats) == ["12A"]
+
+
+def test_a_child_does_not_wait_for_a_lock_that_was_held_at_the_fork(replica, monkeypatch):
+    with replica._registry._lock, monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(UsageError, match="fork"):
+            replica.open()

@@ -1,6 +1,7 @@
 """How a handle ends: handoff, abandon, loss, drain and close."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -259,6 +260,27 @@ def test_drain_takes_an_open_that_was_under_way(fleet, replica):
 
 
 @pytest.mark.spec("ROUTE-6")
+def test_drain_refuses_an_open_that_has_no_place_yet(fleet, replica):
+    replica.leases.on("acquire", lambda: replica.runtime.sleep(1))
+    opening = fleet.start(replica.open)
+
+    replica.drain()
+
+    assert (type(opening.error), fleet.row().owner) == (TenantClosedError, None)
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_close_does_not_wait_for_an_open_that_was_refused(fleet, replica):
+    replica.drain()
+    with pytest.raises(TenantClosedError):
+        replica.open()
+
+    replica.close()
+
+    assert fleet.world.now == 0
+
+
+@pytest.mark.spec("ROUTE-6")
 def test_drain_does_not_wait_for_ever_for_an_open(fleet):
     replica = fleet.replica(ttl=600)
     replica.open(BOB)
@@ -360,6 +382,19 @@ def test_an_interrupted_close_still_ends_every_handle(fleet, replica):
 
     with pytest.raises(TenantClosedError):
         tenants[-1].run(seats)
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_a_close_that_is_interrupted_before_any_handoff_ends_every_handle(
+    replica, tenant, monkeypatch
+):
+    monkeypatch.setattr(replica._services.handoffs, "map", Mock(side_effect=KeyboardInterrupt))
+
+    with pytest.raises(KeyboardInterrupt):
+        replica.close()
+
+    with pytest.raises(TenantClosedError):
+        tenant.run(seats)
 
 
 @pytest.mark.spec("ROUTE-6", "ROUTE-13")
