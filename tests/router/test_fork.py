@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -45,8 +46,12 @@ def test_in_another_process_every_call_is_refused_and_touches_nothing(
     assert fleet.take_over().run(seats) == ["12A"]
 
 
-def test_a_child_does_not_wait_for_a_lock_that_was_held_at_the_fork(replica, monkeypatch):
-    with replica._registry._lock, monkeypatch.context() as child:
+def test_a_child_takes_no_lock_that_may_have_been_held_at_the_fork(replica, monkeypatch):
+    lock = MagicMock()
+    with monkeypatch.context() as child:
         child.setattr(os, "getpid", lambda: -1)
+        child.setattr(replica._registry, "_lock", lock)
         with pytest.raises(UsageError, match="fork"):
             replica.open()
+
+    assert lock.mock_calls == []

@@ -394,7 +394,7 @@ def test_a_close_that_is_interrupted_before_any_handoff_ends_every_handle(
         replica.close()
 
     with pytest.raises(TenantClosedError):
-        tenant.run(seats)
+        tenant.connect()
 
 
 @pytest.mark.spec("ROUTE-6", "ROUTE-13")
