@@ -339,6 +339,23 @@ def test_a_forget_removes_a_dead_replicas_ledger_and_frees_the_lease(sim):
     assert sim.stores.row().owner is None
 
 
+@pytest.mark.spec("COPY-15", "OPS-8")
+@pytest.mark.parametrize("verb", ["open", "export", "rollback", "recover", "rekey"])
+@pytest.mark.parametrize("kind", ["base", "segment"])
+@pytest.mark.parametrize("harm", [Simulation.damage, Simulation.delete])
+def test_damage_brings_back_nothing_that_a_forget_could_not_delete(sim, harm, kind, verb):
+    forgotten = set(sim.stores.listing())
+    with patch.object(sim.stores.copies, "delete", side_effect=ConnectionError):
+        sim.forget("a")
+        sim.open("b")
+        sim.write("b")
+        sim.release("b")
+    assert forgotten < set(sim.stores.listing())
+
+    harm(sim, kind)
+    getattr(sim, verb)("c")
+
+
 # An operator's verbs.
 
 

@@ -38,6 +38,11 @@ OF_DIAGNOSES = (
 )
 
 
+def _check_not_forgotten(point: Position, operation: Operation) -> None:
+    is_alive = point == ORIGIN or point.epoch > operation.row.floor
+    demand(is_alive, "COPY-15", f"a {operation.verb} goes back to a forgotten life")
+
+
 class Operators:
     def __init__(
         self, folder: Path, stores: Stores, reference: Reference, witness: Witness
@@ -64,8 +69,7 @@ class Operators:
             state = self._export(operation, target)
 
             def base_sent(request: Request) -> None:
-                is_alive = target == ORIGIN or target.epoch > operation.row.floor
-                demand(is_alive, "COPY-15", "a rollback goes back to a forgotten life")
+                _check_not_forgotten(target, operation)
                 if (stored := self._pinned(operation, request)) is not None:
                     demand(stored == state, "OPS-5", f"{show(state)} is stored as {show(stored)}")
                 reference.may_start_afresh(operation.grant, state, inherited=state)
@@ -152,6 +156,8 @@ class Operators:
         is_explained = is_unreported or self._stores.is_harmed()
         demand(is_explained, "OPS-4", "diagnose finds a fault, and no harm explains it")
         found = self._choose(found)
+        if found.saved:
+            _check_not_forgotten(found.saved.position, operation)
         is_needless = found.lost_through and self._only_a_base_is_damaged()
         demand(not is_needless, "OPS-17", "a history is given up, though it is all stored")
         self._check_saves_most(found)
@@ -187,9 +193,10 @@ class Operators:
         return max(found.choices, key=lambda c: (set(c.epochs) <= lineage, c.epochs))
 
     def _only_a_base_is_damaged(self) -> bool:
-        """And the base that its epoch really went on from is still stored."""
+        """And the base that its epoch really went on from is still stored, and not forgotten."""
         stores = self._stores
-        bases = {copy.position.epoch: copy for copy in stores.listing() if copy.kind is Kind.BASE}
+        kept = (copy for copy in stores.listing() if copy.position.epoch > stores.row().floor)
+        bases = {copy.position.epoch: copy for copy in kept if copy.kind is Kind.BASE}
         newest = max(bases, default=0)
         is_only_harm = stores.damaged == {bases.get(newest)} and not stores.deleted
         return is_only_harm and not stores.expected and self._witness.parents.get(newest) in bases
