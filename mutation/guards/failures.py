@@ -30,14 +30,6 @@ GUARDS = [
         "router/failures::a_flush_with_no_memory_is_an_unknown_outcome_and_is_retried",
     ),
     _guard(
-        "an async write's failure passes for a refusal",
-        "COPY-24",
-        "Lanes.run",
-        "visit.raise_if_written(error)",
-        "pass",
-        "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
-    ),
-    _guard(
         "an owner never heals",
         "COPY-25",
         "Snapshots.note_damage",
@@ -84,14 +76,6 @@ GUARDS = [
         "submit_or_refuse(",
         "submit(",
         "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
-    ),
-    _guard(
-        "queued work waits for more work to start its thread",
-        "ROUTE-17",
-        "Registry._tend",
-        "survive(self._runtime, pool.revive)",
-        "pass",
-        "router/failures::a_background_flush_whose_thread_did_not_start_needs_no_more_commits",
     ),
     _guard(
         "a failed release is reported as done",

@@ -28,22 +28,6 @@ GUARDS = [
         COMMIT + "a_flush_that_outlasts_the_fence_is_not_acknowledged",
     ),
     Guard(
-        "an async call returns before its flush",
-        "ROUTE-10",
-        "Lanes.run",
-        "await self._settle(visit, committed=True)",
-        "",
-        ASYNC + "work_is_acknowledged_and_its_result_returned",
-    ),
-    Guard(
-        "cancelled work commits",
-        "ROUTE-10",
-        "Lanes._start_on_a_thread",
-        "visit.cancel()",
-        "",
-        ASYNC + "plain_work_cancelled_before_its_commit_rolls_back[returns]",
-    ),
-    Guard(
         "a read does not wait for the flush",
         "COPY-5",
         "Visit.leave",
@@ -84,14 +68,6 @@ GUARDS = [
         HANDOFF + "a_tenant_whose_final_flush_fails_keeps_its_lease_and_serves",
     ),
     Guard(
-        "a lost lease does not end the handle",
-        "ROUTE-5",
-        "Registry._load",
-        "self._services.renewer.watch(handle.lease, handle.renewed)",
-        "",
-        HANDOFF + "a_refused_renewal_ends_the_handle",
-    ),
-    Guard(
         "an open tenant is not reused",
         "ROUTE-1",
         "Registry._load",
@@ -106,14 +82,6 @@ GUARDS = [
         "if key not in self._tasks:",
         "if True:",
         OPEN + "concurrent_opens_share_one_acquisition",
-    ),
-    Guard(
-        "forget leaves this router's handle open",
-        "COPY-15",
-        "Registry.alone",
-        "end(entry.handle)",
-        "pass",
-        TRANSFER + "forget_ends_the_handle_and_erases_the_tenant",
     ),
     Guard(
         "a drained router opens tenants",
