@@ -21,13 +21,16 @@ FREEZES_INSIDE_THE_LOCK = """
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(True))
     Child.freeze = lambda self: self._process.send_signal(signal.SIGUSR1)
 
-    def now_ms(self, now_ms=SqliteLeaseStore.now_ms):  # read with the lock held
-        if asked:
-            asked.clear()
-            signal.raise_signal(signal.SIGSTOP)
-        return now_ms(self)
+    def transact(self, names, decide, transact=SqliteLeaseStore.transact):
+        def with_the_lock_held(*args):
+            if asked:
+                asked.clear()
+                signal.raise_signal(signal.SIGSTOP)
+            return decide(*args)
 
-    SqliteLeaseStore.now_ms = now_ms
+        return transact(self, names, with_the_lock_held)
+
+    SqliteLeaseStore.transact = transact
 """
 
 FORGETS_TO_UPLOAD = """
