@@ -18,8 +18,8 @@ from models.proving import NotEnabledError, require
 from models.story import Call
 from models.symbolic import Table
 from tenure.copies import base, names, plan
-from tenure.copies.names import Kind, Listed
-from tenure.copies.plan import Line, Snapshot
+from tenure.copies.names import Kind, ObjectName
+from tenure.copies.plan import Snapshot, Timeline
 from tenure.lease.rules import ORIGIN, LeaseRecord
 
 
@@ -62,7 +62,7 @@ class Reading:
         self.keys = keys
         self.name = ""
         self.owners: dict[int, str] = {}
-        self.listings: dict[int, tuple[frozenset[Listed], ...]] = {}
+        self.listings: dict[int, tuple[frozenset[ObjectName], ...]] = {}
         self.snapshots = (Snapshot(ORIGIN, 0),)
         self.segments_sent: dict[int, int] = {}
         self.unfinished: frozenset[tuple] = frozenset()
@@ -106,7 +106,7 @@ class Reading:
         list(getattr(self.model, action)(*arguments))
         require(not self.model.false_alarm, "the listing ends before the watermark")
 
-    def _parse(self, name: str) -> Listed | None:
+    def _parse(self, name: str) -> ObjectName | None:
         return names.parse(name.removeprefix(f"{self.name}/"))
 
     def _own(self, replica: str, epoch: int) -> int:
@@ -171,14 +171,14 @@ class Reading:
             self._do("take_snapshot", epoch, sequence)
             self.snapshots += (_snapshot(copy),)
 
-    def _restore(self, epoch: int, listing: list[Listed]) -> None:
+    def _restore(self, epoch: int, listing: list[ObjectName]) -> None:
         model = self.model
         parent = plan.base_to_continue(listing, model.floor_at_grant[epoch])
         if parent is None:
             self._do("restore", epoch, 0, 0, 0, 0)
             return
         head = plan.head_of(listing, parent)
-        named = Line((self.snapshots[model.older[parent]], self.snapshots[model.newer[parent]]))
+        named = Timeline((self.snapshots[model.older[parent]], self.snapshots[model.newer[parent]]))
         line = [self._number(s) for s in plan.continued(named, listing, head).snapshots[-2:]]
         self._do("restore", epoch, parent, head.sequence, line[0], line[-1])
 
@@ -271,10 +271,10 @@ def _value(part):
     return frozenset(part.items()) if isinstance(part, dict) else part
 
 
-def _whole(copy: Listed) -> tuple:
+def _whole(copy: ObjectName) -> tuple:
     """The same for a manifest and each of its chunks."""
     return copy.kind, copy.position, copy.time_ms
 
 
-def _snapshot(copy: Listed) -> Snapshot:
+def _snapshot(copy: ObjectName) -> Snapshot:
     return Snapshot(copy.position, copy.time_ms)

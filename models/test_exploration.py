@@ -12,7 +12,7 @@ from models.exploration.scenarios import SMALL
 from models.exploration.search import explore
 from models.removal import Edit, edited
 from tenure.copies import plan, vault
-from tenure.copies.keeper import Keeper
+from tenure.copies.keeper import Snapshotter
 from tenure.lease.holder import TenantLease
 
 BY_NAME = {scenario.name: scenario for scenario in SMALL}
@@ -63,7 +63,7 @@ def test_a_step_that_the_model_lacks_fails_even_if_nothing_is_lost(monkeypatch):
     ("edit", "scenario", "objection"),
     [
         (Edit(plan, "garbage", "filter(is_garbage, listing)", "listing"), "a prune", "COPY-3"),
-        (Edit(Keeper, "prune", "self._lease.confirm()", "pass"), "two prunes", "COPY-3"),
+        (Edit(Snapshotter, "prune", "self._lease.confirm()", "pass"), "two prunes", "COPY-3"),
         (Edit(vault.Vault, "_begin", "grant.lease.renew()", "pass"), "two first opens", "COPY-"),
         (Edit(vault, "confirmed", "grant.lease.confirm()", "pass"), "two first opens", "no reason"),
         (Edit(plan, "forgotten", "copy in listing", "copy in listing[1:]"), "a forget", "leaves"),

@@ -85,7 +85,7 @@ def test_a_faulty_excuse_is_refused(tmp_path, names, kind, reason, mutants, told
 def test_an_essential_function_cannot_be_renamed_out_of_the_rule(tmp_path, names):
     (tmp_path / "list").touch()
 
-    with pytest.raises(SystemExit, match=r"Keeper\.prune has no step"):
+    with pytest.raises(SystemExit, match=r"Snapshotter\.prune has no step"):
         excuses([name.replace(".prune:", ".trim:") for name in names], tmp_path / "list")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tenure.errors import BusyError
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Job, Pool, Turn
+from tenure.waiting import STORE_WAIT_S, FairLock, Once, Pool
 from tests.world import VirtualRuntime, World
 
 
@@ -49,8 +49,8 @@ def runtime():
 
 @pytest.fixture
 def taken(runtime):
-    turn = Turn(runtime)
-    assert turn.take(1)
+    turn = FairLock(runtime)
+    assert turn.acquire(1)
     return turn
 
 
@@ -59,65 +59,65 @@ def interrupt():
 
 
 def test_a_turn_is_had_by_one_at_a_time(runtime, taken):
-    assert not taken.try_take()
-    taken.give()
-    assert taken.try_take()
+    assert not taken.try_acquire()
+    taken.release()
+    assert taken.try_acquire()
     assert runtime.timeouts == []
 
 
 @pytest.mark.spec("ROUTE-3")
 def test_one_who_timed_out_has_left_the_queue(runtime, taken):
-    assert not taken.take(7)
+    assert not taken.acquire(7)
     assert runtime.timeouts == [7]
-    assert not taken.try_take()
-    taken.give()
-    assert taken.try_take()
+    assert not taken.try_acquire()
+    taken.release()
+    assert taken.try_acquire()
 
 
 @pytest.mark.spec("ROUTE-3")
 def test_a_turn_goes_to_the_first_in_the_queue_and_never_to_a_newcomer(runtime, taken):
     others = []
     runtime.meanwhile = [
-        lambda: others.append(taken.take(1)),
-        lambda: (taken.give(), others.append(taken.try_take())),
+        lambda: others.append(taken.acquire(1)),
+        lambda: (taken.release(), others.append(taken.try_acquire())),
     ]
-    assert taken.take(1)
+    assert taken.acquire(1)
     assert others == [False, False]
 
 
 def test_a_turn_that_comes_just_after_the_timeout_is_kept(taken):
     class TooLate(ScriptedSignal):
         def wait(self, timeout):
-            taken.give()
+            taken.release()
             return False
 
-    assert taken.take(1, TooLate(None))
-    assert not taken.try_take()
+    assert taken.acquire(1, TooLate(None))
+    assert not taken.try_acquire()
 
 
 def test_waking_a_waiter_gives_it_no_turn(runtime, taken):
     wake = runtime.signal()
     runtime.meanwhile = [wake.set]
-    assert not taken.take(1, wake)
+    assert not taken.acquire(1, wake)
 
 
 @pytest.mark.parametrize("was_served", [False, True])
 def test_an_interrupted_waiter_neither_keeps_nor_frees_a_turn(runtime, taken, was_served):
-    runtime.meanwhile = [lambda: (was_served and taken.give(), interrupt())]
+    runtime.meanwhile = [lambda: (was_served and taken.release(), interrupt())]
     with pytest.raises(KeyboardInterrupt):
-        taken.take(1)
-    assert taken.try_take() == was_served
+        taken.acquire(1)
+    assert taken.try_acquire() == was_served
 
 
 def test_a_job_runs_once_for_all(runtime):
-    job = Job(runtime, partial(next, iter("ab")))
+    job = Once(runtime, partial(next, iter("ab")))
     job.run()
     job.run()
     assert job.result() == job.result() == "a"
 
 
 def test_a_job_keeps_its_error_for_those_who_wait(runtime):
-    job = Job(runtime, {}.popitem)
+    job = Once(runtime, {}.popitem)
     job.run()
     for _ in range(2):
         with pytest.raises(KeyError):
@@ -125,7 +125,7 @@ def test_a_job_keeps_its_error_for_those_who_wait(runtime):
 
 
 def test_an_interrupt_stays_with_the_caller_who_ran_the_job(runtime):
-    job = Job(runtime, interrupt)
+    job = Once(runtime, interrupt)
     with pytest.raises(KeyboardInterrupt):
         job.run()
     with pytest.raises(BusyError, match="interrupted"):
@@ -133,18 +133,18 @@ def test_an_interrupt_stays_with_the_caller_who_ran_the_job(runtime):
 
 
 def test_the_wait_for_a_job_is_bounded(runtime):
-    job = Job(runtime, list)
+    job = Once(runtime, list)
     with pytest.raises(BusyError, match="after 120 s"):
         job.result()
     with pytest.raises(BusyError, match="after 3 s"):
         job.result(3)
-    assert runtime.timeouts == [PATIENCE_S, 3]
+    assert runtime.timeouts == [STORE_WAIT_S, 3]
 
 
 def test_a_job_runs_in_the_context_of_its_maker(runtime):
     request = contextvars.ContextVar("request")
     request.set("maker")
-    job = Job(runtime, request.get)
+    job = Once(runtime, request.get)
     request.set("runner")
     job.run()
     assert job.result() == "maker"
@@ -221,14 +221,14 @@ def test_map_really_runs_side_by_side():
 @pytest.mark.spec("ROUTE-3")
 def test_real_threads_never_share_a_turn():
     runtime, count = Runtime(), [0]
-    turn, pool = Turn(runtime), Pool(runtime, 8)
+    turn, pool = FairLock(runtime), Pool(runtime, 8)
 
     def add_one(_):
-        assert turn.take(30)
+        assert turn.acquire(30)
         seen = count[0]
         runtime.sleep(0.0001)
         count[0] = seen + 1
-        turn.give()
+        turn.release()
 
     list(pool.map(add_one, range(200)))
     pool.close()

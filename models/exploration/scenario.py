@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tenure.copies.names import Listed
+from tenure.copies.names import ObjectName
 
 KEY, OLD_KEY = bytes(range(32)), bytes(32)
 
@@ -27,7 +27,7 @@ class Scenario:
     """Errors that the scripts give cause for, beyond those of a lost lease or a failed call."""
     constants: Mapping[str, int] = field(default_factory=dict)
     """Shipped thresholds that are lowered, so that a short script reaches them."""
-    must_store: Callable[[Listed], bool] | None = None
+    must_store: Callable[[ObjectName], bool] | None = None
     """What those thresholds are lowered for. Some state must have such a copy."""
     checks: tuple[str, ...] = ()
     """The requirements in spec/ that it bears on."""

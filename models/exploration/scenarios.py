@@ -6,14 +6,14 @@ from itertools import combinations_with_replacement
 from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
 from models.exploration.scenario import Scenario
 from tenure import TenantExistsError, UnknownTenantError, UsageError
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 
 
-def _is_merge(copy: Listed) -> bool:
+def _is_merge(copy: ObjectName) -> bool:
     return copy.kind is Kind.MERGE
 
 
-def _is_chunk(copy: Listed) -> bool:
+def _is_chunk(copy: ObjectName) -> bool:
     return copy.is_chunk
 
 

@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 
 
 def explore(scenario: Scenario) -> Counts:
-    """Visit every state, or raise an error whose note tells the shortest way to it."""
+    """Commit every state, or raise an error whose note tells the shortest way to it."""
     with ExitStack() as stack:
         parent = _MEMORY if _MEMORY.is_dir() else None
         folder = Path(stack.enter_context(TemporaryDirectory(dir=parent)))

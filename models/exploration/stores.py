@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tenure import LeaseHeldError
 from tenure.copies import names
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord
 from tenure.lease.store import RuledLeaseStore
 
@@ -82,7 +82,7 @@ class Stores(NamedTuple):
 
 
 @cache
-def parse(name: str) -> Listed:
+def parse(name: str) -> ObjectName:
     return names.parse(name.removeprefix(PREFIX))
 
 

@@ -12,7 +12,7 @@ from models.simulation.pinned import PINNED
 from models.simulation.reference import Violation
 from models.simulation.system import Simulation
 from models.story import Call, Step
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord
 
 CLIENT, LEASES, COPIES = "client", "lease store", "copy store"
@@ -73,7 +73,7 @@ def _effect(call: Call) -> str | None:
     return None
 
 
-def _name(copy: Listed) -> str:
+def _name(copy: ObjectName) -> str:
     epoch, sequence = copy.position
     return (
         f"base {epoch}"

@@ -14,7 +14,7 @@ from models.simulation.preemption import Scheduler
 from models.simulation.process import FOREVER, Process
 from tenure import CopyStore, LeaseHeldError, LeaseStore
 from tenure.copies import names
-from tenure.copies.names import Listed
+from tenure.copies.names import ObjectName
 from tenure.copies.store import BatchCopyStore
 from tenure.lease.store import BatchLeaseStore
 from tests.world import Signal
@@ -26,7 +26,7 @@ _READS = "identity", "read", "read_all", "list", "get"
 
 
 @functools.lru_cache(maxsize=4096)
-def parse(name: str) -> Listed | None:
+def parse(name: str) -> ObjectName | None:
     """None unless it is the whole name of a copy."""
     return names.parse(name.split("/", 2)[-1])
 
@@ -45,7 +45,7 @@ class Request:
     result: object = None
 
     @property
-    def copy(self) -> Listed | None:
+    def copy(self) -> ObjectName | None:
         return parse(self.args[0]) if self.store == "copies" else None
 
     @functools.cached_property

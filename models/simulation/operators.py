@@ -13,7 +13,7 @@ from models.simulation.reference import Reference, State, demand, show
 from models.simulation.stores import Stores
 from models.simulation.witness import Operation, Witness
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.copies.sealing import key_id
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.when import position_text
@@ -255,7 +255,7 @@ class Operators:
             if before and replica.retain:
                 self._landmarks.add("a history outlasts retain, and is deleted")
 
-    def _left_of(self, before: list[Listed]) -> list[Listed]:
+    def _left_of(self, before: list[ObjectName]) -> list[ObjectName]:
         if self._stores.expected:
             return []  # a lease store that was rolled back hands out epochs twice
         left = set(before).intersection(self._stores.listing())

@@ -15,7 +15,7 @@ from models.simulation.network import Request
 from models.simulation.reference import State, Violation, demand, extends, show
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.operations.when import position_text
 from tests.copies import reader
@@ -89,7 +89,7 @@ class Past:
             text = f"{position_text(point)} held {show(held)}, but is exported as {show(state)}"
             demand(state == held, "OPS-2", text)
 
-    def _put_sent(self, copy: Listed, name: str, data: bytes, replica: Replica) -> None:
+    def _put_sent(self, copy: ObjectName, name: str, data: bytes, replica: Replica) -> None:
         if name in self._objects:
             return
         self._objects[name] = data
@@ -103,7 +103,7 @@ class Past:
         if has_begun and not copy.is_chunk:
             self._read(copy, name)
 
-    def _read(self, copy: Listed, name: str) -> None:
+    def _read(self, copy: ObjectName, name: str) -> None:
         point, (epoch, sequence) = copy.position, copy.position
         follows = Position(epoch, sequence - 1) if copy.kind is Kind.SEGMENT else point
         text = f"{copy.name} is sent before {position_text(follows)} is stored"
@@ -124,7 +124,7 @@ class Past:
             is_same = _applied(part, parent) == self._images[point]
             demand(is_same, "COPY-21", f"{copy.name} gives other pages than its segments")
 
-    def _put_applied(self, copy: Listed, row: LeaseRecord) -> None:
+    def _put_applied(self, copy: ObjectName, row: LeaseRecord) -> None:
         if copy.kind in (Kind.BASE, Kind.SEGMENT) and not copy.is_chunk:
             self._stored.add(copy.position)
             if copy.position.epoch == row.epoch:

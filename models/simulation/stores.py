@@ -6,7 +6,7 @@ from pathlib import Path
 
 from models.simulation.network import parse
 from tenure import CopyStore, LeaseStore, StoreMismatchError, TenureError
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores.rows import to_row
 from tests.fleet import ACME
@@ -19,8 +19,8 @@ class Stores:
         self.tenant_id = tenant_id
         self.name = f"{ACME}/{tenant_id}"
         self._folder = folder
-        self.damaged: set[Listed] = set()
-        self.deleted: set[Listed] = set()
+        self.damaged: set[ObjectName] = set()
+        self.deleted: set[ObjectName] = set()
         self.harms = 0
         self.only_snapshots: set[int] = set()
         """The epochs of imports, whose first snapshot has nothing to fall back to."""
@@ -32,10 +32,10 @@ class Stores:
     def row(self) -> LeaseRecord:
         return self.leases.read(self.name)
 
-    def listing(self) -> list[Listed]:
+    def listing(self) -> list[ObjectName]:
         return sorted(map(parse, self.copies.list(f"{self.name}/")))
 
-    def damage(self, copy: Listed) -> None:
+    def damage(self, copy: ObjectName) -> None:
         name = f"{self.name}/{copy.name}"
         data = bytearray(self.copies.get(name))
         data[len(data) // 2] = (data[len(data) // 2] + 1) % 256
@@ -44,7 +44,7 @@ class Stores:
         self.damaged.add(copy)
         self.harms += 1
 
-    def delete(self, copy: Listed) -> None:
+    def delete(self, copy: ObjectName) -> None:
         self.copies.delete(f"{self.name}/{copy.name}")
         self.deleted.add(copy)
         self.harms += 1
@@ -88,14 +88,14 @@ class Stores:
         whole = (copy.position for copy in self.deleted if not copy.is_chunk)
         return any(end < position and end.epoch == position.epoch for position in whole)
 
-    def _has_no_stand_in(self, copy: Listed) -> bool:
+    def _has_no_stand_in(self, copy: ObjectName) -> bool:
         epoch, sequence = copy.position
         if copy.kind is Kind.SNAPSHOT:
             return epoch in self.only_snapshots and not sequence
         return copy.kind is not Kind.MERGE
 
 
-def end_of(listing: list[Listed], bridging: bool) -> Position:
+def end_of(listing: list[ObjectName], bridging: bool) -> Position:
     """The last position in the newest epoch that has a base or, if `bridging`, a segment."""
     kinds = (Kind.BASE, Kind.SEGMENT) if bridging else (Kind.BASE,)
     epoch = max((copy.position.epoch for copy in listing if copy.kind in kinds), default=0)

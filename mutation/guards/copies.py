@@ -41,7 +41,7 @@ _LOG = [
     _guard(
         "the manifest goes before its chunks",
         "COPY-2",
-        "Archive.seal_segment",
+        "SealedObjects.seal_segment",
         "len(bodies), bodies))",
         "len(bodies), bodies))[::-1]",
         "log::a_large_segment_goes_in_chunks_with_its_manifest_last",
@@ -148,8 +148,8 @@ _OPEN = [
         "a fallback crosses a replace",
         "COPY-9",
         "Vault.replace",
-        "Line((own,))",
-        "Line((*line.snapshots, own), line.spans)",
+        "Timeline((own,))",
+        "Timeline((*line.snapshots, own), line.spans)",
         "damage::a_fallback_never_crosses_a_replace",
     ),
     _guard(
@@ -182,7 +182,7 @@ _DELETING = [
     _guard(
         "a failed snapshot takes back the chunks of a manifest that was sent",
         "COPY-2",
-        "Archive._put",
+        "SealedObjects._put",
         "if manifest not in sent:",
         "if True:",
         "prune::a_snapshot_whose_manifest_may_have_landed_keeps_its_chunks",
@@ -190,7 +190,7 @@ _DELETING = [
     _guard(
         "only a store's failure takes a snapshot's chunks back",
         "COPY-18",
-        "Archive._put",
+        "SealedObjects._put",
         "except BaseException:",
         "except TenureError:",
         "import::an_interrupted_import_takes_its_chunks_back",

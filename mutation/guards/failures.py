@@ -16,9 +16,9 @@ GUARDS = [
     _guard(
         "a failed download is not tried again",
         "COPY-23",
-        "Shelf.get",
-        "data = insist(",
-        "data = ask(",
+        "TenantObjects.get",
+        "data = call_store_retrying(",
+        "data = call_store(",
         "copies/damage::a_read_that_fails_once_is_tried_again",
     ),
     _guard(
@@ -32,7 +32,7 @@ GUARDS = [
     _guard(
         "an owner never heals",
         "COPY-25",
-        "Snapshots.note_damage",
+        "SnapshotScheduler.note_damage",
         "self._is_damaged = True",
         "pass",
         _WALKS,

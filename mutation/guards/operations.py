@@ -48,7 +48,7 @@ GUARDS = [
     _guard(
         "a read of the past calls a prune damage",
         "OPS-4",
-        "steadily",
+        "read_consistently",
         "if sight.still_stands():",
         "if True:",
         "history::a_prune_during_the_read_is_not_called_damage",
@@ -56,7 +56,7 @@ GUARDS = [
     _guard(
         "a read of the past outlives a forget",
         "OPS-4",
-        "steadily",
+        "read_consistently",
         "else sight.is_same_life()",
         "else True",
         "history::a_forget_during_the_read_leaves_no_file",
@@ -73,8 +73,8 @@ GUARDS = [
         "a rollback keeps no branch",
         "OPS-6",
         "start_afresh",
-        "History(Line(snapshots), branches)",
-        "History(Line(snapshots))",
+        "HistoryTree(Timeline(snapshots), branches)",
+        "HistoryTree(Timeline(snapshots))",
         "rollback::it_is_undone_by_the_position_that_it_returns_and_so_is_that",
     ),
     _guard(

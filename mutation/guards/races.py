@@ -9,11 +9,11 @@ def _unlocked(function: str, requirement: str, lock: str = "self._lock") -> tupl
 
 _SWEEPS = [
     _unlocked("Log.append", "COPY-3"),
-    _unlocked("Turn.try_take", "ROUTE-3"),
+    _unlocked("FairLock.try_acquire", "ROUTE-3"),
     (
         "a cancelled call keeps its place in flight",
         "ROUTE-10",
-        "Lanes.run",
+        "AsyncCommitQueue.run",
         "finally:\nvisit.dismiss()",
         "finally:\n    if not asyncio.current_task().cancelling():\n        visit.dismiss()",
     ),
@@ -34,7 +34,7 @@ _SWEEPS = [
     (
         "a snapshot is pinned after its turn",
         "OPS-2",
-        "Snapshots._store",
+        "SnapshotScheduler._store",
         "image = self._ledger.pin()\ncut = self._log.cut()\nfinally:\nself._door.give_turn()",
         "cut = self._log.cut()\nfinally:\n    self._door.give_turn()\nimage = self._ledger.pin()",
     ),
@@ -51,7 +51,7 @@ _SWEEPS = [
     (
         "a read waits for nothing",
         "COPY-5",
-        "Visit.must_flush",
+        "Commit.must_flush",
         "self._seen > log.flushed",
         "self._wrote and self._seen > log.flushed",
     ),
@@ -97,18 +97,24 @@ _SWEEPS = [
         "self._lease.confirm()",
         "self.flushed = segment.sequence\nself._lease.confirm()",
     ),
-    ("two callers flush at once", "COPY-4", "Log.flush", "self._flushing.take(PATIENCE_S)", "True"),
+    (
+        "two callers flush at once",
+        "COPY-4",
+        "Log.flush",
+        "self._flushing.acquire(STORE_WAIT_S)",
+        "True",
+    ),
     (
         "a transaction waits only for the segment under way",
         "COPY-5",
-        "Visit.leave",
+        "Commit.leave",
         "self._seen = self._handle.log.committed",
         "self._seen = min(self._handle.log.committed, self._handle.log.flushed + 1)",
     ),
     (
         "the turn is given up before the rollback",
         "ROUTE-3",
-        "Visit.leave",
+        "Commit.leave",
         "transaction.finish()\nfinally:\nself._handle.door.give_turn()",
         "self._handle.door.give_turn()\nfinally:\n    transaction.finish()",
     ),
@@ -117,7 +123,7 @@ _SWEEPS = [
         "COPY-5",
         "Handle.confirm",
         "self.lease.confirm()",
-        'job = getattr(self, "_confirming", None) or Job(self.services.runtime, '
+        'job = getattr(self, "_confirming", None) or Once(self.services.runtime, '
         "self.lease.confirm)\n"
         "self._confirming = job\n"
         "job.run()\n"
@@ -128,28 +134,28 @@ _SWEEPS = [
     (
         "a strict read relies on the confirm of a writer's flush",
         "COPY-5",
-        "Visit.settle",
+        "Commit.settle",
         "if self._must_confirm:",
         "elif self._must_confirm:",
     ),
     (
         "a strict read confirms only if nothing is unflushed",
         "COPY-5",
-        "Visit.leave",
+        "Commit.leave",
         "and not self._wrote",
         "and self._seen <= self._handle.log.flushed",
     ),
     (
         "a snapshot is cut after its turn",
         "OPS-2",
-        "Snapshots._store",
+        "SnapshotScheduler._store",
         "self._door.give_turn()",
         "self._door.give_turn()\ncut = cut._replace(position=self._log.cut().position)",
     ),
     (
         "a snapshot is cut before its turn",
         "OPS-2",
-        "Snapshots._store",
+        "SnapshotScheduler._store",
         "self._door.take_turn(self._settings.busy_timeout)\n"
         "try:\n"
         "image = self._ledger.pin()\n"
@@ -168,13 +174,13 @@ _SWEEPS = [
     ),
     _unlocked("Door.admit", "ROUTE-4", "self.lock"),
     _unlocked("Door.dismiss", "ROUTE-4", "self.lock"),
-    _unlocked("Turn.take", "ROUTE-3"),
-    _unlocked("Turn.give", "ROUTE-3"),
-    _unlocked("Chore._run", "COPY-7"),
+    _unlocked("FairLock.acquire", "ROUTE-3"),
+    _unlocked("FairLock.release", "ROUTE-3"),
+    _unlocked("CoalescingTask._run", "COPY-7"),
     (
         "a commit during a background flush is left unflushed",
         "COPY-7",
-        "Chore._run",
+        "CoalescingTask._run",
         "self._requests -= served",
         "self._requests = 0",
     ),
@@ -183,8 +189,8 @@ _SLOW_SWEEPS = [
     (
         "a periodic snapshot overlaps a caller's",
         "ROUTE-8",
-        "Snapshots._catch_up_if_free",
-        "self._turn.try_take()",
+        "SnapshotScheduler._catch_up_if_free",
+        "self._turn.try_acquire()",
         "True",
     ),
 ]
@@ -200,14 +206,14 @@ _RACES = [
         "a holder's own calls take no turn",
         "HOLD-7",
         "TenantLease._in_turn",
-        "self._calls.take(PATIENCE_S)",
+        "self._calls.acquire(STORE_WAIT_S)",
         "True",
     ),
     (
         "a round of renewals takes no turn",
         "HOLD-7",
         "renew_together",
-        "lease._calls.try_take()",
+        "lease._calls.try_acquire()",
         "True",
     ),
     (
@@ -254,7 +260,7 @@ _LAGGING = [
     (
         "a strict write does not wait at rpo > 0",
         "COPY-7",
-        "Visit.must_flush",
+        "Commit.must_flush",
         "self._strict or",
         "self._must_confirm or",
     ),
@@ -278,8 +284,8 @@ _BATCHES = [
         "a batch confirm answers in the order of names",
         "COPY-22",
         "confirm_together",
-        "rows = ask(",
-        "leases = sorted(leases, key=lambda lease: lease._name)\nrows = ask(",
+        "rows = call_store(",
+        "leases = sorted(leases, key=lambda lease: lease._name)\nrows = call_store(",
     ),
     (
         "one tenant's confirm counts for its whole batch",
@@ -299,7 +305,7 @@ _BATCHES = [
     (
         "an async caller takes its batch's end for its flush",
         "COPY-22",
-        "Lanes._settle",
+        "AsyncCommitQueue._settle",
         "if visit.must_wait():",
         "    return None\nif visit.must_wait():",
     ),
@@ -326,11 +332,11 @@ _BATCHES = [
     ),
 ]
 _AGEING = [
-    ("a prune ignores retain", "COPY-13", "Keeper.prune", "self._retain_ms if", "0 if"),
+    ("a prune ignores retain", "COPY-13", "Snapshotter.prune", "self._retain_ms if", "0 if"),
     (
         "a prune keeps half of retain",
         "COPY-13",
-        "Keeper.prune",
+        "Snapshotter.prune",
         "self._retain_ms if",
         "self._retain_ms // 2 if",
     ),
@@ -369,7 +375,13 @@ _AGEING = [
         "*start.history.branches, Branch(start.history.line, start.time_ms)",
         "Branch(start.history.line, start.time_ms),",
     ),
-    ("an open drops branches", "OPS-6", "Vault.open", "History(line, branches)", "History(line)"),
+    (
+        "an open drops branches",
+        "OPS-6",
+        "Vault.open",
+        "HistoryTree(line, branches)",
+        "HistoryTree(line)",
+    ),
     (
         "an import keeps no branch",
         "COPY-18",
@@ -394,7 +406,7 @@ _AGEING = [
     (
         "a prune keeps twice retain",
         "COPY-13",
-        "Keeper.prune",
+        "Snapshotter.prune",
         "self._retain_ms if",
         "self._retain_ms * 2 if",
     ),

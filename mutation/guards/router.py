@@ -14,7 +14,7 @@ GUARDS = [
     Guard(
         "no fence inside async work",
         "LEDGER-3",
-        "Lanes._perform",
+        "AsyncCommitQueue._perform",
         "result = await pending",
         "visit._transaction._prove = lambda: None\nresult = await pending",
         ASYNC + "work_that_outlasts_the_fence_is_not_applied",
@@ -22,7 +22,7 @@ GUARDS = [
     Guard(
         "no fence after a write",
         "COPY-3",
-        "Visit.settle",
+        "Commit.settle",
         "if committed:\n    self._handle.lease.check()",
         "",
         COMMIT + "a_flush_that_outlasts_the_fence_is_not_acknowledged",
@@ -30,7 +30,7 @@ GUARDS = [
     Guard(
         "a read does not wait for the flush",
         "COPY-5",
-        "Visit.leave",
+        "Commit.leave",
         "self._seen = self._handle.log.committed",
         "self._seen = self._handle.log.committed * self._wrote",
         COMMIT + "a_transaction_that_saw_a_commit_waits_for_its_flush",
@@ -38,7 +38,7 @@ GUARDS = [
     Guard(
         "a transaction that raised does not wait for the flush",
         "COPY-5",
-        "Visit.fail",
+        "Commit.fail",
         "self.end(committed=False)",
         "self.leave()\nself.dismiss()",
         COMMIT + "a_transaction_that_saw_a_commit_waits_for_its_flush[raises]",
@@ -46,7 +46,7 @@ GUARDS = [
     Guard(
         "an unknown outcome passes for a refusal",
         "COPY-6",
-        "Visit.raise_if_written",
+        "Commit.raise_if_written",
         "raise OutcomeUnknownError(",
         "raise FencedError(",
         COMMIT + "a_frozen_owner_acknowledges_nothing_after_a_takeover",
@@ -110,8 +110,8 @@ GUARDS = [
     Guard(
         "snapshots overlap",
         "ROUTE-8",
-        "Snapshots._in_turn",
-        "if not self._turn.take(PATIENCE_S):",
+        "SnapshotScheduler._in_turn",
+        "if not self._turn.acquire(STORE_WAIT_S):",
         "if False:",
         SNAPSHOTS + "snapshots_of_one_tenant_never_overlap",
     ),

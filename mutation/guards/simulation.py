@@ -47,10 +47,10 @@ GUARDS = [
         "a shared flush confirms before it uploads",
         "COPY-22",
         "_flush",
-        "stored = ask(copies.put_all, [parcel.copy for parcel in parcels])\n"
+        "stored = call_store(copies.put_all, [parcel.copy for parcel in parcels])\n"
         "held = confirm_together(leases, [parcel.lease for parcel in parcels])",
         "held = confirm_together(leases, [parcel.lease for parcel in parcels])\n"
-        "stored = ask(copies.put_all, [parcel.copy for parcel in parcels])",
+        "stored = call_store(copies.put_all, [parcel.copy for parcel in parcels])",
     ),
     _guard(
         "crash_right_after_the_first_write",
@@ -72,7 +72,7 @@ GUARDS = [
         "snapshots_by_a_deposed_owner",
         "a prune does not confirm",
         "COPY-13",
-        "Keeper.prune",
+        "Snapshotter.prune",
         "self._lease.confirm()",
         "",
     ),
@@ -96,7 +96,7 @@ GUARDS = [
         "read_beside_an_upload",
         "a read does not wait for the flush",
         "COPY-5",
-        "Visit.must_flush",
+        "Commit.must_flush",
         "return self._seen > log.flushed and",
         "return self._wrote and self._seen > log.flushed and",
     ),
@@ -104,7 +104,7 @@ GUARDS = [
         "strict_read_by_a_deposed_owner",
         "a strict read does not confirm",
         "COPY-5",
-        "Visit.leave",
+        "Commit.leave",
         "self._must_confirm = self._strict and not self._wrote",
         "self._must_confirm = False",
     ),
@@ -128,7 +128,7 @@ GUARDS = [
         "takeover_between_upload_and_confirm",
         "an unknown outcome is reported as a refusal",
         "COPY-6",
-        "Visit.raise_if_written",
+        "Commit.raise_if_written",
         "if self._wrote and isinstance(error, Exception)",
         "if False and isinstance(error, Exception)",
     ),

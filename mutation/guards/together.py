@@ -17,14 +17,14 @@ GUARDS = [
         "a shared flush overlaps the log's own",
         "COPY-22",
         "Log.lend",
-        " and self._flushing.try_take()",
+        " and self._flushing.try_acquire()",
         "",
         CHECK + "a_segment_is_never_flushed_by_two_at_once",
     ),
     Guard(
         "a shared flush is waited for by callers whose own has failed",
         "COPY-22",
-        "Lanes._settle",
+        "AsyncCommitQueue._settle",
         " and log.may_lend()",
         "",
         "tests/router/test_convoy.py"

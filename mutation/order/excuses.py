@@ -14,14 +14,19 @@ SURVIVES = "survives"
 ESSENTIAL = (
     # A commit (COPY-3).
     *("Block.__enter__", "Block.__exit__", "Handle.admit", "Handle.committed"),
-    *("Visit.begin", "Visit.wait_for_turn", "Visit._start", "Visit._prove", "Visit.commit"),
-    *("Visit.settle", "Visit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
-    *("Log._upload", "Log._note_flushed", "Lanes.run", "Lanes._settle"),
+    *("Commit.begin", "Commit.wait_for_turn", "Commit._start", "Commit._prove", "Commit.commit"),
+    *("Commit.settle", "Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
+    *("Log._upload", "Log._note_flushed", "AsyncCommitQueue.run", "AsyncCommitQueue._settle"),
     *("StandingSession._statement", "StandingSession._commit_by", "StandingSession._end"),
     # An open (COPY-8, COPY-14).
-    *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Keeper.sweep"),
+    *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Snapshotter.sweep"),
     # A prune (COPY-13).
-    *("Snapshots._snapshot", "Keeper.store", "Keeper.prune", "Shelf.delete"),
+    *(
+        "SnapshotScheduler._snapshot",
+        "Snapshotter.store",
+        "Snapshotter.prune",
+        "TenantObjects.delete",
+    ),
     # A forget (COPY-15).
     *("Opener.forget", "Vault.forget"),
 )
@@ -30,10 +35,10 @@ NO_STEPS = (
     # Reports to the handle, the application or the metrics.
     "Log._flush_next: without self._on_failure()",
     "Log._note_flushed: without self._on_flushed()",
-    "Snapshots._snapshot: without self._report()",
+    "SnapshotScheduler._snapshot: without self._report()",
     "Opener.forget: without self._services.events.emit()",
     # It lets a caller that waits for itself be refused at once, and not at its timeout.
-    "Visit._start: without door.claim_turn()",
+    "Commit._start: without door.claim_turn()",
 )
 _CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
 

@@ -9,7 +9,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def ask(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+def call_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Call a store's method. Whatever goes wrong comes out as a `TenureError`."""
     try:
         return method(*args, **kwargs)
@@ -22,12 +22,12 @@ def ask(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         ) from error
 
 
-def insist(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """`ask`, and once more if no answer came. For calls that are safe to repeat."""
+def call_store_retrying(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """`call_store`, and once more if no answer came. For calls that are safe to repeat."""
     try:
-        return ask(method, *args, **kwargs)
+        return call_store(method, *args, **kwargs)
     except StoreUnavailableError:
-        return ask(method, *args, **kwargs)
+        return call_store(method, *args, **kwargs)
 
 
 def as_tenure_error(error: BaseException) -> TenureError:

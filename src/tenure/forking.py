@@ -9,7 +9,7 @@ from typing import Any
 from tenure.errors import UsageError
 
 
-class Origin:
+class ForkGuard:
     """The process in which something was made."""
 
     def __init__(self) -> None:

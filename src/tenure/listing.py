@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tenure.calls import insist
+from tenure.calls import call_store_retrying
 from tenure.copies.store import CopyStore
 from tenure.ids import organization_prefix
 from tenure.lease.rules import LeaseRecord, exists
@@ -30,14 +30,16 @@ def list_tenants(store: LeaseStore, organization: str | None = None) -> Iterator
 
 def list_rows(store: LeaseStore, prefix: str) -> Iterator[tuple[str, LeaseRecord]]:
     after = ""
-    while page := insist(store.list, prefix, after, PAGE):
+    while page := call_store_retrying(store.list, prefix, after, PAGE):
         yield from page
         after, _ = page[-1]
 
 
 def holds_tenants(leases: LeaseStore, copies: CopyStore) -> bool:
     """The copies count too, as the lease store may be the one that was lost."""
-    return any(list_tenants(leases)) or insist(lambda: any(map(_BASE.fullmatch, copies.list(""))))
+    return any(list_tenants(leases)) or call_store_retrying(
+        lambda: any(map(_BASE.fullmatch, copies.list("")))
+    )
 
 
 def _info(name: str, record: LeaseRecord) -> TenantInfo:

@@ -35,7 +35,7 @@ from tenure.listing import PAGE, TenantInfo, holds_tenants, list_tenants
 from tenure.operations.looking import exporter_at
 from tenure.operations.when import When
 from tenure.pages import Image, Progress, no_progress, watching
-from tenure.replica.aio import SharedCalls, offload
+from tenure.replica.aio import SingleFlight, offload
 from tenure.replica.handle import Handle
 from tenure.replica.migrations import Migration, check_migrations
 from tenure.replica.opener import Opener
@@ -48,7 +48,7 @@ from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, embedded_folder
 from tenure.tenant import Tenant
-from tenure.waiting import Turn
+from tenure.waiting import FairLock
 
 T = TypeVar("T")
 
@@ -126,8 +126,8 @@ class Router:
             stack.callback(self._registry.close)
             stack.callback(runtime.at_exit(self._close_at_exit))
             self._resources = stack.pop_all()
-        self._async_opens = SharedCalls(self._services)
-        self._closing = Turn(runtime)
+        self._async_opens = SingleFlight(self._services)
+        self._closing = FairLock(runtime)
         self._closed = False
 
     @property
@@ -226,20 +226,20 @@ class Router:
 
     def drain(self) -> None:
         """Hand every tenant off, and open no more. Raises if one fails; it keeps serving."""
-        self._services.origin.check()
+        self._services.fork_guard.check()
         self._registry.drain(Handle.release)
 
     def close(self) -> None:
         """Drain and end. Tenants that cannot be handed off are abandoned, and this raises."""
-        self._services.origin.check()
+        self._services.fork_guard.check()
         # A second caller must not go on to exit while the first is still flushing.
-        if not self._closing.take(self._services.settings.handoff_wait()):
+        if not self._closing.acquire(self._services.settings.handoff_wait()):
             raise BusyError("another caller is still closing this router")
         try:
             self._closed = True
             self._resources.close()
         finally:
-            self._closing.give()
+            self._closing.release()
 
     def __enter__(self) -> Self:
         return self
@@ -349,12 +349,12 @@ class Router:
         return lambda: min(deadline - now(), self._terms.ttl / _POLLS_PER_TERM)
 
     def _check_open(self) -> None:
-        self._services.origin.check()
+        self._services.fork_guard.check()
         if self._closed:
             raise TenantClosedError("this router is closed; make a new one")
 
     def _close_at_exit(self) -> None:
-        if self._services.origin.is_here():
+        if self._services.fork_guard.is_here():
             self.close()
 
 

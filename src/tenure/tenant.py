@@ -12,9 +12,9 @@ from tenure.errors import UsageError
 from tenure.ledger.connection import Connection
 from tenure.ledger.standing import StandingSession
 from tenure.operations.compaction import compact
-from tenure.replica.aio import Lanes, offload
+from tenure.replica.aio import AsyncCommitQueue, offload
 from tenure.replica.handle import Handle
-from tenure.replica.visit import Block, Visit
+from tenure.replica.visit import Block, Commit
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Tenant:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._lanes: Lanes | None = None
+        self._lanes: AsyncCommitQueue | None = None
 
     @property
     def epoch(self) -> int:
@@ -72,7 +72,7 @@ class Tenant:
         """
         lanes = self._lanes
         if lanes is None or lanes.loop is not asyncio.get_running_loop():
-            lanes = self._lanes = Lanes(self._handle)
+            lanes = self._lanes = AsyncCommitQueue(self._handle)
         return await lanes.run(work, strict)
 
     def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
@@ -91,7 +91,7 @@ class Tenant:
             finalizer.detach()
             handle.door.count_connection(-1)
 
-        new_visit = partial(Visit, handle, strict)
+        new_visit = partial(Commit, handle, strict)
         session = StandingSession(handle.lease.check, new_visit, on_close, autocommit)
         connection = Connection(session)
         finalizer = weakref.finalize(connection, _discard, handle, session)
@@ -136,5 +136,5 @@ class Tenant:
 
 
 def _discard(handle: Handle, session: StandingSession) -> None:
-    if handle.services.origin.is_here():
+    if handle.services.fork_guard.is_here():
         session.discard()

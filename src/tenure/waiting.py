@@ -13,7 +13,7 @@ from tenure.runtime import Runtime, Signal
 T = TypeVar("T")
 U = TypeVar("U")
 
-PATIENCE_S = 120.0
+STORE_WAIT_S = 120.0
 """How long one caller waits for another's work on a store."""
 
 _LINGER_S = 1.0
@@ -27,7 +27,7 @@ def survive(runtime: Runtime, work: Callable[[], object]) -> None:
         runtime.report_crash(error)
 
 
-class Turn:
+class FairLock:
     """A right that one caller has at a time, in order of arrival. It is tied to no thread."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -36,12 +36,12 @@ class Turn:
         self._taken = False
         self._waiting: list[Signal] = []
 
-    def try_take(self) -> bool:
+    def try_acquire(self) -> bool:
         with self._lock:
             was_free, self._taken = not self._taken, True
             return was_free
 
-    def take(self, timeout: float, wake: Signal | None = None) -> bool:
+    def acquire(self, timeout: float, wake: Signal | None = None) -> bool:
         """Whether the turn came in time. Setting `wake` ends the wait early."""
         with self._lock:
             if not self._taken:
@@ -53,7 +53,7 @@ class Turn:
             wake.wait(timeout)
         except BaseException:
             if self._was_served(wake):
-                self.give()
+                self.release()
             raise
         return self._was_served(wake)
 
@@ -64,7 +64,7 @@ class Turn:
                 return False
             return True
 
-    def give(self) -> None:
+    def release(self) -> None:
         with self._lock:
             if self._waiting:
                 self._waiting.pop(0).set()
@@ -72,7 +72,7 @@ class Turn:
                 self._taken = False
 
 
-class Job(Generic[T]):
+class Once(Generic[T]):
     """A call that runs once, in its maker's context, and whose outcome many can wait for."""
 
     _value: T
@@ -80,13 +80,13 @@ class Job(Generic[T]):
     def __init__(self, runtime: Runtime, call: Callable[[], T]) -> None:
         self._call = call
         self._context = contextvars.copy_context()
-        self._start = Turn(runtime)
+        self._start = FairLock(runtime)
         self._done = runtime.signal()
         self._error: Exception | None = None
 
     def run(self) -> None:
         """Run the call here, unless it has begun elsewhere."""
-        if not self._start.try_take():
+        if not self._start.try_acquire():
             return
         try:
             self._value = self._context.run(self._call)
@@ -99,12 +99,12 @@ class Job(Generic[T]):
         finally:
             self._done.set()
 
-    def wait(self, timeout: float = PATIENCE_S) -> None:
+    def wait(self, timeout: float = STORE_WAIT_S) -> None:
         """Return once the call has ended, well or not."""
         if not self._done.wait(timeout):
             raise BusyError(f"work on a store is still under way after {timeout:g} s; try again")
 
-    def result(self, timeout: float = PATIENCE_S) -> T:
+    def result(self, timeout: float = STORE_WAIT_S) -> T:
         self.wait(timeout)
         if self._error is not None:
             raise self._error
@@ -158,12 +158,12 @@ class Pool:
             return self._workers > 0
 
     def map(
-        self, call: Callable[[T], U], items: Iterable[T], timeout: float = PATIENCE_S
+        self, call: Callable[[T], U], items: Iterable[T], timeout: float = STORE_WAIT_S
     ) -> Iterator[U]:
         """`call` of each item, in order, with at most `size` under way or waiting to be taken."""
-        ahead: deque[Job[U]] = deque()
+        ahead: deque[Once[U]] = deque()
         for item in items:
-            job = Job(self._runtime, partial(call, item))
+            job = Once(self._runtime, partial(call, item))
             if ahead:
                 self.submit(job.run)
             ahead.append(job)

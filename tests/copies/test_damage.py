@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from tenure import CopyDamagedError, StoreUnavailableError
-from tenure.copies.plan import Line, Snapshot
+from tenure.copies.plan import Snapshot, Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 from tenure.pages import Image, no_progress
@@ -226,14 +226,14 @@ def test_a_fallback_goes_past_every_damaged_snapshot_to_the_origin(fleet, replic
 @pytest.mark.spec("COPY-9")
 @pytest.mark.usefixtures("small_parts")
 def test_a_fallback_starts_from_an_empty_file(fleet, tmp_path):
-    archive = Archive(Shelf(fleet.copies, TenantKey(ACME, ALICE)), KEY)
+    archive = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), KEY)
     origin, damaged = Snapshot(ORIGIN, 0), Snapshot(Position(1, 0), 1)
     image = Image(lambda length, offset: b"x" * length, PAGE, 5)
     archive.put_snapshot(damaged, ORIGIN, image, no_progress)
     flip(fleet, "1/snapshot-0.1")
     path = tmp_path / "restored"
 
-    restore(archive, Line((origin, damaged)), path, Pool(fleet.new_runtime(), 1), no_progress)
+    restore(archive, Timeline((origin, damaged)), path, Pool(fleet.new_runtime(), 1), no_progress)
 
     assert path.read_bytes() == b""
 

@@ -10,11 +10,11 @@ from tenure import (
     TenantLease,
 )
 from tenure.copies.log import Log
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.pages import Changes
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 from tests.copies.reader import read_copy
 from tests.copies.support import PAGE, PREFIX, sent, stored, whole
 from tests.fleet import ACME, ALICE, KEY
@@ -46,7 +46,7 @@ def log(replica, lease, failures, flushes):
     def on_flushed(*times):
         flushes.append(times)
 
-    archive = Archive(Shelf(replica.copies, TenantKey(ACME, ALICE)), KEY)
+    archive = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, ALICE)), KEY)
     return Log(archive, lease, replica.runtime, INHERITED, failures.append, on_flushed)
 
 
@@ -256,7 +256,7 @@ def test_only_what_is_unflushed_waits_for_an_upload_that_hangs(fleet, replica, l
     assert fleet.world.now == 0
     with pytest.raises(StoreUnavailableError, match="has not returned"):
         log.flush_all()
-    assert fleet.world.now == PATIENCE_S
+    assert fleet.world.now == STORE_WAIT_S
 
     upload.release()
     first.result()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tenure.copies import names, plan
-from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 _MUTATING = os.environ.get("MUTANT_UNDER_TEST") or os.environ.get("TENURE_MUTATION")
@@ -70,7 +70,7 @@ def lines(draw, below):
         (e, n) for e in lengths for n in range(1, lengths[e] + 1) if (e, n) > chosen[0].position
     ]
     runs = (list(run) for _, run in itertools.groupby(after, key=lambda position: position[0]))
-    return Line(tuple(chosen), tuple(Span(*run[0], run[-1][1]) for run in runs))
+    return Timeline(tuple(chosen), tuple(Span(*run[0], run[-1][1]) for run in runs))
 
 
 @pytest.mark.spec("COPY-13", "COPY-14")
@@ -81,7 +81,7 @@ def test_garbage_is_all_that_the_history_does_not_need(line, left, data, previou
     kept = [*line.snapshots, *sorted(own)]
     kept = kept[data.draw(st.integers(0, len(kept) - 1)) :]
     line = plan.line_from(kept, line.spans)
-    history = History(line, tuple(Branch(branch, 0) for branch in left))
+    history = HistoryTree(line, tuple(Branch(branch, 0) for branch in left))
 
     needed = set().union(*map(objects_of, [line, *left]))
     needed |= {listed(s) for s in SNAPSHOTS if s.position.epoch == 3 and s >= kept[0]}
@@ -105,7 +105,7 @@ def test_trimming_keeps_two_snapshots_and_every_retained_moment(line, now_ms, re
             break
         del expected[: expected.index(dated[0])]
 
-    kept = plan.trimmed(History(line), now_ms, retain_ms).line
+    kept = plan.trimmed(HistoryTree(line), now_ms, retain_ms).line
 
     assert list(kept.snapshots) == expected
     assert segments_of(kept) == [p for p in segments_of(line) if p > expected[0].position]
@@ -115,9 +115,9 @@ def test_trimming_keeps_two_snapshots_and_every_retained_moment(line, now_ms, re
 @pytest.mark.parametrize(("second_ms", "dropped"), [(101, 2), (100, 0), (91, 0), (90, 2)])
 def test_trimming_looks_past_a_snapshot_dated_in_the_future(second_ms, dropped):
     times = 0, second_ms, 50, 95
-    line = plan.Line(tuple(snapshot(1, number, time) for number, time in enumerate(times)))
+    line = plan.Timeline(tuple(snapshot(1, number, time) for number, time in enumerate(times)))
 
-    assert plan.trimmed(History(line), 100, 10).line.snapshots == line.snapshots[dropped:]
+    assert plan.trimmed(HistoryTree(line), 100, 10).line.snapshots == line.snapshots[dropped:]
 
 
 @pytest.mark.spec("COPY-8", "COPY-13")
@@ -146,7 +146,7 @@ def test_a_continued_line_names_just_what_its_owner_left(line, last, data):
 def test_the_origin_stays_in_a_line_as_long_as_the_first_segment_does(listing, has_origin):
     taken = snapshot(1, 1), snapshot(1, 2)
 
-    found = plan.continued(Line((EMPTY,)), [*listing, *map(listed, taken)], Position(1, 2))
+    found = plan.continued(Timeline((EMPTY,)), [*listing, *map(listed, taken)], Position(1, 2))
 
     assert found.snapshots == (EMPTY,) * has_origin + taken
 
@@ -155,7 +155,9 @@ def test_the_origin_stays_in_a_line_as_long_as_the_first_segment_does(listing, h
 def test_an_origin_with_no_segment_after_it_gives_way_to_two_snapshots():
     taken = snapshot(1, 0, 1), snapshot(1, 0, 2)
 
-    assert plan.continued(Line((EMPTY,)), [*map(listed, taken)], Position(1, 0)) == Line(taken)
+    assert plan.continued(Timeline((EMPTY,)), [*map(listed, taken)], Position(1, 0)) == Timeline(
+        taken
+    )
 
 
 @pytest.mark.spec("COPY-8", "COPY-15")

@@ -12,7 +12,7 @@ import pytest
 
 import tenure
 from tenure import LimitError, StoreUnavailableError
-from tenure.copies.shelf import Shelf
+from tenure.copies.shelf import TenantObjects
 from tenure.copies.store import MAX_OBJECT_BYTES
 from tenure.ids import TenantKey
 from tests.copies.support import PAGE, SNAPSHOT, exported, sent, serve, stored, write
@@ -107,7 +107,7 @@ def test_a_commit_and_a_snapshot_past_the_largest_object_go_in_chunks(fleet, ten
 
 @pytest.mark.spec("COPY-2")
 def test_an_object_past_the_bound_is_never_sent(fleet):
-    shelf = Shelf(fleet.copies, TenantKey(ACME, ALICE))
+    shelf = TenantObjects(fleet.copies, TenantKey(ACME, ALICE))
     shelf.put("fits", bytes(MAX_OBJECT_BYTES))
 
     with pytest.raises(LimitError):

@@ -8,7 +8,7 @@ import pytest
 from tenure import CopyDamagedError, WrongKeyError
 from tenure.copies import sealing
 from tenure.copies.base import Base, decode, encode
-from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.copies.sealing import seal, unseal
 from tenure.lease.rules import Position
 from tests.copies.reader import read_base, zstd
@@ -74,8 +74,8 @@ def test_each_tenant_has_a_data_key_of_its_own(fleet, replica):
 
 
 def test_a_base_comes_back_as_it_went_in():
-    line = Line((Snapshot(Position(1, 2), 3),), (Span(1, 3, 4),))
-    base = Base(NEW_KEY, History(line, (Branch(line, 5),)), time_ms=6, retain_ms=7)
+    line = Timeline((Snapshot(Position(1, 2), 3),), (Span(1, 3, 4),))
+    base = Base(NEW_KEY, HistoryTree(line, (Branch(line, 5),)), time_ms=6, retain_ms=7)
 
     assert decode(encode(base, "name", "store", KEY), "name", "store", [KEY]) == base
 

@@ -7,7 +7,7 @@ import pytest
 from tenure import LeaseLostError, StoreMismatchError, StoreUnavailableError, TenantLease
 from tenure.copies import together
 from tenure.copies.log import MAX_LENT_BYTES, Log
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord
 from tenure.pages import Changes
@@ -33,7 +33,7 @@ def logs(replica, reports):
     def log_of(tenant_id):
         lease = TenantLease(replica.leases, ACME, tenant_id, ttl=600, runtime=replica.runtime)
         lease.acquire()
-        archive = Archive(Shelf(replica.copies, TenantKey(ACME, tenant_id)), KEY)
+        archive = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, tenant_id)), KEY)
         log = Log(
             archive, lease, replica.runtime, ORIGIN, reports.append, lambda *t: reports.append(t)
         )

@@ -5,7 +5,7 @@ import pytest
 from tenure.errors import LeaseLostError, StoreUnavailableError, TenantClosedError
 from tenure.lease.holder import renew_together
 from tenure.lease.rules import LeaseRecord, Position
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 from tests.lease.fakes import BOB, NAME, START_MS, lose_reply, lose_request, then
 
 LAST_CALLS = ["release", "mark_forgotten"]
@@ -140,7 +140,7 @@ def test_no_call_leaves_while_a_renewal_is_under_way(held, wire, clock, second, 
     attempt(lambda: renew_together(wire, [held]) if in_batch else held.renew())
 
     assert errors[0] == "an earlier call to the lease store has not returned"
-    assert (wire.sent, clock.waits) == (["renew"], [PATIENCE_S])
+    assert (wire.sent, clock.waits) == (["renew"], [STORE_WAIT_S])
 
 
 @pytest.mark.spec("HOLD-7", "ROUTE-7")

@@ -8,7 +8,7 @@ import pytest
 
 from tenure import BusyError, FencedError, LimitError, OutcomeUnknownError, StoreUnavailableError
 from tenure.ledger import rows
-from tenure.replica.visit import Visit
+from tenure.replica.visit import Commit
 from tests.fleet import FENCE
 from tests.ledger.helpers import OopsError, add, lose_the_transaction, one, xs
 
@@ -90,14 +90,14 @@ def test_a_commit_that_outlasts_the_fence_is_not_acknowledged(replica, tenant, a
 
 @pytest.mark.spec("COPY-24")
 def test_a_fence_just_after_the_acknowledgement_does_not_refuse_it(replica, db, monkeypatch):
-    end = Visit.end
+    end = Commit.end
 
     def end_and_fence(visit, **how):
         end(visit, **how)
         replica.runtime.skew = FENCE
 
     add(db, 4)
-    monkeypatch.setattr(Visit, "end", end_and_fence)
+    monkeypatch.setattr(Commit, "end", end_and_fence)
     db.commit()
     with pytest.raises(FencedError):
         add(db, 5)

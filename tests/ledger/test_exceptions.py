@@ -12,10 +12,10 @@ import pytest
 from tenure import OutcomeUnknownError, TenantClosedError
 from tenure.ledger import authorizer, file
 from tenure.ledger.callbacks import Catcher
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.statements import Kind
 from tenure.ledger.transaction import Transaction
-from tenure.replica.visit import Visit
+from tenure.replica.visit import Commit
 from tests.ledger.helpers import LONG_READ, OopsError, add, after, ledger_of, one, throw, xs
 
 pytestmark = pytest.mark.spec("LEDGER-12")
@@ -103,7 +103,7 @@ def test_a_failure_before_the_commit_leaves_the_tenant_open(tenant, monkeypatch)
 def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant, monkeypatch):
     ledger = ledger_of(tenant)
     monkeypatch.setattr(ledger.observer, "committed", throw(MemoryError))
-    transaction = Transaction(ledger, Scope(), lambda: None)
+    transaction = Transaction(ledger, SessionState(), lambda: None)
     transaction.execute("delete from t", (), Kind.OTHER)
     with pytest.raises(MemoryError):
         transaction.commit()
@@ -127,7 +127,7 @@ def test_a_connection_tells_its_visit_what_failed_after_the_commit(
         visit.end(committed=False)
         raise OutcomeUnknownError
 
-    monkeypatch.setattr(Visit, "fail", fail)
+    monkeypatch.setattr(Commit, "fail", fail)
     monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
     after(monkeypatch, "PASSIVE", throw(error))
     with closing(tenant.connect(autocommit=autocommit)) as db:

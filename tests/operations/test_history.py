@@ -4,12 +4,12 @@ import pytest
 
 from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
 from tenure.copies import names
-from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import Period, Point, timeline
 from tenure.operations.desk import Desk
-from tenure.operations.sight import Sight
+from tenure.operations.sight import CopiesView
 from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
 from tests.fleet import ACME, BOB, NAME
 from tests.operations.support import IDS, at, noted_damage, spans, writes
@@ -207,10 +207,10 @@ def test_with_every_snapshot_gone_the_history_holds_nothing(fleet, replica):
 @pytest.mark.spec("OPS-1")
 def test_each_part_of_a_branch_knows_when_it_was_left():
     first, second = Snapshot(ORIGIN, 0), Snapshot(Position(1, 3), 5)
-    branch = Branch(Line((first, second), (Span(1, 1, 3),)), 7)
+    branch = Branch(Timeline((first, second), (Span(1, 1, 3),)), 7)
     listed = names.segment_name(Position(1, 1)), names.snapshot_name(*second)
 
-    found = timeline.stretches(History(Line((first,)), (branch,)), map(names.parse, listed))
+    found = timeline.stretches(HistoryTree(Timeline((first,)), (branch,)), map(names.parse, listed))
 
     assert [(each.left_ms, each.hole) for each in found] == [(7, (1, 2)), (7, None), (None, None)]
 
@@ -233,9 +233,9 @@ def test_a_point_in_a_later_epoch_has_all_of_the_earlier_ones(fleet, replica, tm
     ],
 )
 def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
-    before_any = Sight(Desk(replica), TenantKey(*IDS))
+    before_any = CopiesView(Desk(replica), TenantKey(*IDS))
     serve(fleet, "1A")
-    sight = Sight(Desk(replica), TenantKey(*IDS))
+    sight = CopiesView(Desk(replica), TenantKey(*IDS))
 
     fleet.copies.put_if_absent(PREFIX + name, b"")
 

@@ -8,9 +8,9 @@ import pytest
 from tenure import CopyDamagedError, LeaseRecord, StoreMismatchError, operations
 from tenure.copies import names
 from tenure.copies.base import Base
-from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.copies.sealing import MAGIC
-from tenure.copies.survey import Found
+from tenure.copies.survey import StoredHistory
 from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import lineage
 from tenure.operations.salvage import Salvage
@@ -244,16 +244,16 @@ def test_an_epoch_served_if_it_stored_a_whole_flush_or_was_reported():
 
 
 def test_what_a_replace_left_keeps_the_older_branches():
-    branches = tuple(Branch(Line(snapshots((epoch, 0))), 0) for epoch in (1, 2, 3))
-    base = Base(b"", History(Line(snapshots((4, 0))), branches), 0, 0)
+    branches = tuple(Branch(Timeline(snapshots((epoch, 0))), 0) for epoch in (1, 2, 3))
+    base = Base(b"", HistoryTree(Timeline(snapshots((4, 0))), branches), 0, 0)
 
-    [left] = lineage._replaced_by(lineage.Lineage((4,), Found(4, base)))
+    [left] = lineage._replaced_by(lineage.Lineage((4,), StoredHistory(4, base)))
 
     assert (left.epochs, left.history) == ((3,), (branches[2].line, branches[:2]))
 
 
 def test_a_snapshot_past_the_tip_was_late_unless_it_opened_an_epoch():
-    line = Line(snapshots((1, 1), (1, 2), (1, 3), (2, 0)), (Span(1, 2, 3),))
+    line = Timeline(snapshots((1, 1), (1, 2), (1, 3), (2, 0)), (Span(1, 2, 3),))
 
     kept = lineage._without_late_uploads(line, Position(1, 2))
 
@@ -264,4 +264,6 @@ def test_a_snapshot_past_the_tip_was_late_unless_it_opened_an_epoch():
 def test_only_a_snapshot_that_opened_an_epoch_is_asked_for_the_tip(end, tip):
     part = SimpleNamespace(header=SimpleNamespace(parent=(1, 7)))
 
-    assert lineage._tip_of(SimpleNamespace(get_part=lambda _: part), Line(snapshots(end))) == tip
+    assert (
+        lineage._tip_of(SimpleNamespace(get_part=lambda _: part), Timeline(snapshots(end))) == tip
+    )

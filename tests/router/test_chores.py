@@ -1,6 +1,6 @@
 import pytest
 
-from tenure.replica.chore import Chore
+from tenure.replica.chore import CoalescingTask
 from tenure.waiting import Pool
 from tests.world import VirtualRuntime, World
 
@@ -10,7 +10,9 @@ from tests.world import VirtualRuntime, World
 def test_requests_during_a_run_share_one_more_run_after_it(requests):
     world, began = World(), []
     runtime = VirtualRuntime(world)
-    chore = Chore(runtime, Pool(runtime, 4), lambda: (began.append(world.now), runtime.sleep(1)))
+    chore = CoalescingTask(
+        runtime, Pool(runtime, 4), lambda: (began.append(world.now), runtime.sleep(1))
+    )
     chore.request()
     world.settle()
 
@@ -30,7 +32,7 @@ def test_a_thread_that_could_not_start_is_made_good_by_the_next_request(monkeypa
 
     world, runs = World(), []
     runtime = VirtualRuntime(world)
-    chore = Chore(runtime, Pool(runtime, 4), lambda: runs.append(world.now))
+    chore = CoalescingTask(runtime, Pool(runtime, 4), lambda: runs.append(world.now))
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "spawn", refuse)
         chore.request()

@@ -8,7 +8,7 @@ import pytest
 import tenure
 from tenure import OutcomeUnknownError
 from tenure.copies.log import MAX_LENT_BYTES
-from tenure.replica.convoy import Convoy
+from tenure.replica.convoy import FlushBatcher
 from tenure.waiting import Pool
 from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Link, book, seats
 from tests.router import loops
@@ -114,7 +114,7 @@ async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(repl
 @on_a_loop
 async def test_the_wait_for_a_shared_flush_has_a_limit(replica, tenants, monkeypatch):
     gate, writing = await held_upload(replica, tenants[0])
-    monkeypatch.setattr("tenure.replica.convoy.PATIENCE_S", 0)
+    monkeypatch.setattr("tenure.replica.convoy.STORE_WAIT_S", 0)
 
     await write(tenants[1])
 
@@ -187,7 +187,7 @@ async def test_the_embedded_stores_take_part(tmp_path, monkeypatch):
 @on_a_loop
 async def test_a_rider_whose_loop_has_closed_keeps_no_other_waiting():
     runtime, flushed = tenure.Runtime(), []
-    convoy = Convoy(runtime, Pool(runtime, 1), flushed.append)
+    convoy = FlushBatcher(runtime, Pool(runtime, 1), flushed.append)
 
     def join_and_vanish():
         loop = asyncio.new_event_loop()

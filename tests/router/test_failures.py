@@ -15,7 +15,7 @@ from tenure import (
     TenureError,
     operations,
 )
-from tenure.copies.shelf import Archive
+from tenure.copies.shelf import SealedObjects
 from tenure.ledger.transaction import Transaction
 from tenure.replica.handle import Handle
 from tenure.waiting import survive
@@ -67,7 +67,7 @@ def test_a_progress_callbacks_error_is_its_own(fleet, replica, tmp_path, verb, k
 def test_a_flush_with_no_memory_is_an_unknown_outcome_and_is_retried(fleet, replica, monkeypatch):
     tenant = replica.open()
     with monkeypatch.context() as patch:
-        patch.setattr(Archive, "seal_segment", partial(fail, MemoryError()))
+        patch.setattr(SealedObjects, "seal_segment", partial(fail, MemoryError()))
         with pytest.raises(OutcomeUnknownError, match="run out of memory"):
             tenant.run(book("1A"))
         with pytest.raises(LimitError, match="run out of memory"):
@@ -114,7 +114,7 @@ def test_a_snapshot_with_no_memory_is_reported_and_tried_again(fleet, monkeypatc
     replica = fleet.replica(snapshot_interval=4)
     replica.open().run(book("1A"))
     with monkeypatch.context() as patch:
-        patch.setattr(Archive, "put_snapshot", partial(fail, MemoryError()))
+        patch.setattr(SealedObjects, "put_snapshot", partial(fail, MemoryError()))
         fleet.sleep(5)
     fleet.sleep(5)
 
@@ -225,7 +225,7 @@ def test_a_release_that_failed_is_not_reported_as_done(fleet, replica, verb):
 
 @pytest.mark.spec("ROUTE-12")
 def test_an_unforeseen_failure_of_a_snapshot_gives_only_its_type(tenant, monkeypatch):
-    monkeypatch.setattr(Archive, "put_snapshot", partial(fail, ValueError("a row")))
+    monkeypatch.setattr(SealedObjects, "put_snapshot", partial(fail, ValueError("a row")))
 
     with pytest.raises(TenureError, match=r"^unexpected ValueError$"):
         tenant.snapshot()

@@ -2,7 +2,7 @@ import pytest
 
 from tenure.errors import StoreUnavailableError
 from tenure.stores.combining import MAX_BATCH, Combiner
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 from tests.stores.waits import LIMIT_S, Gate, Watched, in_thread
 
 
@@ -23,7 +23,7 @@ class Busy:
         calls = []
         for item in items:
             calls.append(in_thread(self.combiner.call, item))
-            assert self.runtime.next_timeout() == PATIENCE_S
+            assert self.runtime.next_timeout() == STORE_WAIT_S
         return calls
 
     def next_batch(self):
@@ -88,7 +88,7 @@ def test_a_call_that_gives_up_on_its_turn_is_never_sent(busy):
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
         busy.combiner.call(1)
-    assert busy.runtime.next_timeout() == PATIENCE_S
+    assert busy.runtime.next_timeout() == STORE_WAIT_S
 
     busy.runtime.patient = True
     [later] = busy.queue(2)
@@ -110,7 +110,7 @@ def test_a_call_that_gives_up_on_its_leader_has_an_unknown_outcome(busy):
 
 def test_a_callers_own_batch_takes_its_turn_like_any_other(busy):
     own = in_thread(busy.combiner.call_all, [1, 2])
-    assert busy.runtime.next_timeout() == PATIENCE_S
+    assert busy.runtime.next_timeout() == STORE_WAIT_S
     [later] = busy.queue(3)
 
     assert [busy.next_batch(), busy.next_batch()] == [[1, 2], [3]]

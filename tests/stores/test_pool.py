@@ -7,7 +7,7 @@ import pytest
 from tenure.errors import StoreUnavailableError
 from tenure.stores.servers.connection import ConnectionPool
 from tenure.stores.servers.url import parse_sql_url
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 from tests.stores.waits import LIMIT_S, Watched, in_thread
 
 pytestmark = pytest.mark.spec("STORE-9", "STORE-11")
@@ -82,7 +82,7 @@ def test_a_full_pool_makes_callers_wait_but_not_past_the_timeout(pool, peers, ru
 def test_closing_waits_for_a_call_under_way(pool, runtime):
     with pool.lend() as connection:
         closing = in_thread(pool.close)
-        assert runtime.next_timeout() == PATIENCE_S
+        assert runtime.next_timeout() == STORE_WAIT_S
         assert not is_closed(connection)
 
     closing.result(LIMIT_S)

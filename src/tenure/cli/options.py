@@ -18,7 +18,7 @@ from tenure.cli.terminal import tell
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.operations import when
-from tenure.operations.scope import Scope
+from tenure.operations.scope import TenantSelection
 from tenure.stores.urls import copies_beside, embedded_folder
 
 Verb = Callable[..., None]
@@ -121,7 +121,7 @@ def scope_arguments(verb: Verb) -> Verb:
     @click.argument("tenant", required=False)
     @functools.wraps(verb)
     def with_scope(organization: str | None, tenant: str | None, **rest: Any) -> None:
-        Scope(organization, tenant)
+        TenantSelection(organization, tenant)
         verb(organization=organization, tenant=tenant, **rest)
 
     return with_scope

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tenure.copies.plan import Branch, History, Line, Snapshot, Span
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.copies.sealing import MAGIC, damaged, key_id, seal, unseal
 from tenure.errors import StoreMismatchError, WrongKeyError
 from tenure.lease.rules import Position
@@ -17,7 +17,7 @@ _CRC = struct.Struct(">I")
 
 class Base(NamedTuple):
     data_key: bytes
-    history: History
+    history: HistoryTree
     time_ms: int
     retain_ms: int
 
@@ -85,17 +85,17 @@ def decode(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) -> Base
     data_key = unseal(key, name, envelope.wrapped_key)
     body = json.loads(unseal(data_key, name, envelope.sealed, envelope.header))
     branches = (Branch(_line_from_json(line), left_ms) for line, left_ms in body["branches"])
-    history = History(_line_from_json(body["line"]), tuple(branches))
+    history = HistoryTree(_line_from_json(body["line"]), tuple(branches))
     return Base(data_key, history, body["time_ms"], body["retain_ms"])
 
 
-def _line_to_json(line: Line) -> list[Any]:
+def _line_to_json(line: Timeline) -> list[Any]:
     return [[[*position, time_ms] for position, time_ms in line.snapshots], line.spans]
 
 
-def _line_from_json(fields: list[Any]) -> Line:
+def _line_from_json(fields: list[Any]) -> Timeline:
     snapshots, spans = fields
-    return Line(
+    return Timeline(
         tuple(Snapshot(Position(*position), time_ms) for *position, time_ms in snapshots),
         tuple(Span(*span) for span in spans),
     )

@@ -5,11 +5,11 @@ from itertools import takewhile
 
 from tenure.copies import plan
 from tenure.copies.base import Base
-from tenure.copies.log import Cut
+from tenure.copies.log import SegmentBoundary
 from tenure.copies.merges import Backlog
-from tenure.copies.names import Listed, base_name
+from tenure.copies.names import ObjectName, base_name
 from tenure.copies.plan import Snapshot
-from tenure.copies.shelf import Archive
+from tenure.copies.shelf import SealedObjects
 from tenure.errors import CopyDamagedError, TenureError
 from tenure.lease.holder import TenantLease
 from tenure.pages import Image, no_progress
@@ -28,12 +28,12 @@ SWEEP_S = 1.0
 _PRUNE_RATIO = 8
 
 
-class Keeper:
+class Snapshotter:
     """Knows this owner's own history, which alone decides what may be deleted."""
 
     def __init__(
         self,
-        archive: Archive,
+        archive: SealedObjects,
         lease: TenantLease,
         runtime: Runtime,
         base: Base,
@@ -64,7 +64,7 @@ class Keeper:
         outgrown = uncovered > max(ledger_bytes, self._least_log_bytes)
         return outgrown or (uncovered > 0 and age_ms >= interval * 1000)
 
-    def store(self, cut: Cut, image: Image) -> None:
+    def store(self, cut: SegmentBoundary, image: Image) -> None:
         """Store a snapshot at `cut`, whose segments must have been flushed."""
         snapshot = Snapshot(cut.position, self._next_attempt())
         self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
@@ -76,7 +76,7 @@ class Keeper:
         line = line._replace(snapshots=(*line.snapshots, snapshot))
         self._history = self._history._replace(line=line)
 
-    def merge(self, cut: Cut, image: Image) -> None:
+    def merge(self, cut: SegmentBoundary, image: Image) -> None:
         """COPY-21: store a merge that ends at `cut`, whose segments must have been flushed."""
         run = self.backlog.next_merge()
         self._archive.put_merge(cut.position, self._next_attempt(), run, image)
@@ -110,13 +110,13 @@ class Keeper:
             self._history = kept
             self._archive.shelf.delete(self._garbage(self._archive.shelf.listing()))
 
-    def sweep(self, listing: list[Listed]) -> None:
+    def sweep(self, listing: list[ObjectName]) -> None:
         """COPY-14. What is left over costs only room, so it does not fail the open."""
         doomed, now = self._garbage(listing), self._runtime.monotonic
         deadline = now() + SWEEP_S
         with suppress(TenureError):
             self._archive.shelf.delete(takewhile(lambda _: now() < deadline, doomed))
 
-    def _garbage(self, listing: list[Listed]) -> list[str]:
+    def _garbage(self, listing: list[ObjectName]) -> list[str]:
         doomed = plan.garbage(listing, self._history, self._lease.epoch, self._previous_base)
         return [copy.name for copy in doomed]

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from tenure.calls import as_tenure_error
 from tenure.copies import parts
-from tenure.copies.shelf import Archive
+from tenure.copies.shelf import SealedObjects
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
 from tenure.lease.holder import TenantLease
 from tenure.lease.rules import Position
 from tenure.pages import Changes
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Turn
+from tenure.waiting import STORE_WAIT_S, FairLock
 
 MAX_LENT_BYTES = 128 << 10
 
 
-class Cut(NamedTuple):
+class SegmentBoundary(NamedTuple):
     """A boundary between segments."""
 
     position: Position
@@ -51,7 +51,7 @@ class _Segment:
 class Log:
     def __init__(
         self,
-        archive: Archive,
+        archive: SealedObjects,
         lease: TenantLease,
         runtime: Runtime,
         tip: Position,
@@ -66,7 +66,7 @@ class Log:
         self._on_failure = on_failure
         self._on_flushed = on_flushed
         self._lock = runtime.lock()
-        self._flushing = Turn(runtime)
+        self._flushing = FairLock(runtime)
         self._unflushed: deque[_Segment] = deque()
         self._growing: _Segment | None = None
         self._closed = False
@@ -100,14 +100,16 @@ class Log:
                 self.uncut_segments += 1
             self.logged_bytes += _size(segment.changes)
 
-    def cut(self) -> Cut:
+    def cut(self) -> SegmentBoundary:
         """End the newest segment at the newest commit."""
         with self._lock:
             self._growing = None
             position = Position(self._lease.epoch, self.committed)
             since = self.uncut_segments, self._uncut_pages
             self.uncut_segments, self._uncut_pages = 0, set()
-            return Cut(position, self._tip_at(self.committed), self.logged_bytes, *since)
+            return SegmentBoundary(
+                position, self._tip_at(self.committed), self.logged_bytes, *since
+            )
 
     def is_overdue(self, rpo: float) -> bool:
         """COPY-7: whether the oldest unflushed commit is `rpo` old."""
@@ -127,7 +129,7 @@ class Log:
         """
         if self.flushed >= through:
             return
-        if not self._flushing.take(PATIENCE_S):
+        if not self._flushing.acquire(STORE_WAIT_S):
             raise StoreUnavailableError("an earlier upload to the copy store has not returned")
         try:
             while self.flushed < through:
@@ -136,7 +138,7 @@ class Log:
                     raise type(self.failure)(*self.failure.args)
                 self._flush_next()
         finally:
-            self._flushing.give()
+            self._flushing.release()
 
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
@@ -151,9 +153,9 @@ class Log:
     def lend(self, until: ExitStack) -> Parcel | None:
         """That segment, unless a flush is under way. No other begins until `until` closes."""
         with self._lock:
-            if not (self.may_lend() and self._flushing.try_take()):
+            if not (self.may_lend() and self._flushing.try_acquire()):
                 return None
-            until.callback(self._flushing.give)
+            until.callback(self._flushing.release)
             segment, began_at = self._end_next(), self._runtime.monotonic()
         [(name, data)] = self._seal(segment)
         copy = self._archive.shelf.prefix + name, data

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tenure.copies import names
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import Span
 from tenure.lease.rules import Position
 
@@ -34,11 +34,11 @@ class Run(NamedTuple):
     pages: set[int]
 
 
-def route(spans: Sequence[Span], tip: Position, listing: Iterable[Listed]) -> Iterator[Step]:
+def route(spans: Sequence[Span], tip: Position, listing: Iterable[ObjectName]) -> Iterator[Step]:
     """The way from `tip` through these segments, by the longest merges that end among them."""
     last = {span.epoch: span.last for span in spans}
 
-    def is_usable(copy: Listed) -> bool:
+    def is_usable(copy: ObjectName) -> bool:
         # A deposed owner's merge can end past the history that its successor pinned.
         epoch, sequence = copy.position
         return epoch in last and sequence <= last[epoch] and copy.parent < copy.position

@@ -25,7 +25,7 @@ class Kind(IntEnum):
     UNKNOWN = 5
 
 
-class Listed(NamedTuple):
+class ObjectName(NamedTuple):
     """What an object's name says of it."""
 
     kind: Kind
@@ -58,7 +58,7 @@ def chunk_name(manifest: str, number: int) -> str:
     return f"{manifest}.{number:06}"
 
 
-def parse(name: str) -> Listed | None:
+def parse(name: str) -> ObjectName | None:
     """None if the name lies in no epoch."""
     found = _NAME.fullmatch(name)
     if not found:
@@ -66,8 +66,8 @@ def parse(name: str) -> Listed | None:
     epoch, base, segment, snapshot, time_ms, merge, *parent, chunk = found.groups()
     if merge:
         position = Position(int(epoch), int(merge))
-        return Listed(Kind.MERGE, position, name, 0, bool(chunk), Position(*map(int, parent)))
+        return ObjectName(Kind.MERGE, position, name, 0, bool(chunk), Position(*map(int, parent)))
     kinds = (base, Kind.BASE), (segment, Kind.SEGMENT), (snapshot, Kind.SNAPSHOT)
     kind = next((kind for part, kind in kinds if part), Kind.UNKNOWN)
     position = Position(int(epoch), int(segment or snapshot or 0))
-    return Listed(kind, position, name, int(time_ms or 0), bool(chunk))
+    return ObjectName(kind, position, name, int(time_ms or 0), bool(chunk))

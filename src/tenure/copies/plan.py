@@ -6,7 +6,7 @@ The first part compares numbers only, and z3 runs it symbolically. The second ap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 
 KEPT_SNAPSHOTS = 2
@@ -61,7 +61,7 @@ class Span(NamedTuple):
     last: int
 
 
-class Line(NamedTuple):
+class Timeline(NamedTuple):
     """An unbroken history: snapshots, and every segment since the oldest. Both oldest first."""
 
     snapshots: tuple[Snapshot, ...]
@@ -71,22 +71,24 @@ class Line(NamedTuple):
 class Branch(NamedTuple):
     """A line that a replace or a rollback left."""
 
-    line: Line
+    line: Timeline
     left_ms: int
 
 
-class History(NamedTuple):
-    line: Line
+class HistoryTree(NamedTuple):
+    line: Timeline
     branches: tuple[Branch, ...] = ()
 
 
-def base_to_continue(listing: Iterable[Listed], floor: int) -> int | None:
+def base_to_continue(listing: Iterable[ObjectName], floor: int) -> int | None:
     """COPY-8: the highest epoch above the floor that has a base."""
     epochs = (copy.position.epoch for copy in listing if copy.kind is Kind.BASE)
     return max((epoch for epoch in epochs if not is_forgotten(epoch, floor)), default=None)
 
 
-def out_of_place(listing: Iterable[Listed], lease: LeaseRecord, own_epoch: int) -> Listed | None:
+def out_of_place(
+    listing: Iterable[ObjectName], lease: LeaseRecord, own_epoch: int
+) -> ObjectName | None:
     """COPY-11: an object that cannot exist if this lease store has seen every owner."""
     for copy in listing:
         if not is_earlier(copy.position.epoch, own_epoch):
@@ -96,13 +98,13 @@ def out_of_place(listing: Iterable[Listed], lease: LeaseRecord, own_epoch: int) 
     return None
 
 
-def head_of(listing: Iterable[Listed], epoch: int | None) -> Position:
+def head_of(listing: Iterable[ObjectName], epoch: int | None) -> Position:
     """How far an epoch got. A listing made during uploads may have holes; its highest counts."""
     whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
     return max(whole, default=ORIGIN)
 
 
-def continued(line: Line, listing: Sequence[Listed], head: Position) -> Line:
+def continued(line: Timeline, listing: Sequence[ObjectName], head: Position) -> Timeline:
     """A base's line, with what its own epoch has added and without what that epoch has pruned."""
     whole = [copy for copy in listing if not copy.is_chunk]
     listed = {Snapshot(c.position, c.time_ms) for c in whole if c.kind is Kind.SNAPSHOT}
@@ -121,9 +123,9 @@ def continued(line: Line, listing: Sequence[Listed], head: Position) -> Line:
     return line_from((*older, *snapshots[-KEPT_SNAPSHOTS:]), spans)
 
 
-def line_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Line:
+def line_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Timeline:
     """The line of these snapshots, with the segments that its oldest does not cover."""
-    return Line(tuple(snapshots), tuple(spans_after(spans, snapshots[0].position)))
+    return Timeline(tuple(snapshots), tuple(spans_after(spans, snapshots[0].position)))
 
 
 def positions(spans: Iterable[Span]) -> Iterator[Position]:
@@ -140,7 +142,7 @@ def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
             yield span._replace(first=snapshot.sequence + 1) if cut else span
 
 
-def trimmed(history: History, now_ms: int, retain_ms: int) -> History:
+def trimmed(history: HistoryTree, now_ms: int, retain_ms: int) -> HistoryTree:
     """COPY-13: without what neither a fallback nor `retain` needs."""
     snapshots = history.line.snapshots
     # A snapshot serves the time up to the next one.
@@ -151,12 +153,12 @@ def trimmed(history: History, now_ms: int, retain_ms: int) -> History:
         elif following.time_ms <= now_ms:  # a date still to come is a wrong clock's: look past it
             break
     branches = (b for b in history.branches if not is_past_retention(b.left_ms, now_ms, retain_ms))
-    return History(line_from(kept, history.line.spans), tuple(branches))
+    return HistoryTree(line_from(kept, history.line.spans), tuple(branches))
 
 
 def garbage(
-    listing: Iterable[Listed], history: History, own_epoch: int, previous_base: int | None
-) -> list[Listed]:
+    listing: Iterable[ObjectName], history: HistoryTree, own_epoch: int, previous_base: int | None
+) -> list[ObjectName]:
     """COPY-13, COPY-14: what the owner of this history may delete, in the order to do so."""
     lines = [history.line, *(branch.line for branch in history.branches)]
     snapshots = {snapshot for line in lines for snapshot in line.snapshots}
@@ -166,7 +168,7 @@ def garbage(
             spans.setdefault(span.epoch, []).append(span)
     oldest = history.line.snapshots[0]
 
-    def is_named(copy: Listed) -> bool:
+    def is_named(copy: ObjectName) -> bool:
         epoch, sequence = copy.position
         if copy.kind in _LOG:
             return any(span.first <= sequence <= span.last for span in spans.get(epoch, ()))
@@ -174,12 +176,12 @@ def garbage(
             return Snapshot(copy.position, copy.time_ms) in snapshots
         return copy.kind is Kind.UNKNOWN or epoch == previous_base
 
-    def is_superseded(copy: Listed) -> bool:
+    def is_superseded(copy: ObjectName) -> bool:
         if copy.kind in _LOG:
             return is_covered(copy.position, oldest.position)
         return copy.kind is Kind.SNAPSHOT and Snapshot(copy.position, copy.time_ms) < oldest
 
-    def is_garbage(copy: Listed) -> bool:
+    def is_garbage(copy: ObjectName) -> bool:
         if is_earlier(copy.position.epoch, own_epoch):
             return not is_named(copy)
         # A higher epoch lies past every snapshot of this history, so it is never superseded.
@@ -188,6 +190,6 @@ def garbage(
     return sorted(filter(is_garbage, listing))
 
 
-def forgotten(listing: Iterable[Listed], floor: int) -> list[Listed]:
+def forgotten(listing: Iterable[ObjectName], floor: int) -> list[ObjectName]:
     """COPY-15: what forget deletes. Bases go first, and the data key with them."""
     return sorted(copy for copy in listing if is_forgotten(copy.position.epoch, floor))

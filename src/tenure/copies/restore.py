@@ -6,11 +6,11 @@ from typing import IO, NamedTuple
 
 from tenure.copies import names
 from tenure.copies.merges import Backlog, Step, route
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.copies.parts import Part
-from tenure.copies.plan import Line, Snapshot, Span, spans_after
+from tenure.copies.plan import Snapshot, Span, Timeline, spans_after
 from tenure.copies.sealing import damaged
-from tenure.copies.shelf import Archive
+from tenure.copies.shelf import SealedObjects
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, Position
 from tenure.pages import Progress
@@ -25,12 +25,12 @@ class Restored(NamedTuple):
 
 
 def restore(
-    archive: Archive,
-    line: Line,
+    archive: SealedObjects,
+    line: Timeline,
     path: Path,
     pool: Pool,
     progress: Progress,
-    listing: Sequence[Listed] = (),
+    listing: Sequence[ObjectName] = (),
 ) -> Restored:
     """Write the line's newest state to `path`, falling back past damaged snapshots.
 
@@ -59,7 +59,9 @@ def restore(
 
 
 class _Writer:
-    def __init__(self, archive: Archive, file: IO[bytes], pool: Pool, progress: Progress) -> None:
+    def __init__(
+        self, archive: SealedObjects, file: IO[bytes], pool: Pool, progress: Progress
+    ) -> None:
         self._archive = archive
         self._file = file
         self._pool = pool
@@ -80,7 +82,7 @@ class _Writer:
         return manifest.header.parent
 
     def replay(
-        self, spans: Sequence[Span], tip: Position, listing: Sequence[Listed]
+        self, spans: Sequence[Span], tip: Position, listing: Sequence[ObjectName]
     ) -> tuple[Position, Backlog]:
         """Apply these segments, or merges of them, to a file that stands at `tip`."""
 

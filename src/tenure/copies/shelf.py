@@ -1,9 +1,9 @@
-"""One tenant's objects in a copy store: plain on a `Shelf`, sealed in an `Archive`."""
+"""One tenant's objects in a copy store, plain and sealed."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from tenure.calls import ask, insist
+from tenure.calls import call_store, call_store_retrying
 from tenure.copies import names, parts
 from tenure.copies.merges import Run
 from tenure.copies.parts import Header, Part
@@ -16,19 +16,19 @@ from tenure.lease.rules import Position
 from tenure.pages import Changes, Image, Progress, no_progress
 
 
-class Shelf:
+class TenantObjects:
     """Names here are relative to the tenant's prefix, so no other tenant's can be reached."""
 
     def __init__(self, store: CopyStore, key: TenantKey) -> None:
         self._store = store
         self.prefix = key.prefix
 
-    def listing(self) -> list[names.Listed]:
-        found = insist(lambda: list(self._store.list(self.prefix)))
+    def listing(self) -> list[names.ObjectName]:
+        found = call_store_retrying(lambda: list(self._store.list(self.prefix)))
         return [copy for name in found if (copy := names.parse(name.removeprefix(self.prefix)))]
 
     def get(self, name: str) -> bytes:
-        data = insist(self._store.get, self.prefix + name)
+        data = call_store_retrying(self._store.get, self.prefix + name)
         if data is None:
             raise damaged(self.prefix + name, "is missing")
         return data
@@ -38,11 +38,11 @@ class Shelf:
         if len(data) > MAX_OBJECT_BYTES:
             raise LimitError(f"{whole} would be over {MAX_OBJECT_BYTES} bytes; lower retain")
         # COPY-4: a try whose reply was lost may have stored these very bytes.
-        if not insist(self._store.put_if_absent, whole, data):
+        if not call_store_retrying(self._store.put_if_absent, whole, data):
             self._check_own(whole, data)
 
     def _check_own(self, whole: str, data: bytes) -> None:
-        found = insist(self._store.get, whole)
+        found = call_store_retrying(self._store.get, whole)
         if found is None:
             # A successor's sweep does this, so it is no sign of a second writer.
             raise StoreUnavailableError(f"{whole} was deleted while it was stored; try again")
@@ -53,13 +53,13 @@ class Shelf:
 
     def delete(self, doomed: Iterable[str]) -> None:
         for name in doomed:
-            ask(self._store.delete, self.prefix + name)
+            call_store(self._store.delete, self.prefix + name)
 
 
-class Archive:
+class SealedObjects:
     """Segments, merges and snapshots under one data key."""
 
-    def __init__(self, shelf: Shelf, data_key: bytes) -> None:
+    def __init__(self, shelf: TenantObjects, data_key: bytes) -> None:
         self.shelf = shelf
         self._data_key = data_key
 

@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 from tenure.copies import base, names, plan
 from tenure.copies.base import Base
-from tenure.copies.names import Listed
-from tenure.copies.shelf import Shelf
+from tenure.copies.names import ObjectName
+from tenure.copies.shelf import TenantObjects
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import LeaseRecord, Position
 
 
-class Found(NamedTuple):
+class StoredHistory(NamedTuple):
     epoch: int
     base: Base
     """That epoch's base, with its line continued to the newest segment listed."""
 
 
 def base_epoch(
-    shelf: Shelf, listing: Sequence[Listed], lease: LeaseRecord, own_epoch: int
+    shelf: TenantObjects, listing: Sequence[ObjectName], lease: LeaseRecord, own_epoch: int
 ) -> int | None:
     """The epoch to continue, unless the listing shows that the lease store is behind."""
     if stray := plan.out_of_place(listing, lease, own_epoch):
@@ -32,13 +32,13 @@ def base_epoch(
 
 
 def survey(
-    shelf: Shelf,
-    listing: Sequence[Listed],
+    shelf: TenantObjects,
+    listing: Sequence[ObjectName],
     lease: LeaseRecord,
     own_epoch: int,
     store_id: str,
     keys: Sequence[bytes],
-) -> Found | None:
+) -> StoredHistory | None:
     """The history to continue, or None if this tenant has none."""
     epoch = base_epoch(shelf, listing, lease, own_epoch)
     head = plan.head_of(listing, epoch)
@@ -53,7 +53,7 @@ def survey(
     name = names.base_name(epoch)
     found = base.decode(shelf.get(name), shelf.prefix + name, store_id, keys)
     line = plan.continued(found.history.line, listing, head)
-    return Found(epoch, found._replace(history=found.history._replace(line=line)))
+    return StoredHistory(epoch, found._replace(history=found.history._replace(line=line)))
 
 
 def with_own_flushes(row: LeaseRecord, flushed: Position) -> LeaseRecord:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from tenure.calls import ask
+from tenure.calls import call_store
 from tenure.copies.log import Log
 from tenure.copies.store import BatchCopyStore
 from tenure.errors import TenureError
@@ -25,7 +25,7 @@ def _flush(leases: BatchLeaseStore, copies: BatchCopyStore, logs: Sequence[Log])
         parcels = [parcel for log in logs if (parcel := log.lend(turns))]
         if not parcels:
             return
-        stored = ask(copies.put_all, [parcel.copy for parcel in parcels])
+        stored = call_store(copies.put_all, [parcel.copy for parcel in parcels])
         held = confirm_together(leases, [parcel.lease for parcel in parcels])
         for parcel, is_stored, is_held in zip(parcels, stored, held, strict=True):
             if is_stored and is_held:

@@ -5,18 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tenure.calls import as_tenure_error, insist
+from tenure.calls import as_tenure_error, call_store_retrying
 from tenure.copies import base, names, plan
 from tenure.copies.base import Base
-from tenure.copies.keeper import Keeper
+from tenure.copies.keeper import Snapshotter
 from tenure.copies.merges import Backlog
-from tenure.copies.names import Listed
-from tenure.copies.plan import Branch, History, Line, Snapshot
+from tenure.copies.names import ObjectName
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
 from tenure.copies.restore import restore
 from tenure.copies.sealing import new_data_key
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.copies.store import CopyStore
-from tenure.copies.survey import Found, base_epoch, survey, with_own_flushes
+from tenure.copies.survey import StoredHistory, base_epoch, survey, with_own_flushes
 from tenure.errors import (
     BusyError,
     CopyDamagedError,
@@ -50,8 +50,8 @@ class Grant(NamedTuple):
 
 
 class Opened(NamedTuple):
-    archive: Archive
-    keeper: Keeper
+    archive: SealedObjects
+    keeper: Snapshotter
     tip: Position
     skipped: tuple[str, ...]
 
@@ -60,8 +60,8 @@ class Opening(NamedTuple):
     """An epoch that has no base yet."""
 
     grant: Grant
-    archive: Archive
-    listing: list[Listed]
+    archive: SealedObjects
+    listing: list[ObjectName]
     start: Base
     previous_base: int | None
 
@@ -103,8 +103,8 @@ class Vault:
             # COPY-9: back to two good snapshots before the history is pinned.
             own = opening.put_snapshot(tip, image(), no_progress)
             good = [snapshot for snapshot in line.snapshots if snapshot not in skipped]
-            line, backlog = Line((*good, own), line.spans), Backlog(tip)
-        keeper = self._begin(opening, History(line, branches), backlog)
+            line, backlog = Timeline((*good, own), line.spans), Backlog(tip)
+        keeper = self._begin(opening, HistoryTree(line, branches), backlog)
         told = tuple(archive.shelf.prefix + names.snapshot_name(*s) for s in skipped)
         return Opened(archive, keeper, tip, told)
 
@@ -116,7 +116,7 @@ class Vault:
             branches += (Branch(line, opening.start.time_ms),)
         own = opening.put_snapshot(ORIGIN, image, progress)
         try:
-            self._begin(opening, History(Line((own,)), branches), Backlog(ORIGIN))
+            self._begin(opening, HistoryTree(Timeline((own,)), branches), Backlog(ORIGIN))
         except Exception as error:
             raise OutcomeUnknownError(
                 "the import took effect whole or not at all; look, or run it again:"
@@ -125,7 +125,7 @@ class Vault:
 
     def forget(self, grant: Grant) -> None:
         """COPY-15."""
-        shelf = Shelf(self._copies, grant.key)
+        shelf = TenantObjects(self._copies, grant.key)
 
         def check_stores_match() -> None:
             epoch = base_epoch(shelf, shelf.listing(), grant.record, grant.lease.epoch)
@@ -156,7 +156,7 @@ class Vault:
         raise BusyError(f"the tenant changed under {MAX_EXPORT_TRIES} exports in a row; try again")
 
     def is_empty(self, key: TenantKey) -> bool:
-        return not Shelf(self._copies, key).listing()
+        return not TenantObjects(self._copies, key).listing()
 
     def close(self) -> None:
         self._pool.close()
@@ -165,20 +165,20 @@ class Vault:
         self, key: TenantKey, path: Path, progress: Progress, flushed: Position
     ) -> bool:
         """False if an owner's work may have made the outcome wrong."""
-        row = with_own_flushes(insist(self._leases.read, key.name), flushed)
+        row = with_own_flushes(call_store_retrying(self._leases.read, key.name), flushed)
         require_existing(key, row)
-        shelf = Shelf(self._copies, key)
+        shelf = TenantObjects(self._copies, key)
         listing = shelf.listing()
 
         def same_life() -> bool:
-            return life(insist(self._leases.read, key.name)) == life(row)
+            return life(call_store_retrying(self._leases.read, key.name)) == life(row)
 
         def same_objects() -> bool:
             return _landmarks(shelf.listing()) == _landmarks(listing)
 
         try:
             start = self._start(self._survey(shelf, listing, row, row.epoch + 1))
-            archive = Archive(shelf, start.data_key)
+            archive = SealedObjects(shelf, start.data_key)
             restored = restore(archive, start.history.line, path, self._pool, progress, listing)
         except (CopyDamagedError, StoreMismatchError):
             if same_objects() and same_life():
@@ -188,40 +188,42 @@ class Vault:
         return (restored.tip != ORIGIN or same_objects()) and same_life()
 
     def _store_id(self) -> str:
-        return insist(self._leases.identity)
+        return call_store_retrying(self._leases.identity)
 
     def _survey(
-        self, shelf: Shelf, listing: list[Listed], row: LeaseRecord, own_epoch: int
-    ) -> Found | None:
+        self, shelf: TenantObjects, listing: list[ObjectName], row: LeaseRecord, own_epoch: int
+    ) -> StoredHistory | None:
         return survey(shelf, listing, row, own_epoch, self._store_id(), self._keys)
 
     def _prepare(self, grant: Grant) -> Opening:
-        shelf = Shelf(self._copies, grant.key)
+        shelf = TenantObjects(self._copies, grant.key)
         listing = shelf.listing()
         found = confirmed(
             grant, lambda: self._survey(shelf, listing, grant.record, grant.lease.epoch)
         )
         start = self._start(found)
-        archive = Archive(shelf, start.data_key)
+        archive = SealedObjects(shelf, start.data_key)
         return Opening(grant, archive, listing, start, found.epoch if found else None)
 
-    def _start(self, found: Found | None) -> Base:
+    def _start(self, found: StoredHistory | None) -> Base:
         """What a new epoch starts from: the history found, or a new life."""
         now_ms = self._runtime.wall_ms()
         if found:
             start = found.base._replace(time_ms=now_ms)
         else:
-            empty = History(Line((Snapshot(ORIGIN, now_ms),)))
+            empty = HistoryTree(Timeline((Snapshot(ORIGIN, now_ms),)))
             start = Base(new_data_key(), empty, now_ms, _DEFAULT_RETAIN_MS)
         return start if self._retain_ms is None else start._replace(retain_ms=self._retain_ms)
 
-    def _begin(self, opening: Opening, history: History, backlog: Backlog) -> Keeper:
+    def _begin(self, opening: Opening, history: HistoryTree, backlog: Backlog) -> Snapshotter:
         """Store the base, renew, and sweep."""
         grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
         shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
         sealed = base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0])
-        keeper = Keeper(archive, grant.lease, self._runtime, own, sealed, previous_base, backlog)
+        keeper = Snapshotter(
+            archive, grant.lease, self._runtime, own, sealed, previous_base, backlog
+        )
         shelf.put(name, sealed)
         # The renewal proves that every successor will list this base.
         grant.lease.report_stored(0)
@@ -249,6 +251,6 @@ def life(row: LeaseRecord) -> tuple[int, int, int]:
     return row.epoch, row.floor, row.watermark.epoch
 
 
-def _landmarks(listing: list[Listed]) -> set[str]:
+def _landmarks(listing: list[ObjectName]) -> set[str]:
     """What changes when an owner snapshots, prunes or sweeps, but not as it commits."""
     return {copy.name for copy in listing if copy.kind is not names.Kind.SEGMENT}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from tenure.calls import ask, insist
+from tenure.calls import call_store, call_store_retrying
 from tenure.errors import (
     FencedError,
     LeaseLostError,
@@ -13,14 +13,14 @@ from tenure.errors import (
     TenantClosedError,
     UsageError,
 )
-from tenure.forking import Origin
+from tenure.forking import ForkGuard
 from tenure.ids import tenant_name
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord
 from tenure.lease.store import BatchLeaseStore, LeaseStore, Renewal
 from tenure.lease.terms import DEFAULT_TTL_S, make_terms
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Turn
+from tenure.waiting import STORE_WAIT_S, FairLock
 
 _MESSAGES = {
     LeaseLostError: "the lease has run out or passed to another owner; open the tenant again",
@@ -51,9 +51,9 @@ class TenantLease:
         self._terms = make_terms(owner, address, ttl, margin)
         self._store = store
         self._runtime = runtime or Runtime()
-        self._origin = Origin()
-        self._calls = Turn(self._runtime)
-        self._first_use = Turn(self._runtime)
+        self._fork_guard = ForkGuard()
+        self._calls = FairLock(self._runtime)
+        self._first_use = FairLock(self._runtime)
         self._holder = Holder(self._terms.owner, 0)
         self._deadline = -math.inf
         self._watermark = ORIGIN
@@ -71,25 +71,27 @@ class TenantLease:
     def acquire(self) -> LeaseRecord:
         """Take the lease and return its row, or raise `LeaseHeldError`."""
         self._check_not_over()
-        if not self._first_use.try_take():
+        if not self._first_use.try_acquire():
             raise UsageError("a TenantLease is acquired once; make a new one")
         try:
-            return insist(self._request_grant)
+            return call_store_retrying(self._request_grant)
         except BaseException:
-            self._first_use.give()
+            self._first_use.release()
             raise
 
     def _request_grant(self) -> LeaseRecord:
         terms = self._terms
         deadline = self._next_deadline()
         try:
-            record = ask(
+            record = call_store(
                 self._store.acquire, self._name, terms.owner, terms.address, terms.ttl_ms()
             )
         except StoreUnavailableError:
             # HOLD-3: it may have been granted, but nobody knows from when to count.
             with suppress(StoreUnavailableError):
-                hand_back(self._store, self._name, terms.owner, ask(self._store.read, self._name))
+                hand_back(
+                    self._store, self._name, terms.owner, call_store(self._store.read, self._name)
+                )
             raise
         if not rules.is_inside_fence(self._runtime.monotonic(), deadline):
             hand_back(self._store, self._name, terms.owner, record)
@@ -112,7 +114,7 @@ class TenantLease:
     def confirm(self) -> None:
         """Raise `LeaseLostError` unless the store says that nobody has come after this holder."""
         self._check_granted()
-        if not rules.is_held_by(insist(self._store.read, self._name), self._holder):
+        if not rules.is_held_by(call_store_retrying(self._store.read, self._name), self._holder):
             self._end(LeaseLostError)
         self._check_not_over()
 
@@ -130,19 +132,23 @@ class TenantLease:
         """Raise the floor to this epoch. This holder is then over, but may still `release`."""
         self._check_granted()
         self._end(TenantClosedError)
-        if not self._in_turn(lambda: insist(self._store.mark_forgotten, self._name, self._holder)):
+        if not self._in_turn(
+            lambda: call_store_retrying(self._store.mark_forgotten, self._name, self._holder)
+        ):
             raise LeaseLostError(_MESSAGES[LeaseLostError])
 
     def release(self) -> None:
         """Stop acknowledging, then free the lease. This holder is over whatever the reply."""
         self.abandon()
         self._in_turn(
-            lambda: insist(self._store.release, self._name, self._holder, self._watermark)
+            lambda: call_store_retrying(
+                self._store.release, self._name, self._holder, self._watermark
+            )
         )
 
     def abandon(self) -> None:
         """Stop acknowledging, and leave the lease to run out."""
-        self._origin.check()
+        self._fork_guard.check()
         self._end(TenantClosedError)
 
     def __enter__(self) -> Self:
@@ -157,12 +163,12 @@ class TenantLease:
 
     def _in_turn(self, call: Callable[[], object]) -> object:
         """HOLD-7: one renewal or release at a time."""
-        if not self._calls.take(PATIENCE_S):
+        if not self._calls.acquire(STORE_WAIT_S):
             raise StoreUnavailableError("an earlier call to the lease store has not returned")
         try:
             return call()
         finally:
-            self._calls.give()
+            self._calls.release()
 
     def _end(self, ending: type[FencedError]) -> None:
         self._ending = self._ending or ending
@@ -173,19 +179,19 @@ class TenantLease:
             raise UsageError("the lease has not been acquired yet")
 
     def _check_not_over(self) -> None:
-        self._origin.check()
+        self._fork_guard.check()
         if self._ending is not None:
             raise self._ending(_MESSAGES[self._ending])
 
 
 def hand_back(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
     """Free the grant in `record` if it is `owner`'s, who has no holder for it."""
-    ask(store.release, name, Holder(owner, record.epoch), ORIGIN)
+    call_store(store.release, name, Holder(owner, record.epoch), ORIGIN)
 
 
 def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> list[bool]:
     """For each lease, whether `confirm` would have passed. It takes one call, and ends none."""
-    rows = ask(store.read_all, [lease._name for lease in leases])
+    rows = call_store(store.read_all, [lease._name for lease in leases])
     return [
         rules.is_held_by(row, lease._holder) and not lease._ending
         for lease, row in zip(leases, rows, strict=True)
@@ -194,12 +200,12 @@ def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> l
 
 def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:
     """Renew in one call those with no call of their own under way, and return them."""
-    free = [lease for lease in leases if lease._calls.try_take()]
+    free = [lease for lease in leases if lease._calls.try_acquire()]
     try:
         _renew(store, free)
     finally:
         for lease in free:
-            lease._calls.give()
+            lease._calls.release()
     return free
 
 
@@ -209,8 +215,8 @@ def _renew(store: LeaseStore, leases: Sequence[TenantLease]) -> None:
         return
     deadlines = [lease._next_deadline() for lease in live]
     renewals = [Renewal(x._name, x._holder, x._watermark, x._terms.ttl_ms()) for x in live]
-    # Matched inside `ask`, so that a malformed reply counts for nobody, and as the store's failure.
-    answers = ask(lambda: list(zip(live, deadlines, store.renew(renewals), strict=True)))
+    # Matched inside `call_store`, so that a malformed reply is a failure that renews nobody.
+    answers = call_store(lambda: list(zip(live, deadlines, store.renew(renewals), strict=True)))
     for lease, deadline, granted in answers:
         if granted:
             lease._deadline = deadline

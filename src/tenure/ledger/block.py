@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.rows import Rows
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.session import VACUUM_ALONE, Session
 from tenure.ledger.transaction import Transaction
 
@@ -19,7 +19,9 @@ _CLOSED_EARLY = "the connection was closed inside its block, so nothing was comm
 class BlockSession(Session):
     """Its maker begins and ends the one transaction."""
 
-    def __init__(self, scope: Scope, prove: Callable[[], None], transaction: Transaction) -> None:
+    def __init__(
+        self, scope: SessionState, prove: Callable[[], None], transaction: Transaction
+    ) -> None:
         super().__init__(scope, prove)
         self.transaction = transaction
         self._savepoints = 0

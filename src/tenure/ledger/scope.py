@@ -26,7 +26,7 @@ _RELOAD_SCHEMA = (
 _FREE_TEMPORARY = ("PRAGMA temp_store = FILE", "PRAGMA temp_store = MEMORY")
 
 
-class Scope:
+class SessionState:
     """One facade's own."""
 
     def __init__(self) -> None:
@@ -45,9 +45,9 @@ class Stage:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._usual = _read_pragmas(engine)
-        self._with_state: set[Scope] = set()
+        self._with_state: set[SessionState] = set()
 
-    def enter(self, scope: Scope) -> None:
+    def enter(self, scope: SessionState) -> None:
         engine = self._engine
         if self._with_state:
             self._free_temporary()
@@ -58,7 +58,7 @@ class Stage:
         _set_pragmas(engine, scope.pragmas)
         engine.has_state = bool(scope.temporary or scope.pragmas)
 
-    def leave(self, scope: Scope) -> None:
+    def leave(self, scope: SessionState) -> None:
         engine = self._engine
         engine.raw.text_factory = str
         for definition in scope.definitions.values():

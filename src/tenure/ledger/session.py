@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import NO_ROWS, Rows
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.statements import Kind, kind_of
 from tenure.ledger.transaction import ENDED, Transaction
 
@@ -21,7 +21,7 @@ _CLOSED = "this connection is closed, or its block has ended"
 class Session(ABC):
     autocommit = False
 
-    def __init__(self, scope: Scope, prove: Callable[[], None]) -> None:
+    def __init__(self, scope: SessionState, prove: Callable[[], None]) -> None:
         self.scope = scope
         self.transaction: Transaction | None = None
         self._prove = prove

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from tenure.ledger.rows import Rows
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.session import VACUUM_ALONE, Session
 from tenure.ledger.transaction import Transaction
 
 T = TypeVar("T")
 
 
-class Visit(Protocol):
+class Commit(Protocol):
     """One transaction's stay at a tenant, from its turn to its acknowledgement."""
 
-    def begin(self, scope: Scope) -> Transaction:
+    def begin(self, scope: SessionState) -> Transaction:
         """Wait for the turn."""
 
     def end(self, *, committed: bool) -> None:
@@ -37,15 +37,15 @@ class StandingSession(Session):
     def __init__(
         self,
         prove: Callable[[], None],
-        new_visit: Callable[[], Visit],
+        new_visit: Callable[[], Commit],
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
-        super().__init__(Scope(), prove)
+        super().__init__(SessionState(), prove)
         self.autocommit = autocommit
         self._new_visit = new_visit
         self._on_close = on_close
-        self._visit: Visit | None = None
+        self._visit: Commit | None = None
         self._failure: Exception | None = None
         self._unacknowledged: BaseException | None = None
 
@@ -175,6 +175,6 @@ class StandingSession(Session):
         if visit is not None:
             visit.end(committed=committed)
 
-    def _detach(self) -> Visit | None:
+    def _detach(self) -> Commit | None:
         visit, self._visit, self.transaction = self._visit, None, None
         return visit

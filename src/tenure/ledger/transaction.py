@@ -10,7 +10,7 @@ from tenure.ledger.file import Ledger, is_out_of_room
 from tenure.ledger.foreign_keys import KeySwitch
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.statements import Kind
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is re
 class Transaction:
     """`prove` raises `FencedError` unless the lease holds, and precedes all but a rollback."""
 
-    def __init__(self, ledger: Ledger, scope: Scope, prove: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, scope: SessionState, prove: Callable[[], None]) -> None:
         self._ledger = ledger
         self._engine = ledger.engine
         self._scope = scope
@@ -210,7 +210,7 @@ class Transaction:
     def _note_write(self) -> None:
         self.wrote = True
 
-    def _undo(self, _: Scope) -> None:
+    def _undo(self, _: SessionState) -> None:
         self._finish_statements()
         if self._engine.raw.in_transaction:
             self._engine.own(_ROLLBACK)
@@ -222,7 +222,7 @@ class Transaction:
         if self._open_rows:
             self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
 
-    def _restage(self, step: Callable[[Scope], None]) -> None:
+    def _restage(self, step: Callable[[SessionState], None]) -> None:
         """A connection that cannot be put in order must not serve another facade."""
         if self._engine.stopped:
             return

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tenure.calls import as_tenure_error
-from tenure.copies.plan import KEPT_SNAPSHOTS, Branch, History, Line, Snapshot
+from tenure.copies.plan import KEPT_SNAPSHOTS, Branch, HistoryTree, Snapshot, Timeline
 from tenure.copies.vault import Opening
 from tenure.errors import OutcomeUnknownError
 from tenure.lease.rules import Position
@@ -31,7 +31,7 @@ def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -
     with_image(path, store)
     branches = (*start.history.branches, Branch(start.history.line, start.time_ms))
     try:
-        desk.begin(opening, History(Line(snapshots), branches))
+        desk.begin(opening, HistoryTree(Timeline(snapshots), branches))
     except Exception as error:
         raise OutcomeUnknownError(
             "it took effect whole or not at all; see `tenure history`, or run it again:"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from tenure.calls import insist
+from tenure.calls import call_store_retrying
 from tenure.copies.base import Base
 from tenure.copies.merges import Backlog
-from tenure.copies.plan import History
-from tenure.copies.shelf import Shelf
-from tenure.copies.survey import Found
+from tenure.copies.plan import HistoryTree
+from tenure.copies.shelf import TenantObjects
+from tenure.copies.survey import StoredHistory
 from tenure.copies.vault import Grant, Opening
 from tenure.ids import TenantKey
 from tenure.inside import Inside
@@ -37,13 +37,13 @@ class Desk(Inside):
         self.events = router._services.events
 
     def row(self, key: TenantKey) -> LeaseRecord:
-        return insist(self.leases.read, key.name)
+        return call_store_retrying(self.leases.read, key.name)
 
     def store_id(self) -> str:
-        return insist(self.leases.identity)
+        return call_store_retrying(self.leases.identity)
 
-    def shelf(self, key: TenantKey) -> Shelf:
-        return Shelf(self.copies, key)
+    def shelf(self, key: TenantKey) -> TenantObjects:
+        return TenantObjects(self.copies, key)
 
     def alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
         """Hand off the router's own handle, and try `work` until no other owner is in its way."""
@@ -65,10 +65,10 @@ class Desk(Inside):
         """The first half of an open: list, and find the history to continue."""
         return self._vault._prepare(grant)
 
-    def start(self, found: Found | None) -> Base:
+    def start(self, found: StoredHistory | None) -> Base:
         """What a new epoch starts from, dated now."""
         return self._vault._start(found)
 
-    def begin(self, opening: Opening, history: History) -> None:
+    def begin(self, opening: Opening, history: HistoryTree) -> None:
         """The second half: store the base, renew and sweep."""
         self._vault._begin(opening, history, Backlog(ORIGIN))

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from tenure.copies import base, names, plan
 from tenure.copies.base import Base
-from tenure.copies.names import Kind, Listed
-from tenure.copies.plan import Branch, History, Line, Snapshot
-from tenure.copies.shelf import Archive, Shelf
-from tenure.copies.survey import Found
+from tenure.copies.names import Kind, ObjectName
+from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
+from tenure.copies.shelf import SealedObjects, TenantObjects
+from tenure.copies.survey import StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations import timeline
@@ -28,25 +28,25 @@ NO_RECORD = 0
 class Lineage(NamedTuple):
     epochs: tuple[int, ...]
     """An epoch whose history is on record, and then those with a lost base that went on from it."""
-    found: Found
+    found: StoredHistory
 
     @property
-    def history(self) -> History:
+    def history(self) -> HistoryTree:
         return self.found.base.history
 
-    def with_history(self, epochs: tuple[int, ...], history: History) -> "Lineage":
+    def with_history(self, epochs: tuple[int, ...], history: HistoryTree) -> "Lineage":
         epoch, recorded = self.found
-        return Lineage(epochs, Found(epoch, recorded._replace(history=history)))
+        return Lineage(epochs, StoredHistory(epoch, recorded._replace(history=history)))
 
 
-def _begun_epochs(listing: Sequence[Listed], row: LeaseRecord) -> list[int]:
+def _begun_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> list[int]:
     """The epochs that have or had a base. A snapshot alone may be an import that never was."""
     with_base = {copy.position.epoch for copy in listing if copy.kind is Kind.BASE}
     return sorted(with_base | _served_epochs(listing, row))
 
 
 def lineages(
-    desk: Desk, shelf: Shelf, listing: Sequence[Listed], row: LeaseRecord
+    desk: Desk, shelf: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord
 ) -> list[Lineage]:
     """Every history that the newest epoch may have had; none if no base can be read."""
     epochs = _begun_epochs(listing, row)
@@ -56,7 +56,7 @@ def lineages(
     possible: list[Lineage] = []
     for epoch in epochs:
         if recorded := bases.get(epoch):
-            as_recorded = Lineage((epoch,), Found(epoch, recorded))
+            as_recorded = Lineage((epoch,), StoredHistory(epoch, recorded))
             line = plan.continued(recorded.history.line, listing, plan.head_of(listing, epoch))
             own = [as_recorded.with_history((epoch,), recorded.history._replace(line=line))]
             possible = possible or _replaced_by(as_recorded)
@@ -68,13 +68,13 @@ def lineages(
     return _or_nothing(*possible) if len(possible) == 1 else possible
 
 
-def _served_epochs(listing: Sequence[Listed], row: LeaseRecord) -> set[int]:
+def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
     wrote = {c.position.epoch for c in listing if c.position.sequence and not c.is_chunk}
     return wrote | {row.watermark.epoch} if exists(row) else wrote
 
 
 def _read_bases(
-    desk: Desk, shelf: Shelf, listing: Sequence[Listed], certain: set[int]
+    desk: Desk, shelf: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
 ) -> dict[int, Base]:
     """Those that verify, back to the newest of a certain epoch."""
     bases = {}
@@ -86,7 +86,7 @@ def _read_bases(
     return bases
 
 
-def _read_base(desk: Desk, shelf: Shelf, epoch: int) -> Base:
+def _read_base(desk: Desk, shelf: TenantObjects, epoch: int) -> Base:
     """Whichever lease store it names."""
     name = names.base_name(epoch)
     data, whole_name = shelf.get(name), shelf.prefix + name
@@ -103,7 +103,7 @@ def _replaced_by(oldest: Lineage) -> list[Lineage]:
     if line.snapshots[0].position.epoch != oldest.found.epoch or not branches:
         return []
     left = branches[-1].line
-    return [oldest.with_history((timeline.end(left).epoch,), History(left, branches[:-1]))]
+    return [oldest.with_history((timeline.end(left).epoch,), HistoryTree(left, branches[:-1]))]
 
 
 def _or_nothing(only: Lineage) -> list[Lineage]:
@@ -112,12 +112,12 @@ def _or_nothing(only: Lineage) -> list[Lineage]:
     is_bare = line.snapshots[0].position == timeline.end(line) == (first, 0)
     if not (later and is_bare):
         return [only]
-    empty = History(Line((Snapshot(ORIGIN, only.found.base.time_ms),)))
+    empty = HistoryTree(Timeline((Snapshot(ORIGIN, only.found.base.time_ms),)))
     return [only.with_history((NO_RECORD, *later), empty), only]
 
 
 def _bridge(
-    parents: list[Lineage], shelf: Shelf, listing: Sequence[Listed], epoch: int
+    parents: list[Lineage], shelf: TenantObjects, listing: Sequence[ObjectName], epoch: int
 ) -> list[Lineage]:
     """The histories after an epoch whose base is lost, as that epoch's own objects show them."""
     head = plan.head_of(listing, epoch)
@@ -129,25 +129,25 @@ def _bridge(
         (line, branches), fits = parent.history, True
         if own and not own[0].position.sequence:
             # It may have replaced the ledger, and a fallback never crosses a replace.
-            line, branches = Line(tuple(own)), (*branches, Branch(line, own[0].time_ms))
+            line, branches = Timeline(tuple(own)), (*branches, Branch(line, own[0].time_ms))
         else:
             with suppress(CopyDamagedError):
-                archive = Archive(shelf, parent.found.base.data_key)
+                archive = SealedObjects(shelf, parent.found.base.data_key)
                 tip = archive.get_part(names.segment_name(Position(epoch, 1))).header.parent
                 line = _without_late_uploads(line, tip)
                 fits = _tip_of(archive, line) == tip
-        history = History(plan.continued(line, listing, head), branches)
+        history = HistoryTree(plan.continued(line, listing, head), branches)
         (fitting if fits else others).append(parent.with_history((*parent.epochs, epoch), history))
     return fitting or others
 
 
-def _without_late_uploads(line: Line, tip: Position) -> Line:
+def _without_late_uploads(line: Timeline, tip: Position) -> Timeline:
     """COPY-8: what an owner uploaded after its successor had listed never was in the history."""
     kept = [s for s in line.snapshots if s.position <= tip or not s.position.sequence]
-    return Line(tuple(kept) or line.snapshots, timeline.spans_through(line.spans, tip))
+    return Timeline(tuple(kept) or line.snapshots, timeline.spans_through(line.spans, tip))
 
 
-def _tip_of(archive: Archive, line: Line) -> Position:
+def _tip_of(archive: SealedObjects, line: Timeline) -> Position:
     """What the next segment names as its parent."""
     end = timeline.end(line)
     if end.sequence or end == ORIGIN:

@@ -11,7 +11,7 @@ from tenure.copies.restore import restore
 from tenure.ids import TenantKey
 from tenure.operations.desk import Desk
 from tenure.operations.past import Past, Period
-from tenure.operations.sight import Sight, steadily
+from tenure.operations.sight import CopiesView, read_consistently
 from tenure.operations.when import Point, When, parse
 from tenure.pages import Progress
 
@@ -30,7 +30,7 @@ class History:
 def history(router: Router, organization: str, tenant_id: str) -> History:
     """What can be restored of the tenant."""
 
-    def read(sight: Sight) -> History:
+    def read(sight: CopiesView) -> History:
         base = sight.existing().base
         past = Past(sight.desk, sight.shelf, base, sight.listing)
         return History(past.periods(), base.retain_ms / 1000)
@@ -38,7 +38,7 @@ def history(router: Router, organization: str, tenant_id: str) -> History:
     def stops_short(found: History) -> bool:
         return all(period.until for period in found.periods)
 
-    return steadily(Desk(router), TenantKey(organization, tenant_id), read, stops_short)
+    return read_consistently(Desk(router), TenantKey(organization, tenant_id), read, stops_short)
 
 
 def locate(router: Router, organization: str, tenant_id: str, when: When | None = None) -> Point:
@@ -46,12 +46,12 @@ def locate(router: Router, organization: str, tenant_id: str, when: When | None 
     desk = Desk(router)
     target = None if when is None else parse(when, desk.runtime.wall_ms())
 
-    def read(sight: Sight) -> Point:
+    def read(sight: CopiesView) -> Point:
         base = sight.existing().base
         past = Past(desk, sight.shelf, base, sight.listing)
         return past.end_of(base.history.line if target is None else past.line_to(target))
 
-    return steadily(desk, TenantKey(organization, tenant_id), read)
+    return read_consistently(desk, TenantKey(organization, tenant_id), read)
 
 
 def exporter_at(router: Router, when: When) -> Callable[[TenantKey, Path, Progress], None]:
@@ -60,10 +60,10 @@ def exporter_at(router: Router, when: When) -> Callable[[TenantKey, Path, Progre
     target = parse(when, desk.runtime.wall_ms())
 
     def export(key: TenantKey, path: Path, progress: Progress) -> None:
-        def read(sight: Sight) -> None:
+        def read(sight: CopiesView) -> None:
             past = Past(desk, sight.shelf, sight.existing().base, sight.listing)
             restore(past.archive, past.line_to(target), path, desk.pool, progress, sight.listing)
 
-        steadily(desk, key, read)
+        read_consistently(desk, key, read)
 
     return export

@@ -8,9 +8,9 @@ from itertools import takewhile
 
 from tenure.copies import names, plan
 from tenure.copies.base import Base
-from tenure.copies.names import Listed
-from tenure.copies.plan import Line
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.names import ObjectName
+from tenure.copies.plan import Timeline
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.errors import CopyDamagedError, UsageError
 from tenure.lease.rules import Position
 from tenure.operations import timeline
@@ -35,15 +35,17 @@ class Period:
 
 
 class Past:
-    def __init__(self, desk: Desk, shelf: Shelf, base: Base, listing: Iterable[Listed]) -> None:
+    def __init__(
+        self, desk: Desk, shelf: TenantObjects, base: Base, listing: Iterable[ObjectName]
+    ) -> None:
         self._desk = desk
         self._stretches = timeline.stretches(base.history, listing)
-        self.archive = Archive(shelf, base.data_key)
+        self.archive = SealedObjects(shelf, base.data_key)
 
     def periods(self) -> tuple[Period, ...]:
         return tuple(map(self._period, self._stretches))
 
-    def line_to(self, target: Position | int) -> Line:
+    def line_to(self, target: Position | int) -> Timeline:
         """The line that ends at a position, or at the last flush by a time."""
         for stretch in reversed(self._stretches):
             if isinstance(target, Position):
@@ -54,10 +56,10 @@ class Past:
         told = "; ".join(map(self._describe, self._stretches[-MAX_PERIODS_TOLD:])) or "nothing"
         raise UsageError(f"that point is not in the tenant's history, which holds {told}")
 
-    def point(self, line: Line, position: Position) -> Point:
+    def point(self, line: Timeline, position: Position) -> Point:
         return Point(position, to_time(self._time_ms(line, position)))
 
-    def end_of(self, line: Line) -> Point:
+    def end_of(self, line: Timeline) -> Point:
         return self.point(line, timeline.end(line))
 
     def _period(self, stretch: Stretch) -> Period:
@@ -93,7 +95,7 @@ class Past:
             return self._time_ms(stretch.line, timeline.end(stretch.line))
         return stretch.left_ms
 
-    def _position_at(self, line: Line, time_ms: int) -> Position:
+    def _position_at(self, line: Timeline, time_ms: int) -> Position:
         """OPS-3. Clocks can step back, so this scans where it might bisect."""
         *_, (reached, _) = takewhile(lambda snapshot: snapshot.time_ms <= time_ms, line.snapshots)
         following = plan.positions(plan.spans_after(line.spans, reached))
@@ -103,7 +105,7 @@ class Past:
             reached = position
         return reached
 
-    def _time_ms(self, line: Line, position: Position) -> int:
+    def _time_ms(self, line: Timeline, position: Position) -> int:
         """Where the segment is gone or damaged, the snapshot at or before it stands in."""
         if timeline.has_segment(line, position):
             with suppress(CopyDamagedError):

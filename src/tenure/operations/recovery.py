@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenure.calls import ask
+from tenure.calls import call_store
 from tenure.copies import plan
 from tenure.copies.base import Base
-from tenure.copies.names import Kind, Listed
-from tenure.copies.plan import Branch, History
+from tenure.copies.names import Kind, ObjectName
+from tenure.copies.plan import Branch, HistoryTree
 from tenure.copies.restore import restore
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.copies.store import CopyStore
 from tenure.copies.vault import Grant, Opening, confirmed, require_existing
 from tenure.errors import CopyDamagedError, LimitError, StoreMismatchError
@@ -24,8 +24,8 @@ from tenure.operations.afresh import start_afresh
 from tenure.operations.desk import Desk
 from tenure.operations.lineage import Lineage
 from tenure.operations.salvage import Salvage, Salvaged
-from tenure.operations.scope import Scope
-from tenure.operations.sight import Sight, steadily
+from tenure.operations.scope import TenantSelection
+from tenure.operations.sight import CopiesView, read_consistently
 from tenure.operations.when import Point, position_text
 from tenure.pages import Progress, watching
 
@@ -69,7 +69,7 @@ def diagnose(
     """What `recover` would do, or None if the tenant opens. It changes nothing."""
     desk, key = Desk(router), TenantKey(organization, tenant_id)
 
-    def read(sight: Sight) -> Diagnosis | None:
+    def read(sight: CopiesView) -> Diagnosis | None:
         if not (problem := _problem(sight, watch)):
             return None
         with desk.scratch(key) as path:
@@ -77,7 +77,7 @@ def diagnose(
             return _diagnosis(problem, salvage.outcomes())
 
     with watching(progress) as watch:
-        return steadily(desk, key, read, bool)
+        return read_consistently(desk, key, read, bool)
 
 
 def recover(
@@ -106,7 +106,7 @@ def recover(
         return desk.under_lease(key, work)
 
     with watching(progress) as watch, watching(epoch_progress) as watch_epochs:
-        problem = steadily(desk, key, lambda sight: _problem(sight, watch), bool)
+        problem = read_consistently(desk, key, lambda sight: _problem(sight, watch), bool)
         return desk.alone(key, wait, partial(attempt, problem)) if problem else None
 
 
@@ -114,7 +114,7 @@ def stored_tenants(
     router: Router, organization: str | None = None, *, source: CopyStore | None = None
 ) -> list[tuple[str, str]]:
     """The ids of all that have copies, here or in `source`, whatever the lease store knows."""
-    desk, scope = Desk(router), Scope(organization, None)
+    desk, scope = Desk(router), TenantSelection(organization, None)
     keys = scope.in_copies(desk.copies if source is None else source)
     return sorted((key.organization, key.tenant_id) for key in keys)
 
@@ -125,10 +125,10 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     row = desk.row(key)
     if exists(row) or row.floor:
         return False
-    theirs, ours = Shelf(source, key), desk.shelf(key)
+    theirs, ours = TenantObjects(source, key), desk.shelf(key)
     missing = sorted(set(theirs.listing()) - set(ours.listing()), reverse=True)
 
-    def copy(listed: Listed) -> None:
+    def copy(listed: ObjectName) -> None:
         ours.put(listed.name, theirs.get(listed.name))
 
     # Bases last and newest first: until then, half a history cannot pass for a whole one.
@@ -139,7 +139,7 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     return True
 
 
-def _problem(sight: Sight, progress: Progress) -> str | None:
+def _problem(sight: CopiesView, progress: Progress) -> str | None:
     """Why the next open with `create=False` would be refused."""
     if exists(sight.row) and not sight.listing:
         raise CopyDamagedError(
@@ -148,7 +148,7 @@ def _problem(sight: Sight, progress: Progress) -> str | None:
         )
     try:
         if found := sight.survey():
-            archive = Archive(sight.shelf, found.base.data_key)
+            archive = SealedObjects(sight.shelf, found.base.data_key)
             line = found.base.history.line
             with sight.desk.scratch(sight.key) as path:
                 restore(archive, line, path, sight.desk.pool, progress, sight.listing)
@@ -190,7 +190,7 @@ def _mend(
         _require_accepted(diagnosis, accept)
         found = chosen.lineage.found if chosen.lineage else None
         start = _keeping(salvage.lineages, desk.start(found))
-        archive = Archive(shelf, start.data_key)
+        archive = SealedObjects(shelf, start.data_key)
         opening = Opening(grant, archive, listing, start, found.epoch if found else None)
         start_afresh(desk, opening, path, progress)
     return diagnosis
@@ -204,7 +204,7 @@ def _keeping(possible: Sequence[Lineage], start: Base) -> Base:
         each.history.line for each in possible if each.found.base.data_key == start.data_key
     )
     others = (Branch(other, start.time_ms) for other in same_life if other not in named)
-    return start._replace(history=History(line, (*branches, *others)))
+    return start._replace(history=HistoryTree(line, (*branches, *others)))
 
 
 def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
@@ -216,7 +216,7 @@ def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
     while row.epoch < stored:
         if row.owner == terms.owner:
             hand_back(desk.leases, key.name, terms.owner, row)
-        row = ask(desk.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
+        row = call_store(desk.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
         try:
             progress(row.epoch, stored)
         except BaseException:
@@ -224,7 +224,7 @@ def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
             raise
 
 
-def _require_above(grant: Grant, listing: Sequence[Listed]) -> None:
+def _require_above(grant: Grant, listing: Sequence[ObjectName]) -> None:
     if not all(plan.is_earlier(copy.position.epoch, grant.lease.epoch) for copy in listing):
         raise StoreMismatchError(
             "a replica on another lease store is still writing these copies; stop it, and try again"

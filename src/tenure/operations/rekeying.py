@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenure.calls import insist
+from tenure.calls import call_store_retrying
 from tenure.copies import base, plan
-from tenure.copies.names import Kind, Listed
+from tenure.copies.names import Kind, ObjectName
 from tenure.copies.sealing import key_id
 from tenure.copies.vault import Grant, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, TenureError
@@ -18,8 +18,8 @@ from tenure.ids import TenantKey
 from tenure.lease import rules
 from tenure.lease.terms import check_seconds
 from tenure.operations.desk import Desk
-from tenure.operations.scope import Scope
-from tenure.operations.sight import Sight
+from tenure.operations.scope import TenantSelection
+from tenure.operations.sight import CopiesView
 from tenure.replica.settings import MAX_WAIT_S
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def rekey(
     wait: float = 0,
 ) -> Iterator[Rekeyed]:
     """Free one tenant, an organization's or all of the older keys, as the result is iterated."""
-    desk, scope = Desk(router), Scope(organization, tenant_id)
+    desk, scope = Desk(router), TenantSelection(organization, tenant_id)
     check_seconds("wait", wait, 0, MAX_WAIT_S)
     if scope.one:
         require_existing(scope.one, desk.row(scope.one))
@@ -69,7 +69,7 @@ def rekey(
 def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
     """Whether there was anything to do; None if there is no such tenant either."""
     for rounds in range(MAX_ROUNDS):
-        sight = Sight(desk, key)
+        sight = CopiesView(desk, key)
         bases = [copy for copy in sight.listing if copy.kind is Kind.BASE]
         stale = [copy for copy in bases if not _is_current(sight, copy)]
         if not stale:
@@ -86,7 +86,7 @@ def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
     raise BusyError("bases under an older key remain; check every replica's TENURE_KEY, and retry")
 
 
-def _is_current(sight: Sight, copy: Listed) -> bool:
+def _is_current(sight: CopiesView, copy: ObjectName) -> bool:
     shelf, desk = sight.shelf, sight.desk
     with suppress(CopyDamagedError, StoreMismatchError):
         header = base.check_header(shelf.get(copy.name), shelf.prefix + copy.name, desk.store_id())
@@ -94,11 +94,11 @@ def _is_current(sight: Sight, copy: Listed) -> bool:
     return False
 
 
-def _spare(sight: Sight, stale: list[Listed]) -> list[str]:
+def _spare(sight: CopiesView, stale: list[ObjectName]) -> list[str]:
     """The bases to delete without the lease, as no open will ever start from them."""
     row = sight.row
     # A free tenant gets two new bases instead, and so keeps a spare.
-    is_served = not rules.has_expired(row, insist(sight.desk.leases.now_ms))
+    is_served = not rules.has_expired(row, call_store_retrying(sight.desk.leases.now_ms))
     is_past = all(plan.is_earlier(copy.position.epoch, row.watermark.epoch) for copy in stale)
     doomed = stale if is_served and is_past else plan.forgotten(stale, row.floor)
     if doomed:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tenure.copies.names import Listed
-from tenure.copies.plan import Line
+from tenure.copies.names import ObjectName
+from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
 from tenure.copies.vault import Grant, require_existing
 from tenure.errors import CopyDamagedError
@@ -50,7 +50,7 @@ def rollback(
         opening = desk.prepare(grant)
         _, archive, listing, start, _ = opening
 
-        def line_in(listed: list[Listed]) -> Line:
+        def line_in(listed: list[ObjectName]) -> Timeline:
             return Past(desk, archive.shelf, start, listed).line_to(point.position)
 
         with desk.scratch(key) as path:

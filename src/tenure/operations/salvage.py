@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenure.copies import names, plan
-from tenure.copies.names import Listed
-from tenure.copies.plan import Line
+from tenure.copies.names import ObjectName
+from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import Archive, Shelf
+from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations import timeline
@@ -34,8 +34,8 @@ class Salvage:
     def __init__(
         self,
         desk: Desk,
-        shelf: Shelf,
-        listing: Sequence[Listed],
+        shelf: TenantObjects,
+        listing: Sequence[ObjectName],
         row: LeaseRecord,
         path: Path,
         progress: Progress,
@@ -74,11 +74,13 @@ class Salvage:
         self._path.write_bytes(b"")
         return Salvaged(lineage, None, max([reported, *(copy.position for copy in listing)]))
 
-    def _build(self, archive: Archive, line: Line) -> None:
+    def _build(self, archive: SealedObjects, line: Timeline) -> None:
         restore(archive, line, self._path, self._desk.pool, self._progress, self._listing)
 
 
-def _restore_most(archive: Archive, line: Line, build: Callable[[Line], object]) -> Line | None:
+def _restore_most(
+    archive: SealedObjects, line: Timeline, build: Callable[[Timeline], object]
+) -> Timeline | None:
     """Restore the line up to its first bad segment, and return as much of it as that was."""
     with suppress(CopyDamagedError):
         build(line)
@@ -99,7 +101,7 @@ def _restore_most(archive: Archive, line: Line, build: Callable[[Line], object])
     return None
 
 
-def _parent_if_whole(archive: Archive, name: str) -> Position | None:
+def _parent_if_whole(archive: SealedObjects, name: str) -> Position | None:
     try:
         manifest = archive.get_part(name)
         for number in range(manifest.number):

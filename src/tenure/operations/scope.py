@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from tenure.calls import insist
+from tenure.calls import call_store_retrying
 from tenure.copies.store import CopyStore
 from tenure.errors import InvalidIdError, UsageError
 from tenure.ids import TenantKey, organization_prefix
@@ -11,7 +11,7 @@ from tenure.listing import list_rows
 from tenure.operations.desk import Desk
 
 
-class Scope:
+class TenantSelection:
     def __init__(self, organization: str | None, tenant_id: str | None) -> None:
         if organization is None and tenant_id is not None:
             raise UsageError("a tenant id needs its organization")
@@ -31,7 +31,7 @@ class Scope:
     def in_copies(self, store: CopyStore) -> set[TenantKey]:
         if self.one:
             return {self.one}
-        return insist(lambda: set(_keys(store.list(self.prefix))))
+        return call_store_retrying(lambda: set(_keys(store.list(self.prefix))))
 
 
 def _keys(names: Iterable[str]) -> Iterator[TenantKey]:

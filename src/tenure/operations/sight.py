@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tenure.copies.names import Kind
-from tenure.copies.survey import Found, survey, with_own_flushes
+from tenure.copies.survey import StoredHistory, survey, with_own_flushes
 from tenure.copies.vault import MAX_EXPORT_TRIES, life, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, UsageError
 from tenure.ids import TenantKey
@@ -14,7 +14,7 @@ from tenure.operations.desk import Desk
 T = TypeVar("T")
 
 
-class Sight:
+class CopiesView:
     """The row, and then the listing."""
 
     def __init__(self, desk: Desk, key: TenantKey) -> None:
@@ -24,15 +24,15 @@ class Sight:
         self.row = with_own_flushes(desk.row(key), desk.flushed(key))
         self.listing = self.shelf.listing()
 
-    def survey(self) -> Found | None:
+    def survey(self) -> StoredHistory | None:
         """What the next open would find, or raise."""
         next_epoch, desk = self.row.epoch + 1, self.desk
         return survey(self.shelf, self.listing, self.row, next_epoch, desk.store_id(), desk.keys)
 
-    def existing(self) -> Found:
+    def existing(self) -> StoredHistory:
         found = self.survey()
         require_existing(self.key, self.row)
-        return cast(Found, found)  # with no base, the survey would have fallen short
+        return cast(StoredHistory, found)  # with no base, the survey would have fallen short
 
     def is_same_life(self) -> bool:
         return life(self.desk.row(self.key)) == life(self.row)
@@ -46,10 +46,10 @@ class Sight:
         return not moved and self.is_same_life()
 
 
-def steadily(
+def read_consistently(
     desk: Desk,
     key: TenantKey,
-    read: Callable[[Sight], T],
+    read: Callable[[CopiesView], T],
     is_bad_news: Callable[[T], object] = lambda _: False,
     needs_healing: Callable[[], bool] = lambda: True,
 ) -> T:
@@ -58,7 +58,7 @@ def steadily(
     Bad news that stands is passed on to the tenant's handle, if this router has one (COPY-25).
     """
     for _ in range(MAX_EXPORT_TRIES):
-        sight = Sight(desk, key)
+        sight = CopiesView(desk, key)
         try:
             result = read(sight)
         except (CopyDamagedError, StoreMismatchError, UsageError) as error:

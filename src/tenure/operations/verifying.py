@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from tenure.copies import base, names, plan
 from tenure.copies.names import Kind
-from tenure.copies.plan import Line
+from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import Archive
-from tenure.copies.survey import Found
+from tenure.copies.shelf import SealedObjects
+from tenure.copies.survey import StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
 from tenure.ids import TenantKey
 from tenure.importing.integrity import is_sound
 from tenure.lease.rules import ORIGIN
 from tenure.operations import timeline
 from tenure.operations.desk import Desk
-from tenure.operations.scope import Scope
-from tenure.operations.sight import Sight, steadily
+from tenure.operations.scope import TenantSelection
+from tenure.operations.sight import CopiesView, read_consistently
 from tenure.pages import Progress, watching
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def verify(
     progress: Progress | None = None,
 ) -> Iterator[Verified]:
     """Check one tenant, an organization's or all, as the result is iterated."""
-    desk, scope = Desk(router), Scope(organization, tenant_id)
+    desk, scope = Desk(router), TenantSelection(organization, tenant_id)
 
     def each() -> Iterator[Verified]:
         with watching(progress) as watch:
@@ -55,7 +55,9 @@ def verify(
         for key in scope.in_either_store(desk):
             inspection = _Inspection(desk, key, watch)
             try:
-                problems = steadily(desk, key, inspection.find_problems, bool, inspection.is_lost)
+                problems = read_consistently(
+                    desk, key, inspection.find_problems, bool, inspection.is_lost
+                )
             except UnknownTenantError:
                 if scope.one:
                     raise
@@ -81,14 +83,14 @@ class _Inspection:
         """Whether the next open would fail. Snapshots do nothing for damage to old history."""
         return not self._restores
 
-    def find_problems(self, sight: Sight) -> tuple[str, ...]:
+    def find_problems(self, sight: CopiesView) -> tuple[str, ...]:
         found = sight.existing()
-        archive = Archive(sight.shelf, found.base.data_key)
+        archive = SealedObjects(sight.shelf, found.base.data_key)
         problems = [*self._check_bases(sight), *self._check_copies(archive, sight, found)]
         problems += self._check_ledger(archive, sight, found.base.history.line)
         return tuple(dict.fromkeys(problems))
 
-    def _check_bases(self, sight: Sight) -> Iterator[str]:
+    def _check_bases(self, sight: CopiesView) -> Iterator[str]:
         shelf, store_id = sight.shelf, self._desk.store_id()
         for name in (copy.name for copy in sight.listing if copy.kind is Kind.BASE):
             try:
@@ -99,7 +101,9 @@ class _Inspection:
             except CopyDamagedError as error:
                 yield str(error)
 
-    def _check_copies(self, archive: Archive, sight: Sight, found: Found) -> Iterator[str]:
+    def _check_copies(
+        self, archive: SealedObjects, sight: CopiesView, found: StoredHistory
+    ) -> Iterator[str]:
         def check(name: str) -> str | None:
             try:
                 part = archive.get_part(name)
@@ -115,7 +119,7 @@ class _Inspection:
         wanted = sorted({*_retained(sight, found), *_needed(sight, found)} - self.good)
         return filter(None, self._desk.pool.map(check, wanted))
 
-    def _check_ledger(self, archive: Archive, sight: Sight, line: Line) -> list[str]:
+    def _check_ledger(self, archive: SealedObjects, sight: CopiesView, line: Timeline) -> list[str]:
         with self._desk.scratch(self._key) as path:
             try:
                 restore(archive, line, path, self._desk.pool, self._progress, sight.listing)
@@ -129,7 +133,7 @@ class _Inspection:
         return ["the ledger fails integrity_check; export it to see how, or roll it back"]
 
 
-def _retained(sight: Sight, found: Found) -> Iterator[str]:
+def _retained(sight: CopiesView, found: StoredHistory) -> Iterator[str]:
     """What else is listed waits for a sweep, and may be under a key that was never stored."""
     garbage = set(plan.garbage(sight.listing, found.base.history, found.epoch, None))
     for copy in sight.listing:
@@ -138,7 +142,7 @@ def _retained(sight: Sight, found: Found) -> Iterator[str]:
             yield copy.name
 
 
-def _needed(sight: Sight, found: Found) -> Iterator[str]:
+def _needed(sight: CopiesView, found: StoredHistory) -> Iterator[str]:
     """What no prune explains the lack of: a prune takes a snapshot before its segments."""
     line = found.base.history.line
     newest = line.snapshots[-plan.KEPT_SNAPSHOTS :]

@@ -12,7 +12,7 @@ from tenure.ledger.connection import Connection
 from tenure.replica.door import busy
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
-from tenure.replica.visit import Visit, outranked_by
+from tenure.replica.visit import Commit, outranked_by
 from tenure.waiting import Pool
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 async def offload(services: Services, call: Callable[[], T]) -> T:
     """Run `call` on a thread. A cancellation is raised only once the call has ended."""
-    services.origin.check()
+    services.fork_guard.check()
     return await _run_on(services.async_calls, call)
 
 
@@ -41,12 +41,12 @@ async def _run_on(
             loop.call_soon_threadsafe(ended.set)
 
     pool.submit_or_refuse(run)
-    for error in [*await _outlast(ended.wait, on_cancel), *errors]:
+    for error in [*await _wait_uncancellable(ended.wait, on_cancel), *errors]:
         raise error
     return results[0]
 
 
-async def _outlast(
+async def _wait_uncancellable(
     wait: Callable[[], Awaitable[object]], on_cancel: Callable[[], None] | None = None
 ) -> list[asyncio.CancelledError]:
     """Wait to the end, and return the cancellations that came meanwhile."""
@@ -61,7 +61,7 @@ async def _outlast(
                 on_cancel()
 
 
-class SharedCalls:
+class SingleFlight:
     """Lets the tasks of a loop share one offloaded call, and so one thread."""
 
     def __init__(self, services: Services) -> None:
@@ -83,7 +83,7 @@ class SharedCalls:
             task.exception()  # marks it as seen, in case every caller has left
 
 
-class Lanes:
+class AsyncCommitQueue:
     """One tenant's queues on one loop, so that each needs two threads at most."""
 
     def __init__(self, handle: Handle) -> None:
@@ -94,7 +94,7 @@ class Lanes:
         self._settling = asyncio.Lock()
 
     async def run(self, work: Callable[[Connection], Any], strict: bool) -> Any:
-        visit = Visit(self._handle, strict)
+        visit = Commit(self._handle, strict)
         try:
             try:
                 result = await self._perform(visit, work)
@@ -110,7 +110,7 @@ class Lanes:
         finally:
             visit.dismiss()
 
-    async def _perform(self, visit: Visit, work: Callable[[Connection], Any]) -> Any:
+    async def _perform(self, visit: Commit, work: Callable[[Connection], Any]) -> Any:
         self._handle.door.refuse_own_await()
         deadline = self.loop.time() + self._services.settings.busy_timeout
         # A call that never had to wait would otherwise let a loop of calls starve other tasks.
@@ -136,7 +136,7 @@ class Lanes:
             visit.leave()
 
     async def _start_on_a_thread(
-        self, visit: Visit, work: Callable[[Connection], Any], timeout: float
+        self, visit: Commit, work: Callable[[Connection], Any], timeout: float
     ) -> Any:
         """Wait for the turn and call `work`. Commit, unless it gave something to await."""
         wake = self._services.runtime.signal()
@@ -161,15 +161,15 @@ class Lanes:
             raise
         return results[0]
 
-    async def _settle(self, visit: Visit, *, committed: bool) -> None:
+    async def _settle(self, visit: Commit, *, committed: bool) -> None:
         settle = partial(visit.settle, committed=committed)
         if not visit.must_wait():
             return settle()
-        cancellations = await _outlast(self._settling.acquire)
+        cancellations = await _wait_uncancellable(self._settling.acquire)
         try:
             convoy, log = self._services.convoy, self._handle.log
             if convoy and visit.must_flush() and log.may_lend():
-                cancellations += await _outlast(convoy.join(log).wait)
+                cancellations += await _wait_uncancellable(convoy.join(log).wait)
             # Most find that the flush before them has carried their commit too.
             if visit.must_wait():
                 await _run_on(self._services.flushes, settle)

@@ -8,7 +8,7 @@ from tenure.runtime import Runtime
 from tenure.waiting import Pool
 
 
-class Chore:
+class CoalescingTask:
     """The work reports its own failures."""
 
     def __init__(self, runtime: Runtime, pool: Pool, work: Callable[[], None]) -> None:

@@ -7,33 +7,35 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tenure.copies.log import Log
-from tenure.replica.chore import Chore
+from tenure.replica.chore import CoalescingTask
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Pool
+from tenure.waiting import STORE_WAIT_S, Pool
 
 Flush = Callable[[Sequence[Log]], None]
 
 
-class _Rider(NamedTuple):
+class _Waiter(NamedTuple):
     log: Log
     loop: asyncio.AbstractEventLoop
     arrived: asyncio.Event
     alarm: asyncio.TimerHandle
 
 
-class Convoy:
+class FlushBatcher:
     """One is under way at a time, and the next takes all who have come meanwhile."""
 
     def __init__(self, runtime: Runtime, pool: Pool, flush: Flush) -> None:
         self._flush = flush
         self._lock = runtime.lock()
-        self._waiting: deque[_Rider] = deque()
-        self._departure = Chore(runtime, pool, self._depart)
+        self._waiting: deque[_Waiter] = deque()
+        self._departure = CoalescingTask(runtime, pool, self._depart)
 
     def join(self, log: Log) -> asyncio.Event:
         """The event is set once a flush has been tried, well or not, or has taken too long."""
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        self._waiting.append(_Rider(log, loop, arrived, loop.call_later(PATIENCE_S, arrived.set)))
+        self._waiting.append(
+            _Waiter(log, loop, arrived, loop.call_later(STORE_WAIT_S, arrived.set))
+        )
         # Not at once: the tasks that are ready to run may be about to join.
         loop.call_soon(self._request_departure)
         return arrived
@@ -42,7 +44,7 @@ class Convoy:
         if not self._departure.request():
             _wake(self._board())  # each then fails for itself, and does not wait for the alarm
 
-    def _board(self) -> list[_Rider]:
+    def _board(self) -> list[_Waiter]:
         with self._lock:
             return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
@@ -54,7 +56,7 @@ class Convoy:
             _wake(riders)
 
 
-def _wake(riders: Sequence[_Rider]) -> None:
+def _wake(riders: Sequence[_Waiter]) -> None:
     by_loop = defaultdict(list)
     for rider in riders:
         by_loop[rider.loop].append(rider)
@@ -63,7 +65,7 @@ def _wake(riders: Sequence[_Rider]) -> None:
             loop.call_soon_threadsafe(_let_off, its_riders)
 
 
-def _let_off(riders: Sequence[_Rider]) -> None:
+def _let_off(riders: Sequence[_Waiter]) -> None:
     for rider in riders:
         rider.alarm.cancel()
         rider.arrived.set()

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from tenure.errors import BusyError, TenantClosedError
 from tenure.runtime import Runtime, Signal
-from tenure.waiting import Turn
+from tenure.waiting import FairLock
 
 MAX_IN_FLIGHT = 10_000
 
@@ -40,7 +40,7 @@ _OWN_WAIT = "this caller would wait for its own open transaction on the tenant; 
 class Door:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._turn = Turn(runtime)
+        self._turn = FairLock(runtime)
         self._claim: Claim | None = None
         self._in_flight = 0
         self._connections = 0
@@ -87,7 +87,7 @@ class Door:
 
     def wake_everybody(self) -> None:
         """For a tenant that has ended: each waiter gets the turn, is refused, and passes it on."""
-        self._turn.give()
+        self._turn.release()
         if emptied := self._emptied:
             emptied.set()
 
@@ -101,12 +101,12 @@ class Door:
             raise BusyError(_OWN_WAIT)
 
     def try_take_turn(self) -> bool:
-        return self._turn.try_take()
+        return self._turn.try_acquire()
 
     def take_turn(self, timeout: float, wake: Signal | None = None) -> None:
-        if not self._turn.try_take():
+        if not self._turn.try_acquire():
             self.refuse_own_wait()
-            if not self._turn.take(timeout, wake):
+            if not self._turn.acquire(timeout, wake):
                 raise busy()
 
     def claim_turn(self) -> None:
@@ -116,7 +116,7 @@ class Door:
 
     def give_turn(self) -> None:
         self._drop_claim()
-        self._turn.give()
+        self._turn.release()
 
     def _drop_claim(self) -> None:
         claim, self._claim = self._claim, None

@@ -20,13 +20,13 @@ from tenure.errors import (
 from tenure.events import EventKind
 from tenure.ledger.file import Ledger
 from tenure.pages import Changes
-from tenure.replica.chore import Chore
+from tenure.replica.chore import CoalescingTask
 from tenure.replica.door import Door
 from tenure.replica.services import Services
-from tenure.replica.snapshots import Snapshots
+from tenure.replica.snapshots import SnapshotScheduler
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal
-from tenure.waiting import Job
+from tenure.waiting import Once
 
 
 class Handle:
@@ -47,11 +47,11 @@ class Handle:
         self.door = Door(runtime)
         reports = self._flush_failed, services.events.flushed
         self.log = Log(opened.archive, grant.lease, runtime, opened.tip, *reports)
-        self.snapshots = Snapshots(
+        self.snapshots = SnapshotScheduler(
             services, self.door, ledger, self.log, opened.keeper, self._snapshot_ended
         )
-        self.handoff: Job[None] | None = None
-        self._background_flush = Chore(runtime, services.flushes, self.log.flush_all)
+        self.handoff: Once[None] | None = None
+        self._background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all)
         self._folder = folder
         self._on_end = on_end
         self._ended = False
@@ -102,13 +102,13 @@ class Handle:
 
     def release(self) -> None:
         """ROUTE-4."""
-        self.services.origin.check()
+        self.services.fork_guard.check()
         self.door.refuse_own_wait()
         handoff = self._start_handoff()
         handoff.run()
         handoff.result(self.services.settings.handoff_wait())
 
-    def start_eviction(self) -> Job[None] | None:
+    def start_eviction(self) -> Once[None] | None:
         """A handoff for the caller to run, if the tenant is idle."""
         with self.door.lock:
             return self._start_handoff() if self.door.is_idle() else None
@@ -147,7 +147,7 @@ class Handle:
             self.lease.check()
         except LeaseLostError as error:
             self.ledger.stop()
-            self._in_background(Job(self.services.runtime, partial(self._end, "lost", error)))
+            self._in_background(Once(self.services.runtime, partial(self._end, "lost", error)))
         except TenantClosedError:
             pass
         except FencedError as error:
@@ -169,11 +169,11 @@ class Handle:
 
     # The steps of a handoff and of the end.
 
-    def _start_handoff(self) -> Job[None]:
+    def _start_handoff(self) -> Once[None]:
         with self.door.lock:
             if not self.handoff:
                 emptied = self.door.shut()
-                self.handoff = Job(self.services.runtime, lambda: self._hand_off(emptied))
+                self.handoff = Once(self.services.runtime, lambda: self._hand_off(emptied))
             return self.handoff
 
     def _hand_off(self, emptied: Signal) -> None:
@@ -227,7 +227,7 @@ class Handle:
         remove(self._folder)
         self.ledger.close()
 
-    def _in_background(self, job: Job[None] | None) -> None:
+    def _in_background(self, job: Once[None] | None) -> None:
         if job:
             self.services.handoffs.submit(job.run)
 

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from tenure.calls import insist
+from tenure.calls import call_store_retrying
 from tenure.copies.vault import Grant, Vault, require_existing
 from tenure.errors import LeaseHeldError, TenantExistsError, TenureError
 from tenure.ids import TenantKey
@@ -156,7 +156,7 @@ class Opener:
             emit("released", grant.key, grant.lease.epoch, told)
 
     def _row(self, key: TenantKey) -> LeaseRecord:
-        return insist(self._leases.read, key.name)
+        return call_store_retrying(self._leases.read, key.name)
 
 
 def _require_absent(key: TenantKey, row: LeaseRecord) -> None:

@@ -11,7 +11,7 @@ from tenure.replica.handle import Handle
 from tenure.replica.opener import Opener
 from tenure.replica.services import Services
 from tenure.tenant import Tenant
-from tenure.waiting import Job, survive
+from tenure.waiting import Once, survive
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _ROOM_POLL_S = 0.02
 class _Task(NamedTuple):
     """Work that has a tenant to itself. Opens with the same `create` share one."""
 
-    job: Job[Any]
+    job: Once[Any]
     create: bool | None
 
 
@@ -48,7 +48,7 @@ class Registry:
 
     def find(self, key: TenantKey) -> Tenant | None:
         """The tenant, if it is open and usable, as one that a drain failed on still is."""
-        self._services.origin.check()
+        self._services.fork_guard.check()
         entry = self._open.get(key)
         return entry.tenant if entry and entry.handle.is_usable() else None
 
@@ -143,7 +143,7 @@ class Registry:
 
         self._check_serving()
         if key not in self._tasks:
-            self._tasks[key] = _Task(Job(self._runtime, run), create)
+            self._tasks[key] = _Task(Once(self._runtime, run), create)
         return self._tasks[key]
 
     def _load(self, key: TenantKey, create: bool) -> Tenant:
@@ -208,6 +208,6 @@ class Registry:
             return [entry.handle for entry in self._open.values()]
 
     def _check_serving(self) -> None:
-        self._services.origin.check()
+        self._services.fork_guard.check()
         if self._draining:
             raise TenantClosedError("this router is drained or closed; use another replica")

@@ -1,9 +1,9 @@
 """What all of a replica's tenants share."""
 
 from tenure.events import Dispatcher
-from tenure.forking import Origin
+from tenure.forking import ForkGuard
 from tenure.lease.renewer import Renewer
-from tenure.replica.convoy import Convoy, Flush
+from tenure.replica.convoy import Flush, FlushBatcher
 from tenure.replica.settings import Settings
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
@@ -33,14 +33,16 @@ class Services:
         self.runtime = runtime
         self.events = events
         self.renewer = renewer
-        self.origin = Origin()
+        self.fork_guard = ForkGuard()
         self.async_calls = Pool(runtime, _ASYNC_CALLS)
         self.async_work = Pool(runtime, _ASYNC_WORK)
         self.flushes = Pool(runtime, _FLUSHES)
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots
-        self.convoy = Convoy(runtime, self.flushes, flush_together) if flush_together else None
+        self.convoy = (
+            FlushBatcher(runtime, self.flushes, flush_together) if flush_together else None
+        )
 
     def close(self) -> None:
         self.renewer.close()

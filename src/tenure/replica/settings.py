@@ -7,7 +7,7 @@ from tenure.errors import UsageError
 from tenure.lease.terms import check_seconds
 from tenure.ledger.file import DESCRIPTORS
 from tenure.replica.migrations import Migration
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 
 MAX_WAIT_S = 86_400
 MAX_PERIOD_S = 100 * 365 * 86_400
@@ -46,7 +46,7 @@ class Settings:
 
     def handoff_wait(self) -> float:
         """How long one waits for a handoff that somebody else runs."""
-        return self.drain_timeout + PATIENCE_S
+        return self.drain_timeout + STORE_WAIT_S
 
 
 def usual_max_open() -> int:

@@ -5,28 +5,28 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tenure.calls import as_tenure_error
-from tenure.copies.keeper import Keeper
-from tenure.copies.log import Cut, Log
+from tenure.copies.keeper import Snapshotter
+from tenure.copies.log import Log, SegmentBoundary
 from tenure.copies.plan import KEPT_SNAPSHOTS
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
-from tenure.replica.chore import Chore
+from tenure.replica.chore import CoalescingTask
 from tenure.replica.door import Door
 from tenure.replica.services import Services
-from tenure.waiting import PATIENCE_S, Turn
+from tenure.waiting import STORE_WAIT_S, FairLock
 
 RETRY_S = 5.0
 
 
-class Snapshots:
+class SnapshotScheduler:
     def __init__(
         self,
         services: Services,
         door: Door,
         ledger: Ledger,
         log: Log,
-        keeper: Keeper,
+        keeper: Snapshotter,
         report: Callable[[TenureError | None], None],
     ) -> None:
         self._settings = services.settings
@@ -36,8 +36,8 @@ class Snapshots:
         self._log = log
         self._keeper = keeper
         self._report = report
-        self._turn = Turn(self._runtime)
-        self._chore = Chore(self._runtime, services.snapshots, self._catch_up_if_free)
+        self._turn = FairLock(self._runtime)
+        self._chore = CoalescingTask(self._runtime, services.snapshots, self._catch_up_if_free)
         self._retry_at = -math.inf
         self._is_damaged = False
 
@@ -56,12 +56,12 @@ class Snapshots:
 
     def _in_turn(self, work: Callable[[], None]) -> None:
         self._door.refuse_own_wait()
-        if not self._turn.take(PATIENCE_S):
+        if not self._turn.acquire(STORE_WAIT_S):
             raise BusyError("an earlier snapshot of this tenant is still under way; try again")
         try:
             self._attempt(work)
         finally:
-            self._turn.give()
+            self._turn.release()
 
     def tend(self) -> None:
         if self._due():
@@ -69,15 +69,15 @@ class Snapshots:
 
     def finish(self) -> None:
         """Wait for one under way, store what is due, and keep the turn so that nothing follows."""
-        if self._turn.take(PATIENCE_S):
+        if self._turn.acquire(STORE_WAIT_S):
             self._catch_up()
 
     def _catch_up_if_free(self) -> None:
-        if self._turn.try_take():
+        if self._turn.try_acquire():
             try:
                 self._catch_up()
             finally:
-                self._turn.give()
+                self._turn.release()
 
     def _catch_up(self) -> None:
         if work := self._due():
@@ -122,7 +122,7 @@ class Snapshots:
     def _merge(self) -> None:
         self._store(self._keeper.merge)
 
-    def _store(self, store: Callable[[Cut, Image], None]) -> None:
+    def _store(self, store: Callable[[SegmentBoundary, Image], None]) -> None:
         self._door.take_turn(self._settings.busy_timeout)
         try:
             image = self._ledger.pin()

@@ -11,13 +11,13 @@ from tenure.errors import (
 )
 from tenure.ledger.block import BlockSession
 from tenure.ledger.connection import Connection
-from tenure.ledger.scope import Scope
+from tenure.ledger.scope import SessionState
 from tenure.ledger.transaction import Transaction
 from tenure.replica.handle import Handle
 from tenure.runtime import Signal
 
 
-class Visit:
+class Commit:
     """COPY-3: fence, work, fence, local commit, flush, fence, acknowledge.
 
     It is in flight from when it is made until `dismiss`, which `end` and a failed `begin` call.
@@ -37,7 +37,7 @@ class Visit:
         self._wrote = False
         self._cancelled = False
 
-    def begin(self, scope: Scope) -> Transaction:
+    def begin(self, scope: SessionState) -> Transaction:
         self.wait_for_turn(self._settings.busy_timeout)
         return self._start(scope)
 
@@ -58,11 +58,11 @@ class Visit:
 
     def start_block(self) -> Connection:
         """Call it with the turn taken."""
-        scope = Scope()
+        scope = SessionState()
         self._session = BlockSession(scope, self._handle.lease.check, self._start(scope))
         return Connection(self._session)
 
-    def _start(self, scope: Scope) -> Transaction:
+    def _start(self, scope: SessionState) -> Transaction:
         door = self._handle.door
         try:
             self._prove()
@@ -81,7 +81,7 @@ class Visit:
 
     def leave(self) -> None:
         """Roll back what is not committed, and let the next transaction run while this settles."""
-        self._handle.services.origin.check()
+        self._handle.services.fork_guard.check()
         transaction, self._transaction = self._transaction, None
         if transaction is None:
             return
@@ -171,7 +171,7 @@ class Block:
         self._strict = strict
 
     def __enter__(self) -> Connection:
-        visit = Visit(self._handle, self._strict)
+        visit = Commit(self._handle, self._strict)
         visit.wait_for_turn(self._handle.services.settings.busy_timeout)
         db = visit.start_block()
         self._visit = visit

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Turn
+from tenure.waiting import STORE_WAIT_S, FairLock
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -19,7 +19,7 @@ class _Batch(Generic[T, U]):
 
     def __init__(self, runtime: Runtime) -> None:
         self.items: list[T] = []
-        self.lead = Turn(runtime)
+        self.lead = FairLock(runtime)
         self.done = runtime.signal()
 
 
@@ -32,10 +32,10 @@ class Combiner(Generic[T, U]):
         self._runtime = runtime
         self._run = run
         self._lock = runtime.lock()
-        self._turn = Turn(runtime)
+        self._turn = FairLock(runtime)
 
     def call(self, item: T) -> U:
-        return self._run_in_turn([item])[0] if self._turn.try_take() else self._join(item)
+        return self._run_in_turn([item])[0] if self._turn.try_acquire() else self._join(item)
 
     def call_all(self, items: Sequence[T]) -> Sequence[U]:
         """A batch of the caller's own."""
@@ -49,7 +49,7 @@ class Combiner(Generic[T, U]):
             batch = self._forming
             index = len(batch.items)
             batch.items.append(item)
-        if batch.lead.try_take():
+        if batch.lead.try_acquire():
             try:
                 batch.outcome = self._lead(batch)
             except Exception as error:
@@ -57,7 +57,7 @@ class Combiner(Generic[T, U]):
             finally:
                 batch.done.set()
         else:
-            batch.done.wait(PATIENCE_S)
+            batch.done.wait(STORE_WAIT_S)
         if batch.outcome is None:
             raise StoreUnavailableError("the store call that carried this one did not return")
         if isinstance(batch.outcome, Exception):
@@ -74,11 +74,11 @@ class Combiner(Generic[T, U]):
         return self._run_in_turn(batch.items)
 
     def _take_turn(self) -> None:
-        if not self._turn.take(PATIENCE_S):
+        if not self._turn.acquire(STORE_WAIT_S):
             raise StoreUnavailableError("earlier calls to the store have not returned")
 
     def _run_in_turn(self, items: Sequence[T]) -> Sequence[U]:
         try:
             return self._run(items)
         finally:
-            self._turn.give()
+            self._turn.release()

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from tenure.disk import is_writable, make_file, make_folders
 from tenure.errors import StoreUnavailableError
-from tenure.forking import ForkSafeConnection, LockDescriptor, Origin
+from tenure.forking import ForkGuard, ForkSafeConnection, LockDescriptor
 from tenure.runtime import Runtime
 from tenure.stores.rows import FORMAT, check_format, new_identity
-from tenure.waiting import Turn
+from tenure.waiting import FairLock
 
 T = TypeVar("T")
 
@@ -53,8 +53,8 @@ class SqliteFile:
         self._path = path
         self._lock_path = Path(f"{path}.lock")
         self._runtime = runtime
-        self._origin = Origin()
-        self._writing = Turn(runtime)
+        self._fork_guard = ForkGuard()
+        self._writing = FairLock(runtime)
         self._reading = runtime.lock()
         self._resources = ExitStack()
         try:
@@ -99,7 +99,7 @@ class SqliteFile:
         return db
 
     def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
-        self._origin.check()
+        self._fork_guard.check()
         try:
             with self._reading:
                 return self._reader.execute(sql, parameters).fetchall()
@@ -118,9 +118,9 @@ class SqliteFile:
 
     def _exclusively(self, work: Callable[[], T]) -> T:
         """SQLite's own lock ends before its checkpoint; before 3.51.3 that can corrupt a file."""
-        self._origin.check()
+        self._fork_guard.check()
         deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
-        if not self._writing.take(LOCK_TIMEOUT_S):
+        if not self._writing.acquire(LOCK_TIMEOUT_S):
             raise self._locked()
         try:
             self._lock_file(deadline)
@@ -131,7 +131,7 @@ class SqliteFile:
         except (OSError, ValueError, sqlite3.Error) as error:
             raise _unavailable(self._path, error) from error
         finally:
-            self._writing.give()
+            self._writing.release()
 
     def _lock_file(self, deadline: float) -> None:
         if not self._lock.is_at(self._lock_path):  # FILE-3
@@ -146,15 +146,15 @@ class SqliteFile:
             self._runtime.sleep(_POLL_S)
 
     def close(self) -> None:
-        self._origin.check()
+        self._fork_guard.check()
         # Closing a connection under a running statement would crash the process.
-        if not self._writing.take(2 * LOCK_TIMEOUT_S):
+        if not self._writing.acquire(2 * LOCK_TIMEOUT_S):
             raise self._locked()
         try:
             with self._reading:
                 self._resources.close()
         finally:
-            self._writing.give()
+            self._writing.release()
 
     def _locked(self) -> StoreUnavailableError:
         return StoreUnavailableError(
@@ -171,7 +171,7 @@ class ReadOnlyFile:
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._path = path
-        self._origin = Origin()
+        self._fork_guard = ForkGuard()
         self._reading = runtime.lock()
         self._db: sqlite3.Connection | None = None
         self._seen: list[object] = []
@@ -179,7 +179,7 @@ class ReadOnlyFile:
         check_format(version)
 
     def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
-        self._origin.check()
+        self._fork_guard.check()
         try:
             with self._reading:
                 rows = self._connection().execute(sql, parameters).fetchall()

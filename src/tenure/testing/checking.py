@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from tenure.errors import TenureError
 from tenure.ids import organization_prefix, tenant_name
 from tenure.runtime import Runtime
-from tenure.waiting import PATIENCE_S, Job
+from tenure.waiting import STORE_WAIT_S, Once
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -76,13 +76,13 @@ class Trial(Generic[S]):
         start = self.runtime.signal()
 
         def run(number: int) -> T | Exception:
-            start.wait(PATIENCE_S)
+            start.wait(STORE_WAIT_S)
             try:
                 return call(number)
             except Exception as error:
                 return error  # raised below, once no racer can disturb the cleaning up
 
-        jobs = [Job(self.runtime, partial(run, number)) for number in range(racers)]
+        jobs = [Once(self.runtime, partial(run, number)) for number in range(racers)]
         for job in jobs:
             self.runtime.spawn(job.run)
         start.set()

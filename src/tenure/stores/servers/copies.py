@@ -8,7 +8,7 @@ from typing import Any
 
 from tenure.copies.store import MAX_OBJECT_BYTES, BatchCopyStore
 from tenure.errors import LimitError
-from tenure.forking import Origin
+from tenure.forking import ForkGuard
 from tenure.runtime import Runtime
 from tenure.stores.combining import Combiner
 from tenure.stores.hazards import Hazard
@@ -32,13 +32,13 @@ class ServerCopyStore(BatchCopyStore):
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
         self._database = database
-        self._origin = Origin()
+        self._fork_guard = ForkGuard()
         self._bulk = database.pool(BULK_CONNECTIONS)
         self._express = database.pool(1)
         self._small_puts = Combiner(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
-        self._origin.check()
+        self._fork_guard.check()
         if len(data) > MAX_OBJECT_BYTES:
             raise LimitError(f"a copy store takes objects of up to {MAX_OBJECT_BYTES} bytes")
         if len(data) > MAX_SMALL_BYTES:

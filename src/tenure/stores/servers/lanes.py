@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tenure.errors import StoreUnavailableError
-from tenure.forking import Origin
+from tenure.forking import ForkGuard
 from tenure.runtime import Runtime, Signal
-from tenure.waiting import PATIENCE_S
+from tenure.waiting import STORE_WAIT_S
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +27,7 @@ class Lanes:
         self._count = count
         self._timeout_s = timeout_s
         self._store = store
-        self._origin = Origin()
+        self._fork_guard = ForkGuard()
         self._lock = runtime.lock()
         self._free = set(range(count))
         self._queue: list[_Caller] = []
@@ -36,7 +36,7 @@ class Lanes:
 
     @contextmanager
     def one(self) -> Iterator[int]:
-        self._origin.check()
+        self._fork_guard.check()
         self._check_open()
         caller = _Caller(self._runtime.signal())
         try:
@@ -54,12 +54,12 @@ class Lanes:
 
     def close(self) -> None:
         """Refuse new callers, and return once those inside have left."""
-        self._origin.check()
+        self._fork_guard.check()
         with self._lock:
             self._closed = True
             self._serve()
-        if not self._drained.wait(PATIENCE_S):
-            raise self._overdue(PATIENCE_S)
+        if not self._drained.wait(STORE_WAIT_S):
+            raise self._overdue(STORE_WAIT_S)
 
     def _leave(self, caller: _Caller) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 
 from tenure.errors import LeaseHeldError
-from tenure.forking import Origin
+from tenure.forking import ForkGuard
 from tenure.ids import tenant_name
 from tenure.lease import rules
 from tenure.lease.rules import LeaseRecord
@@ -83,7 +83,7 @@ class ServerLeaseStore(_Writer, BatchLeaseStore):
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
         super().__init__(database, WRITE_CONNECTIONS)
-        self._origin = Origin()
+        self._fork_guard = ForkGuard()
         self._reads = database.pool(READ_CONNECTIONS)
         self._renewer = _Writer(database, 1)
         self._renewals = Combiner(runtime, self._renew_all)
@@ -118,7 +118,7 @@ class ServerLeaseStore(_Writer, BatchLeaseStore):
         return super().acquire(name, owner, address, ttl_ms)
 
     def renew(self, renewals: Sequence[Renewal]) -> builtins.list[bool]:
-        self._origin.check()
+        self._fork_guard.check()
         return self._renewals.call(renewals)
 
     def _renew_all(self, batches: Sequence[Sequence[Renewal]]) -> Sequence[builtins.list[bool]]:
