@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
+from models.defaults import ALICE, FENCE, TTL
 from models.simulation.clients import IN_TRANSACTION
 from models.simulation.ending import finish
 from models.simulation.system import Simulation
@@ -28,7 +29,6 @@ from tenure.copies.log import Log
 from tenure.copies.names import Kind
 from tenure.ledger.file import Ledger
 from tenure.ledger.transaction import Transaction
-from tests.fleet import ALICE, FENCE, TTL
 
 
 @pytest.fixture

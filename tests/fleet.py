@@ -4,17 +4,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import tenure
+from models.defaults import ACME, ALICE, KEY, TTL
+from models.world import VirtualRuntime, World
 from tenure.copies.store import BatchCopyStore
 from tenure.lease.store import BatchLeaseStore
 from tenure.stores import open_copy_store, open_lease_store
-from tests.world import VirtualRuntime, World
 
-ACME = "acme"
-ALICE, BOB, CAROL = (f"t-{digit * 32}" for digit in "abc")
 NAME = f"{ACME}/{ALICE}"
-KEY = bytes(range(32))
-TTL = 10
-FENCE = 8
 
 
 def book(seat):

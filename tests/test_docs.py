@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tenure
-from tests.fleet import ACME, ALICE
+from models.defaults import ACME, ALICE
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("spec/*.md")])

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 # From the bottom up. A part of tenure may import itself and those on earlier lines.
 LAYERS = (
+    "lease.rules",
     "errors runtime pages",
     "calls disk forking ids waiting",
     "events keys",
@@ -28,8 +29,13 @@ LAYERS = (
     "cli",
     "__main__",
 )
-# Documented by Python, despite the underscore.
-NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe", "_get_running_loop"}
+# Members of Python and of other libraries. The rule is about this project's own modules.
+NOT_OURS = {
+    *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe"),
+    *("_get_running_loop", "_set_running_loop"),  # exported by asyncio
+    *("_basetemp", "_tmp_path_factory"),  # pytest has no public way to move a running session's
+    "_sock",  # PyMySQL has no public way to its socket
+}
 
 
 def modules_in(*folders):
@@ -61,11 +67,15 @@ def upward_imports(modules):
         for group in line.split()
         for part in group.split("+")
     }
+
+    def place_of(name):
+        return places.get(name.removeprefix("tenure.")) or places[name.split(".")[1]]
+
     for name, tree in modules.items():
-        own = places[name.split(".")[1]]
+        own = place_of(name)
         for target in imports_of(tree, modules):
             if target.startswith("tenure."):
-                other = places[target.split(".")[1]]
+                other = place_of(target)
                 if other != own and other[0] >= own[0]:
                     yield f"{name} imports {target}"
 
@@ -81,7 +91,7 @@ def import_cycles(modules):
 def foreign_private_members(modules):
     """Private names that a module uses and does not define. Inheriting one is no excuse."""
     for name, tree in modules.items():
-        defined, used = set(NOT_PRIVATE), set()
+        defined, used = set(NOT_OURS), set()
         for node in ast.walk(tree):
             match node:
                 case ast.Attribute(ast.Name("self"), member, ast.Store()):

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
+from models.world import VirtualRuntime, World
 from tenure.errors import BusyError
 from tenure.runtime import Runtime
 from tenure.waiting import STORE_WAIT_S, FairLock, Once, Pool
-from tests.world import VirtualRuntime, World
 
 
 class Scripted(Runtime):

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from models.exploration.client import TICK_S, Client
 from models.exploration.promises import Violation
 from models.exploration.stores import COPY_METHODS, LEASE_METHODS, Held, Request
+from models.world import Signal, VirtualRuntime, World
 from tenure import LeaseHeldError, Router, TenureError
-from tests.world import Signal, VirtualRuntime, World
 
 NO_ANSWER = "no answer"
 MAX_CALLS = 500

@@ -4,16 +4,16 @@ import functools
 from datetime import datetime
 from pathlib import Path
 
+from models.defaults import ACME, KEY
 from models.simulation import ledger
 from models.simulation.reference import Reference, State, Violation, demand, extends, show
 from models.simulation.replica import NEW_KEY
 from models.simulation.stores import Stores
 from models.simulation.witness import Witness
+from models.world import START_MS, VirtualRuntime, World
 from tenure import CopyStore, LeaseStore, Router, TenureError, operations
 from tenure.lease.rules import Position, exists
 from tenure.operations.when import position_text, to_time
-from tests.fleet import ACME, KEY
-from tests.world import START_MS, VirtualRuntime, World
 
 _MILLISECOND = 0.001
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from greenlet import getcurrent
 
+from models.defaults import ACME, ALICE
 from models.simulation import ledger
 from models.simulation.loop import Loop
 from models.simulation.reference import Reference, State, Violation, demand, show
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from models.simulation.witness import Operation, Witness
+from models.world import Task, World
 from tenure import (
     CopyDamagedError,
     LeaseLostError,
@@ -24,8 +26,6 @@ from tenure import (
     TenantClosedError,
     TenureError,
 )
-from tests.fleet import ACME, ALICE
-from tests.world import Task, World
 
 IN_TRANSACTION = "in transaction"
 

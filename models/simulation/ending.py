@@ -1,12 +1,12 @@
 """How every run ends: the faults stop, and the system must come back by itself."""
 
 from models.abstraction import TraceError, check_trace
+from models.defaults import TTL
 from models.simulation.reference import Violation, demand
 from models.simulation.system import Simulation
 from models.story import Call
+from models.world import Task
 from tenure import CopyDamagedError, StoreMismatchError, TenureError
-from tests.fleet import TTL
-from tests.world import Task
 
 NEWCOMER = "z"
 

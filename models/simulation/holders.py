@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from models.defaults import FENCE
 from models.simulation.network import Request
 from models.simulation.reference import demand
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from tenure import Event
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
-from tests.fleet import FENCE
 
 
 class Holders:

@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from models.simulation.process import FOREVER
-from tests.world import Signal, World
+from models.world import Signal, World
 
 
 class Loop(asyncio.BaseEventLoop):

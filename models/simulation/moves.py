@@ -1,7 +1,7 @@
 """What a random run does next. Most moves take several steps, and aim at a race."""
 
+from models.defaults import TTL
 from models.simulation.player import NAMES, NEED_THE_LEASE, Player
-from tests.fleet import TTL
 
 _LATE_CALLS = [
     ("open", "acquire"),

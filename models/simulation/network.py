@@ -12,12 +12,12 @@ from greenlet import getcurrent, greenlet
 
 from models.simulation.preemption import Scheduler
 from models.simulation.process import FOREVER, Process
+from models.world import Signal
 from tenure import CopyStore, LeaseHeldError, LeaseStore
 from tenure.copies import names
 from tenure.copies.names import ObjectName
 from tenure.copies.store import BatchCopyStore
 from tenure.lease.store import BatchLeaseStore
-from tests.world import Signal
 
 ANYWHERE = "anywhere"
 

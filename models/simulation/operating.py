@@ -1,10 +1,10 @@
 """Runs in which operators are at work too: their verbs join every move, and have their own."""
 
+from models.defaults import TTL
 from models.simulation import moves
 from models.simulation.moves import Moves
 from models.simulation.player import NAMES, OPERATOR_CALLS, Pick
 from models.simulation.system import Simulation
-from tests.fleet import TTL
 
 
 class Operating(Moves):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from models import format_reader
+from models.defaults import ACME
 from models.simulation import ledger
 from models.simulation.audit import offered_points
 from models.simulation.network import Request
@@ -17,8 +19,6 @@ from tenure.copies.names import Kind, ObjectName
 from tenure.copies.sealing import key_id
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.when import position_text
-from tests.copies import reader
-from tests.fleet import ACME
 
 LANDMARKS = (
     "a rollback gives up an acknowledged write",
@@ -276,7 +276,7 @@ class Operators:
     def _pinned(self, operation: Operation, request: Request) -> State | None:
         """The ledger that a base starts from, by the second reader; None if that is gone."""
         name, data = request.args
-        _, data_key, body = reader.read_base({name: data}, name, operation.replica.keys[0])
+        _, data_key, body = format_reader.read_base({name: data}, name, operation.replica.keys[0])
         copies = self._stores.copies
         names = (
             f"{self._stores.name}/{c.name}"
@@ -285,7 +285,7 @@ class Operators:
         objects = {name: copies.get(name) for name in names}
         for start in 0, 1:
             with suppress(KeyError):
-                pages = reader.read_ledger(
+                pages = format_reader.read_ledger(
                     objects, f"{self._stores.name}/", data_key, body["line"], start
                 )
                 path = self._folder / f"pinned-{next(self._numbers)}.db"

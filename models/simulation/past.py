@@ -10,16 +10,16 @@ is *owed* until a replica opens or prunes `retain` or more after it was replaced
 
 import math
 
+from models import format_reader
 from models.simulation import ledger
 from models.simulation.network import Request
 from models.simulation.reference import State, Violation, demand, extends, show
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
+from models.world import World
 from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.operations.when import position_text
-from tests.copies import reader
-from tests.world import World
 
 
 class Past:
@@ -30,7 +30,7 @@ class Past:
         self._stores = stores
         self._objects: dict[str, bytes] = {}
         """All that was ever sent, as it was sent."""
-        self._bases: dict[int, reader.Base] = {}
+        self._bases: dict[int, format_reader.Base] = {}
         self._images: dict[Position, bytes] = {}
         self._granted_at: dict[int, float] = {}
         self._stored: set[Position] = set()
@@ -95,7 +95,7 @@ class Past:
         self._objects[name] = data
         point, epoch = copy.position, copy.position.epoch
         if copy.kind is Kind.BASE:
-            self._bases[epoch] = reader.read_base(self._objects, name, replica.keys[0])
+            self._bases[epoch] = format_reader.read_base(self._objects, name, replica.keys[0])
             return
         # A rollback or an import stores its snapshots before its base, and dates them earlier.
         has_begun = epoch in self._bases
@@ -109,7 +109,7 @@ class Past:
         text = f"{copy.name} is sent before {position_text(follows)} is stored"
         demand(follows in self._stored, "COPY-4", text)
         try:
-            part = reader.read_copy(self._objects, name, self._bases[epoch].data_key)
+            part = format_reader.read_copy(self._objects, name, self._bases[epoch].data_key)
         except KeyError:
             raise Violation("COPY-2", f"{copy.name} is sent before its chunks") from None
         if copy.kind is Kind.SEGMENT:
@@ -133,12 +133,14 @@ class Past:
     def _state(self, point: Position) -> State:
         if point not in self.states:  # the ledger as its epoch found it
             base, prefix = self._bases[point.epoch], f"{self._stores.name}/"
-            image = reader.read_ledger(self._objects, prefix, base.data_key, base.body["line"])
+            image = format_reader.read_ledger(
+                self._objects, prefix, base.data_key, base.body["line"]
+            )
             self._images[point], self.states[point] = image, ledger.read_image(image)
         return self.states[point]
 
 
-def _applied(copy: reader.Copy, image: bytes) -> bytes:
+def _applied(copy: format_reader.Copy, image: bytes) -> bytes:
     size = copy.page_size
     pages = (
         copy.pages.get(n + 1) or image[n * size : (n + 1) * size] for n in range(copy.page_count)

@@ -6,10 +6,10 @@ Chance comes only through `pick(options)`, so hypothesis and a seeded walk make 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from models.defaults import TTL
 from models.simulation.clients import IN_TRANSACTION
 from models.simulation.network import ANYWHERE
 from models.simulation.system import Simulation
-from tests.fleet import TTL
 
 Pick = Callable[[Sequence[Any]], Any]
 

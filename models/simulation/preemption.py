@@ -24,7 +24,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from greenlet import getcurrent, greenlet
 
-from tests.world import World
+from models.world import World
 
 _SHARED = "tenure.replica", "tenure.lease", "tenure.copies", "tenure.waiting", "tenure.ledger.file"
 _ONE_CALLERS_OWN = "Commit", "Block"

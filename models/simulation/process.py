@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 
 from models.simulation.preemption import PreemptibleLock, Scheduler
-from tests.world import Signal, VirtualRuntime, World
+from models.world import Signal, VirtualRuntime, World
 
 FOREVER = 1e9
 

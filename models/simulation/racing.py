@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from models.defaults import FENCE, TTL
 from models.simulation.clients import IN_TRANSACTION
 from models.simulation.moves import Moves
 from models.simulation.player import NAMES, Pick
 from models.simulation.system import TENANTS, Simulation
-from tests.fleet import FENCE, TTL
 
 _SEEDS = range(1000)
 _ENDINGS = "release", "release", "abandon", "crowd", "close", "crash", "forget"

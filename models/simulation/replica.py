@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from models.defaults import KEY
 from models.simulation.network import Link, Network
 from models.simulation.process import Process
 from tenure import Event, Router, Tenant
 from tenure.copies.vault import DEFAULT_RETAIN_S
-from tests.fleet import KEY
 
 NEW_KEY = KEY[::-1]
 

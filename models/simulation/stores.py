@@ -4,12 +4,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from models.defaults import ACME
 from models.simulation.network import parse
 from tenure import CopyStore, LeaseStore, StoreMismatchError, TenureError
 from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores.rows import to_row
-from tests.fleet import ACME
 
 
 class Stores:

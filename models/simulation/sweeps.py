@@ -7,10 +7,10 @@ and then, and a sweep always comes to it.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from models.defaults import TTL
 from models.simulation.clients import IN_TRANSACTION
 from models.simulation.runs import Tally, run
 from models.simulation.system import Simulation
-from tests.fleet import TTL
 
 _NOWHERE = ""
 _TRIALS_PER_RUN = 20

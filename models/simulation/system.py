@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from unittest.mock import patch
 
+from models.defaults import ACME, ALICE, BOB, CAROL, FENCE, TTL
 from models.simulation.audit import Auditor
 from models.simulation.clients import Clients
 from models.simulation.landmarks import follow_batch
@@ -28,11 +29,10 @@ from models.simulation.reference import Reference, Violation
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from models.simulation.witness import Witness
+from models.world import Signal, Stuck, Task, VirtualRuntime, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
 from tenure.copies import merges, parts
 from tenure.stores import open_copy_store, open_lease_store
-from tests.fleet import ACME, ALICE, BOB, CAROL, FENCE, TTL
-from tests.world import Signal, Stuck, Task, VirtualRuntime, World
 
 TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
 """Steps that name no tenant are about the first."""

@@ -10,10 +10,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import tenure
+from models.defaults import ACME, KEY
 from tenure.stores import open_copy_store, open_lease_store
 from tests.benchmarks.measure import Figure, Metered, tenant_id
 from tests.benchmarks.transactions import insert, ready
-from tests.fleet import ACME, KEY
 
 WRITERS = 8
 

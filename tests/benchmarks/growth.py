@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import tenure
+from models.defaults import ACME
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores import open_copy_store, open_lease_store
 from tests.benchmarks.crowd import metered
@@ -21,7 +22,6 @@ from tests.benchmarks.measure import (
     timed,
 )
 from tests.benchmarks.transactions import insert, ready
-from tests.fleet import ACME
 
 MEGABYTES_AT_ONCE = 10
 

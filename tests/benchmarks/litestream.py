@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import tenure
+from models.defaults import ACME
 from tests.benchmarks.measure import Figure, durable_sqlite, fill, tenant_id, time_ratio, timed
-from tests.fleet import ACME
 from tests.servers.throwaway import find_program, unavailable
 
 SYNC_INTERVAL = "100ms"  # a tenth of its default

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import tenure
+from models.defaults import ACME, KEY
 from tenure.stores import open_copy_store
 from tests.benchmarks.measure import (
     CREATE,
@@ -23,7 +24,6 @@ from tests.benchmarks.measure import (
     time_ratio,
     timed,
 )
-from tests.fleet import ACME, KEY
 from tests.servers.throwaway import Postgresql, running
 
 WRITERS = 32

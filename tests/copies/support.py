@@ -7,10 +7,11 @@ from contextlib import closing, suppress
 
 import pytest
 
+from models import format_reader
+from models.defaults import ACME, ALICE, KEY, TTL
 from tenure import TenureError
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
-from tests.copies import reader
-from tests.fleet import ACME, ALICE, KEY, NAME, TTL, book, seats
+from tests.fleet import NAME, book, seats
 
 PREFIX = f"{NAME}/"
 PAGE = 4096
@@ -83,7 +84,7 @@ def flipped(data, index):
 
 
 def base_of(fleet, epoch, key=KEY):
-    return reader.read_base(fleet.copies.objects, whole(fleet, f"{epoch}/base"), key)
+    return format_reader.read_base(fleet.copies.objects, whole(fleet, f"{epoch}/base"), key)
 
 
 def write(tenant, *steps):

@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, KEY
+from models.world import START_MS
 from tenure import CopyDamagedError, StoreUnavailableError
 from tenure.copies.plan import Snapshot, Timeline
 from tenure.copies.restore import restore
@@ -31,8 +33,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, KEY, NAME, seats
-from tests.world import START_MS
+from tests.fleet import NAME, seats
 
 HARMS = {
     "first bit": lambda data: flipped(data, 0),

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import BusyError, CopyDamagedError, OutcomeUnknownError, UnknownTenantError
 from tenure.copies.vault import MAX_EXPORT_TRIES
 from tests.copies.support import (
@@ -18,7 +19,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, book
+from tests.fleet import book
 
 pytestmark = pytest.mark.spec("COPY-17")
 

@@ -1,5 +1,6 @@
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import LeaseLostError, OutcomeUnknownError, StoreMismatchError
 from tests.copies.support import (
     PREFIX,
@@ -14,7 +15,7 @@ from tests.copies.support import (
     stored,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("COPY-15")
 

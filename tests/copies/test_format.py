@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from models import format_reader
+from models.defaults import ACME, ALICE, KEY
 from tenure import StoreMismatchError
 from tenure.copies import names
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position
-from tests.copies import reader
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
@@ -30,7 +31,6 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, KEY
 
 pytestmark = pytest.mark.spec("COPY-20")
 
@@ -49,10 +49,12 @@ def format_1(fleet):
 
 
 def read_independently(fleet, folder, line=None, start=-1):
-    base, newest = reader.newest_line(fleet.copies.objects, PREFIX, KEY)
+    base, newest = format_reader.newest_line(fleet.copies.objects, PREFIX, KEY)
     path = folder / "read.db"
     path.write_bytes(
-        reader.read_ledger(fleet.copies.objects, PREFIX, base.data_key, line or newest, start)
+        format_reader.read_ledger(
+            fleet.copies.objects, PREFIX, base.data_key, line or newest, start
+        )
     )
     return seats_in(path)
 

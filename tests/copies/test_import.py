@@ -2,13 +2,15 @@
 
 import pytest
 
+from models import format_reader
+from models.defaults import ACME, ALICE
+from models.world import START_MS
 from tenure import (
     OutcomeUnknownError,
     StoreUnavailableError,
     TenantExistsError,
     WrongKeyError,
 )
-from tests.copies import reader
 from tests.copies.support import (
     PAGE,
     PREFIX,
@@ -23,8 +25,6 @@ from tests.copies.support import (
     stored,
     write,
 )
-from tests.fleet import ACME, ALICE
-from tests.world import START_MS
 
 pytestmark = pytest.mark.spec("COPY-18")
 
@@ -94,7 +94,9 @@ def test_each_replaced_history_is_kept_whole_as_a_branch(fleet, replica, replace
     left = []
     for line, left_ms in base.body["branches"]:
         path = tmp_path / f"{left_ms}.db"
-        path.write_bytes(reader.read_ledger(fleet.copies.objects, PREFIX, base.data_key, line))
+        path.write_bytes(
+            format_reader.read_ledger(fleet.copies.objects, PREFIX, base.data_key, line)
+        )
         left.append((left_ms - START_MS, seats_in(path)))
     assert left == [(1000, ["1A", "1B"]), (2000, ["new", "3A"])]
 

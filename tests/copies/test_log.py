@@ -2,6 +2,9 @@
 
 import pytest
 
+from models.defaults import ACME, ALICE, KEY
+from models.format_reader import read_copy
+from models.world import START_MS
 from tenure import (
     LeaseLostError,
     StoreMismatchError,
@@ -15,10 +18,7 @@ from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.pages import Changes
 from tenure.waiting import STORE_WAIT_S
-from tests.copies.reader import read_copy
 from tests.copies.support import PAGE, PREFIX, sent, stored, whole
-from tests.fleet import ACME, ALICE, KEY
-from tests.world import START_MS
 
 INHERITED = Position(0, 7)
 

@@ -2,12 +2,13 @@
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import CopyDamagedError
 from tenure.copies import keeper, merges, names, parts
 from tenure.copies.merges import Backlog, Step, route
 from tenure.copies.plan import Span
 from tenure.lease.rules import ORIGIN, Position
-from tests.fleet import ACME, ALICE, NAME, book, seats
+from tests.fleet import NAME, book, seats
 
 pytestmark = pytest.mark.spec("COPY-21")
 

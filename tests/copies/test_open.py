@@ -3,6 +3,8 @@
 import pytest
 
 import tenure
+from models.defaults import ACME, ALICE, BOB
+from models.world import START_MS
 from tenure import LeaseLostError, OutcomeUnknownError, StoreUnavailableError
 from tests.copies.support import (
     PREFIX,
@@ -17,8 +19,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, book, seats
-from tests.world import START_MS
+from tests.fleet import book, seats
 
 
 @pytest.mark.spec("COPY-8")

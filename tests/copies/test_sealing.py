@@ -5,13 +5,14 @@ import zlib
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, KEY
+from models.format_reader import read_base, zstd
 from tenure import CopyDamagedError, WrongKeyError
 from tenure.copies import sealing
 from tenure.copies.base import Base, decode, encode
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.copies.sealing import seal, unseal
 from tenure.lease.rules import Position
-from tests.copies.reader import read_base, zstd
 from tests.copies.support import (
     SNAPSHOT,
     base_of,
@@ -23,7 +24,6 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, KEY
 
 pytestmark = pytest.mark.spec("COPY-16")
 

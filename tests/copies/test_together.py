@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, CAROL, KEY
+from models.format_reader import read_copy
 from tenure import LeaseLostError, StoreMismatchError, StoreUnavailableError, TenantLease
 from tenure.copies import together
 from tenure.copies.log import MAX_LENT_BYTES, Log
@@ -11,9 +13,7 @@ from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord
 from tenure.pages import Changes
-from tests.copies.reader import read_copy
 from tests.copies.support import PAGE, PREFIX
-from tests.fleet import ACME, ALICE, BOB, CAROL, KEY
 
 pytestmark = pytest.mark.spec("COPY-22")
 

@@ -2,10 +2,11 @@
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import OutcomeUnknownError, TenantLease, operations
 from tenure.copies import plan
 from tests.copies.support import ledger_file, serve
-from tests.fleet import ACME, ALICE, book
+from tests.fleet import book
 
 pytestmark = pytest.mark.spec("COPY-24")
 

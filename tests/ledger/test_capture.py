@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import TenantClosedError, UsageError
 from tenure.ledger import file
 from tenure.ledger.file import DESCRIPTORS, Ledger, make_plain
 from tenure.ledger.wal import TamperedError
-from tests.fleet import ACME, ALICE, BOB
 from tests.ledger.helpers import add, files, ledger_of, one, pages, xs
 
 pytestmark = pytest.mark.spec("LEDGER-1")

@@ -5,8 +5,9 @@ from contextlib import suppress
 
 import pytest
 
+from models.defaults import FENCE, TTL
 from tenure import FencedError, LeaseLostError, Runtime, TenantClosedError
-from tests.fleet import FENCE, TTL, Fleet
+from tests.fleet import Fleet
 from tests.ledger.helpers import LONG_READ, OopsError, add, ledger_of, one, xs
 
 pytestmark = pytest.mark.spec("LEDGER-3")

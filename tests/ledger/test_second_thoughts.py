@@ -4,8 +4,9 @@ import sqlite3
 
 import pytest
 
+from models.defaults import FENCE
 from tenure import FencedError, OutcomeUnknownError, TenantClosedError
-from tests.fleet import FENCE, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("LEDGER-5")
 

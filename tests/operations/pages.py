@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from models.defaults import ALICE
 from tenure import Router
-from tests.fleet import ALICE, book
+from tests.fleet import book
 from tests.operations.support import IDS
 
 DOCS = Path(__file__).parents[2] / "docs"

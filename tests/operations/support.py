@@ -3,11 +3,11 @@
 import sqlite3
 from contextlib import closing
 
+from models.defaults import ACME, ALICE
+from models.world import START_MS
 from tenure import operations
 from tenure.operations.when import position_text, to_time
 from tests.copies.support import Leases, flipped
-from tests.fleet import ACME, ALICE
-from tests.world import START_MS
 
 IDS = ACME, ALICE
 NEW_KEY = bytes(range(1, 33))

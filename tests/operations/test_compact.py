@@ -4,12 +4,13 @@ from contextlib import closing
 
 import pytest
 
+from models import format_reader
+from models.defaults import KEY
 from tenure import operations
 from tenure.copies import merges
 from tenure.operations.compaction import compact
-from tests.copies import reader
 from tests.copies.support import PREFIX, flip, serve, write
-from tests.fleet import KEY, seats
+from tests.fleet import seats
 from tests.operations.support import IDS, problems
 
 pytestmark = pytest.mark.spec("OPS-12")
@@ -25,10 +26,10 @@ TABLES = {
 def holders(fleet, secret=None):
     """The objects that hold the secret, decrypted."""
     objects = fleet.copies.objects
-    data_key = reader.newest_line(objects, PREFIX, KEY)[0].data_key
+    data_key = format_reader.newest_line(objects, PREFIX, KEY)[0].data_key
     sealed = {name: data for name, data in objects.items() if not name.endswith("base")}
     secret = secret or SECRET.encode()
-    return [n for n, data in sealed.items() if secret in reader.unseal(data_key, n, data)]
+    return [n for n, data in sealed.items() if secret in format_reader.unseal(data_key, n, data)]
 
 
 def sql(tenant, text, *values):

@@ -10,11 +10,12 @@ import pytest
 from hypothesis import Phase, given
 from hypothesis import strategies as st
 
+from models.defaults import TTL
 from models.examples import quick
 from tenure import UsageError, operations
 from tenure.copies import merges
 from tests.copies.support import Copies, Leases, ledger_file
-from tests.fleet import TTL, Fleet, book
+from tests.fleet import Fleet, book
 from tests.operations.support import IDS, at
 
 RETAIN = 100

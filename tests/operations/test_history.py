@@ -2,6 +2,7 @@
 
 import pytest
 
+from models.defaults import ACME, BOB
 from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
 from tenure.copies import names
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
@@ -11,7 +12,7 @@ from tenure.operations import Period, Point, timeline
 from tenure.operations.desk import Desk
 from tenure.operations.sight import CopiesView
 from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
-from tests.fleet import ACME, BOB, NAME
+from tests.fleet import NAME
 from tests.operations.support import IDS, at, noted_damage, spans, writes
 
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 
+from models.defaults import KEY
 from tenure import CopyDamagedError, OutcomeUnknownError, StoreMismatchError, operations
 from tests.copies.support import SNAPSHOT, Copies, deaths, exported, flip, saved, serve, stored
-from tests.fleet import KEY
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, problems
 from tests.operations.test_rekey import BOTH, bases
 

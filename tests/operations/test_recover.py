@@ -1,5 +1,6 @@
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import (
     CopyDamagedError,
     LeaseHeldError,
@@ -28,7 +29,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, NAME, book, seats
+from tests.fleet import NAME, book, seats
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, problems, writes
 
 pytestmark = pytest.mark.spec("OPS-8")

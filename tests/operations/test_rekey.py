@@ -1,8 +1,9 @@
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, KEY
 from tenure import LeaseRecord, StoreUnavailableError, TenantClosedError, UsageError, operations
 from tests.copies.support import SNAPSHOT, base_of, exported, flip, serve, stored, write
-from tests.fleet import ACME, ALICE, BOB, KEY, NAME, seats
+from tests.fleet import NAME, seats
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, noted_damage, spans, writes
 
 pytestmark = pytest.mark.spec("OPS-11")

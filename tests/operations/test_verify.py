@@ -3,6 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import operations
 from tenure.copies import merges
 from tenure.operations import verifying
@@ -17,7 +18,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import ACME, ALICE, BOB, CAROL, NAME, book
+from tests.fleet import NAME, book
 from tests.operations.support import (
     IDS,
     NEW_KEY,

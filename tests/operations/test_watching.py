@@ -5,10 +5,11 @@ import logging
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import OutcomeUnknownError
 from tenure.metrics import RouterCollector
 from tests.copies.support import SNAPSHOT, flip, serve
-from tests.fleet import ACME, ALICE, BOB, NAME, book
+from tests.fleet import NAME, book
 
 pytestmark = pytest.mark.spec("OPS-16")
 

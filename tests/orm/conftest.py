@@ -1,7 +1,7 @@
 import pytest
 
 import tenure
-from tests.fleet import ACME, ALICE
+from models.defaults import ACME, ALICE
 from tests.orm.shop import furnish
 
 

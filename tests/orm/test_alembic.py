@@ -9,8 +9,8 @@ from alembic.config import Config
 from sqlalchemy import MetaData
 
 import tenure
+from models.defaults import ACME, ALICE
 from tenure.alembic import load_migrations
-from tests.fleet import ACME, ALICE
 
 TABLES = """
 op.create_table("trip", sa.Column("id", sa.Integer, primary_key=True), sa.Column("note", sa.Text))

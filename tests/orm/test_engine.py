@@ -5,8 +5,8 @@ from sqlalchemy import exc, inspect
 from sqlalchemy.orm import Session
 
 import tenure
+from models.defaults import BOB
 from tenure.sqlalchemy import create_engine, run
-from tests.fleet import BOB
 from tests.orm.shop import Bag, book, seats
 
 pytestmark = pytest.mark.spec("ORM-6")

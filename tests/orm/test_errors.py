@@ -6,8 +6,8 @@ import pytest
 from sqlalchemy import exc, select, text
 
 import tenure
+from models.defaults import TTL
 from tenure.sqlalchemy import create_engine, run
-from tests.fleet import TTL
 from tests.orm.shop import Booking, book, furnish, seats
 
 pytestmark = pytest.mark.spec("ORM-4")

@@ -12,8 +12,8 @@ from sqlalchemy.engine import Engine
 from sqlalchemy.sql.compiler import SQLCompiler
 
 import tenure
+from models.defaults import BOB
 from tenure.sqlalchemy import create_engine, run, run_async
-from tests.fleet import BOB
 from tests.orm.shop import Bag, Booking, book, furnish, seats
 
 

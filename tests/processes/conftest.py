@@ -8,7 +8,8 @@ import pytest
 PRELUDE = """
 import os, sys, time
 import tenure
-from tests.fleet import ACME, ALICE, book, seats
+from models.defaults import ACME, ALICE
+from tests.fleet import book, seats
 data = sys.argv[1]
 """
 

@@ -8,7 +8,8 @@ import time
 import pytest
 
 import tenure
-from tests.fleet import ACME, ALICE, book, seats
+from models.defaults import ACME, ALICE
+from tests.fleet import book, seats
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("COPY-3")]
 

@@ -4,7 +4,8 @@ import signal
 import pytest
 
 import tenure
-from tests.fleet import ACME, ALICE, seats
+from models.defaults import ACME, ALICE
+from tests.fleet import seats
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("ROUTE-11")]
 

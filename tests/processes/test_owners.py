@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import Router, StoreUnavailableError, operations
 from tests.copies.support import seats_in
-from tests.fleet import ACME, ALICE, BOB, book, seats
+from tests.fleet import book, seats
 
 SERVICE = 65534
 IS_ROOT = os.geteuid() == 0

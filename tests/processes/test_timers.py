@@ -10,7 +10,8 @@ import pytest
 
 import tenure
 import tenure.testing
-from tests.fleet import ACME, ALICE, book, seats
+from models.defaults import ACME, ALICE
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.realtime
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import (
     BusyError,
     FencedError,
@@ -22,7 +23,7 @@ from tenure import (
     router,
 )
 from tenure.replica import aio
-from tests.fleet import ACME, ALICE, BOB, book, seats
+from tests.fleet import book, seats
 from tests.router import loops
 from tests.router.loops import LIMIT_S, Gate, as_async, on_a_loop, spin
 

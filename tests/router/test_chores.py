@@ -1,8 +1,8 @@
 import pytest
 
+from models.world import VirtualRuntime, World
 from tenure.replica.chore import CoalescingTask
 from tenure.waiting import Pool
-from tests.world import VirtualRuntime, World
 
 
 @pytest.mark.spec("COPY-7")

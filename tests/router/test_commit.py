@@ -5,6 +5,7 @@ import sqlite3
 
 import pytest
 
+from models.defaults import FENCE
 from tenure import (
     FencedError,
     LeaseLostError,
@@ -15,7 +16,7 @@ from tenure import (
     TenantClosedError,
     UsageError,
 )
-from tests.fleet import FENCE, NAME, book, seats
+from tests.fleet import NAME, book, seats
 
 PUT = "put_if_absent"
 

@@ -6,11 +6,12 @@ import threading
 import pytest
 
 import tenure
+from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import OutcomeUnknownError
 from tenure.copies.log import MAX_LENT_BYTES
 from tenure.replica.convoy import FlushBatcher
 from tenure.waiting import Pool
-from tests.fleet import ACME, ALICE, BOB, CAROL, BatchLink, Link, book, seats
+from tests.fleet import BatchLink, Link, book, seats
 from tests.router import loops
 from tests.router.loops import LIMIT_S, Gate, as_async, on_a_loop, spin
 

@@ -1,7 +1,8 @@
 import pytest
 
+from models.defaults import BOB
 from tenure import events
-from tests.fleet import BOB, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-12")
 

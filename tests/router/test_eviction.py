@@ -2,9 +2,10 @@ import resource
 
 import pytest
 
+from models.defaults import ALICE, BOB, CAROL
 from tenure import BusyError, TenantClosedError
 from tenure.replica.settings import usual_max_open
-from tests.fleet import ALICE, BOB, CAROL, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-9")
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, TTL
 from tenure import (
     CopyDamagedError,
     LimitError,
@@ -21,7 +22,7 @@ from tenure.replica.handle import Handle
 from tenure.waiting import survive
 from tests.copies import conftest
 from tests.copies.support import flip, ledger_file, serve, stored
-from tests.fleet import ACME, ALICE, BOB, TTL, book, seats
+from tests.fleet import book, seats
 
 fleet = conftest.fleet
 IDS = ACME, ALICE

@@ -7,8 +7,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import UsageError
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-11")
 

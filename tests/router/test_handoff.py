@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from models.defaults import ALICE, BOB, CAROL, TTL
 from tenure import (
     BusyError,
     LeaseHeldError,
@@ -13,7 +14,7 @@ from tenure import (
     TenantClosedError,
 )
 from tenure.lease.rules import Position
-from tests.fleet import ALICE, BOB, CAROL, NAME, TTL, book, seats
+from tests.fleet import NAME, book, seats
 
 PUT = "put_if_absent"
 

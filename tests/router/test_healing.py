@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import (
     CopyDamagedError,
     StoreUnavailableError,
@@ -13,7 +14,7 @@ from tenure import (
 )
 from tests.copies import conftest
 from tests.copies.support import exported, flip, ledger_file, serve, stored, whole, write
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("COPY-25")
 

@@ -5,8 +5,9 @@ import tracemalloc
 
 import pytest
 
+from models.defaults import BOB, FENCE
 from tenure import FencedError, MigrationError, OutcomeUnknownError, UsageError
-from tests.fleet import BOB, FENCE, NAME, book, seats
+from tests.fleet import NAME, book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-15")
 

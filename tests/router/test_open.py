@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB, FENCE, TTL
 from tenure import (
     BusyError,
     CopyDamagedError,
@@ -17,7 +18,7 @@ from tenure import (
     WrongKeyError,
 )
 from tenure.replica import registry
-from tests.fleet import ACME, ALICE, BOB, FENCE, NAME, TTL, book, seats
+from tests.fleet import NAME, book, seats
 
 
 def descriptors():

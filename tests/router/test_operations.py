@@ -6,8 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from models.defaults import ACME, ALICE
 from tenure import Router, TenantClosedError
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 
 
 def seats_in(path):

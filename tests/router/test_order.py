@@ -2,8 +2,9 @@
 
 import pytest
 
+from models.defaults import ACME, ALICE, TTL
 from tenure import BusyError, OutcomeUnknownError
-from tests.fleet import ACME, ALICE, TTL, book, seats
+from tests.fleet import book, seats
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 import pytest
 
+from models.defaults import ALICE, BOB, CAROL, FENCE, TTL
 from tenure import FencedError
 from tenure.lease import renewer
 from tenure.lease.rules import Position
-from tests.fleet import ALICE, BOB, CAROL, FENCE, TTL, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-7")
 

@@ -7,11 +7,12 @@ import tempfile
 
 import pytest
 
+from models.defaults import ACME, ALICE, KEY, TTL
+from models.world import START_MS, VirtualRuntime, World
 from tenure import Router, TenantClosedError, UsageError, WrongKeyError, operations
 from tenure.keys import folder_keys
 from tenure.replica import workdir
-from tests.fleet import ACME, ALICE, KEY, TTL, book, seats
-from tests.world import START_MS, VirtualRuntime, World
+from tests.fleet import book, seats
 
 
 def mode(path):

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from models.defaults import ACME, ALICE, BOB
 from tenure import (
     BusyError,
     InvalidIdError,
@@ -21,7 +22,7 @@ from tenure import (
     listing,
 )
 from tenure.replica import registry, transfer
-from tests.fleet import ACME, ALICE, BOB, NAME, book, seats
+from tests.fleet import NAME, book, seats
 
 
 @pytest.fixture

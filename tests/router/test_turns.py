@@ -4,9 +4,10 @@ import gc
 
 import pytest
 
+from models.defaults import BOB
 from tenure import BusyError, TenantClosedError
 from tenure.replica import door
-from tests.fleet import BOB, book, seats
+from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-3")
 

@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 import tenure
+from models.defaults import ACME, ALICE
 from tenure.cli import main
 from tenure.errors import StoreUnavailableError
-from tests.fleet import ACME, ALICE
 from tests.servers.s3_front import serving
 from tests.servers.s3_services import Backblaze, Express, Google, Service
 from tests.servers.support import NEEDS_SERVERS

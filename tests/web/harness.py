@@ -6,8 +6,9 @@ import inspect
 from contextlib import suppress
 
 import tenure
+from models.defaults import ACME, ALICE
 from tenure.asgi import TenantMiddleware
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 
 PATIENCE_S = 20
 

@@ -13,8 +13,9 @@ import uvicorn
 from fastapi import FastAPI, Request
 
 import tenure
+from models.defaults import ACME, ALICE
 from tenure.asgi import TenantMiddleware, lobby, sigterm
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 from tests.web.harness import Call, books_its_path, by_header, new_scope, on_a_loop, until
 
 pytestmark = pytest.mark.realtime

@@ -9,10 +9,10 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
+from models.defaults import ACME, ALICE, BOB, KEY
 from tenure.asgi import listener
 from tenure.asgi.link import OPTIONS, Frame, Link, LinkLostError
 from tenure.asgi.signing import Conversation, Offer, Signer, portable
-from tests.fleet import ACME, ALICE, BOB, KEY
 from tests.web.harness import new_scope, on_a_loop, until
 
 pytestmark = pytest.mark.realtime

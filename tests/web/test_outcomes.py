@@ -8,8 +8,9 @@ from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 import tenure
+from models.defaults import ACME, ALICE
 from tenure.asgi import TenantMiddleware
-from tests.fleet import ACME, ALICE, book, seats
+from tests.fleet import book, seats
 from tests.web.harness import on_a_loop, respond
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("WEB-9")]

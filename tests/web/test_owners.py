@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 import pytest
 from websockets.asyncio.server import serve
 
+from models.defaults import KEY
 from tenure import OutcomeUnknownError
 from tenure.asgi.link import Frame, Link
 from tenure.asgi.routing import MAX_OWNERS
 from tenure.asgi.signing import Signer
-from tests.fleet import KEY, book
+from tests.fleet import book
 from tests.web.harness import on_a_loop, respond
 
 pytestmark = pytest.mark.realtime
