@@ -17,7 +17,7 @@ from models.protocol import SERVING, Protocol
 from models.proving import NotEnabledError, require
 from models.story import Call
 from models.symbolic import Table
-from tenure.copies import base, names, plan
+from tenure.copies import encoding, names, plan
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import Snapshot, Timeline
 from tenure.lease.rules import ORIGIN, LeaseRecord
@@ -184,8 +184,8 @@ class Reading:
 
     def _require_restored(self, epoch: int, name: str, data: bytes) -> None:
         """The base names the snapshots and segments that the model's opener took."""
-        model, (store_id, _) = self.model, base.split(data, name)
-        snapshots, spans = base.decode(data, name, store_id, self.keys).history.line
+        model, (store_id, _) = self.model, encoding.split_base(data, name)
+        snapshots, spans = encoding.decode_base(data, name, store_id, self.keys).history.line
         named = [0 if each.position == ORIGIN else self._number(each) for each in snapshots[-2:]]
         taken = model.older[epoch], model.newer[epoch]
         require((named[0], named[-1]) == taken, "its base names other snapshots")

@@ -12,7 +12,7 @@ from models.exploration.scenarios import SMALL
 from models.exploration.search import explore
 from models.removal import Edit, edited
 from tenure.copies import plan, vault
-from tenure.copies.keeper import Snapshotter
+from tenure.copies.snapshotter import Snapshotter
 from tenure.lease.holder import TenantLease
 
 BY_NAME = {scenario.name: scenario for scenario in SMALL}

@@ -104,11 +104,11 @@ def test_an_essential_function_cannot_be_renamed_out_of_the_rule(tmp_path, names
     ],
 )
 def test_each_verdict_is_counted_in_its_column(kind, verdict, column):
-    mutant = all_mutants(("copies/together.py",))[0]
+    mutant = all_mutants(("copies/log.py",))[0]
     listed = {mutant.name: Excuse(kind, "why")} if kind else {}
     found = report.account([mutant], listed, {mutant.name: Result(verdict)})
 
-    assert found.counts == {"copies/together.py": {column: 1}}
+    assert found.counts == {"copies/log.py": {column: 1}}
     assert bool(found.problems) == (column == report.MISSED)
 
 

@@ -17,8 +17,8 @@ from tenure import (
     StoreMismatchError,
     StoreUnavailableError,
 )
+from tenure.copies.encoding import key_id
 from tenure.copies.names import Kind
-from tenure.copies.sealing import key_id
 
 # What a lost lease or a failed call may lead to. Any other error needs a reason.
 _USUAL_ERRORS = FencedError, LeaseHeldError, OutcomeUnknownError, StoreUnavailableError

@@ -19,7 +19,7 @@ def _is_chunk(copy: ObjectName) -> bool:
 
 _EARLY_MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
 _MERGES = {"constants": _EARLY_MERGES, "must_store": _is_merge}
-_CHUNKS = {"constants": {"tenure.copies.parts.PART_BYTES": 4096}, "must_store": _is_chunk}
+_CHUNKS = {"constants": {"tenure.copies.encoding.PART_BYTES": 4096}, "must_store": _is_chunk}
 _NEW_LIFE = "forget open write release"
 _TWO_SNAPSHOTS = "open write snapshot write snapshot"
 

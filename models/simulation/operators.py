@@ -15,8 +15,8 @@ from models.simulation.reference import Reference, State, demand, show
 from models.simulation.stores import Stores
 from models.simulation.witness import Operation, Witness
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
+from tenure.copies.encoding import key_id
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.sealing import key_id
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.when import position_text
 

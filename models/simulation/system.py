@@ -31,7 +31,7 @@ from models.simulation.stores import Stores
 from models.simulation.witness import Witness
 from models.world import Signal, Stuck, Task, VirtualRuntime, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
-from tenure.copies import merges, parts
+from tenure.copies import encoding, merges
 from tenure.stores import open_copy_store, open_lease_store
 
 TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
@@ -141,7 +141,7 @@ class Simulation:
 
     @step
     def use_small_chunks(self) -> None:
-        self._resources.enter_context(patch.object(parts, "PART_BYTES", _SMALL_PART_BYTES))
+        self._resources.enter_context(patch.object(encoding, "PART_BYTES", _SMALL_PART_BYTES))
 
     @step
     def merge_early(self) -> None:

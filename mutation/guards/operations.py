@@ -89,7 +89,7 @@ GUARDS = [
         "a rollback's undo is its own target",
         "OPS-6",
         "rollback",
-        "timeline.end(start.history.line) if",
+        "points.end(start.history.line) if",
         "point.position if",
         _WALKS,
     ),

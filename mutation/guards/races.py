@@ -393,7 +393,7 @@ _AGEING = [
         "an undo goes to the last snapshot",
         "OPS-6",
         "rollback",
-        "timeline.end(start.history.line)",
+        "points.end(start.history.line)",
         "start.history.line.snapshots[-1].position",
     ),
     (
@@ -470,8 +470,8 @@ _RECOVERIES = [
         "a salvage stops one flush early",
         "OPS-8",
         "_restore_most",
-        "most = timeline.cut(line, reached)",
-        "most = timeline.cut(line, max(snapshot.position, timeline.before(reached)))",
+        "most = points.cut(line, reached)",
+        "most = points.cut(line, max(snapshot.position, points.before(reached)))",
     ),
 ]
 

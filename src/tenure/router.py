@@ -42,9 +42,8 @@ from tenure.replica.opener import Opener
 from tenure.replica.registry import Registry
 from tenure.replica.services import Services
 from tenure.replica.settings import MAX_WAIT_S, Settings, usual_max_open
-from tenure.replica.transfer import with_image, write_export
 from tenure.replica.wiring import connect_stores, shared_flush
-from tenure.replica.workdir import Workdir
+from tenure.replica.workdir import Workdir, with_image, write_export
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, embedded_folder
 from tenure.tenant import Tenant

@@ -10,11 +10,11 @@ from typing import Any, TypeVar, overload
 
 from tenure.errors import UsageError
 from tenure.ledger.connection import Connection
-from tenure.ledger.standing import StandingSession
-from tenure.operations.compaction import compact
+from tenure.ledger.session import StandingSession
 from tenure.replica.aio import AsyncCommitQueue, offload
+from tenure.replica.commit import Block, Commit
+from tenure.replica.compact import compact
 from tenure.replica.handle import Handle
-from tenure.replica.visit import Block, Commit
 
 T = TypeVar("T")
 

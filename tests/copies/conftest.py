@@ -1,6 +1,6 @@
 import pytest
 
-from tenure.copies import parts
+from tenure.copies import encoding
 from tests.copies.support import PAGE, Copies, Leases
 from tests.fleet import Fleet
 
@@ -18,4 +18,4 @@ def fleet(tmp_path, monkeypatch):
 @pytest.fixture
 def small_parts(monkeypatch):
     """Two pages to an object, so that a small ledger goes in chunks."""
-    monkeypatch.setattr(parts, "PART_BYTES", 2 * PAGE)
+    monkeypatch.setattr(encoding, "PART_BYTES", 2 * PAGE)

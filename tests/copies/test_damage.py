@@ -7,9 +7,9 @@ import pytest
 from models.defaults import ACME, ALICE, BOB, KEY
 from models.world import START_MS
 from tenure import CopyDamagedError, StoreUnavailableError
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Snapshot, Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 from tenure.pages import Image, no_progress

@@ -4,7 +4,7 @@ import pytest
 
 from models.defaults import ACME, ALICE
 from tenure import CopyDamagedError, LeaseLostError, LeaseRecord
-from tenure.copies.survey import with_own_flushes
+from tenure.copies.storage import with_own_flushes
 from tenure.stores import Position
 from tests.copies.support import exported, flip, sent, serve, stored, whole, write
 

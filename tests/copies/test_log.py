@@ -13,7 +13,7 @@ from tenure import (
     TenantLease,
 )
 from tenure.copies.log import Log
-from tenure.copies.shelf import SealedObjects, TenantObjects
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.pages import Changes

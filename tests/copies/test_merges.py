@@ -4,7 +4,7 @@ import pytest
 
 from models.defaults import ACME, ALICE
 from tenure import CopyDamagedError
-from tenure.copies import keeper, merges, names, parts
+from tenure.copies import encoding, merges, names, snapshotter
 from tenure.copies.merges import Backlog, Step, route
 from tenure.copies.plan import Span
 from tenure.lease.rules import ORIGIN, Position
@@ -138,7 +138,7 @@ def test_one_owner_merges_again_and_again_also_after_a_fallback(fleet, replica):
 
 @pytest.mark.usefixtures("small")
 def test_a_chunked_merge_of_a_ledger_that_shrank_restores_exactly(fleet, replica, monkeypatch):
-    monkeypatch.setattr(parts, "PART_BYTES", 8192)
+    monkeypatch.setattr(encoding, "PART_BYTES", 8192)
     with replica.open().connect(autocommit=True) as db:
         db.execute("create table kept as select zeroblob(14000) || 'end' as b")
         db.execute("create table gone as select zeroblob(40000)")
@@ -233,11 +233,11 @@ def test_merges_go_with_their_segments_and_start_anew_at_a_snapshot(fleet):
 @pytest.mark.usefixtures("small")
 def test_merged_segments_still_count_towards_a_snapshot(fleet, replica, monkeypatch):
     visit(replica, "ABCDEFGH")
-    monkeypatch.setattr(keeper, "MIN_LOG_BYTES", 8 * 4096)
+    monkeypatch.setattr(snapshotter, "MIN_LOG_BYTES", 8 * 4096)
     visit(replica, "")
     assert stored(fleet, "snapshot") == []
 
-    monkeypatch.setattr(keeper, "MIN_LOG_BYTES", 8 * 4096 - 1)
+    monkeypatch.setattr(snapshotter, "MIN_LOG_BYTES", 8 * 4096 - 1)
     visit(replica, "")
 
     assert len(stored(fleet, "snapshot")) == 1

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tenure import LeaseLostError, LimitError, StoreUnavailableError
-from tenure.copies import keeper
+from tenure.copies import snapshotter
 from tests.copies.support import (
     PAGE,
     PREFIX,
@@ -190,7 +190,7 @@ def test_what_is_stored_does_not_grow_with_the_number_of_opens(fleet):
 def test_a_sweep_is_bounded_and_the_next_goes_on(fleet):
     serve(fleet, "1A", "1B", "1C", SNAPSHOT, SNAPSHOT)
     slow = fleet.replica(retain=0)
-    slow.copies.on("delete", lambda: slow.runtime.sleep(keeper.SWEEP_S / 2), times=9)
+    slow.copies.on("delete", lambda: slow.runtime.sleep(snapshotter.SWEEP_S / 2), times=9)
 
     slow.open().release()
     assert [name for name in stored(fleet) if "segment" in name] == ["1/segment-3"]
@@ -228,7 +228,7 @@ def test_a_snapshot_is_due_when_the_log_outgrows_the_ledger(
     fleet, monkeypatch, least_pages, commits
 ):
     """The ledger has three pages. The first commit logs all three, and each later one two."""
-    monkeypatch.setattr(keeper, "MIN_LOG_BYTES", least_pages * PAGE)
+    monkeypatch.setattr(snapshotter, "MIN_LOG_BYTES", least_pages * PAGE)
     tenant = fleet.replica().open()
     for number in range(commits + 1):
         write(tenant, str(number))
@@ -245,7 +245,7 @@ def test_a_short_log_over_many_epochs_gets_a_snapshot_unless_that_is_dearer(
     fleet, monkeypatch, ballast, expected
 ):
     replica = fleet.replica()
-    monkeypatch.setattr(keeper, "MAX_LOG_EPOCHS", 3)
+    monkeypatch.setattr(snapshotter, "MAX_LOG_EPOCHS", 3)
     tenant = replica.open()
     tenant.run(lambda db: db.execute("create table t as select zeroblob(?)", (ballast,)))
     tenant.snapshot()

@@ -13,7 +13,7 @@ import pytest
 import tenure
 from models.defaults import ACME, ALICE, BOB
 from tenure import LimitError, StoreUnavailableError
-from tenure.copies.shelf import TenantObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.store import MAX_OBJECT_BYTES
 from tenure.ids import TenantKey
 from tests.copies.support import PAGE, SNAPSHOT, exported, sent, serve, stored, write

@@ -8,10 +8,9 @@ import pytest
 from models.defaults import ACME, ALICE, BOB, KEY
 from models.format_reader import read_base, zstd
 from tenure import CopyDamagedError, WrongKeyError
-from tenure.copies import sealing
-from tenure.copies.base import Base, decode, encode
+from tenure.copies import encoding
+from tenure.copies.encoding import Base, decode_base, encode_base, seal, unseal
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
-from tenure.copies.sealing import seal, unseal
 from tenure.lease.rules import Position
 from tests.copies.support import (
     SNAPSHOT,
@@ -77,7 +76,7 @@ def test_a_base_comes_back_as_it_went_in():
     line = Timeline((Snapshot(Position(1, 2), 3),), (Span(1, 3, 4),))
     base = Base(NEW_KEY, HistoryTree(line, (Branch(line, 5),)), time_ms=6, retain_ms=7)
 
-    assert decode(encode(base, "name", "store", KEY), "name", "store", [KEY]) == base
+    assert decode_base(encode_base(base, "name", "store", KEY), "name", "store", [KEY]) == base
 
 
 def test_a_base_does_not_show_its_key_in_a_traceback():
@@ -127,10 +126,10 @@ def test_a_changed_header_does_not_verify_though_its_crc_is_right(fleet, forge):
 
 
 def test_a_compressor_is_used_again_and_carries_nothing_over():
-    sealing._compressors.clear()
+    encoding._compressors.clear()
 
-    sealed = [sealing.seal(bytes(32), "name", b"a page" * 100) for _ in range(2)]
+    sealed = [encoding.seal(bytes(32), "name", b"a page" * 100) for _ in range(2)]
 
-    assert len(sealing._compressors) == 1
+    assert len(encoding._compressors) == 1
     assert len(sealed[0]) == len(sealed[1])
-    assert sealing.unseal(bytes(32), "name", sealed[1]) == b"a page" * 100
+    assert encoding.unseal(bytes(32), "name", sealed[1]) == b"a page" * 100

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tenure.ledger.scope import SessionState
+from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import Kind
 from tenure.ledger.transaction import Transaction
 from tests.ledger.helpers import (

@@ -9,7 +9,7 @@ import pytest
 from models.defaults import FENCE
 from tenure import BusyError, FencedError, LimitError, OutcomeUnknownError, StoreUnavailableError
 from tenure.ledger import rows
-from tenure.replica.visit import Commit
+from tenure.replica.commit import Commit
 from tests.ledger.helpers import OopsError, add, lose_the_transaction, one, xs
 
 pytestmark = pytest.mark.spec("LEDGER-5")

@@ -12,10 +12,10 @@ import pytest
 from tenure import OutcomeUnknownError, TenantClosedError
 from tenure.ledger import authorizer, file
 from tenure.ledger.callbacks import Catcher
-from tenure.ledger.scope import SessionState
+from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import Kind
 from tenure.ledger.transaction import Transaction
-from tenure.replica.visit import Commit
+from tenure.replica.commit import Commit
 from tests.ledger.helpers import LONG_READ, OopsError, add, after, ledger_of, one, throw, xs
 
 pytestmark = pytest.mark.spec("LEDGER-12")

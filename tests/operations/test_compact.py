@@ -8,7 +8,7 @@ from models import format_reader
 from models.defaults import KEY
 from tenure import operations
 from tenure.copies import merges
-from tenure.operations.compaction import compact
+from tenure.replica.compact import compact
 from tests.copies.support import PREFIX, flip, serve, write
 from tests.fleet import seats
 from tests.operations.support import IDS, problems

@@ -8,7 +8,7 @@ from tenure.copies import names
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
-from tenure.operations import Period, Point, timeline
+from tenure.operations import Period, Point
 from tenure.operations.desk import Desk
 from tenure.operations.sight import CopiesView
 from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
@@ -211,7 +211,7 @@ def test_each_part_of_a_branch_knows_when_it_was_left():
     branch = Branch(Timeline((first, second), (Span(1, 1, 3),)), 7)
     listed = names.segment_name(Position(1, 1)), names.snapshot_name(*second)
 
-    found = timeline.stretches(HistoryTree(Timeline((first,)), (branch,)), map(names.parse, listed))
+    found = points.stretches(HistoryTree(Timeline((first,)), (branch,)), map(names.parse, listed))
 
     assert [(each.left_ms, each.hole) for each in found] == [(7, (1, 2)), (7, None), (None, None)]
 

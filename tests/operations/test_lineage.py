@@ -7,10 +7,9 @@ import pytest
 
 from tenure import CopyDamagedError, LeaseRecord, StoreMismatchError, operations
 from tenure.copies import names
-from tenure.copies.base import Base
+from tenure.copies.encoding import MAGIC, Base
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
-from tenure.copies.sealing import MAGIC
-from tenure.copies.survey import StoredHistory
+from tenure.copies.storage import StoredHistory
 from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import lineage
 from tenure.operations.salvage import Salvage

@@ -9,7 +9,7 @@ import pytest
 
 from tenure import Router
 from tenure.cli import main, progress
-from tenure.copies.sealing import key_id
+from tenure.copies.encoding import key_id
 from tenure.listing import PAGE
 from tenure.stores import open_lease_store
 from tenure.stores.sqlite import SqliteLeaseStore

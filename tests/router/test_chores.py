@@ -1,8 +1,7 @@
 import pytest
 
 from models.world import VirtualRuntime, World
-from tenure.replica.chore import CoalescingTask
-from tenure.waiting import Pool
+from tenure.waiting import CoalescingTask, Pool
 
 
 @pytest.mark.spec("COPY-7")

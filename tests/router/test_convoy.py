@@ -9,7 +9,7 @@ import tenure
 from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import OutcomeUnknownError
 from tenure.copies.log import MAX_LENT_BYTES
-from tenure.replica.convoy import FlushBatcher
+from tenure.replica.batcher import FlushBatcher
 from tenure.waiting import Pool
 from tests.fleet import BatchLink, Link, book, seats
 from tests.router import loops
@@ -115,7 +115,7 @@ async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(repl
 @on_a_loop
 async def test_the_wait_for_a_shared_flush_has_a_limit(replica, tenants, monkeypatch):
     gate, writing = await held_upload(replica, tenants[0])
-    monkeypatch.setattr("tenure.replica.convoy.STORE_WAIT_S", 0)
+    monkeypatch.setattr("tenure.replica.batcher.STORE_WAIT_S", 0)
 
     await write(tenants[1])
 

@@ -16,7 +16,7 @@ from tenure import (
     TenureError,
     operations,
 )
-from tenure.copies.shelf import SealedObjects
+from tenure.copies.objects import SealedObjects
 from tenure.ledger.transaction import Transaction
 from tenure.replica.handle import Handle
 from tenure.waiting import survive

@@ -21,7 +21,7 @@ from tenure import (
     UsageError,
     listing,
 )
-from tenure.replica import registry, transfer
+from tenure.replica import registry, workdir
 from tests.fleet import NAME, book, seats
 
 
@@ -227,7 +227,7 @@ def test_an_export_is_built_beside_its_target_and_is_on_disk_before_it_appears(
     replica, tenant, out, monkeypatch
 ):
     synced = []
-    monkeypatch.setattr(transfer, "sync", lambda path: synced.append((path, out.exists())))
+    monkeypatch.setattr(workdir, "sync", lambda path: synced.append((path, out.exists())))
 
     replica.export(ACME, ALICE, out)
 
@@ -286,7 +286,7 @@ def test_a_failed_export_leaves_no_file(fleet, replica, out, monkeypatch):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(transfer, "sync", full)
+    monkeypatch.setattr(workdir, "sync", full)
     with pytest.raises(LimitError, match="No space left"):
         replica.export(ACME, ALICE, out)
     assert os.listdir(out.parent) == []

@@ -18,7 +18,7 @@ from tenure.cli.terminal import tell
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.operations import when
-from tenure.operations.scope import TenantSelection
+from tenure.operations.selection import TenantSelection
 from tenure.stores.urls import copies_beside, embedded_folder
 
 Verb = Callable[..., None]

@@ -20,9 +20,10 @@ from tenure.cli.options import (
 from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
 from tenure.ids import TenantKey
-from tenure.operations import History, Point, compaction
+from tenure.operations import History, Point
 from tenure.operations.desk import Desk
 from tenure.operations.when import position_text, time_text
+from tenure.replica import compact as compaction
 
 _COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
 

@@ -21,7 +21,7 @@ from tenure.cli.options import (
 )
 from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
-from tenure.copies.sealing import key_id
+from tenure.copies.encoding import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
 from tenure.lease.rules import has_expired

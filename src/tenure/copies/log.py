@@ -1,17 +1,19 @@
 """One epoch's log: commits wait here until they are uploaded and the lease is confirmed."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
-from tenure.calls import as_tenure_error
-from tenure.copies import parts
-from tenure.copies.shelf import SealedObjects
+from tenure.calls import as_tenure_error, call_store
+from tenure.copies import encoding
+from tenure.copies.objects import SealedObjects
+from tenure.copies.store import BatchCopyStore
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
-from tenure.lease.holder import TenantLease
+from tenure.lease.holder import TenantLease, confirm_together
 from tenure.lease.rules import Position
+from tenure.lease.store import BatchLeaseStore
 from tenure.pages import Changes
 from tenure.runtime import Runtime
 from tenure.waiting import STORE_WAIT_S, FairLock
@@ -148,7 +150,7 @@ class Log:
         with self._lock:
             if self._closed or self.failure or not self._unflushed:
                 return False
-            return _size(self._unflushed[0].changes) <= min(MAX_LENT_BYTES, parts.PART_BYTES)
+            return _size(self._unflushed[0].changes) <= min(MAX_LENT_BYTES, encoding.PART_BYTES)
 
     def lend(self, until: ExitStack) -> Parcel | None:
         """That segment, unless a flush is under way. No other begins until `until` closes."""
@@ -215,3 +217,25 @@ class Log:
 
 def _size(changes: Changes) -> int:
     return len(changes.pages) * changes.page_size
+
+
+MAX_TOGETHER = 64
+
+
+def flush_together(leases: BatchLeaseStore, copies: BatchCopyStore, logs: Sequence[Log]) -> None:
+    """Only a shortcut: whatever goes wrong is left for the log's own flush to meet and report."""
+    with suppress(TenureError):
+        for start in range(0, len(logs), MAX_TOGETHER):
+            _flush(leases, copies, logs[start : start + MAX_TOGETHER])
+
+
+def _flush(leases: BatchLeaseStore, copies: BatchCopyStore, logs: Sequence[Log]) -> None:
+    with ExitStack() as turns:
+        parcels = [parcel for log in logs if (parcel := log.lend(turns))]
+        if not parcels:
+            return
+        stored = call_store(copies.put_all, [parcel.copy for parcel in parcels])
+        held = confirm_together(leases, [parcel.lease for parcel in parcels])
+        for parcel, is_stored, is_held in zip(parcels, stored, held, strict=True):
+            if is_stored and is_held:
+                parcel.note_flushed()

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tenure.copies import names
+from tenure.copies.encoding import Part, damaged
 from tenure.copies.merges import Backlog, Step, route
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.parts import Part
+from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Snapshot, Span, Timeline, spans_after
-from tenure.copies.sealing import damaged
-from tenure.copies.shelf import SealedObjects
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, Position
 from tenure.pages import Progress

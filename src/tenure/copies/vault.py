@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tenure.calls import as_tenure_error, call_store_retrying
-from tenure.copies import base, names, plan
-from tenure.copies.base import Base
-from tenure.copies.keeper import Snapshotter
+from tenure.copies import encoding, names, plan
+from tenure.copies.encoding import Base, new_data_key
 from tenure.copies.merges import Backlog
 from tenure.copies.names import ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
 from tenure.copies.restore import restore
-from tenure.copies.sealing import new_data_key
-from tenure.copies.shelf import SealedObjects, TenantObjects
+from tenure.copies.snapshotter import Snapshotter
+from tenure.copies.storage import StoredHistory, base_epoch, survey, with_own_flushes
 from tenure.copies.store import CopyStore
-from tenure.copies.survey import StoredHistory, base_epoch, survey, with_own_flushes
 from tenure.errors import (
     BusyError,
     CopyDamagedError,
@@ -133,7 +132,7 @@ class Vault:
                 name = names.base_name(epoch)
                 # Damage must not stand in the way of erasure.
                 with suppress(CopyDamagedError):
-                    base.check_header(shelf.get(name), shelf.prefix + name, self._store_id())
+                    encoding.check_header(shelf.get(name), shelf.prefix + name, self._store_id())
 
         confirmed(grant, check_stores_match)
         try:
@@ -220,7 +219,7 @@ class Vault:
         grant, archive, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
         shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
-        sealed = base.encode(own, shelf.prefix + name, self._store_id(), self._keys[0])
+        sealed = encoding.encode_base(own, shelf.prefix + name, self._store_id(), self._keys[0])
         keeper = Snapshotter(
             archive, grant.lease, self._runtime, own, sealed, previous_base, backlog
         )

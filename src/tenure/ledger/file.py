@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.ledger.engine import Engine
-from tenure.ledger.scope import Stage
+from tenure.ledger.session_state import Stage
 from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
 from tenure.pages import Changes, Image
 from tenure.runtime import Runtime

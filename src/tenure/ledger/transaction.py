@@ -10,7 +10,7 @@ from tenure.ledger.file import Ledger, is_out_of_room
 from tenure.ledger.foreign_keys import KeySwitch
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
-from tenure.ledger.scope import SessionState
+from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import Kind
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from tenure.errors import OutcomeUnknownError
 from tenure.lease.rules import Position
 from tenure.operations.desk import Desk
 from tenure.pages import Image, Progress
-from tenure.replica.transfer import with_image
+from tenure.replica.workdir import with_image
 
 
 def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from tenure.calls import call_store_retrying
-from tenure.copies.base import Base
+from tenure.copies.encoding import Base
 from tenure.copies.merges import Backlog
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import HistoryTree
-from tenure.copies.shelf import TenantObjects
-from tenure.copies.survey import StoredHistory
+from tenure.copies.storage import StoredHistory
 from tenure.copies.vault import Grant, Opening
 from tenure.ids import TenantKey
 from tenure.inside import Inside

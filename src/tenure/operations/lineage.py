@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tenure.copies import base, names, plan
-from tenure.copies.base import Base
+from tenure.copies import encoding, names, plan, points
+from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
-from tenure.copies.shelf import SealedObjects, TenantObjects
-from tenure.copies.survey import StoredHistory
+from tenure.copies.storage import StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
-from tenure.operations import timeline
 from tenure.operations.desk import Desk
 
 NO_RECORD = 0
@@ -91,10 +90,10 @@ def _read_base(desk: Desk, shelf: TenantObjects, epoch: int) -> Base:
     name = names.base_name(epoch)
     data, whole_name = shelf.get(name), shelf.prefix + name
     try:
-        return base.decode(data, whole_name, desk.store_id(), desk.keys)
+        return encoding.decode_base(data, whole_name, desk.store_id(), desk.keys)
     except StoreMismatchError:
-        written_for, _ = base.split(data, whole_name)
-        return base.decode(data, whole_name, written_for, desk.keys)
+        written_for, _ = encoding.split_base(data, whole_name)
+        return encoding.decode_base(data, whole_name, written_for, desk.keys)
 
 
 def _replaced_by(oldest: Lineage) -> list[Lineage]:
@@ -103,13 +102,13 @@ def _replaced_by(oldest: Lineage) -> list[Lineage]:
     if line.snapshots[0].position.epoch != oldest.found.epoch or not branches:
         return []
     left = branches[-1].line
-    return [oldest.with_history((timeline.end(left).epoch,), HistoryTree(left, branches[:-1]))]
+    return [oldest.with_history((points.end(left).epoch,), HistoryTree(left, branches[:-1]))]
 
 
 def _or_nothing(only: Lineage) -> list[Lineage]:
     """An import that nobody wrote on may have come too late, with no record of what was before."""
     line, (first, *later) = only.history.line, only.epochs
-    is_bare = line.snapshots[0].position == timeline.end(line) == (first, 0)
+    is_bare = line.snapshots[0].position == points.end(line) == (first, 0)
     if not (later and is_bare):
         return [only]
     empty = HistoryTree(Timeline((Snapshot(ORIGIN, only.found.base.time_ms),)))
@@ -144,12 +143,12 @@ def _bridge(
 def _without_late_uploads(line: Timeline, tip: Position) -> Timeline:
     """COPY-8: what an owner uploaded after its successor had listed never was in the history."""
     kept = [s for s in line.snapshots if s.position <= tip or not s.position.sequence]
-    return Timeline(tuple(kept) or line.snapshots, timeline.spans_through(line.spans, tip))
+    return Timeline(tuple(kept) or line.snapshots, points.spans_through(line.spans, tip))
 
 
 def _tip_of(archive: SealedObjects, line: Timeline) -> Position:
     """What the next segment names as its parent."""
-    end = timeline.end(line)
+    end = points.end(line)
     if end.sequence or end == ORIGIN:
         return end
     return archive.get_part(names.snapshot_name(*line.snapshots[-1])).header.parent

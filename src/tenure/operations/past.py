@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
 
-from tenure.copies import names, plan
-from tenure.copies.base import Base
+from tenure.copies import names, plan, points
+from tenure.copies.encoding import Base
 from tenure.copies.names import ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Timeline
-from tenure.copies.shelf import SealedObjects, TenantObjects
+from tenure.copies.points import Stretch
 from tenure.errors import CopyDamagedError, UsageError
 from tenure.lease.rules import Position
-from tenure.operations import timeline
 from tenure.operations.desk import Desk
-from tenure.operations.timeline import Stretch
 from tenure.operations.when import Point, time_text, to_time
 
 MAX_PERIODS_TOLD = 5
@@ -39,7 +38,7 @@ class Past:
         self, desk: Desk, shelf: TenantObjects, base: Base, listing: Iterable[ObjectName]
     ) -> None:
         self._desk = desk
-        self._stretches = timeline.stretches(base.history, listing)
+        self._stretches = points.stretches(base.history, listing)
         self.archive = SealedObjects(shelf, base.data_key)
 
     def periods(self) -> tuple[Period, ...]:
@@ -49,10 +48,10 @@ class Past:
         """The line that ends at a position, or at the last flush by a time."""
         for stretch in reversed(self._stretches):
             if isinstance(target, Position):
-                if timeline.holds(stretch.line, target):
-                    return timeline.cut(stretch.line, target)
+                if points.holds(stretch.line, target):
+                    return points.cut(stretch.line, target)
             elif self._spans(stretch, target):
-                return timeline.cut(stretch.line, self._position_at(stretch.line, target))
+                return points.cut(stretch.line, self._position_at(stretch.line, target))
         told = "; ".join(map(self._describe, self._stretches[-MAX_PERIODS_TOLD:])) or "nothing"
         raise UsageError(f"that point is not in the tenant's history, which holds {told}")
 
@@ -60,7 +59,7 @@ class Past:
         return Point(position, to_time(self._time_ms(line, position)))
 
     def end_of(self, line: Timeline) -> Point:
-        return self.point(line, timeline.end(line))
+        return self.point(line, points.end(line))
 
     def _period(self, stretch: Stretch) -> Period:
         line = stretch.line
@@ -85,14 +84,14 @@ class Past:
         until_ms = self._until_ms(stretch)
         if until_ms is None:
             # The owner's clock may be ahead of this one.
-            newest_ms = self._time_ms(stretch.line, timeline.end(stretch.line))
+            newest_ms = self._time_ms(stretch.line, points.end(stretch.line))
             until_ms = max(self._desk.runtime.wall_ms(), newest_ms)
         return stretch.line.snapshots[0].time_ms <= time_ms <= until_ms
 
     def _until_ms(self, stretch: Stretch) -> int | None:
         if stretch.hole:
             # Nobody knows when the missing segment was written.
-            return self._time_ms(stretch.line, timeline.end(stretch.line))
+            return self._time_ms(stretch.line, points.end(stretch.line))
         return stretch.left_ms
 
     def _position_at(self, line: Timeline, time_ms: int) -> Position:
@@ -107,10 +106,10 @@ class Past:
 
     def _time_ms(self, line: Timeline, position: Position) -> int:
         """Where the segment is gone or damaged, the snapshot at or before it stands in."""
-        if timeline.has_segment(line, position):
+        if points.has_segment(line, position):
             with suppress(CopyDamagedError):
                 return self._dated(position)[1]
-        snapshots = timeline.cut(line, position).snapshots
+        snapshots = points.cut(line, position).snapshots
         return next(s.time_ms for s in snapshots if s.position == snapshots[-1].position)
 
     def _dated(self, segment: Position) -> tuple[Position, int]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from tenure.calls import call_store
 from tenure.copies import plan
-from tenure.copies.base import Base
+from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Branch, HistoryTree
 from tenure.copies.restore import restore
-from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.copies.store import CopyStore
 from tenure.copies.vault import Grant, Opening, confirmed, require_existing
 from tenure.errors import CopyDamagedError, LimitError, StoreMismatchError
@@ -24,7 +24,7 @@ from tenure.operations.afresh import start_afresh
 from tenure.operations.desk import Desk
 from tenure.operations.lineage import Lineage
 from tenure.operations.salvage import Salvage, Salvaged
-from tenure.operations.scope import TenantSelection
+from tenure.operations.selection import TenantSelection
 from tenure.operations.sight import CopiesView, read_consistently
 from tenure.operations.when import Point, position_text
 from tenure.pages import Progress, watching

@@ -9,16 +9,16 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tenure.calls import call_store_retrying
-from tenure.copies import base, plan
+from tenure.copies import encoding, plan
+from tenure.copies.encoding import key_id
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.sealing import key_id
 from tenure.copies.vault import Grant, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease import rules
 from tenure.lease.terms import check_seconds
 from tenure.operations.desk import Desk
-from tenure.operations.scope import TenantSelection
+from tenure.operations.selection import TenantSelection
 from tenure.operations.sight import CopiesView
 from tenure.replica.settings import MAX_WAIT_S
 
@@ -89,7 +89,9 @@ def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
 def _is_current(sight: CopiesView, copy: ObjectName) -> bool:
     shelf, desk = sight.shelf, sight.desk
     with suppress(CopyDamagedError, StoreMismatchError):
-        header = base.check_header(shelf.get(copy.name), shelf.prefix + copy.name, desk.store_id())
+        header = encoding.check_header(
+            shelf.get(copy.name), shelf.prefix + copy.name, desk.store_id()
+        )
         return header.key_id == key_id(desk.keys[0])
     return False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tenure.copies import points
 from tenure.copies.names import ObjectName
 from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
@@ -12,7 +13,6 @@ from tenure.copies.vault import Grant, require_existing
 from tenure.errors import CopyDamagedError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
-from tenure.operations import timeline
 from tenure.operations.afresh import start_afresh
 from tenure.operations.desk import Desk
 from tenure.operations.looking import locate
@@ -62,7 +62,7 @@ def rollback(
                 line_in(archive.shelf.listing())
                 raise
             start_afresh(desk, opening, path, watch)
-        return Rollback(point, timeline.end(start.history.line) if start.retain_ms else None)
+        return Rollback(point, points.end(start.history.line) if start.retain_ms else None)
 
     with watching(progress) as watch:
         return desk.alone(key, wait, lambda: desk.under_lease(key, work))

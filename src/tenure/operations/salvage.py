@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tenure.copies import names, plan
+from tenure.copies import names, plan, points
 from tenure.copies.names import ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import SealedObjects, TenantObjects
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
-from tenure.operations import timeline
 from tenure.operations.desk import Desk
 from tenure.operations.lineage import NO_RECORD, Lineage, lineages
 from tenure.operations.past import Past
@@ -95,7 +94,7 @@ def _restore_most(
             if _parent_if_whole(archive, names.segment_name(position)) != tip:
                 break
             reached = tip = position
-        most = timeline.cut(line, reached)
+        most = points.cut(line, reached)
         build(most)
         return most
     return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tenure.copies.names import Kind
-from tenure.copies.survey import StoredHistory, survey, with_own_flushes
+from tenure.copies.storage import StoredHistory, survey, with_own_flushes
 from tenure.copies.vault import MAX_EXPORT_TRIES, life, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, UsageError
 from tenure.ids import TenantKey

@@ -8,19 +8,18 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tenure.copies import base, names, plan
+from tenure.copies import encoding, names, plan, points
 from tenure.copies.names import Kind
+from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
-from tenure.copies.shelf import SealedObjects
-from tenure.copies.survey import StoredHistory
+from tenure.copies.storage import StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
 from tenure.ids import TenantKey
 from tenure.importing.integrity import is_sound
 from tenure.lease.rules import ORIGIN
-from tenure.operations import timeline
 from tenure.operations.desk import Desk
-from tenure.operations.scope import TenantSelection
+from tenure.operations.selection import TenantSelection
 from tenure.operations.sight import CopiesView, read_consistently
 from tenure.pages import Progress, watching
 
@@ -96,7 +95,7 @@ class _Inspection:
             try:
                 # The spare may be from before a change of lease store or key.
                 with suppress(StoreMismatchError):
-                    base.check_header(shelf.get(name), shelf.prefix + name, store_id)
+                    encoding.check_header(shelf.get(name), shelf.prefix + name, store_id)
                 self.good.add(name)
             except CopyDamagedError as error:
                 yield str(error)
@@ -149,6 +148,6 @@ def _needed(sight: CopiesView, found: StoredHistory) -> Iterator[str]:
     yield from (names.snapshot_name(*each) for each in newest if each.position != ORIGIN)
     since = plan.positions(plan.spans_after(line.spans, newest[0].position))
     yield from map(names.segment_name, since)
-    for stretch in timeline.stretches(found.base.history, sight.listing):
+    for stretch in points.stretches(found.base.history, sight.listing):
         if stretch.hole:
             yield names.segment_name(stretch.hole)

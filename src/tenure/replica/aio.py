@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tenure.ledger.connection import Connection
+from tenure.replica.commit import Commit, outranked_by
 from tenure.replica.door import busy
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
-from tenure.replica.visit import Commit, outranked_by
 from tenure.waiting import Pool
 
 T = TypeVar("T")

@@ -20,13 +20,12 @@ from tenure.errors import (
 from tenure.events import EventKind
 from tenure.ledger.file import Ledger
 from tenure.pages import Changes
-from tenure.replica.chore import CoalescingTask
 from tenure.replica.door import Door
 from tenure.replica.services import Services
 from tenure.replica.snapshots import SnapshotScheduler
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal
-from tenure.waiting import Once
+from tenure.waiting import CoalescingTask, Once
 
 
 class Handle:

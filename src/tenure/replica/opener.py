@@ -15,10 +15,10 @@ from tenure.lease.terms import Terms
 from tenure.ledger.file import Ledger
 from tenure.ledger.wal import TamperedError
 from tenure.pages import Image, Progress
+from tenure.replica.commit import Block
 from tenure.replica.handle import Handle
 from tenure.replica.migrations import migrate
 from tenure.replica.services import Services
-from tenure.replica.visit import Block
 from tenure.replica.workdir import Workdir, no_room, remove
 
 _BUILDING = "building"

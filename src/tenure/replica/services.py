@@ -3,7 +3,7 @@
 from tenure.events import Dispatcher
 from tenure.forking import ForkGuard
 from tenure.lease.renewer import Renewer
-from tenure.replica.convoy import Flush, FlushBatcher
+from tenure.replica.batcher import Flush, FlushBatcher
 from tenure.replica.settings import Settings
 from tenure.runtime import Runtime
 from tenure.waiting import Pool

@@ -5,16 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tenure.calls import as_tenure_error
-from tenure.copies.keeper import Snapshotter
 from tenure.copies.log import Log, SegmentBoundary
 from tenure.copies.plan import KEPT_SNAPSHOTS
+from tenure.copies.snapshotter import Snapshotter
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
-from tenure.replica.chore import CoalescingTask
 from tenure.replica.door import Door
 from tenure.replica.services import Services
-from tenure.waiting import STORE_WAIT_S, FairLock
+from tenure.waiting import STORE_WAIT_S, CoalescingTask, FairLock
 
 RETRY_S = 5.0
 

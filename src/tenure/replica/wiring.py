@@ -4,11 +4,11 @@ import os
 from contextlib import ExitStack, closing
 from functools import partial
 
+from tenure.copies.log import flush_together
 from tenure.copies.store import BatchCopyStore, CopyStore
-from tenure.copies.together import flush_together
 from tenure.errors import UsageError
 from tenure.lease.store import BatchLeaseStore, LeaseStore
-from tenure.replica.convoy import Flush
+from tenure.replica.batcher import Flush
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location, copies_beside, open_copy_store, open_lease_store
 

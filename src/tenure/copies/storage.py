@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tenure.copies import base, names, plan
-from tenure.copies.base import Base
+from tenure.copies import encoding, names, plan
+from tenure.copies.encoding import Base
 from tenure.copies.names import ObjectName
-from tenure.copies.shelf import TenantObjects
+from tenure.copies.objects import TenantObjects
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import LeaseRecord, Position
 
@@ -51,7 +51,7 @@ def survey(
     if epoch is None:
         return None
     name = names.base_name(epoch)
-    found = base.decode(shelf.get(name), shelf.prefix + name, store_id, keys)
+    found = encoding.decode_base(shelf.get(name), shelf.prefix + name, store_id, keys)
     line = plan.continued(found.history.line, listing, head)
     return StoredHistory(epoch, found._replace(history=found.history._replace(line=line)))
 

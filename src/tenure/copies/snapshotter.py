@@ -4,12 +4,12 @@ from contextlib import suppress
 from itertools import takewhile
 
 from tenure.copies import plan
-from tenure.copies.base import Base
+from tenure.copies.encoding import Base
 from tenure.copies.log import SegmentBoundary
 from tenure.copies.merges import Backlog
 from tenure.copies.names import ObjectName, base_name
+from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Snapshot
-from tenure.copies.shelf import SealedObjects
 from tenure.errors import CopyDamagedError, TenureError
 from tenure.lease.holder import TenantLease
 from tenure.pages import Image, no_progress

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tenure.calls import call_store, call_store_retrying
-from tenure.copies import names, parts
+from tenure.copies import encoding, names
+from tenure.copies.encoding import Header, Part, damaged, seal, unseal
 from tenure.copies.merges import Run
-from tenure.copies.parts import Header, Part
 from tenure.copies.plan import Snapshot
-from tenure.copies.sealing import damaged, seal, unseal
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
 from tenure.errors import LimitError, StoreMismatchError, StoreUnavailableError, TenureError
 from tenure.ids import TenantKey
@@ -68,7 +67,7 @@ class SealedObjects:
     ) -> list[tuple[str, bytes]]:
         """The segment's objects, in the order to store them."""
         header = Header(parent, time_ms, changes.page_size, changes.page_count)
-        bodies = parts.of_changes(changes)
+        bodies = encoding.bodies_of_changes(changes)
         return list(self._seal(names.segment_name(position), header, len(bodies), bodies))
 
     def put_snapshot(
@@ -76,12 +75,12 @@ class SealedObjects:
     ) -> None:
         manifest = names.snapshot_name(*snapshot)
         header = Header(parent, snapshot.time_ms, image.page_size, image.page_count)
-        self._put(manifest, header, parts.of_image(image), progress)
+        self._put(manifest, header, encoding.bodies_of_image(image), progress)
 
     def put_merge(self, position: Position, time_ms: int, run: Run, image: Image) -> None:
         manifest = names.merge_name(position, time_ms, run.parent)
         header = Header(run.parent, time_ms, image.page_size, image.page_count)
-        self._put(manifest, header, parts.of_pages(image, run.pages), no_progress)
+        self._put(manifest, header, encoding.bodies_of_pages(image, run.pages), no_progress)
 
     def _put(
         self, manifest: str, header: Header, bodies: tuple[int, Iterator[bytes]], progress: Progress
@@ -92,7 +91,7 @@ class SealedObjects:
             for name, data in self._seal(manifest, header, *bodies):
                 sent.append(name)
                 self.shelf.put(name, data)
-                progress(min(len(sent) * parts.PART_BYTES, size), size)
+                progress(min(len(sent) * encoding.PART_BYTES, size), size)
         except BaseException:
             # Once the manifest is sent, a successor may come to rely on the chunks.
             if manifest not in sent:
@@ -101,7 +100,9 @@ class SealedObjects:
             raise
 
     def get_part(self, name: str) -> Part:
-        return parts.decode(unseal(self._data_key, self.shelf.prefix + name, self.shelf.get(name)))
+        return encoding.decode_part(
+            unseal(self._data_key, self.shelf.prefix + name, self.shelf.get(name))
+        )
 
     def _seal(
         self, manifest: str, header: Header, count: int, bodies: Iterable[bytes]
@@ -109,5 +110,5 @@ class SealedObjects:
         """COPY-2: the manifest comes last, so a copy is whole once it is listed."""
         for number, body in enumerate(bodies):
             name = manifest if number == count - 1 else names.chunk_name(manifest, number)
-            content = parts.encode(header, number, body)
+            content = encoding.encode_part(header, number, body)
             yield name, seal(self._data_key, self.shelf.prefix + name, content)

@@ -9,9 +9,9 @@ from tenure.errors import (
     StoreUnavailableError,
     TenureError,
 )
-from tenure.ledger.block import BlockSession
 from tenure.ledger.connection import Connection
-from tenure.ledger.scope import SessionState
+from tenure.ledger.session import BlockSession
+from tenure.ledger.session_state import SessionState
 from tenure.ledger.transaction import Transaction
 from tenure.replica.handle import Handle
 from tenure.runtime import Signal

@@ -7,9 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tenure.copies.log import Log
-from tenure.replica.chore import CoalescingTask
 from tenure.runtime import Runtime
-from tenure.waiting import STORE_WAIT_S, Pool
+from tenure.waiting import STORE_WAIT_S, CoalescingTask, Pool
 
 Flush = Callable[[Sequence[Log]], None]
 
