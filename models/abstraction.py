@@ -185,7 +185,7 @@ class Reading:
     def _require_restored(self, epoch: int, name: str, data: bytes) -> None:
         """The base names the snapshots and segments that the model's opener took."""
         model, (store_id, _) = self.model, encoding.split_base(data, name)
-        snapshots, spans = encoding.decode_base(data, name, store_id, self.keys).history.line
+        snapshots, spans = encoding.decode_base(data, name, store_id, self.keys).history.timeline
         named = [0 if each.position == ORIGIN else self._number(each) for each in snapshots[-2:]]
         taken = model.older[epoch], model.newer[epoch]
         require((named[0], named[-1]) == taken, "its base names other snapshots")

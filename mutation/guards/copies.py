@@ -26,8 +26,8 @@ _LOG = [
         "a retry seals anew",
         "COPY-4",
         "Log._seal",
-        "segment.objects or self._archive",
-        "self._archive",
+        "segment.objects or self._sealed",
+        "self._sealed",
         "log::a_later_retry_sends_the_same_bytes",
     ),
     _guard(
@@ -60,7 +60,7 @@ _OPEN = [
     _guard(
         "the watermark is not checked",
         "COPY-10",
-        "survey",
+        "find_history",
         "if plan.falls_short(head, lease):",
         "if False:",
         "damage::an_emptied_copy_store_never_yields_an_empty_tenant",
@@ -149,7 +149,7 @@ _OPEN = [
         "COPY-9",
         "Vault.replace",
         "Timeline((own,))",
-        "Timeline((*line.snapshots, own), line.spans)",
+        "Timeline((*timeline.snapshots, own), timeline.spans)",
         "damage::a_fallback_never_crosses_a_replace",
     ),
     _guard(

@@ -20,7 +20,9 @@ GUARDS = [
     _greedy("all of earlier epochs", "not is_named(copy)", "True", "a prune"),
     _greedy("all of this epoch and later", "return is_superseded(copy)", "return True", "a prune"),
     _greedy("all before the newest snapshot", "[0]", "[-1]", "damage and a prune"),
-    _unconfirmed("an open whose survey fails", "Vault._prepare", f"{_EXPLORE}[two first opens]"),
+    _unconfirmed(
+        "an open whose find_history fails", "Vault._prepare", f"{_EXPLORE}[two first opens]"
+    ),
     _unconfirmed("an open whose restore fails", "Vault.open", _STEPS),
     _unconfirmed(
         "a forget that meets a mismatch", "Vault.forget", f"{_EXPLORE}[a forget and an opener]"

@@ -75,7 +75,7 @@ GUARDS = [
         "_run_on",
         "submit_or_refuse(",
         "submit(",
-        "router/convoy::with_no_thread_to_be_had_a_call_fails_at_once",
+        "router/batcher::with_no_thread_to_be_had_a_call_fails_at_once",
     ),
     _guard(
         "a failed release is reported as done",

@@ -368,7 +368,7 @@ _ROOM_GUARDS = [
 
 _SCOPE_GUARDS = [
     _guard(
-        "scope: functions stay for the next facade",
+        "state: functions stay for the next facade",
         7,
         "Stage.leave",
         "definition.remove(engine.raw)",
@@ -376,15 +376,15 @@ _SCOPE_GUARDS = [
         "test_isolation.py::test_functions_stay_with_their_connection",
     ),
     _guard(
-        "scope: pragmas stay for the next facade",
+        "state: pragmas stay for the next facade",
         7,
         "Stage.leave",
-        "{name: self._usual[name] for name in scope.pragmas}",
+        "{name: self._usual[name] for name in state.pragmas}",
         "{}",
         "test_isolation.py::test_pragmas_stay_with_their_connection",
     ),
     _guard(
-        "scope: temporary tables stay for the next facade",
+        "state: temporary tables stay for the next facade",
         7,
         "Stage.leave",
         "_show_temporary(engine, [])",
@@ -392,7 +392,7 @@ _SCOPE_GUARDS = [
         "test_isolation.py::test_a_temporary_table_shadows_the_real_one_only_for_its_maker",
     ),
     _guard(
-        "scope: SQLite does not read the temporary schema anew",
+        "state: SQLite does not read the temporary schema anew",
         10,
         "_RELOAD_SCHEMA",
         '"PRAGMA temp.schema_version = 0",',
@@ -400,7 +400,7 @@ _SCOPE_GUARDS = [
         "test_versions.py::test_a_temporary_table_takes_no_other_connection_s_insert",
     ),
     _guard(
-        "scope: temporary tables are never freed",
+        "state: temporary tables are never freed",
         7,
         "_FREE_TEMPORARY",
         '"PRAGMA temp_store = FILE", ',
@@ -408,7 +408,7 @@ _SCOPE_GUARDS = [
         "test_isolation.py::test_the_memory_of_temporary_tables_is_given_back",
     ),
     _guard(
-        "scope: a function that needs its connection can be replaced",
+        "state: a function that needs its connection can be replaced",
         7,
         "_LIST_FUNCTIONS",
         " AND flags & 0x800",
@@ -416,7 +416,7 @@ _SCOPE_GUARDS = [
         "test_isolation.py::test_what_could_not_be_given_back_cannot_be_replaced",
     ),
     _guard(
-        "scope: a ledger that has stopped goes on answering",
+        "state: a ledger that has stopped goes on answering",
         7,
         "Transaction.check",
         "raise self._ledger.break_off()",
@@ -545,8 +545,8 @@ _EXCEPTION_GUARDS = [
         "exception: a connection rolls back what it has committed",
         12,
         "StandingSession._commit_by",
-        "visit.fail(error)",
-        "visit.end(committed=False)",
+        "commit.fail(error)",
+        "commit.end(committed=False)",
         "test_exceptions.py::test_a_connection_tells_its_visit_what_failed_after_the_commit",
     ),
 ]

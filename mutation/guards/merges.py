@@ -6,7 +6,7 @@ CHECK = "tests/copies/test_merges.py::test_"
 
 GUARDS = [
     Guard(
-        "a merge that ends past the line is taken",
+        "a merge that ends past the timeline is taken",
         "COPY-21",
         "route",
         " and sequence <= last[epoch]",

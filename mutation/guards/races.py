@@ -15,7 +15,7 @@ _SWEEPS = [
         "ROUTE-10",
         "AsyncCommitQueue.run",
         "finally:\nvisit.dismiss()",
-        "finally:\n    if not asyncio.current_task().cancelling():\n        visit.dismiss()",
+        "finally:\n    if not asyncio.current_task().cancelling():\n        commit.dismiss()",
     ),
     (
         "a merge forgets the pages of a commit that joined a segment",
@@ -306,8 +306,8 @@ _BATCHES = [
         "an async caller takes its batch's end for its flush",
         "COPY-22",
         "AsyncCommitQueue._settle",
-        "if visit.must_wait():",
-        "    return None\nif visit.must_wait():",
+        "if commit.must_wait():",
+        "    return None\nif commit.must_wait():",
     ),
     (
         "a batch renewal credits the wrong tenant",
@@ -358,7 +358,7 @@ _AGEING = [
         "a prune ignores branches",
         "OPS-6",
         "garbage",
-        ", *(branch.line for branch in history.branches)",
+        ", *(branch.timeline for branch in history.branches)",
         "",
     ),
     (
@@ -366,21 +366,21 @@ _AGEING = [
         "OPS-6",
         "trimmed",
         "b.left_ms",
-        "b.line.snapshots[-1].time_ms",
+        "b.timeline.snapshots[-1].time_ms",
     ),
     (
         "a rollback drops earlier branches",
         "OPS-6",
         "start_afresh",
-        "*start.history.branches, Branch(start.history.line, start.time_ms)",
-        "Branch(start.history.line, start.time_ms),",
+        "*start.history.branches, Branch(start.history.timeline, start.time_ms)",
+        "Branch(start.history.timeline, start.time_ms),",
     ),
     (
         "an open drops branches",
         "OPS-6",
         "Vault.open",
-        "HistoryTree(line, branches)",
-        "HistoryTree(line)",
+        "HistoryTree(timeline, branches)",
+        "HistoryTree(timeline)",
     ),
     (
         "an import keeps no branch",
@@ -393,8 +393,8 @@ _AGEING = [
         "an undo goes to the last snapshot",
         "OPS-6",
         "rollback",
-        "points.end(start.history.line)",
-        "start.history.line.snapshots[-1].position",
+        "points.end(start.history.timeline)",
+        "start.history.timeline.snapshots[-1].position",
     ),
     (
         "a branch is kept for ever",
@@ -417,7 +417,13 @@ _AGEING = [
         "segment.time_ms = wall_ms",
         "",
     ),
-    ("a time gives the flush after it", "OPS-3", "Past._position_at", "break", "return position"),
+    (
+        "a time gives the flush after it",
+        "OPS-3",
+        "RestorePoints._position_at",
+        "break",
+        "return position",
+    ),
 ]
 _RECOVERIES = [
     (
@@ -460,18 +466,18 @@ _RECOVERIES = [
         "OPS-9",
         "recover",
         "def work(grant: Grant) -> Diagnosis:\n"
-        "return confirmed(grant, lambda: _mend(desk, grant, problem, accept, watch))",
+        "return confirmed(grant, lambda: _mend(replica, grant, problem, accept, watch))",
         "look = partial(diagnose, router, organization, tenant_id)\n"
         "is_accepted = accept and look() == accept\n"
         "def work(grant):\n"
-        "    return _mend(desk, grant, problem, look() if is_accepted else accept, watch)",
+        "    return _mend(replica, grant, problem, look() if is_accepted else accept, watch)",
     ),
     (
         "a salvage stops one flush early",
         "OPS-8",
         "_restore_most",
-        "most = points.cut(line, reached)",
-        "most = points.cut(line, max(snapshot.position, points.before(reached)))",
+        "most = points.cut(timeline, reached)",
+        "most = points.cut(timeline, max(snapshot.position, points.before(reached)))",
     ),
 ]
 

@@ -16,7 +16,7 @@ GUARDS = [
         "LEDGER-3",
         "AsyncCommitQueue._perform",
         "result = await pending",
-        "visit._transaction._prove = lambda: None\nresult = await pending",
+        "commit._transaction._prove = lambda: None\nresult = await pending",
         ASYNC + "work_that_outlasts_the_fence_is_not_applied",
     ),
     Guard(

@@ -66,7 +66,7 @@ GUARDS = [
         "COPY-14",
         "Vault._begin",
         "grant.lease.renew()",
-        "keeper.sweep(listing)\ngrant.lease.renew()",
+        "snapshotter.sweep(listing)\ngrant.lease.renew()",
     ),
     _guard(
         "snapshots_by_a_deposed_owner",
@@ -81,8 +81,8 @@ GUARDS = [
         "forget deletes above its floor",
         "COPY-15",
         "Vault.forget",
-        "plan.forgotten(shelf.listing(), grant.lease.epoch)",
-        "shelf.listing()",
+        "plan.forgotten(objects.listing(), grant.lease.epoch)",
+        "objects.listing()",
     ),
     _guard(
         "open_after_half_a_forget",
@@ -112,7 +112,7 @@ GUARDS = [
         "reported_segment_deleted",
         "no check against the watermark",
         "COPY-10",
-        "survey",
+        "find_history",
         "if plan.falls_short(head, lease):",
         "if False:",
     ),
@@ -153,7 +153,7 @@ GUARDS = [
         "no fallback to an older snapshot",
         "COPY-9",
         "restore",
-        "if snapshot == line.snapshots[0]:",
+        "if snapshot == timeline.snapshots[0]:",
         "if True:",
     ),
     _guard(

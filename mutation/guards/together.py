@@ -25,7 +25,7 @@ GUARDS = [
         "a shared flush is waited for by callers whose own has failed",
         "COPY-22",
         "AsyncCommitQueue._settle",
-        " and log.may_lend()",
+        " and log.can_share_flush()",
         "",
         "tests/router/test_convoy.py"
         "::test_callers_who_share_a_failure_wait_for_no_other_tenants_upload",

@@ -30,14 +30,14 @@ class RouterCollector(Collector):
     """It counts from when it is made: `REGISTRY.register(RouterCollector(router))`."""
 
     def __init__(self, router: Router) -> None:
-        self._desk = Desk(router)
-        self._tally = _Tally(self._desk)
-        self._desk.events.watchers += (self._tally,)
+        self._replica = Desk(router)
+        self._tally = _Tally(self._replica)
+        self._replica.events.watchers += (self._tally,)
 
     def collect(self) -> Iterator[Metric]:
-        handles = self._desk.handles()
+        handles = self._replica.handles()
         waiting = [at for handle in handles if (at := handle.log.unflushed_since()) is not None]
-        age_s = self._desk.runtime.monotonic() - min(waiting) if waiting else 0
+        age_s = self._replica.runtime.monotonic() - min(waiting) if waiting else 0
         yield GaugeMetricFamily("tenure_open_tenants", "Tenants open here", len(handles))
         yield GaugeMetricFamily(
             "tenure_oldest_unflushed_commit_age_seconds", "0 if every commit is flushed", age_s
@@ -50,8 +50,8 @@ class RouterCollector(Collector):
 class _Tally:
     """The router's `Watcher`."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._now = desk.runtime.monotonic
+    def __init__(self, replica: Desk) -> None:
+        self._now = replica.runtime.monotonic
         self._acquired_at: dict[TenantKey, float] = {}
         self.commits = _times("commit", "From a segment's first local commit until it is confirmed")
         self.flushes = _times("flush", "Uploading a segment and confirming the lease")

@@ -91,8 +91,8 @@ class Tenant:
             finalizer.detach()
             handle.door.count_connection(-1)
 
-        new_visit = partial(Commit, handle, strict)
-        session = StandingSession(handle.lease.check, new_visit, on_close, autocommit)
+        new_commit = partial(Commit, handle, strict)
+        session = StandingSession(handle.lease.check, new_commit, on_close, autocommit)
         connection = Connection(session)
         finalizer = weakref.finalize(connection, _discard, handle, session)
         return connection

@@ -80,7 +80,7 @@ def test_garbage_is_all_that_the_history_does_not_need(line, left, data, previou
     own = data.draw(st.sets(st.sampled_from([s for s in SNAPSHOTS if s.position.epoch == 3])))
     kept = [*line.snapshots, *sorted(own)]
     kept = kept[data.draw(st.integers(0, len(kept) - 1)) :]
-    line = plan.line_from(kept, line.spans)
+    line = plan.timeline_from(kept, line.spans)
     history = HistoryTree(line, tuple(Branch(branch, 0) for branch in left))
 
     needed = set().union(*map(objects_of, [line, *left]))
@@ -105,7 +105,7 @@ def test_trimming_keeps_two_snapshots_and_every_retained_moment(line, now_ms, re
             break
         del expected[: expected.index(dated[0])]
 
-    kept = plan.trimmed(HistoryTree(line), now_ms, retain_ms).line
+    kept = plan.trimmed(HistoryTree(line), now_ms, retain_ms).timeline
 
     assert list(kept.snapshots) == expected
     assert segments_of(kept) == [p for p in segments_of(line) if p > expected[0].position]
@@ -117,7 +117,7 @@ def test_trimming_looks_past_a_snapshot_dated_in_the_future(second_ms, dropped):
     times = 0, second_ms, 50, 95
     line = plan.Timeline(tuple(snapshot(1, number, time) for number, time in enumerate(times)))
 
-    assert plan.trimmed(HistoryTree(line), 100, 10).line.snapshots == line.snapshots[dropped:]
+    assert plan.trimmed(HistoryTree(line), 100, 10).timeline.snapshots == line.snapshots[dropped:]
 
 
 @pytest.mark.spec("COPY-8", "COPY-13")
@@ -127,7 +127,7 @@ def test_a_continued_line_names_just_what_its_owner_left(line, last, data):
     possible = [s for s in SNAPSHOTS if (3, 0) <= s.position <= (3, last)]
     taken = [*line.snapshots, *sorted(data.draw(st.sets(st.sampled_from(possible), max_size=4)))]
     spans = (*line.spans, Span(3, 1, last))
-    left = plan.line_from(taken[data.draw(st.integers(0, max(len(taken) - 2, 0))) :], spans)
+    left = plan.timeline_from(taken[data.draw(st.integers(0, max(len(taken) - 2, 0))) :], spans)
     late = [listed(snapshot(2, 3, 99)), chunk(listed(snapshot(3, 3, 99))), chunk(segment(3, 4))]
     listing = [base(3), *objects_of(left), *late]
 

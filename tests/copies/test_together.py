@@ -8,7 +8,7 @@ from models.defaults import ACME, ALICE, BOB, CAROL, KEY
 from models.format_reader import read_copy
 from tenure import LeaseLostError, StoreMismatchError, StoreUnavailableError, TenantLease
 from tenure.copies import log as log_module
-from tenure.copies.log import MAX_LENT_BYTES, Log
+from tenure.copies.log import MAX_SHARED_BYTES, Log
 from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord
@@ -141,8 +141,8 @@ def test_a_segment_is_never_flushed_by_two_at_once(fleet, replica, logs, flush):
 
 
 def test_a_large_segment_neither_holds_others_up_nor_waits_for_them(fleet, replica, logs, flush):
-    commit(logs[0], "x", MAX_LENT_BYTES // PAGE + 1)
-    commit(logs[1], "x", MAX_LENT_BYTES // PAGE)
+    commit(logs[0], "x", MAX_SHARED_BYTES // PAGE + 1)
+    commit(logs[1], "x", MAX_SHARED_BYTES // PAGE)
     upload = replica.copies.hold("put_all")
     shared = fleet.start(flush)
 

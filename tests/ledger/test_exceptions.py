@@ -122,9 +122,9 @@ def test_a_connection_tells_its_visit_what_failed_after_the_commit(
 ):
     told = []
 
-    def fail(visit, error):
+    def fail(commit, error):
         told.append(error)
-        visit.end(committed=False)
+        commit.end(committed=False)
         raise OutcomeUnknownError
 
     monkeypatch.setattr(Commit, "fail", fail)

@@ -4,7 +4,7 @@ import pytest
 
 from models.defaults import ACME, BOB
 from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
-from tenure.copies import names
+from tenure.copies import names, points
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position

@@ -248,7 +248,7 @@ def test_what_a_replace_left_keeps_the_older_branches():
 
     [left] = lineage._replaced_by(lineage.Lineage((4,), StoredHistory(4, base)))
 
-    assert (left.epochs, left.history) == ((3,), (branches[2].line, branches[:2]))
+    assert (left.epochs, left.history) == ((3,), (branches[2].timeline, branches[:2]))
 
 
 def test_a_snapshot_past_the_tip_was_late_unless_it_opened_an_epoch():

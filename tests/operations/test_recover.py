@@ -404,6 +404,6 @@ def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_
     forgotten = LeaseRecord(epoch=2, floor=2, watermark=ORIGIN._replace(epoch=1, sequence=5))
 
     recovery._catch_up(desk, key, None)
-    [outcome] = Salvage(desk, desk.shelf(key), [], forgotten, tmp_path / "db", None).outcomes()
+    [outcome] = Salvage(desk, desk.objects(key), [], forgotten, tmp_path / "db", None).outcomes()
 
     assert (fleet.row().epoch, outcome.lost_through) == (0, ORIGIN)

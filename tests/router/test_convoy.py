@@ -8,7 +8,7 @@ import pytest
 import tenure
 from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import OutcomeUnknownError
-from tenure.copies.log import MAX_LENT_BYTES
+from tenure.copies.log import MAX_SHARED_BYTES
 from tenure.replica.batcher import FlushBatcher
 from tenure.waiting import Pool
 from tests.fleet import BatchLink, Link, book, seats
@@ -87,7 +87,7 @@ async def test_a_strict_read_waits_for_no_other_tenants_upload(replica, tenants)
 async def test_a_large_segment_waits_for_no_other_tenants_upload(replica, tenants):
     gate, writing = await held_upload(replica, tenants[0])
 
-    await write(tenants[1], bytes(MAX_LENT_BYTES))
+    await write(tenants[1], bytes(MAX_SHARED_BYTES))
     gate.open()
     await writing
 
@@ -172,7 +172,7 @@ async def test_a_wrapper_around_either_store_is_not_gone_around(fleet, links):
     await write(tenant)
 
     assert replica.methods() == ["put_if_absent", "read"]
-    assert replica._services.convoy is None
+    assert replica._services.batcher is None
 
 
 @on_a_loop

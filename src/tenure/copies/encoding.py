@@ -195,8 +195,10 @@ def encode_base(base: Base, name: str, store_id: str, key: bytes) -> bytes:
     body = {
         "time_ms": base.time_ms,
         "retain_ms": base.retain_ms,
-        "line": _line_to_json(base.history.line),
-        "branches": [[_line_to_json(line), left_ms] for line, left_ms in base.history.branches],
+        "line": _timeline_to_json(base.history.timeline),
+        "branches": [
+            [_timeline_to_json(timeline), left_ms] for timeline, left_ms in base.history.branches
+        ],
     }
     sealed = seal(base.data_key, name, json.dumps(body).encode(), header)
     data = _START.pack(MAGIC, len(header)) + header + sealed
@@ -239,16 +241,18 @@ def decode_base(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) ->
         )
     data_key = unseal(key, name, envelope.wrapped_key)
     body = json.loads(unseal(data_key, name, envelope.sealed, envelope.header))
-    branches = (Branch(_line_from_json(line), left_ms) for line, left_ms in body["branches"])
-    history = HistoryTree(_line_from_json(body["line"]), tuple(branches))
+    branches = (
+        Branch(_timeline_from_json(timeline), left_ms) for timeline, left_ms in body["branches"]
+    )
+    history = HistoryTree(_timeline_from_json(body["line"]), tuple(branches))
     return Base(data_key, history, body["time_ms"], body["retain_ms"])
 
 
-def _line_to_json(line: Timeline) -> list[Any]:
-    return [[[*position, time_ms] for position, time_ms in line.snapshots], line.spans]
+def _timeline_to_json(timeline: Timeline) -> list[Any]:
+    return [[[*position, time_ms] for position, time_ms in timeline.snapshots], timeline.spans]
 
 
-def _line_from_json(fields: list[Any]) -> Timeline:
+def _timeline_from_json(fields: list[Any]) -> Timeline:
     snapshots, spans = fields
     return Timeline(
         tuple(Snapshot(Position(*position), time_ms) for *position, time_ms in snapshots),

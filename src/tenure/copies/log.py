@@ -18,7 +18,7 @@ from tenure.pages import Changes
 from tenure.runtime import Runtime
 from tenure.waiting import STORE_WAIT_S, FairLock
 
-MAX_LENT_BYTES = 128 << 10
+MAX_SHARED_BYTES = 128 << 10
 
 
 class SegmentBoundary(NamedTuple):
@@ -53,7 +53,7 @@ class _Segment:
 class Log:
     def __init__(
         self,
-        archive: SealedObjects,
+        sealed: SealedObjects,
         lease: TenantLease,
         runtime: Runtime,
         tip: Position,
@@ -61,7 +61,7 @@ class Log:
         on_flushed: Callable[[float, float], None],
     ) -> None:
         """`on_flushed` hears when a segment's first commit was made, and when its flush began."""
-        self._archive = archive
+        self._sealed = sealed
         self._lease = lease
         self._runtime = runtime
         self._inherited_tip = tip
@@ -145,22 +145,22 @@ class Log:
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
 
-    def may_lend(self) -> bool:
+    def can_share_flush(self) -> bool:
         """COPY-22: whether there is a next segment, small, and with no failure to report."""
         with self._lock:
             if self._closed or self.failure or not self._unflushed:
                 return False
-            return _size(self._unflushed[0].changes) <= min(MAX_LENT_BYTES, encoding.PART_BYTES)
+            return _size(self._unflushed[0].changes) <= min(MAX_SHARED_BYTES, encoding.PART_BYTES)
 
     def lend(self, until: ExitStack) -> Parcel | None:
         """That segment, unless a flush is under way. No other begins until `until` closes."""
         with self._lock:
-            if not (self.may_lend() and self._flushing.try_acquire()):
+            if not (self.can_share_flush() and self._flushing.try_acquire()):
                 return None
             until.callback(self._flushing.release)
             segment, began_at = self._end_next(), self._runtime.monotonic()
         [(name, data)] = self._seal(segment)
-        copy = self._archive.shelf.prefix + name, data
+        copy = self._sealed.objects.prefix + name, data
         return Parcel(copy, self._lease, partial(self._note_flushed, segment, began_at))
 
     def close(self) -> None:
@@ -199,11 +199,11 @@ class Log:
 
     def _upload(self, segment: _Segment) -> None:
         for name, data in self._seal(segment):
-            self._archive.shelf.put(name, data)
+            self._sealed.objects.put(name, data)
 
     def _seal(self, segment: _Segment) -> list[tuple[str, bytes]]:
         # COPY-4: sealed once, because a fresh salt would give a retry other bytes.
-        segment.objects = segment.objects or self._archive.seal_segment(
+        segment.objects = segment.objects or self._sealed.seal_segment(
             Position(self._lease.epoch, segment.sequence),
             self._tip_at(segment.sequence - 1),
             segment.time_ms,

@@ -58,8 +58,8 @@ class TenantObjects:
 class SealedObjects:
     """Segments, merges and snapshots under one data key."""
 
-    def __init__(self, shelf: TenantObjects, data_key: bytes) -> None:
-        self.shelf = shelf
+    def __init__(self, objects: TenantObjects, data_key: bytes) -> None:
+        self.objects = objects
         self._data_key = data_key
 
     def seal_segment(
@@ -90,18 +90,18 @@ class SealedObjects:
         try:
             for name, data in self._seal(manifest, header, *bodies):
                 sent.append(name)
-                self.shelf.put(name, data)
+                self.objects.put(name, data)
                 progress(min(len(sent) * encoding.PART_BYTES, size), size)
         except BaseException:
             # Once the manifest is sent, a successor may come to rely on the chunks.
             if manifest not in sent:
                 with suppress(TenureError):
-                    self.shelf.delete(sent)
+                    self.objects.delete(sent)
             raise
 
     def get_part(self, name: str) -> Part:
         return encoding.decode_part(
-            unseal(self._data_key, self.shelf.prefix + name, self.shelf.get(name))
+            unseal(self._data_key, self.objects.prefix + name, self.objects.get(name))
         )
 
     def _seal(
@@ -111,4 +111,4 @@ class SealedObjects:
         for number, body in enumerate(bodies):
             name = manifest if number == count - 1 else names.chunk_name(manifest, number)
             content = encoding.encode_part(header, number, body)
-            yield name, seal(self._data_key, self.shelf.prefix + name, content)
+            yield name, seal(self._data_key, self.objects.prefix + name, content)

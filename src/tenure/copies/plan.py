@@ -69,14 +69,14 @@ class Timeline(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A line that a replace or a rollback left."""
+    """A timeline that a replace or a rollback left."""
 
-    line: Timeline
+    timeline: Timeline
     left_ms: int
 
 
 class HistoryTree(NamedTuple):
-    line: Timeline
+    timeline: Timeline
     branches: tuple[Branch, ...] = ()
 
 
@@ -104,13 +104,15 @@ def head_of(listing: Iterable[ObjectName], epoch: int | None) -> Position:
     return max(whole, default=ORIGIN)
 
 
-def continued(line: Timeline, listing: Sequence[ObjectName], head: Position) -> Timeline:
-    """A base's line, with what its own epoch has added and without what that epoch has pruned."""
+def continued(timeline: Timeline, listing: Sequence[ObjectName], head: Position) -> Timeline:
+    """A base's timeline, with what its own epoch has added and without what that epoch has pruned."""
     whole = [copy for copy in listing if not copy.is_chunk]
     listed = {Snapshot(c.position, c.time_ms) for c in whole if c.kind is Kind.SNAPSHOT}
     added = {snapshot for snapshot in listed if snapshot.position.epoch == head.epoch}
-    snapshots = sorted({*line.snapshots, *added})
-    spans = (*line.spans, Span(head.epoch, 1, head.sequence)) if head.sequence else line.spans
+    snapshots = sorted({*timeline.snapshots, *added})
+    spans = (
+        (*timeline.spans, Span(head.epoch, 1, head.sequence)) if head.sequence else timeline.spans
+    )
 
     def survives(snapshot: Snapshot) -> bool:
         if snapshot.position == ORIGIN:
@@ -120,11 +122,11 @@ def continued(line: Timeline, listing: Sequence[ObjectName], head: Position) -> 
 
     # The newest are never pruned. If one is missing, the restore must find that out.
     older = filter(survives, snapshots[:-KEPT_SNAPSHOTS])
-    return line_from((*older, *snapshots[-KEPT_SNAPSHOTS:]), spans)
+    return timeline_from((*older, *snapshots[-KEPT_SNAPSHOTS:]), spans)
 
 
-def line_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Timeline:
-    """The line of these snapshots, with the segments that its oldest does not cover."""
+def timeline_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Timeline:
+    """The timeline of these snapshots, with the segments that its oldest does not cover."""
     return Timeline(tuple(snapshots), tuple(spans_after(spans, snapshots[0].position)))
 
 
@@ -144,7 +146,7 @@ def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
 
 def trimmed(history: HistoryTree, now_ms: int, retain_ms: int) -> HistoryTree:
     """COPY-13: without what neither a fallback nor `retain` needs."""
-    snapshots = history.line.snapshots
+    snapshots = history.timeline.snapshots
     # A snapshot serves the time up to the next one.
     kept = snapshots
     for index, following in enumerate(snapshots[1 : 1 - KEPT_SNAPSHOTS], 1):
@@ -153,20 +155,20 @@ def trimmed(history: HistoryTree, now_ms: int, retain_ms: int) -> HistoryTree:
         elif following.time_ms <= now_ms:  # a date still to come is a wrong clock's: look past it
             break
     branches = (b for b in history.branches if not is_past_retention(b.left_ms, now_ms, retain_ms))
-    return HistoryTree(line_from(kept, history.line.spans), tuple(branches))
+    return HistoryTree(timeline_from(kept, history.timeline.spans), tuple(branches))
 
 
 def garbage(
     listing: Iterable[ObjectName], history: HistoryTree, own_epoch: int, previous_base: int | None
 ) -> list[ObjectName]:
     """COPY-13, COPY-14: what the owner of this history may delete, in the order to do so."""
-    lines = [history.line, *(branch.line for branch in history.branches)]
-    snapshots = {snapshot for line in lines for snapshot in line.snapshots}
+    timelines = [history.timeline, *(branch.timeline for branch in history.branches)]
+    snapshots = {snapshot for timeline in timelines for snapshot in timeline.snapshots}
     spans: dict[int, list[Span]] = {}
-    for line in lines:
-        for span in line.spans:
+    for timeline in timelines:
+        for span in timeline.spans:
             spans.setdefault(span.epoch, []).append(span)
-    oldest = history.line.snapshots[0]
+    oldest = history.timeline.snapshots[0]
 
     def is_named(copy: ObjectName) -> bool:
         epoch, sequence = copy.position

@@ -1,4 +1,4 @@
-"""Building a ledger's file from a line of copies."""
+"""Building a ledger's file from a timeline of copies."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,30 +24,30 @@ class Restored(NamedTuple):
 
 
 def restore(
-    archive: SealedObjects,
-    line: Timeline,
+    sealed: SealedObjects,
+    timeline: Timeline,
     path: Path,
     pool: Pool,
     progress: Progress,
     listing: Sequence[ObjectName] = (),
 ) -> Restored:
-    """Write the line's newest state to `path`, falling back past damaged snapshots.
+    """Write the timeline's newest state to `path`, falling back past damaged snapshots.
 
     The merges in `listing` shorten the way.
     """
     with path.open("wb") as file:
-        writer = _Writer(archive, file, pool, progress)
+        writer = _Writer(sealed, file, pool, progress)
         skipped: list[Snapshot] = []
-        for snapshot in reversed(line.snapshots):
+        for snapshot in reversed(timeline.snapshots):
             try:
                 tip = writer.start_from(snapshot)
             except CopyDamagedError:
-                if snapshot == line.snapshots[0]:
+                if snapshot == timeline.snapshots[0]:
                     raise
                 skipped.append(snapshot)
             else:
                 break
-        spans = list(spans_after(line.spans, snapshot.position))
+        spans = list(spans_after(timeline.spans, snapshot.position))
         try:
             replayed = writer.replay(spans, tip, listing)
         except CopyDamagedError:
@@ -59,9 +59,9 @@ def restore(
 
 class _Writer:
     def __init__(
-        self, archive: SealedObjects, file: IO[bytes], pool: Pool, progress: Progress
+        self, sealed: SealedObjects, file: IO[bytes], pool: Pool, progress: Progress
     ) -> None:
-        self._archive = archive
+        self._sealed = sealed
         self._file = file
         self._pool = pool
         self._progress = progress
@@ -74,7 +74,7 @@ class _Writer:
         if snapshot.position == ORIGIN:
             return ORIGIN
         name = names.snapshot_name(*snapshot)
-        manifest = self._archive.get_part(name)
+        manifest = self._sealed.get_part(name)
         size = manifest.header.page_size * manifest.header.page_count
         for _ in self._apply(name, manifest):
             self._progress(self._file.tell(), size)
@@ -86,13 +86,13 @@ class _Writer:
         """Apply these segments, or merges of them, to a file that stands at `tip`."""
 
         def fetch(step: Step) -> tuple[Step, Part]:
-            return step, self._archive.get_part(step.name)
+            return step, self._sealed.get_part(step.name)
 
         backlog = Backlog(tip)
         done, total = 0, sum(span.last - span.first + 1 for span in spans)
         for step, manifest in self._pool.map(fetch, route(spans, tip, listing)):
             if manifest.header.parent != tip:
-                raise damaged(self._archive.shelf.prefix + step.name, "belongs to another history")
+                raise damaged(self._sealed.objects.prefix + step.name, "belongs to another history")
             size = manifest.header.page_size
             pages = {
                 number
@@ -109,9 +109,9 @@ class _Writer:
     def _apply(self, name: str, manifest: Part) -> Iterator[Part]:
         """Write one copy's pages, giving each part when it is done."""
         chunks = (names.chunk_name(name, number) for number in range(manifest.number))
-        for chunk in self._pool.map(self._archive.get_part, chunks):
+        for chunk in self._pool.map(self._sealed.get_part, chunks):
             if chunk.header != manifest.header:
-                raise damaged(self._archive.shelf.prefix + name, "has another attempt's chunk")
+                raise damaged(self._sealed.objects.prefix + name, "has another attempt's chunk")
             yield self._write(chunk)
         yield self._write(manifest)
         self._file.truncate(manifest.header.page_size * manifest.header.page_count)

@@ -33,7 +33,7 @@ class Snapshotter:
 
     def __init__(
         self,
-        archive: SealedObjects,
+        sealed: SealedObjects,
         lease: TenantLease,
         runtime: Runtime,
         base: Base,
@@ -41,7 +41,7 @@ class Snapshotter:
         previous_base: int | None,
         backlog: Backlog,
     ) -> None:
-        self._archive = archive
+        self._sealed = sealed
         self._lease = lease
         self._runtime = runtime
         self._sealed_base = sealed_base
@@ -51,9 +51,9 @@ class Snapshotter:
         self._covered_bytes = -backlog.replayed_bytes
         self.backlog = backlog
         self._attempt_ms = base.time_ms
-        newest = base.history.line.snapshots[-1]
+        newest = base.history.timeline.snapshots[-1]
         self._snapshot_ms = newest.time_ms
-        epochs = len([*plan.spans_after(base.history.line.spans, newest.position)])
+        epochs = len([*plan.spans_after(base.history.timeline.spans, newest.position)])
         self._least_log_bytes = MIN_LOG_BYTES if epochs < MAX_LOG_EPOCHS else 0
 
     def is_due(self, logged_bytes: int, ledger_bytes: int, interval: float) -> bool:
@@ -67,31 +67,31 @@ class Snapshotter:
     def store(self, cut: SegmentBoundary, image: Image) -> None:
         """Store a snapshot at `cut`, whose segments must have been flushed."""
         snapshot = Snapshot(cut.position, self._next_attempt())
-        self._archive.put_snapshot(snapshot, cut.tip, image, no_progress)
+        self._sealed.put_snapshot(snapshot, cut.tip, image, no_progress)
         self._covered_bytes = cut.logged_bytes
         self._least_log_bytes = MIN_LOG_BYTES
         self._snapshot_ms = self._runtime.wall_ms()
         self.backlog = Backlog(cut.tip)
-        line = self._history.line
-        line = line._replace(snapshots=(*line.snapshots, snapshot))
-        self._history = self._history._replace(line=line)
+        timeline = self._history.timeline
+        timeline = timeline._replace(snapshots=(*timeline.snapshots, snapshot))
+        self._history = self._history._replace(timeline=timeline)
 
     def merge(self, cut: SegmentBoundary, image: Image) -> None:
         """COPY-21: store a merge that ends at `cut`, whose segments must have been flushed."""
         run = self.backlog.next_merge()
-        self._archive.put_merge(cut.position, self._next_attempt(), run, image)
+        self._sealed.put_merge(cut.position, self._next_attempt(), run, image)
         self.backlog.add_merge(run, cut.position)
 
     def heal_base(self) -> None:
         """COPY-25: put back the very bytes that were stored, if they are changed or gone."""
-        shelf, name = self._archive.shelf, base_name(self._lease.epoch)
+        objects, name = self._sealed.objects, base_name(self._lease.epoch)
         with suppress(CopyDamagedError):
-            if shelf.get(name) == self._sealed_base:
+            if objects.get(name) == self._sealed_base:
                 return
         # A successor may have deleted it on purpose, and the data key with it.
         self._lease.confirm()
-        shelf.delete([name])
-        shelf.put(name, self._sealed_base)
+        objects.delete([name])
+        objects.put(name, self._sealed_base)
 
     def _next_attempt(self) -> int:
         # The time names the attempt, so it must rise even if the clock does not.
@@ -104,18 +104,18 @@ class Snapshotter:
         self._lease.confirm()
         retain_ms = self._retain_ms if retain_ms is None else retain_ms
         kept = plan.trimmed(self._history, self._runtime.wall_ms(), retain_ms)
-        count = len(kept.line.snapshots)
-        dropped = len(self._history.line.snapshots) - count
+        count = len(kept.timeline.snapshots)
+        dropped = len(self._history.timeline.snapshots) - count
         if dropped * _PRUNE_RATIO >= count or kept.branches != self._history.branches:
             self._history = kept
-            self._archive.shelf.delete(self._garbage(self._archive.shelf.listing()))
+            self._sealed.objects.delete(self._garbage(self._sealed.objects.listing()))
 
     def sweep(self, listing: list[ObjectName]) -> None:
         """COPY-14. What is left over costs only room, so it does not fail the open."""
         doomed, now = self._garbage(listing), self._runtime.monotonic
         deadline = now() + SWEEP_S
         with suppress(TenureError):
-            self._archive.shelf.delete(takewhile(lambda _: now() < deadline, doomed))
+            self._sealed.objects.delete(takewhile(lambda _: now() < deadline, doomed))
 
     def _garbage(self, listing: list[ObjectName]) -> list[str]:
         doomed = plan.garbage(listing, self._history, self._lease.epoch, self._previous_base)

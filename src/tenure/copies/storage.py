@@ -15,24 +15,24 @@ from tenure.lease.rules import LeaseRecord, Position
 class StoredHistory(NamedTuple):
     epoch: int
     base: Base
-    """That epoch's base, with its line continued to the newest segment listed."""
+    """That epoch's base, with its timeline continued to the newest segment listed."""
 
 
 def base_epoch(
-    shelf: TenantObjects, listing: Sequence[ObjectName], lease: LeaseRecord, own_epoch: int
+    objects: TenantObjects, listing: Sequence[ObjectName], lease: LeaseRecord, own_epoch: int
 ) -> int | None:
     """The epoch to continue, unless the listing shows that the lease store is behind."""
     if stray := plan.out_of_place(listing, lease, own_epoch):
         raise StoreMismatchError(
-            f"{shelf.prefix}{stray.name} is newer than the lease store knows of: that store was"
+            f"{objects.prefix}{stray.name} is newer than the lease store knows of: that store was"
             " replaced or rolled back; use the one that these copies belong to, or run"
             " `tenure recover`"
         )
     return plan.base_to_continue(listing, lease.floor)
 
 
-def survey(
-    shelf: TenantObjects,
+def find_history(
+    objects: TenantObjects,
     listing: Sequence[ObjectName],
     lease: LeaseRecord,
     own_epoch: int,
@@ -40,20 +40,20 @@ def survey(
     keys: Sequence[bytes],
 ) -> StoredHistory | None:
     """The history to continue, or None if this tenant has none."""
-    epoch = base_epoch(shelf, listing, lease, own_epoch)
+    epoch = base_epoch(objects, listing, lease, own_epoch)
     head = plan.head_of(listing, epoch)
     if plan.falls_short(head, lease):
         raise CopyDamagedError(
-            f"the copies under {shelf.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
+            f"the copies under {objects.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
             " was stored; check that this is the right copy store, restore it from a backup,"
             " or run `tenure recover`"
         )
     if epoch is None:
         return None
     name = names.base_name(epoch)
-    found = encoding.decode_base(shelf.get(name), shelf.prefix + name, store_id, keys)
-    line = plan.continued(found.history.line, listing, head)
-    return StoredHistory(epoch, found._replace(history=found.history._replace(line=line)))
+    found = encoding.decode_base(objects.get(name), objects.prefix + name, store_id, keys)
+    timeline = plan.continued(found.history.timeline, listing, head)
+    return StoredHistory(epoch, found._replace(history=found.history._replace(timeline=timeline)))
 
 
 def with_own_flushes(row: LeaseRecord, flushed: Position) -> LeaseRecord:

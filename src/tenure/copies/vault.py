@@ -14,7 +14,7 @@ from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
 from tenure.copies.restore import restore
 from tenure.copies.snapshotter import Snapshotter
-from tenure.copies.storage import StoredHistory, base_epoch, survey, with_own_flushes
+from tenure.copies.storage import StoredHistory, base_epoch, find_history, with_own_flushes
 from tenure.copies.store import CopyStore
 from tenure.errors import (
     BusyError,
@@ -49,8 +49,8 @@ class Grant(NamedTuple):
 
 
 class Opened(NamedTuple):
-    archive: SealedObjects
-    keeper: Snapshotter
+    sealed: SealedObjects
+    snapshotter: Snapshotter
     tip: Position
     skipped: tuple[str, ...]
 
@@ -59,14 +59,14 @@ class Opening(NamedTuple):
     """An epoch that has no base yet."""
 
     grant: Grant
-    archive: SealedObjects
+    sealed: SealedObjects
     listing: list[ObjectName]
     start: Base
     previous_base: int | None
 
     def put_snapshot(self, tip: Position, image: Image, progress: Progress) -> Snapshot:
         snapshot = Snapshot(Position(self.grant.lease.epoch, 0), self.start.time_ms)
-        self.archive.put_snapshot(snapshot, tip, image, progress)
+        self.sealed.put_snapshot(snapshot, tip, image, progress)
         return snapshot
 
 
@@ -91,9 +91,9 @@ class Vault:
     def open(self, grant: Grant, path: Path, mount: Callable[[], Callable[[], Image]]) -> Opened:
         """COPY-8. Restores to `path`, then calls `mount`, which gives a way to read the result."""
         opening = self._prepare(grant)
-        archive, (line, branches) = opening.archive, opening.start.history
+        sealed, (timeline, branches) = opening.sealed, opening.start.history
         tip, backlog, skipped = confirmed(
-            grant, lambda: restore(archive, line, path, self._pool, no_progress, opening.listing)
+            grant, lambda: restore(sealed, timeline, path, self._pool, no_progress, opening.listing)
         )
         image = mount()
         if skipped:
@@ -101,18 +101,18 @@ class Vault:
             grant.lease.confirm()
             # COPY-9: back to two good snapshots before the history is pinned.
             own = opening.put_snapshot(tip, image(), no_progress)
-            good = [snapshot for snapshot in line.snapshots if snapshot not in skipped]
-            line, backlog = Timeline((*good, own), line.spans), Backlog(tip)
-        keeper = self._begin(opening, HistoryTree(line, branches), backlog)
-        told = tuple(archive.shelf.prefix + names.snapshot_name(*s) for s in skipped)
-        return Opened(archive, keeper, tip, told)
+            good = [snapshot for snapshot in timeline.snapshots if snapshot not in skipped]
+            timeline, backlog = Timeline((*good, own), timeline.spans), Backlog(tip)
+        snapshotter = self._begin(opening, HistoryTree(timeline, branches), backlog)
+        told = tuple(sealed.objects.prefix + names.snapshot_name(*s) for s in skipped)
+        return Opened(sealed, snapshotter, tip, told)
 
     def replace(self, grant: Grant, image: Image, progress: Progress) -> None:
-        """COPY-18: an open that starts from `image`, in a line of its own."""
+        """COPY-18: an open that starts from `image`, in a timeline of its own."""
         opening = self._prepare(grant)
-        line, branches = opening.start.history
+        timeline, branches = opening.start.history
         if opening.previous_base:
-            branches += (Branch(line, opening.start.time_ms),)
+            branches += (Branch(timeline, opening.start.time_ms),)
         own = opening.put_snapshot(ORIGIN, image, progress)
         try:
             self._begin(opening, HistoryTree(Timeline((own,)), branches), Backlog(ORIGIN))
@@ -124,20 +124,24 @@ class Vault:
 
     def forget(self, grant: Grant) -> None:
         """COPY-15."""
-        shelf = TenantObjects(self._copies, grant.key)
+        objects = TenantObjects(self._copies, grant.key)
 
         def check_stores_match() -> None:
-            epoch = base_epoch(shelf, shelf.listing(), grant.record, grant.lease.epoch)
+            epoch = base_epoch(objects, objects.listing(), grant.record, grant.lease.epoch)
             if epoch is not None:
                 name = names.base_name(epoch)
                 # Damage must not stand in the way of erasure.
                 with suppress(CopyDamagedError):
-                    encoding.check_header(shelf.get(name), shelf.prefix + name, self._store_id())
+                    encoding.check_header(
+                        objects.get(name), objects.prefix + name, self._store_id()
+                    )
 
         confirmed(grant, check_stores_match)
         try:
             grant.lease.mark_forgotten()
-            shelf.delete(copy.name for copy in plan.forgotten(shelf.listing(), grant.lease.epoch))
+            objects.delete(
+                copy.name for copy in plan.forgotten(objects.listing(), grant.lease.epoch)
+            )
         except Exception as error:
             raise OutcomeUnknownError(
                 "the tenant may be forgotten, with copies left over; forget it again:"
@@ -166,19 +170,19 @@ class Vault:
         """False if an owner's work may have made the outcome wrong."""
         row = with_own_flushes(call_store_retrying(self._leases.read, key.name), flushed)
         require_existing(key, row)
-        shelf = TenantObjects(self._copies, key)
-        listing = shelf.listing()
+        objects = TenantObjects(self._copies, key)
+        listing = objects.listing()
 
         def same_life() -> bool:
             return life(call_store_retrying(self._leases.read, key.name)) == life(row)
 
         def same_objects() -> bool:
-            return _landmarks(shelf.listing()) == _landmarks(listing)
+            return _landmarks(objects.listing()) == _landmarks(listing)
 
         try:
-            start = self._start(self._survey(shelf, listing, row, row.epoch + 1))
-            archive = SealedObjects(shelf, start.data_key)
-            restored = restore(archive, start.history.line, path, self._pool, progress, listing)
+            start = self._start(self._find_history(objects, listing, row, row.epoch + 1))
+            sealed = SealedObjects(objects, start.data_key)
+            restored = restore(sealed, start.history.timeline, path, self._pool, progress, listing)
         except (CopyDamagedError, StoreMismatchError):
             if same_objects() and same_life():
                 raise
@@ -189,20 +193,20 @@ class Vault:
     def _store_id(self) -> str:
         return call_store_retrying(self._leases.identity)
 
-    def _survey(
-        self, shelf: TenantObjects, listing: list[ObjectName], row: LeaseRecord, own_epoch: int
+    def _find_history(
+        self, objects: TenantObjects, listing: list[ObjectName], row: LeaseRecord, own_epoch: int
     ) -> StoredHistory | None:
-        return survey(shelf, listing, row, own_epoch, self._store_id(), self._keys)
+        return find_history(objects, listing, row, own_epoch, self._store_id(), self._keys)
 
     def _prepare(self, grant: Grant) -> Opening:
-        shelf = TenantObjects(self._copies, grant.key)
-        listing = shelf.listing()
+        objects = TenantObjects(self._copies, grant.key)
+        listing = objects.listing()
         found = confirmed(
-            grant, lambda: self._survey(shelf, listing, grant.record, grant.lease.epoch)
+            grant, lambda: self._find_history(objects, listing, grant.record, grant.lease.epoch)
         )
         start = self._start(found)
-        archive = SealedObjects(shelf, start.data_key)
-        return Opening(grant, archive, listing, start, found.epoch if found else None)
+        sealed = SealedObjects(objects, start.data_key)
+        return Opening(grant, sealed, listing, start, found.epoch if found else None)
 
     def _start(self, found: StoredHistory | None) -> Base:
         """What a new epoch starts from: the history found, or a new life."""
@@ -216,19 +220,19 @@ class Vault:
 
     def _begin(self, opening: Opening, history: HistoryTree, backlog: Backlog) -> Snapshotter:
         """Store the base, renew, and sweep."""
-        grant, archive, listing, start, previous_base = opening
+        grant, sealed, listing, start, previous_base = opening
         own = start._replace(history=plan.trimmed(history, start.time_ms, start.retain_ms))
-        shelf, name = archive.shelf, names.base_name(grant.lease.epoch)
-        sealed = encoding.encode_base(own, shelf.prefix + name, self._store_id(), self._keys[0])
-        keeper = Snapshotter(
-            archive, grant.lease, self._runtime, own, sealed, previous_base, backlog
+        objects, name = sealed.objects, names.base_name(grant.lease.epoch)
+        sealed = encoding.encode_base(own, objects.prefix + name, self._store_id(), self._keys[0])
+        snapshotter = Snapshotter(
+            sealed, grant.lease, self._runtime, own, sealed, previous_base, backlog
         )
-        shelf.put(name, sealed)
+        objects.put(name, sealed)
         # The renewal proves that every successor will list this base.
         grant.lease.report_stored(0)
         grant.lease.renew()
-        keeper.sweep(listing)
-        return keeper
+        snapshotter.sweep(listing)
+        return snapshotter
 
 
 def require_existing(key: TenantKey, row: LeaseRecord) -> None:

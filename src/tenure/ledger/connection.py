@@ -62,11 +62,11 @@ class Connection:
 
     @property
     def text_factory(self) -> Callable[[bytes], Any]:
-        return self._session.scope.text_factory
+        return self._session.state.text_factory
 
     @text_factory.setter
     def text_factory(self, factory: Callable[[bytes], Any]) -> None:
-        self._session.scope.text_factory = factory
+        self._session.state.text_factory = factory
 
     @property
     def in_transaction(self) -> bool:
@@ -74,7 +74,7 @@ class Connection:
 
     @property
     def total_changes(self) -> int:
-        return self._session.scope.total_changes
+        return self._session.state.total_changes
 
     def cursor(self, factory: None = None) -> Cursor:
         if factory is not None:

@@ -22,8 +22,8 @@ _CLOSED = "this connection is closed, or its block has ended"
 class Session(ABC):
     autocommit = False
 
-    def __init__(self, scope: SessionState, prove: Callable[[], None]) -> None:
-        self.scope = scope
+    def __init__(self, state: SessionState, prove: Callable[[], None]) -> None:
+        self.state = state
         self.transaction: Transaction | None = None
         self._prove = prove
 
@@ -33,7 +33,7 @@ class Session(ABC):
             self._within(Transaction.check)
         else:
             self._prove()
-        if self.scope.closed:
+        if self.state.closed:
             raise sqlite3.ProgrammingError(_CLOSED)
 
     def execute(self, sql: str, parameters: Any) -> Rows:
@@ -69,7 +69,7 @@ class Session(ABC):
         self.check()
         if self.transaction:
             self._within(lambda t: t.define(definition))
-        self.scope.definitions[definition.key] = definition
+        self.state.definitions[definition.key] = definition
 
     def in_transaction(self) -> bool:
         return self.transaction is not None
@@ -124,15 +124,15 @@ class BlockSession(Session):
     """Its maker begins and ends the one transaction."""
 
     def __init__(
-        self, scope: SessionState, prove: Callable[[], None], transaction: Transaction
+        self, state: SessionState, prove: Callable[[], None], transaction: Transaction
     ) -> None:
-        super().__init__(scope, prove)
+        super().__init__(state, prove)
         self.transaction = transaction
         self._savepoints = 0
 
     def detach(self) -> None:
         self.transaction = None
-        self.scope.closed = True
+        self.state.closed = True
 
     def commit(self) -> None:
         self.check()
@@ -183,7 +183,7 @@ class BlockSession(Session):
 class Commit(Protocol):
     """One transaction's stay at a tenant, from its turn to its acknowledgement."""
 
-    def begin(self, scope: SessionState) -> Transaction:
+    def begin(self, state: SessionState) -> Transaction:
         """Wait for the turn."""
 
     def end(self, *, committed: bool) -> None:
@@ -200,20 +200,20 @@ class Commit(Protocol):
 
 
 class StandingSession(Session):
-    """It outlives its transactions, each of which is a visit of its own."""
+    """It outlives its transactions, each of which is a commit of its own."""
 
     def __init__(
         self,
         prove: Callable[[], None],
-        new_visit: Callable[[], Commit],
+        new_commit: Callable[[], Commit],
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
         super().__init__(SessionState(), prove)
         self.autocommit = autocommit
-        self._new_visit = new_visit
+        self._new_commit = new_commit
         self._on_close = on_close
-        self._visit: Commit | None = None
+        self._commit: Commit | None = None
         self._failure: Exception | None = None
         self._unacknowledged: BaseException | None = None
 
@@ -250,17 +250,17 @@ class StandingSession(Session):
     def close(self) -> None:
         if self.transaction:
             self.transaction.finish()
-        if not self.scope.closed:
-            self.scope.closed = True
-            self.scope.definitions.clear()  # they may refer to the connection, and keep it alive
+        if not self.state.closed:
+            self.state.closed = True
+            self.state.definitions.clear()  # they may refer to the connection, and keep it alive
             self._on_close()
         self.rollback()
 
     def discard(self) -> None:
         """Close without a wait, for a connection that nobody refers to any more."""
-        if visit := self._detach():
-            visit.leave()
-            visit.dismiss()
+        if commit := self._detach():
+            commit.leave()
+            commit.dismiss()
         self.close()
 
     def enter(self) -> None:
@@ -313,18 +313,18 @@ class StandingSession(Session):
             result = self._within(call)
             self._end(committed=True)
         except BaseException as error:
-            # LEDGER-12: it is too late for a rollback, and the visit says what is known.
-            if self.transaction and self.transaction.wrote and (visit := self._detach()):
-                visit.fail(error)
+            # LEDGER-12: it is too late for a rollback, and the commit says what is known.
+            if self.transaction and self.transaction.wrote and (commit := self._detach()):
+                commit.fail(error)
             raise
         return result
 
     def _start(self) -> None:
         if not self.transaction:
             self.check()
-            visit = self._new_visit()
-            self.transaction = visit.begin(self.scope)
-            self._visit = visit
+            commit = self._new_commit()
+            self.transaction = commit.begin(self.state)
+            self._commit = commit
             self._unacknowledged = None
 
     def _within(self, call: Callable[[Transaction], T]) -> T:
@@ -335,14 +335,14 @@ class StandingSession(Session):
             # The rest is refused until a rollback, but other facades need not wait for that.
             if transaction and transaction.failure and not transaction.is_running():
                 self._failure = transaction.failure
-                if visit := self._detach():
-                    visit.fail(transaction.failure)
+                if commit := self._detach():
+                    commit.fail(transaction.failure)
 
     def _end(self, *, committed: bool) -> None:
-        visit = self._detach()
-        if visit is not None:
-            visit.end(committed=committed)
+        commit = self._detach()
+        if commit is not None:
+            commit.end(committed=committed)
 
     def _detach(self) -> Commit | None:
-        visit, self._visit, self.transaction = self._visit, None, None
-        return visit
+        commit, self._commit, self.transaction = self._commit, None, None
+        return commit

@@ -40,38 +40,38 @@ class SessionState:
 
 
 class Stage:
-    """Puts one scope at a time on the connection, outside any transaction or statement."""
+    """Puts one state at a time on the connection, outside any transaction or statement."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._usual = _read_pragmas(engine)
         self._with_state: set[SessionState] = set()
 
-    def enter(self, scope: SessionState) -> None:
+    def enter(self, state: SessionState) -> None:
         engine = self._engine
         if self._with_state:
             self._free_temporary()
-        for definition in scope.definitions.values():
+        for definition in state.definitions.values():
             definition.install(engine.raw)
-        if scope.temporary:
-            _show_temporary(engine, scope.temporary)
-        _set_pragmas(engine, scope.pragmas)
-        engine.has_state = bool(scope.temporary or scope.pragmas)
+        if state.temporary:
+            _show_temporary(engine, state.temporary)
+        _set_pragmas(engine, state.pragmas)
+        engine.has_state = bool(state.temporary or state.pragmas)
 
-    def leave(self, scope: SessionState) -> None:
+    def leave(self, state: SessionState) -> None:
         engine = self._engine
         engine.raw.text_factory = str
-        for definition in scope.definitions.values():
+        for definition in state.definitions.values():
             definition.remove(engine.raw)
         if not engine.has_state:
             return
-        scope.pragmas = dict(_read_pragmas(engine).items() - self._usual.items())
-        _set_pragmas(engine, {name: self._usual[name] for name in scope.pragmas})
+        state.pragmas = dict(_read_pragmas(engine).items() - self._usual.items())
+        _set_pragmas(engine, {name: self._usual[name] for name in state.pragmas})
         # Only the schema's rows are taken away. The tables' pages stay, out of anybody's reach,
-        # until no scope has any. This also expires every statement, so none skips the authorizer.
-        scope.temporary = engine.own(_READ_TEMPORARY)
+        # until no state has any. This also expires every statement, so none skips the authorizer.
+        state.temporary = engine.own(_READ_TEMPORARY)
         _show_temporary(engine, [])
-        self._with_state.add(scope)
+        self._with_state.add(state)
 
     def _free_temporary(self) -> None:
         self._with_state = {each for each in self._with_state if each.temporary and not each.closed}

@@ -30,10 +30,10 @@ _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is re
 class Transaction:
     """`prove` raises `FencedError` unless the lease holds, and precedes all but a rollback."""
 
-    def __init__(self, ledger: Ledger, scope: SessionState, prove: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, state: SessionState, prove: Callable[[], None]) -> None:
         self._ledger = ledger
         self._engine = ledger.engine
-        self._scope = scope
+        self._state = state
         self._prove = prove
         # A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
@@ -152,8 +152,8 @@ class Transaction:
             if not engine.running:
                 engine.interrupted = False
             self.check()
-            engine.raw.text_factory = self._scope.text_factory
-            changes_before = engine.raw.total_changes - self._scope.total_changes
+            engine.raw.text_factory = self._state.text_factory
+            changes_before = engine.raw.total_changes - self._state.total_changes
             engine.running += 1
             try:
                 return step()
@@ -163,7 +163,7 @@ class Transaction:
             finally:
                 engine.running -= 1
                 engine.refusal = None
-                self._scope.total_changes = engine.raw.total_changes - changes_before
+                self._state.total_changes = engine.raw.total_changes - changes_before
                 if engine.catcher.caught is not None:
                     engine.catcher.raise_caught()
 
@@ -227,7 +227,7 @@ class Transaction:
         if self._engine.stopped:
             return
         try:
-            step(self._scope)
+            step(self._state)
         except BaseException as error:
             self._ledger.break_off()
             if not isinstance(error, sqlite3.Error):

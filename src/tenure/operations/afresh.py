@@ -1,4 +1,4 @@
-"""Starting a fresh line from a restored ledger, as a rollback and a recovery do."""
+"""Starting a fresh timeline from a restored ledger, as a rollback and a recovery do."""
 
 import sqlite3
 from contextlib import closing
@@ -14,8 +14,8 @@ from tenure.pages import Image, Progress
 from tenure.replica.workdir import with_image
 
 
-def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -> None:
-    """OPS-5: make the file at `path` the ledger, and keep the line that it replaces as a branch."""
+def start_afresh(replica: Desk, opening: Opening, path: Path, progress: Progress) -> None:
+    """OPS-5: make the file at `path` the ledger, and keep the timeline that it replaces as a branch."""
     start = opening.start
     own = Position(opening.grant.lease.epoch, 0)
     # Two, and in this epoch: a deposed owner's late prune may take any older one to fall back to.
@@ -23,15 +23,15 @@ def start_afresh(desk: Desk, opening: Opening, path: Path, progress: Progress) -
 
     def store(image: Image) -> None:
         for snapshot in snapshots:
-            # With itself for a parent, no segment of another line can be applied to it.
-            opening.archive.put_snapshot(snapshot, own, image, progress)
+            # With itself for a parent, no segment of another timeline can be applied to it.
+            opening.sealed.put_snapshot(snapshot, own, image, progress)
 
     if not path.stat().st_size:
         _write_first_page(path)
     with_image(path, store)
-    branches = (*start.history.branches, Branch(start.history.line, start.time_ms))
+    branches = (*start.history.branches, Branch(start.history.timeline, start.time_ms))
     try:
-        desk.begin(opening, HistoryTree(Timeline(snapshots), branches))
+        replica.begin(opening, HistoryTree(Timeline(snapshots), branches))
     except Exception as error:
         raise OutcomeUnknownError(
             "it took effect whole or not at all; see `tenure history`, or run it again:"

@@ -42,7 +42,7 @@ class Desk(Inside):
     def store_id(self) -> str:
         return call_store_retrying(self.leases.identity)
 
-    def shelf(self, key: TenantKey) -> TenantObjects:
+    def objects(self, key: TenantKey) -> TenantObjects:
         return TenantObjects(self.copies, key)
 
     def alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:

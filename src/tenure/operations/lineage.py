@@ -45,25 +45,27 @@ def _begun_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> list[int]:
 
 
 def lineages(
-    desk: Desk, shelf: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord
+    replica: Desk, objects: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord
 ) -> list[Lineage]:
     """Every history that the newest epoch may have had; none if no base can be read."""
     epochs = _begun_epochs(listing, row)
     # Whatever came after one of these went on from it, or from a later one.
     certain = _served_epochs(listing, row) | set(epochs[-1:])
-    bases = _read_bases(desk, shelf, listing, certain)
+    bases = _read_bases(replica, objects, listing, certain)
     possible: list[Lineage] = []
     for epoch in epochs:
         if recorded := bases.get(epoch):
             as_recorded = Lineage((epoch,), StoredHistory(epoch, recorded))
-            line = plan.continued(recorded.history.line, listing, plan.head_of(listing, epoch))
-            own = [as_recorded.with_history((epoch,), recorded.history._replace(line=line))]
+            timeline = plan.continued(
+                recorded.history.timeline, listing, plan.head_of(listing, epoch)
+            )
+            own = [as_recorded.with_history((epoch,), recorded.history._replace(timeline=timeline))]
             possible = possible or _replaced_by(as_recorded)
         else:
-            own = _bridge(possible, shelf, listing, epoch)
+            own = _bridge(possible, objects, listing, epoch)
         possible = own if epoch in certain else possible + own
-        # Epochs that only read pass one line on, and the newest stands for them all.
-        possible = list({each.history.line: each for each in possible}.values())
+        # Epochs that only read pass one timeline on, and the newest stands for them all.
+        possible = list({each.history.timeline: each for each in possible}.values())
     return _or_nothing(*possible) if len(possible) == 1 else possible
 
 
@@ -73,42 +75,42 @@ def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
 
 
 def _read_bases(
-    desk: Desk, shelf: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
+    replica: Desk, objects: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
 ) -> dict[int, Base]:
     """Those that verify, back to the newest of a certain epoch."""
     bases = {}
     for epoch in sorted((c.position.epoch for c in listing if c.kind is Kind.BASE), reverse=True):
         with suppress(CopyDamagedError):
-            bases[epoch] = _read_base(desk, shelf, epoch)
+            bases[epoch] = _read_base(replica, objects, epoch)
             if epoch in certain:
                 break
     return bases
 
 
-def _read_base(desk: Desk, shelf: TenantObjects, epoch: int) -> Base:
+def _read_base(replica: Desk, objects: TenantObjects, epoch: int) -> Base:
     """Whichever lease store it names."""
     name = names.base_name(epoch)
-    data, whole_name = shelf.get(name), shelf.prefix + name
+    data, whole_name = objects.get(name), objects.prefix + name
     try:
-        return encoding.decode_base(data, whole_name, desk.store_id(), desk.keys)
+        return encoding.decode_base(data, whole_name, replica.store_id(), replica.keys)
     except StoreMismatchError:
         written_for, _ = encoding.split_base(data, whole_name)
-        return encoding.decode_base(data, whole_name, written_for, desk.keys)
+        return encoding.decode_base(data, whole_name, written_for, replica.keys)
 
 
 def _replaced_by(oldest: Lineage) -> list[Lineage]:
     """What an import or a rollback left. If that came too late, its parent's base may be gone."""
-    line, branches = oldest.history
-    if line.snapshots[0].position.epoch != oldest.found.epoch or not branches:
+    timeline, branches = oldest.history
+    if timeline.snapshots[0].position.epoch != oldest.found.epoch or not branches:
         return []
-    left = branches[-1].line
+    left = branches[-1].timeline
     return [oldest.with_history((points.end(left).epoch,), HistoryTree(left, branches[:-1]))]
 
 
 def _or_nothing(only: Lineage) -> list[Lineage]:
     """An import that nobody wrote on may have come too late, with no record of what was before."""
-    line, (first, *later) = only.history.line, only.epochs
-    is_bare = line.snapshots[0].position == points.end(line) == (first, 0)
+    timeline, (first, *later) = only.history.timeline, only.epochs
+    is_bare = timeline.snapshots[0].position == points.end(timeline) == (first, 0)
     if not (later and is_bare):
         return [only]
     empty = HistoryTree(Timeline((Snapshot(ORIGIN, only.found.base.time_ms),)))
@@ -116,7 +118,7 @@ def _or_nothing(only: Lineage) -> list[Lineage]:
 
 
 def _bridge(
-    parents: list[Lineage], shelf: TenantObjects, listing: Sequence[ObjectName], epoch: int
+    parents: list[Lineage], objects: TenantObjects, listing: Sequence[ObjectName], epoch: int
 ) -> list[Lineage]:
     """The histories after an epoch whose base is lost, as that epoch's own objects show them."""
     head = plan.head_of(listing, epoch)
@@ -125,30 +127,30 @@ def _bridge(
     fitting: list[Lineage] = []
     others: list[Lineage] = []
     for parent in parents:
-        (line, branches), fits = parent.history, True
+        (timeline, branches), fits = parent.history, True
         if own and not own[0].position.sequence:
             # It may have replaced the ledger, and a fallback never crosses a replace.
-            line, branches = Timeline(tuple(own)), (*branches, Branch(line, own[0].time_ms))
+            timeline, branches = Timeline(tuple(own)), (*branches, Branch(timeline, own[0].time_ms))
         else:
             with suppress(CopyDamagedError):
-                archive = SealedObjects(shelf, parent.found.base.data_key)
-                tip = archive.get_part(names.segment_name(Position(epoch, 1))).header.parent
-                line = _without_late_uploads(line, tip)
-                fits = _tip_of(archive, line) == tip
-        history = HistoryTree(plan.continued(line, listing, head), branches)
+                sealed = SealedObjects(objects, parent.found.base.data_key)
+                tip = sealed.get_part(names.segment_name(Position(epoch, 1))).header.parent
+                timeline = _without_late_uploads(timeline, tip)
+                fits = _tip_of(sealed, timeline) == tip
+        history = HistoryTree(plan.continued(timeline, listing, head), branches)
         (fitting if fits else others).append(parent.with_history((*parent.epochs, epoch), history))
     return fitting or others
 
 
-def _without_late_uploads(line: Timeline, tip: Position) -> Timeline:
+def _without_late_uploads(timeline: Timeline, tip: Position) -> Timeline:
     """COPY-8: what an owner uploaded after its successor had listed never was in the history."""
-    kept = [s for s in line.snapshots if s.position <= tip or not s.position.sequence]
-    return Timeline(tuple(kept) or line.snapshots, points.spans_through(line.spans, tip))
+    kept = [s for s in timeline.snapshots if s.position <= tip or not s.position.sequence]
+    return Timeline(tuple(kept) or timeline.snapshots, points.spans_through(timeline.spans, tip))
 
 
-def _tip_of(archive: SealedObjects, line: Timeline) -> Position:
+def _tip_of(sealed: SealedObjects, timeline: Timeline) -> Position:
     """What the next segment names as its parent."""
-    end = points.end(line)
+    end = points.end(timeline)
     if end.sequence or end == ORIGIN:
         return end
-    return archive.get_part(names.snapshot_name(*line.snapshots[-1])).header.parent
+    return sealed.get_part(names.snapshot_name(*timeline.snapshots[-1])).header.parent

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from tenure.copies.restore import restore
 from tenure.ids import TenantKey
+from tenure.operations.past import Period, RestorePoints
 from tenure.operations.desk import Desk
-from tenure.operations.past import Past, Period
 from tenure.operations.sight import CopiesView, read_consistently
 from tenure.operations.when import Point, When, parse
 from tenure.pages import Progress
@@ -30,9 +30,9 @@ class History:
 def history(router: Router, organization: str, tenant_id: str) -> History:
     """What can be restored of the tenant."""
 
-    def read(sight: CopiesView) -> History:
-        base = sight.existing().base
-        past = Past(sight.desk, sight.shelf, base, sight.listing)
+    def read(view: CopiesView) -> History:
+        base = view.existing().base
+        past = RestorePoints(view.replica, view.objects, base, view.listing)
         return History(past.periods(), base.retain_ms / 1000)
 
     def stops_short(found: History) -> bool:
@@ -43,27 +43,29 @@ def history(router: Router, organization: str, tenant_id: str) -> History:
 
 def locate(router: Router, organization: str, tenant_id: str, when: When | None = None) -> Point:
     """The flush that `when` means; by default the newest."""
-    desk = Desk(router)
-    target = None if when is None else parse(when, desk.runtime.wall_ms())
+    replica = Desk(router)
+    target = None if when is None else parse(when, replica.runtime.wall_ms())
 
-    def read(sight: CopiesView) -> Point:
-        base = sight.existing().base
-        past = Past(desk, sight.shelf, base, sight.listing)
-        return past.end_of(base.history.line if target is None else past.line_to(target))
+    def read(view: CopiesView) -> Point:
+        base = view.existing().base
+        past = RestorePoints(replica, view.objects, base, view.listing)
+        return past.end_of(base.history.timeline if target is None else past.timeline_to(target))
 
-    return read_consistently(desk, TenantKey(organization, tenant_id), read)
+    return read_consistently(replica, TenantKey(organization, tenant_id), read)
 
 
 def exporter_at(router: Router, when: When) -> Callable[[TenantKey, Path, Progress], None]:
     """OPS-2: a call that writes a ledger as of `when` to a path."""
-    desk = Desk(router)
-    target = parse(when, desk.runtime.wall_ms())
+    replica = Desk(router)
+    target = parse(when, replica.runtime.wall_ms())
 
     def export(key: TenantKey, path: Path, progress: Progress) -> None:
-        def read(sight: CopiesView) -> None:
-            past = Past(desk, sight.shelf, sight.existing().base, sight.listing)
-            restore(past.archive, past.line_to(target), path, desk.pool, progress, sight.listing)
+        def read(view: CopiesView) -> None:
+            past = RestorePoints(replica, view.objects, view.existing().base, view.listing)
+            restore(
+                past.sealed, past.timeline_to(target), path, replica.pool, progress, view.listing
+            )
 
-        read_consistently(desk, key, read)
+        read_consistently(replica, key, read)
 
     return export

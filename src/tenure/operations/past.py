@@ -33,84 +33,88 @@ class Period:
     snapshots: tuple[Point, ...]
 
 
-class Past:
+class RestorePoints:
     def __init__(
-        self, desk: Desk, shelf: TenantObjects, base: Base, listing: Iterable[ObjectName]
+        self, replica: Desk, objects: TenantObjects, base: Base, listing: Iterable[ObjectName]
     ) -> None:
-        self._desk = desk
+        self._replica = replica
         self._stretches = points.stretches(base.history, listing)
-        self.archive = SealedObjects(shelf, base.data_key)
+        self.sealed = SealedObjects(objects, base.data_key)
 
     def periods(self) -> tuple[Period, ...]:
         return tuple(map(self._period, self._stretches))
 
-    def line_to(self, target: Position | int) -> Timeline:
-        """The line that ends at a position, or at the last flush by a time."""
+    def timeline_to(self, target: Position | int) -> Timeline:
+        """The timeline that ends at a position, or at the last flush by a time."""
         for stretch in reversed(self._stretches):
             if isinstance(target, Position):
-                if points.holds(stretch.line, target):
-                    return points.cut(stretch.line, target)
+                if points.holds(stretch.timeline, target):
+                    return points.cut(stretch.timeline, target)
             elif self._spans(stretch, target):
-                return points.cut(stretch.line, self._position_at(stretch.line, target))
+                return points.cut(stretch.timeline, self._position_at(stretch.timeline, target))
         told = "; ".join(map(self._describe, self._stretches[-MAX_PERIODS_TOLD:])) or "nothing"
         raise UsageError(f"that point is not in the tenant's history, which holds {told}")
 
-    def point(self, line: Timeline, position: Position) -> Point:
-        return Point(position, to_time(self._time_ms(line, position)))
+    def point(self, timeline: Timeline, position: Position) -> Point:
+        return Point(position, to_time(self._time_ms(timeline, position)))
 
-    def end_of(self, line: Timeline) -> Point:
-        return self.point(line, points.end(line))
+    def end_of(self, timeline: Timeline) -> Point:
+        return self.point(timeline, points.end(timeline))
 
     def _period(self, stretch: Stretch) -> Period:
-        line = stretch.line
+        timeline = stretch.timeline
 
         def ends(span: plan.Span) -> tuple[Point, Point]:
-            first, last = (self.point(line, Position(span.epoch, at)) for at in span[1:])
+            first, last = (self.point(timeline, Position(span.epoch, at)) for at in span[1:])
             return first, last
 
-        snapshots = tuple(Point(at, to_time(time_ms)) for at, time_ms in line.snapshots)
+        snapshots = tuple(Point(at, to_time(time_ms)) for at, time_ms in timeline.snapshots)
         until_ms = self._until_ms(stretch)
         until = None if until_ms is None else to_time(until_ms)
-        epochs = tuple(self._desk.pool.map(ends, line.spans))
-        return Period(snapshots[0], self.end_of(line), until, epochs, snapshots)
+        epochs = tuple(self._replica.pool.map(ends, timeline.spans))
+        return Period(snapshots[0], self.end_of(timeline), until, epochs, snapshots)
 
     def _describe(self, stretch: Stretch) -> str:
-        position, time_ms = stretch.line.snapshots[0]
+        position, time_ms = stretch.timeline.snapshots[0]
         until_ms = self._until_ms(stretch)
         until = "now" if until_ms is None else time_text(to_time(until_ms))
-        return f"{Point(position, to_time(time_ms))} to {self.end_of(stretch.line)}, until {until}"
+        return (
+            f"{Point(position, to_time(time_ms))} to {self.end_of(stretch.timeline)}, until {until}"
+        )
 
     def _spans(self, stretch: Stretch, time_ms: int) -> bool:
         until_ms = self._until_ms(stretch)
         if until_ms is None:
             # The owner's clock may be ahead of this one.
-            newest_ms = self._time_ms(stretch.line, points.end(stretch.line))
-            until_ms = max(self._desk.runtime.wall_ms(), newest_ms)
-        return stretch.line.snapshots[0].time_ms <= time_ms <= until_ms
+            newest_ms = self._time_ms(stretch.timeline, points.end(stretch.timeline))
+            until_ms = max(self._replica.runtime.wall_ms(), newest_ms)
+        return stretch.timeline.snapshots[0].time_ms <= time_ms <= until_ms
 
     def _until_ms(self, stretch: Stretch) -> int | None:
         if stretch.hole:
             # Nobody knows when the missing segment was written.
-            return self._time_ms(stretch.line, points.end(stretch.line))
+            return self._time_ms(stretch.timeline, points.end(stretch.timeline))
         return stretch.left_ms
 
-    def _position_at(self, line: Timeline, time_ms: int) -> Position:
+    def _position_at(self, timeline: Timeline, time_ms: int) -> Position:
         """OPS-3. Clocks can step back, so this scans where it might bisect."""
-        *_, (reached, _) = takewhile(lambda snapshot: snapshot.time_ms <= time_ms, line.snapshots)
-        following = plan.positions(plan.spans_after(line.spans, reached))
-        for position, written_ms in self._desk.pool.map(self._dated, following):
+        *_, (reached, _) = takewhile(
+            lambda snapshot: snapshot.time_ms <= time_ms, timeline.snapshots
+        )
+        following = plan.positions(plan.spans_after(timeline.spans, reached))
+        for position, written_ms in self._replica.pool.map(self._dated, following):
             if written_ms > time_ms:
                 break
             reached = position
         return reached
 
-    def _time_ms(self, line: Timeline, position: Position) -> int:
+    def _time_ms(self, timeline: Timeline, position: Position) -> int:
         """Where the segment is gone or damaged, the snapshot at or before it stands in."""
-        if points.has_segment(line, position):
+        if points.has_segment(timeline, position):
             with suppress(CopyDamagedError):
                 return self._dated(position)[1]
-        snapshots = points.cut(line, position).snapshots
+        snapshots = points.cut(timeline, position).snapshots
         return next(s.time_ms for s in snapshots if s.position == snapshots[-1].position)
 
     def _dated(self, segment: Position) -> tuple[Position, int]:
-        return segment, self.archive.get_part(names.segment_name(segment)).header.time_ms
+        return segment, self.sealed.get_part(names.segment_name(segment)).header.time_ms

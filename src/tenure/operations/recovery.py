@@ -21,8 +21,8 @@ from tenure.ids import TenantKey
 from tenure.lease.holder import hand_back
 from tenure.lease.rules import Position, exists
 from tenure.operations.afresh import start_afresh
-from tenure.operations.desk import Desk
 from tenure.operations.lineage import Lineage
+from tenure.operations.desk import Desk
 from tenure.operations.salvage import Salvage, Salvaged
 from tenure.operations.selection import TenantSelection
 from tenure.operations.sight import CopiesView, read_consistently
@@ -67,17 +67,17 @@ def diagnose(
     router: Router, organization: str, tenant_id: str, *, progress: Progress | None = None
 ) -> Diagnosis | None:
     """What `recover` would do, or None if the tenant opens. It changes nothing."""
-    desk, key = Desk(router), TenantKey(organization, tenant_id)
+    replica, key = Desk(router), TenantKey(organization, tenant_id)
 
-    def read(sight: CopiesView) -> Diagnosis | None:
-        if not (problem := _problem(sight, watch)):
+    def read(view: CopiesView) -> Diagnosis | None:
+        if not (problem := _problem(view, watch)):
             return None
-        with desk.scratch(key) as path:
-            salvage = Salvage(desk, sight.shelf, sight.listing, sight.row, path, watch)
+        with replica.scratch(key) as path:
+            salvage = Salvage(replica, view.objects, view.listing, view.row, path, watch)
             return _diagnosis(problem, salvage.outcomes())
 
     with watching(progress) as watch:
-        return read_consistently(desk, key, read, bool)
+        return read_consistently(replica, key, read, bool)
 
 
 def recover(
@@ -96,36 +96,36 @@ def recover(
     So it does if the diagnosis has `choices`, unless `accept` is one of them.
     Replicas that use another lease store on these copies must have been stopped.
     """
-    desk, key = Desk(router), TenantKey(organization, tenant_id)
+    replica, key = Desk(router), TenantKey(organization, tenant_id)
 
     def attempt(problem: str) -> Diagnosis:
         def work(grant: Grant) -> Diagnosis:
-            return confirmed(grant, lambda: _mend(desk, grant, problem, accept, watch))
+            return confirmed(grant, lambda: _mend(replica, grant, problem, accept, watch))
 
-        _catch_up(desk, key, watch_epochs)
-        return desk.under_lease(key, work)
+        _catch_up(replica, key, watch_epochs)
+        return replica.under_lease(key, work)
 
     with watching(progress) as watch, watching(epoch_progress) as watch_epochs:
-        problem = read_consistently(desk, key, lambda sight: _problem(sight, watch), bool)
-        return desk.alone(key, wait, partial(attempt, problem)) if problem else None
+        problem = read_consistently(replica, key, lambda view: _problem(view, watch), bool)
+        return replica.alone(key, wait, partial(attempt, problem)) if problem else None
 
 
 def stored_tenants(
     router: Router, organization: str | None = None, *, source: CopyStore | None = None
 ) -> list[tuple[str, str]]:
     """The ids of all that have copies, here or in `source`, whatever the lease store knows."""
-    desk, scope = Desk(router), TenantSelection(organization, None)
-    keys = scope.in_copies(desk.copies if source is None else source)
+    replica, scope = Desk(router), TenantSelection(organization, None)
+    keys = scope.in_copies(replica.copies if source is None else source)
     return sorted((key.organization, key.tenant_id) for key in keys)
 
 
 def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore) -> bool:
     """OPS-10: fetch the tenant's copies for `recover`. False if it has lived here already."""
-    desk, key = Desk(router), TenantKey(organization, tenant_id)
-    row = desk.row(key)
+    replica, key = Desk(router), TenantKey(organization, tenant_id)
+    row = replica.row(key)
     if exists(row) or row.floor:
         return False
-    theirs, ours = TenantObjects(source, key), desk.shelf(key)
+    theirs, ours = TenantObjects(source, key), replica.objects(key)
     missing = sorted(set(theirs.listing()) - set(ours.listing()), reverse=True)
 
     def copy(listed: ObjectName) -> None:
@@ -133,31 +133,31 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
 
     # Bases last and newest first: until then, half a history cannot pass for a whole one.
     bases = [listed for listed in missing if listed.kind is Kind.BASE]
-    list(desk.pool.map(copy, (listed for listed in missing if listed.kind is not Kind.BASE)))
+    list(replica.pool.map(copy, (listed for listed in missing if listed.kind is not Kind.BASE)))
     for listed in bases:
         copy(listed)
     return True
 
 
-def _problem(sight: CopiesView, progress: Progress) -> str | None:
+def _problem(view: CopiesView, progress: Progress) -> str | None:
     """Why the next open with `create=False` would be refused."""
-    if exists(sight.row) and not sight.listing:
+    if exists(view.row) and not view.listing:
         raise CopyDamagedError(
-            f"this copy store holds nothing of {sight.key.name}; check that it is the right one,"
+            f"this copy store holds nothing of {view.key.name}; check that it is the right one,"
             " restore it from a backup, or give the tenant up with `tenure forget`"
         )
     try:
-        if found := sight.survey():
-            archive = SealedObjects(sight.shelf, found.base.data_key)
-            line = found.base.history.line
-            with sight.desk.scratch(sight.key) as path:
-                restore(archive, line, path, sight.desk.pool, progress, sight.listing)
+        if found := view.find_history():
+            sealed = SealedObjects(view.objects, found.base.data_key)
+            timeline = found.base.history.timeline
+            with view.replica.scratch(view.key) as path:
+                restore(sealed, timeline, path, view.replica.pool, progress, view.listing)
     except (CopyDamagedError, StoreMismatchError) as error:
         cause, _, _way_out = str(error).partition(";")
         return cause
-    if found and not exists(sight.row):
-        return f"the lease store has no watermark for the copies under {sight.shelf.prefix}"
-    require_existing(sight.key, sight.row)
+    if found and not exists(view.row):
+        return f"the lease store has no watermark for the copies under {view.objects.prefix}"
+    require_existing(view.key, view.row)
     return None
 
 
@@ -173,13 +173,13 @@ def _diagnosis(problem: str, outcomes: Sequence[Salvaged]) -> Diagnosis:
 
 
 def _mend(
-    desk: Desk, grant: Grant, problem: str, accept: Diagnosis | None, progress: Progress
+    replica: Desk, grant: Grant, problem: str, accept: Diagnosis | None, progress: Progress
 ) -> Diagnosis:
-    shelf = desk.shelf(grant.key)
-    listing = shelf.listing()
+    objects = replica.objects(grant.key)
+    listing = objects.listing()
     _require_above(grant, listing)
-    with desk.scratch(grant.key) as path:
-        salvage = Salvage(desk, shelf, listing, grant.record, path, progress)
+    with replica.scratch(grant.key) as path:
+        salvage = Salvage(replica, objects, listing, grant.record, path, progress)
         outcomes = salvage.outcomes()
         diagnosis, chosen = _diagnosis(problem, outcomes), outcomes[0]
         if diagnosis.choices:
@@ -189,38 +189,40 @@ def _mend(
             diagnosis = replace(diagnosis, saved=chosen.saved, lost_through=chosen.lost_through)
         _require_accepted(diagnosis, accept)
         found = chosen.lineage.found if chosen.lineage else None
-        start = _keeping(salvage.lineages, desk.start(found))
-        archive = SealedObjects(shelf, start.data_key)
-        opening = Opening(grant, archive, listing, start, found.epoch if found else None)
-        start_afresh(desk, opening, path, progress)
+        start = _keeping(salvage.lineages, replica.start(found))
+        sealed = SealedObjects(objects, start.data_key)
+        opening = Opening(grant, sealed, listing, start, found.epoch if found else None)
+        start_afresh(replica, opening, path, progress)
     return diagnosis
 
 
 def _keeping(possible: Sequence[Lineage], start: Base) -> Base:
     """The histories not taken become branches, so that a rollback can undo a wrong choice."""
-    line, branches = start.history
-    named = {line, *(branch.line for branch in branches)}
+    timeline, branches = start.history
+    named = {timeline, *(branch.timeline for branch in branches)}
     same_life = (
-        each.history.line for each in possible if each.found.base.data_key == start.data_key
+        each.history.timeline for each in possible if each.found.base.data_key == start.data_key
     )
     others = (Branch(other, start.time_ms) for other in same_life if other not in named)
-    return start._replace(history=HistoryTree(line, (*branches, *others)))
+    return start._replace(history=HistoryTree(timeline, (*branches, *others)))
 
 
-def _catch_up(desk: Desk, key: TenantKey, progress: Progress) -> None:
+def _catch_up(replica: Desk, key: TenantKey, progress: Progress) -> None:
     """OPS-8: an epoch never skips, so take and free each one that the row has missed."""
-    stored = max((copy.position.epoch for copy in desk.shelf(key).listing()), default=0)
-    row, terms = desk.row(key), desk.terms
+    stored = max((copy.position.epoch for copy in replica.objects(key).listing()), default=0)
+    row, terms = replica.row(key), replica.terms
     if stored - row.epoch > MAX_EPOCH_STEPS:
         raise LimitError(f"the copies are over {MAX_EPOCH_STEPS:,} epochs ahead of the lease store")
     while row.epoch < stored:
         if row.owner == terms.owner:
-            hand_back(desk.leases, key.name, terms.owner, row)
-        row = call_store(desk.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
+            hand_back(replica.leases, key.name, terms.owner, row)
+        row = call_store(
+            replica.leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms()
+        )
         try:
             progress(row.epoch, stored)
         except BaseException:
-            hand_back(desk.leases, key.name, terms.owner, row)
+            hand_back(replica.leases, key.name, terms.owner, row)
             raise
 
 

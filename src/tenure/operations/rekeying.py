@@ -46,18 +46,18 @@ def rekey(
     wait: float = 0,
 ) -> Iterator[Rekeyed]:
     """Free one tenant, an organization's or all of the older keys, as the result is iterated."""
-    desk, scope = Desk(router), TenantSelection(organization, tenant_id)
+    replica, scope = Desk(router), TenantSelection(organization, tenant_id)
     check_seconds("wait", wait, 0, MAX_WAIT_S)
     if scope.one:
-        require_existing(scope.one, desk.row(scope.one))
+        require_existing(scope.one, replica.row(scope.one))
 
     def each() -> Iterator[Rekeyed]:
-        for key in scope.in_either_store(desk):
+        for key in scope.in_either_store(replica):
             try:
-                changed = _rekey(desk, key, wait)
+                changed = _rekey(replica, key, wait)
             except TenureError as error:
                 if isinstance(error, CopyDamagedError):
-                    desk.note_damage(key)
+                    replica.note_damage(key)
                 yield Rekeyed(key.organization, key.tenant_id, False, str(error))
             else:
                 if changed is not None:
@@ -66,50 +66,50 @@ def rekey(
     return each()
 
 
-def _rekey(desk: Desk, key: TenantKey, wait: float) -> bool | None:
+def _rekey(replica: Desk, key: TenantKey, wait: float) -> bool | None:
     """Whether there was anything to do; None if there is no such tenant either."""
     for rounds in range(MAX_ROUNDS):
-        sight = CopiesView(desk, key)
-        bases = [copy for copy in sight.listing if copy.kind is Kind.BASE]
-        stale = [copy for copy in bases if not _is_current(sight, copy)]
+        view = CopiesView(replica, key)
+        bases = [copy for copy in view.listing if copy.kind is Kind.BASE]
+        stale = [copy for copy in bases if not _is_current(view, copy)]
         if not stale:
             # With the wrong copy store, all would seem done, and the old key be thrown away.
-            if plan.base_to_continue(bases, sight.row.floor) or rules.exists(sight.row):
-                sight.survey()
-            return bool(rounds) if rounds or rules.exists(sight.row) else None
-        if not sight.row.epoch:
-            sight.survey()  # refuses it, and leaves no row that could never be deleted
-        if spare := _spare(sight, stale):
-            sight.shelf.delete(spare)
+            if plan.base_to_continue(bases, view.row.floor) or rules.exists(view.row):
+                view.find_history()
+            return bool(rounds) if rounds or rules.exists(view.row) else None
+        if not view.row.epoch:
+            view.find_history()  # refuses it, and leaves no row that could never be deleted
+        if spare := _spare(view, stale):
+            view.objects.delete(spare)
         else:
-            desk.alone(key, wait, lambda: desk.under_lease(key, partial(_reopen, desk)))
+            replica.alone(key, wait, lambda: replica.under_lease(key, partial(_reopen, replica)))
     raise BusyError("bases under an older key remain; check every replica's TENURE_KEY, and retry")
 
 
-def _is_current(sight: CopiesView, copy: ObjectName) -> bool:
-    shelf, desk = sight.shelf, sight.desk
+def _is_current(view: CopiesView, copy: ObjectName) -> bool:
+    objects, replica = view.objects, view.replica
     with suppress(CopyDamagedError, StoreMismatchError):
         header = encoding.check_header(
-            shelf.get(copy.name), shelf.prefix + copy.name, desk.store_id()
+            objects.get(copy.name), objects.prefix + copy.name, replica.store_id()
         )
-        return header.key_id == key_id(desk.keys[0])
+        return header.key_id == key_id(replica.keys[0])
     return False
 
 
-def _spare(sight: CopiesView, stale: list[ObjectName]) -> list[str]:
+def _spare(view: CopiesView, stale: list[ObjectName]) -> list[str]:
     """The bases to delete without the lease, as no open will ever start from them."""
-    row = sight.row
+    row = view.row
     # A free tenant gets two new bases instead, and so keeps a spare.
-    is_served = not rules.has_expired(row, call_store_retrying(sight.desk.leases.now_ms))
+    is_served = not rules.has_expired(row, call_store_retrying(view.replica.leases.now_ms))
     is_past = all(plan.is_earlier(copy.position.epoch, row.watermark.epoch) for copy in stale)
     doomed = stale if is_served and is_past else plan.forgotten(stale, row.floor)
     if doomed:
-        sight.survey()  # the row is these copies' own, and the newest base verifies
+        view.find_history()  # the row is these copies' own, and the newest base verifies
     return [copy.name for copy in doomed]
 
 
-def _reopen(desk: Desk, grant: Grant) -> None:
-    opening = desk.prepare(grant)
+def _reopen(replica: Desk, grant: Grant) -> None:
+    opening = replica.prepare(grant)
     # Forgotten meanwhile, it must not come back as an empty tenant.
     if opening.previous_base:
-        desk.begin(opening, opening.start.history)
+        replica.begin(opening, opening.start.history)

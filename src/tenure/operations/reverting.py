@@ -14,9 +14,9 @@ from tenure.errors import CopyDamagedError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
 from tenure.operations.afresh import start_afresh
-from tenure.operations.desk import Desk
 from tenure.operations.looking import locate
-from tenure.operations.past import Past
+from tenure.operations.past import RestorePoints
+from tenure.operations.desk import Desk
 from tenure.operations.when import Point, When
 from tenure.pages import Progress, watching
 
@@ -41,28 +41,28 @@ def rollback(
     progress: Progress | None = None,
 ) -> Rollback:
     """Make the ledger what it was at `to`. What came after is kept for `retain`."""
-    desk, key = Desk(router), TenantKey(organization, tenant_id)
+    replica, key = Desk(router), TenantKey(organization, tenant_id)
     # First, so that a wrong point disturbs no owner, and an age does not slide during the wait.
     point = locate(router, organization, tenant_id, to)
 
     def work(grant: Grant) -> Rollback:
         require_existing(key, grant.record)
-        opening = desk.prepare(grant)
-        _, archive, listing, start, _ = opening
+        opening = replica.prepare(grant)
+        _, sealed, listing, start, _ = opening
 
-        def line_in(listed: list[ObjectName]) -> Timeline:
-            return Past(desk, archive.shelf, start, listed).line_to(point.position)
+        def timeline_in(listed: list[ObjectName]) -> Timeline:
+            return RestorePoints(replica, sealed.objects, start, listed).timeline_to(point.position)
 
-        with desk.scratch(key) as path:
+        with replica.scratch(key) as path:
             try:
-                restore(archive, line_in(listing), path, desk.pool, watch, listing)
+                restore(sealed, timeline_in(listing), path, replica.pool, watch, listing)
             except CopyDamagedError:
                 # It is no damage if a successor, or a deposed owner's late prune, took the point.
                 grant.lease.confirm()
-                line_in(archive.shelf.listing())
+                timeline_in(sealed.objects.listing())
                 raise
-            start_afresh(desk, opening, path, watch)
-        return Rollback(point, points.end(start.history.line) if start.retain_ms else None)
+            start_afresh(replica, opening, path, watch)
+        return Rollback(point, points.end(start.history.timeline) if start.retain_ms else None)
 
     with watching(progress) as watch:
-        return desk.alone(key, wait, lambda: desk.under_lease(key, work))
+        return replica.alone(key, wait, lambda: replica.under_lease(key, work))

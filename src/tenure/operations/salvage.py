@@ -14,9 +14,9 @@ from tenure.copies.plan import Timeline
 from tenure.copies.restore import restore
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
-from tenure.operations.desk import Desk
 from tenure.operations.lineage import NO_RECORD, Lineage, lineages
-from tenure.operations.past import Past
+from tenure.operations.past import RestorePoints
+from tenure.operations.desk import Desk
 from tenure.operations.when import Point
 from tenure.pages import Progress
 
@@ -32,21 +32,21 @@ class Salvage:
 
     def __init__(
         self,
-        desk: Desk,
-        shelf: TenantObjects,
+        replica: Desk,
+        objects: TenantObjects,
         listing: Sequence[ObjectName],
         row: LeaseRecord,
         path: Path,
         progress: Progress,
     ) -> None:
         listing = [c for c in listing if not plan.is_forgotten(c.position.epoch, row.floor)]
-        self._desk = desk
-        self._shelf = shelf
+        self._replica = replica
+        self._objects = objects
         self._listing = listing
         self._row = row
         self._path = path
         self._progress = progress
-        self.lineages = lineages(desk, shelf, listing, row)
+        self.lineages = lineages(replica, objects, listing, row)
 
     def outcomes(self) -> list[Salvaged]:
         """One for each possible ledger and loss. If there is only one, its ledger is at `path`."""
@@ -63,48 +63,48 @@ class Salvage:
         listing, row = self._listing, self._row
         reported = row.watermark if exists(row) else ORIGIN
         if lineage and lineage.epochs[0] != NO_RECORD:
-            past = Past(self._desk, self._shelf, lineage.found.base, listing)
-            whole, newest = lineage.history.line, lineage.epochs[-1]
-            if line := _restore_most(past.archive, whole, partial(self._build, past.archive)):
+            past = RestorePoints(self._replica, self._objects, lineage.found.base, listing)
+            whole, newest = lineage.history.timeline, lineage.epochs[-1]
+            if timeline := _restore_most(past.sealed, whole, partial(self._build, past.sealed)):
                 head = plan.head_of(listing, newest)
-                is_all = line == whole and not plan.falls_short(head, row)
+                is_all = timeline == whole and not plan.falls_short(head, row)
                 known = max(head, reported)
-                return Salvaged(lineage, past.end_of(line), None if is_all else known)
+                return Salvaged(lineage, past.end_of(timeline), None if is_all else known)
         self._path.write_bytes(b"")
         return Salvaged(lineage, None, max([reported, *(copy.position for copy in listing)]))
 
-    def _build(self, archive: SealedObjects, line: Timeline) -> None:
-        restore(archive, line, self._path, self._desk.pool, self._progress, self._listing)
+    def _build(self, sealed: SealedObjects, timeline: Timeline) -> None:
+        restore(sealed, timeline, self._path, self._replica.pool, self._progress, self._listing)
 
 
 def _restore_most(
-    archive: SealedObjects, line: Timeline, build: Callable[[Timeline], object]
+    sealed: SealedObjects, timeline: Timeline, build: Callable[[Timeline], object]
 ) -> Timeline | None:
-    """Restore the line up to its first bad segment, and return as much of it as that was."""
+    """Restore the timeline up to its first bad segment, and return as much of it as that was."""
     with suppress(CopyDamagedError):
-        build(line)
-        return line
-    for snapshot in reversed(line.snapshots):
+        build(timeline)
+        return timeline
+    for snapshot in reversed(timeline.snapshots):
         name = names.snapshot_name(*snapshot)
-        tip = ORIGIN if snapshot.position == ORIGIN else _parent_if_whole(archive, name)
+        tip = ORIGIN if snapshot.position == ORIGIN else _parent_if_whole(sealed, name)
         if tip is None:
             continue
         reached = snapshot.position
-        for position in plan.positions(plan.spans_after(line.spans, reached)):
-            if _parent_if_whole(archive, names.segment_name(position)) != tip:
+        for position in plan.positions(plan.spans_after(timeline.spans, reached)):
+            if _parent_if_whole(sealed, names.segment_name(position)) != tip:
                 break
             reached = tip = position
-        most = points.cut(line, reached)
+        most = points.cut(timeline, reached)
         build(most)
         return most
     return None
 
 
-def _parent_if_whole(archive: SealedObjects, name: str) -> Position | None:
+def _parent_if_whole(sealed: SealedObjects, name: str) -> Position | None:
     try:
-        manifest = archive.get_part(name)
+        manifest = sealed.get_part(name)
         for number in range(manifest.number):
-            archive.get_part(names.chunk_name(name, number))
+            sealed.get_part(names.chunk_name(name, number))
     except CopyDamagedError:
         return None
     return manifest.header.parent

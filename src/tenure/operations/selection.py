@@ -18,15 +18,15 @@ class TenantSelection:
         self.one = None if tenant_id is None else TenantKey(organization or "", tenant_id)
         self.prefix = "" if organization is None else organization_prefix(organization)
 
-    def in_either_store(self, desk: Desk) -> Iterator[TenantKey]:
+    def in_either_store(self, replica: Desk) -> Iterator[TenantKey]:
         """Also those that do not exist yet or any more: they may have copies."""
         seen = set()
         if not self.one:
-            for key in _keys(name for name, _ in list_rows(desk.leases, self.prefix)):
+            for key in _keys(name for name, _ in list_rows(replica.leases, self.prefix)):
                 seen.add(key)
                 yield key
         # A lease store restored from a backup has no row for the tenants made since.
-        yield from sorted(self.in_copies(desk.copies) - seen, key=lambda key: key.name)
+        yield from sorted(self.in_copies(replica.copies) - seen, key=lambda key: key.name)
 
     def in_copies(self, store: CopyStore) -> set[TenantKey]:
         if self.one:

@@ -44,18 +44,18 @@ def verify(
     progress: Progress | None = None,
 ) -> Iterator[Verified]:
     """Check one tenant, an organization's or all, as the result is iterated."""
-    desk, scope = Desk(router), TenantSelection(organization, tenant_id)
+    replica, scope = Desk(router), TenantSelection(organization, tenant_id)
 
     def each() -> Iterator[Verified]:
         with watching(progress) as watch:
             yield from inspect_all(watch)
 
     def inspect_all(watch: Progress) -> Iterator[Verified]:
-        for key in scope.in_either_store(desk):
-            inspection = _Inspection(desk, key, watch)
+        for key in scope.in_either_store(replica):
+            inspection = _Inspection(replica, key, watch)
             try:
                 problems = read_consistently(
-                    desk, key, inspection.find_problems, bool, inspection.is_lost
+                    replica, key, inspection.find_problems, bool, inspection.is_lost
                 )
             except UnknownTenantError:
                 if scope.one:
@@ -71,8 +71,8 @@ def verify(
 class _Inspection:
     """It remembers what was good, so that starting over beside a busy owner costs little."""
 
-    def __init__(self, desk: Desk, key: TenantKey, progress: Progress) -> None:
-        self._desk = desk
+    def __init__(self, replica: Desk, key: TenantKey, progress: Progress) -> None:
+        self._replica = replica
         self._key = key
         self._progress = progress
         self._restores = True
@@ -82,46 +82,48 @@ class _Inspection:
         """Whether the next open would fail. Snapshots do nothing for damage to old history."""
         return not self._restores
 
-    def find_problems(self, sight: CopiesView) -> tuple[str, ...]:
-        found = sight.existing()
-        archive = SealedObjects(sight.shelf, found.base.data_key)
-        problems = [*self._check_bases(sight), *self._check_copies(archive, sight, found)]
-        problems += self._check_ledger(archive, sight, found.base.history.line)
+    def find_problems(self, view: CopiesView) -> tuple[str, ...]:
+        found = view.existing()
+        sealed = SealedObjects(view.objects, found.base.data_key)
+        problems = [*self._check_bases(view), *self._check_copies(sealed, view, found)]
+        problems += self._check_ledger(sealed, view, found.base.history.timeline)
         return tuple(dict.fromkeys(problems))
 
-    def _check_bases(self, sight: CopiesView) -> Iterator[str]:
-        shelf, store_id = sight.shelf, self._desk.store_id()
-        for name in (copy.name for copy in sight.listing if copy.kind is Kind.BASE):
+    def _check_bases(self, view: CopiesView) -> Iterator[str]:
+        objects, store_id = view.objects, self._replica.store_id()
+        for name in (copy.name for copy in view.listing if copy.kind is Kind.BASE):
             try:
                 # The spare may be from before a change of lease store or key.
                 with suppress(StoreMismatchError):
-                    encoding.check_header(shelf.get(name), shelf.prefix + name, store_id)
+                    encoding.check_header(objects.get(name), objects.prefix + name, store_id)
                 self.good.add(name)
             except CopyDamagedError as error:
                 yield str(error)
 
     def _check_copies(
-        self, archive: SealedObjects, sight: CopiesView, found: StoredHistory
+        self, sealed: SealedObjects, view: CopiesView, found: StoredHistory
     ) -> Iterator[str]:
         def check(name: str) -> str | None:
             try:
-                part = archive.get_part(name)
+                part = sealed.get_part(name)
                 if name not in chunks:
                     for chunk in {names.chunk_name(name, n) for n in range(part.number)} - chunks:
-                        archive.get_part(chunk)
+                        sealed.get_part(chunk)
             except CopyDamagedError as error:
                 return str(error)
             self.good.add(name)
             return None
 
-        chunks = {copy.name for copy in sight.listing if copy.is_chunk}
-        wanted = sorted({*_retained(sight, found), *_needed(sight, found)} - self.good)
-        return filter(None, self._desk.pool.map(check, wanted))
+        chunks = {copy.name for copy in view.listing if copy.is_chunk}
+        wanted = sorted({*_retained(view, found), *_needed(view, found)} - self.good)
+        return filter(None, self._replica.pool.map(check, wanted))
 
-    def _check_ledger(self, archive: SealedObjects, sight: CopiesView, line: Timeline) -> list[str]:
-        with self._desk.scratch(self._key) as path:
+    def _check_ledger(
+        self, sealed: SealedObjects, view: CopiesView, timeline: Timeline
+    ) -> list[str]:
+        with self._replica.scratch(self._key) as path:
             try:
-                restore(archive, line, path, self._desk.pool, self._progress, sight.listing)
+                restore(sealed, timeline, path, self._replica.pool, self._progress, view.listing)
             except CopyDamagedError as error:
                 self._restores = False
                 return [str(error)]
@@ -132,22 +134,22 @@ class _Inspection:
         return ["the ledger fails integrity_check; export it to see how, or roll it back"]
 
 
-def _retained(sight: CopiesView, found: StoredHistory) -> Iterator[str]:
+def _retained(view: CopiesView, found: StoredHistory) -> Iterator[str]:
     """What else is listed waits for a sweep, and may be under a key that was never stored."""
-    garbage = set(plan.garbage(sight.listing, found.base.history, found.epoch, None))
-    for copy in sight.listing:
+    garbage = set(plan.garbage(view.listing, found.base.history, found.epoch, None))
+    for copy in view.listing:
         is_sealed = copy.kind not in (Kind.BASE, Kind.UNKNOWN)
         if is_sealed and copy.position.epoch <= found.epoch and copy not in garbage:
             yield copy.name
 
 
-def _needed(sight: CopiesView, found: StoredHistory) -> Iterator[str]:
+def _needed(view: CopiesView, found: StoredHistory) -> Iterator[str]:
     """What no prune explains the lack of: a prune takes a snapshot before its segments."""
-    line = found.base.history.line
-    newest = line.snapshots[-plan.KEPT_SNAPSHOTS :]
+    timeline = found.base.history.timeline
+    newest = timeline.snapshots[-plan.KEPT_SNAPSHOTS :]
     yield from (names.snapshot_name(*each) for each in newest if each.position != ORIGIN)
-    since = plan.positions(plan.spans_after(line.spans, newest[0].position))
+    since = plan.positions(plan.spans_after(timeline.spans, newest[0].position))
     yield from map(names.segment_name, since)
-    for stretch in points.stretches(found.base.history, sight.listing):
+    for stretch in points.stretches(found.base.history, view.listing):
         if stretch.hole:
             yield names.segment_name(stretch.hole)

@@ -94,23 +94,23 @@ class AsyncCommitQueue:
         self._settling = asyncio.Lock()
 
     async def run(self, work: Callable[[Connection], Any], strict: bool) -> Any:
-        visit = Commit(self._handle, strict)
+        commit = Commit(self._handle, strict)
         try:
             try:
-                result = await self._perform(visit, work)
+                result = await self._perform(commit, work)
             except BaseException as error:
                 with suppress(*outranked_by(error)):
-                    await self._settle(visit, committed=False)
+                    await self._settle(commit, committed=False)
                 raise
-            await self._settle(visit, committed=True)
+            await self._settle(commit, committed=True)
             return result
         except Exception as error:
-            visit.raise_if_written(error)
+            commit.raise_if_written(error)
             raise
         finally:
-            visit.dismiss()
+            commit.dismiss()
 
-    async def _perform(self, visit: Commit, work: Callable[[Connection], Any]) -> Any:
+    async def _perform(self, commit: Commit, work: Callable[[Connection], Any]) -> Any:
         self._handle.door.refuse_own_await()
         deadline = self.loop.time() + self._services.settings.busy_timeout
         # A call that never had to wait would otherwise let a loop of calls starve other tasks.
@@ -121,36 +121,36 @@ class AsyncCommitQueue:
         except TimeoutError:
             raise busy() from None
         try:
-            if inspect.iscoroutinefunction(work) and visit.try_take_turn():
-                pending = work(visit.start_block())
+            if inspect.iscoroutinefunction(work) and commit.try_take_turn():
+                pending = work(commit.start_block())
             else:
-                pending = await self._start_on_a_thread(visit, work, deadline - self.loop.time())
+                pending = await self._start_on_a_thread(commit, work, deadline - self.loop.time())
                 if not inspect.isawaitable(pending):
                     return pending
                 self._handle.door.claim_turn()
             result = await pending
-            visit.commit()
+            commit.commit()
             return result
         finally:
             self._working.release()
-            visit.leave()
+            commit.leave()
 
     async def _start_on_a_thread(
-        self, visit: Commit, work: Callable[[Connection], Any], timeout: float
+        self, commit: Commit, work: Callable[[Connection], Any], timeout: float
     ) -> Any:
         """Wait for the turn and call `work`. Commit, unless it gave something to await."""
         wake = self._services.runtime.signal()
         results = []
 
         def start() -> None:
-            visit.wait_for_turn(timeout, wake)
-            results.append(work(visit.start_block()))
+            commit.wait_for_turn(timeout, wake)
+            results.append(work(commit.start_block()))
             if not inspect.isawaitable(results[0]):
-                visit.commit()
-                visit.leave()  # here, so that the turn does not wait for a busy loop
+                commit.commit()
+                commit.leave()  # here, so that the turn does not wait for a busy loop
 
         def cancel() -> None:
-            visit.cancel()
+            commit.cancel()
             wake.set()
 
         try:
@@ -161,17 +161,17 @@ class AsyncCommitQueue:
             raise
         return results[0]
 
-    async def _settle(self, visit: Commit, *, committed: bool) -> None:
-        settle = partial(visit.settle, committed=committed)
-        if not visit.must_wait():
+    async def _settle(self, commit: Commit, *, committed: bool) -> None:
+        settle = partial(commit.settle, committed=committed)
+        if not commit.must_wait():
             return settle()
         cancellations = await _wait_uncancellable(self._settling.acquire)
         try:
-            convoy, log = self._services.convoy, self._handle.log
-            if convoy and visit.must_flush() and log.may_lend():
-                cancellations += await _wait_uncancellable(convoy.join(log).wait)
+            batcher, log = self._services.batcher, self._handle.log
+            if batcher and commit.must_flush() and log.can_share_flush():
+                cancellations += await _wait_uncancellable(batcher.join(log).wait)
             # Most find that the flush before them has carried their commit too.
-            if visit.must_wait():
+            if commit.must_wait():
                 await _run_on(self._services.flushes, settle)
             else:
                 settle()

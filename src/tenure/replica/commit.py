@@ -37,9 +37,9 @@ class Commit:
         self._wrote = False
         self._cancelled = False
 
-    def begin(self, scope: SessionState) -> Transaction:
+    def begin(self, state: SessionState) -> Transaction:
         self.wait_for_turn(self._settings.busy_timeout)
-        return self._start(scope)
+        return self._start(state)
 
     def wait_for_turn(self, timeout: float, wake: Signal | None = None) -> None:
         log = self._handle.log
@@ -58,16 +58,16 @@ class Commit:
 
     def start_block(self) -> Connection:
         """Call it with the turn taken."""
-        scope = SessionState()
-        self._session = BlockSession(scope, self._handle.lease.check, self._start(scope))
+        state = SessionState()
+        self._session = BlockSession(state, self._handle.lease.check, self._start(state))
         return Connection(self._session)
 
-    def _start(self, scope: SessionState) -> Transaction:
+    def _start(self, state: SessionState) -> Transaction:
         door = self._handle.door
         try:
             self._prove()
             door.claim_turn()
-            self._transaction = Transaction(self._handle.ledger, scope, self._prove)
+            self._transaction = Transaction(self._handle.ledger, state, self._prove)
         except BaseException:
             door.give_turn()
             self.dismiss()
@@ -164,28 +164,28 @@ class Commit:
 
 
 class Block:
-    """A visit as a `with` block."""
+    """A commit as a `with` block."""
 
     def __init__(self, handle: Handle, strict: bool) -> None:
         self._handle = handle
         self._strict = strict
 
     def __enter__(self) -> Connection:
-        visit = Commit(self._handle, self._strict)
-        visit.wait_for_turn(self._handle.services.settings.busy_timeout)
-        db = visit.start_block()
-        self._visit = visit
+        commit = Commit(self._handle, self._strict)
+        commit.wait_for_turn(self._handle.services.settings.busy_timeout)
+        db = commit.start_block()
+        self._commit = commit
         return db
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            return self._visit.fail(error)
+            return self._commit.fail(error)
         try:
-            self._visit.commit()
+            self._commit.commit()
         except BaseException as refusal:
-            self._visit.fail(refusal)
+            self._commit.fail(refusal)
             raise
-        return self._visit.end(committed=True)
+        return self._commit.end(committed=True)
 
 
 def outranked_by(error: BaseException) -> tuple[type[Exception], ...]:

@@ -45,9 +45,9 @@ class Handle:
         self.ledger = ledger
         self.door = Door(runtime)
         reports = self._flush_failed, services.events.flushed
-        self.log = Log(opened.archive, grant.lease, runtime, opened.tip, *reports)
+        self.log = Log(opened.sealed, grant.lease, runtime, opened.tip, *reports)
         self.snapshots = SnapshotScheduler(
-            services, self.door, ledger, self.log, opened.keeper, self._snapshot_ended
+            services, self.door, ledger, self.log, opened.snapshotter, self._snapshot_ended
         )
         self.handoff: Once[None] | None = None
         self._background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all)

@@ -40,7 +40,7 @@ class Services:
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots
-        self.convoy = (
+        self.batcher = (
             FlushBatcher(runtime, self.flushes, flush_together) if flush_together else None
         )
 

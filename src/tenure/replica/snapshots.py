@@ -25,7 +25,7 @@ class SnapshotScheduler:
         door: Door,
         ledger: Ledger,
         log: Log,
-        keeper: Snapshotter,
+        snapshotter: Snapshotter,
         report: Callable[[TenureError | None], None],
     ) -> None:
         self._settings = services.settings
@@ -33,7 +33,7 @@ class SnapshotScheduler:
         self._door = door
         self._ledger = ledger
         self._log = log
-        self._keeper = keeper
+        self._snapshotter = snapshotter
         self._report = report
         self._turn = FairLock(self._runtime)
         self._chore = CoalescingTask(self._runtime, services.snapshots, self._catch_up_if_free)
@@ -89,10 +89,10 @@ class SnapshotScheduler:
         if self._is_damaged:
             return self._heal
         log, interval = self._log, self._settings.snapshot_interval
-        if self._keeper.is_due(log.logged_bytes, self._ledger.size_bytes, interval):
+        if self._snapshotter.is_due(log.logged_bytes, self._ledger.size_bytes, interval):
             return self._snapshot
         # A merge ends at a segment of its own epoch, and one new segment is enough for that.
-        if log.uncut_segments and self._keeper.backlog.is_due(log.uncut_segments):
+        if log.uncut_segments and self._snapshotter.backlog.is_due(log.uncut_segments):
             return self._merge
         return None
 
@@ -107,19 +107,19 @@ class SnapshotScheduler:
             raise error  # noqa: B904 (it may be the cause itself)
 
     def _snapshot(self, retain_ms: int | None = None) -> None:
-        self._store(self._keeper.store)
-        self._keeper.prune(retain_ms)
+        self._store(self._snapshotter.store)
+        self._snapshotter.prune(retain_ms)
         self._report(None)
 
     def _heal(self) -> None:
-        self._keeper.heal_base()
+        self._snapshotter.heal_base()
         for _ in range(KEPT_SNAPSHOTS):
-            self._store(self._keeper.store)
+            self._store(self._snapshotter.store)
         self._is_damaged = False
         self._report(None)
 
     def _merge(self) -> None:
-        self._store(self._keeper.merge)
+        self._store(self._snapshotter.merge)
 
     def _store(self, store: Callable[[SegmentBoundary, Image], None]) -> None:
         self._door.take_turn(self._settings.busy_timeout)
@@ -129,7 +129,7 @@ class SnapshotScheduler:
         finally:
             self._door.give_turn()
         try:
-            self._keeper.backlog.add_segments(cut.segments, cut.pages)
+            self._snapshotter.backlog.add_segments(cut.segments, cut.pages)
             self._log.flush(cut.position.sequence, self._log.failure)
             store(cut, image)
         finally:
