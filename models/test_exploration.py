@@ -11,9 +11,10 @@ from models.exploration.scenario import Scenario
 from models.exploration.scenarios import SMALL
 from models.exploration.search import explore
 from models.removal import Edit, edited
-from tenure.copies import plan, vault
+from tenure.copies import encoding, plan
 from tenure.copies.snapshotter import Snapshotter
 from tenure.lease.holder import TenantLease
+from tenure.replica.epoch import Epoch
 
 BY_NAME = {scenario.name: scenario for scenario in SMALL}
 
@@ -64,8 +65,16 @@ def test_a_step_that_the_model_lacks_fails_even_if_nothing_is_lost(monkeypatch):
     [
         (Edit(plan, "garbage", "filter(is_garbage, listing)", "listing"), "a prune", "COPY-3"),
         (Edit(Snapshotter, "prune", "self._lease.confirm()", "pass"), "two prunes", "COPY-3"),
-        (Edit(vault.Vault, "_begin", "grant.lease.renew()", "pass"), "two first opens", "COPY-"),
-        (Edit(vault, "confirmed", "grant.lease.confirm()", "pass"), "two first opens", "no reason"),
+        (
+            Edit(Epoch, "write_base_and_renew", "self.lease.renew()", "pass"),
+            "two first opens",
+            "COPY-",
+        ),
+        (
+            Edit(Epoch, "confirming_before_errors", "self.lease.confirm()", "pass"),
+            "two first opens",
+            "no reason",
+        ),
         (Edit(plan, "forgotten", "copy in listing", "copy in listing[1:]"), "a forget", "leaves"),
     ],
     ids=lambda value: getattr(value, "function", ""),
@@ -87,7 +96,7 @@ def test_a_scenario_about_merges_that_stores_none_fails():
 
 def test_a_router_that_is_not_a_function_of_its_answers_fails(monkeypatch):
     keys = (bytes([number]) * 32 for number in range(256))
-    monkeypatch.setattr(vault, "new_data_key", lambda: next(keys))
+    monkeypatch.setattr(encoding, "new_data_key", lambda: next(keys))
 
     with pytest.raises(AssertionError, match="acts differently on the same answers"):
         explore(BY_NAME["two first opens"])

@@ -12,8 +12,8 @@ from models.simulation.stores import Stores
 from models.simulation.witness import Witness
 from models.world import START_MS, VirtualRuntime, World
 from tenure import CopyStore, LeaseStore, Router, TenureError, operations
+from tenure.copies.points import position_text, to_time
 from tenure.lease.rules import Position, exists
-from tenure.operations.when import position_text, to_time
 
 _MILLISECOND = 0.001
 

@@ -17,8 +17,8 @@ from models.simulation.witness import Operation, Witness
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
 from tenure.copies.encoding import key_id
 from tenure.copies.names import Kind, ObjectName
+from tenure.copies.points import position_text
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
-from tenure.operations.when import position_text
 
 LANDMARKS = (
     "a rollback gives up an acknowledged write",

@@ -18,8 +18,8 @@ from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from models.world import World
 from tenure.copies.names import Kind, ObjectName
+from tenure.copies.points import position_text
 from tenure.lease.rules import LeaseRecord, Position
-from tenure.operations.when import position_text
 
 
 class Past:

@@ -27,7 +27,7 @@ from greenlet import getcurrent, greenlet
 from models.world import World
 
 _SHARED = "tenure.replica", "tenure.lease", "tenure.copies", "tenure.waiting", "tenure.ledger.file"
-_ONE_CALLERS_OWN = "Commit", "Block"
+_ONE_CALLERS_OWN = "Commit", "TransactionBlock", "Epoch", "CopiesView"
 _CONTAINERS = deque, dict, list, set
 _SHARES_OF_SITES = 0.1, 0.2, 0.4
 _WEIGHT_OF_A_CONSTANT = 0.1

@@ -9,7 +9,7 @@ from models.defaults import KEY
 from models.simulation.network import Link, Network
 from models.simulation.process import Process
 from tenure import Event, Router, Tenant
-from tenure.copies.vault import DEFAULT_RETAIN_S
+from tenure.replica.settings import DEFAULT_RETAIN_S
 
 NEW_KEY = KEY[::-1]
 

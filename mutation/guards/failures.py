@@ -56,7 +56,7 @@ GUARDS = [
     _guard(
         "a callback's error passes for tenure's",
         "ROUTE-16",
-        "watching",
+        "user_progress",
         "raise _CallbackFailed(error) from None",
         "raise",
         "router/failures::a_progress_callbacks_error_is_its_own",
@@ -64,7 +64,7 @@ GUARDS = [
     _guard(
         "a crash ends a background task",
         "ROUTE-17",
-        "survive",
+        "run_and_report",
         "runtime.report_crash(error)",
         "raise",
         "router/failures::a_round_of_renewals_that_crashes_is_followed_by_the_next",

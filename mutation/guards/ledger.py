@@ -118,7 +118,7 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: a connection forgets that it was ended",
         5,
-        "StandingSession._within",
+        "ConnectionSession._within",
         "self._failure = transaction.failure",
         "",
         "test_connections.py::test_once_sqlite_rolls_back_the_rest_is_refused_and_others_go_on",
@@ -544,7 +544,7 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: a connection rolls back what it has committed",
         12,
-        "StandingSession._commit_by",
+        "ConnectionSession._commit_by",
         "commit.fail(error)",
         "commit.end(committed=False)",
         "test_exceptions.py::test_a_connection_tells_its_visit_what_failed_after_the_commit",

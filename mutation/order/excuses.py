@@ -17,7 +17,7 @@ ESSENTIAL = (
     *("Commit.begin", "Commit.wait_for_turn", "Commit._start", "Commit._prove", "Commit.commit"),
     *("Commit.settle", "Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
     *("Log._upload", "Log._note_flushed", "AsyncCommitQueue.run", "AsyncCommitQueue._settle"),
-    *("StandingSession._statement", "StandingSession._commit_by", "StandingSession._end"),
+    *("ConnectionSession._statement", "ConnectionSession._commit_by", "ConnectionSession._end"),
     # An open (COPY-8, COPY-14).
     *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Snapshotter.sweep"),
     # A prune (COPY-13).

@@ -1,9 +1,10 @@
-"""Calling a store, which may be anybody's code and may fail in any way."""
+"""Calling a store, which may be anybody's code, and turning its failures into tenure's errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-from tenure.errors import LimitError, StoreUnavailableError, TenureError
+from tenure.errors import LimitError, OutcomeUnknownError, StoreUnavailableError, TenureError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,9 +32,18 @@ def call_store_retrying(method: Callable[P, T], *args: P.args, **kwargs: P.kwarg
 
 
 def as_tenure_error(error: BaseException) -> TenureError:
-    """Itself, or one that stands for it and gives only its type: its text could quote a row."""
+    """A `TenureError` as it is. Of any other, only the type is told: its text may quote a row."""
     if isinstance(error, TenureError):
         return error
     if isinstance(error, MemoryError):
         return LimitError("the process has run out of memory")
     return TenureError(f"unexpected {type(error).__name__}")
+
+
+@contextmanager
+def outcome_unknown(advice: str) -> Iterator[None]:
+    """COPY-24: around a step that may have taken effect, even if it raises."""
+    try:
+        yield
+    except Exception as error:
+        raise OutcomeUnknownError(f"{advice}: {as_tenure_error(error)}") from error

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tenure.events import EventKind
 from tenure.ids import TenantKey
-from tenure.operations.desk import Desk
-from tenure.router import Router
+from tenure.replica.replica import Replica
+from tenure.router import Router, replica_of
 
 try:
     from prometheus_client import Counter, Histogram, Metric
@@ -30,27 +30,32 @@ class RouterCollector(Collector):
     """It counts from when it is made: `REGISTRY.register(RouterCollector(router))`."""
 
     def __init__(self, router: Router) -> None:
-        self._replica = Desk(router)
-        self._tally = _Tally(self._replica)
-        self._replica.events.watchers += (self._tally,)
+        self._replica = replica_of(router)
+        self._recorder = _Recorder(self._replica)
+        self._replica.services.events.watchers += (self._recorder,)
 
     def collect(self) -> Iterator[Metric]:
-        handles = self._replica.handles()
+        handles = self._replica.registry.handles()
         waiting = [at for handle in handles if (at := handle.log.unflushed_since()) is not None]
         age_s = self._replica.runtime.monotonic() - min(waiting) if waiting else 0
         yield GaugeMetricFamily("tenure_open_tenants", "Tenants open here", len(handles))
         yield GaugeMetricFamily(
             "tenure_oldest_unflushed_commit_age_seconds", "0 if every commit is flushed", age_s
         )
-        tally = self._tally
-        for metric in tally.commits, tally.flushes, tally.restores, *tally.counters.values():
+        recorder = self._recorder
+        for metric in (
+            recorder.commits,
+            recorder.flushes,
+            recorder.restores,
+            *recorder.counters.values(),
+        ):
             yield from metric.collect()
 
 
-class _Tally:
-    """The router's `Watcher`."""
+class _Recorder:
+    """The router's `Watcher`, which keeps the counters and histograms up to date."""
 
-    def __init__(self, replica: Desk) -> None:
+    def __init__(self, replica: Replica) -> None:
         self._now = replica.runtime.monotonic
         self._acquired_at: dict[TenantKey, float] = {}
         self.commits = _times("commit", "From a segment's first local commit until it is confirmed")

@@ -34,7 +34,7 @@ class _CallbackFailed(BaseException):
 
 
 @contextmanager
-def watching(progress: Progress | None) -> Iterator[Progress]:
+def user_progress(progress: Progress | None) -> Iterator[Progress]:
     """ROUTE-16: a user's callback, whose error leaves this block as itself."""
 
     def call(done: int, total: int) -> None:

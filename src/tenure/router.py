@@ -1,60 +1,32 @@
-"""The public face of one replica."""
+"""`Router`, the public API of one replica. The work is done by `Replica`, in replica/replica.py."""
 
-import asyncio
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from inspect import iscoroutinefunction
 from itertools import islice
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Self, TypeVar
 
+from tenure.copies.points import When
 from tenure.copies.store import CopyStore
-from tenure.copies.vault import DEFAULT_RETAIN_S, Vault
-from tenure.disk import is_writable
-from tenure.errors import (
-    BusyError,
-    CopyDamagedError,
-    LeaseHeldError,
-    StoreMismatchError,
-    TenantClosedError,
-    TenureError,
-    UnknownTenantError,
-    UsageError,
-)
-from tenure.events import Dispatcher, Event
+from tenure.errors import UsageError
+from tenure.events import Event
 from tenure.ids import TenantKey
-from tenure.importing import build_ledger
-from tenure.keys import folder_keys, given_keys
-from tenure.lease.renewer import Renewer
 from tenure.lease.store import LeaseStore
-from tenure.lease.terms import DEFAULT_TTL_S, Terms, check_seconds, make_terms
-from tenure.listing import PAGE, TenantInfo, holds_tenants, list_tenants
-from tenure.operations.looking import exporter_at
-from tenure.operations.when import When
-from tenure.pages import Image, Progress, no_progress, watching
-from tenure.replica.aio import SingleFlight, offload
-from tenure.replica.handle import Handle
+from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
+from tenure.listing import PAGE, TenantInfo, list_tenants
+from tenure.pages import Progress, user_progress
+from tenure.replica.aio import offload
 from tenure.replica.migrations import Migration, check_migrations
-from tenure.replica.opener import Opener
-from tenure.replica.registry import Registry
-from tenure.replica.services import Services
-from tenure.replica.settings import MAX_WAIT_S, Settings, usual_max_open
-from tenure.replica.wiring import connect_stores, shared_flush
-from tenure.replica.workdir import Workdir, with_image, write_export
+from tenure.replica.replica import Replica
+from tenure.replica.settings import DEFAULT_RETAIN_S, MAX_WAIT_S, Settings, usual_max_open
 from tenure.runtime import Runtime
-from tenure.stores.urls import Location, embedded_folder
+from tenure.stores.urls import Location
 from tenure.tenant import Tenant
-from tenure.waiting import FairLock
 
 T = TypeVar("T")
 
 DEFAULT_MAX_LEDGER_BYTES = 2 << 30
-
-_WORK = "work"
-_POLLS_PER_TERM = 40
 
 
 class Router:
@@ -103,50 +75,22 @@ class Router:
         )
         if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
             raise UsageError("on_event must be a plain function that takes an Event")
-        folder = embedded_folder(store) if isinstance(store, str | os.PathLike) else None
-        self._keys = given_keys(key, has_folder=folder is not None)
-
-        with ExitStack() as stack:
-            self._leases, copy_store = connect_stores(store, copies, runtime, stack)
-            if folder and not self._keys:
-                self._keys = folder_keys(folder, partial(holds_tenants, self._leases, copy_store))
-            if workdir is None:
-                workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
-            self._workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
-            retain_ms = None if retain is None else round(retain * 1000)
-            self._vault = Vault(self._leases, copy_store, self._keys, retain_ms, runtime)
-            stack.callback(self._vault.close)
-            renewer = Renewer(self._leases, terms, runtime)
-            events, flush = Dispatcher(runtime, on_event), shared_flush(self._leases, copy_store)
-            self._services = Services(settings, runtime, events, renewer, flush)
-            stack.callback(self._services.close)
-            self._opener = Opener(self._services, self._leases, terms, self._vault, self._workdir)
-            self._registry = Registry(self._services, self._opener)
-            stack.callback(self._registry.close)
-            stack.callback(runtime.at_exit(self._close_at_exit))
-            self._resources = stack.pop_all()
-        self._async_opens = SingleFlight(self._services)
-        self._closing = FairLock(runtime)
-        self._closed = False
-
-    @property
-    def _terms(self) -> Terms:
-        return self._opener.terms
+        self._replica = Replica(store, copies, key, workdir, terms, settings, on_event, runtime)
 
     @property
     def address(self) -> str | None:
         """Where this replica can be reached. A change goes into the leases taken after it."""
-        return self._terms.address
+        return self._replica.services.terms.address
 
     @address.setter
     def address(self, address: str | None) -> None:
-        owner, _, ttl, margin = self._terms
-        self._opener.terms = make_terms(owner, address, ttl, margin)
+        owner, _, ttl, margin = self._replica.services.terms
+        self._replica.services.terms = make_terms(owner, address, ttl, margin)
 
     @property
     def owner(self) -> str:
         """This replica's id in the leases that it holds."""
-        return self._terms.owner
+        return self._replica.services.terms.owner
 
     def open_tenant(
         self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
@@ -156,13 +100,12 @@ class Router:
         Waits up to `wait` for another owner's lease to end, then raises `LeaseHeldError`.
         """
         key = TenantKey(organization, tenant_id)
-        return self._patiently(wait, partial(self._registry.open, key, bool(create)))
+        return self._replica.retry_while_held(wait, partial(self._replica.open, key, bool(create)))
 
     def forget(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
         """Erase the tenant for good, and return whether it existed. It is safe to repeat."""
         key = TenantKey(organization, tenant_id)
-        forget = partial(self._opener.forget, key)
-        return self._patiently(wait, partial(self._registry.alone, key, _end_anyhow, forget))
+        return self._replica.retry_while_held(wait, partial(self._replica.forget, key))
 
     def import_ledger(
         self,
@@ -179,19 +122,8 @@ class Router:
         `progress(done, total)` hears of the bytes read, and then of the bytes stored.
         """
         key = TenantKey(organization, tenant_id)
-        self._check_open()
-        check_seconds("wait", wait, 0, MAX_WAIT_S)
-        if not replace:
-            self._opener.require_absent(key)
-
-        def store(image: Image) -> None:
-            work = partial(self._opener.replace, key, image, replace, watch)
-            self._alone(key, wait, work)
-
-        with watching(progress) as watch, self._workdir.scratch(key) as built:
-            max_bytes = self._services.settings.max_ledger_bytes
-            build_ledger(Path(path), built, max_bytes=max_bytes, progress=watch)
-            with_image(built, store)
+        with user_progress(progress) as report:
+            replica_of(self).import_ledger(key, Path(path), replace, wait, report)
 
     def export(
         self,
@@ -208,37 +140,20 @@ class Router:
         `at` is an earlier point: a position from the history, a time with its zone, or an age.
         """
         key = TenantKey(organization, tenant_id)
-        self._check_open()
-        build = self._export_newest if at is None else exporter_at(self, at)
-        try:
-            with watching(progress) as watch:
-                write = partial(write_export, key, Path(path), replace, self._services.runtime)
-                write(lambda file: build(key, file, watch))
-        except CopyDamagedError:
-            self._registry.note_damage(key)
-            raise
+        with user_progress(progress) as report:
+            replica_of(self).export(key, Path(path), at, replace, report)
 
     def tenants(self, organization: str | None = None) -> Iterator[TenantInfo]:
         """Every tenant that exists, on any replica or on none."""
-        self._check_open()
-        return list_tenants(self._leases, organization)
+        return list_tenants(replica_of(self).storage.leases, organization)
 
     def drain(self) -> None:
         """Hand every tenant off, and open no more. Raises if one fails; it keeps serving."""
-        self._services.fork_guard.check()
-        self._registry.drain(Handle.release)
+        self._replica.drain()
 
     def close(self) -> None:
         """Drain and end. Tenants that cannot be handed off are abandoned, and this raises."""
-        self._services.fork_guard.check()
-        # A second caller must not go on to exit while the first is still flushing.
-        if not self._closing.acquire(self._services.settings.handoff_wait()):
-            raise BusyError("another caller is still closing this router")
-        try:
-            self._closed = True
-            self._resources.close()
-        finally:
-            self._closing.release()
+        self._replica.close()
 
     def __enter__(self) -> Self:
         return self
@@ -251,14 +166,14 @@ class Router:
     ) -> Tenant:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         key = TenantKey(organization, tenant_id)
-        if tenant := self._registry.find(key):
+        if tenant := self._replica.registry.find(key):
             return tenant
-        call = partial(self._registry.open, key, bool(create))
-        return await self._patiently_async(wait, partial(self._async_opens.call, call.args, call))
+        attempt = partial(self._replica.open_async, key, bool(create))
+        return await self._replica.retry_while_held_async(wait, attempt)
 
     async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
         call = partial(self.forget, organization, tenant_id)
-        return await self._patiently_async(wait, partial(offload, self._services, call))
+        return await self._replica.retry_while_held_async(wait, partial(self._offload, call))
 
     async def import_ledger_async(
         self,
@@ -271,7 +186,7 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.import_ledger, organization, tenant_id, path)
-        await offload(self._services, partial(call, replace=replace, wait=wait, progress=progress))
+        await self._offload(partial(call, replace=replace, wait=wait, progress=progress))
 
     async def export_async(
         self,
@@ -284,19 +199,19 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.export, organization, tenant_id, path, at=at)
-        await offload(self._services, partial(call, replace=replace, progress=progress))
+        await self._offload(partial(call, replace=replace, progress=progress))
 
     async def tenants_async(self, organization: str | None = None) -> AsyncIterator[TenantInfo]:
         tenants = self.tenants(organization)
-        while page := await offload(self._services, lambda: list(islice(tenants, PAGE))):
+        while page := await self._offload(lambda: list(islice(tenants, PAGE))):
             for tenant in page:
                 yield tenant
 
     async def drain_async(self) -> None:
-        await offload(self._services, self.drain)
+        await self._offload(self.drain)
 
     async def close_async(self) -> None:
-        await offload(self._services, self.close)
+        await self._offload(self.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -304,60 +219,12 @@ class Router:
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
 
-    def _export_newest(self, key: TenantKey, path: Path, progress: Progress) -> None:
-        self._vault.export(key, path, progress, self._registry.flushed(key))
-
-    def _alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
-        """Hand off this router's own handle, and try `work` until no other owner is in its way."""
-        return self._patiently(wait, partial(self._registry.alone, key, self._release_whole, work))
-
-    def _release_whole(self, handle: Handle) -> None:
-        """COPY-25: what follows would find any damage, but only after the live ledger is gone."""
-        try:
-            with self._workdir.scratch(handle.key) as path, suppress(UnknownTenantError):
-                self._export_newest(handle.key, path, no_progress)
-        except (CopyDamagedError, StoreMismatchError):
-            handle.snapshots.note_damage()
-        handle.release()
-
-    def _patiently(self, wait: float, attempt: Callable[[], T]) -> T:
-        pauses = self._pauses(wait)
-        while True:
-            try:
-                return attempt()
-            except LeaseHeldError:
-                if (pause := pauses()) <= 0:
-                    raise
-            self._services.runtime.sleep(pause)
-
-    async def _patiently_async(self, wait: float, attempt: Callable[[], Awaitable[T]]) -> T:
-        pauses = self._pauses(wait)
-        while True:
-            try:
-                return await attempt()
-            except LeaseHeldError:
-                if (pause := pauses()) <= 0:
-                    raise
-            await asyncio.sleep(pause)
-
-    def _pauses(self, wait: float) -> Callable[[], float]:
-        """Gives the pause before the next try for a lease; not positive once time is up."""
-        check_seconds("wait", wait, 0, MAX_WAIT_S)
-        now = self._services.runtime.monotonic
-        deadline = now() + wait
-        return lambda: min(deadline - now(), self._terms.ttl / _POLLS_PER_TERM)
-
-    def _check_open(self) -> None:
-        self._services.fork_guard.check()
-        if self._closed:
-            raise TenantClosedError("this router is closed; make a new one")
-
-    def _close_at_exit(self) -> None:
-        if self._services.fork_guard.is_here():
-            self.close()
+    async def _offload(self, call: Callable[[], T]) -> T:
+        return await offload(self._replica.services, call)
 
 
-def _end_anyhow(handle: Handle) -> None:
-    """What could not be flushed was about to be erased."""
-    with suppress(TenureError):
-        handle.retire()
+def replica_of(router: Router, *, may_be_closed: bool = False) -> Replica:
+    """For tenure's own parts: what lies under a router. By default it must still be open."""
+    if not may_be_closed:
+        router._replica.check_open()
+    return router._replica

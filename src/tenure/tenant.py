@@ -10,9 +10,9 @@ from typing import Any, TypeVar, overload
 
 from tenure.errors import UsageError
 from tenure.ledger.connection import Connection
-from tenure.ledger.session import StandingSession
+from tenure.ledger.session import ConnectionSession
 from tenure.replica.aio import AsyncCommitQueue, offload
-from tenure.replica.commit import Block, Commit
+from tenure.replica.commit import Commit, TransactionBlock
 from tenure.replica.compact import compact
 from tenure.replica.handle import Handle
 
@@ -20,11 +20,11 @@ T = TypeVar("T")
 
 
 class _AsyncWorkError(UsageError, TypeError):
-    pass
+    """Async work was given to `run`. Callers may expect either kind of error for that."""
 
 
 class Tenant:
-    """From `Router.open_tenant`, and shared by all of that router's callers.
+    """An open tenant. `Router.open_tenant` gives the same one to all of that router's callers.
 
     With `strict=True` a transaction that only reads also confirms the lease with the store, and
     one that writes waits for its flush whatever `rpo` is.
@@ -32,7 +32,7 @@ class Tenant:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._lanes: AsyncCommitQueue | None = None
+        self._queue: AsyncCommitQueue | None = None
 
     @property
     def epoch(self) -> int:
@@ -43,11 +43,11 @@ class Tenant:
 
     def transaction(self, *, strict: bool = False) -> AbstractContextManager[Connection, None]:
         """One transaction. An exception rolls it back; leaving the block acknowledges it."""
-        return Block(self._handle, strict)
+        return TransactionBlock(self._handle, strict)
 
     def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
         """Call `work(db)` in one transaction, and return its result once that is acknowledged."""
-        with Block(self._handle, strict) as db:
+        with TransactionBlock(self._handle, strict) as db:
             result = work(db)
             if inspect.isawaitable(result):
                 if inspect.iscoroutine(result):
@@ -68,31 +68,33 @@ class Tenant:
     async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
         """`run` for asyncio. Plain work runs on a thread, and `async def` work on the loop.
 
-        Cancelled before its commit, it rolls back. After that, it settles before it raises.
+        Cancelled before its commit, it rolls back. After that, it raises only once the flush
+        has ended.
         """
-        lanes = self._lanes
-        if lanes is None or lanes.loop is not asyncio.get_running_loop():
-            lanes = self._lanes = AsyncCommitQueue(self._handle)
-        return await lanes.run(work, strict)
+        queue = self._queue
+        if queue is None or queue.loop is not asyncio.get_running_loop():
+            queue = self._queue = AsyncCommitQueue(self._handle)
+        return await queue.run(work, strict)
 
     def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
         """A long-lived DB-API connection, whose `commit` returns once acknowledged.
 
-        A transaction begins at the first statement of any kind, and holds the tenant's turn until
-        it ends. The tenant is not evicted until the connection is closed.
+        A transaction begins at the first statement of any kind, and holds the tenant's
+        transaction lock until it ends. The tenant is not evicted while the connection is open.
         """
         handle = self._handle
         handle.admit()
-        handle.door.count_connection(1)
-        handle.door.dismiss()
+        handle.count_connection(1)
+        handle.leave()
 
         def on_close() -> None:
-            # An error kept by the handle may refer to the connection, which would pin both.
+            # The finalizer refers to the handle, and an error that the handle keeps may refer to
+            # the connection. Left attached, it would keep both alive for ever.
             finalizer.detach()
-            handle.door.count_connection(-1)
+            handle.count_connection(-1)
 
         new_commit = partial(Commit, handle, strict)
-        session = StandingSession(handle.lease.check, new_commit, on_close, autocommit)
+        session = ConnectionSession(handle.lease.check, new_commit, on_close, autocommit)
         connection = Connection(session)
         finalizer = weakref.finalize(connection, _discard, handle, session)
         return connection
@@ -103,7 +105,7 @@ class Tenant:
         try:
             self._handle.snapshots.take()
         finally:
-            self._handle.door.dismiss()
+            self._handle.leave()
 
     def compact(self) -> None:
         """Leave no trace of deleted rows in the ledger or its copies. It ends all history."""
@@ -131,10 +133,16 @@ class Tenant:
         await self._offload(self.release)
 
     async def _offload(self, call: Callable[[], None]) -> None:
-        self._handle.door.refuse_own_await()
+        self._handle.transaction_lock.refuse_own_await()
         await offload(self._handle.services, call)
 
 
-def _discard(handle: Handle, session: StandingSession) -> None:
+def handle_of(tenant: Tenant) -> Handle:
+    """For tenure's own parts: what lies under a tenant."""
+    return tenant._handle
+
+
+def _discard(handle: Handle, session: ConnectionSession) -> None:
+    """End a connection that was dropped without `close`, unless this is a forked child."""
     if handle.services.fork_guard.is_here():
         session.discard()

@@ -19,7 +19,7 @@ STORE_WAIT_S = 120.0
 _LINGER_S = 1.0
 
 
-def survive(runtime: Runtime, work: Callable[[], object]) -> None:
+def run_and_report(runtime: Runtime, work: Callable[[], object]) -> None:
     """ROUTE-17: do background work, whose failure must not end the task that has more to do."""
     try:
         work()
@@ -150,7 +150,7 @@ class Pool:
                 self._tasks.pop()
                 raise LimitError("no thread can be started; raise the process's limit of threads")
 
-    def revive(self) -> bool:
+    def ensure_worker(self) -> bool:
         """Try again for a worker, if tasks are queued and none could start. Whether one runs."""
         with self._lock:
             if self._tasks and not self._workers:
@@ -187,7 +187,7 @@ class Pool:
 
     def _work(self) -> None:
         while task := self._next():
-            survive(self._runtime, task)
+            run_and_report(self._runtime, task)
             del task  # an idle worker must not keep the task's data alive
 
     def _next(self) -> Callable[[], object] | None:
@@ -221,7 +221,7 @@ class CoalescingTask:
             self._requests += 1
             if self._requests == 1:
                 self._pool.submit(self._run)
-            return self._pool.revive()
+            return self._pool.ensure_worker()
 
     def _run(self) -> None:
         served = self._requests

@@ -6,7 +6,7 @@ import pytest
 
 from models.defaults import ACME, ALICE
 from tenure import BusyError, CopyDamagedError, OutcomeUnknownError, UnknownTenantError
-from tenure.copies.vault import MAX_EXPORT_TRIES
+from tenure.replica.replica import MAX_READ_TRIES
 from tests.copies.support import (
     PAGE,
     PREFIX,
@@ -132,7 +132,7 @@ def test_it_gives_up_on_a_tenant_that_never_stands_still(fleet, replica, folder)
 
     with pytest.raises(BusyError):
         exported(replica, folder)
-    assert (sent(replica).count("list"), list(folder.iterdir())) == (MAX_EXPORT_TRIES, [])
+    assert (sent(replica).count("list"), list(folder.iterdir())) == (MAX_READ_TRIES, [])
 
 
 def test_damage_is_reported_though_the_owner_goes_on_committing(fleet, replica, owner, folder):

@@ -8,7 +8,7 @@ from models.defaults import ACME, ALICE, BOB, CAROL, KEY
 from models.format_reader import read_copy
 from tenure import LeaseLostError, StoreMismatchError, StoreUnavailableError, TenantLease
 from tenure.copies import log as log_module
-from tenure.copies.log import MAX_SHARED_BYTES, Log
+from tenure.copies.log import MAX_SHARED_BYTES, BatchCalls, Log
 from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord
@@ -50,7 +50,7 @@ def flush(replica, logs):
     """Flushes all three together, and tells how far each has come."""
 
     def flush():
-        log_module.flush_together(replica.leases, replica.copies, logs)
+        BatchCalls(replica.leases, replica.copies).flush(logs)
         return [log.flushed for log in logs]
 
     return flush
@@ -133,10 +133,10 @@ def test_a_segment_is_never_flushed_by_two_at_once(fleet, replica, logs, flush):
 
     commit(logs[0], "x")
     with ExitStack() as until:
-        parcel = logs[0].lend(until)
+        pending = logs[0].start_shared_flush(until)
         alone = fleet.start(logs[0].flush_all)
         assert not alone.done
-        parcel.note_flushed()
+        pending.mark_flushed()
     alone.result()
 
 
@@ -161,7 +161,7 @@ def test_a_segment_in_chunks_goes_alone(logs, flush):
 
 
 def test_a_crowd_goes_in_batches_until_one_fails(replica, logs, flush, monkeypatch):
-    monkeypatch.setattr(log_module, "MAX_TOGETHER", 2)
+    monkeypatch.setattr(log_module, "MAX_SHARED_LOGS", 2)
     replica.copies.fail("put_all")
     assert (flush(), replica.methods()) == ([0, 0, 0], ["put_all"])
 
@@ -171,7 +171,7 @@ def test_a_crowd_goes_in_batches_until_one_fails(replica, logs, flush, monkeypat
 
 @pytest.mark.parametrize(("most", "sizes"), [(1, [1, 1, 1]), (2, [2, 1])])
 def test_each_log_is_tried_once(fleet, replica, flush, monkeypatch, most, sizes):
-    monkeypatch.setattr(log_module, "MAX_TOGETHER", most)
+    monkeypatch.setattr(log_module, "MAX_SHARED_LOGS", most)
     fleet.copies.objects[f"{ACME}/{BOB}/{FIRST}"] = b"another's"
 
     assert flush() == [1, 0, 1]

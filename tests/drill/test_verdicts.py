@@ -35,10 +35,10 @@ FREEZES_INSIDE_THE_LOCK = """
 
 FORGETS_TO_UPLOAD = """
     import sys
-    from tenure.copies.log import Log
+    from tenure.copies.log import SingleCalls
 
     if "tenure.drill.replica" in sys.orig_argv:
-        Log._upload = lambda self, segment: None
+        SingleCalls.upload = lambda self, pending: [True]
 """
 
 DIES_AT_START = """

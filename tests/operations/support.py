@@ -6,7 +6,7 @@ from contextlib import closing
 from models.defaults import ACME, ALICE
 from models.world import START_MS
 from tenure import operations
-from tenure.operations.when import position_text, to_time
+from tenure.copies.points import position_text, to_time
 from tests.copies.support import Leases, flipped
 
 IDS = ACME, ALICE
@@ -49,5 +49,5 @@ def writes(replica):
 def noted_damage(replica):
     """The tenants whose handles are told to heal their copies from now on."""
     names = []
-    replica._registry.note_damage = lambda key: names.append(key.name)
+    replica._replica.registry.note_damage = lambda key: names.append(key.name)
     return names

@@ -6,11 +6,11 @@ from models.defaults import ACME, BOB
 from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
 from tenure.copies import names, points
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
+from tenure.copies.storage import CopiesView
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import Period, Point
-from tenure.operations.desk import Desk
-from tenure.operations.sight import CopiesView
+from tenure.router import replica_of
 from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
 from tests.fleet import NAME
 from tests.operations.support import IDS, at, noted_damage, spans, writes
@@ -211,7 +211,9 @@ def test_each_part_of_a_branch_knows_when_it_was_left():
     branch = Branch(Timeline((first, second), (Span(1, 1, 3),)), 7)
     listed = names.segment_name(Position(1, 1)), names.snapshot_name(*second)
 
-    found = points.stretches(HistoryTree(Timeline((first,)), (branch,)), map(names.parse, listed))
+    found = points.restorable_ranges(
+        HistoryTree(Timeline((first,)), (branch,)), map(names.parse, listed)
+    )
 
     assert [(each.left_ms, each.hole) for each in found] == [(7, (1, 2)), (7, None), (None, None)]
 
@@ -234,9 +236,9 @@ def test_a_point_in_a_later_epoch_has_all_of_the_earlier_ones(fleet, replica, tm
     ],
 )
 def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
-    before_any = CopiesView(Desk(replica), TenantKey(*IDS))
+    before_any = CopiesView(replica_of(replica), TenantKey(*IDS))
     serve(fleet, "1A")
-    sight = CopiesView(Desk(replica), TenantKey(*IDS))
+    sight = CopiesView(replica_of(replica), TenantKey(*IDS))
 
     fleet.copies.put_if_absent(PREFIX + name, b"")
 

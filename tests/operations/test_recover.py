@@ -14,8 +14,8 @@ from tenure import (
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN
 from tenure.operations import recovery
-from tenure.operations.desk import Desk
 from tenure.operations.salvage import Salvage
+from tenure.router import replica_of
 from tests.copies.support import (
     SNAPSHOT,
     Copies,
@@ -400,7 +400,7 @@ def test_it_catches_up_by_as_many_epochs_as_allowed_under_its_own_address(fleet,
 def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_lose(
     fleet, replica, tmp_path
 ):
-    desk, key = Desk(replica), TenantKey(*IDS)
+    desk, key = replica_of(replica), TenantKey(*IDS)
     forgotten = LeaseRecord(epoch=2, floor=2, watermark=ORIGIN._replace(epoch=1, sequence=5))
 
     recovery._catch_up(desk, key, None)

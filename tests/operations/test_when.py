@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tenure import UsageError
+from tenure.copies.points import parse_when, time_text, to_time
 from tenure.lease.rules import Position
-from tenure.operations.when import parse, time_text, to_time
 
 pytestmark = pytest.mark.spec("OPS-3")
 
@@ -29,22 +29,22 @@ NOON_MS = int(datetime(2031, 5, 4, 12, tzinfo=UTC).timestamp()) * 1000
     ],
 )
 def test_every_zone_and_unit_is_honoured(when):
-    assert parse(when, NOON_MS + 5_400_000) == NOON_MS
+    assert parse_when(when, NOON_MS + 5_400_000) == NOON_MS
 
 
 def test_a_position_is_never_taken_for_a_time_of_day():
-    assert parse("12:30", 0) == parse((12, 30), 0) == Position(12, 30)
+    assert parse_when("12:30", 0) == parse_when((12, 30), 0) == Position(12, 30)
 
 
 def test_a_time_that_is_printed_can_be_given_back():
     assert time_text(to_time(NOON_MS + 7)) == "2031-05-04T12:00:00.007Z"
-    assert parse(time_text(to_time(NOON_MS + 7)), 0) == NOON_MS + 7
+    assert parse_when(time_text(to_time(NOON_MS + 7)), 0) == NOON_MS + 7
 
 
 @pytest.mark.parametrize("when", ["2031-05-04T12:00", "2031-05-04", datetime(2031, 5, 4)])
 def test_a_time_with_no_zone_is_refused(when):
     with pytest.raises(UsageError, match="needs its zone"):
-        parse(when, 0)
+        parse_when(when, 0)
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_a_time_with_no_zone_is_refused(when):
 )
 def test_anything_else_is_refused_with_examples(when):
     with pytest.raises(UsageError, match="such as 3:17"):
-        parse(when, 0)
+        parse_when(when, 0)
 
 
 def test_less_than_a_millisecond_is_dropped_and_the_longest_text_is_read():
-    assert parse(timedelta(microseconds=1500), 9) == 8
-    assert parse(to_time(7) + timedelta(microseconds=500), 0) == 7
-    assert parse("1:" + "0" * 62, 0) == Position(1, 0)
+    assert parse_when(timedelta(microseconds=1500), 9) == 8
+    assert parse_when(to_time(7) + timedelta(microseconds=500), 0) == 7
+    assert parse_when("1:" + "0" * 62, 0) == Position(1, 0)
 
 
 def test_a_time_is_printed_in_utc_whatever_the_machines_zone():

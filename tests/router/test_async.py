@@ -138,7 +138,7 @@ async def test_many_writers_share_segments_and_few_threads(replica, tenant):
     waiting = asyncio.gather(first, *others, tenant.run_async(last))
     await all_worked.wait()
     assert not first.done()
-    assert replica._services.flushes._workers == 1
+    assert replica._replica.services.flushes._workers == 1
     gate.open()
 
     await waiting
@@ -155,7 +155,7 @@ async def test_calls_that_wait_for_one_tenant_take_no_thread(replica, tenant):
     waiting = asyncio.gather(first, *(tenant.run_async(seats) for _ in range(5)))
     await spin()
 
-    assert replica._services.async_work._workers == 1
+    assert replica._replica.services.async_work._workers == 1
     gate.open()
     await waiting
 
@@ -290,7 +290,7 @@ async def test_a_wait_for_the_turn_can_be_cancelled(fleet):
     db = tenant.connect()
     await asyncio.to_thread(seats, db)
     task = asyncio.create_task(tenant.run_async(book("12A")))
-    while not tenant._handle.door._turn._waiting:
+    while not tenant._handle.transaction_lock._lock._waiting:
         await asyncio.sleep(0)
 
     task.cancel()
@@ -352,10 +352,10 @@ async def test_other_tasks_and_threads_wait_for_async_work(replica, tenant):
     async def work(db):
         book("12A")(db)
         others.append(asyncio.create_task(asyncio.to_thread(tenant.run, seats)))
-        while not tenant._handle.door._turn._waiting and not others[0].done():
+        while not tenant._handle.transaction_lock._lock._waiting and not others[0].done():
             await asyncio.sleep(0)
         others.append(asyncio.create_task(tenant.release_async()))
-        while not tenant._handle.handoff and not others[1].done():
+        while not tenant._handle._handoff and not others[1].done():
             await asyncio.sleep(0)
 
         async def opens():
@@ -378,7 +378,7 @@ async def test_async_work_on_a_free_tenant_needs_no_thread_and_still_yields(repl
     asyncio.get_running_loop().call_soon(ran.append, "other work")
 
     assert await tenant.run_async(read) == []
-    assert (ran, replica._services.async_work._workers) == (["other work"], 0)
+    assert (ran, replica._replica.services.async_work._workers) == (["other work"], 0)
 
 
 @pytest.mark.spec("COPY-6")
@@ -394,7 +394,7 @@ async def test_async_work_is_refused_while_a_flush_keeps_failing(replica, tenant
 
 def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
     loop, go, survived = asyncio.new_event_loop(), threading.Event(), threading.Event()
-    services = replica._services
+    services = replica._replica.services
     services.async_calls._size = 1
     threads = []
     call = aio.offload(services, lambda: (threads.append(threading.current_thread()), go.wait(5)))
@@ -465,7 +465,7 @@ async def test_an_open_that_every_caller_has_left_fails_quietly(replica, caplog)
     await gate.reached.wait()
     caller.cancel()
     await spin()
-    [shared] = replica._async_opens._under_way.values()
+    [shared] = replica._replica._async_opens._under_way.values()
     gate.open()
 
     await asyncio.wait([shared])

@@ -67,7 +67,7 @@ async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(repli
         writes.append(write(tenant))
         await spin()
     assert not any(each.done() for each in writes)
-    assert replica._services.flushes._workers == 1
+    assert replica._replica.services.flushes._workers == 1
     gate.open()
 
     await asyncio.gather(*writes)
@@ -172,14 +172,14 @@ async def test_a_wrapper_around_either_store_is_not_gone_around(fleet, links):
     await write(tenant)
 
     assert replica.methods() == ["put_if_absent", "read"]
-    assert replica._services.batcher is None
+    assert replica._replica.services.batcher is None
 
 
 @on_a_loop
 async def test_the_embedded_stores_take_part(tmp_path, monkeypatch):
     with tenure.Router(tmp_path) as router:
         tenant = router.open_tenant(ACME, ALICE)
-        monkeypatch.setattr(tenant._handle.log, "_upload", None)
+        monkeypatch.setattr(tenant._handle.log, "_flush_next", None)
         await write(tenant)
     with tenure.Router(tmp_path) as router:
         assert router.open_tenant(ACME, ALICE).run(seats) == ["12A"]

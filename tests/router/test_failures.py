@@ -19,7 +19,7 @@ from tenure import (
 from tenure.copies.objects import SealedObjects
 from tenure.ledger.transaction import Transaction
 from tenure.replica.handle import Handle
-from tenure.waiting import survive
+from tenure.waiting import run_and_report
 from tests.copies import conftest
 from tests.copies.support import flip, ledger_file, serve, stored
 from tests.fleet import book, seats
@@ -157,7 +157,7 @@ def test_one_tenants_trouble_stops_no_background_work_for_the_others(fleet, monk
 def test_a_pool_that_cannot_be_revived_stops_no_eviction(fleet, monkeypatch):
     fleet.replica(idle_timeout=4).open()
     with monkeypatch.context() as patch:
-        patch.setattr("tenure.waiting.Pool.revive", partial(fail, MemoryError()))
+        patch.setattr("tenure.waiting.Pool.ensure_worker", partial(fail, MemoryError()))
         fleet.sleep(5)
 
     assert fleet.row().owner is None
@@ -178,7 +178,7 @@ def test_a_round_of_renewals_that_crashes_is_followed_by_the_next(fleet, tenant,
 
 @pytest.mark.spec("ROUTE-17", "ROUTE-12")
 def test_a_crash_is_logged_with_its_place_and_without_its_text(caplog, crashes):
-    survive(Runtime(), partial(fail, ValueError("a row")))
+    run_and_report(Runtime(), partial(fail, ValueError("a row")))
     crashes.pop()
 
     [record] = caplog.records

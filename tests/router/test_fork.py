@@ -51,7 +51,7 @@ def test_a_child_takes_no_lock_that_may_have_been_held_at_the_fork(replica, monk
     lock = MagicMock()
     with monkeypatch.context() as child:
         child.setattr(os, "getpid", lambda: -1)
-        child.setattr(replica._registry, "_lock", lock)
+        child.setattr(replica._replica.registry, "_lock", lock)
         with pytest.raises(UsageError, match="fork"):
             replica.open()
 

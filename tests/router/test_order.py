@@ -28,7 +28,7 @@ def test_an_open_inside_a_transaction_does_not_run_a_handoff_that_waits_for_it(
     fleet, replica, tenant, handle
 ):
     with tenant.transaction():
-        handle.tampered()
+        handle.ledger.on_tampered()
         with pytest.raises(BusyError, match="its own open transaction"):
             replica.open()
 
@@ -47,7 +47,7 @@ def test_a_refused_renewal_stops_the_ledger_before_a_thread_is_free_to_end_it(fl
     fleet.take_over()
     fleet.sleep(TTL / 4)
 
-    assert handle.ledger.engine.stopped
+    assert handle.ledger.is_stopped()
 
 
 @pytest.mark.spec("ROUTE-7")

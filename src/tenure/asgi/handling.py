@@ -6,7 +6,7 @@ from tenure.asgi.interface import App, Message, Receive, Scope, Send, log
 from tenure.asgi.replies import NOT_APPLIED, UNKNOWN, Reply, is_last_body
 from tenure.asgi.witness import FAILURES, Witness
 from tenure.errors import OutcomeUnknownError
-from tenure.tenant import Tenant
+from tenure.tenant import Tenant, handle_of
 
 
 async def handle(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
@@ -18,7 +18,7 @@ async def handle(app: App, tenant: Tenant, scope: Scope, receive: Receive, send:
 
     async def fail(failure: Exception) -> None:
         untouched = witness._seal() and not isinstance(failure, OutcomeUnknownError)
-        log.warning("a request for %s failed: %s", tenant._handle.key.name, failure)
+        log.warning("a request for %s failed: %s", handle_of(tenant).key.name, failure)
         await reply.fail(NOT_APPLIED if untouched else UNKNOWN, failure)
 
     try:

@@ -17,8 +17,7 @@ from tenure.asgi.lobby import Lobby
 from tenure.asgi.signing import CHALLENGE_BYTES, Conversation, Offer, Signer
 from tenure.errors import TenantClosedError, UsageError
 from tenure.ids import TenantKey
-from tenure.inside import Inside
-from tenure.router import Router
+from tenure.router import Router, replica_of
 from tenure.tenant import Tenant
 
 MAX_LINKS = 10_000
@@ -39,9 +38,9 @@ class Listener:
     def __init__(self, app: App, resolve: Resolve, router: Router, lobby: Lobby) -> None:
         self._app = app
         self._resolve = resolve
-        self._inside = Inside(router)
+        self._inside = replica_of(router, may_be_closed=True)
         self._lobby = lobby
-        self._signer = Signer(self._inside.keys)
+        self._signer = Signer(self._inside.storage.keys)
         self._links: set[asyncio.Task[None]] = set()
         self._server: Server | None = None
         self.base_scope: Scope | None = None
@@ -83,7 +82,7 @@ class Listener:
             self._links.remove(task)
 
     async def _converse(self, link: Link) -> None:
-        owner, challenge = self._inside.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
+        owner, challenge = self._inside.services.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
         _, theirs = await link.read(IDLE_S, Frame.KNOCK)
         proof = self._signer.sign("greeting", owner, theirs)
         await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
@@ -120,7 +119,7 @@ class Listener:
 
     def _find(self, key: TenantKey) -> Tenant | None:
         with suppress(TenantClosedError):
-            return self._inside.find(key)
+            return self._inside.registry.find(key)
         return None
 
     async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:

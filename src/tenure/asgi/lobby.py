@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 from tenure.asgi.interface import Scope, log
 from tenure.errors import TenureError
-from tenure.inside import Inside
 from tenure.replica.aio import offload
 from tenure.replica.handle import Handle
-from tenure.router import Router
-from tenure.tenant import Tenant
+from tenure.router import Router, replica_of
+from tenure.tenant import Tenant, handle_of
 
 SWEEP_S = 0.25
 MAX_HOLD_S = 1.0
@@ -21,8 +20,8 @@ _HOLDS_PER_TERM = 4
 
 class Lobby:
     def __init__(self, router: Router) -> None:
-        self._inside = Inside(router)
-        self._hold_s = min(self._inside.terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
+        self._inside = replica_of(router, may_be_closed=True)
+        self._hold_s = min(self._inside.services.terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
         self._under_way: dict[Handle, set[asyncio.Future[None]]] = {}
         self._shut: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
@@ -31,9 +30,9 @@ class Lobby:
     @contextmanager
     def visit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
         """WEB-2: gives whether the request may run, and if so keeps the tenant here for it."""
-        handle = tenant._handle
+        handle = handle_of(tenant)
         # Counted before the check, or an eviction could begin between the two.
-        handle.door.count_connection(1)
+        handle.count_connection(1)
         try:
             if handle in self._shut or not handle.is_usable():
                 yield False
@@ -43,7 +42,7 @@ class Lobby:
                 with self._awaited(handle):
                     yield True
         finally:
-            handle.door.count_connection(-1)
+            handle.count_connection(-1)
 
     async def keep_handing_off(self) -> None:
         """WEB-10. The router is not drained, so a request that finds no owner still runs here."""
@@ -69,7 +68,7 @@ class Lobby:
                 del self._under_way[handle]
 
     def _sweep(self) -> None:
-        for handle in self._inside.handles():
+        for handle in self._inside.registry.handles():
             if handle not in self._handoffs:
                 self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
 

@@ -24,9 +24,8 @@ from tenure.asgi.signing import (
 )
 from tenure.errors import OutcomeUnknownError, TenureError
 from tenure.ids import TenantKey
-from tenure.inside import Inside
 from tenure.lease.rules import LeaseRecord
-from tenure.router import Router
+from tenure.router import Router, replica_of
 
 MAX_IDLE_LINKS = 128
 
@@ -51,10 +50,10 @@ class Line(NamedTuple):
 
 class Peers:
     def __init__(self, router: Router) -> None:
-        inside = Inside(router)
-        self._signer = Signer(inside.keys)
+        inside = replica_of(router, may_be_closed=True)
+        self._signer = Signer(inside.storage.keys)
         self._wall_ms = inside.runtime.wall_ms
-        self._silence_s = inside.terms.ttl * _SILENT_TERMS
+        self._silence_s = inside.services.terms.ttl * _SILENT_TERMS
         self._idle: deque[Line] = deque()
 
     async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> Line:

@@ -11,9 +11,8 @@ from tenure.asgi.peers import Line, Peers, UnreachableError
 from tenure.asgi.replies import NOT_APPLIED, Reply
 from tenure.errors import BusyError, LeaseHeldError, TenureError
 from tenure.ids import TenantKey
-from tenure.inside import Inside
 from tenure.lease.rules import LeaseRecord
-from tenure.router import Router
+from tenure.router import Router, replica_of
 from tenure.tenant import Tenant
 
 MAX_OWNERS = 8
@@ -55,7 +54,7 @@ class Dispatcher:
     def __init__(self, app: App, router: Router, lobby: Lobby, peers: Peers) -> None:
         self._app = app
         self._router = router
-        self._ttl = Inside(router).terms.ttl
+        self._ttl = replica_of(router, may_be_closed=True).services.terms.ttl
         self._lobby = lobby
         self._peers = peers
         self._routes: dict[TenantKey, LeaseRecord] = {}

@@ -14,7 +14,7 @@ from tenure.errors import (
     TenureError,
 )
 from tenure.ledger.connection import Connection
-from tenure.tenant import Tenant
+from tenure.tenant import Tenant, handle_of
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ FAILURES = FencedError, BusyError, StoreUnavailableError, LimitError, OutcomeUnk
 
 class Witness(Tenant):
     def __init__(self, shared: Tenant) -> None:
-        super().__init__(shared._handle)
+        super().__init__(handle_of(shared))
         self._shared = shared
         self._lock = self._handle.services.runtime.lock()
         self._in_flight = 0

@@ -15,9 +15,9 @@ import click
 from tenure import Router
 from tenure.cli.failures import Failure
 from tenure.cli.terminal import tell
+from tenure.copies.points import parse_when
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
-from tenure.operations import when
 from tenure.operations.selection import TenantSelection
 from tenure.stores.urls import copies_beside, embedded_folder
 
@@ -132,7 +132,7 @@ def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
 
     def check(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
         if text is not None:
-            when.parse(text, 0)
+            parse_when(text, 0)
         return text
 
     told = "A position from `history`, a time with its zone, or an age such as 15m."

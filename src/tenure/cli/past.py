@@ -19,11 +19,11 @@ from tenure.cli.options import (
 )
 from tenure.cli.progress import Meter
 from tenure.cli.terminal import show, tell
+from tenure.copies.points import position_text, time_text
 from tenure.ids import TenantKey
 from tenure.operations import History, Point
-from tenure.operations.desk import Desk
-from tenure.operations.when import position_text, time_text
 from tenure.replica import compact as compaction
+from tenure.router import replica_of
 
 _COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
 
@@ -124,7 +124,7 @@ def compact(tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: St
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
     with stores.router() as router:
         opened = router.open_tenant(*ids, wait=wait, create=False)
-        [handle] = Desk(router).handles()
+        [handle] = replica_of(router).registry.handles()
         with closing(opened.connect(autocommit=True)) as db:
             compaction.compact(handle, db, lambda step: tell(f"compacting: {step}"))
         start = operations.locate(router, *ids)

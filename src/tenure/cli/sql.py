@@ -30,8 +30,8 @@ from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
 from tenure.ledger.callbacks import interruptible
 from tenure.ledger.statements import Kind, kind_of, split
-from tenure.operations.desk import Desk
 from tenure.replica.workdir import Workdir
+from tenure.router import replica_of
 
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
@@ -119,7 +119,7 @@ def _read_copy(
         return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
 
     stores.require()
-    with stores.router() as router, Desk(router).scratch(key) as path:
+    with stores.router() as router, replica_of(router).workdir.scratch(key) as path:
         with Meter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:

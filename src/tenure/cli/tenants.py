@@ -20,13 +20,13 @@ from tenure.cli.options import (
     yes_option,
 )
 from tenure.cli.terminal import show, tell
+from tenure.copies.points import time_text
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
 from tenure.listing import TenantInfo, list_tenants
 from tenure.operations import locate
-from tenure.operations.when import time_text
 from tenure.stores import open_lease_store
 from tenure.waiting import Pool
 

@@ -18,10 +18,10 @@ from tenure.cli.options import (
 )
 from tenure.cli.progress import Meter, size
 from tenure.cli.terminal import show, tell
+from tenure.copies.points import position_text
 from tenure.errors import TenantExistsError
 from tenure.ids import TenantKey
 from tenure.operations import Point, locate
-from tenure.operations.when import position_text
 
 _STDIN = "-"
 

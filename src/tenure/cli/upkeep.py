@@ -26,7 +26,7 @@ from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
 from tenure.lease.rules import has_expired
 from tenure.operations import Diagnosis
-from tenure.operations.desk import Desk
+from tenure.router import replica_of
 from tenure.stores import open_copy_store
 
 _FAILED = "failed"
@@ -118,7 +118,7 @@ def rekey(
     with stores.router() as router:
         _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
         # With the keys in the wrong order all is "current" too, and the wrong one would go.
-        first = key_id(Desk(router).keys[0])
+        first = key_id(replica_of(router).storage.keys[0])
         tell(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
 
 
@@ -227,8 +227,10 @@ class _Recovery(NamedTuple):
         return self.mend(organization, tenant, found)
 
     def _is_served(self, organization: str, tenant: str) -> bool:
-        desk = Desk(self.router)
-        return not has_expired(desk.row(TenantKey(organization, tenant)), desk.leases.now_ms())
+        storage = replica_of(self.router).storage
+        return not has_expired(
+            storage.read_row(TenantKey(organization, tenant)), storage.leases.now_ms()
+        )
 
     def mend(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
         ids = organization, tenant

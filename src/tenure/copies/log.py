@@ -1,14 +1,23 @@
-"""One epoch's log: commits wait here until they are uploaded and the lease is confirmed."""
+"""The log of one epoch, and the flush that makes its commits durable.
+
+Commits are gathered in *segments*, numbered from 1. A commit joins the newest segment until that
+segment's flush begins, so commits that arrive during one upload share the next (group commit).
+Segments are flushed strictly in order, by whichever caller needs one first (COPY-4).
+
+A flush is `upload_then_confirm`, and all of tenure's safety rests on that order: see
+replica/commit.py. It runs for one log at a time, or for many tenants' logs at once (COPY-22). The
+two differ only in the store calls that they make, `SingleCalls` or `BatchCalls`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tenure.calls import as_tenure_error, call_store
 from tenure.copies import encoding
-from tenure.copies.objects import SealedObjects
+from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.store import BatchCopyStore
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
 from tenure.lease.holder import TenantLease, confirm_together
@@ -19,38 +28,69 @@ from tenure.runtime import Runtime
 from tenure.waiting import STORE_WAIT_S, FairLock
 
 MAX_SHARED_BYTES = 128 << 10
+"""A larger segment is flushed alone, so that it does not hold up other tenants."""
+
+MAX_SHARED_LOGS = 64
+
+
+class PendingUpload(NamedTuple):
+    """A log's next segment, sealed and ready for a flush."""
+
+    parts: list[tuple[str, bytes]]
+    """The name and bytes of each of its objects, in the order to store them."""
+    objects: TenantObjects
+    lease: TenantLease
+    mark_flushed: Callable[[], None]
+
+
+class FlushCalls(Protocol):
+    """A flush's two store calls. Each raises, or says for which segments it succeeded."""
+
+    def upload(self, pending: Sequence[PendingUpload]) -> Sequence[bool]: ...
+
+    def confirm(self, pending: Sequence[PendingUpload]) -> Sequence[bool]: ...
+
+
+def upload_then_confirm(calls: FlushCalls, pending: Sequence[PendingUpload]) -> None:
+    """COPY-3: a segment is flushed only if its lease was still held after it was stored."""
+    stored = calls.upload(pending)
+    held = calls.confirm(pending)
+    for segment, is_stored, is_held in zip(pending, stored, held, strict=True):
+        if is_stored and is_held:
+            segment.mark_flushed()
 
 
 class SegmentBoundary(NamedTuple):
-    """A boundary between segments."""
+    """The end of a segment, where a snapshot or a merge can be taken."""
 
     position: Position
     tip: Position
-    """The last segment before it, which may be an earlier epoch's."""
+    """The last segment before it. If this epoch has written nothing, it is an earlier epoch's."""
     logged_bytes: int
     segments: int
-    """Since the previous cut, as are `pages`."""
+    """How many segments were begun since the previous boundary."""
     pages: set[int]
-
-
-class Parcel(NamedTuple):
-    """A log's next segment, sealed, for somebody else to store and confirm."""
-
-    copy: tuple[str, bytes]
-    lease: TenantLease
-    note_flushed: Callable[[], None]
+    """The pages that those segments wrote."""
 
 
 class _Segment:
+    """Commits that are not flushed yet, with the newest version of each page that they wrote."""
+
     def __init__(self, sequence: int, changes: Changes, now: float, wall_ms: int) -> None:
         self.sequence = sequence
         self.changes = changes
         self.begun_at = now
         self.time_ms = wall_ms
-        self.objects: list[tuple[str, bytes]] = []
+        self.parts: list[tuple[str, bytes]] = []
 
 
 class Log:
+    """One tenant's commits in one epoch, held in memory until they are flushed.
+
+    `tip` is the last segment that the epoch inherited. `on_failure` hears why a flush failed.
+    `on_flushed` hears when a flushed segment's first commit was made, and when its flush began.
+    """
+
     def __init__(
         self,
         sealed: SealedObjects,
@@ -60,7 +100,6 @@ class Log:
         on_failure: Callable[[TenureError], None],
         on_flushed: Callable[[float, float], None],
     ) -> None:
-        """`on_flushed` hears when a segment's first commit was made, and when its flush began."""
         self._sealed = sealed
         self._lease = lease
         self._runtime = runtime
@@ -71,10 +110,12 @@ class Log:
         self._flushing = FairLock(runtime)
         self._unflushed: deque[_Segment] = deque()
         self._growing: _Segment | None = None
+        """The newest segment, while it still takes commits."""
         self._closed = False
         self.committed = 0
-        """The sequence number of the segment that holds the newest commit."""
+        """The number of the segment that holds the newest commit."""
         self.flushed = 0
+        """The number of the newest segment that is stored and confirmed."""
         self.logged_bytes = 0
         self.uncut_segments = 0
         self._uncut_pages: set[int] = set()
@@ -82,7 +123,7 @@ class Log:
         """Why the latest flush failed, if it did."""
 
     def append(self, changes: Changes) -> None:
-        """Take a commit. It joins the newest segment unless that is cut off or on its way."""
+        """Add a commit's pages to the growing segment, or start a new segment with them."""
         wall_ms = self._runtime.wall_ms()
         with self._lock:
             self._uncut_pages.update(changes.pages)
@@ -90,7 +131,8 @@ class Log:
                 self.logged_bytes -= _size(segment.changes)
                 pages = segment.changes.pages
                 grown = changes._replace(pages=pages)
-                # No call lies between these, so no exception can leave half a commit to be stored.
+                # No call lies between these two lines, so a signal handler's exception cannot
+                # leave the segment with half a commit.
                 pages |= changes.pages
                 segment.changes = grown
                 segment.time_ms = wall_ms
@@ -102,30 +144,8 @@ class Log:
                 self.uncut_segments += 1
             self.logged_bytes += _size(segment.changes)
 
-    def cut(self) -> SegmentBoundary:
-        """End the newest segment at the newest commit."""
-        with self._lock:
-            self._growing = None
-            position = Position(self._lease.epoch, self.committed)
-            since = self.uncut_segments, self._uncut_pages
-            self.uncut_segments, self._uncut_pages = 0, set()
-            return SegmentBoundary(
-                position, self._tip_at(self.committed), self.logged_bytes, *since
-            )
-
-    def is_overdue(self, rpo: float) -> bool:
-        """COPY-7: whether the oldest unflushed commit is `rpo` old."""
-        with self._lock:
-            waiting = self._unflushed
-            return bool(waiting) and self._runtime.monotonic() - waiting[0].begun_at >= rpo
-
-    def unflushed_since(self) -> float | None:
-        """When the oldest commit that is not flushed was made."""
-        with self._lock:
-            return self._unflushed[0].begun_at if self._unflushed else None
-
     def flush(self, through: int, earlier: TenureError | None) -> None:
-        """Return once that segment is stored, and the lease was confirmed after that.
+        """Return once the segments up to number `through` are flushed, or raise.
 
         `earlier` is `failure` as the caller found it when it began to wait.
         """
@@ -135,7 +155,8 @@ class Log:
             raise StoreUnavailableError("an earlier upload to the copy store has not returned")
         try:
             while self.flushed < through:
-                # Those who waited on a flush share its failure, and do not each time out in turn.
+                # A flush that failed during our wait was ours too. If each waiter tried again
+                # in turn, the last would wait for all of their timeouts.
                 if self.failure and self.failure is not earlier:
                     raise type(self.failure)(*self.failure.args)
                 self._flush_next()
@@ -145,97 +166,129 @@ class Log:
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
 
-    def can_share_flush(self) -> bool:
-        """COPY-22: whether there is a next segment, small, and with no failure to report."""
-        with self._lock:
-            if self._closed or self.failure or not self._unflushed:
-                return False
-            return _size(self._unflushed[0].changes) <= min(MAX_SHARED_BYTES, encoding.PART_BYTES)
-
-    def lend(self, until: ExitStack) -> Parcel | None:
-        """That segment, unless a flush is under way. No other begins until `until` closes."""
-        with self._lock:
-            if not (self.can_share_flush() and self._flushing.try_acquire()):
-                return None
-            until.callback(self._flushing.release)
-            segment, began_at = self._end_next(), self._runtime.monotonic()
-        [(name, data)] = self._seal(segment)
-        copy = self._sealed.objects.prefix + name, data
-        return Parcel(copy, self._lease, partial(self._note_flushed, segment, began_at))
-
-    def close(self) -> None:
-        """Start no more uploads."""
-        self._closed = True
-
     def _flush_next(self) -> None:
         if self._closed:
             raise TenantClosedError("the tenant was given up before this commit was stored")
-        segment, began_at = self._end_next(), self._runtime.monotonic()
         try:
-            self._upload(segment)
-            self._lease.confirm()
+            upload_then_confirm(SingleCalls(), [self._seal(self._end_next())])
         except Exception as cause:
             error = as_tenure_error(cause)
-            # A copy of its own, as failures are told apart by identity.
+            # A new object each time, because `flush` tells failures apart by identity.
             self.failure = type(error)(*error.args)
             self._on_failure(error)
             raise error  # noqa: B904 (it may be the cause itself)
-        self._note_flushed(segment, began_at)
 
     def _end_next(self) -> _Segment:
-        """The oldest unflushed segment, which takes no more commits."""
+        """The oldest unflushed segment, which from now on takes no more commits."""
         with self._lock:
             segment = self._unflushed[0]
             if segment is self._growing:
                 self._growing = None
             return segment
 
-    def _note_flushed(self, segment: _Segment, began_at: float) -> None:
+    def _seal(self, segment: _Segment) -> PendingUpload:
+        mark_flushed = partial(self._mark_flushed, segment, self._runtime.monotonic())
+        # COPY-4: a retry must send the same bytes, and sealing again would draw a new salt.
+        segment.parts = segment.parts or self._sealed.seal_segment(
+            Position(self._lease.epoch, segment.sequence),
+            self._tip_at(segment.sequence - 1),
+            segment.time_ms,
+            segment.changes,
+        )
+        return PendingUpload(segment.parts, self._sealed.objects, self._lease, mark_flushed)
+
+    def _mark_flushed(self, segment: _Segment, began_at: float) -> None:
+        # First, so that a handoff which sees the segment flushed also releases with its position.
         self._lease.report_stored(segment.sequence)
         with self._lock:
             self.failure = None
             self.flushed = self._unflushed.popleft().sequence
         self._on_flushed(segment.begun_at, began_at)
 
-    def _upload(self, segment: _Segment) -> None:
-        for name, data in self._seal(segment):
-            self._sealed.objects.put(name, data)
+    def can_share_flush(self) -> bool:
+        """Whether there is a next segment, it is small, and no failure waits to be reported."""
+        with self._lock:
+            if self._closed or self.failure or not self._unflushed:
+                return False
+            return _size(self._unflushed[0].changes) <= min(MAX_SHARED_BYTES, encoding.PART_BYTES)
 
-    def _seal(self, segment: _Segment) -> list[tuple[str, bytes]]:
-        # COPY-4: sealed once, because a fresh salt would give a retry other bytes.
-        segment.objects = segment.objects or self._sealed.seal_segment(
-            Position(self._lease.epoch, segment.sequence),
-            self._tip_at(segment.sequence - 1),
-            segment.time_ms,
-            segment.changes,
-        )
-        return segment.objects
+    def start_shared_flush(self, until: ExitStack) -> PendingUpload | None:
+        """That segment, unless a flush is under way. No other begins before `until` is closed."""
+        with self._lock:
+            if not (self.can_share_flush() and self._flushing.try_acquire()):
+                return None
+            until.callback(self._flushing.release)
+            segment = self._end_next()
+        return self._seal(segment)
+
+    def cut(self) -> SegmentBoundary:
+        """End the newest segment at the newest commit, for a snapshot or a merge."""
+        with self._lock:
+            self._growing = None
+            position = Position(self._lease.epoch, self.committed)
+            since = self.uncut_segments, self._uncut_pages
+            self.uncut_segments, self._uncut_pages = 0, set()
+            tip = self._tip_at(self.committed)
+            return SegmentBoundary(position, tip, self.logged_bytes, *since)
+
+    def is_overdue(self, rpo: float) -> bool:
+        """COPY-7: whether the oldest unflushed commit is at least `rpo` seconds old."""
+        with self._lock:
+            waiting = self._unflushed
+            return bool(waiting) and self._runtime.monotonic() - waiting[0].begun_at >= rpo
+
+    def unflushed_since(self) -> float | None:
+        """When the oldest commit that is not flushed was made."""
+        with self._lock:
+            return self._unflushed[0].begun_at if self._unflushed else None
+
+    def close(self) -> None:
+        """Start no more uploads."""
+        self._closed = True
 
     def _tip_at(self, sequence: int) -> Position:
         return Position(self._lease.epoch, sequence) if sequence else self._inherited_tip
 
 
+class SingleCalls:
+    """The calls of a log's own flush. Every store has them, and they raise on any failure."""
+
+    def upload(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
+        [segment] = pending
+        for name, data in segment.parts:
+            segment.objects.put(name, data)
+        return [True]
+
+    def confirm(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
+        [segment] = pending
+        segment.lease.confirm()
+        return [True]
+
+
+class BatchCalls:
+    """The calls of a shared flush: one stores many tenants' segments, and one reads their rows."""
+
+    def __init__(self, leases: BatchLeaseStore, copies: BatchCopyStore) -> None:
+        self._leases = leases
+        self._copies = copies
+
+    def flush(self, logs: Sequence[Log]) -> None:
+        """Only a shortcut: a log that this fails to flush tries alone, and reports what fails."""
+        with suppress(TenureError):
+            for start in range(0, len(logs), MAX_SHARED_LOGS):
+                with ExitStack() as until:
+                    batch = logs[start : start + MAX_SHARED_LOGS]
+                    if pending := [*filter(None, (log.start_shared_flush(until) for log in batch))]:
+                        upload_then_confirm(self, pending)
+
+    def upload(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
+        # A segment that is small enough to share a flush has exactly one part.
+        parts = [(objects.prefix + name, data) for [(name, data)], objects, *_ in pending]
+        return call_store(self._copies.put_all, parts)
+
+    def confirm(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
+        return confirm_together(self._leases, [segment.lease for segment in pending])
+
+
 def _size(changes: Changes) -> int:
     return len(changes.pages) * changes.page_size
-
-
-MAX_TOGETHER = 64
-
-
-def flush_together(leases: BatchLeaseStore, copies: BatchCopyStore, logs: Sequence[Log]) -> None:
-    """Only a shortcut: whatever goes wrong is left for the log's own flush to meet and report."""
-    with suppress(TenureError):
-        for start in range(0, len(logs), MAX_TOGETHER):
-            _flush(leases, copies, logs[start : start + MAX_TOGETHER])
-
-
-def _flush(leases: BatchLeaseStore, copies: BatchCopyStore, logs: Sequence[Log]) -> None:
-    with ExitStack() as turns:
-        parcels = [parcel for log in logs if (parcel := log.lend(turns))]
-        if not parcels:
-            return
-        stored = call_store(copies.put_all, [parcel.copy for parcel in parcels])
-        held = confirm_together(leases, [parcel.lease for parcel in parcels])
-        for parcel, is_stored, is_held in zip(parcels, stored, held, strict=True):
-            if is_stored and is_held:
-                parcel.note_flushed()

@@ -105,7 +105,7 @@ def head_of(listing: Iterable[ObjectName], epoch: int | None) -> Position:
 
 
 def continued(timeline: Timeline, listing: Sequence[ObjectName], head: Position) -> Timeline:
-    """A base's timeline, with what its own epoch has added and without what that epoch has pruned."""
+    """A base's timeline, with what its own epoch has added, and without what it has pruned."""
     whole = [copy for copy in listing if not copy.is_chunk]
     listed = {Snapshot(c.position, c.time_ms) for c in whole if c.kind is Kind.SNAPSHOT}
     added = {snapshot for snapshot in listed if snapshot.position.epoch == head.epoch}

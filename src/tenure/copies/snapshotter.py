@@ -41,7 +41,7 @@ class Snapshotter:
         previous_base: int | None,
         backlog: Backlog,
     ) -> None:
-        self._sealed = sealed
+        self.sealed = sealed
         self._lease = lease
         self._runtime = runtime
         self._sealed_base = sealed_base
@@ -67,7 +67,7 @@ class Snapshotter:
     def store(self, cut: SegmentBoundary, image: Image) -> None:
         """Store a snapshot at `cut`, whose segments must have been flushed."""
         snapshot = Snapshot(cut.position, self._next_attempt())
-        self._sealed.put_snapshot(snapshot, cut.tip, image, no_progress)
+        self.sealed.put_snapshot(snapshot, cut.tip, image, no_progress)
         self._covered_bytes = cut.logged_bytes
         self._least_log_bytes = MIN_LOG_BYTES
         self._snapshot_ms = self._runtime.wall_ms()
@@ -79,12 +79,12 @@ class Snapshotter:
     def merge(self, cut: SegmentBoundary, image: Image) -> None:
         """COPY-21: store a merge that ends at `cut`, whose segments must have been flushed."""
         run = self.backlog.next_merge()
-        self._sealed.put_merge(cut.position, self._next_attempt(), run, image)
+        self.sealed.put_merge(cut.position, self._next_attempt(), run, image)
         self.backlog.add_merge(run, cut.position)
 
     def heal_base(self) -> None:
         """COPY-25: put back the very bytes that were stored, if they are changed or gone."""
-        objects, name = self._sealed.objects, base_name(self._lease.epoch)
+        objects, name = self.sealed.objects, base_name(self._lease.epoch)
         with suppress(CopyDamagedError):
             if objects.get(name) == self._sealed_base:
                 return
@@ -108,14 +108,14 @@ class Snapshotter:
         dropped = len(self._history.timeline.snapshots) - count
         if dropped * _PRUNE_RATIO >= count or kept.branches != self._history.branches:
             self._history = kept
-            self._sealed.objects.delete(self._garbage(self._sealed.objects.listing()))
+            self.sealed.objects.delete(self._garbage(self.sealed.objects.listing()))
 
     def sweep(self, listing: list[ObjectName]) -> None:
         """COPY-14. What is left over costs only room, so it does not fail the open."""
         doomed, now = self._garbage(listing), self._runtime.monotonic
         deadline = now() + SWEEP_S
         with suppress(TenureError):
-            self._sealed.objects.delete(takewhile(lambda _: now() < deadline, doomed))
+            self.sealed.objects.delete(takewhile(lambda _: now() < deadline, doomed))
 
     def _garbage(self, listing: list[ObjectName]) -> list[str]:
         doomed = plan.garbage(listing, self._history, self._lease.epoch, self._previous_base)

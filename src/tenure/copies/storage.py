@@ -1,62 +1,184 @@
-"""Finding out what the copy store holds of a tenant, and whether it fits the lease row."""
+"""The lease store and the copy store together: what they hold of a tenant, and whether it agrees.
+
+Each store is a check on the other. The lease row's *watermark* says how far the copies must reach,
+which exposes a copy store that has lost objects. A copy from an epoch that the row does not know
+of exposes a lease store that was replaced or rolled back.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, cast
 
+from tenure.calls import call_store_retrying
 from tenure.copies import encoding, names, plan
 from tenure.copies.encoding import Base
-from tenure.copies.names import ObjectName
-from tenure.copies.objects import TenantObjects
-from tenure.errors import CopyDamagedError, StoreMismatchError
-from tenure.lease.rules import LeaseRecord, Position
+from tenure.copies.names import Kind, ObjectName
+from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.plan import Timeline
+from tenure.copies.restore import Restored, restore
+from tenure.copies.store import CopyStore
+from tenure.errors import (
+    CopyDamagedError,
+    StoreMismatchError,
+    TenantExistsError,
+    UnknownTenantError,
+)
+from tenure.ids import TenantKey
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
+from tenure.lease.store import LeaseStore
+from tenure.pages import Progress, no_progress
+from tenure.runtime import Runtime
+from tenure.waiting import Pool
+
+_FETCHES = 8
 
 
 class StoredHistory(NamedTuple):
+    """A tenant's history as the copy store has it."""
+
     epoch: int
+    """The newest epoch that has a base."""
     base: Base
-    """That epoch's base, with its timeline continued to the newest segment listed."""
+    """That base, with its timeline continued to the newest segment listed."""
 
 
-def base_epoch(
-    objects: TenantObjects, listing: Sequence[ObjectName], lease: LeaseRecord, own_epoch: int
+class Storage:
+    """Both stores, the wrapping keys (newest first), and the threads that download copies."""
+
+    def __init__(
+        self, leases: LeaseStore, copies: CopyStore, keys: Sequence[bytes], runtime: Runtime
+    ) -> None:
+        self.leases = leases
+        self.copies = copies
+        self.keys = keys
+        self.runtime = runtime
+        self.fetches = Pool(runtime, _FETCHES)
+
+    def read_row(self, key: TenantKey) -> LeaseRecord:
+        return call_store_retrying(self.leases.read, key.name)
+
+    def store_id(self) -> str:
+        """The lease store's id. Every base names it, so that a swapped store is noticed."""
+        return call_store_retrying(self.leases.identity)
+
+    def objects(self, key: TenantKey) -> TenantObjects:
+        return TenantObjects(self.copies, key)
+
+    def find_history(
+        self, objects: TenantObjects, listing: list[ObjectName], row: LeaseRecord, own_epoch: int
+    ) -> StoredHistory | None:
+        """The history that `own_epoch` would continue, or None if the tenant has none."""
+        store_id = self.store_id()
+        epoch = newest_base(objects, listing, row, own_epoch)
+        head = plan.head_of(listing, epoch)
+        if plan.falls_short(head, row):
+            raise CopyDamagedError(
+                f"the copies under {objects.prefix} end at {tuple(head)}, but"
+                f" {tuple(row.watermark)} was stored; check that this is the right copy store,"
+                " restore it from a backup, or run `tenure recover`"
+            )
+        if epoch is None:
+            return None
+        name = names.base_name(epoch)
+        base = encoding.decode_base(objects.get(name), objects.prefix + name, store_id, self.keys)
+        history = base.history._replace(
+            timeline=plan.continued(base.history.timeline, listing, head)
+        )
+        return StoredHistory(epoch, base._replace(history=history))
+
+    def restore(
+        self,
+        sealed: SealedObjects,
+        timeline: Timeline,
+        listing: Sequence[ObjectName],
+        path: Path,
+        progress: Progress = no_progress,
+    ) -> Restored:
+        return restore(sealed, timeline, path, self.fetches, progress, listing)
+
+    def close(self) -> None:
+        self.fetches.close()
+
+
+class CopiesView:
+    """A tenant's row and listing as seen with no lease, so an owner may be changing both.
+
+    `flushed` is how far this replica itself has stored the tenant. `Replica.read_consistently`
+    uses the last two methods to decide whether what was read through a view can be trusted.
+    """
+
+    def __init__(self, storage: Storage, key: TenantKey, flushed: Position) -> None:
+        self.storage = storage
+        self.key = key
+        self.objects = storage.objects(key)
+        self.row = with_own_flushes(storage.read_row(key), flushed)
+        self._listing: list[ObjectName] | None = None
+
+    @property
+    def listing(self) -> list[ObjectName]:
+        """Made at first use. It comes after the row, so it reaches at least to the watermark."""
+        if self._listing is None:
+            self._listing = self.objects.listing()
+        return self._listing
+
+    def find_history(self) -> StoredHistory | None:
+        """What the next open would find. It raises what that open would raise."""
+        return self.storage.find_history(self.objects, self.listing, self.row, self.row.epoch + 1)
+
+    def existing(self) -> StoredHistory:
+        """The same, for a tenant that must exist."""
+        found = self.find_history()
+        require_existing(self.key, self.row)
+        # With a watermark and no base, `find_history` has raised already.
+        return cast(StoredHistory, found)
+
+    def restore(self, found: StoredHistory, path: Path, progress: Progress) -> Restored:
+        """Write the newest ledger of that history to `path`."""
+        sealed, history = SealedObjects(self.objects, found.base.data_key), found.base.history
+        return self.storage.restore(sealed, history.timeline, self.listing, path, progress)
+
+    def is_same_epoch(self) -> bool:
+        """Whether no open, import or forget has begun or ended since the row was read."""
+        now, then = self.storage.read_row(self.key), self.row
+        is_same_lease = (now.epoch, now.floor) == (then.epoch, then.floor)
+        return is_same_lease and now.watermark.epoch == then.watermark.epoch
+
+    def is_unchanged(self) -> bool:
+        """Whether nothing has happened since the listing, except commits past its end."""
+        newest = max((copy.position for copy in self.listing), default=ORIGIN)
+        changed = set(self.listing).symmetric_difference(self.objects.listing())
+        kinds = Kind.BASE, Kind.SNAPSHOT
+        has_moved = any(copy.position <= newest or copy.kind in kinds for copy in changed)
+        return not has_moved and self.is_same_epoch()
+
+
+def newest_base(
+    objects: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord, own_epoch: int
 ) -> int | None:
-    """The epoch to continue, unless the listing shows that the lease store is behind."""
-    if stray := plan.out_of_place(listing, lease, own_epoch):
+    """The epoch to continue. Raises if the listing shows that the lease store is behind."""
+    if stray := plan.out_of_place(listing, row, own_epoch):
         raise StoreMismatchError(
             f"{objects.prefix}{stray.name} is newer than the lease store knows of: that store was"
             " replaced or rolled back; use the one that these copies belong to, or run"
             " `tenure recover`"
         )
-    return plan.base_to_continue(listing, lease.floor)
-
-
-def find_history(
-    objects: TenantObjects,
-    listing: Sequence[ObjectName],
-    lease: LeaseRecord,
-    own_epoch: int,
-    store_id: str,
-    keys: Sequence[bytes],
-) -> StoredHistory | None:
-    """The history to continue, or None if this tenant has none."""
-    epoch = base_epoch(objects, listing, lease, own_epoch)
-    head = plan.head_of(listing, epoch)
-    if plan.falls_short(head, lease):
-        raise CopyDamagedError(
-            f"the copies under {objects.prefix} end at {tuple(head)}, but {tuple(lease.watermark)}"
-            " was stored; check that this is the right copy store, restore it from a backup,"
-            " or run `tenure recover`"
-        )
-    if epoch is None:
-        return None
-    name = names.base_name(epoch)
-    found = encoding.decode_base(objects.get(name), objects.prefix + name, store_id, keys)
-    timeline = plan.continued(found.history.timeline, listing, head)
-    return StoredHistory(epoch, found._replace(history=found.history._replace(timeline=timeline)))
+    return plan.base_to_continue(listing, row.floor)
 
 
 def with_own_flushes(row: LeaseRecord, flushed: Position) -> LeaseRecord:
-    """COPY-25: an owner knows how far the copies must reach, before its renewal reports it."""
+    """COPY-25: an owner knows how far the copies must reach before its next renewal reports it."""
     is_own = flushed.epoch == row.watermark.epoch
     return replace(row, watermark=max(row.watermark, flushed)) if is_own else row
+
+
+def require_existing(key: TenantKey, row: LeaseRecord) -> None:
+    if not exists(row):
+        raise UnknownTenantError(f"there is no tenant {key.name}; check the ids and the store")
+
+
+def require_absent(key: TenantKey, row: LeaseRecord) -> None:
+    if exists(row):
+        raise TenantExistsError(
+            f"{key.name} already has a ledger; to replace it, pass replace=True or --replace"
+        )

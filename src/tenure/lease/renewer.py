@@ -8,7 +8,7 @@ from tenure.lease.holder import TenantLease, renew_together
 from tenure.lease.store import LeaseStore
 from tenure.lease.terms import Terms
 from tenure.runtime import Runtime
-from tenure.waiting import survive
+from tenure.waiting import run_and_report
 
 Listener = Callable[[TenureError | None], None]
 """Hears after each round why the store did not answer, or None. It must not wait."""
@@ -43,7 +43,7 @@ class Renewer:
         pause = self._period
         while not self._stop.wait(pause):
             began = self._runtime.monotonic()
-            survive(self._runtime, self._round)
+            run_and_report(self._runtime, self._round)
             # Counted from the start, so that a round that timed out is followed at once.
             pause = began + self._period - self._runtime.monotonic()
 
@@ -58,4 +58,4 @@ class Renewer:
             except TenureError as error:
                 failure = error
             for lease in batch:
-                survive(self._runtime, partial(watched[lease], failure))
+                run_and_report(self._runtime, partial(watched[lease], failure))

@@ -1,19 +1,14 @@
 """The guarded cursor."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import Session
 from tenure.ledger.statements import split
-
-if TYPE_CHECKING:
-    from tenure.ledger.connection import Connection
 
 RowFactory = Callable[[Any, Any], Any]
 
@@ -25,7 +20,7 @@ _BUSY = "a cursor cannot be used inside its own statement; make another"
 class Cursor:
     """Like `sqlite3.Cursor`. Every call but `close` proves the lease first."""
 
-    def __init__(self, connection: Connection, session: Session) -> None:
+    def __init__(self, connection: Any, session: Session) -> None:
         self._connection = connection
         self._session = session
         self._rows = NO_ROWS
@@ -35,7 +30,8 @@ class Cursor:
         self.row_factory: RowFactory | None = connection.row_factory
 
     @property
-    def connection(self) -> Connection:
+    def connection(self) -> Any:
+        """The `Connection` that made it. Naming that type here would make an import cycle."""
         return self._connection
 
     @property

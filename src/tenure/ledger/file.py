@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Protocol
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.ledger.engine import Engine
@@ -38,20 +37,8 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _PRIMARY_CODE = 0xFF
 
 
-class Observer(Protocol):
-    def committed(self, changes: Changes) -> None:
-        """Take a commit's pages."""
-
-    def ran_out_of_room(self, error: LimitError) -> None: ...
-
-    def tampered(self) -> None:
-        """The ledger has stopped for good. Its lock may be held, so this must not wait."""
-
-
 class Ledger:
-    """Its caller makes sure of one transaction at a time, and sets `observer` before the first."""
-
-    observer: Observer
+    """The live SQLite file of one open tenant. Its caller runs one transaction at a time."""
 
     def __init__(self, path: Path, runtime: Runtime, max_bytes: int, foreign_keys: bool) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
@@ -69,13 +56,14 @@ class Ledger:
             self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
             opened.pop_all()
         self.size_bytes = self._main.known.size
+        self.on_tampered: Callable[[], None] = lambda: None
+        """Called if the ledger stops by itself. Its lock may be held, so this must not wait."""
         self._pinned = False
 
-    def commit(self, sql: str, note_write: Callable[[], None]) -> None:
-        """Run a statement that commits, and hand its pages on.
+    def commit(self, sql: str, take_pages: Callable[[Changes], None]) -> None:
+        """Run a statement that commits, and call `take_pages` with the pages it wrote, if any.
 
-        LEDGER-12: `note_write` is called first, if there are any. Until then, whatever is raised,
-        the commit will never be stored.
+        LEDGER-12: whatever is raised before that call, the commit will never be stored.
         """
         in_doubt = False
         try:
@@ -88,7 +76,7 @@ class Ledger:
                     self._wal.cut_back()
                     in_doubt = False
                 raise
-            wrote = self._capture(note_write)
+            wrote = self._capture(take_pages)
         except TamperedError:
             raise self.break_off() from None
         except BaseException:
@@ -101,15 +89,14 @@ class Ledger:
             with suppress(sqlite3.Error, TamperedError):
                 self._checkpoint()
 
-    def _capture(self, note_write: Callable[[], None]) -> bool:
+    def _capture(self, take_pages: Callable[[Changes], None]) -> bool:
         stamp = self._wal.look()
         if stamp == self._wal.known:
             return False
         changes = read_frames(self._wal, stamp.size)
         if not changes:
             raise TamperedError
-        note_write()
-        self.observer.committed(changes)
+        take_pages(changes)
         self._wal.known = stamp
         self.size_bytes = changes.page_size * changes.page_count
         return True
@@ -133,11 +120,14 @@ class Ledger:
         """Interrupt a running query, and commit no more. It never waits."""
         self.engine.stopped = True
 
+    def is_stopped(self) -> bool:
+        return self.engine.stopped
+
     def break_off(self) -> TenantClosedError:
         """Stop, because the ledger can no longer be trusted. Returns the error to raise."""
         if not self.engine.stopped:
             self.stop()
-            self.observer.tampered()
+            self.on_tampered()
         return TenantClosedError(
             "the live ledger was closed, or something else changed its files; open the tenant again"
         )

@@ -180,32 +180,26 @@ class BlockSession(Session):
         return self._within(call)
 
 
-class Commit(Protocol):
-    """One transaction's stay at a tenant, from its turn to its acknowledgement."""
+class CommitSteps(Protocol):
+    """The commit protocol for one transaction, which lies above this in replica/commit.py."""
 
     def begin(self, state: SessionState) -> Transaction:
-        """Wait for the turn."""
+        """Wait for the transaction lock."""
 
-    def end(self, *, committed: bool) -> None:
-        """Give up the turn, then wait until all that the transaction could see is flushed."""
+    def end(self, error: BaseException | None, *, committed: bool) -> None:
+        """Release the lock, and wait until all that the transaction could see is flushed."""
 
-    def leave(self) -> None:
-        """Give up the turn."""
-
-    def dismiss(self) -> None:
-        """Stop counting as work in flight."""
-
-    def fail(self, error: BaseException) -> None:
-        """`end`, for a transaction that `error` has cut short."""
+    def discard(self) -> None:
+        """Release the lock, with no wait."""
 
 
-class StandingSession(Session):
+class ConnectionSession(Session):
     """It outlives its transactions, each of which is a commit of its own."""
 
     def __init__(
         self,
         prove: Callable[[], None],
-        new_commit: Callable[[], Commit],
+        new_commit: Callable[[], CommitSteps],
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
@@ -213,7 +207,7 @@ class StandingSession(Session):
         self.autocommit = autocommit
         self._new_commit = new_commit
         self._on_close = on_close
-        self._commit: Commit | None = None
+        self._commit: CommitSteps | None = None
         self._failure: Exception | None = None
         self._unacknowledged: BaseException | None = None
 
@@ -259,8 +253,7 @@ class StandingSession(Session):
     def discard(self) -> None:
         """Close without a wait, for a connection that nobody refers to any more."""
         if commit := self._detach():
-            commit.leave()
-            commit.dismiss()
+            commit.discard()
         self.close()
 
     def enter(self) -> None:
@@ -315,7 +308,7 @@ class StandingSession(Session):
         except BaseException as error:
             # LEDGER-12: it is too late for a rollback, and the commit says what is known.
             if self.transaction and self.transaction.wrote and (commit := self._detach()):
-                commit.fail(error)
+                commit.end(error, committed=False)
             raise
         return result
 
@@ -336,13 +329,13 @@ class StandingSession(Session):
             if transaction and transaction.failure and not transaction.is_running():
                 self._failure = transaction.failure
                 if commit := self._detach():
-                    commit.fail(transaction.failure)
+                    commit.end(transaction.failure, committed=False)
 
     def _end(self, *, committed: bool) -> None:
         commit = self._detach()
         if commit is not None:
-            commit.end(committed=committed)
+            commit.end(None, committed=committed)
 
-    def _detach(self) -> Commit | None:
+    def _detach(self) -> CommitSteps | None:
         commit, self._commit, self.transaction = self._commit, None, None
         return commit

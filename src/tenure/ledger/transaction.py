@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import ref
 
 from tenure.errors import FencedError, LimitError
@@ -12,6 +12,7 @@ from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
 from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import Kind
+from tenure.pages import Changes
 
 T = TypeVar("T")
 
@@ -27,14 +28,27 @@ _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 
 
-class Transaction:
-    """`prove` raises `FencedError` unless the lease holds, and precedes all but a rollback."""
+class TransactionHooks(Protocol):
+    """What a transaction needs of the commit protocol, which lies above it in replica/commit.py."""
 
-    def __init__(self, ledger: Ledger, state: SessionState, prove: Callable[[], None]) -> None:
+    def check_fence(self) -> None:
+        """Raise `FencedError` unless the lease holds. It precedes every call but a rollback."""
+
+    def append_to_log(self, changes: Changes) -> None:
+        """Take the pages of the local commit."""
+
+    def report_no_room(self, error: LimitError) -> None:
+        """Hear that the ledger or its disk is full."""
+
+
+class Transaction:
+    """One SQLite transaction on the ledger, made while the tenant's transaction lock is held."""
+
+    def __init__(self, ledger: Ledger, state: SessionState, hooks: TransactionHooks) -> None:
         self._ledger = ledger
         self._engine = ledger.engine
         self._state = state
-        self._prove = prove
+        self._hooks = hooks
         # A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
         self._finished = False
@@ -100,7 +114,7 @@ class Transaction:
 
     def vacuum(self) -> None:
         """It commits by itself, so nothing may have begun."""
-        self._guarded(lambda: self._ledger.commit(_VACUUM, self._note_write))
+        self._guarded(lambda: self._ledger.commit(_VACUUM, self._take_pages))
 
     def rollback(self) -> None:
         with self._engine.lock:
@@ -131,7 +145,7 @@ class Transaction:
     def check(self) -> None:
         """LEDGER-3. A refusal says that nothing was applied, so it holds for the rest too."""
         try:
-            self._prove()
+            self._hooks.check_fence()
             if self._engine.stopped:
                 raise self._ledger.break_off()
         except FencedError as error:
@@ -180,7 +194,7 @@ class Transaction:
             self.failure = LimitError(
                 f"the ledger would pass max_ledger_bytes, or its disk is full or failing: {error}"
             )
-            self._ledger.observer.ran_out_of_room(self.failure)
+            self._hooks.report_no_room(self.failure)
             raise self.failure from error
         if isinstance(error, sqlite3.Error) and engine.refusal is not None:
             raise sqlite3.NotSupportedError(engine.refusal) from None
@@ -204,11 +218,13 @@ class Transaction:
     def _commit(self) -> None:
         self._finish_statements()
         if self.begun:
-            self._ledger.commit(_COMMIT, self._note_write)
+            self._ledger.commit(_COMMIT, self._take_pages)
             self.begun = False
 
-    def _note_write(self) -> None:
+    def _take_pages(self, changes: Changes) -> None:
+        # Set first: even if the append raises, the log may have taken the pages.
         self.wrote = True
+        self._hooks.append_to_log(changes)
 
     def _undo(self, _: SessionState) -> None:
         self._finish_statements()

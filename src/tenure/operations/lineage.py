@@ -15,16 +15,17 @@ from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
-from tenure.copies.storage import StoredHistory
+from tenure.copies.storage import Storage, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
-from tenure.operations.desk import Desk
 
 NO_RECORD = 0
 """In place of a first epoch: the tenant was new, or all that it had is lost."""
 
 
 class Lineage(NamedTuple):
+    """One history that the tenant may have had, and the epochs that lead to it."""
+
     epochs: tuple[int, ...]
     """An epoch whose history is on record, and then those with a lost base that went on from it."""
     found: StoredHistory
@@ -45,13 +46,13 @@ def _begun_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> list[int]:
 
 
 def lineages(
-    replica: Desk, objects: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord
+    storage: Storage, objects: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord
 ) -> list[Lineage]:
     """Every history that the newest epoch may have had; none if no base can be read."""
     epochs = _begun_epochs(listing, row)
     # Whatever came after one of these went on from it, or from a later one.
     certain = _served_epochs(listing, row) | set(epochs[-1:])
-    bases = _read_bases(replica, objects, listing, certain)
+    bases = _read_bases(storage, objects, listing, certain)
     possible: list[Lineage] = []
     for epoch in epochs:
         if recorded := bases.get(epoch):
@@ -75,27 +76,27 @@ def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
 
 
 def _read_bases(
-    replica: Desk, objects: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
+    storage: Storage, objects: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
 ) -> dict[int, Base]:
     """Those that verify, back to the newest of a certain epoch."""
     bases = {}
     for epoch in sorted((c.position.epoch for c in listing if c.kind is Kind.BASE), reverse=True):
         with suppress(CopyDamagedError):
-            bases[epoch] = _read_base(replica, objects, epoch)
+            bases[epoch] = _read_base(storage, objects, epoch)
             if epoch in certain:
                 break
     return bases
 
 
-def _read_base(replica: Desk, objects: TenantObjects, epoch: int) -> Base:
+def _read_base(storage: Storage, objects: TenantObjects, epoch: int) -> Base:
     """Whichever lease store it names."""
     name = names.base_name(epoch)
     data, whole_name = objects.get(name), objects.prefix + name
     try:
-        return encoding.decode_base(data, whole_name, replica.store_id(), replica.keys)
+        return encoding.decode_base(data, whole_name, storage.store_id(), storage.keys)
     except StoreMismatchError:
         written_for, _ = encoding.split_base(data, whole_name)
-        return encoding.decode_base(data, whole_name, written_for, replica.keys)
+        return encoding.decode_base(data, whole_name, written_for, storage.keys)
 
 
 def _replaced_by(oldest: Lineage) -> list[Lineage]:

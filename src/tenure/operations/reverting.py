@@ -1,31 +1,25 @@
-"""Rollback: a new epoch that goes on from an earlier point."""
-
-from __future__ import annotations
+"""`rollback`: a new epoch that goes on from an earlier point (OPS-5)."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tenure.copies import points
 from tenure.copies.names import ObjectName
 from tenure.copies.plan import Timeline
-from tenure.copies.restore import restore
-from tenure.copies.vault import Grant, require_existing
+from tenure.copies.points import RestorePoints, When
+from tenure.copies.storage import require_existing
 from tenure.errors import CopyDamagedError
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
-from tenure.operations.afresh import start_afresh
 from tenure.operations.looking import locate
-from tenure.operations.past import RestorePoints
-from tenure.operations.desk import Desk
-from tenure.operations.when import Point, When
-from tenure.pages import Progress, watching
-
-if TYPE_CHECKING:
-    from tenure.router import Router
+from tenure.operations.when import Point
+from tenure.pages import Progress, user_progress
+from tenure.router import Router, replica_of
 
 
 @dataclass(frozen=True, slots=True)
 class Rollback:
+    """What a rollback did."""
+
     to: Point
     undo: Position | None
     """Roll back to this to undo it. None if `retain` is 0."""
@@ -41,28 +35,31 @@ def rollback(
     progress: Progress | None = None,
 ) -> Rollback:
     """Make the ledger what it was at `to`. What came after is kept for `retain`."""
-    replica, key = Desk(router), TenantKey(organization, tenant_id)
-    # First, so that a wrong point disturbs no owner, and an age does not slide during the wait.
-    point = locate(router, organization, tenant_id, to)
+    replica, key = replica_of(router), TenantKey(organization, tenant_id)
+    # Located first, so that a wrong point disturbs no owner, and an age is counted from now and
+    # not from the end of the wait.
+    point, storage = locate(router, organization, tenant_id, to), replica.storage
 
-    def work(grant: Grant) -> Rollback:
-        require_existing(key, grant.record)
-        opening = replica.prepare(grant)
-        _, sealed, listing, start, _ = opening
+    def roll_back() -> Rollback:
+        with replica.new_epoch(key) as epoch:
+            require_existing(key, epoch.row)
+            start = epoch.find_history()
+            listing, base, _, sealed = start
 
-        def timeline_in(listed: list[ObjectName]) -> Timeline:
-            return RestorePoints(replica, sealed.objects, start, listed).timeline_to(point.position)
+            def timeline_in(listed: list[ObjectName]) -> Timeline:
+                return RestorePoints(storage, key, base, listed).timeline_to(point.position)
 
-        with replica.scratch(key) as path:
-            try:
-                restore(sealed, timeline_in(listing), path, replica.pool, watch, listing)
-            except CopyDamagedError:
-                # It is no damage if a successor, or a deposed owner's late prune, took the point.
-                grant.lease.confirm()
-                timeline_in(sealed.objects.listing())
-                raise
-            start_afresh(replica, opening, path, watch)
-        return Rollback(point, points.end(start.history.timeline) if start.retain_ms else None)
+            with replica.workdir.scratch(key) as path:
+                try:
+                    storage.restore(sealed, timeline_in(listing), listing, path, report)
+                except CopyDamagedError:
+                    # A successor, or a deposed owner's late prune, may have deleted the point.
+                    # That is no damage, and one of these two calls then raises the true cause.
+                    epoch.lease.confirm()
+                    timeline_in(epoch.objects.listing())
+                    raise
+                epoch.restart_from_file(start, path, report)
+        return Rollback(point, points.end(base.history.timeline) if base.retain_ms else None)
 
-    with watching(progress) as watch:
-        return replica.alone(key, wait, lambda: replica.under_lease(key, work))
+    with user_progress(progress) as report:
+        return replica.run_alone(key, wait, roll_back)

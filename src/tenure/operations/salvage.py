@@ -1,4 +1,4 @@
-"""Making the most of copies that an open refuses."""
+"""Finding the newest ledger that can still be restored from copies that an open refuses."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -9,47 +9,49 @@ from typing import NamedTuple
 
 from tenure.copies import names, plan, points
 from tenure.copies.names import ObjectName
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Timeline
-from tenure.copies.restore import restore
+from tenure.copies.points import RestorePoints
+from tenure.copies.storage import Storage
 from tenure.errors import CopyDamagedError
+from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.lineage import NO_RECORD, Lineage, lineages
-from tenure.operations.past import RestorePoints
-from tenure.operations.desk import Desk
-from tenure.operations.when import Point
+from tenure.operations.when import Point, last_point
 from tenure.pages import Progress
 
 
 class Salvaged(NamedTuple):
+    """What can be saved of one possible history, and the newest flush that it loses, if any."""
+
     lineage: Lineage | None
     saved: Point | None
     lost_through: Position | None
 
 
 class Salvage:
-    """It restores to `path`, and changes no copy."""
+    """Tries each history that the tenant may have had. It writes to `path`, and changes no copy."""
 
     def __init__(
         self,
-        replica: Desk,
-        objects: TenantObjects,
+        storage: Storage,
+        key: TenantKey,
         listing: Sequence[ObjectName],
         row: LeaseRecord,
         path: Path,
         progress: Progress,
     ) -> None:
         listing = [c for c in listing if not plan.is_forgotten(c.position.epoch, row.floor)]
-        self._replica = replica
-        self._objects = objects
+        self._storage = storage
+        self._key = key
         self._listing = listing
         self._row = row
         self._path = path
         self._progress = progress
-        self.lineages = lineages(replica, objects, listing, row)
+        self.lineages = lineages(storage, storage.objects(key), listing, row)
 
     def outcomes(self) -> list[Salvaged]:
-        """One for each possible ledger and loss. If there is only one, its ledger is at `path`."""
+        """One for each distinct ledger and loss. If there is only one, its ledger is at `path`."""
         by_content = {}
         possible: Sequence[Lineage | None] = self.lineages
         for salvaged in map(self.restore, possible or [None]):
@@ -59,28 +61,28 @@ class Salvage:
         return list(by_content.values())
 
     def restore(self, lineage: Lineage | None) -> Salvaged:
-        """Write the newest ledger that can be restored of it; an empty one if there is none."""
+        """Write the newest ledger that this history still gives, or else an empty one."""
         listing, row = self._listing, self._row
         reported = row.watermark if exists(row) else ORIGIN
         if lineage and lineage.epochs[0] != NO_RECORD:
-            past = RestorePoints(self._replica, self._objects, lineage.found.base, listing)
+            past = RestorePoints(self._storage, self._key, lineage.found.base, listing)
             whole, newest = lineage.history.timeline, lineage.epochs[-1]
             if timeline := _restore_most(past.sealed, whole, partial(self._build, past.sealed)):
                 head = plan.head_of(listing, newest)
                 is_all = timeline == whole and not plan.falls_short(head, row)
                 known = max(head, reported)
-                return Salvaged(lineage, past.end_of(timeline), None if is_all else known)
+                return Salvaged(lineage, last_point(past, timeline), None if is_all else known)
         self._path.write_bytes(b"")
         return Salvaged(lineage, None, max([reported, *(copy.position for copy in listing)]))
 
     def _build(self, sealed: SealedObjects, timeline: Timeline) -> None:
-        restore(sealed, timeline, self._path, self._replica.pool, self._progress, self._listing)
+        self._storage.restore(sealed, timeline, self._listing, self._path, self._progress)
 
 
 def _restore_most(
     sealed: SealedObjects, timeline: Timeline, build: Callable[[Timeline], object]
 ) -> Timeline | None:
-    """Restore the timeline up to its first bad segment, and return as much of it as that was."""
+    """Restore the timeline up to its first bad segment, and return the part restored."""
     with suppress(CopyDamagedError):
         build(timeline)
         return timeline
@@ -101,6 +103,7 @@ def _restore_most(
 
 
 def _parent_if_whole(sealed: SealedObjects, name: str) -> Position | None:
+    """The segment that this copy follows, or None if any part of the copy is damaged."""
     try:
         manifest = sealed.get_part(name)
         for number in range(manifest.number):

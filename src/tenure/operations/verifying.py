@@ -1,34 +1,27 @@
-"""OPS-7: checking all that is retained of a tenant, with no lease."""
-
-from __future__ import annotations
+"""`verify`: checks every retained copy of a tenant, and the ledger that they give (OPS-7)."""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tenure.copies import encoding, names, plan, points
 from tenure.copies.names import Kind
 from tenure.copies.objects import SealedObjects
-from tenure.copies.plan import Timeline
-from tenure.copies.restore import restore
-from tenure.copies.storage import StoredHistory
+from tenure.copies.storage import CopiesView, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
-from tenure.ids import TenantKey
 from tenure.importing.integrity import is_sound
 from tenure.lease.rules import ORIGIN
-from tenure.operations.desk import Desk
 from tenure.operations.selection import TenantSelection
-from tenure.operations.sight import CopiesView, read_consistently
-from tenure.pages import Progress, watching
-
-if TYPE_CHECKING:
-    from tenure.router import Router
+from tenure.pages import Progress, user_progress
+from tenure.replica.replica import Replica
+from tenure.router import Router, replica_of
 
 
 @dataclass(frozen=True, slots=True)
 class Verified:
+    """What `verify` found of one tenant. With no problems, all that is retained restores."""
+
     organization: str
     tenant_id: str
     objects: int
@@ -44,21 +37,21 @@ def verify(
     progress: Progress | None = None,
 ) -> Iterator[Verified]:
     """Check one tenant, an organization's or all, as the result is iterated."""
-    replica, scope = Desk(router), TenantSelection(organization, tenant_id)
+    replica, selection = replica_of(router), TenantSelection(organization, tenant_id)
 
     def each() -> Iterator[Verified]:
-        with watching(progress) as watch:
-            yield from inspect_all(watch)
+        with user_progress(progress) as report:
+            yield from inspect_all(report)
 
-    def inspect_all(watch: Progress) -> Iterator[Verified]:
-        for key in scope.in_either_store(replica):
-            inspection = _Inspection(replica, key, watch)
+    def inspect_all(report: Progress) -> Iterator[Verified]:
+        for key in selection.in_either_store(replica.storage):
+            inspection = _Inspection(replica, report)
             try:
-                problems = read_consistently(
-                    replica, key, inspection.find_problems, bool, inspection.is_lost
+                problems = replica.read_consistently(
+                    key, inspection.find_problems, bool, inspection.is_lost
                 )
             except UnknownTenantError:
-                if scope.one:
+                if selection.one:
                     raise
                 continue
             except TenureError as error:
@@ -69,31 +62,30 @@ def verify(
 
 
 class _Inspection:
-    """It remembers what was good, so that starting over beside a busy owner costs little."""
+    """One tenant's check. It remembers the good objects, so that starting over costs little."""
 
-    def __init__(self, replica: Desk, key: TenantKey, progress: Progress) -> None:
+    def __init__(self, replica: Replica, progress: Progress) -> None:
         self._replica = replica
-        self._key = key
         self._progress = progress
         self._restores = True
         self.good: set[str] = set()
 
     def is_lost(self) -> bool:
-        """Whether the next open would fail. Snapshots do nothing for damage to old history."""
+        """Whether the next open would fail. Only such damage can be healed by new snapshots."""
         return not self._restores
 
     def find_problems(self, view: CopiesView) -> tuple[str, ...]:
         found = view.existing()
         sealed = SealedObjects(view.objects, found.base.data_key)
         problems = [*self._check_bases(view), *self._check_copies(sealed, view, found)]
-        problems += self._check_ledger(sealed, view, found.base.history.timeline)
+        problems += self._check_ledger(view, found)
         return tuple(dict.fromkeys(problems))
 
     def _check_bases(self, view: CopiesView) -> Iterator[str]:
-        objects, store_id = view.objects, self._replica.store_id()
+        objects, store_id = view.objects, self._replica.storage.store_id()
         for name in (copy.name for copy in view.listing if copy.kind is Kind.BASE):
             try:
-                # The spare may be from before a change of lease store or key.
+                # The previous base, kept as a spare, may name an earlier lease store.
                 with suppress(StoreMismatchError):
                     encoding.check_header(objects.get(name), objects.prefix + name, store_id)
                 self.good.add(name)
@@ -116,26 +108,24 @@ class _Inspection:
 
         chunks = {copy.name for copy in view.listing if copy.is_chunk}
         wanted = sorted({*_retained(view, found), *_needed(view, found)} - self.good)
-        return filter(None, self._replica.pool.map(check, wanted))
+        return filter(None, self._replica.storage.fetches.map(check, wanted))
 
-    def _check_ledger(
-        self, sealed: SealedObjects, view: CopiesView, timeline: Timeline
-    ) -> list[str]:
-        with self._replica.scratch(self._key) as path:
+    def _check_ledger(self, view: CopiesView, found: StoredHistory) -> list[str]:
+        with self._replica.workdir.scratch(view.key) as path:
             try:
-                restore(sealed, timeline, path, self._replica.pool, self._progress, view.listing)
+                view.restore(found, path, self._progress)
             except CopyDamagedError as error:
                 self._restores = False
                 return [str(error)]
             with closing(sqlite3.connect(path)) as db, suppress(sqlite3.DatabaseError):
                 if is_sound(db):
                     return []
-        # SQLite's own words could quote a row.
+        # SQLite's own report is left out, as it could quote a row.
         return ["the ledger fails integrity_check; export it to see how, or roll it back"]
 
 
 def _retained(view: CopiesView, found: StoredHistory) -> Iterator[str]:
-    """What else is listed waits for a sweep, and may be under a key that was never stored."""
+    """The listed copies that are not garbage. Garbage may be sealed under a key that is gone."""
     garbage = set(plan.garbage(view.listing, found.base.history, found.epoch, None))
     for copy in view.listing:
         is_sealed = copy.kind not in (Kind.BASE, Kind.UNKNOWN)
@@ -144,12 +134,13 @@ def _retained(view: CopiesView, found: StoredHistory) -> Iterator[str]:
 
 
 def _needed(view: CopiesView, found: StoredHistory) -> Iterator[str]:
-    """What no prune explains the lack of: a prune takes a snapshot before its segments."""
+    """The copies that must be there, whether listed or not: no prune can have deleted these."""
     timeline = found.base.history.timeline
     newest = timeline.snapshots[-plan.KEPT_SNAPSHOTS :]
     yield from (names.snapshot_name(*each) for each in newest if each.position != ORIGIN)
     since = plan.positions(plan.spans_after(timeline.spans, newest[0].position))
     yield from map(names.segment_name, since)
-    for stretch in points.stretches(found.base.history, view.listing):
-        if stretch.hole:
-            yield names.segment_name(stretch.hole)
+    # A prune deletes a snapshot before its segments, so a gap after a listed snapshot is damage.
+    for restorable in points.restorable_ranges(found.base.history, view.listing):
+        if restorable.hole:
+            yield names.segment_name(restorable.hole)

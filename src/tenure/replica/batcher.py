@@ -1,4 +1,7 @@
-"""Async callers' flushes, gathered for one thread. A thread for each would fight over the GIL."""
+"""Gathers the flushes of many async callers, so that one thread does them together (COPY-22).
+
+With a thread for each tenant's flush, the threads would spend their time contending for the GIL.
+"""
 
 import asyncio
 from collections import defaultdict, deque
@@ -10,61 +13,66 @@ from tenure.copies.log import Log
 from tenure.runtime import Runtime
 from tenure.waiting import STORE_WAIT_S, CoalescingTask, Pool
 
-Flush = Callable[[Sequence[Log]], None]
-
 
 class _Waiter(NamedTuple):
+    """A task that waits for its tenant's log to be flushed."""
+
     log: Log
     loop: asyncio.AbstractEventLoop
-    arrived: asyncio.Event
-    alarm: asyncio.TimerHandle
+    done: asyncio.Event
+    timeout: asyncio.TimerHandle
 
 
 class FlushBatcher:
-    """One is under way at a time, and the next takes all who have come meanwhile."""
+    """Runs one shared flush at a time. The next one takes all who have joined meanwhile."""
 
-    def __init__(self, runtime: Runtime, pool: Pool, flush: Flush) -> None:
+    def __init__(
+        self, runtime: Runtime, pool: Pool, flush: Callable[[Sequence[Log]], None]
+    ) -> None:
         self._flush = flush
         self._lock = runtime.lock()
         self._waiting: deque[_Waiter] = deque()
-        self._departure = CoalescingTask(runtime, pool, self._depart)
+        self._task = CoalescingTask(runtime, pool, self._flush_batch)
 
     def join(self, log: Log) -> asyncio.Event:
-        """The event is set once a flush has been tried, well or not, or has taken too long."""
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        self._waiting.append(
-            _Waiter(log, loop, arrived, loop.call_later(STORE_WAIT_S, arrived.set))
-        )
-        # Not at once: the tasks that are ready to run may be about to join.
-        loop.call_soon(self._request_departure)
-        return arrived
+        """The event is set once a flush has been tried, or has taken too long.
 
-    def _request_departure(self) -> None:
-        if not self._departure.request():
-            _wake(self._board())  # each then fails for itself, and does not wait for the alarm
+        It does not mean success: the caller checks its log, and flushes alone if it has to.
+        """
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        self._waiting.append(_Waiter(log, loop, done, loop.call_later(STORE_WAIT_S, done.set)))
+        # Not at once: the other tasks that are ready to run may be about to join.
+        loop.call_soon(self._request_flush)
+        return done
 
-    def _board(self) -> list[_Waiter]:
+    def _request_flush(self) -> None:
+        if not self._task.request():
+            # No thread can be started. Let each caller fail now, and not at its timeout.
+            _wake(self._take_waiters())
+
+    def _take_waiters(self) -> list[_Waiter]:
         with self._lock:
             return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
-    def _depart(self) -> None:
-        riders = self._board()
+    def _flush_batch(self) -> None:
+        waiters = self._take_waiters()
         try:
-            self._flush([rider.log for rider in riders])
+            self._flush([waiter.log for waiter in waiters])
         finally:
-            _wake(riders)
+            _wake(waiters)
 
 
-def _wake(riders: Sequence[_Waiter]) -> None:
+def _wake(waiters: Sequence[_Waiter]) -> None:
+    """One call for each loop, since waking a loop from another thread is a system call."""
     by_loop = defaultdict(list)
-    for rider in riders:
-        by_loop[rider.loop].append(rider)
-    for loop, its_riders in by_loop.items():
+    for waiter in waiters:
+        by_loop[waiter.loop].append(waiter)
+    for loop, its_waiters in by_loop.items():
         with suppress(RuntimeError):  # the loop was closed meanwhile
-            loop.call_soon_threadsafe(_let_off, its_riders)
+            loop.call_soon_threadsafe(_set_done, its_waiters)
 
 
-def _let_off(riders: Sequence[_Waiter]) -> None:
-    for rider in riders:
-        rider.alarm.cancel()
-        rider.arrived.set()
+def _set_done(waiters: Sequence[_Waiter]) -> None:
+    for waiter in waiters:
+        waiter.timeout.cancel()
+        waiter.done.set()

@@ -1,10 +1,36 @@
-"""One transaction at an open tenant: the commit protocol, for blocking and async callers alike."""
+"""The commit protocol: how one transaction goes from its start to its acknowledgement (COPY-3).
 
-from contextlib import suppress
+A transaction is acknowledged only when no later owner of the tenant can miss it. It takes these
+steps, and `Commit` below has them in this order:
+
+1. Admit. Check the fence, and count the transaction as in flight, so that a handoff waits for it.
+2. Lock. Wait for the tenant's transaction lock, and check the fence again.
+3. Work. The caller runs its statements, and each one checks the fence first.
+4. Commit locally. Check the fence, commit to the SQLite file, and append the new pages to the log.
+5. Unlock. The next transaction runs while this one waits for the stores.
+6. Flush. Upload the log's next segment, and then confirm the lease (copies/log.py).
+7. Acknowledge. Check the fence a last time, and return to the caller.
+
+The *fence* is the deadline, on this replica's own clock, after which it stops trusting its lease.
+To *confirm* is to read the lease row and find this owner and epoch in it. Safety rests on step 6
+alone. If the row still names this owner after the upload, then any successor acquires the lease
+later, lists the copies later still, and so finds the segment, whatever the clocks do.
+
+A transaction that only read, or that rolled back, also waits for step 6, because it may have seen
+an earlier commit that is not yet durable (COPY-5). With `rpo` above 0, step 6 runs in the
+background, and a transaction waits for it only if the oldest unflushed commit is `rpo` old.
+
+Three drivers call these steps, and differ only in how they wait: `TransactionBlock` here,
+`ConnectionSession` in ledger/session.py for `connect()`, and `AsyncCommitQueue` in aio.py.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tenure.calls import as_tenure_error
 from tenure.errors import (
     FencedError,
+    LimitError,
     OutcomeUnknownError,
     StoreUnavailableError,
     TenureError,
@@ -13,103 +39,127 @@ from tenure.ledger.connection import Connection
 from tenure.ledger.session import BlockSession
 from tenure.ledger.session_state import SessionState
 from tenure.ledger.transaction import Transaction
+from tenure.pages import Changes
 from tenure.replica.handle import Handle
 from tenure.runtime import Signal
 
 
 class Commit:
-    """COPY-3: fence, work, fence, local commit, flush, fence, acknowledge.
-
-    It is in flight from when it is made until `dismiss`, which `end` and a failed `begin` call.
-    """
+    """One transaction's way through the protocol, whether it writes, only reads or rolls back."""
 
     def __init__(self, handle: Handle, strict: bool) -> None:
+        """Step 1. The transaction is in flight from now until `ending` or `discard`."""
         handle.admit()
         self._handle = handle
         self._strict = strict
         self._settings = handle.services.settings
-        self._admitted = True
+        self._is_in_flight = True
+        self._has_lock = False
+        self._is_cancelled = False
         self._transaction: Transaction | None = None
         self._session: BlockSession | None = None
-        self._seen = 0
+        # What `unlock` notes for the steps after it.
+        self._wrote = False
+        self._newest_segment_seen = 0
         self._earlier_failure: TenureError | None = None
         self._must_confirm = False
-        self._wrote = False
-        self._cancelled = False
 
-    def begin(self, state: SessionState) -> Transaction:
-        self.wait_for_turn(self._settings.busy_timeout)
-        return self._start(state)
+    # Step 2: lock.
 
-    def wait_for_turn(self, timeout: float, wake: Signal | None = None) -> None:
-        log = self._handle.log
+    def begin(
+        self, state: SessionState, timeout: float | None = None, wake: Signal | None = None
+    ) -> Transaction:
+        """Wait for the lock, by default for `busy_timeout`, or until `wake` is set."""
+        lock, log = self._handle.transaction_lock, self._handle.log
         try:
-            # COPY-6: unknown outcomes do not pile up.
-            if log.failure and log.is_overdue(self._settings.rpo):
-                log.flush_all()
-            self._handle.door.take_turn(timeout, wake)
+            if not self._has_lock:
+                # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
+                if log.failure and log.is_overdue(self._settings.rpo):
+                    log.flush_all()
+                lock.acquire(self._settings.busy_timeout if timeout is None else timeout, wake)
+                self._has_lock = True
+            self.check_fence()
+            lock.set_owner()
+            self._transaction = Transaction(self._handle.ledger, state, self)
         except BaseException:
-            self.dismiss()
-            raise
-
-    def try_take_turn(self) -> bool:
-        """Whether the turn could be had with no wait."""
-        return not self._handle.log.failure and self._handle.door.try_take_turn()
-
-    def start_block(self) -> Connection:
-        """Call it with the turn taken."""
-        state = SessionState()
-        self._session = BlockSession(state, self._handle.lease.check, self._start(state))
-        return Connection(self._session)
-
-    def _start(self, state: SessionState) -> Transaction:
-        door = self._handle.door
-        try:
-            self._prove()
-            door.claim_turn()
-            self._transaction = Transaction(self._handle.ledger, state, self._prove)
-        except BaseException:
-            door.give_turn()
-            self.dismiss()
+            self.discard()
             raise
         return self._transaction
 
-    def commit(self) -> None:
-        """Commit a block locally."""
+    def begin_block(self, timeout: float | None = None, wake: Signal | None = None) -> Connection:
+        """`begin`, with a guarded connection that lasts for this one transaction."""
+        state = SessionState()
+        transaction = self.begin(state, timeout, wake)
+        self._session = BlockSession(state, self._handle.lease.check, transaction)
+        return Connection(self._session)
+
+    def try_lock(self) -> bool:
+        """Take the lock if that needs no wait. `begin` then does not block."""
+        handle = self._handle
+        self._has_lock = not handle.log.failure and handle.transaction_lock.try_acquire()
+        return self._has_lock
+
+    # Step 3: work. The ledger calls these as it runs the caller's statements.
+
+    def check_fence(self) -> None:
+        self._handle.lease.check()
+        if self._is_cancelled:
+            raise FencedError("the call was cancelled")
+
+    def report_no_room(self, error: LimitError) -> None:
+        self._handle.emit("flush_failed", error)
+
+    # Step 4: commit locally.
+
+    def commit_locally(self) -> None:
+        """Commit a block's work. A long-lived connection commits its own `Transaction`."""
         if self._transaction:
             self._transaction.commit()
 
-    def leave(self) -> None:
-        """Roll back what is not committed, and let the next transaction run while this settles."""
+    def append_to_log(self, changes: Changes) -> None:
+        """The ledger calls this right after SQLite's commit, with the pages that it wrote."""
+        self._handle.log.append(changes)
+        if self._settings.rpo:
+            self._handle.background_flush.request()
+
+    # Step 5: unlock.
+
+    def unlock(self) -> None:
+        """Roll back whatever is not committed, and release the lock. It is safe to repeat."""
         self._handle.services.fork_guard.check()
         transaction, self._transaction = self._transaction, None
-        if transaction is None:
-            return
-        if self._session is not None:
-            self._session.detach()
+        had_lock, self._has_lock = self._has_lock, False
         try:
-            self._wrote = transaction.wrote
-            self._seen = self._handle.log.committed
-            self._earlier_failure = self._handle.log.failure
-            # A write's flush confirms after its commit. One that a read waits for may not.
-            self._must_confirm = self._strict and not self._wrote
-            transaction.finish()
+            if transaction is not None:
+                if self._session is not None:
+                    self._session.detach()
+                self._wrote = transaction.wrote
+                self._newest_segment_seen = self._handle.log.committed
+                self._earlier_failure = self._handle.log.failure
+                # A strict read needs its own confirm: the flush that it waits for may have
+                # confirmed before the read began. A write's flush confirms after its commit.
+                self._must_confirm = self._strict and not self._wrote
+                transaction.finish()
         finally:
-            self._handle.door.give_turn()
+            if had_lock:
+                self._handle.transaction_lock.release()
+
+    # Steps 6 and 7: flush, and acknowledge.
 
     def must_flush(self) -> bool:
         log = self._handle.log
-        return self._seen > log.flushed and (self._strict or log.is_overdue(self._settings.rpo))
+        is_unflushed = self._newest_segment_seen > log.flushed
+        return is_unflushed and (self._strict or log.is_overdue(self._settings.rpo))
 
     def must_wait(self) -> bool:
-        """Whether `settle` would call a store."""
+        """Whether `wait_durable` would call a store."""
         return self.must_flush() or self._must_confirm
 
-    def settle(self, *, committed: bool) -> None:
-        """COPY-5: return once all that the transaction could see is flushed."""
+    def wait_durable(self, *, committed: bool) -> None:
+        """Return once every commit that this transaction could see is flushed (COPY-5)."""
         try:
             if self.must_flush():
-                self._handle.log.flush(self._seen, self._earlier_failure)
+                self._handle.log.flush(self._newest_segment_seen, self._earlier_failure)
             if self._must_confirm:
                 self._handle.confirm()
             if committed:
@@ -117,54 +167,66 @@ class Commit:
         except TenureError as error:
             if committed or self._wrote:
                 raise
-            # Not a FencedError: a rollback is never fenced.
+            # A rollback is always allowed, so it must not fail with a FencedError.
             raise StoreUnavailableError(
                 f"nothing was applied, and what was read may not last: {error}"
             ) from error
 
-    def raise_if_written(self, error: BaseException) -> None:
-        """COPY-24: after a local commit, no failure may pass for one that applied nothing."""
+    @contextmanager
+    def ending(self, error: BaseException | None) -> Iterator[None]:
+        """Steps 5 to 7, around a block in which the driver waits for `wait_durable`.
+
+        `error` is what cut the transaction short, if anything did. The driver raises it again
+        after the block, unless this raises something that the caller needs to know more.
+        """
+        try:
+            self.unlock()
+            yield
+        except Exception as failure:
+            # The work's own exception may quote rows that are not durable, so a failed flush
+            # takes its place. A refusal or an interrupt quotes none, and is kept.
+            is_kept = isinstance(error, FencedError) or not isinstance(error, Exception | None)
+            if not (is_kept and isinstance(failure, TenureError)):
+                self._raise_if_written(failure)
+                raise
+        finally:
+            self._leave()
+        self._raise_if_written(error)
+
+    def end(self, error: BaseException | None, *, committed: bool) -> None:
+        """`ending`, for a driver that waits on its own thread."""
+        with self.ending(error):
+            self.wait_durable(committed=committed)
+
+    def _raise_if_written(self, error: BaseException | None) -> None:
+        """COPY-24: after a local commit, no error may suggest that nothing was applied."""
         if self._wrote and isinstance(error, Exception) and type(error) is not OutcomeUnknownError:
             raise OutcomeUnknownError(
                 "the commit was not acknowledged, and survives whole or not at all:"
                 f" {as_tenure_error(error)}"
             ) from error
 
-    def dismiss(self) -> None:
-        admitted, self._admitted = self._admitted, False
-        if admitted:
-            self._handle.door.dismiss()
+    def _leave(self) -> None:
+        was_in_flight, self._is_in_flight = self._is_in_flight, False
+        if was_in_flight:
+            self._handle.leave()
 
-    def end(self, *, committed: bool) -> None:
-        try:
-            self.leave()
-            self.settle(committed=committed)
-        except Exception as error:
-            self.raise_if_written(error)
-            raise
-        finally:
-            self.dismiss()
+    # Ways out that acknowledge nothing.
 
-    def fail(self, error: BaseException) -> None:
-        """End after `error`. It may tell of rows, so it stands only if those are flushed."""
-        with suppress(*outranked_by(error)):
-            self.end(committed=False)
-        self.raise_if_written(error)
+    def discard(self) -> None:
+        """Roll back with no wait for a flush. Only for a transaction whose reads reach nobody."""
+        self.unlock()
+        self._leave()
 
     def cancel(self) -> None:
-        """From any thread: refuse every later statement and the commit."""
-        self._cancelled = True
+        """From any thread: stop the running statement, and refuse later ones and the commit."""
+        self._is_cancelled = True
         if (transaction := self._transaction) is not None:
             transaction.interrupt()
 
-    def _prove(self) -> None:
-        self._handle.lease.check()
-        if self._cancelled:
-            raise FencedError("the call was cancelled")
 
-
-class Block:
-    """A commit as a `with` block."""
+class TransactionBlock:
+    """The blocking driver, behind `with tenant.transaction()` and `tenant.run`."""
 
     def __init__(self, handle: Handle, strict: bool) -> None:
         self._handle = handle
@@ -172,23 +234,15 @@ class Block:
 
     def __enter__(self) -> Connection:
         commit = Commit(self._handle, self._strict)
-        commit.wait_for_turn(self._handle.services.settings.busy_timeout)
-        db = commit.start_block()
+        db = commit.begin_block()
         self._commit = commit
         return db
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            return self._commit.fail(error)
-        try:
-            self._commit.commit()
-        except BaseException as refusal:
-            self._commit.fail(refusal)
-            raise
-        return self._commit.end(committed=True)
-
-
-def outranked_by(error: BaseException) -> tuple[type[Exception], ...]:
-    """Failures to settle that must not hide `error`. A refusal or an interrupt tells of no row."""
-    is_telling = isinstance(error, Exception) and not isinstance(error, FencedError)
-    return () if is_telling else (TenureError,)
+        if error is None:
+            try:
+                self._commit.commit_locally()
+            except BaseException as refusal:
+                self._commit.end(refusal, committed=False)
+                raise
+        self._commit.end(error, committed=error is None)

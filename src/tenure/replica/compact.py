@@ -41,7 +41,7 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
         step("storing the second snapshot, and deleting the history")
         handle.snapshots.take(retain_ms=0)
     finally:
-        handle.door.dismiss()
+        handle.leave()
 
 
 def _clear_unused_cells(db: Connection, name: str) -> None:

@@ -1,66 +1,154 @@
-"""One open tenant, from its restore to its end: snapshots, handoff, abandonment and loss."""
+"""One open tenant: its states, and the handoff that gives it to the next owner (ROUTE-4).
+
+An open (epoch.py) makes a handle, which starts out serving and never comes back once it has ended:
+
+                 release, eviction,
+                 drain or tampering
+      SERVING ───────────────────────▶ HANDING_OFF
+         │    ◀───────────────────────      │
+         │     the wait or flush failed     │ the lease was released,
+         │                                  │ lost or abandoned
+         └────────────▶ ENDED ◀─────────────┘
+      the lease was lost or abandoned
+
+A handoff frees the lease so that the next owner can start at once, with every commit:
+
+1. Refuse new work.
+2. Wait for the work in flight, for at most `drain_timeout`.
+3. Flush the log, and heal the copies if they are known to be damaged.
+4. Store a snapshot if one is due, so that the next open is quick.
+5. Release the lease.
+6. End: close the ledger and delete its local files.
+
+If step 2 or 3 fails, this replica may hold the only whole ledger, so it keeps the lease and serves
+again. A lost lease and `abandon` go straight to step 6 (ROUTE-5).
+
+A serving handle may still refuse work for a while: if renewals are late, the lease's fence fails
+until one succeeds. That is a matter of time and not a state, so every call checks the fence anew.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
 from tenure.calls import as_tenure_error
 from tenure.copies.log import Log
-from tenure.copies.vault import Grant, Opened
+from tenure.copies.snapshotter import Snapshotter
 from tenure.errors import (
     BusyError,
     FencedError,
     LeaseLostError,
-    LimitError,
     StoreMismatchError,
     TenantClosedError,
     TenureError,
 )
 from tenure.events import EventKind
+from tenure.ids import TenantKey
+from tenure.lease.holder import TenantLease
+from tenure.lease.rules import Position
 from tenure.ledger.file import Ledger
-from tenure.pages import Changes
-from tenure.replica.door import Door
 from tenure.replica.services import Services
 from tenure.replica.snapshots import SnapshotScheduler
+from tenure.replica.transaction_lock import TransactionLock
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal
 from tenure.waiting import CoalescingTask, Once
 
+MAX_IN_FLIGHT = 10_000
+
+
+class HandleState(Enum):
+    """Where a handle is in its life. Only `Handle._move_to` changes it."""
+
+    SERVING = auto()
+    HANDING_OFF = auto()
+    ENDED = auto()
+
+
+SERVING, HANDING_OFF, ENDED = HandleState
+TRANSITIONS = {SERVING: (HANDING_OFF, ENDED), HANDING_OFF: (SERVING, ENDED), ENDED: ()}
+
 
 class Handle:
+    """All that a replica has of one tenant in one epoch: the lease, the live ledger and the log.
+
+    `tip` is the last segment that the restored ledger holds. `on_end` takes the handle out of the
+    replica's table of open tenants.
+    """
+
     def __init__(
         self,
         services: Services,
-        grant: Grant,
-        opened: Opened,
+        key: TenantKey,
+        lease: TenantLease,
         ledger: Ledger,
         folder: Path,
+        snapshotter: Snapshotter,
+        tip: Position,
         on_end: Callable[["Handle"], None],
     ) -> None:
         runtime = services.runtime
         self.services = services
-        self.key = grant.key
-        self.lease = grant.lease
+        self.key = key
+        self.lease = lease
         self.ledger = ledger
-        self.door = Door(runtime)
-        reports = self._flush_failed, services.events.flushed
-        self.log = Log(opened.sealed, grant.lease, runtime, opened.tip, *reports)
+        self.transaction_lock = lock = TransactionLock(runtime)
+        reports = self._on_flush_failed, services.events.flushed
+        self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
+        self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all)
         self.snapshots = SnapshotScheduler(
-            services, self.door, ledger, self.log, opened.snapshotter, self._snapshot_ended
+            services, lock, ledger, self.log, snapshotter, self._on_snapshot
         )
-        self.handoff: Once[None] | None = None
-        self._background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all)
+        self.state = SERVING
+        self.last_used = runtime.monotonic()
+        self._mutex = runtime.lock()
+        self._in_flight = 0
+        self._connections = 0
+        self._handoff: Once[None] | None = None
+        self._drained: Signal | None = None
         self._folder = folder
         self._on_end = on_end
-        self._ended = False
-        ledger.observer = self
+        ledger.on_tampered = self._on_tampered
+
+    def _move_to(self, state: HandleState) -> bool:
+        """Change state if that is allowed, and return whether it was. Hold the mutex."""
+        is_allowed = state in TRANSITIONS[self.state]
+        if is_allowed:
+            self.state = state
+        return is_allowed
+
+    # Serving.
 
     def admit(self) -> None:
+        """Count one piece of work as in flight until `leave`, or refuse it."""
         self.lease.check()
-        self.door.admit()
+        with self._mutex:
+            if self.state is not SERVING:
+                raise TenantClosedError("the tenant is being handed off; open it again")
+            if self._in_flight >= MAX_IN_FLIGHT:
+                raise BusyError(f"{MAX_IN_FLIGHT:,} transactions already wait for this tenant")
+            self._in_flight += 1
+
+    def leave(self) -> None:
+        with self._mutex:
+            self._in_flight -= 1
+            self._mark_used()
+            if self._drained and not self._in_flight:
+                self._drained.set()
+
+    def count_connection(self, change: int) -> None:
+        """An open connection keeps the tenant from being evicted, but no handoff waits for it."""
+        with self._mutex:
+            self._connections += change
+            self._mark_used()
+
+    def _mark_used(self) -> None:
+        self.last_used = self.services.runtime.monotonic()
 
     def confirm(self) -> None:
+        """Confirm the lease with the store, and end the handle if it is lost."""
         try:
             self.lease.confirm()
         except LeaseLostError as error:
@@ -69,17 +157,17 @@ class Handle:
 
     def is_usable(self) -> bool:
         """Whether an open can reuse this handle as it is. It never waits."""
-        self.door.touch()
+        self._mark_used()
         try:
             self.lease.check()
         except FencedError:
             return False
-        return self.handoff is None
+        return self.state is SERVING
 
-    def settle(self) -> None:
-        """Wait until a handle that is not usable either is again, or has ended."""
-        if handoff := self.handoff:
-            self.door.refuse_own_wait()
+    def wait_until_usable_or_ended(self) -> None:
+        """For an open that found this handle unusable: see its handoff through, or renew."""
+        if handoff := self._handoff:
+            self.transaction_lock.refuse_own_wait()
             handoff.run()
             handoff.wait()
             return
@@ -90,30 +178,27 @@ class Handle:
         except TenantClosedError:
             self._end()
 
-    def tend(self) -> None:
-        """Start whatever has fallen due. It never waits."""
+    def start_due_work(self) -> None:
+        """Start a retry of a failed flush, a snapshot or an eviction, if due. It never waits."""
         if self.log.failure:
-            self._background_flush.request()
-        self.snapshots.tend()
-        idle_for = self.services.runtime.monotonic() - self.door.last_used
+            self.background_flush.request()
+        self.snapshots.start_if_due()
+        idle_for = self.services.runtime.monotonic() - self.last_used
         if idle_for >= self.services.settings.idle_timeout:
             self._in_background(self.start_eviction())
 
+    # Handing off.
+
     def release(self) -> None:
-        """ROUTE-4."""
+        """Hand off on this thread, or wait for the handoff that is already under way."""
         self.services.fork_guard.check()
-        self.door.refuse_own_wait()
+        self.transaction_lock.refuse_own_wait()
         handoff = self._start_handoff()
         handoff.run()
         handoff.result(self.services.settings.handoff_wait())
 
-    def start_eviction(self) -> Once[None] | None:
-        """A handoff for the caller to run, if the tenant is idle."""
-        with self.door.lock:
-            return self._start_handoff() if self.door.is_idle() else None
-
-    def retire(self) -> None:
-        """Hand off, or else abandon and say why."""
+    def release_or_abandon(self) -> None:
+        """For a router that is closing: the handle ends, and a failed handoff still raises."""
         try:
             self.release()
         except BusyError:
@@ -124,69 +209,40 @@ class Handle:
         finally:
             self.abandon()
 
-    def abandon(self) -> None:
-        """ROUTE-5."""
-        self._end()
-
-    # What the ledger, the log, the snapshots and the renewer report.
-
-    def committed(self, changes: Changes) -> None:
-        self.log.append(changes)
-        if self.services.settings.rpo:
-            self._background_flush.request()
-
-    def ran_out_of_room(self, error: LimitError) -> None:
-        self._emit("flush_failed", error)
-
-    def tampered(self) -> None:
-        self._in_background(self._start_handoff())
-
-    def renewed(self, failure: TenureError | None) -> None:
-        try:
-            self.lease.check()
-        except LeaseLostError as error:
-            self.ledger.stop()
-            self._in_background(Once(self.services.runtime, partial(self._end, "lost", error)))
-        except TenantClosedError:
-            pass
-        except FencedError as error:
-            self._emit("renew_failed", failure or error)
-        else:
-            self._emit("renew_failed" if failure else "renewed", failure)
-
-    def _flush_failed(self, error: TenureError) -> None:
-        self._emit("flush_failed", error)
-        self._end_if_deposed(error)
-
-    def _snapshot_ended(self, error: TenureError | None) -> None:
-        self._emit("snapshot_failed" if error else "snapshot", error)
-        self._end_if_deposed(error)
-
-    def _end_if_deposed(self, error: TenureError | None) -> None:
-        if isinstance(error, LeaseLostError | StoreMismatchError):
-            self._end("lost", error)
-
-    # The steps of a handoff and of the end.
+    def start_eviction(self) -> Once[None] | None:
+        """If nobody is using the tenant, start a handoff, and return it for the caller to run."""
+        with self._mutex:
+            is_idle = self.state is SERVING and not (self._in_flight or self._connections)
+            return self._start_handoff() if is_idle else None
 
     def _start_handoff(self) -> Once[None]:
-        with self.door.lock:
-            if not self.handoff:
-                emptied = self.door.shut()
-                self.handoff = Once(self.services.runtime, lambda: self._hand_off(emptied))
-            return self.handoff
+        """Step 1. Returns the other steps, which all who ask for this handoff share."""
+        with self._mutex:
+            if not self._handoff:
+                self._move_to(HANDING_OFF)
+                self._drained = drained = self.services.runtime.signal()
+                if not self._in_flight:
+                    drained.set()
+                self._handoff = Once(self.services.runtime, partial(self._hand_off, drained))
+            return self._handoff
 
-    def _hand_off(self, emptied: Signal) -> None:
+    def _hand_off(self, drained: Signal) -> None:
+        """Steps 2 to 6. The handle may have ended before this, or may end at any time during it."""
+        settings = self.services.settings
         try:
-            if not self._ended:
-                self._drain(emptied)
-            # Once ended this raises, if acknowledged writes went with the handle.
-            if not self._ended or self.services.settings.rpo:
+            if self.state is not ENDED and not drained.wait(settings.drain_timeout):
+                late = BusyError("work was still in flight after drain_timeout; the tenant is kept")
+                self.emit("drain_timeout", late)
+                raise late
+            # With `rpo`, an ended handle may have taken acknowledged writes with it. The flush
+            # of its closed log then raises, which is how the caller learns of the loss.
+            if self.state is not ENDED or settings.rpo:
                 self.log.flush_all()
             self.snapshots.heal()
         except BaseException:
-            self._resume()
+            self._cancel_handoff()
             raise
-        if self._ended:
+        if self.state is ENDED:
             return
         try:
             self.snapshots.finish()
@@ -196,39 +252,75 @@ class Handle:
             raise
         self._end("released")
 
-    def _drain(self, emptied: Signal) -> None:
-        if not emptied.wait(self.services.settings.drain_timeout):
-            error = BusyError("work was still in flight after drain_timeout; the tenant is kept")
-            self._emit("drain_timeout", error)
-            raise error
-
-    def _resume(self) -> None:
-        if self.ledger.engine.stopped:
+    def _cancel_handoff(self) -> None:
+        if self.ledger.is_stopped():
             self._end()  # there is nothing left to serve from
-        with self.door.lock:
-            self.handoff = None
-            self.door.reopen()
-            self.door.touch()
+        with self._mutex:
+            self._handoff = self._drained = None
+            self._move_to(SERVING)
+            self._mark_used()
+
+    # Ending.
+
+    def abandon(self) -> None:
+        """End at once, with no flush and no release."""
+        self._end()
 
     def _end(self, kind: EventKind | None = None, error: TenureError | None = None) -> None:
+        """Step 6. Any thread may call it at any time. Only the first call emits and cleans up."""
+        # Stop acknowledging, uploading and committing before the tenant can be opened again.
         self.lease.abandon()
         self.log.close()
         self.ledger.stop()
         self.services.renewer.unwatch(self.lease)
-        with self.door.lock:
-            was_ended, self._ended = self._ended, True
+        with self._mutex:
+            is_first = self._move_to(ENDED)
         self._on_end(self)
-        if was_ended:
+        if not is_first:
             return
-        self.door.wake_everybody()
+        self.transaction_lock.wake_waiters()
+        if drained := self._drained:
+            drained.set()
         if kind:
-            self._emit(kind, error)
+            self.emit(kind, error)
         remove(self._folder)
         self.ledger.close()
 
-    def _in_background(self, job: Once[None] | None) -> None:
-        if job:
-            self.services.handoffs.submit(job.run)
+    # What the renewer, the ledger, the log and the snapshots report.
 
-    def _emit(self, kind: EventKind, error: TenureError | None) -> None:
+    def on_renewal(self, failure: TenureError | None) -> None:
+        """Called after each round, on the renewer's thread, which must never wait."""
+        try:
+            self.lease.check()
+        except LeaseLostError as error:
+            self.ledger.stop()
+            self._in_background(Once(self.services.runtime, partial(self._end, "lost", error)))
+        except TenantClosedError:
+            pass
+        except FencedError as error:
+            self.emit("renew_failed", failure or error)
+        else:
+            self.emit("renew_failed" if failure else "renewed", failure)
+
+    def _on_tampered(self) -> None:
+        """The live ledger cannot be trusted, but its log can: flush that, and free the lease."""
+        self._in_background(self._start_handoff())
+
+    def _on_flush_failed(self, error: TenureError) -> None:
+        self.emit("flush_failed", error)
+        self._end_if_deposed(error)
+
+    def _on_snapshot(self, error: TenureError | None) -> None:
+        self.emit("snapshot_failed" if error else "snapshot", error)
+        self._end_if_deposed(error)
+
+    def _end_if_deposed(self, error: TenureError | None) -> None:
+        if isinstance(error, LeaseLostError | StoreMismatchError):
+            self._end("lost", error)
+
+    def _in_background(self, work: Once[None] | None) -> None:
+        if work:
+            self.services.handoffs.submit(work.run)
+
+    def emit(self, kind: EventKind, error: TenureError | None) -> None:
         self.services.events.emit(kind, self.key, self.lease.epoch, error)

@@ -1,10 +1,18 @@
-"""What all of a replica's tenants share."""
+"""What all of a replica's tenants share: the stores, the settings and the background threads."""
 
-from tenure.events import Dispatcher
+from collections.abc import Callable
+
+from tenure.copies.log import BatchCalls
+from tenure.copies.storage import Storage
+from tenure.copies.store import BatchCopyStore
+from tenure.events import Dispatcher, Event
 from tenure.forking import ForkGuard
 from tenure.lease.renewer import Renewer
-from tenure.replica.batcher import Flush, FlushBatcher
+from tenure.lease.store import BatchLeaseStore
+from tenure.lease.terms import Terms
+from tenure.replica.batcher import FlushBatcher
 from tenure.replica.settings import Settings
+from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
 
@@ -16,23 +24,28 @@ _SNAPSHOTS = 2
 
 
 class Services:
-    """The pools are apart so that slow work of one kind never holds up another.
+    """The shared parts, which `Replica` makes once and passes to each epoch and handle.
 
-    A flush waits only for the stores, so whatever waits for one cannot deadlock.
+    Each kind of work has its own pool of threads, so that slow work of one kind never holds up
+    another. A flush waits only for the stores, so whatever waits for a flush cannot deadlock.
     """
 
     def __init__(
         self,
+        storage: Storage,
+        workdir: Workdir,
+        terms: Terms,
         settings: Settings,
+        on_event: Callable[[Event], object] | None,
         runtime: Runtime,
-        events: Dispatcher,
-        renewer: Renewer,
-        flush_together: Flush | None,
     ) -> None:
+        self.storage = storage
+        self.workdir = workdir
+        self.terms = terms
         self.settings = settings
         self.runtime = runtime
-        self.events = events
-        self.renewer = renewer
+        self.renewer = Renewer(storage.leases, terms, runtime)
+        self.events = Dispatcher(runtime, on_event)
         self.fork_guard = ForkGuard()
         self.async_calls = Pool(runtime, _ASYNC_CALLS)
         self.async_work = Pool(runtime, _ASYNC_WORK)
@@ -40,9 +53,11 @@ class Services:
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots
-        self.batcher = (
-            FlushBatcher(runtime, self.flushes, flush_together) if flush_together else None
-        )
+        self.batcher: FlushBatcher | None = None
+        """For shared flushes (COPY-22), if both stores take batches."""
+        leases, copies = storage.leases, storage.copies
+        if isinstance(leases, BatchLeaseStore) and isinstance(copies, BatchCopyStore):
+            self.batcher = FlushBatcher(runtime, self.flushes, BatchCalls(leases, copies).flush)
 
     def close(self) -> None:
         self.renewer.close()

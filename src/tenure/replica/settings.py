@@ -1,4 +1,4 @@
-"""A router's limits, checked once."""
+"""A router's settings, checked once when it is made (ROUTE-14)."""
 
 import resource
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from tenure.ledger.file import DESCRIPTORS
 from tenure.replica.migrations import Migration
 from tenure.waiting import STORE_WAIT_S
 
+DEFAULT_RETAIN_S = 86_400
 MAX_WAIT_S = 86_400
 MAX_PERIOD_S = 100 * 365 * 86_400
 MIN_PERIOD_S = 0.01
@@ -20,6 +21,8 @@ _SPARE_DESCRIPTORS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The arguments of `Router` that every tenant goes by. docs/api.md explains each."""
+
     rpo: float
     snapshot_interval: float
     retain: float | None
@@ -50,7 +53,7 @@ class Settings:
 
 
 def usual_max_open() -> int:
-    """As many as fit in three quarters of the process's descriptors."""
+    """The default `max_open`, lowered if need be to use at most 3/4 of the file descriptors."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return USUAL_MAX_OPEN

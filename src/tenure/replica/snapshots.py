@@ -1,4 +1,7 @@
-"""ROUTE-8: when an open tenant stores snapshots and merges, one at a time, beside its commits."""
+"""When an open tenant stores a snapshot or a merge, and how it does so beside commits (ROUTE-8).
+
+copies/snapshotter.py stores them, and decides what may be deleted afterwards.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,18 +14,23 @@ from tenure.copies.snapshotter import Snapshotter
 from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
-from tenure.replica.door import Door
 from tenure.replica.services import Services
+from tenure.replica.transaction_lock import TransactionLock
 from tenure.waiting import STORE_WAIT_S, CoalescingTask, FairLock
 
 RETRY_S = 5.0
 
 
 class SnapshotScheduler:
+    """Runs one tenant's snapshots, merges and healing, one at a time.
+
+    `report` hears of each snapshot that was stored, with None, and of each failure.
+    """
+
     def __init__(
         self,
         services: Services,
-        door: Door,
+        transaction_lock: TransactionLock,
         ledger: Ledger,
         log: Log,
         snapshotter: Snapshotter,
@@ -30,73 +38,75 @@ class SnapshotScheduler:
     ) -> None:
         self._settings = services.settings
         self._runtime = services.runtime
-        self._door = door
+        self._transaction_lock = transaction_lock
         self._ledger = ledger
         self._log = log
         self._snapshotter = snapshotter
         self._report = report
-        self._turn = FairLock(self._runtime)
-        self._chore = CoalescingTask(self._runtime, services.snapshots, self._catch_up_if_free)
+        self._lock = FairLock(self._runtime)
+        self._background = CoalescingTask(self._runtime, services.snapshots, self._run_due_if_free)
         self._retry_at = -math.inf
         self._is_damaged = False
 
     def take(self, retain_ms: int | None = None) -> None:
         """Take a snapshot now, after any that is under way."""
-        self._in_turn(lambda: self._snapshot(retain_ms))
+        self._run_when_free(lambda: self._snapshot(retain_ms))
 
     def note_damage(self) -> None:
-        """COPY-25: the live ledger may be the only whole one, until it has healed the copies."""
+        """COPY-25: the copies are damaged, so the live ledger may be the only whole one."""
         self._is_damaged = True
 
     def heal(self) -> None:
-        """Return once no damage that is known of is left."""
-        if self._is_damaged and not self._ledger.engine.stopped:
-            self._in_turn(self._heal)
+        """If the copies are known to be damaged, return only once they are whole again."""
+        if self._is_damaged and not self._ledger.is_stopped():
+            self._run_when_free(self._heal)
 
-    def _in_turn(self, work: Callable[[], None]) -> None:
-        self._door.refuse_own_wait()
-        if not self._turn.acquire(STORE_WAIT_S):
+    def start_if_due(self) -> None:
+        if self._due():
+            self._background.request()
+
+    def finish(self) -> None:
+        """For a handoff: store what is due. The lock is kept, so that nothing can follow."""
+        if self._lock.acquire(STORE_WAIT_S):
+            self._run_due()
+
+    def _run_when_free(self, work: Callable[[], None]) -> None:
+        self._transaction_lock.refuse_own_wait()
+        if not self._lock.acquire(STORE_WAIT_S):
             raise BusyError("an earlier snapshot of this tenant is still under way; try again")
         try:
             self._attempt(work)
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    def tend(self) -> None:
-        if self._due():
-            self._chore.request()
-
-    def finish(self) -> None:
-        """Wait for one under way, store what is due, and keep the turn so that nothing follows."""
-        if self._turn.acquire(STORE_WAIT_S):
-            self._catch_up()
-
-    def _catch_up_if_free(self) -> None:
-        if self._turn.try_acquire():
+    def _run_due_if_free(self) -> None:
+        if self._lock.try_acquire():
             try:
-                self._catch_up()
+                self._run_due()
             finally:
-                self._turn.release()
+                self._lock.release()
 
-    def _catch_up(self) -> None:
+    def _run_due(self) -> None:
         if work := self._due():
-            with suppress(TenureError):  # the log holds every write without it
+            with suppress(TenureError):  # nothing is lost: the log still holds every write
                 self._attempt(work)
 
     def _due(self) -> Callable[[], None] | None:
-        if self._ledger.engine.stopped or self._runtime.monotonic() < self._retry_at:
+        """The most urgent work, if there is any."""
+        if self._ledger.is_stopped() or self._runtime.monotonic() < self._retry_at:
             return None
         if self._is_damaged:
             return self._heal
         log, interval = self._log, self._settings.snapshot_interval
         if self._snapshotter.is_due(log.logged_bytes, self._ledger.size_bytes, interval):
             return self._snapshot
-        # A merge ends at a segment of its own epoch, and one new segment is enough for that.
+        # A merge must end at a segment of this epoch, so it needs at least one new segment.
         if log.uncut_segments and self._snapshotter.backlog.is_due(log.uncut_segments):
             return self._merge
         return None
 
     def _attempt(self, work: Callable[[], None]) -> None:
+        """Report a failure, and put off the next background attempt."""
         try:
             work()
         except Exception as cause:
@@ -112,6 +122,7 @@ class SnapshotScheduler:
         self._report(None)
 
     def _heal(self) -> None:
+        """With the base and two new snapshots, a restore needs none of the older copies."""
         self._snapshotter.heal_base()
         for _ in range(KEPT_SNAPSHOTS):
             self._store(self._snapshotter.store)
@@ -122,15 +133,18 @@ class SnapshotScheduler:
         self._store(self._snapshotter.merge)
 
     def _store(self, store: Callable[[SegmentBoundary, Image], None]) -> None:
-        self._door.take_turn(self._settings.busy_timeout)
+        """Call `store` with the ledger as it is now. Commits go on during the upload."""
+        # Between two transactions, the ledger and the log stand at the same commit.
+        self._transaction_lock.acquire(self._settings.busy_timeout)
         try:
             image = self._ledger.pin()
-            cut = self._log.cut()
+            boundary = self._log.cut()
         finally:
-            self._door.give_turn()
+            self._transaction_lock.release()
         try:
-            self._snapshotter.backlog.add_segments(cut.segments, cut.pages)
-            self._log.flush(cut.position.sequence, self._log.failure)
-            store(cut, image)
+            self._snapshotter.backlog.add_segments(boundary.segments, boundary.pages)
+            # COPY-4: the segments go first, so that a restore can fall back past this copy.
+            self._log.flush(boundary.position.sequence, self._log.failure)
+            store(boundary, image)
         finally:
             self._ledger.unpin()

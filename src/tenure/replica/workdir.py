@@ -1,4 +1,7 @@
-"""ROUTE-13: private folders for ledgers in clear, and the sweeping of those whose maker died."""
+"""Local files: the private folder for live ledgers, and the files of an import or an export.
+
+Ledgers lie here unencrypted, so a folder is private, and is removed once its maker dies (ROUTE-13).
+"""
 
 import fcntl
 import os
@@ -9,23 +12,31 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
 from tenure.ledger.file import make_plain
+from tenure.ledger.wal import TamperedError
 from tenure.pages import Image
 from tenure.runtime import Runtime
 
 _PREFIX = "tenure-replica-"
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRIES = 5
+_SIZES = "SELECT * FROM pragma_page_size, pragma_page_count"
+_COMPANIONS = ("-wal", "-shm", "-journal")
+_SCRATCH_PREFIX = ".tenure-export-"
+_PRIVATE = 0o600
 
 
 class Workdir:
-    """Its maker locks the folder for as long as it lives, so an unlocked one is a dead one's."""
+    """One replica's private folder inside `parent`.
+
+    A process keeps its folder locked for as long as it lives. So a folder that can be locked has
+    lost its maker, and anybody may remove it.
+    """
 
     def __init__(self, parent: Path, runtime: Runtime, prefix: str = _PREFIX) -> None:
         self._parent = parent
@@ -39,23 +50,24 @@ class Workdir:
                 f"nothing can be written in {parent}, as a workdir or an export needs:"
                 f" {error.strerror}"
             ) from error
-        self.sweep()
+        self.remove_dead_folders()
 
     def _claim(self) -> tuple[Path, LockDescriptor]:
         make_folders(self._parent)
         for _ in range(_TRIES):
             path = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent))
-            # Another replica's sweep may take it in the moment before it is locked.
+            # Another replica may take it for a dead one's in the moment before it is locked.
             if (descriptor := _lock(path)) is not None:
                 return path, descriptor
         raise UsageError(f"no folder in {self._parent} can be locked; put workdir on a local disk")
 
     def new_folder(self, key: TenantKey) -> Path:
-        """Never used before: a stale WAL beside a restored file would show its old rows."""
+        """A folder that was never used: a stale WAL beside a restored file would show old rows."""
         with self._lock:
             if not self._is_open:
                 raise TenantClosedError("this router is closed; make a new one")
-            # FILE-3. Another folder under the same name may be a stranger's.
+            # FILE-3: something has removed our folder. One that now has its name may be a
+            # stranger's, so make a new one.
             if not self._descriptor.is_at(self._path):
                 stale = self._descriptor
                 self._path, self._descriptor = self._claim()
@@ -65,16 +77,14 @@ class Workdir:
     @contextmanager
     def scratch(self, key: TenantKey) -> Iterator[Path]:
         """A path for one ledger, which is removed after the block."""
-        try:
+        with local_file_errors():
             folder = self.new_folder(key)
             try:
                 yield folder / "scratch.db"
             finally:
                 remove(folder)
-        except (OSError, sqlite3.Error) as error:
-            raise no_room(error) from error
 
-    def sweep(self) -> None:
+    def remove_dead_folders(self) -> None:
         for path in self._parent.glob(f"{self._prefix}*"):
             if (descriptor := _lock(path)) is not None:
                 remove(path)
@@ -87,8 +97,15 @@ class Workdir:
         self._descriptor.close()
 
 
-def no_room(error: Exception) -> LimitError:
-    return LimitError(f"a local file cannot be written; free space or descriptors: {error}")
+@contextmanager
+def local_file_errors() -> Iterator[None]:
+    """Report a failure to write a local file as a `LimitError`: the disk is most likely full."""
+    try:
+        yield
+    except (OSError, sqlite3.Error, TamperedError) as error:
+        raise LimitError(
+            f"a local file cannot be written; free space or descriptors: {error}"
+        ) from error
 
 
 def remove(folder: Path) -> None:
@@ -96,6 +113,7 @@ def remove(folder: Path) -> None:
 
 
 def _lock(path: Path) -> LockDescriptor | None:
+    """Lock the folder, unless a live process has it locked or it is another user's."""
     with suppress(OSError):
         descriptor = LockDescriptor(path, _OPEN_FOLDER)
         with suppress(OSError):
@@ -106,21 +124,13 @@ def _lock(path: Path) -> LockDescriptor | None:
     return None
 
 
-T = TypeVar("T")
-
-_READ = "rb"
-_SIZES = "SELECT * FROM pragma_page_size, pragma_page_count"
-_COMPANIONS = ("-wal", "-shm", "-journal")
-_SCRATCH_PREFIX = ".tenure-export-"
-_PRIVATE = 0o600
-
-
-def with_image(path: Path, use: Callable[[Image], T]) -> T:
-    """Call `use` on the pages of a closed database file."""
+@contextmanager
+def open_image(path: Path) -> Iterator[Image]:
+    """The pages of a database file that no connection has open."""
     with closing(sqlite3.connect(path)) as db:
         [(page_size, page_count)] = db.execute(_SIZES)
-    with path.open(_READ) as file:
-        return use(Image(partial(os.pread, file.fileno()), page_size, page_count))
+    with path.open("rb") as file:
+        yield Image(partial(os.pread, file.fileno()), page_size, page_count)
 
 
 def write_export(
@@ -128,7 +138,7 @@ def write_export(
 ) -> None:
     """COPY-17: have `build` make the file beside `target`, and put it there only when whole."""
     _check_target(target, replace)
-    # FILE-2: as a workdir, it sweeps what a killed export has left here.
+    # FILE-2: making a workdir there also removes what a killed export has left behind.
     beside = Workdir(target.parent, runtime, _SCRATCH_PREFIX)
     with closing(beside), beside.scratch(key) as path:
         build(path)
@@ -149,6 +159,6 @@ def _check_target(target: Path, replace: bool) -> None:
         if not replace:
             raise UsageError(f"{target} exists; to replace it, pass replace=True or --replace")
     for suffix in _COMPANIONS:
-        # SQLite would apply it to the new file.
+        # SQLite would apply that leftover journal to the new file, and corrupt it.
         if os.path.lexists(f"{target}{suffix}"):
             raise UsageError(f"{target}{suffix} shows a database in use there; export elsewhere")

@@ -1,0 +1,295 @@
+"""`Replica`: the one internal API, under `Router`, the operations, the metrics and the web parts.
+
+It owns what the tenants share (services.py) and the table of those that are open (registry.py).
+The protocols themselves are in epoch.py (open, import, forget), commit.py and handle.py (handoff).
+"""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import gettempdir
+from typing import TypeVar
+
+from tenure.copies.points import RestorePoints, When, parse_when
+from tenure.copies.restore import Restored
+from tenure.copies.storage import CopiesView, Storage, require_absent, require_existing
+from tenure.copies.store import CopyStore
+from tenure.disk import is_writable
+from tenure.errors import (
+    BusyError,
+    CopyDamagedError,
+    LeaseHeldError,
+    StoreMismatchError,
+    TenantClosedError,
+    TenureError,
+    UnknownTenantError,
+    UsageError,
+)
+from tenure.events import Event
+from tenure.ids import TenantKey
+from tenure.importing import build_ledger
+from tenure.keys import folder_keys, given_keys
+from tenure.lease.rules import ORIGIN
+from tenure.lease.store import LeaseStore
+from tenure.lease.terms import Terms, check_seconds
+from tenure.listing import holds_tenants
+from tenure.pages import Progress, no_progress
+from tenure.replica.aio import SingleFlight
+from tenure.replica.epoch import Epoch, forget_tenant, import_image, open_tenant
+from tenure.replica.handle import Handle
+from tenure.replica.registry import Registry
+from tenure.replica.services import Services
+from tenure.replica.settings import MAX_WAIT_S, Settings
+from tenure.replica.workdir import Workdir, open_image, write_export
+from tenure.runtime import Runtime
+from tenure.stores.urls import (
+    Location,
+    copies_beside,
+    embedded_folder,
+    open_copy_store,
+    open_lease_store,
+)
+from tenure.tenant import Tenant
+from tenure.waiting import FairLock
+
+T = TypeVar("T")
+
+MAX_READ_TRIES = 10
+
+_WORK = "work"
+_POLLS_PER_TERM = 40
+
+
+class Replica:
+    """One process's share of the fleet: it opens tenants, serves them, and hands them off."""
+
+    def __init__(
+        self,
+        store: Location | LeaseStore,
+        copies: Location | CopyStore | None,
+        key: bytes | Sequence[bytes] | None,
+        workdir: Location | None,
+        terms: Terms,
+        settings: Settings,
+        on_event: Callable[[Event], object] | None,
+        runtime: Runtime,
+    ) -> None:
+        folder = embedded_folder(store) if isinstance(store, str | os.PathLike) else None
+        keys = given_keys(key, has_folder=folder is not None)
+        # Closing undoes these in reverse order: the tenants first, and the stores last.
+        with ExitStack() as stack:
+            leases, copies = _connect_stores(store, copies, runtime, stack)
+            if folder and not keys:
+                keys = folder_keys(folder, partial(holds_tenants, leases, copies))
+            if workdir is None:
+                workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
+            self.workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
+            self.storage = stack.enter_context(closing(Storage(leases, copies, keys, runtime)))
+            self.services = Services(self.storage, self.workdir, terms, settings, on_event, runtime)
+            stack.callback(self.services.close)
+            self.registry = stack.enter_context(closing(Registry(self.services)))
+            stack.callback(runtime.at_exit(self._close_at_exit))
+            self._resources = stack.pop_all()
+        self.runtime = runtime
+        self._async_opens = SingleFlight(self.services)
+        self._closing = FairLock(runtime)
+        self._is_closed = False
+
+    # Work that takes the tenant's lease.
+
+    def open(self, key: TenantKey, create: bool) -> Tenant:
+        """The tenant, opened now unless it is open here already. It tries the lease once."""
+        load = partial(open_tenant, self.services, self.registry, key, create)
+        return self.registry.find_or_load(key, create, load)
+
+    async def open_async(self, key: TenantKey, create: bool) -> Tenant:
+        """`open` on a thread, which the tasks that want the same tenant share."""
+        return await self._async_opens.call((key, create), partial(self.open, key, create))
+
+    def forget(self, key: TenantKey) -> bool:
+        def end_anyhow(handle: Handle) -> None:
+            with suppress(TenureError):  # what could not be flushed is about to be erased
+                handle.release_or_abandon()
+
+        return self.registry.run_alone(key, end_anyhow, partial(forget_tenant, self.services, key))
+
+    def import_ledger(
+        self, key: TenantKey, source: Path, replace: bool, wait: float, progress: Progress
+    ) -> None:
+        """Build and check the ledger first, so that a bad file disturbs no owner."""
+        check_seconds("wait", wait, 0, MAX_WAIT_S)
+        if not replace:
+            require_absent(key, self.storage.read_row(key))
+        with self.workdir.scratch(key) as built:
+            max_bytes = self.services.settings.max_ledger_bytes
+            build_ledger(source, built, max_bytes=max_bytes, progress=progress)
+            with open_image(built) as image:
+                store = partial(import_image, self.services, key, image, replace, progress)
+                self.run_alone(key, wait, store)
+
+    def run_alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
+        """Hand the tenant off if it is open here, and do `work`, which may use `new_epoch`.
+
+        While another owner has the lease, `work` is tried again for up to `wait` seconds.
+        """
+        attempt = partial(self.registry.run_alone, key, self._check_copies_and_release, work)
+        return self.retry_while_held(wait, attempt)
+
+    def new_epoch(self, key: TenantKey) -> Epoch:
+        """Use it in a `with`, and only inside `run_alone`."""
+        return Epoch(self.services, key)
+
+    def _check_copies_and_release(self, handle: Handle) -> None:
+        """COPY-25: look for damage now, while the live ledger is still there to heal it from."""
+        try:
+            with self.workdir.scratch(handle.key) as path, suppress(UnknownTenantError):
+                self._restore_newest(handle.key, path, no_progress)
+        except (CopyDamagedError, StoreMismatchError):
+            handle.snapshots.note_damage()
+        handle.release()
+
+    def retry_while_held(self, wait: float, attempt: Callable[[], T]) -> T:
+        """Repeat `attempt` while another owner holds the lease, for up to `wait` seconds."""
+        next_pause = self._pauses(wait)
+        while True:
+            try:
+                return attempt()
+            except LeaseHeldError:
+                if (pause := next_pause()) <= 0:
+                    raise
+            self.runtime.sleep(pause)
+
+    async def retry_while_held_async(self, wait: float, attempt: Callable[[], Awaitable[T]]) -> T:
+        """The same, with no thread kept busy during the pauses."""
+        next_pause = self._pauses(wait)
+        while True:
+            try:
+                return await attempt()
+            except LeaseHeldError:
+                if (pause := next_pause()) <= 0:
+                    raise
+            await asyncio.sleep(pause)
+
+    def _pauses(self, wait: float) -> Callable[[], float]:
+        """A function that gives the pause before the next try, or 0 or less once time is up."""
+        check_seconds("wait", wait, 0, MAX_WAIT_S)
+        now = self.runtime.monotonic
+        deadline = now() + wait
+        return lambda: min(deadline - now(), self.services.terms.ttl / _POLLS_PER_TERM)
+
+    # Reading the copies with no lease, while an owner may be at work.
+
+    def view(self, key: TenantKey) -> CopiesView:
+        return CopiesView(self.storage, key, self.registry.flushed(key))
+
+    def read_consistently(
+        self,
+        key: TenantKey,
+        read: Callable[[CopiesView], T],
+        is_bad_news: Callable[[T], object] = lambda _: False,
+        needs_healing: Callable[[], bool] = lambda: True,
+    ) -> T:
+        """OPS-4: call `read` on a fresh view until no owner's work can have misled it.
+
+        An owner's prune or handoff looks like damage to a reader. So an error, or a result that
+        `is_bad_news`, counts only if the copies have not changed meanwhile. If the tenant is open
+        here, such damage is then healed from the live ledger (COPY-25).
+        """
+        for _ in range(MAX_READ_TRIES):
+            view = self.view(key)
+            try:
+                result = read(view)
+            except (CopyDamagedError, StoreMismatchError, UsageError) as error:
+                if view.is_unchanged():
+                    if isinstance(error, CopyDamagedError):
+                        self.registry.note_damage(key)
+                    raise
+            else:
+                is_bad = is_bad_news(result)
+                if view.is_unchanged() if is_bad else view.is_same_epoch():
+                    if is_bad and needs_healing():
+                        self.registry.note_damage(key)
+                    return result
+        raise BusyError(f"the tenant changed under {MAX_READ_TRIES} readings in a row; try again")
+
+    def export(
+        self, key: TenantKey, target: Path, at: When | None, replace: bool, progress: Progress
+    ) -> None:
+        """COPY-17, OPS-2: write the ledger as a plain file, as of `at` or else the newest flush."""
+        point = None if at is None else parse_when(at, self.runtime.wall_ms())
+
+        def build(path: Path) -> None:
+            if point is None:
+                return self._restore_newest(key, path, progress)
+
+            def read(view: CopiesView) -> None:
+                points = RestorePoints(self.storage, key, view.existing().base, view.listing)
+                timeline = points.timeline_to(point)
+                self.storage.restore(points.sealed, timeline, view.listing, path, progress)
+
+            return self.read_consistently(key, read)
+
+        write_export(key, target, replace, self.runtime, build)
+
+    def _restore_newest(self, key: TenantKey, path: Path, progress: Progress) -> None:
+        def read(view: CopiesView) -> Restored:
+            require_existing(key, view.row)
+            return view.restore(view.existing(), path, progress)
+
+        # If a prune ran after we listed, a download fails and we retry. An empty ledger
+        # downloads nothing, so that result too must be checked against a second listing.
+        self.read_consistently(key, read, lambda restored: restored.tip == ORIGIN, lambda: False)
+
+    # Closing.
+
+    def check_open(self) -> None:
+        self.services.fork_guard.check()
+        if self._is_closed:
+            raise TenantClosedError("this router is closed; make a new one")
+
+    def drain(self) -> None:
+        self.services.fork_guard.check()
+        self.registry.drain(Handle.release)
+
+    def close(self) -> None:
+        self.services.fork_guard.check()
+        # A second caller must not go on to exit while the first is still flushing.
+        if not self._closing.acquire(self.services.settings.handoff_wait()):
+            raise BusyError("another caller is still closing this router")
+        try:
+            self._is_closed = True
+            self._resources.close()
+        finally:
+            self._closing.release()
+
+    def _close_at_exit(self) -> None:
+        if self.services.fork_guard.is_here():
+            self.close()
+
+
+def _connect_stores(
+    store: Location | LeaseStore,
+    copies: Location | CopyStore | None,
+    runtime: Runtime,
+    stack: ExitStack,
+) -> tuple[LeaseStore, CopyStore]:
+    """Stores opened here are closed with `stack`. Those given as objects stay the caller's."""
+    if isinstance(store, str | os.PathLike):
+        copies = copies_beside(store) if copies is None else copies
+        store = stack.enter_context(closing(open_lease_store(store, runtime=runtime)))
+    _check_methods("store", store, LeaseStore)
+    if copies is None:
+        raise UsageError("with a lease store given as an object, copies= is needed too")
+    if isinstance(copies, str | os.PathLike):
+        copies = stack.enter_context(closing(open_copy_store(copies, runtime=runtime)))
+    _check_methods("copies", copies, CopyStore)
+    return store, copies
+
+
+def _check_methods(argument: str, given: object, port: type) -> None:
+    for name in vars(port):
+        if not name.startswith("_") and not hasattr(given, name):
+            raise UsageError(f"{argument} must be a folder, a URL or a store; it lacks {name}()")

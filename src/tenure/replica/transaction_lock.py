@@ -1,0 +1,91 @@
+"""The lock that lets a tenant run one transaction at a time, in order of arrival (ROUTE-3)."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from tenure.errors import BusyError
+from tenure.runtime import Runtime, Signal
+from tenure.waiting import FairLock
+
+_OWN_WAIT = "this caller would wait for its own open transaction on the tenant; end that first"
+
+
+class TransactionLock:
+    """A fair lock that knows its owner, so that a wait for oneself is refused and does not hang.
+
+    One thread may acquire it and another release it, since a transaction is tied to no thread.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._lock = FairLock(runtime)
+        self._owner: LockOwner | None = None
+
+    def try_acquire(self) -> bool:
+        return self._lock.try_acquire()
+
+    def acquire(self, timeout: float, wake: Signal | None = None) -> None:
+        """Raise `BusyError` unless the lock comes within `timeout`, and before `wake` is set."""
+        if not self._lock.try_acquire():
+            self.refuse_own_wait()
+            if not self._lock.acquire(timeout, wake):
+                raise lock_timeout()
+
+    def set_owner(self) -> None:
+        """Record that the lock now belongs to the caller. Async work moves it to its task."""
+        self._clear_owner()
+        self._owner = LockOwner()
+
+    def release(self) -> None:
+        self._clear_owner()
+        self._lock.release()
+
+    def wake_waiters(self) -> None:
+        """For a tenant that has ended: each waiter gets the lock, is fenced, and passes it on."""
+        self._lock.release()
+
+    def refuse_own_wait(self) -> None:
+        """Raise if the caller, which is about to block its thread, would wait for itself."""
+        if (owner := self._owner) and owner.is_blocked_by_caller():
+            raise BusyError(_OWN_WAIT)
+
+    def refuse_own_await(self) -> None:
+        """The same for a caller that is about to await, and so stops only its own task."""
+        if (owner := self._owner) and owner.is_current_task():
+            raise BusyError(_OWN_WAIT)
+
+    def _clear_owner(self) -> None:
+        owner, self._owner = self._owner, None
+        if owner is not None:
+            owner.holds_lock = False
+
+
+class LockOwner:
+    """Who holds the lock: an asyncio task, or else a `contextvars` context.
+
+    A thread's id would not do, as web frameworks move one request between the threads of a pool.
+    """
+
+    def __init__(self) -> None:
+        self.holds_lock = True
+        self._loop = _running_loop()
+        if self._loop:
+            self._task = asyncio.current_task()
+        else:
+            _owners.set([*[owner for owner in _owners.get(()) if owner.holds_lock], self])
+
+    def is_blocked_by_caller(self) -> bool:
+        """A caller that blocks an event loop stops every task on it, whichever is the owner."""
+        return self._loop is _running_loop() if self._loop else self in _owners.get(())
+
+    def is_current_task(self) -> bool:
+        return self._task is asyncio.current_task() if self._loop else self.is_blocked_by_caller()
+
+
+_owners: ContextVar[list[LockOwner]] = ContextVar("tenure_lock_owners")
+# Exported by asyncio. Unlike get_running_loop, it gives None without the cost of an exception.
+_running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+
+
+def lock_timeout() -> BusyError:
+    return BusyError("the tenant's turn did not come within busy_timeout; try again")
