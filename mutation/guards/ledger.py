@@ -547,7 +547,7 @@ _EXCEPTION_GUARDS = [
         "ConnectionSession._commit_by",
         "commit.fail(error)",
         "commit.end(committed=False)",
-        "test_exceptions.py::test_a_connection_tells_its_visit_what_failed_after_the_commit",
+        "test_exceptions.py::test_a_connection_tells_the_protocol_what_failed_after_the_commit",
     ),
 ]
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import ExitStack, suppress
+from unittest.mock import Mock
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_the_connection_ends_with_its_block(tenant):
 
 
 def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenant):
-    late = Transaction(ledger_of(tenant), SessionState(), lambda: None)
+    late = Transaction(ledger_of(tenant), SessionState(), Mock())
     late.finish()
     with tenant.transaction() as db:
         db.create_function("meddle", 0, lambda: late.interrupt() or 1)
@@ -85,7 +86,7 @@ def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenan
 
 
 def test_a_call_that_comes_just_after_the_commit_is_not_applied(tenant):
-    late = Transaction(ledger_of(tenant), SessionState(), lambda: None)
+    late = Transaction(ledger_of(tenant), SessionState(), Mock())
     late.begin()
     late.commit()
     late.execute("delete from t", (), Kind.OTHER)

@@ -4,7 +4,6 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
@@ -130,12 +129,11 @@ def test_a_ledger_that_has_ended_gives_no_image(tenant, end):
             call()
 
 
-def test_a_ledger_needs_only_an_observer(replica, tmp_path, monkeypatch):
+def test_a_ledger_needs_only_a_taker_of_its_pages(replica, tmp_path, monkeypatch):
     monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
     path, commits = tmp_path / "ledger", []
     with closing(Ledger(path, replica.runtime, 1 << 20, True)) as ledger:
-        ledger.observer = SimpleNamespace(committed=commits.append)
-        ledger.commit("PRAGMA user_version = 1", list)
+        ledger.commit("PRAGMA user_version = 1", commits.append)
         assert commits == [({1: path.read_bytes()}, 4096, 1)]
 
 

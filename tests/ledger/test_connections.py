@@ -92,8 +92,8 @@ def test_a_commit_that_outlasts_the_fence_is_not_acknowledged(replica, tenant, a
 def test_a_fence_just_after_the_acknowledgement_does_not_refuse_it(replica, db, monkeypatch):
     end = Commit.end
 
-    def end_and_fence(commit, **how):
-        end(commit, **how)
+    def end_and_fence(commit, error, **how):
+        end(commit, error, **how)
         replica.runtime.skew = FENCE
 
     add(db, 4)

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 from contextlib import closing
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -100,10 +101,9 @@ def test_a_failure_before_the_commit_leaves_the_tenant_open(tenant, monkeypatch)
     assert tenant.run(xs) == [1, 2, 3]
 
 
-def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant, monkeypatch):
+def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant):
     ledger = ledger_of(tenant)
-    monkeypatch.setattr(ledger.observer, "committed", throw(MemoryError))
-    transaction = Transaction(ledger, SessionState(), lambda: None)
+    transaction = Transaction(ledger, SessionState(), Mock(append_to_log=throw(MemoryError)))
     transaction.execute("delete from t", (), Kind.OTHER)
     with pytest.raises(MemoryError):
         transaction.commit()
@@ -117,23 +117,23 @@ def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant, monkeypa
     ("autocommit", "script"),
     [(False, "delete from t; commit"), (True, "delete from t"), (True, "vacuum")],
 )
-def test_a_connection_tells_its_visit_what_failed_after_the_commit(
+def test_a_connection_tells_the_protocol_what_failed_after_the_commit(
     tenant, monkeypatch, error, autocommit, script
 ):
-    told = []
+    told, real_end = [], Commit.end
 
-    def fail(commit, error):
-        told.append(error)
-        commit.end(committed=False)
+    def end(commit, error, *, committed):
+        told.append((error, committed))
+        real_end(commit, None, committed=False)
         raise OutcomeUnknownError
 
-    monkeypatch.setattr(Commit, "fail", fail)
+    monkeypatch.setattr(Commit, "end", end)
     monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
     after(monkeypatch, "PASSIVE", throw(error))
     with closing(tenant.connect(autocommit=autocommit)) as db:
         with pytest.raises(OutcomeUnknownError):
             db.executescript(script)
-        assert (told, db.in_transaction) == ([error], False)
+        assert (told, db.in_transaction) == ([(error, False)], False)
 
 
 def test_a_read_starts_no_checkpoint(tenant, monkeypatch):

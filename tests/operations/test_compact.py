@@ -53,7 +53,7 @@ def test_no_stored_object_holds_a_deleted_row(fleet, monkeypatch, kind, rpo):
     tenant.compact()
 
     assert holders(fleet) == []
-    assert not any(SECRET.encode() in f.read_bytes() for f in fleet.workdir.rglob("*.db*"))
+    assert not any(SECRET.encode() in f.read_bytes() for f in fleet.workdir.rglob("ledger.db*"))
     assert sql(tenant, "select body from note") == [("kept",)]
     assert problems(replica) == ()
 

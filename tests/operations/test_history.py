@@ -6,7 +6,6 @@ from models.defaults import ACME, BOB
 from tenure import BusyError, CopyDamagedError, UnknownTenantError, UsageError, operations
 from tenure.copies import names, points
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
-from tenure.copies.storage import CopiesView
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import Period, Point
@@ -236,13 +235,13 @@ def test_a_point_in_a_later_epoch_has_all_of_the_earlier_ones(fleet, replica, tm
     ],
 )
 def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
-    before_any = CopiesView(replica_of(replica), TenantKey(*IDS))
+    before_any = replica_of(replica).view(TenantKey(*IDS))
     serve(fleet, "1A")
-    sight = CopiesView(replica_of(replica), TenantKey(*IDS))
+    view = replica_of(replica).view(TenantKey(*IDS))
 
     fleet.copies.put_if_absent(PREFIX + name, b"")
 
-    assert (sight.still_stands(), before_any.still_stands()) == (stands, False)
+    assert (view.is_unchanged(), before_any.is_unchanged()) == (stands, False)
 
 
 @pytest.mark.spec("OPS-4", "COPY-25")

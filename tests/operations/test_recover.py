@@ -400,10 +400,10 @@ def test_it_catches_up_by_as_many_epochs_as_allowed_under_its_own_address(fleet,
 def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_lose(
     fleet, replica, tmp_path
 ):
-    desk, key = replica_of(replica), TenantKey(*IDS)
+    inner, key = replica_of(replica), TenantKey(*IDS)
     forgotten = LeaseRecord(epoch=2, floor=2, watermark=ORIGIN._replace(epoch=1, sequence=5))
 
-    recovery._catch_up(desk, key, None)
-    [outcome] = Salvage(desk, desk.objects(key), [], forgotten, tmp_path / "db", None).outcomes()
+    recovery._catch_up(inner, key, None)
+    [outcome] = Salvage(inner.storage, key, [], forgotten, tmp_path / "db", None).outcomes()
 
     assert (fleet.row().epoch, outcome.lost_through) == (0, ORIGIN)

@@ -135,7 +135,7 @@ def test_a_malformed_reply_fails_one_round_of_renewals(fleet, replica, tenant, m
 
 
 @pytest.mark.spec("ROUTE-17")
-@pytest.mark.parametrize("step", ["renewed", "tend"])
+@pytest.mark.parametrize("step", ["on_renewal", "start_due_work"])
 def test_one_tenants_trouble_stops_no_background_work_for_the_others(fleet, monkeypatch, step):
     real, own = getattr(Handle, step), MemoryError()
 

@@ -288,7 +288,9 @@ def test_a_cleaner_may_remove_an_idle_replicas_folder(fleet, replica, then):
 @pytest.mark.spec("FILE-4")
 def test_a_folder_that_cannot_be_written_has_its_workdir_elsewhere(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("tenure.router.is_writable", lambda path: path != tmp_path / "data")
+    monkeypatch.setattr(
+        "tenure.replica.replica.is_writable", lambda path: path != tmp_path / "data"
+    )
 
     with Router(tmp_path / "data"):
         assert [path.parent for path in tmp_path.rglob("tenure-replica-*")] == [tmp_path]

@@ -6,7 +6,7 @@ import pytest
 
 from models.defaults import BOB
 from tenure import BusyError, TenantClosedError
-from tenure.replica import door
+from tenure.replica import handle, transaction_lock
 from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-3")
@@ -74,11 +74,13 @@ def test_an_ended_transaction_is_not_mistaken_for_ones_own(fleet, tenant):
     tenant.run(seats)
 
     assert other.done
-    assert len(door._claims.get()) == 1, "claims must not pile up in a long-lived thread"
+    assert len(transaction_lock._owners.get()) == 1, (
+        "owners must not pile up in a long-lived thread"
+    )
 
 
 def test_the_queue_has_a_limit(fleet, tenant, monkeypatch):
-    monkeypatch.setattr(door, "MAX_IN_FLIGHT", 2)
+    monkeypatch.setattr(handle, "MAX_IN_FLIGHT", 2)
     db = tenant.connect()
     seats(db)
     second, third = (fleet.start(tenant.run, seats) for _ in range(2))

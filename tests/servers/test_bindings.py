@@ -158,9 +158,8 @@ def test_a_batch_gives_each_its_own_answer_in_the_order_asked(url, leases_at, co
 
 @pytest.mark.spec("COPY-22")
 def test_async_commits_of_many_tenants_reach_the_next_owner(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "tenure.copies.log.SingleCalls.upload", None
-    )  # so that none can flush alone
+    # So that none can flush alone.
+    monkeypatch.setattr("tenure.copies.log.SingleCalls.upload", None)
     ids = [f"t-{number:032}" for number in range(8)]
 
     async def write(tenant):

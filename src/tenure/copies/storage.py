@@ -108,19 +108,17 @@ class CopiesView:
     uses the last two methods to decide whether what was read through a view can be trusted.
     """
 
-    def __init__(self, storage: Storage, key: TenantKey, flushed: Position) -> None:
+    def __init__(
+        self, storage: Storage, key: TenantKey, flushed: Position, must_exist: bool
+    ) -> None:
         self.storage = storage
         self.key = key
         self.objects = storage.objects(key)
         self.row = with_own_flushes(storage.read_row(key), flushed)
-        self._listing: list[ObjectName] | None = None
-
-    @property
-    def listing(self) -> list[ObjectName]:
-        """Made at first use. It comes after the row, so it reaches at least to the watermark."""
-        if self._listing is None:
-            self._listing = self.objects.listing()
-        return self._listing
+        if must_exist:
+            require_existing(key, self.row)
+        # Listed after the row was read, so that it reaches at least to the row's watermark.
+        self.listing = self.objects.listing()
 
     def find_history(self) -> StoredHistory | None:
         """What the next open would find. It raises what that open would raise."""

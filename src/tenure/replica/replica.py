@@ -14,8 +14,7 @@ from tempfile import gettempdir
 from typing import TypeVar
 
 from tenure.copies.points import RestorePoints, When, parse_when
-from tenure.copies.restore import Restored
-from tenure.copies.storage import CopiesView, Storage, require_absent, require_existing
+from tenure.copies.storage import CopiesView, Storage, require_absent
 from tenure.copies.store import CopyStore
 from tenure.disk import is_writable
 from tenure.errors import (
@@ -182,8 +181,8 @@ class Replica:
 
     # Reading the copies with no lease, while an owner may be at work.
 
-    def view(self, key: TenantKey) -> CopiesView:
-        return CopiesView(self.storage, key, self.registry.flushed(key))
+    def view(self, key: TenantKey, must_exist: bool = False) -> CopiesView:
+        return CopiesView(self.storage, key, self.registry.flushed(key), must_exist)
 
     def read_consistently(
         self,
@@ -191,6 +190,7 @@ class Replica:
         read: Callable[[CopiesView], T],
         is_bad_news: Callable[[T], object] = lambda _: False,
         needs_healing: Callable[[], bool] = lambda: True,
+        must_exist: bool = False,
     ) -> T:
         """OPS-4: call `read` on a fresh view until no owner's work can have misled it.
 
@@ -199,7 +199,7 @@ class Replica:
         here, such damage is then healed from the live ledger (COPY-25).
         """
         for _ in range(MAX_READ_TRIES):
-            view = self.view(key)
+            view = self.view(key, must_exist)
             try:
                 result = read(view)
             except (CopyDamagedError, StoreMismatchError, UsageError) as error:
@@ -235,13 +235,15 @@ class Replica:
         write_export(key, target, replace, self.runtime, build)
 
     def _restore_newest(self, key: TenantKey, path: Path, progress: Progress) -> None:
-        def read(view: CopiesView) -> Restored:
-            require_existing(key, view.row)
-            return view.restore(view.existing(), path, progress)
-
         # If a prune ran after we listed, a download fails and we retry. An empty ledger
         # downloads nothing, so that result too must be checked against a second listing.
-        self.read_consistently(key, read, lambda restored: restored.tip == ORIGIN, lambda: False)
+        self.read_consistently(
+            key,
+            lambda view: view.restore(view.existing(), path, progress),
+            is_bad_news=lambda restored: restored.tip == ORIGIN,
+            needs_healing=lambda: False,
+            must_exist=True,
+        )
 
     # Closing.
 
