@@ -15,8 +15,8 @@ from models.lease_machine import STATES_THAT_MATTER, Binding, machine_for
 from tenure.errors import LimitError, StoreUnavailableError
 from tenure.lease.rules import Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
-from tenure.stores.servers.leases import MAX_RENEWALS
 from tenure.stores.servers.opening import DIALECTS
+from tenure.stores.servers.sql_stores import MAX_RENEWALS
 from tenure.testing import check_copy_store, check_lease_store
 from tests.fleet import book, seats
 from tests.servers.support import LONG_MS, NEEDS_SERVERS, OWNER

@@ -10,8 +10,8 @@ from contextlib import closing
 
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, FORMAT
-from tenure.stores.servers.connection import Reply, refused
-from tenure.stores.servers.dialect import Dialect
+from tenure.stores.servers.database import Reply, refused
+from tenure.stores.servers.dialects import Dialect
 from tenure.testing import ManualRuntime
 
 UNSYNCED = Hazard("nothing is synced")

@@ -1,7 +1,7 @@
 import pytest
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.combining import MAX_BATCH, Combiner
+from tenure.stores.concurrency import MAX_BATCH, Combiner
 from tenure.waiting import STORE_WAIT_S
 from tests.stores.waits import LIMIT_S, Gate, Watched, in_thread
 

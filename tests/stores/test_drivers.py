@@ -16,10 +16,10 @@ from psycopg import errors, pq
 from psycopg.waiting import Wait
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.servers import mysql_dialect, postgresql
-from tenure.stores.servers.connection import DeniedError, RefusedError
+from tenure.stores.servers import dialects, postgresql
+from tenure.stores.servers.database import DeniedError, RefusedError
+from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.mysql import MAX_STUCK_COMMITS, MysqlConnection
-from tenure.stores.servers.mysql_dialect import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.opening import DIALECTS
 from tenure.stores.servers.url import parse_sql_url
 from tests.servers.certificates import write_certificates
@@ -393,7 +393,7 @@ def test_a_script_is_in_the_form_that_the_servers_own_client_reads():
 
 @pytest.mark.spec("STORE-24")
 def test_a_spare_trigger_keeps_the_rule_while_one_is_made_anew():
-    assert mysql_dialect._remake_trigger("t", "BODY") == (
+    assert dialects._remake_trigger("t", "BODY") == (
         "CREATE TRIGGER IF NOT EXISTS t_spare BODY",
         "DROP TRIGGER IF EXISTS t",
         "CREATE TRIGGER IF NOT EXISTS t BODY",
@@ -403,6 +403,6 @@ def test_a_spare_trigger_keeps_the_rule_while_one_is_made_anew():
 
 @pytest.mark.spec("STORE-26")
 def test_a_semisynchronous_setting_is_sought_under_its_older_name_too():
-    names = re.findall(r"'(rpl_\w+)'", mysql_dialect._semisync("wait_no_replica", "= 'OFF'"))
+    names = re.findall(r"'(rpl_\w+)'", dialects._semisync("wait_no_replica", "= 'OFF'"))
 
     assert names == ["rpl_semi_sync_source_wait_no_replica", "rpl_semi_sync_master_wait_no_slave"]

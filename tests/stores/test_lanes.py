@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tenure import Runtime, StoreUnavailableError
-from tenure.stores.servers.lanes import Lanes
+from tenure.stores.concurrency import Lanes
 
 pytestmark = pytest.mark.spec("STORE-7", "STORE-11")
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.servers.connection import ConnectionPool
+from tenure.stores.servers.database import ConnectionPool
 from tenure.stores.servers.url import parse_sql_url
 from tenure.waiting import STORE_WAIT_S
 from tests.stores.waits import LIMIT_S, Watched, in_thread

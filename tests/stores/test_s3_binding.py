@@ -20,8 +20,8 @@ from urllib3 import HTTPResponse
 
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.stores import open_copy_store
+from tenure.stores.servers.s3 import service_hazards, setting_hazards
 from tenure.stores.servers.s3_client import MAX_REQUESTS
-from tenure.stores.servers.s3_hazards import service_hazards, setting_hazards
 from tenure.testing import ManualRuntime
 from tests.servers.support import everything_in
 

@@ -9,9 +9,9 @@ from tenure.errors import LeaseHeldError, LimitError, StoreMismatchError, StoreU
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
 from tenure.stores import open_copy_store, open_lease_store
-from tenure.stores.servers.connection import DeniedError, denied
-from tenure.stores.servers.copies import MAX_SMALL_BYTES
+from tenure.stores.servers.database import DeniedError, denied
 from tenure.stores.servers.opening import DIALECTS
+from tenure.stores.servers.sql_stores import MAX_SMALL_BYTES
 from tenure.stores.servers.url import parse_sql_url
 from tests.stores.sql_server import DIALECT, TRIGGERS, UNSYNCED, Server
 
@@ -181,7 +181,7 @@ def test_leases_are_read_in_the_order_asked_and_listed_by_name(leases):
 
 @pytest.mark.spec("LEASE-4")
 def test_a_batch_of_renewals_is_split_and_keeps_its_answers_in_order(server, leases, monkeypatch):
-    monkeypatch.setattr("tenure.stores.servers.leases.MAX_RENEWALS", 2)
+    monkeypatch.setattr("tenure.stores.servers.sql_stores.MAX_RENEWALS", 2)
     for name in "ade":
         grant(leases, name)
     server.sent.clear()
@@ -265,7 +265,7 @@ def test_an_object_over_the_limit_is_refused_unsent(server, copies, monkeypatch)
         copies.put_if_absent("a", bytes(MAX_OBJECT_BYTES + 1))
     assert not server.sent
 
-    monkeypatch.setattr("tenure.stores.servers.copies.MAX_OBJECT_BYTES", 2)
+    monkeypatch.setattr("tenure.stores.servers.sql_stores.MAX_OBJECT_BYTES", 2)
     assert copies.put_if_absent("a", b"ab")
 
 

@@ -12,7 +12,7 @@ from tenure.errors import LeaseHeldError
 from tenure.lease.rules import LeaseRecord, has_expired
 from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
-from tenure.stores.combining import Combiner
+from tenure.stores.concurrency import Combiner
 from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
 from tenure.stores.sqlite_file import open_file
 

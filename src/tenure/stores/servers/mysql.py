@@ -10,8 +10,8 @@ import pymysql
 from pymysql.constants import SERVER_STATUS
 
 from tenure.errors import StoreUnavailableError, UsageError
-from tenure.stores.servers.connection import Reply, denied, refused, unavailable
-from tenure.stores.servers.mysql_dialect import ALWAYS_WAITS, STILL_WAITS
+from tenure.stores.servers.database import Reply, denied, refused, unavailable
+from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.url import SqlUrl, check_options
 
 T = TypeVar("T")

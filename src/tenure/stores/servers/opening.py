@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 from tenure.errors import UsageError
 from tenure.runtime import Runtime
-from tenure.stores.servers import copies, leases
-from tenure.stores.servers.connection import Connection
-from tenure.stores.servers.database import Database
-from tenure.stores.servers.dialect import Part
-from tenure.stores.servers.mysql_dialect import MYSQL
-from tenure.stores.servers.postgresql_dialect import POSTGRESQL
+from tenure.stores.servers.database import Connection, Database
+from tenure.stores.servers.dialects import MYSQL, POSTGRESQL, Part
+from tenure.stores.servers.sql_stores import (
+    COPY_TIMEOUT_S,
+    LEASE_TIMEOUT_S,
+    ServerCopyStore,
+    ServerLeaseStore,
+)
 from tenure.stores.servers.url import SqlUrl, parse_sql_url
 
 if TYPE_CHECKING:
@@ -20,12 +22,12 @@ if TYPE_CHECKING:
 DIALECTS = {"mysql": MYSQL, "postgresql": POSTGRESQL, "postgres": POSTGRESQL}
 
 
-def open_sql_leases(text: str, runtime: Runtime) -> leases.ServerLeaseStore:
-    return leases.ServerLeaseStore(_database(text, "leases", leases.TIMEOUT_S, runtime), runtime)
+def open_sql_leases(text: str, runtime: Runtime) -> ServerLeaseStore:
+    return ServerLeaseStore(_database(text, "leases", LEASE_TIMEOUT_S, runtime), runtime)
 
 
-def open_sql_copies(text: str, runtime: Runtime) -> copies.ServerCopyStore:
-    return copies.ServerCopyStore(_database(text, "copies", copies.TIMEOUT_S, runtime), runtime)
+def open_sql_copies(text: str, runtime: Runtime) -> ServerCopyStore:
+    return ServerCopyStore(_database(text, "copies", COPY_TIMEOUT_S, runtime), runtime)
 
 
 def open_s3_copies(text: str, runtime: Runtime) -> "S3CopyStore":

@@ -10,7 +10,7 @@ from psycopg import errors, pq
 from psycopg.waiting import Wait
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.servers.connection import Reply, denied, refused, unavailable
+from tenure.stores.servers.database import Reply, denied, refused, unavailable
 from tenure.stores.servers.url import SqlUrl, check_options
 
 T = TypeVar("T")

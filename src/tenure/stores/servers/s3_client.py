@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from http import HTTPStatus
@@ -11,18 +12,19 @@ from typing import Any, TypeVar
 import boto3
 import botocore.session
 from botocore.config import Config
+from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from urllib3.exceptions import HTTPError
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.stores.servers.lanes import Lanes
-from tenure.stores.servers.s3_credentials import RotatingCredentials
+from tenure.stores.concurrency import Lanes
 
 T = TypeVar("T")
 
 MAX_REQUESTS = 32
 MAX_TRIES = 3
+REREAD_PAUSE_S = 1
 
 # A bad key is a 401 or a 403, but a bad token is a 400.
 _REFUSED_STATUSES = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
@@ -141,3 +143,40 @@ def _read_body(response_dict: dict[str, Any], **_: object) -> None:
         # last try, the code ends the sentence "S3 answered ...".
         response_dict["status_code"] = HTTPStatus.INTERNAL_SERVER_ERROR.value
         response_dict["body"] = b"<Error><Code>with a download that broke off</Code></Error>"
+
+
+class RotatingCredentials(Credentials):  # type: ignore[misc]  # botocore has no annotations
+    """Stands in for `current`, which is whatever the usual AWS settings last gave."""
+
+    def __init__(self, region: str | None, runtime: Runtime) -> None:
+        super().__init__(access_key="", secret_key="")
+        self._region = region
+        self._runtime = runtime
+        self._lock = runtime.lock()
+        self._next_read = -math.inf
+        self.current = self._read()
+
+    def load_credentials(self) -> RotatingCredentials:
+        """What a session asks of its credential provider."""
+        return self
+
+    def get_frozen_credentials(self) -> Any:
+        """What the SDK asks for before it signs each request."""
+        if self.current is None:
+            raise NoCredentialsError
+        return self.current.get_frozen_credentials()
+
+    def replace(self, refused: object) -> bool:
+        """Whether there are now others to try. Callers refused together share one reading."""
+        with self._lock:
+            if self.current is refused and self._runtime.monotonic() >= self._next_read:
+                try:
+                    # A file that is being rewritten may be empty for a moment.
+                    self.current = self._read() or refused
+                finally:
+                    self._next_read = self._runtime.monotonic() + REREAD_PAUSE_S
+            return self.current is not refused
+
+    def _read(self) -> Any:
+        # Only a new session reads the files again.
+        return boto3.Session(region_name=self._region).get_credentials()
