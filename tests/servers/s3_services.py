@@ -1,6 +1,6 @@
 """Mocks of the services that CI cannot reach: one bucket in memory, with each service's quirks.
 
-MinIO behind a front would not do, as it cannot check the signature of a request that the front has
+MinIO behind a proxy would not do, as it cannot check the signature of a request that the proxy has
 changed, nor of one made in an S3 Express session.
 """
 
@@ -11,13 +11,13 @@ import zlib
 from http.server import ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.servers.s3_front import Replying
+from tests.servers.s3_proxy import S3Handler
 from tests.servers.throwaway import HOST
 
 PAGE_SIZE = 4
 
 
-class Refusal(Exception):  # noqa: N818
+class S3Error(Exception):
     """A status and a code."""
 
 
@@ -29,7 +29,7 @@ class Service(ThreadingHTTPServer):
     request_queue_size = 64
 
     def __init__(self):
-        super().__init__((HOST, 0), _Handler)
+        super().__init__((HOST, 0), _ServiceHandler)
         self.lock = threading.Lock()
         self.objects = {}
         self.methods = []
@@ -41,7 +41,7 @@ class Service(ThreadingHTTPServer):
     def answer(self, method, bucket, key, query, headers, body):
         self.methods.append(method)
         if bucket != self.bucket:
-            raise Refusal(404, "NoSuchBucket")
+            raise S3Error(404, "NoSuchBucket")
         if method == "PUT":
             return self.put(key, headers, body)
         if method == "DELETE":
@@ -61,15 +61,15 @@ class Service(ThreadingHTTPServer):
 
     def check_digest(self, headers, body):
         if headers["Content-MD5"] != base64.b64encode(hashlib.md5(body).digest()).decode():
-            raise Refusal(400, "BadDigest")
+            raise S3Error(400, "BadDigest")
 
     def check_absent(self, key):
         if key in self.objects:
-            raise Refusal(412, "PreconditionFailed")
+            raise S3Error(412, "PreconditionFailed")
 
     def get(self, key):
         if key not in self.objects:
-            raise Refusal(404, "NoSuchKey")
+            raise S3Error(404, "NoSuchKey")
         return self.objects[key]
 
     def delete(self, key):
@@ -92,13 +92,13 @@ class Service(ThreadingHTTPServer):
         return b"<VersioningConfiguration/>"
 
     def lifecycle(self):
-        raise Refusal(404, "NoSuchLifecycleConfiguration")
+        raise S3Error(404, "NoSuchLifecycleConfiguration")
 
 
 class _WithoutNewChecksums(Service):
     def answer(self, method, bucket, key, query, headers, body):
         if any("checksum" in name.lower() for name in headers):
-            raise Refusal(400, "InvalidArgument")
+            raise S3Error(400, "InvalidArgument")
         return super().answer(method, bucket, key, query, headers, body)
 
 
@@ -121,7 +121,7 @@ class Backblaze(_WithoutNewChecksums):
     name = "nginx"
 
     def check_absent(self, key):
-        raise Refusal(501, "NotImplemented")
+        raise S3Error(501, "NotImplemented")
 
     def versioning(self):
         return b"<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
@@ -132,7 +132,7 @@ class Express(Service):
 
     def answer(self, method, bucket, key, query, headers, body):
         if (key or "list-type" in query) and headers["x-amz-s3session-token"] != "session":
-            raise Refusal(403, "AccessDenied")
+            raise S3Error(403, "AccessDenied")
         return super().answer(method, bucket, key, query, headers, body)
 
     def session(self):
@@ -144,26 +144,26 @@ class Express(Service):
 
     def check_digest(self, headers, body):
         if "Content-MD5" in headers:
-            raise Refusal(501, "NotImplemented")
+            raise S3Error(501, "NotImplemented")
         if (
             headers["x-amz-checksum-crc32"]
             != base64.b64encode(zlib.crc32(body).to_bytes(4, "big")).decode()
         ):
-            raise Refusal(400, "BadDigest")
+            raise S3Error(400, "BadDigest")
 
     def rank(self, key):
         return hashlib.sha256(key.encode()).hexdigest()
 
     def list(self, prefix, after):
         if prefix and not prefix.endswith("/"):
-            raise Refusal(400, "InvalidRequest")
+            raise S3Error(400, "InvalidRequest")
         return super().list(prefix, after)
 
     def versioning(self):
-        raise Refusal(405, "MethodNotAllowed")
+        raise S3Error(405, "MethodNotAllowed")
 
 
-class _Handler(Replying):
+class _ServiceHandler(S3Handler):
     def version_string(self):
         return self.server.name
 
@@ -175,8 +175,8 @@ class _Handler(Replying):
         try:
             with self.server.lock:
                 content = self.server.answer(self.command, bucket, key, query, self.headers, body)
-        except Refusal as refusal:
-            self.refuse(*refusal.args)
+        except S3Error as error:
+            self.refuse(*error.args)
         else:
             self.reply(200, {}, content or b"")
 

@@ -13,14 +13,14 @@ from tenure.cli import main
 from tenure.errors import StoreUnavailableError
 from tenure.stores import open_copy_store
 from tenure.testing import ManualRuntime, MemoryLeaseStore
-from tests.servers.s3_front import (
+from tests.servers.s3_proxy import (
     CHANGE_THE_UPLOAD,
     CONFLICT,
     CUT_THE_BODY,
     LOSE_THE_REPLY,
     STALL_THE_BODY,
     THROTTLE,
-    front_of,
+    proxy_for,
 )
 from tests.servers.support import NEEDS_SERVERS, everything_in
 from tests.servers.throwaway import HOST
@@ -31,20 +31,20 @@ ALICE = "t-" + "a" * 32
 
 
 @pytest.fixture
-def front(s3, monkeypatch):
+def proxy(s3, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
-    with front_of(s3) as front:
-        yield front
+    with proxy_for(s3) as proxy:
+        yield proxy
 
 
 @pytest.fixture
-def front_url(s3, front):
-    return f"{s3.new_url()}?endpoint_url={front.endpoint}&region=us-east-1"
+def proxy_url(s3, proxy):
+    return f"{s3.new_url()}?endpoint_url={proxy.endpoint}&region=us-east-1"
 
 
 @pytest.fixture
-def store(front_url, copies_at):
-    return copies_at(front_url)
+def store(proxy_url, copies_at):
+    return copies_at(proxy_url)
 
 
 def test_objects_lie_under_their_names_and_prefixes_stay_apart(s3, copies_at):
@@ -57,48 +57,48 @@ def test_objects_lie_under_their_names_and_prefixes_stay_apart(s3, copies_at):
     assert whole.list("") == ["app/acme/a", "app2/acme/b"]
 
 
-def test_a_put_whose_reply_is_lost_recognises_itself_but_not_another(store, front):
-    front.faults = [LOSE_THE_REPLY]
+def test_a_put_whose_reply_is_lost_recognises_itself_but_not_another(store, proxy):
+    proxy.faults = [LOSE_THE_REPLY]
     assert store.put_if_absent("a", b"mine") is True
-    assert front.methods == ["PUT", "PUT", "GET"]
+    assert proxy.methods == ["PUT", "PUT", "GET"]
 
-    front.faults = [LOSE_THE_REPLY]
+    proxy.faults = [LOSE_THE_REPLY]
     assert store.put_if_absent("a", b"another's") is False
     assert store.put_if_absent("a", b"mine") is False
 
 
 @pytest.mark.parametrize("fault", [THROTTLE, CONFLICT], ids=["throttling", "conflict"])
-def test_a_put_that_is_turned_away_is_tried_three_times(store, front, fault):
-    front.faults = [fault] * 2
+def test_a_put_that_is_turned_away_is_tried_three_times(store, proxy, fault):
+    proxy.faults = [fault] * 2
     assert store.put_if_absent("a", b"x") is True
 
-    front.faults = [fault] * 4
+    proxy.faults = [fault] * 4
     with pytest.raises(StoreUnavailableError, match=fault[1]):
         store.put_if_absent("b", b"x")
-    assert len(front.faults) == 1
+    assert len(proxy.faults) == 1
 
 
-def test_a_listing_throttled_on_its_second_page_is_whole_or_fails(store, front, s3, front_url):
-    bucket = front_url.split("/")[2]
+def test_a_listing_throttled_on_its_second_page_is_whole_or_fails(store, proxy, s3, proxy_url):
+    bucket = proxy_url.split("/")[2]
     names = [f"{number:04d}" for number in range(1001)]
     for name in names:
-        front.client.put_object(Bucket=bucket, Key=f"some/prefix/{name}", Body=b"")
+        proxy.client.put_object(Bucket=bucket, Key=f"some/prefix/{name}", Body=b"")
 
-    front.faults = [None, THROTTLE]
+    proxy.faults = [None, THROTTLE]
     assert store.list("") == names
 
-    front.faults = [None, THROTTLE, THROTTLE, THROTTLE]
+    proxy.faults = [None, THROTTLE, THROTTLE, THROTTLE]
     with pytest.raises(StoreUnavailableError, match="SlowDown"):
         store.list("")
 
 
 @pytest.mark.spec("S3-1")
-def test_a_put_does_not_wait_for_leave_to_send_its_body(store, front):
-    front.faults = [THROTTLE]
+def test_a_put_does_not_wait_for_leave_to_send_its_body(store, proxy):
+    proxy.faults = [THROTTLE]
     assert store.put_if_absent("a", b"x") is True
 
-    assert front.methods == ["PUT", "PUT"]
-    assert "Expect" not in front.last_headers
+    assert proxy.methods == ["PUT", "PUT"]
+    assert "Expect" not in proxy.last_headers
 
 
 @pytest.mark.spec("S3-1")
@@ -110,13 +110,13 @@ def test_a_large_put_hears_a_refusal_that_comes_before_its_body_is_sent(s3, copi
 
 @pytest.mark.spec("S3-1")
 def test_an_upload_that_changes_on_the_way_is_not_stored(
-    front, front_url, copies_at, tmp_path, monkeypatch
+    proxy, proxy_url, copies_at, tmp_path, monkeypatch
 ):
     # As over TLS, where the signature does not cover the body.
     (tmp_path / "config").write_text("[default]\ns3 =\n  payload_signing_enabled = false\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    store = copies_at(front_url)
-    front.faults = [CHANGE_THE_UPLOAD]
+    store = copies_at(proxy_url)
+    proxy.faults = [CHANGE_THE_UPLOAD]
 
     with pytest.raises(StoreUnavailableError, match="BadDigest"):
         store.put_if_absent("a", b"whole")
@@ -145,10 +145,10 @@ BAD_LISTINGS = {
 
 @pytest.mark.spec("S3-2")
 @pytest.mark.parametrize("case", BAD_LISTINGS)
-def test_a_listing_that_may_not_be_whole_is_refused(store, front, monkeypatch, case):
+def test_a_listing_that_may_not_be_whole_is_refused(store, proxy, monkeypatch, case):
     monkeypatch.setattr("tenure.stores.servers.s3.MAX_IDLE_PAGES", 3)
     replies, cause = BAD_LISTINGS[case]
-    front.faults = [*replies, LAST_PAGE]
+    proxy.faults = [*replies, LAST_PAGE]
 
     with pytest.raises(StoreUnavailableError, match=cause) as caught:
         store.list("")
@@ -157,38 +157,38 @@ def test_a_listing_that_may_not_be_whole_is_refused(store, front, monkeypatch, c
 
 @pytest.mark.spec("S3-2")
 @pytest.mark.parametrize("truncated", ["True", "1", ""])
-def test_a_listing_follows_a_token_however_truncation_is_spelled(store, front, truncated):
-    front.faults = [page("a", token="1", truncated=truncated), LAST_PAGE]
+def test_a_listing_follows_a_token_however_truncation_is_spelled(store, proxy, truncated):
+    proxy.faults = [page("a", token="1", truncated=truncated), LAST_PAGE]
 
     assert store.list("") == ["a", "z"]
 
 
 @pytest.mark.spec("S3-2")
-def test_a_listing_goes_on_past_empty_pages(store, front, monkeypatch):
+def test_a_listing_goes_on_past_empty_pages(store, proxy, monkeypatch):
     monkeypatch.setattr("tenure.stores.servers.s3.MAX_IDLE_PAGES", 2)
-    front.faults = [page(token="1"), page("a", token="2"), page(token="3"), LAST_PAGE]
+    proxy.faults = [page(token="1"), page("a", token="2"), page(token="3"), LAST_PAGE]
 
     assert store.list("") == ["a", "z"]
 
 
 @pytest.mark.spec("S3-3")
-def test_a_download_cut_short_has_three_tries_and_is_then_an_outage(store, front):
+def test_a_download_cut_short_has_three_tries_and_is_then_an_outage(store, proxy):
     store.put_if_absent("a", b"whole")
-    front.faults = [CUT_THE_BODY] * 2
+    proxy.faults = [CUT_THE_BODY] * 2
     assert store.get("a") == b"whole"
 
-    front.faults = [CUT_THE_BODY, THROTTLE, CUT_THE_BODY, CUT_THE_BODY]
+    proxy.faults = [CUT_THE_BODY, THROTTLE, CUT_THE_BODY, CUT_THE_BODY]
     with pytest.raises(StoreUnavailableError, match="a download that broke off"):
         store.get("a")
-    assert len(front.faults) == 1
+    assert len(proxy.faults) == 1
 
 
 @pytest.mark.spec("S3-3")
-def test_a_download_that_stalls_is_tried_again(store, front, front_url, copies_at):
+def test_a_download_that_stalls_is_tried_again(store, proxy, proxy_url, copies_at):
     store.put_if_absent("a", b"whole")
-    front.faults = [STALL_THE_BODY]
+    proxy.faults = [STALL_THE_BODY]
 
-    assert copies_at(f"{front_url}&timeout=2").get("a") == b"whole"
+    assert copies_at(f"{proxy_url}&timeout=2").get("a") == b"whole"
 
 
 @pytest.fixture
@@ -229,9 +229,9 @@ def test_a_rotated_key_is_found_and_the_endpoint_stays(s3, write_secret, monkeyp
 @pytest.mark.spec("S3-4")
 @pytest.mark.parametrize("write_secret", ["credentials"], indirect=True)
 def test_credentials_may_come_late_and_outlive_their_file(
-    s3, front, front_url, write_secret, clock, tmp_path
+    s3, proxy, proxy_url, write_secret, clock, tmp_path
 ):
-    with closing(open_copy_store(front_url, runtime=clock)) as store:
+    with closing(open_copy_store(proxy_url, runtime=clock)) as store:
         with pytest.raises(StoreUnavailableError, match="NoCredentialsError"):
             store.get("a")
         write_secret(s3.secret_key)
@@ -240,49 +240,49 @@ def test_credentials_may_come_late_and_outlive_their_file(
 
         (tmp_path / "keys").write_text("")
         clock.advance(1)
-        front.faults = [(403, "AccessDenied")]
+        proxy.faults = [(403, "AccessDenied")]
         with pytest.raises(StoreUnavailableError, match="AccessDenied"):
             store.get("a")
         assert store.get("a") is None
 
 
 @pytest.mark.spec("S3-4")
-def test_a_refusal_that_lasts_has_credentials_read_once_a_second(front, front_url, clock):
-    front.faults = [(400, "InvalidToken")] * 9
+def test_a_refusal_that_lasts_has_credentials_read_once_a_second(proxy, proxy_url, clock):
+    proxy.faults = [(400, "InvalidToken")] * 9
     sent = []
-    with closing(open_copy_store(front_url, runtime=clock)) as store:
+    with closing(open_copy_store(proxy_url, runtime=clock)) as store:
         for pause in (0, 0.5, 0.5):
             clock.advance(pause)
             with pytest.raises(StoreUnavailableError, match="InvalidToken"):
                 store.get("a")
-            sent.append(len(front.methods))
+            sent.append(len(proxy.methods))
 
     assert sent == [2, 3, 5]
 
 
 @pytest.mark.spec("S3-4")
-def test_a_put_recognises_itself_across_a_rotation(store, front):
-    front.faults = [LOSE_THE_REPLY, (403, "InvalidAccessKeyId")]
+def test_a_put_recognises_itself_across_a_rotation(store, proxy):
+    proxy.faults = [LOSE_THE_REPLY, (403, "InvalidAccessKeyId")]
 
     assert store.put_if_absent("a", b"mine") is True
 
 
 @pytest.mark.spec("S3-5")
-def test_a_404_with_no_code_is_not_a_missing_key(store, front):
+def test_a_404_with_no_code_is_not_a_missing_key(store, proxy):
     for call in (store.get, store.delete):
-        front.faults = [(404, "")]
+        proxy.faults = [(404, "")]
         with pytest.raises(StoreUnavailableError, match="404"):
             call("a")
 
 
 @pytest.mark.spec("S3-6")
-def test_a_refusal_of_something_else_does_not_end_conditional_puts(store, front):
-    front.faults = [(501, "NotImplemented"), None, (501, "NotImplemented")]
+def test_a_refusal_of_something_else_does_not_end_conditional_puts(store, proxy):
+    proxy.faults = [(501, "NotImplemented"), None, (501, "NotImplemented")]
     with pytest.raises(StoreUnavailableError, match="NotImplemented"):
         store.put_if_absent("a", b"x")
 
     assert store.put_if_absent("a", b"x") is True
-    assert front.last_headers["If-None-Match"] == "*"
+    assert proxy.last_headers["If-None-Match"] == "*"
 
 
 @pytest.mark.spec("S3-5")
@@ -312,8 +312,8 @@ def test_no_failure_shows_a_secret(s3, copies_at, monkeypatch, dead_port, variab
 
 
 @pytest.mark.spec("STORE-16", "COPY-2")
-def test_a_store_that_ignores_conditions_loses_no_acknowledged_write(store, front):
-    front.ignores_conditions = True
+def test_a_store_that_ignores_conditions_loses_no_acknowledged_write(store, proxy):
+    proxy.ignores_conditions = True
     assert [store.put_if_absent("probe", data) for data in (b"1", b"2")] == [True, True]
     store_clock = ManualRuntime()
     leases = MemoryLeaseStore(store_clock)
@@ -342,12 +342,12 @@ def test_a_store_that_ignores_conditions_loses_no_acknowledged_write(store, fron
 
 
 @pytest.mark.spec("STORE-16", "STORE-17")
-def test_tenure_check_says_that_a_store_ignores_conditions(front, front_url, tmp_path, monkeypatch):
+def test_tenure_check_says_that_a_store_ignores_conditions(proxy, proxy_url, tmp_path, monkeypatch):
     monkeypatch.setattr("tenure.testing.copy_checks._LONG_LISTING", 20)  # slow, and tested above
-    front.ignores_conditions = True
+    proxy.ignores_conditions = True
 
     result = CliRunner().invoke(
-        main, ["check", "--json", "--store", str(tmp_path), "--copies", front_url]
+        main, ["check", "--json", "--store", str(tmp_path), "--copies", proxy_url]
     )
 
     failed = {e["name"]: e["detail"] for e in json.loads(result.stdout) if e["status"] == "failed"}

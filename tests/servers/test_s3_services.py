@@ -10,7 +10,7 @@ import tenure
 from models.defaults import ACME, ALICE
 from tenure.cli import main
 from tenure.errors import StoreUnavailableError
-from tests.servers.s3_front import serving
+from tests.servers.s3_proxy import serving
 from tests.servers.s3_services import Backblaze, Express, Google, Service
 from tests.servers.support import NEEDS_SERVERS
 from tests.servers.throwaway import HOST

@@ -10,8 +10,8 @@ from contextlib import closing
 
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, FORMAT
-from tenure.stores.servers.database import Reply, refused
-from tenure.stores.servers.dialects import Dialect
+from tenure.stores.servers.database import SqlResult, refused
+from tenure.stores.servers.dialects import SqlDialect
 from tenure.testing import ManualRuntime
 
 UNSYNCED = Hazard("nothing is synced")
@@ -41,7 +41,7 @@ _COPIES = (
 )
 _ASSIGN = ", ".join(f"{column} = excluded.{column}" for column in COLUMNS.split(", "))
 
-DIALECT = Dialect(
+DIALECT = SqlDialect(
     now_ms="now_ms()",
     is_standby="is_standby()",
     has_standby="has_standby()",
@@ -61,7 +61,7 @@ DIALECT = Dialect(
 )
 
 
-class Server:
+class FakeSqlServer:
     def __init__(self, path):
         self.path = path
         self.clock = ManualRuntime()
@@ -75,7 +75,7 @@ class Server:
         """What happens once, before the next statement that holds a text."""
 
     def connect(self, url):
-        self.connections.append(_Connection(self, url))
+        self.connections.append(_FakeSqlConnection(self, url))
         return self.connections[-1]
 
     def sql(self, statement):
@@ -94,7 +94,7 @@ class Server:
         return self.sent[-1][0]
 
 
-class _Connection:
+class _FakeSqlConnection:
     def __init__(self, server, url):
         self.url = url
         self.is_closed = False
@@ -114,13 +114,13 @@ class _Connection:
             self._changes_before = self._db.total_changes
         if sql == "COMMIT":
             if not self._db.in_transaction:  # which a server allows
-                return Reply((), 0)
+                return SqlResult((), 0)
             self._server.writing_commits += self._db.total_changes > self._changes_before
         try:
             cursor = self._db.execute(re.sub("%s", "?", sql), parameters)
         except sqlite3.IntegrityError as error:
             raise refused(self.url, str(error)) from None
-        return Reply(cursor.fetchall(), cursor.rowcount)
+        return SqlResult(cursor.fetchall(), cursor.rowcount)
 
     def fileno(self):
         return self._silence[0]

@@ -17,7 +17,7 @@ from psycopg.waiting import Wait
 
 from tenure.errors import StoreUnavailableError
 from tenure.stores.servers import dialects, postgresql
-from tenure.stores.servers.database import DeniedError, RefusedError
+from tenure.stores.servers.database import DeniedError, TriggerRefusedError
 from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.mysql import MAX_STUCK_COMMITS, MysqlConnection
 from tenure.stores.servers.opening import DIALECTS
@@ -221,7 +221,7 @@ def test_an_error_of_mysql_blames_the_right_party(mysql, sql, code, reason, blam
     expected = {
         "definer": (StoreUnavailableError, unusable(MYSQL, DEFINER.format(reason))),
         "user": (DeniedError, DENIED.format("mysql", reason)),
-        "trigger": (RefusedError, f"a trigger at {MYSQL} refused a change ({reason})"),
+        "trigger": (TriggerRefusedError, f"a trigger at {MYSQL} refused a change ({reason})"),
         "server": (StoreUnavailableError, unusable(MYSQL, reason)),
     }
 
@@ -247,7 +247,7 @@ def connect(monkeypatch):
     connect.return_value.prepare_threshold = None
     connect.return_value.cursor().execute().fetchall.return_value = [("row",)]
     connect.return_value.cursor().execute.reset_mock()
-    monkeypatch.setattr(postgresql._Impatient, "connect", connect)
+    monkeypatch.setattr(postgresql._TimeoutConnection, "connect", connect)
     return connect
 
 
@@ -321,7 +321,11 @@ def test_a_commit_fails_if_postgresql_warns_that_its_wait_was_cancelled(driver):
     ("error", "kind", "text"),
     [
         (errors.InsufficientPrivilege, DeniedError, DENIED.format("postgresql", "no")),
-        (errors.RaiseException, RefusedError, f"a trigger at {POSTGRESQL} refused a change (no)"),
+        (
+            errors.RaiseException,
+            TriggerRefusedError,
+            f"a trigger at {POSTGRESQL} refused a change (no)",
+        ),
         (errors.AdminShutdown, StoreUnavailableError, unusable(POSTGRESQL, "no")),
     ],
 )
@@ -368,7 +372,7 @@ def test_an_exchange_with_postgresql_waits_for_each_event_but_not_for_ever(monke
     poll, driver = Mock(), SimpleNamespace(fileno=lambda: 7, timeout_s=4)
     monkeypatch.setattr(select, "poll", lambda: poll)
 
-    assert postgresql._Impatient.wait(driver, exchange()) == (Wait.W, Wait.R)
+    assert postgresql._TimeoutConnection.wait(driver, exchange()) == (Wait.W, Wait.R)
     assert [(name, *arguments) for name, arguments, _ in poll.mock_calls] == [
         ("register", 7, select.POLLOUT),
         ("poll", 4000),
@@ -377,7 +381,7 @@ def test_an_exchange_with_postgresql_waits_for_each_event_but_not_for_ever(monke
     ]
     poll.poll.return_value = []
     with failing_with("timed out after 4 s", psycopg.OperationalError):
-        postgresql._Impatient.wait(driver, exchange())
+        postgresql._TimeoutConnection.wait(driver, exchange())
 
 
 @pytest.mark.spec("STORE-4", "STORE-24")

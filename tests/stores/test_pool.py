@@ -8,7 +8,7 @@ from tenure.errors import StoreUnavailableError
 from tenure.stores.servers.database import ConnectionPool
 from tenure.stores.servers.url import parse_sql_url
 from tenure.waiting import STORE_WAIT_S
-from tests.stores.waits import LIMIT_S, Watched, in_thread
+from tests.stores.waits import LIMIT_S, WatchedRuntime, in_thread
 
 pytestmark = pytest.mark.spec("STORE-9", "STORE-11")
 
@@ -25,7 +25,7 @@ def peers():
 
 @pytest.fixture
 def runtime():
-    return Watched()
+    return WatchedRuntime()
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def pool(peers, runtime):
 
 
 def borrow(pool):
-    with pool.lend() as connection:
+    with pool.borrow() as connection:
         return connection
 
 
@@ -57,18 +57,18 @@ def test_a_connection_is_reused_until_the_server_hangs_up(pool, peers):
 
 
 def test_after_a_failure_no_old_connection_is_tried(pool):
-    with pool.lend() as failing, pool.lend() as idle:
+    with pool.borrow() as failing, pool.borrow() as idle:
         pass
-    with pytest.raises(KeyboardInterrupt), pool.lend():
+    with pytest.raises(KeyboardInterrupt), pool.borrow():
         raise KeyboardInterrupt
     assert is_closed(failing)
 
-    with pool.lend(), pool.lend():
+    with pool.borrow(), pool.borrow():
         assert is_closed(idle)
 
 
 def test_a_full_pool_makes_callers_wait_but_not_past_the_timeout(pool, peers, runtime):
-    with pool.lend(), pool.lend():
+    with pool.borrow(), pool.borrow():
         waiting = in_thread(borrow, pool)
         assert runtime.next_timeout() == 4
         runtime.patient = False
@@ -80,7 +80,7 @@ def test_a_full_pool_makes_callers_wait_but_not_past_the_timeout(pool, peers, ru
 
 
 def test_closing_waits_for_a_call_under_way(pool, runtime):
-    with pool.lend() as connection:
+    with pool.borrow() as connection:
         closing = in_thread(pool.close)
         assert runtime.next_timeout() == STORE_WAIT_S
         assert not is_closed(connection)

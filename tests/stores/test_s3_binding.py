@@ -160,7 +160,7 @@ def test_each_wait_is_bounded_and_a_closed_store_sends_nothing(wire, options, ti
     store = wire.open(options=options)
     config = store._client._sdk.meta.config
 
-    waits = config.connect_timeout, config.read_timeout, store._client._lanes._timeout_s
+    waits = config.connect_timeout, config.read_timeout, store._client._slots._timeout_s
     assert (waits, config.max_pool_connections) == ((timeout_s,) * 3, MAX_REQUESTS)
     store.close()
     with pytest.raises(StoreUnavailableError, match="at s3://bucket/app has been closed"):
@@ -268,7 +268,7 @@ def test_an_error_of_the_sdk_is_told_only_by_its_type(wire, store):
     assert "hunter2" not in everything_in(caught.value)
 
     with unusable("S3 answered 0"):
-        store._client._translate(Mock(side_effect=ClientError({}, "with no details")))
+        store._client._translating_errors(Mock(side_effect=ClientError({}, "with no details")))
 
 
 @pytest.mark.spec("S3-1")

@@ -13,7 +13,7 @@ from tenure.stores.servers.database import DeniedError, denied
 from tenure.stores.servers.opening import DIALECTS
 from tenure.stores.servers.sql_stores import MAX_SMALL_BYTES
 from tenure.stores.servers.url import parse_sql_url
-from tests.stores.sql_server import DIALECT, TRIGGERS, UNSYNCED, Server
+from tests.stores.sql_server import DIALECT, TRIGGERS, UNSYNCED, FakeSqlServer
 
 URL = "mysql://db/x"
 OWNER = Holder("owner", 1)
@@ -21,7 +21,7 @@ OWNER = Holder("owner", 1)
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    server = Server(tmp_path / "server.db")
+    server = FakeSqlServer(tmp_path / "server.db")
     monkeypatch.setitem(DIALECTS, "mysql", DIALECT)
     monkeypatch.setattr("tenure.stores.servers.mysql.MysqlConnection", server.connect)
     yield server
@@ -203,10 +203,10 @@ def test_renewals_writes_and_reads_have_their_own_connections(server, leases):
 
 @pytest.mark.spec("STORE-11")
 def test_a_second_caller_waits_for_the_one_connection_of_its_kind(server, leases, copies):
-    for pool in leases._renewer._writes, copies._express:
-        pool._lanes._timeout_s = 0
+    for pool in leases._renewer._writes, copies._small_pool:
+        pool._slots._timeout_s = 0
         overdue = pytest.raises(StoreUnavailableError, match=f"calls to {URL} have not returned")
-        with pool.lend(), overdue, pool.lend():
+        with pool.borrow(), overdue, pool.borrow():
             pass
 
 

@@ -11,7 +11,7 @@ from tenure.lease.rules import Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 from tenure.testing import ManualRuntime
-from tests.stores.waits import LIMIT_S, Gate, Watched, in_thread
+from tests.stores.waits import LIMIT_S, ThreadGate, WatchedRuntime, in_thread
 
 
 def stored(path, sql):
@@ -73,7 +73,7 @@ def test_copies_are_rows_that_outlive_the_store_object(tmp_path):
 
 @pytest.mark.spec("COPY-1")
 def test_puts_that_queue_share_a_transaction_and_get_their_own_answers(tmp_path, monkeypatch):
-    runtime, gate = Watched(), Gate()
+    runtime, gate = WatchedRuntime(), ThreadGate()
     with closing(SqliteCopyStore(tmp_path / "copies.db", runtime)) as store:
         write = store._file.write
         monkeypatch.setattr(store._file, "write", lambda work: gate.arrive() or write(work))

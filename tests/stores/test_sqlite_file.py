@@ -10,13 +10,13 @@ import pytest
 
 from tenure.errors import StoreMismatchError, StoreUnavailableError, UsageError
 from tenure.stores.sqlite_file import LOCK_TIMEOUT_S, SqliteFile
-from tests.stores.waits import LIMIT_S, Watched, in_thread
+from tests.stores.waits import LIMIT_S, WatchedRuntime, in_thread
 
 SCHEMA = "CREATE TABLE item (value)", "INSERT INTO item VALUES ('first')"
 ITEMS = "SELECT value FROM item"
 
 
-class Clock(Watched):
+class Clock(WatchedRuntime):
     """Each pause takes a quarter of the lock's timeout, and no wait is patient."""
 
     def __init__(self):

@@ -9,7 +9,7 @@ from tenure.runtime import Runtime
 LIMIT_S = 5
 
 
-class Watched(Runtime):
+class WatchedRuntime(Runtime):
     """Reports each wait as it begins. With `patient` off, waits time out at once."""
 
     def __init__(self):
@@ -19,20 +19,20 @@ class Watched(Runtime):
     def signal(self):
         runtime = self
 
-        class Signal(threading.Event):
+        class WatchedSignal(threading.Event):
             def wait(self, timeout):
                 limit = LIMIT_S if runtime.patient else 0
                 runtime._timeouts.put(timeout)
                 return super().wait(limit)
 
-        return Signal()
+        return WatchedSignal()
 
     def next_timeout(self):
         """Return once another wait has begun, with the timeout that it asked for."""
         return self._timeouts.get(timeout=LIMIT_S)
 
 
-class Gate:
+class ThreadGate:
     """Holds the threads that `arrive` until the test lets each through."""
 
     def __init__(self):

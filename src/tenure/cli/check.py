@@ -21,7 +21,7 @@ from tenure.stores import open_copy_store, open_lease_store
 from tenure.stores.hazards import Inspectable
 from tenure.stores.urls import copies_beside
 from tenure.testing import CheckResult, ConformanceError, check_copy_store, check_lease_store
-from tenure.testing.checking import Trial
+from tenure.testing.checking import CheckRun as Trial
 
 _SAMPLES = 21
 _SAMPLE_BYTES = 4096

@@ -5,7 +5,7 @@ import re
 import click
 
 from tenure.cli.terminal import show
-from tenure.stores.servers.dialects import Part
+from tenure.stores.servers.dialects import StorePart as Part
 from tenure.stores.servers.opening import DIALECTS
 
 # It goes into SQL that an administrator runs, so nothing in it may need escaping.

@@ -22,11 +22,11 @@ class _Batch(Generic[T, U]):
 
     def __init__(self, runtime: Runtime) -> None:
         self.items: list[T] = []
-        self.lead = FairLock(runtime)
+        self.leader_lock = FairLock(runtime)
         self.done = runtime.signal()
 
 
-class Combiner(Generic[T, U]):
+class CallBatcher(Generic[T, U]):
     """Runs one batch at a time. Calls that arrive meanwhile join the next, never one under way."""
 
     _forming: _Batch[T, U] | None = None
@@ -35,15 +35,15 @@ class Combiner(Generic[T, U]):
         self._runtime = runtime
         self._run = run
         self._lock = runtime.lock()
-        self._turn = FairLock(runtime)
+        self._running = FairLock(runtime)
 
     def call(self, item: T) -> U:
-        return self._run_in_turn([item])[0] if self._turn.try_acquire() else self._join(item)
+        return self._run_and_release([item])[0] if self._running.try_acquire() else self._join(item)
 
     def call_all(self, items: Sequence[T]) -> Sequence[U]:
         """A batch of the caller's own."""
-        self._take_turn()
-        return self._run_in_turn(items)
+        self._wait_to_run()
+        return self._run_and_release(items)
 
     def _join(self, item: T) -> U:
         with self._lock:
@@ -52,7 +52,7 @@ class Combiner(Generic[T, U]):
             batch = self._forming
             index = len(batch.items)
             batch.items.append(item)
-        if batch.lead.try_acquire():
+        if batch.leader_lock.try_acquire():
             try:
                 batch.outcome = self._lead(batch)
             except Exception as error:
@@ -69,34 +69,34 @@ class Combiner(Generic[T, U]):
 
     def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
         try:
-            self._take_turn()
+            self._wait_to_run()
         finally:
             with self._lock:
                 if self._forming is batch:
                     self._forming = None
-        return self._run_in_turn(batch.items)
+        return self._run_and_release(batch.items)
 
-    def _take_turn(self) -> None:
-        if not self._turn.acquire(STORE_WAIT_S):
+    def _wait_to_run(self) -> None:
+        if not self._running.acquire(STORE_WAIT_S):
             raise StoreUnavailableError("earlier calls to the store have not returned")
 
-    def _run_in_turn(self, items: Sequence[T]) -> Sequence[U]:
+    def _run_and_release(self, items: Sequence[T]) -> Sequence[U]:
         try:
             return self._run(items)
         finally:
-            self._turn.release()
+            self._running.release()
 
 
 @dataclass(eq=False, slots=True)
-class _Caller:
-    served: Signal
-    lane: int | None = None
+class _SlotRequest:
+    assigned: Signal
+    slot: int | None = None
 
 
-class Lanes:
+class Slots:
     """Numbered places, each with one caller at a time. A low number is preferred.
 
-    All share one queue, so that nobody waits behind a stuck call while another lane is free.
+    All share one queue, so that nobody waits behind a stuck call while another slot is free.
     """
 
     def __init__(self, runtime: Runtime, count: int, timeout_s: float, store: str) -> None:
@@ -107,25 +107,25 @@ class Lanes:
         self._fork_guard = ForkGuard()
         self._lock = runtime.lock()
         self._free = set(range(count))
-        self._queue: list[_Caller] = []
+        self._queue: list[_SlotRequest] = []
         self._closed = False
         self._drained = runtime.signal()
 
     @contextmanager
-    def one(self) -> Iterator[int]:
+    def take(self) -> Iterator[int]:
         self._fork_guard.check()
         self._check_open()
-        caller = _Caller(self._runtime.signal())
+        caller = _SlotRequest(self._runtime.signal())
         try:
             with self._lock:
                 self._queue.append(caller)
-                self._serve()
-            if caller.lane is None:
-                caller.served.wait(self._timeout_s)
-            if caller.lane is None:
+                self._assign_slots()
+            if caller.slot is None:
+                caller.assigned.wait(self._timeout_s)
+            if caller.slot is None:
                 raise self._overdue(self._timeout_s)
             self._check_open()
-            yield caller.lane
+            yield caller.slot
         finally:
             self._leave(caller)
 
@@ -134,24 +134,24 @@ class Lanes:
         self._fork_guard.check()
         with self._lock:
             self._closed = True
-            self._serve()
+            self._assign_slots()
         if not self._drained.wait(STORE_WAIT_S):
             raise self._overdue(STORE_WAIT_S)
 
-    def _leave(self, caller: _Caller) -> None:
+    def _leave(self, caller: _SlotRequest) -> None:
         with self._lock:
-            if caller.lane is not None:
-                self._free.add(caller.lane)
+            if caller.slot is not None:
+                self._free.add(caller.slot)
             elif caller in self._queue:
                 self._queue.remove(caller)
-            self._serve()
+            self._assign_slots()
 
-    def _serve(self) -> None:
+    def _assign_slots(self) -> None:
         while self._free and self._queue:
             caller = self._queue.pop(0)
-            caller.lane = min(self._free)
-            self._free.remove(caller.lane)
-            caller.served.set()
+            caller.slot = min(self._free)
+            self._free.remove(caller.slot)
+            caller.assigned.set()
         if self._closed and len(self._free) == self._count:
             self._drained.set()
 

@@ -29,15 +29,15 @@ class DirectoryCopyStore:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._drafts = root / _DRAFTS
-        with self._reporting():
+        with self._translating_errors():
             disk.make_folders(root)
         with suppress(OSError):  # whoever may only read can still export
             disk.make_folder(self._drafts)
-            self._sweep()
+            self._remove_abandoned_drafts()
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         path = self._locate(name)
-        with self._reporting():
+        with self._translating_errors():
             for _ in range(MAX_TRIES - 1):
                 with suppress(FileNotFoundError):
                     return self._put(path, data)
@@ -75,7 +75,7 @@ class DirectoryCopyStore:
         finally:
             path.unlink(missing_ok=True)
 
-    def _sweep(self) -> None:
+    def _remove_abandoned_drafts(self) -> None:
         """Remove the drafts of writers that died."""
         for path in self._drafts.iterdir():
             with suppress(BlockingIOError, FileNotFoundError), open(path, "r+b") as file:
@@ -84,18 +84,21 @@ class DirectoryCopyStore:
 
     def get(self, name: str) -> bytes | None:
         path = self._locate(name)
-        with self._reporting(), suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        with (
+            self._translating_errors(),
+            suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError),
+        ):
             return path.read_bytes()
         return None
 
     def list(self, prefix: str) -> builtins.list[str]:
         above, slash, start = prefix.rpartition("/")
-        with self._reporting():
+        with self._translating_errors():
             return [*_walk(self._locate(above) if slash else self._root, above + slash, start)]
 
     def delete(self, name: str) -> None:
         path = self._locate(name)
-        with self._reporting(), suppress(FileNotFoundError, NotADirectoryError):
+        with self._translating_errors(), suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
             disk.sync(path.parent)
         with suppress(OSError):  # at the first that is not empty
@@ -115,7 +118,7 @@ class DirectoryCopyStore:
         return path.parents[: len(path.parts) - len(self._root.parts) - 1]
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -12,7 +12,7 @@ from tenure.errors import LeaseHeldError
 from tenure.lease.rules import LeaseRecord, has_expired
 from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Combiner
+from tenure.stores.concurrency import CallBatcher
 from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
 from tenure.stores.sqlite_file import open_file
 
@@ -116,7 +116,7 @@ class SqliteCopyStore(BatchCopyStore):
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._file = open_file(path, _COPIES, COPY_SCHEMA, runtime)
-        self._puts = Combiner(runtime, self._put_batch)
+        self._puts = CallBatcher(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         return self._puts.call((name, data))

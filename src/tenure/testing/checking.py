@@ -42,21 +42,23 @@ class ConformanceError(TenureError, AssertionError):
         return "the store does not conform:" + "".join(lines)
 
 
-class _UnmetError(Exception):
+class _CheckFailedError(Exception):
     """A check's own finding, as opposed to the store's error."""
 
 
 def require(condition: bool, problem: str) -> None:
     if not condition:
-        raise _UnmetError(problem)
+        raise _CheckFailedError(problem)
 
 
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
-        raise _UnmetError(f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}")
+        raise _CheckFailedError(
+            f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}"
+        )
 
 
-class Trial(Generic[S]):
+class CheckRun(Generic[S]):
     """A store, and an organization that nobody else uses."""
 
     def __init__(self, store: S, runtime: Runtime) -> None:
@@ -75,14 +77,14 @@ class Trial(Generic[S]):
         """`call(0)`, `call(1)` and so on, started together on as many threads."""
         start = self.runtime.signal()
 
-        def run(number: int) -> T | Exception:
+        def racer(number: int) -> T | Exception:
             start.wait(STORE_WAIT_S)
             try:
                 return call(number)
             except Exception as error:
                 return error  # raised below, once no racer can disturb the cleaning up
 
-        jobs = [Once(self.runtime, partial(run, number)) for number in range(racers)]
+        jobs = [Once(self.runtime, partial(racer, number)) for number in range(racers)]
         for job in jobs:
             self.runtime.spawn(job.run)
         start.set()
@@ -94,28 +96,30 @@ class Trial(Generic[S]):
         return results
 
 
-Check = Callable[[Trial[S]], None]
-Listener = Callable[[CheckResult], object]
+StoreCheck = Callable[[CheckRun[S]], None]
+ResultCallback = Callable[[CheckResult], object]
 
 
 def run_checks(
     store: S,
-    checks: Sequence[tuple[Check[S], str]],
-    clean_up: Check[S],
+    checks: Sequence[tuple[StoreCheck[S], str]],
+    clean_up: StoreCheck[S],
     runtime: Runtime | None,
-    on_result: Listener | None,
+    on_result: ResultCallback | None,
 ) -> None:
     runtime = runtime or Runtime()
     failures = []
     for check, promise in checks:
-        trial = Trial(store, runtime)
+        run = CheckRun(store, runtime)
         started = runtime.monotonic()
         try:
-            problem = _problem(check, trial)
+            problem = _problem(check, run)
         finally:
-            untidy = _problem(clean_up, trial)
+            clean_up_problem = _problem(clean_up, run)
         name = check.__name__.lstrip("_")
-        result = CheckResult(name, promise, problem or untidy, runtime.monotonic() - started)
+        result = CheckResult(
+            name, promise, problem or clean_up_problem, runtime.monotonic() - started
+        )
         if result.problem:
             failures.append(result)
         if on_result:
@@ -124,10 +128,10 @@ def run_checks(
         raise ConformanceError(failures)
 
 
-def _problem(check: Check[S], trial: Trial[S]) -> str | None:
+def _problem(check: StoreCheck[S], run: CheckRun[S]) -> str | None:
     try:
-        check(trial)
-    except _UnmetError as finding:
+        check(run)
+    except _CheckFailedError as finding:
         return str(finding)
     except TenureError as error:
         return f"{type(error).__name__}: {error}"

@@ -5,17 +5,25 @@ from functools import partial
 
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
 from tenure.runtime import Runtime
-from tenure.testing.checking import RACERS, ROUNDS, Listener, Trial, expect, require, run_checks
+from tenure.testing.checking import (
+    RACERS,
+    ROUNDS,
+    CheckRun,
+    ResultCallback,
+    expect,
+    require,
+    run_checks,
+)
 
 _LONG_LISTING = 1050  # S3 answers with 1,000 names a page
 _MAX_LOOKS = 200
 _EVERY_BYTE = bytes(range(256)) + b"\\'\0 "
 
-CopyTrial = Trial[CopyStore]
+CopyCheckRun = CheckRun[CopyStore]
 
 
 def check_copy_store(
-    store: CopyStore, *, runtime: Runtime | None = None, on_result: Listener | None = None
+    store: CopyStore, *, runtime: Runtime | None = None, on_result: ResultCallback | None = None
 ) -> None:
     """Run every check, telling `on_result` of each, and raise `ConformanceError` if any failed.
 
@@ -25,34 +33,34 @@ def check_copy_store(
     run_checks(store, _CHECKS, _clean_up, runtime, on_result)
 
 
-def _new_name(trial: CopyTrial) -> str:
-    return f"{trial.new_name()}/e0000000000000001/base"
+def _new_name(run: CopyCheckRun) -> str:
+    return f"{run.new_name()}/e0000000000000001/base"
 
 
-def _listing(trial: CopyTrial, prefix: str) -> list[str]:
-    return sorted(trial.store.list(prefix))
+def _listing(run: CopyCheckRun, prefix: str) -> list[str]:
+    return sorted(run.store.list(prefix))
 
 
-def _round_trip(trial: CopyTrial) -> None:
+def _round_trip(run: CopyCheckRun) -> None:
     for data in (b"", _EVERY_BYTE):
-        name = _new_name(trial)
-        expect("an object never stored", trial.store.get(name), None)
-        expect("the answer to a first put", trial.store.put_if_absent(name, data), True)
-        expect("the object just stored", trial.store.get(name), data)
+        name = _new_name(run)
+        expect("an object never stored", run.store.get(name), None)
+        expect("the answer to a first put", run.store.put_if_absent(name, data), True)
+        expect("the object just stored", run.store.get(name), data)
 
 
-def _largest_object(trial: CopyTrial) -> None:
-    name, data = _new_name(trial), os.urandom(MAX_OBJECT_BYTES)
-    trial.store.put_if_absent(name, data)
-    require(trial.store.get(name) == data, "an object of 8 MiB came back changed")
+def _largest_object(run: CopyCheckRun) -> None:
+    name, data = _new_name(run), os.urandom(MAX_OBJECT_BYTES)
+    run.store.put_if_absent(name, data)
+    require(run.store.get(name) == data, "an object of 8 MiB came back changed")
 
 
-def _conditional_put(trial: CopyTrial) -> None:
-    name = _new_name(trial)
-    trial.store.put_if_absent(name, b"first")
-    answer = trial.store.put_if_absent(name, b"second")
+def _conditional_put(run: CopyCheckRun) -> None:
+    name = _new_name(run)
+    run.store.put_if_absent(name, b"first")
+    answer = run.store.put_if_absent(name, b"second")
     require(
-        trial.store.get(name) == b"first",
+        run.store.get(name) == b"first",
         "the store ignores the condition and overwrites; tenure loses no acknowledged write by"
         " that, as it never sends two contents under one name, but the store would not stop"
         " another writer who did",
@@ -60,82 +68,82 @@ def _conditional_put(trial: CopyTrial) -> None:
     expect("the answer to a second put", answer, False)
 
 
-def _racing_puts(trial: CopyTrial) -> None:
+def _racing_puts(run: CopyCheckRun) -> None:
     def put(name: str, racer: int) -> bool:
-        return trial.store.put_if_absent(name, b"%d" % racer)
+        return run.store.put_if_absent(name, b"%d" % racer)
 
     for _ in range(ROUNDS):
-        name = _new_name(trial)
-        answers = trial.race(partial(put, name))
+        name = _new_name(run)
+        answers = run.race(partial(put, name))
         expect(f"winners among {RACERS} puts", sum(answers), 1)
-        expect("the object after the race", trial.store.get(name), b"%d" % answers.index(True))
+        expect("the object after the race", run.store.get(name), b"%d" % answers.index(True))
 
 
-def _whole_puts(trial: CopyTrial) -> None:
+def _whole_puts(run: CopyCheckRun) -> None:
     data = os.urandom(1 << 20)
 
     def put_or_look(name: str, racer: int) -> None:
         if racer == 0:
-            trial.store.put_if_absent(name, data)
+            run.store.put_if_absent(name, data)
             return
         for _ in range(_MAX_LOOKS):
-            if (found := trial.store.get(name)) is not None:
+            if (found := run.store.get(name)) is not None:
                 require(found == data, f"a reader saw {len(found)} of {len(data)} bytes")
                 return
-            Runtime().sleep(0.001)  # the put takes real time, whatever the trial's clock
+            Runtime().sleep(0.001)  # the put takes real time, whatever the run's clock
 
     for _ in range(ROUNDS):
-        trial.race(partial(put_or_look, _new_name(trial)), racers=2)
+        run.race(partial(put_or_look, _new_name(run)), racers=2)
 
 
-def _listing_by_prefix(trial: CopyTrial) -> None:
-    tenant = trial.new_name()
+def _listing_by_prefix(run: CopyCheckRun) -> None:
+    tenant = run.new_name()
     ends = "/e1/a", "/e1/a.0", "/e1/a-0", "/e10/a", "/e2/a", "0/e1/a"
     names: list[str] = []
     for name in (tenant + end for end in ends):
-        trial.store.put_if_absent(name, b"x")
+        run.store.put_if_absent(name, b"x")
         names = sorted([*names, name])
-        expect("the listing after a put", _listing(trial, trial.prefix), names)
+        expect("the listing after a put", _listing(run, run.prefix), names)
     for end in ("", "/", "/e1", "/e1/", "/e1/a", "/e1/a.", "/e3/"):
         wanted = [name for name in names if name.startswith(tenant + end)]
-        expect(f"the listing of <tenant>{end}", _listing(trial, tenant + end), wanted)
+        expect(f"the listing of <tenant>{end}", _listing(run, tenant + end), wanted)
 
 
-def _long_listing(trial: CopyTrial) -> None:
-    stem = _new_name(trial)
+def _long_listing(run: CopyCheckRun) -> None:
+    stem = _new_name(run)
     names = [f"{stem}.{number:06d}" for number in range(_LONG_LISTING)]
-    trial.race(lambda racer: [trial.store.put_if_absent(n, b"x") for n in names[racer::RACERS]])
-    found = _listing(trial, trial.prefix)
+    run.race(lambda racer: [run.store.put_if_absent(n, b"x") for n in names[racer::RACERS]])
+    found = _listing(run, run.prefix)
     if found != names:  # the listing can't be trusted to clean up
-        _delete(trial, names)
+        _delete(run, names)
     require(found == names, f"{len(names)} objects were stored, and {len(found)} listed")
 
 
-def _deletion(trial: CopyTrial) -> None:
-    name = _new_name(trial)
+def _deletion(run: CopyCheckRun) -> None:
+    name = _new_name(run)
     neighbour = f"{name}.000000"
     for each in (name, neighbour):
-        trial.store.put_if_absent(each, b"old")
-        trial.store.get(each)  # gives a cache the chance to keep it
-    trial.store.delete(name)
-    trial.store.delete(name)
-    expect("a deleted object", trial.store.get(name), None)
-    expect("the listing after a delete", _listing(trial, trial.prefix), [neighbour])
-    expect("a put under a freed name", trial.store.put_if_absent(name, b"new"), True)
-    expect("the object under a freed name", trial.store.get(name), b"new")
+        run.store.put_if_absent(each, b"old")
+        run.store.get(each)  # gives a cache the chance to keep it
+    run.store.delete(name)
+    run.store.delete(name)
+    expect("a deleted object", run.store.get(name), None)
+    expect("the listing after a delete", _listing(run, run.prefix), [neighbour])
+    expect("a put under a freed name", run.store.put_if_absent(name, b"new"), True)
+    expect("the object under a freed name", run.store.get(name), b"new")
 
 
-def _clean_up(trial: CopyTrial) -> None:
+def _clean_up(run: CopyCheckRun) -> None:
     # A store whose listing ignores the prefix must not lose real copies to its check.
-    _delete(trial, [n for n in trial.store.list(trial.prefix) if n.startswith(trial.prefix)])
+    _delete(run, [n for n in run.store.list(run.prefix) if n.startswith(run.prefix)])
 
 
-def _delete(trial: CopyTrial, names: list[str]) -> None:
+def _delete(run: CopyCheckRun, names: list[str]) -> None:
     def delete_share(racer: int) -> None:
         for name in names[racer::RACERS]:
-            trial.store.delete(name)
+            run.store.delete(name)
 
-    trial.race(delete_share)
+    run.race(delete_share)
 
 
 _CHECKS = (

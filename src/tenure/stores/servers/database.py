@@ -16,32 +16,32 @@ from typing import Any, NamedTuple, Protocol
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Lanes
+from tenure.stores.concurrency import Slots
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import check_format
-from tenure.stores.servers.dialects import Dialect, Part
+from tenure.stores.servers.dialects import SqlDialect, StorePart
 from tenure.stores.servers.url import MAX_TIMEOUT_S, SqlUrl
 
 
-class Reply(NamedTuple):
+class SqlResult(NamedTuple):
     rows: Sequence[Sequence[Any]]
     changed: int
 
 
-class Connection(Protocol):
+class SqlConnection(Protocol):
     """In autocommit mode. Each call ends in bounded time, and fails with an error from here.
 
     Such an error never chains the driver's, which can hold the password (STORE-13).
     """
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply: ...
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> SqlResult: ...
 
     def fileno(self) -> int: ...
 
     def close(self) -> None: ...
 
 
-class RefusedError(StoreUnavailableError):
+class TriggerRefusedError(StoreUnavailableError):
     """The server is there, but a trigger stopped the statement."""
 
 
@@ -60,38 +60,38 @@ def denied(url: SqlUrl, reason: str) -> DeniedError:
     )
 
 
-def refused(url: SqlUrl, reason: str) -> RefusedError:
-    return RefusedError(f"a trigger at {url} refused a change ({reason})")
+def refused(url: SqlUrl, reason: str) -> TriggerRefusedError:
+    return TriggerRefusedError(f"a trigger at {url} refused a change ({reason})")
 
 
 class ConnectionPool:
     """At most `size` connections, opened on demand."""
 
     def __init__(
-        self, connect: Callable[[], Connection], size: int, url: SqlUrl, runtime: Runtime
+        self, connect: Callable[[], SqlConnection], size: int, url: SqlUrl, runtime: Runtime
     ) -> None:
         self._connect = connect
-        self._lanes = Lanes(runtime, size, url.timeout_s, str(url))
-        self._idle: dict[int, tuple[Connection, int]] = {}
+        self._slots = Slots(runtime, size, url.timeout_s, str(url))
+        self._idle: dict[int, tuple[SqlConnection, int]] = {}
         self._failures = 0
 
     @contextmanager
-    def lend(self) -> Iterator[Connection]:
+    def borrow(self) -> Iterator[SqlConnection]:
         """A connection. After an exception it is dropped, which also rolls back."""
-        with self._lanes.one() as lane:
-            connection = self._reuse(lane) or self._connect()
+        with self._slots.take() as slot:
+            connection = self._reuse(slot) or self._connect()
             try:
                 yield connection
             except BaseException:
                 self._failures += 1
                 connection.close()
                 raise
-            self._idle[lane] = connection, self._failures
+            self._idle[slot] = connection, self._failures
 
-    def _reuse(self, lane: int) -> Connection | None:
-        if lane not in self._idle:
+    def _reuse(self, slot: int) -> SqlConnection | None:
+        if slot not in self._idle:
             return None
-        connection, failures = self._idle.pop(lane)
+        connection, failures = self._idle.pop(slot)
         # A server that vanishes closes nothing, and each old connection would cost a timeout.
         if failures == self._failures and not _has_input(connection):
             return connection
@@ -99,13 +99,13 @@ class ConnectionPool:
         return None
 
     def close(self) -> None:
-        self._lanes.close()
+        self._slots.close()
         while self._idle:
             _, (connection, _) = self._idle.popitem()
             connection.close()
 
 
-def _has_input(connection: Connection) -> bool:
+def _has_input(connection: SqlConnection) -> bool:
     """A server speaks unasked only to say goodbye."""
     poll = select.poll()
     poll.register(connection, select.POLLIN)
@@ -130,9 +130,9 @@ class Database:
     def __init__(
         self,
         url: SqlUrl,
-        connect: Callable[[SqlUrl], Connection],
-        dialect: Dialect,
-        part: Part,
+        connect: Callable[[SqlUrl], SqlConnection],
+        dialect: SqlDialect,
+        part: StorePart,
         runtime: Runtime,
     ) -> None:
         self.dialect = dialect
@@ -145,7 +145,7 @@ class Database:
             identity = self._find(connection)
         self.identity = identity or self._create()
 
-    def _find(self, connection: Connection) -> str | None:
+    def _find(self, connection: SqlConnection) -> str | None:
         """The store's id, if all of the part is there."""
         if not self.read(connection, self.dialect.find_meta):
             return None
@@ -155,9 +155,9 @@ class Database:
         return meta.get("id") if self._part in meta else None
 
     def _create(self) -> str:
-        patient = replace(self._url, timeout_s=MAX_TIMEOUT_S)
-        with closing(self._connect(patient)) as connection:
-            with self._transaction(connection, patient):
+        with_long_timeout = replace(self._url, timeout_s=MAX_TIMEOUT_S)
+        with closing(self._connect(with_long_timeout)) as connection:
+            with self._transaction(connection, with_long_timeout):
                 connection.execute(self.dialect.lock_schema)
                 if not self._find(connection):
                     for sql in self.dialect.schema[self._part]:
@@ -170,7 +170,7 @@ class Database:
         self._pools.append(ConnectionPool(self._reconnect, size, self._url, self._runtime))
         return self._pools[-1]
 
-    def _reconnect(self) -> Connection:
+    def _reconnect(self) -> SqlConnection:
         connection = self._connect(self._url)
         try:
             # STORE-9: an empty store would hand out epoch 1 again.
@@ -184,7 +184,7 @@ class Database:
         return connection
 
     def read(
-        self, connection: Connection, query: str, parameters: Sequence[object] = ()
+        self, connection: SqlConnection, query: str, parameters: Sequence[object] = ()
     ) -> list[Sequence[Any]]:
         """The rows, in any order, of a query whose first column is never NULL."""
         rows = connection.execute(_with_role(self.dialect.is_standby, query), parameters).rows
@@ -196,19 +196,19 @@ class Database:
         return [row[1:] for row in rows if row[1] is not None]
 
     def has_standby(self, pool: ConnectionPool) -> bool:
-        with pool.lend() as connection:
+        with pool.borrow() as connection:
             return self.waits_for_standby(connection)
 
-    def waits_for_standby(self, connection: Connection) -> bool:
+    def waits_for_standby(self, connection: SqlConnection) -> bool:
         return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
 
     @contextmanager
-    def transaction(self, pool: ConnectionPool) -> Iterator[Connection]:
-        with pool.lend() as connection, self._transaction(connection, self._url):
+    def transaction(self, pool: ConnectionPool) -> Iterator[SqlConnection]:
+        with pool.borrow() as connection, self._transaction(connection, self._url):
             yield connection
 
     @contextmanager
-    def _transaction(self, connection: Connection, url: SqlUrl) -> Iterator[None]:
+    def _transaction(self, connection: SqlConnection, url: SqlUrl) -> Iterator[None]:
         """After an exception, the caller drops the connection."""
         connection.execute(self.dialect.begin.format(url=url))
         yield
@@ -216,7 +216,7 @@ class Database:
             connection.execute(sql)
 
     def hazards(self, pool: ConnectionPool) -> list[Hazard]:
-        with pool.lend() as connection:
+        with pool.borrow() as connection:
             return [
                 hazard
                 for condition, hazard in self.dialect.hazards.items()

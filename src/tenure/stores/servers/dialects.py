@@ -7,11 +7,11 @@ from typing import Literal
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, FORMAT
 
-Part = Literal["leases", "copies"]
+StorePart = Literal["leases", "copies"]
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class SqlDialect:
     now_ms: str
     """An expression for the clock, in UTC, read no earlier than its statement starts."""
     is_standby: str
@@ -31,11 +31,11 @@ class Dialect:
     """Gives a row if `tenure_meta` exists."""
     lock_schema: str
     """Keeps other creators out, at least until the commit and at most until the disconnection."""
-    schema: Mapping[Part, Sequence[str]]
+    schema: Mapping[StorePart, Sequence[str]]
     """Statements that are safe to repeat. The last records that the part is whole."""
-    repairs: Mapping[Part, Sequence[str]]
+    repairs: Mapping[StorePart, Sequence[str]]
     """What else an administrator runs, after `schema`, to mend a part that may be in use."""
-    grants: Mapping[Part, Sequence[str]]
+    grants: Mapping[StorePart, Sequence[str]]
     """What `{user}` needs once the schema is there."""
     script: Callable[[Sequence[str]], str]
     """Statements as the server's own client reads them."""
@@ -114,9 +114,9 @@ _BE_DURABLE = """concat(set_config('client_min_messages', 'warning', true),
 _OUR_TABLES = """SELECT FROM pg_class AS ours WHERE pg_table_is_visible(ours.oid)
     AND relname IN ('tenure_meta', 'tenure_lease', 'tenure_copy')"""
 # Supabase's web API acts as these roles. Role 0 is PUBLIC, which stands for everybody.
-_STRANGERS = """SELECT oid, rolname FROM pg_roles WHERE rolname IN ('anon', 'authenticated')
+_PUBLIC_ROLES = """SELECT oid, rolname FROM pg_roles WHERE rolname IN ('anon', 'authenticated')
     UNION ALL SELECT 0, 'public'"""
-_IS_EXPOSED = f"""EXISTS ({_OUR_TABLES} AND EXISTS (SELECT FROM ({_STRANGERS}) AS stranger
+_IS_EXPOSED = f"""EXISTS ({_OUR_TABLES} AND EXISTS (SELECT FROM ({_PUBLIC_ROLES}) AS stranger
     WHERE (has_any_column_privilege(rolname, ours.oid, 'SELECT, INSERT, UPDATE')
             OR has_table_privilege(rolname, ours.oid, 'DELETE'))
         AND (NOT relrowsecurity OR EXISTS (SELECT FROM pg_policy
@@ -128,7 +128,7 @@ def _postgresql_script(statements: Sequence[str]) -> str:
     return "\n".join(f"{sql};\n" for sql in ("BEGIN", *statements, "COMMIT"))
 
 
-POSTGRESQL = Dialect(
+POSTGRESQL = SqlDialect(
     # now() would be the time at which the transaction began, before it waited for the lock.
     now_ms="floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
     is_standby="pg_is_in_recovery()",
@@ -297,7 +297,7 @@ def _mysql_script(statements: Sequence[str]) -> str:
     return "DELIMITER //\n\n" + "".join(f"{sql} //\n\n" for sql in statements) + "DELIMITER ;\n"
 
 
-MYSQL = Dialect(
+MYSQL = SqlDialect(
     now_ms="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
     is_standby="(@@read_only OR @@innodb_read_only)",
     has_standby=f"{_IS_SEMISYNC} AND NOT @@transaction_read_only",

@@ -10,7 +10,7 @@ import pymysql
 from pymysql.constants import SERVER_STATUS
 
 from tenure.errors import StoreUnavailableError, UsageError
-from tenure.stores.servers.database import Reply, denied, refused, unavailable
+from tenure.stores.servers.database import SqlResult, denied, refused, unavailable
 from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.url import SqlUrl, check_options
 
@@ -38,7 +38,7 @@ _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
     net_read_timeout = {url.eviction_s}, net_write_timeout = {url.eviction_s}"""
 
 
-class _Driver(pymysql.Connection):
+class _PyMysqlConnection(pymysql.Connection):
     def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
         """For `preferred`, PyMySQL would spend 50 ms loading certificates that it never checks."""
         return given if isinstance(given, ssl.SSLContext) else _tls_context("required", {})
@@ -51,8 +51,8 @@ class MysqlConnection:
         check_options(url.options, _OPTIONS)
         tls = _tls_arguments(url.options)
         self._url = url
-        self._driver = self._reporting(
-            lambda: _Driver(
+        self._driver = self._translating_errors(
+            lambda: _PyMysqlConnection(
                 host=url.host or None,
                 port=url.port or 0,
                 unix_socket=url.options.get("socket"),
@@ -71,7 +71,7 @@ class MysqlConnection:
         )
         try:
             self._refuse_if_stuck()
-            self._always_waits = self._holds(ALWAYS_WAITS)
+            self._always_waits = self._is_true(ALWAYS_WAITS)
         except BaseException:
             self.close()
             raise
@@ -102,15 +102,15 @@ class MysqlConnection:
         finally:
             self._driver.use_unicode = True
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
-        def run() -> Reply:
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> SqlResult:
+        def run() -> SqlResult:
             cursor = self._driver.cursor()
             changed = cursor.execute(sql, tuple(parameters) or None)
-            return Reply(cursor.fetchall(), changed)
+            return SqlResult(cursor.fetchall(), changed)
 
-        reply = self._reporting(run, sql)
+        reply = self._translating_errors(run, sql)
         # STORE-19: to shut down, a server stops waiting for its replica, and reports success.
-        if self._has_committed(sql) and self._always_waits and not self._holds(STILL_WAITS):
+        if self._has_committed(sql) and self._always_waits and not self._is_true(STILL_WAITS):
             raise unavailable(
                 self._url,
                 "it has stopped waiting for its semisynchronous replica, so a failover could undo"
@@ -123,7 +123,7 @@ class MysqlConnection:
         is_open = status & SERVER_STATUS.SERVER_STATUS_IN_TRANS
         return sql == "COMMIT" or (sql.startswith("INSERT") and not is_open)
 
-    def _holds(self, condition: str) -> bool:
+    def _is_true(self, condition: str) -> bool:
         return bool(self.execute(f"SELECT {condition}").rows[0][0])
 
     def fileno(self) -> int:
@@ -133,14 +133,14 @@ class MysqlConnection:
         with suppress(pymysql.Error):
             self._driver.close()
 
-    def _reporting(self, call: Callable[[], T], sql: str = "") -> T:
+    def _translating_errors(self, call: Callable[[], T], sql: str = "") -> T:
         try:
             return call()
         except (pymysql.Error, OSError) as error:
-            failure = self._explain(error, sql)
+            failure = self._to_store_error(error, sql)
         raise failure  # out here, the driver's error is not even its context
 
-    def _explain(self, error: Exception, sql: str) -> StoreUnavailableError:
+    def _to_store_error(self, error: Exception, sql: str) -> StoreUnavailableError:
         code, reason = error.args if len(error.args) == 2 else (None, str(error))
         if "tenure_lease" in sql and "TRIGGER" not in sql and self._blames_definer(code, reason):
             return unavailable(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from tenure.errors import UsageError
 from tenure.runtime import Runtime
-from tenure.stores.servers.database import Connection, Database
-from tenure.stores.servers.dialects import MYSQL, POSTGRESQL, Part
+from tenure.stores.servers.database import Database, SqlConnection
+from tenure.stores.servers.dialects import MYSQL, POSTGRESQL, StorePart
 from tenure.stores.servers.sql_stores import (
     COPY_TIMEOUT_S,
     LEASE_TIMEOUT_S,
@@ -37,12 +37,12 @@ def open_s3_copies(text: str, runtime: Runtime) -> "S3CopyStore":
     return S3CopyStore(text, runtime)
 
 
-def _database(text: str, part: Part, default_timeout_s: int, runtime: Runtime) -> Database:
+def _database(text: str, part: StorePart, default_timeout_s: int, runtime: Runtime) -> Database:
     url = parse_sql_url(text, default_timeout_s)
     return Database(url, _driver(url.scheme), DIALECTS[url.scheme], part, runtime)
 
 
-def _driver(scheme: str) -> Callable[[SqlUrl], Connection]:
+def _driver(scheme: str) -> Callable[[SqlUrl], SqlConnection]:
     if scheme == "mysql":
         _require("pymysql", extra="mysql")
         from tenure.stores.servers.mysql import MysqlConnection

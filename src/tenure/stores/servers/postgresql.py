@@ -10,7 +10,7 @@ from psycopg import errors, pq
 from psycopg.waiting import Wait
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.servers.database import Reply, denied, refused, unavailable
+from tenure.stores.servers.database import SqlResult, denied, refused, unavailable
 from tenure.stores.servers.url import SqlUrl, check_options
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _POLL = {Wait.R: select.POLLIN, Wait.W: select.POLLOUT, Wait.RW: select.POLLIN |
 _OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - {*_FIXED}
 
 
-class _Impatient(psycopg.Connection[Any]):
+class _TimeoutConnection(psycopg.Connection[Any]):
     """No setting of libpq's gives up on a frozen server, whose kernel still answers."""
 
     timeout_s: float
@@ -55,8 +55,8 @@ class PostgresqlConnection:
         given = {"host": url.host, "port": url.port, "user": url.user, "password": url.password}
         # What is left out comes from libpq's usual places, such as PGPASSWORD.
         arguments: dict[str, Any] = {name: value for name, value in given.items() if value}
-        self._driver = self._reporting(
-            lambda: _Impatient.connect(
+        self._driver = self._translating_errors(
+            lambda: _TimeoutConnection.connect(
                 dbname=url.database,
                 client_encoding="utf8",
                 connect_timeout=url.timeout_s,
@@ -83,13 +83,13 @@ class PostgresqlConnection:
             self._driver.prepare_threshold = _RUNS_BEFORE_PREPARING
             self._driver.prepared_max = _MAX_PREPARED
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> Reply:
-        def run() -> Reply:
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> SqlResult:
+        def run() -> SqlResult:
             # Binary results halve the size of a copy, but allow only one statement.
             cursor = self._cursor.execute(sql, parameters or None, binary=bool(parameters))
-            return Reply(() if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
+            return SqlResult(() if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
 
-        reply = self._reporting(run)
+        reply = self._translating_errors(run)
         # STORE-19: the server reports such a commit as a success, and only warns.
         if _STANDBY_WAIT in self._notice_sources:
             raise unavailable(
@@ -116,14 +116,14 @@ class PostgresqlConnection:
             with suppress(psycopg.Error):
                 self._driver.cancel_safe(timeout=_CANCEL_S)
 
-    def _reporting(self, call: Callable[[], T]) -> T:
+    def _translating_errors(self, call: Callable[[], T]) -> T:
         try:
             return call()
         except psycopg.Error as error:
-            failure = self._explain(error)
+            failure = self._to_store_error(error)
         raise failure  # out here, the driver's error is not even its context
 
-    def _explain(self, error: psycopg.Error) -> StoreUnavailableError:
+    def _to_store_error(self, error: psycopg.Error) -> StoreUnavailableError:
         reason = error.diag.message_primary or str(error)
         if isinstance(error, errors.InsufficientPrivilege):
             return denied(self._url, reason)

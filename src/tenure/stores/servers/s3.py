@@ -158,7 +158,7 @@ def _raise_unless_key_is_missing(error: RequestError) -> None:
 
 
 # These are warnings, as the service may be set up well and no S3 request shows whether it is.
-_BY_SERVER = {
+_WARNINGS_BY_SERVER = {
     "tigris": (
         "on Tigris a global bucket, the default, or a dual-region one is only eventually consistent"
         " across regions, so a new owner elsewhere can miss acknowledged writes; make sure that"
@@ -214,7 +214,7 @@ def setting_hazards(client: S3Client, prefix: str, *, is_directory: bool) -> lis
 def service_hazards(server: str, *, looks_first: bool) -> Iterator[Hazard]:
     if looks_first:
         yield Hazard(_TWO_STEPS, voids=False)
-    for name, text in _BY_SERVER.items():
+    for name, text in _WARNINGS_BY_SERVER.items():
         if name in server.lower():
             yield Hazard(text, voids=False)
 

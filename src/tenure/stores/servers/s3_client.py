@@ -18,7 +18,7 @@ from urllib3.exceptions import HTTPError
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Lanes
+from tenure.stores.concurrency import Slots
 
 T = TypeVar("T")
 
@@ -49,11 +49,11 @@ class S3Client:
         self.server = ""
         self._bucket = bucket
         self._where = where
-        self._lanes = Lanes(runtime, MAX_REQUESTS, timeout_s, where)
-        self._credentials = self._translate(
+        self._slots = Slots(runtime, MAX_REQUESTS, timeout_s, where)
+        self._credentials = self._translating_errors(
             lambda: RotatingCredentials(options.get("region"), runtime)
         )
-        self._sdk = self._translate(lambda: self._make_sdk(options, timeout_s))
+        self._sdk = self._translating_errors(lambda: self._make_sdk(options, timeout_s))
 
     def _make_sdk(self, options: Mapping[str, str], timeout_s: int) -> Any:
         config = Config(
@@ -81,18 +81,18 @@ class S3Client:
         def send() -> Any:
             return getattr(self._sdk, method)(Bucket=self._bucket, **arguments)
 
-        with self._lanes.one():
+        with self._slots.take():
             used = self._credentials.current
             try:
-                return self._translate(send)
+                return self._translating_errors(send)
             except RequestError as error:
                 if not error.blames_credentials:
                     raise
-                if not self._translate(lambda: self._credentials.replace(used)):
+                if not self._translating_errors(lambda: self._credentials.replace(used)):
                     raise
                 was_retried = error.was_retried
             try:
-                return self._translate(send)
+                return self._translating_errors(send)
             except RequestError as error:
                 error.was_retried |= was_retried  # a try before the refusal may have landed
                 raise
@@ -101,14 +101,14 @@ class S3Client:
         return RequestError(f"the store at {self._where} cannot be used: {cause}")
 
     def close(self) -> None:
-        self._lanes.close()
+        self._slots.close()
         self._sdk.close()
 
     def _note_server(self, http_response: Any, **_: object) -> None:
         if http_response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR:  # else maybe a proxy's
             self.server = http_response.headers.get("Server", self.server)
 
-    def _translate(self, call: Callable[[], T]) -> T:
+    def _translating_errors(self, call: Callable[[], T]) -> T:
         """Errors keep only a code or a type: the SDK's texts quote endpoints and headers."""
         try:
             return call()

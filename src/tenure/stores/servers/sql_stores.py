@@ -15,15 +15,15 @@ from tenure.lease import rules
 from tenure.lease.rules import LeaseRecord
 from tenure.lease.store import BatchLeaseStore, Decide, Renewal, RuledLeaseStore
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Combiner
+from tenure.stores.concurrency import CallBatcher
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, new_identity, to_row
 from tenure.stores.servers.database import (
-    Connection,
     ConnectionPool,
     Database,
     DeniedError,
-    RefusedError,
+    SqlConnection,
+    TriggerRefusedError,
 )
 
 LEASE_TIMEOUT_S = 4
@@ -38,15 +38,15 @@ _LIST_LEASES = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
 _INSERT_BLANK = "INSERT INTO tenure_lease (name) VALUES (%s)"
 # It changes any value, and the second time changes it back.
-_FLIP = "UPDATE tenure_lease SET expires_ms = -1 - expires_ms WHERE name = %s"
-_FORBIDDEN = {
+_FLIP_EXPIRY = "UPDATE tenure_lease SET expires_ms = -1 - expires_ms WHERE name = %s"
+_FORBIDDEN_CHANGES = {
     "start in any epoch": ["INSERT INTO tenure_lease (name, epoch) VALUES (%s, 2)"],
     "skip an epoch": [_INSERT_BLANK, "UPDATE tenure_lease SET epoch = 2 WHERE name = %s"],
     "be deleted": [_INSERT_BLANK, "DELETE FROM tenure_lease WHERE name = %s"],
 }
 
 
-class _Writer(RuledLeaseStore):
+class _LeaseWriter(RuledLeaseStore):
     """The four writes, over one pool of connections."""
 
     def __init__(self, database: Database, connections: int) -> None:
@@ -66,40 +66,42 @@ class _Writer(RuledLeaseStore):
             else:
                 self._touch(connection, names[0])
 
-    def _touch(self, connection: Connection, name: str) -> None:
+    def _touch(self, connection: SqlConnection, name: str) -> None:
         """STORE-20: make the commit wait for the standby."""
         for _ in range(2):
-            connection.execute(_FLIP, [name])
+            connection.execute(_FLIP_EXPIRY, [name])
 
-    def _lock(self, connection: Connection, names: Sequence[str]) -> None:
+    def _lock(self, connection: SqlConnection, names: Sequence[str]) -> None:
         _insert(connection, self._database.dialect.lock_leases, [(n,) for n in sorted(names)])
 
     def _read_with_clock(
-        self, connection: Connection, names: Sequence[str]
+        self, connection: SqlConnection, names: Sequence[str]
     ) -> tuple[dict[str, LeaseRecord], int]:
         """The clock comes with the rows, so it reads 0 if there is none, not even a blank one."""
-        query = _READ_WITH_CLOCK.format(now_ms=self._database.dialect.now_ms, names=_slots(names))
+        query = _READ_WITH_CLOCK.format(
+            now_ms=self._database.dialect.now_ms, names=_placeholders(names)
+        )
         found = self._database.read(connection, query, names)
         rows = (from_row(row[:-1]) for row in found)
         now_ms = max((row[-1] for row in found), default=0)
         return {name: row for name, row in rows if row.epoch}, now_ms
 
 
-class ServerLeaseStore(_Writer, BatchLeaseStore):
+class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
     """Renewals, other writes and reads each have their own connections (STORE-11)."""
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
         super().__init__(database, WRITE_CONNECTIONS)
         self._fork_guard = ForkGuard()
         self._reads = database.pool(READ_CONNECTIONS)
-        self._renewer = _Writer(database, 1)
-        self._renewals = Combiner(runtime, self._renew_all)
+        self._renewer = _LeaseWriter(database, 1)
+        self._renewals = CallBatcher(runtime, self._renew_all)
 
     def identity(self) -> str:
         return self._database.identity
 
     def now_ms(self) -> int:
-        with self._reads.lend() as connection:
+        with self._reads.borrow() as connection:
             [(now_ms,)] = self._database.read(connection, f"SELECT {self._database.dialect.now_ms}")
         return int(now_ms)
 
@@ -107,18 +109,18 @@ class ServerLeaseStore(_Writer, BatchLeaseStore):
         return self.read_all([name])[0]
 
     def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
-        return in_order(names, self._select(_READ.format(names=_slots(names)), *names))
+        return in_order(names, self._select(_READ.format(names=_placeholders(names)), *names))
 
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
         return sorted(map(from_row, self._select(_LIST_LEASES, *name_range(prefix), after, limit)))
 
     def _select(self, query: str, *parameters: object) -> Sequence[Sequence[object]]:
-        with self._reads.lend() as connection:
+        with self._reads.borrow() as connection:
             return self._database.read(connection, query, parameters)
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
         # STORE-8: a contender that froze with the row locked would hold up the owner's renewals.
-        with self._reads.lend() as connection:
+        with self._reads.borrow() as connection:
             rows, now_ms = self._read_with_clock(connection, [name])
         if name in rows and not rules.has_expired(rows[name], now_ms):
             raise LeaseHeldError(rows[name])
@@ -139,17 +141,19 @@ class ServerLeaseStore(_Writer, BatchLeaseStore):
 
     def hazards(self) -> builtins.list[Hazard]:
         # Tried rather than looked up: MySQL hides triggers from users who may not change them.
-        tried = (self._try(what, statements) for what, statements in _FORBIDDEN.items())
+        tried = (
+            self._probe_trigger(what, statements) for what, statements in _FORBIDDEN_CHANGES.items()
+        )
         return [*self._database.hazards(self._reads), *filter(None, tried)]
 
-    def _try(self, what: str, statements: Sequence[str]) -> Hazard | None:
+    def _probe_trigger(self, what: str, statements: Sequence[str]) -> Hazard | None:
         name = tenant_name("tenure-check", f"t-{new_identity()}")
         try:
             with self._database.transaction(self._writes) as connection:
                 for sql in statements:
                     connection.execute(sql, [name])
                 connection.execute("ROLLBACK")
-        except RefusedError:
+        except TriggerRefusedError:
             return None
         except DeniedError:
             return Hazard(
@@ -163,12 +167,12 @@ class ServerLeaseStore(_Writer, BatchLeaseStore):
         self._database.close()
 
 
-def _slots(values: Sequence[object]) -> str:
+def _placeholders(values: Sequence[object]) -> str:
     return f"({', '.join(['%s'] * len(values))})"
 
 
-def _insert(connection: Connection, template: str, rows: Sequence[Sequence[object]]) -> None:
-    sql = template.format(values=", ".join(map(_slots, rows)))
+def _insert(connection: SqlConnection, template: str, rows: Sequence[Sequence[object]]) -> None:
+    sql = template.format(values=", ".join(map(_placeholders, rows)))
     connection.execute(sql, [*chain.from_iterable(rows)])
 
 
@@ -189,16 +193,16 @@ class ServerCopyStore(BatchCopyStore):
     def __init__(self, database: Database, runtime: Runtime) -> None:
         self._database = database
         self._fork_guard = ForkGuard()
-        self._bulk = database.pool(BULK_CONNECTIONS)
-        self._express = database.pool(1)
-        self._small_puts = Combiner(runtime, self._put_batch)
+        self._bulk_pool = database.pool(BULK_CONNECTIONS)
+        self._small_pool = database.pool(1)
+        self._small_puts = CallBatcher(runtime, self._put_batch)
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         self._fork_guard.check()
         if len(data) > MAX_OBJECT_BYTES:
             raise LimitError(f"a copy store takes objects of up to {MAX_OBJECT_BYTES} bytes")
         if len(data) > MAX_SMALL_BYTES:
-            return self._put_alone(self._bulk, (name, data))
+            return self._put_alone(self._bulk_pool, (name, data))
         return self._small_puts.call((name, data))
 
     def put_all(self, objects: Sequence[_Object]) -> Sequence[bool]:
@@ -206,8 +210,8 @@ class ServerCopyStore(BatchCopyStore):
 
     def _put_batch(self, objects: Sequence[_Object]) -> Sequence[bool]:
         if len(objects) == 1:
-            return [self._put_alone(self._express, objects[0])]
-        return self._put_together(self._express, objects)
+            return [self._put_alone(self._small_pool, objects[0])]
+        return self._put_together(self._small_pool, objects)
 
     def _put_together(self, pool: ConnectionPool, objects: Sequence[_Object]) -> Sequence[bool]:
         # One order for everybody, so that two batches never deadlock.
@@ -219,20 +223,20 @@ class ServerCopyStore(BatchCopyStore):
         return [stored[index] for index in range(len(objects))]
 
     def _put_alone(self, pool: ConnectionPool, copy: _Object) -> bool:
-        with pool.lend() as connection:
+        with pool.borrow() as connection:
             if self._put(connection, copy):
                 return True
         # The name is taken. Look again beside the touch, as a failover could come between the two.
         return self._put_together(pool, [copy])[0]
 
-    def _put(self, connection: Connection, copy: _Object) -> bool:
+    def _put(self, connection: SqlConnection, copy: _Object) -> bool:
         return connection.execute(self._database.dialect.put_copy, copy).changed == 1
 
-    def _touch(self, connection: Connection) -> None:
+    def _touch(self, connection: SqlConnection) -> None:
         """STORE-20: make the commit wait for the standby. Nobody else ever sees this row."""
-        connection.execute(_DELETE, (self._put_scrap(connection),))
+        connection.execute(_DELETE, (self._put_dummy(connection),))
 
-    def _put_scrap(self, connection: Connection) -> str:
+    def _put_dummy(self, connection: SqlConnection) -> str:
         name = f"tenure-touch-{new_identity()}"
         self._put(connection, (name, b""))
         return name
@@ -244,30 +248,30 @@ class ServerCopyStore(BatchCopyStore):
 
     def list(self, prefix: str) -> builtins.list[str]:
         # STORE-21: a new owner builds on what it lists, so a failover must take none of it back.
-        if self._database.has_standby(self._bulk):
-            scrap = None
+        if self._database.has_standby(self._bulk_pool):
+            dummy = None
             try:
-                with self._database.transaction(self._bulk) as connection:
+                with self._database.transaction(self._bulk_pool) as connection:
                     rows = self._database.read(connection, _LIST_COPIES, name_range(prefix))
-                    scrap = self._put_scrap(connection)
-                    connection.execute(_DELETE, (scrap,))
+                    dummy = self._put_dummy(connection)
+                    connection.execute(_DELETE, (dummy,))
                     return [name for (name,) in rows]
             except DeniedError:
-                if scrap:  # only a user who may not put builds nothing
+                if dummy:  # only a user who may not put builds nothing
                     raise
         return [name for (name,) in self._select(_LIST_COPIES, *name_range(prefix))]
 
     def _select(self, query: str, *parameters: object) -> Sequence[Sequence[Any]]:
-        with self._bulk.lend() as connection:
+        with self._bulk_pool.borrow() as connection:
             return self._database.read(connection, query, parameters)
 
     def delete(self, name: str) -> None:
-        with self._database.transaction(self._bulk) as connection:
+        with self._database.transaction(self._bulk_pool) as connection:
             if not connection.execute(_DELETE, (name,)).changed:
                 self._touch(connection)
 
     def hazards(self) -> builtins.list[Hazard]:
-        return self._database.hazards(self._bulk)
+        return self._database.hazards(self._bulk_pool)
 
     def close(self) -> None:
         self._database.close()

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 import pytest
 
 from tenure import Runtime, StoreUnavailableError
-from tenure.stores.concurrency import Lanes
+from tenure.stores.concurrency import Slots
 
 pytestmark = pytest.mark.spec("STORE-7", "STORE-11")
 
 
-class Scripted(Runtime):
+class ScriptedRuntime(Runtime):
     """A wait takes no time. `meanwhile` is what others do during it."""
 
     def __init__(self):
@@ -34,37 +34,37 @@ class ScriptedSignal:
 
 
 @pytest.mark.parametrize("freed", range(3))
-def test_a_caller_gets_whichever_lane_frees_up(freed):
-    runtime = Scripted()
-    lanes = Lanes(runtime, 3, 4, "here")
+def test_a_caller_gets_whichever_slot_frees_up(freed):
+    runtime = ScriptedRuntime()
+    slots = Slots(runtime, 3, 4, "here")
     with ExitStack() as stuck:
-        for lane in range(3):
-            holder = runtime.meanwhile if lane == freed else stuck
-            assert holder.enter_context(lanes.one()) == lane
+        for slot in range(3):
+            holder = runtime.meanwhile if slot == freed else stuck
+            assert holder.enter_context(slots.take()) == slot
 
-        with lanes.one() as lane:
-            assert lane == freed
+        with slots.take() as slot:
+            assert slot == freed
 
 
-def test_a_caller_who_gave_up_takes_no_lane_later():
-    lanes = Lanes(Scripted(), 1, 4, "here")
-    with lanes.one(), pytest.raises(StoreUnavailableError, match="in 4 s"), lanes.one():
+def test_a_caller_who_gave_up_takes_no_slot_later():
+    slots = Slots(ScriptedRuntime(), 1, 4, "here")
+    with slots.take(), pytest.raises(StoreUnavailableError, match="in 4 s"), slots.take():
         pass
 
-    with lanes.one() as lane:
-        assert lane == 0
+    with slots.take() as slot:
+        assert slot == 0
 
 
 def test_closing_waits_for_those_inside_and_refuses_the_rest():
-    runtime = Scripted()
-    lanes = Lanes(runtime, 2, 4, "here")
-    inside = lanes.one()
+    runtime = ScriptedRuntime()
+    slots = Slots(runtime, 2, 4, "here")
+    inside = slots.take()
     inside.__enter__()
     with pytest.raises(StoreUnavailableError, match="have not returned"):
-        lanes.close()
+        slots.close()
 
     runtime.meanwhile.push(inside)
-    lanes.close()
+    slots.close()
 
-    with pytest.raises(StoreUnavailableError, match="closed"), lanes.one():
+    with pytest.raises(StoreUnavailableError, match="closed"), slots.take():
         pass

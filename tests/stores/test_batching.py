@@ -1,18 +1,18 @@
 import pytest
 
 from tenure.errors import StoreUnavailableError
-from tenure.stores.concurrency import MAX_BATCH, Combiner
+from tenure.stores.concurrency import MAX_BATCH, CallBatcher
 from tenure.waiting import STORE_WAIT_S
-from tests.stores.waits import LIMIT_S, Gate, Watched, in_thread
+from tests.stores.waits import LIMIT_S, ThreadGate, WatchedRuntime, in_thread
 
 
-class Busy:
-    """A combiner that negates numbers, with the batch [0] under way and held at the gate."""
+class BusyBatcher:
+    """A batcher that negates numbers, with the batch [0] under way and held at the gate."""
 
     def __init__(self):
-        self.runtime, self.gate = Watched(), Gate()
-        self.combiner = Combiner(self.runtime, self._run)
-        self.first = in_thread(self.combiner.call, 0)
+        self.runtime, self.gate = WatchedRuntime(), ThreadGate()
+        self.batcher = CallBatcher(self.runtime, self._run)
+        self.first = in_thread(self.batcher.call, 0)
         assert self.gate.next_arrival() == [0]
 
     def _run(self, items):
@@ -22,7 +22,7 @@ class Busy:
     def queue(self, *items):
         calls = []
         for item in items:
-            calls.append(in_thread(self.combiner.call, item))
+            calls.append(in_thread(self.batcher.call, item))
             assert self.runtime.next_timeout() == STORE_WAIT_S
         return calls
 
@@ -33,14 +33,14 @@ class Busy:
 
 @pytest.fixture
 def busy():
-    return Busy()
+    return BusyBatcher()
 
 
 def test_a_lone_call_runs_at_once_and_alone():
     batches = []
-    combiner = Combiner(Watched(), lambda items: batches.append(list(items)) or ["answer"])
+    batcher = CallBatcher(WatchedRuntime(), lambda items: batches.append(list(items)) or ["answer"])
 
-    assert [combiner.call(1), combiner.call(2)] == ["answer"] * 2
+    assert [batcher.call(1), batcher.call(2)] == ["answer"] * 2
     assert batches == [[1], [2]]
 
 
@@ -87,7 +87,7 @@ def test_an_interrupt_stays_with_its_own_caller(busy):
 def test_a_call_that_gives_up_on_its_turn_is_never_sent(busy):
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
-        busy.combiner.call(1)
+        busy.batcher.call(1)
     assert busy.runtime.next_timeout() == STORE_WAIT_S
 
     busy.runtime.patient = True
@@ -101,7 +101,7 @@ def test_a_call_that_gives_up_on_its_leader_has_an_unknown_outcome(busy):
     [leader] = busy.queue(1)
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
-        busy.combiner.call(2)
+        busy.batcher.call(2)
 
     assert busy.next_batch() == [1, 2]
     busy.gate.let_through()
@@ -109,7 +109,7 @@ def test_a_call_that_gives_up_on_its_leader_has_an_unknown_outcome(busy):
 
 
 def test_a_callers_own_batch_takes_its_turn_like_any_other(busy):
-    own = in_thread(busy.combiner.call_all, [1, 2])
+    own = in_thread(busy.batcher.call_all, [1, 2])
     assert busy.runtime.next_timeout() == STORE_WAIT_S
     [later] = busy.queue(3)
 
@@ -121,5 +121,5 @@ def test_a_callers_own_batch_takes_its_turn_like_any_other(busy):
 def test_a_callers_own_batch_that_gives_up_on_its_turn_is_never_sent(busy):
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
-        busy.combiner.call_all([1])
+        busy.batcher.call_all([1])
     busy.gate.let_through()

@@ -1,4 +1,4 @@
-"""An S3 server that misbehaves on request: a front on loopback, with MinIO behind it."""
+"""An S3 server that misbehaves on request: a proxy on loopback, with MinIO behind it."""
 
 import http.client
 import threading
@@ -15,14 +15,14 @@ STALL_THE_BODY = "stall the body"
 CHANGE_THE_UPLOAD = "change the upload"
 
 
-class Front(ThreadingHTTPServer):
+class FaultyProxy(ThreadingHTTPServer):
     """Each request takes the next of `faults`, if there is one.
 
     A fault is one of the above, any other error's status and code, or the bytes of a 200 reply.
     """
 
     def __init__(self, minio):
-        super().__init__((HOST, 0), _Handler)
+        super().__init__((HOST, 0), _ProxyHandler)
         self.minio_port = minio.port
         self.client = minio.client()
         self.faults = []
@@ -43,12 +43,12 @@ def serving(server):
 
 
 @contextmanager
-def front_of(minio):
-    with serving(Front(minio)) as front, closing(front.client):
-        yield front
+def proxy_for(minio):
+    with serving(FaultyProxy(minio)) as proxy, closing(proxy.client):
+        yield proxy
 
 
-class Replying(BaseHTTPRequestHandler):
+class S3Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -66,21 +66,21 @@ class Replying(BaseHTTPRequestHandler):
         pass
 
 
-class _Handler(Replying):
+class _ProxyHandler(S3Handler):
     def serve(self):
-        front = self.server
+        proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        front.methods.append(self.command)
-        fault = front.faults.pop(0) if front.faults else None
-        front.last_headers = self.headers
+        proxy.methods.append(self.command)
+        fault = proxy.faults.pop(0) if proxy.faults else None
+        proxy.last_headers = self.headers
         if isinstance(fault, tuple):
             self.refuse(*fault)
         elif isinstance(fault, bytes):
             self.reply(200, {}, fault)
-        elif front.ignores_conditions and self.command == "PUT":
+        elif proxy.ignores_conditions and self.command == "PUT":
             # The condition is signed, so the request is made anew without it.
             _, bucket, key = self.path.split("/", 2)
-            front.client.put_object(Bucket=bucket, Key=key, Body=body)
+            proxy.client.put_object(Bucket=bucket, Key=key, Body=body)
             self.reply(200, {}, b"")
         else:
             self.forward(body, fault)
