@@ -1,4 +1,4 @@
-"""The S3 binding, which mutmut does not cover."""
+"""The guards of the S3 store. Their checks need MinIO or a mock service on loopback."""
 
 from mutation.guard import Guard
 

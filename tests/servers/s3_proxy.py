@@ -49,6 +49,8 @@ def proxy_for(minio):
 
 
 class S3Handler(BaseHTTPRequestHandler):
+    """A request handler that can send S3's replies and errors."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -67,6 +69,8 @@ class S3Handler(BaseHTTPRequestHandler):
 
 
 class _ProxyHandler(S3Handler):
+    """Applies the next fault to a request, or forwards the request to MinIO."""
+
     def serve(self):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

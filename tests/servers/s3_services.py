@@ -18,11 +18,11 @@ PAGE_SIZE = 4
 
 
 class S3Error(Exception):
-    """A status and a code."""
+    """An error reply. Its arguments are the HTTP status and the S3 code."""
 
 
 class Service(ThreadingHTTPServer):
-    """Plain S3."""
+    """A mock of plain S3. Each subclass changes what its service does differently."""
 
     bucket = "bucket"
     name = "AmazonS3"
@@ -96,6 +96,8 @@ class Service(ThreadingHTTPServer):
 
 
 class _WithoutNewChecksums(Service):
+    """A service that rejects the SDK's newer checksum headers."""
+
     def answer(self, method, bucket, key, query, headers, body):
         if any("checksum" in name.lower() for name in headers):
             raise S3Error(400, "InvalidArgument")
@@ -103,6 +105,8 @@ class _WithoutNewChecksums(Service):
 
 
 class Google(_WithoutNewChecksums):
+    """Google Cloud Storage ignores a put's condition, and answers 404 to a needless delete."""
+
     name = "UploadServer"
 
     def check_absent(self, key):
@@ -118,6 +122,8 @@ class Google(_WithoutNewChecksums):
 
 
 class Backblaze(_WithoutNewChecksums):
+    """Backblaze B2 refuses a put's condition, and always keeps versions."""
+
     name = "nginx"
 
     def check_absent(self, key):
@@ -128,6 +134,8 @@ class Backblaze(_WithoutNewChecksums):
 
 
 class Express(Service):
+    """An S3 Express directory bucket needs a session and CRC32, and lists folders in no order."""
+
     bucket = "bucket--use1-az4--x-s3"
 
     def answer(self, method, bucket, key, query, headers, body):
@@ -164,6 +172,8 @@ class Express(Service):
 
 
 class _ServiceHandler(S3Handler):
+    """Parses a request, and replies with the mock service's answer."""
+
     def version_string(self):
         return self.server.name
 

@@ -182,7 +182,7 @@ def _signal_all(pids, number):
 
 
 class SqlServer(Server):
-    """It offers TLS with a certificate for 127.0.0.1, signed by `folder / "ca.pem"`."""
+    """A SQL server. Its TLS certificate is for 127.0.0.1, signed by `folder / "ca.pem"`."""
 
     scheme: str
     admin: str
@@ -216,6 +216,8 @@ class SqlServer(Server):
 
 
 class Mysql(SqlServer):
+    """A MySQL server with one user, the administrator."""
+
     program, driver, scheme, admin = "mysqld", "pymysql", "mysql", "admin"
 
     def initialize(self):
@@ -261,6 +263,8 @@ class Mysql(SqlServer):
 
 
 class Postgresql(SqlServer):
+    """A PostgreSQL server with one user, the administrator."""
+
     program, driver, scheme, admin = "postgres", "psycopg", "postgresql", "admin"
     stop_signal = signal.SIGINT  # SIGTERM would wait for the clients to leave
 
@@ -305,7 +309,7 @@ class Postgresql(SqlServer):
 
 
 class PostgresqlStandby(Postgresql):
-    """It streams from `primary`, under the name "standby"."""
+    """A standby that streams from `primary`, under the name "standby"."""
 
     def __init__(self, folder, primary):
         super().__init__(folder)
@@ -331,7 +335,7 @@ class PostgresqlStandby(Postgresql):
 
 
 class Minio(Server):
-    """A client needs `environment()`, which `use` sets for this process and its children."""
+    """A MinIO server. Clients need `environment()`, which `use` sets for this process."""
 
     program, driver = "minio", "boto3"
     access_key, secret_key = "tenure-test", "hunter2-secret"

@@ -1,6 +1,6 @@
-"""A SQLite file in a SQL server's place, under the bindings that MySQL and PostgreSQL share.
+"""A fake SQL server on a SQLite file, to test the code that MySQL and PostgreSQL share.
 
-Their own SQL meets the real servers in tests/servers.
+The SQL of each real server is tested against that server in tests/servers.
 """
 
 import os
@@ -62,6 +62,8 @@ DIALECT = SqlDialect(
 
 
 class FakeSqlServer:
+    """Records each statement, and lets a test set its clock and its role in replication."""
+
     def __init__(self, path):
         self.path = path
         self.clock = ManualRuntime()
@@ -95,6 +97,8 @@ class FakeSqlServer:
 
 
 class _FakeSqlConnection:
+    """A `SqlConnection` to the fake server. Its socket is a pipe that never has input."""
+
     def __init__(self, server, url):
         self.url = url
         self.is_closed = False

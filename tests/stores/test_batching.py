@@ -1,3 +1,5 @@
+"""Concurrent calls share a batch, and each gets its own answer."""
+
 import pytest
 
 from tenure.errors import StoreUnavailableError

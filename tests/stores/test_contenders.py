@@ -1,3 +1,5 @@
+"""What a replica that waits for a live lease may do to the store."""
+
 import fcntl
 from contextlib import closing
 

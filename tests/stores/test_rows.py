@@ -1,3 +1,5 @@
+"""The layout of a lease row, and the format check."""
+
 import re
 
 import pytest

@@ -1,4 +1,4 @@
-"""Lining threads up at their waits, so that a test of concurrency has one outcome."""
+"""Holds threads at their waits, so that a test of concurrency has only one possible outcome."""
 
 import queue
 import threading
@@ -20,6 +20,8 @@ class WatchedRuntime(Runtime):
         runtime = self
 
         class WatchedSignal(threading.Event):
+            """Tells the runtime of each wait before it blocks."""
+
             def wait(self, timeout):
                 limit = LIMIT_S if runtime.patient else 0
                 runtime._timeouts.put(timeout)

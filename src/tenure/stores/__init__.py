@@ -1,4 +1,4 @@
-"""The bindings, chosen by URL, and what it takes to write another."""
+"""Opens the built-in stores by folder or URL, and exports what it takes to write another."""
 
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal, RuledLeaseStore

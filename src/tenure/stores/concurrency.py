@@ -1,4 +1,8 @@
-"""How concurrent calls share a store."""
+"""Two ways in which concurrent calls share a store.
+
+`CallBatcher` sends calls that arrive together as one batch, so that they share a round trip.
+`Slots` limits how many calls are under way at once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +21,9 @@ MAX_BATCH = 64
 
 
 class _Batch(Generic[T, U]):
-    # Stays so if the leader is interrupted: its Ctrl-C must not end the others' threads.
+    """The calls that will be sent together, and their answers once they have been."""
+
+    # This stays None if the leader is interrupted, so its Ctrl-C is not raised in other threads.
     outcome: Sequence[U] | Exception | None = None
 
     def __init__(self, runtime: Runtime) -> None:
@@ -27,7 +33,11 @@ class _Batch(Generic[T, U]):
 
 
 class CallBatcher(Generic[T, U]):
-    """Runs one batch at a time. Calls that arrive meanwhile join the next, never one under way."""
+    """Runs one batch at a time. Calls that arrive meanwhile join the next, never one under way.
+
+    There is no background thread. One of a batch's callers becomes its leader and runs it, and the
+    others wait for the leader's result.
+    """
 
     _forming: _Batch[T, U] | None = None
 
@@ -38,14 +48,16 @@ class CallBatcher(Generic[T, U]):
         self._running = FairLock(runtime)
 
     def call(self, item: T) -> U:
+        """Return the answer for `item`, which runs at once and alone if no batch is running."""
         return self._run_and_release([item])[0] if self._running.try_acquire() else self._join(item)
 
     def call_all(self, items: Sequence[T]) -> Sequence[U]:
-        """A batch of the caller's own."""
+        """Run `items` as a batch of their own, which no other call joins."""
         self._wait_to_run()
         return self._run_and_release(items)
 
     def _join(self, item: T) -> U:
+        """Add `item` to the next batch, then either lead that batch or wait for its leader."""
         with self._lock:
             if self._forming is None or len(self._forming.items) == MAX_BATCH:
                 self._forming = _Batch(self._runtime)
@@ -68,6 +80,7 @@ class CallBatcher(Generic[T, U]):
         return batch.outcome[index]
 
     def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
+        """Wait until earlier batches are done, close this one to new calls, and run it."""
         try:
             self._wait_to_run()
         finally:
@@ -89,14 +102,16 @@ class CallBatcher(Generic[T, U]):
 
 @dataclass(eq=False, slots=True)
 class _SlotRequest:
+    """One caller's place in the queue, and the slot once it has been given one."""
+
     assigned: Signal
     slot: int | None = None
 
 
 class Slots:
-    """Numbered places, each with one caller at a time. A low number is preferred.
+    """A semaphore whose permits are numbered. A caller gets the lowest free number.
 
-    All share one queue, so that nobody waits behind a stuck call while another slot is free.
+    All slots share one queue, so that nobody waits behind a stuck call while another slot is free.
     """
 
     def __init__(self, runtime: Runtime, count: int, timeout_s: float, store: str) -> None:
@@ -113,6 +128,7 @@ class Slots:
 
     @contextmanager
     def take(self) -> Iterator[int]:
+        """Wait for a free slot, and hold it until the block ends."""
         self._fork_guard.check()
         self._check_open()
         caller = _SlotRequest(self._runtime.signal())
@@ -130,7 +146,7 @@ class Slots:
             self._leave(caller)
 
     def close(self) -> None:
-        """Refuse new callers, and return once those inside have left."""
+        """Refuse new callers, and return once every slot has been given back."""
         self._fork_guard.check()
         with self._lock:
             self._closed = True

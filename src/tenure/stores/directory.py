@@ -1,4 +1,7 @@
-"""Copies as files in a folder. No lock is shared, so a frozen writer stalls nobody."""
+"""The `file:` copy store, which keeps each copy as a file in a folder.
+
+Writers share no lock, so a frozen writer stalls nobody.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +18,27 @@ from tenure import disk
 from tenure.errors import StoreUnavailableError, UsageError
 
 MAX_TRIES = 16
-"""How often a put starts over because its draft was swept or its empty folder removed."""
+"""How often a put is tried. Another process may remove its draft or its empty folder under it."""
 
-# No part starts with a dot, so a name cannot climb out. None holds "_", so none is a draft's.
+# One component of a name. It cannot start with a dot, so a name cannot leave the root by "..".
+# It cannot hold "_", so a name cannot reach the folder of drafts.
 _PART = re.compile(r"[a-z0-9-][a-z0-9.-]*")
 _DRAFTS = "_drafts"
 _DRAFT_ID_BYTES = 16
 
 
 class DirectoryCopyStore:
-    """A put writes a draft, syncs it, and links it into place, which is atomic and conditional."""
+    """A put writes and syncs a temporary file, the *draft*, and then hard-links it into place.
+
+    A link is atomic, and fails if the name is taken, which is what `put_if_absent` needs.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._drafts = root / _DRAFTS
         with self._translating_errors():
             disk.make_folders(root)
-        with suppress(OSError):  # whoever may only read can still export
+        with suppress(OSError):  # a user who may only read the store must still be able to export
             disk.make_folder(self._drafts)
             self._remove_abandoned_drafts()
 
@@ -55,19 +62,21 @@ class DirectoryCopyStore:
                 if path.is_dir():
                     raise
                 stored = False
-        # Also what was there already: whoever made it may have died before syncing it.
+        # Sync even if the file was there already: its writer may have died before syncing it.
         for folder in (*folders, self._root):
             disk.sync(folder)
         return stored
 
     @contextmanager
     def _draft(self, data: bytes) -> Iterator[Path]:
+        """Write `data` durably to a temporary file, which is removed when the block ends."""
         path = self._drafts / secrets.token_hex(_DRAFT_ID_BYTES)
-        disk.make_folder(self._drafts)  # FILE-3: it is mostly empty, so a cleaner may take it
+        # The folder is usually empty, so a cleaner of old files may have removed it (FILE-3).
+        disk.make_folder(self._drafts)
         try:
             with open(path, "xb") as file:
                 disk.give_to_folder_owner(path)
-                fcntl.flock(file, fcntl.LOCK_SH)  # tells a sweep that its writer is alive
+                fcntl.flock(file, fcntl.LOCK_SH)  # shows other processes that the writer is alive
                 file.write(data)
                 file.flush()
                 disk.sync_open(file.fileno())
@@ -76,7 +85,7 @@ class DirectoryCopyStore:
             path.unlink(missing_ok=True)
 
     def _remove_abandoned_drafts(self) -> None:
-        """Remove the drafts of writers that died."""
+        """A draft that nobody has locked was left by a writer that died."""
         for path in self._drafts.iterdir():
             with suppress(BlockingIOError, FileNotFoundError), open(path, "r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -101,7 +110,8 @@ class DirectoryCopyStore:
         with self._translating_errors(), suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
             disk.sync(path.parent)
-        with suppress(OSError):  # at the first that is not empty
+        # Remove the folders that this leaves empty. The first that is not empty ends the loop.
+        with suppress(OSError):
             for folder in self._folders_of(path):
                 folder.rmdir()
 
@@ -128,10 +138,12 @@ class DirectoryCopyStore:
 
 
 def _walk(folder: Path, above: str, start: str = "") -> Iterator[str]:
+    """Yield the names under the entries of `folder` that begin with `start`, after `above`."""
     try:
         with os.scandir(folder) as scan:
             entries = [e for e in scan if e.name.startswith(start) and _PART.fullmatch(e.name)]
-        # A successor builds on what it lists, even if the writer died before syncing its link.
+        # A new owner builds on what it lists, so make the entries durable: their writer may have
+        # died before it synced them.
         disk.sync(folder)
     except (FileNotFoundError, NotADirectoryError):
         return

@@ -1,4 +1,4 @@
-"""What the SQL bindings share: the layout of a lease row, and the check of a store's format."""
+"""What the SQLite and SQL server stores share: the layout of a lease row, and the format check."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -28,13 +28,13 @@ def from_row(row: Sequence[Any]) -> tuple[str, LeaseRecord]:
 
 
 def in_order(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[LeaseRecord]:
-    """Each name's lease, from rows that come in any order or not at all."""
+    """Return the lease of each name. `rows` may be in any order, and a missing row is blank."""
     found = dict(map(from_row, rows))
     return [found.get(name) or LeaseRecord() for name in names]
 
 
 def name_range(prefix: str) -> tuple[str, str]:
-    """Bounds that hold exactly the ASCII names with this prefix. Unlike LIKE, it has no escapes."""
+    """Return bounds that hold exactly the ASCII names with this prefix. LIKE would need escapes."""
     return prefix, prefix + "\x7f"
 
 

@@ -16,6 +16,7 @@ from tenure.stores.concurrency import CallBatcher
 from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
 from tenure.stores.sqlite_file import open_file
 
+# The triggers refuse any change that the lease rules never make, whoever makes it (LEASE-8).
 LEASE_SCHEMA = (
     """CREATE TABLE tenure_lease (
         name TEXT PRIMARY KEY,
@@ -67,7 +68,7 @@ _DELETE = "DELETE FROM tenure_copy WHERE name = ?"
 
 
 class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
-    """Leases for the processes of one machine. Its clock is that machine's."""
+    """Leases for the processes of one machine. Expiry is judged on that machine's clock."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -93,7 +94,8 @@ class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
         return [from_row(row) for row in rows]
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
-        # Those who wait for a live lease must not take the lock that its renewal needs.
+        # Refuse a live lease after a plain read. Replicas that poll for it would otherwise keep
+        # taking the write lock, which its owner needs to renew.
         record = self.read(name)
         if not has_expired(record, self.now_ms()):
             raise LeaseHeldError(record)

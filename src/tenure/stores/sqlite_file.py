@@ -1,4 +1,4 @@
-"""A SQLite file that many threads and processes share, under both embedded stores."""
+"""A SQLite file that many threads and processes share. Both embedded stores are built on it."""
 
 import fcntl
 import os
@@ -40,14 +40,19 @@ _FIND = "SELECT 1 FROM sqlite_master WHERE name = ?"
 def open_file(
     path: Path, table: str, schema: Sequence[str], runtime: Runtime
 ) -> "SqliteFile | ReadOnlyFile":
-    # The folder too: a reader that takes no lock would delete a WAL as it closes, if it could.
+    """Open the file, running `schema` if `table` is missing. An unwritable one is only read."""
+    # The folder must be unwritable too. `ReadOnlyFile` takes no lock, so SQLite would take it for
+    # the last connection and delete the WAL on closing, if it could.
     if os.path.isfile(path) and not any(map(is_writable, (path, path.parent))):
         return ReadOnlyFile(path, runtime)
     return SqliteFile(path, table, schema, runtime)
 
 
 class SqliteFile:
-    """One connection for writes and one for reads, so that a read never waits for a write."""
+    """A store's file, with one connection for writes and one for reads.
+
+    A read therefore never waits for a write.
+    """
 
     def __init__(self, path: Path, table: str, schema: Sequence[str], runtime: Runtime) -> None:
         self._path = path
@@ -67,7 +72,7 @@ class SqliteFile:
 
     def _open(self, table: str, schema: Sequence[str]) -> None:
         make_folders(self._path.parent)
-        # SQLite gives its other files this one's owner and mode.
+        # We create the file, because SQLite gives the WAL and its index this file's owner and mode.
         make_file(self._path, _USUAL_MODE)
         self._lock = self._open_lock()
         self._resources.callback(lambda: self._lock.close())
@@ -117,7 +122,11 @@ class SqliteFile:
         return self._exclusively(transact)
 
     def _exclusively(self, work: Callable[[], T]) -> T:
-        """SQLite's own lock ends before its checkpoint; before 3.51.3 that can corrupt a file."""
+        """Run `work` with the writers of this process and of all others locked out.
+
+        SQLite's own write lock is not enough. It is released before the checkpoint that follows a
+        commit, and before SQLite 3.51.3 a write during that checkpoint can corrupt the file.
+        """
         self._fork_guard.check()
         deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
         if not self._writing.acquire(LOCK_TIMEOUT_S):
@@ -134,7 +143,9 @@ class SqliteFile:
             self._writing.release()
 
     def _lock_file(self, deadline: float) -> None:
-        if not self._lock.is_at(self._lock_path):  # FILE-3
+        """Take the lock that processes share. It polls, because `flock` has no timeout."""
+        # If a cleaner has removed the lock file, a lock on the old one keeps nobody out (FILE-3).
+        if not self._lock.is_at(self._lock_path):
             stale, self._lock = self._lock, self._open_lock()
             stale.close()
         while True:
@@ -164,9 +175,10 @@ class SqliteFile:
 
 
 class ReadOnlyFile:
-    """FILE-4: a store that can only be read, where SQLite can neither lock nor share its index.
+    """A store that can only be read, such as a mounted backup (FILE-4).
 
-    It may be a read-only view of a live store, so a read counts only if the files stood still.
+    SQLite can neither take locks there nor share its index of the WAL. The files may still be a
+    view of a live store, so a read counts only if they did not change during it.
     """
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
@@ -198,10 +210,12 @@ class ReadOnlyFile:
                 self._db.close()
 
     def _connection(self) -> sqlite3.Connection:
+        """Return the connection, after reopening it if the files have changed."""
         stamps = self._stamps()
         if not self._db or stamps != self._seen:
             self.close()
-            # The first keeps the WAL's index in memory. The second would ignore a WAL.
+            # `immutable` would ignore a WAL. If there is one, open without locks instead, and let
+            # the pragma below keep the WAL's index in memory.
             options = "mode=ro&vfs=unix-none" if len(stamps) > 1 else "immutable=1"
             uri = f"{self._path.as_uri()}?{options}"
             self._db = ForkSafeConnection(uri, uri=True, check_same_thread=False)
@@ -210,6 +224,7 @@ class ReadOnlyFile:
         return self._db
 
     def _stamps(self) -> list[object]:
+        """The inode, size and modification time of the file, and of its WAL if it has one."""
         files = (path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists())
         return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
 

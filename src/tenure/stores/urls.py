@@ -1,4 +1,4 @@
-"""From a folder or a URL to a store."""
+"""Opens the store that a folder or a URL names."""
 
 import os
 import re
@@ -15,16 +15,21 @@ from tenure.stores.servers.opening import DIALECTS, open_s3_copies, open_sql_cop
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 
 Location = str | os.PathLike[str]
+"""Where a store is: a folder, or a URL."""
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(.*)", re.DOTALL)
 _MISTYPED_URL = re.compile(r"://|//[^/]*:[^/]*@")
 
 
 class OpenLeaseStore(LeaseStore, Protocol):
+    """A lease store that `open_lease_store` opened, and that its caller must close."""
+
     def close(self) -> None: ...
 
 
 class OpenCopyStore(CopyStore, Protocol):
+    """A copy store that `open_copy_store` opened, and that its caller must close."""
+
     def close(self) -> None: ...
 
 
@@ -76,10 +81,12 @@ def copies_beside(url: Location) -> Location:
 
 
 def _split(url: Location) -> tuple[str, str]:
+    """Return the scheme in lower case and the rest. A folder has the scheme ""."""
     found = _URL.fullmatch(url) if isinstance(url, str) else None
     if found:
         return found[1].lower(), found[2]
-    # Taken for a folder, it would be a private store that is named after a password.
+    # If we took this for a folder, we would make a store that no other replica shares, and whose
+    # path may hold a password.
     if isinstance(url, str) and _MISTYPED_URL.search(url):
         raise UsageError("the store looks like a mistyped URL; check how it starts")
     return "", os.fspath(url)
@@ -88,7 +95,7 @@ def _split(url: Location) -> tuple[str, str]:
 def _folder(text: str) -> Path:
     if not text or "\0" in text:
         raise UsageError("the store's path is empty or holds a NUL")
-    # Absolute, so that the process may change its directory.
+    # The path is made absolute, so that it stays right if the process changes its directory.
     return Path(text).expanduser().absolute()
 
 

@@ -1,4 +1,4 @@
-"""Running conformance checks: the throwaway names, the races and the report."""
+"""What the conformance checks of both stores share: throwaway names, races and the report."""
 
 import reprlib
 import secrets
@@ -43,7 +43,7 @@ class ConformanceError(TenureError, AssertionError):
 
 
 class _CheckFailedError(Exception):
-    """A check's own finding, as opposed to the store's error."""
+    """A check found wrong behaviour, as opposed to an error that the store raised."""
 
 
 def require(condition: bool, problem: str) -> None:
@@ -59,7 +59,7 @@ def expect(what: str, found: object, wanted: object) -> None:
 
 
 class CheckRun(Generic[S]):
-    """A store, and an organization that nobody else uses."""
+    """One run of one check: the store, and a throwaway organization that nobody else uses."""
 
     def __init__(self, store: S, runtime: Runtime) -> None:
         self.store = store
@@ -69,12 +69,12 @@ class CheckRun(Generic[S]):
         self.names: list[str] = []
 
     def new_name(self) -> str:
-        """A new tenant's name, which sorts after those before it."""
+        """Return a new tenant's name, which sorts after those before it."""
         self.names.append(tenant_name(self._organization, f"t-{len(self.names):032x}"))
         return self.names[-1]
 
     def race(self, call: Callable[[int], T], racers: int = RACERS) -> list[T]:
-        """`call(0)`, `call(1)` and so on, started together on as many threads."""
+        """Start `call(0)`, `call(1)` and so on together on threads, and return their results."""
         start = self.runtime.signal()
 
         def racer(number: int) -> T | Exception:
@@ -82,7 +82,7 @@ class CheckRun(Generic[S]):
             try:
                 return call(number)
             except Exception as error:
-                return error  # raised below, once no racer can disturb the cleaning up
+                return error  # it is raised below, once all threads have ended
 
         jobs = [Once(self.runtime, partial(racer, number)) for number in range(racers)]
         for job in jobs:
@@ -98,6 +98,7 @@ class CheckRun(Generic[S]):
 
 StoreCheck = Callable[[CheckRun[S]], None]
 ResultCallback = Callable[[CheckResult], object]
+"""Is called with the result of each check as soon as that has run."""
 
 
 def run_checks(
@@ -107,6 +108,7 @@ def run_checks(
     runtime: Runtime | None,
     on_result: ResultCallback | None,
 ) -> None:
+    """Run and clean up after each check, and raise `ConformanceError` at the end if any failed."""
     runtime = runtime or Runtime()
     failures = []
     for check, promise in checks:
@@ -129,6 +131,7 @@ def run_checks(
 
 
 def _problem(check: StoreCheck[S], run: CheckRun[S]) -> str | None:
+    """Run one check, and return what went wrong, or None if it passed."""
     try:
         check(run)
     except _CheckFailedError as finding:
@@ -136,6 +139,6 @@ def _problem(check: StoreCheck[S], run: CheckRun[S]) -> str | None:
     except TenureError as error:
         return f"{type(error).__name__}: {error}"
     except Exception as error:
-        # Only the type: a driver's message may quote a password.
+        # Report only the type, since a driver's message may quote a password.
         return f"the store raised {type(error).__name__}"
     return None

@@ -90,7 +90,7 @@ def _whole_puts(run: CopyCheckRun) -> None:
             if (found := run.store.get(name)) is not None:
                 require(found == data, f"a reader saw {len(found)} of {len(data)} bytes")
                 return
-            Runtime().sleep(0.001)  # the put takes real time, whatever the run's clock
+            Runtime().sleep(0.001)  # the put takes real time, even if the runtime's clock is manual
 
     for _ in range(ROUNDS):
         run.race(partial(put_or_look, _new_name(run)), racers=2)

@@ -115,7 +115,10 @@ class ManualRuntime(Runtime):
 
 
 class _ManualSignal:
-    """Each waiter has a real signal of its own, which either `set` or the clock rings."""
+    """A signal whose waits also time out on the manual clock.
+
+    Each waiter blocks on a real signal of its own, an alarm, which either `set` or the clock sets.
+    """
 
     def __init__(self, wait: Callable[[Signal, float], None]) -> None:
         self._wait = wait

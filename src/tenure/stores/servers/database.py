@@ -1,11 +1,4 @@
-"""One store's database on a SQL server: finding or making it, reading it, and transactions.
-
-A server can show a commit that its synchronous standby lacks: the wait for the standby was
-cancelled, or the server restarted during it. A failover then takes that commit back, so to find
-a row proves nothing. The standby receives commits in order, though, and a later one that it has
-acknowledged vouches for all before it. Only a transaction that changes something waits for the
-standby. So one that would change nothing *touches* its table: it makes a change and undoes it.
-"""
+"""A store's database on a SQL server: its connections, its tables, reads and transactions."""
 
 import select
 from collections.abc import Callable, Iterator, Sequence
@@ -24,14 +17,17 @@ from tenure.stores.servers.url import MAX_TIMEOUT_S, SqlUrl
 
 
 class SqlResult(NamedTuple):
+    """The rows that a statement returned, and how many rows it changed."""
+
     rows: Sequence[Sequence[Any]]
     changed: int
 
 
 class SqlConnection(Protocol):
-    """In autocommit mode. Each call ends in bounded time, and fails with an error from here.
+    """What the stores need of a driver: a connection in autocommit mode.
 
-    Such an error never chains the driver's, which can hold the password (STORE-13).
+    Each call ends in bounded time, and fails with an error from `unavailable`, `denied` or
+    `refused`. That error never chains the driver's own, which can hold the password (STORE-13).
     """
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> SqlResult: ...
@@ -42,11 +38,11 @@ class SqlConnection(Protocol):
 
 
 class TriggerRefusedError(StoreUnavailableError):
-    """The server is there, but a trigger stopped the statement."""
+    """The server answered, but a trigger stopped the statement."""
 
 
 class DeniedError(StoreUnavailableError):
-    """The server is there, but the user lacks a privilege."""
+    """The server answered, but the user lacks a privilege."""
 
 
 def unavailable(url: SqlUrl, reason: str) -> StoreUnavailableError:
@@ -72,12 +68,13 @@ class ConnectionPool:
     ) -> None:
         self._connect = connect
         self._slots = Slots(runtime, size, url.timeout_s, str(url))
+        # By slot: the idle connection, and the count of failures when it was given back.
         self._idle: dict[int, tuple[SqlConnection, int]] = {}
         self._failures = 0
 
     @contextmanager
     def borrow(self) -> Iterator[SqlConnection]:
-        """A connection. After an exception it is dropped, which also rolls back."""
+        """Yield a connection. After an exception it is closed, which also rolls it back."""
         with self._slots.take() as slot:
             connection = self._reuse(slot) or self._connect()
             try:
@@ -89,10 +86,12 @@ class ConnectionPool:
             self._idle[slot] = connection, self._failures
 
     def _reuse(self, slot: int) -> SqlConnection | None:
+        """Return the slot's idle connection, unless it may be dead."""
         if slot not in self._idle:
             return None
         connection, failures = self._idle.pop(slot)
-        # A server that vanishes closes nothing, and each old connection would cost a timeout.
+        # After any failure, drop every connection that was idle then. A server that vanishes does
+        # not close them, so each would cost a timeout to find dead.
         if failures == self._failures and not _has_input(connection):
             return connection
         connection.close()
@@ -106,26 +105,30 @@ class ConnectionPool:
 
 
 def _has_input(connection: SqlConnection) -> bool:
-    """A server speaks unasked only to say goodbye."""
+    """A server sends something on an idle connection only when it is about to close it."""
     poll = select.poll()
     poll.register(connection, select.POLLIN)
     return bool(poll.poll(0))
 
 
 _READ_META = "SELECT name, value FROM tenure_meta"
-# The outer join gives a row, and so the server's role, even when the query finds nothing.
+# This adds a first column that says whether the server is a standby. The outer join gives a row,
+# and so that answer, even when the query finds nothing.
 _WITH_ROLE = """SELECT {is_standby}, found.*
     FROM (SELECT 1) AS one LEFT JOIN ({query}) AS found ON true"""
 
 
 @lru_cache(maxsize=16)
 def _with_role(is_standby: str, query: str) -> str:
-    """psycopg sets a cursor up anew unless it is given the very same string."""
+    """This is cached, as psycopg sets a cursor up anew unless it gets the very same string."""
     return _WITH_ROLE.format(is_standby=is_standby, query=query)
 
 
 class Database:
-    """Making one connects, and creates the part's tables if they are missing."""
+    """The tables of one store, which is the `part` "leases" or "copies", and its pools.
+
+    The constructor connects, and creates the tables if they are missing.
+    """
 
     def __init__(
         self,
@@ -146,7 +149,7 @@ class Database:
         self.identity = identity or self._create()
 
     def _find(self, connection: SqlConnection) -> str | None:
-        """The store's id, if all of the part is there."""
+        """Return the store's id, or None unless all of this part's tables have been created."""
         if not self.read(connection, self.dialect.find_meta):
             return None
         meta: dict[str, str] = {row[0]: row[1] for row in self.read(connection, _READ_META)}
@@ -155,6 +158,7 @@ class Database:
         return meta.get("id") if self._part in meta else None
 
     def _create(self) -> str:
+        """Create the tables, unless another replica gets there first, and return the id."""
         with_long_timeout = replace(self._url, timeout_s=MAX_TIMEOUT_S)
         with closing(self._connect(with_long_timeout)) as connection:
             with self._transaction(connection, with_long_timeout):
@@ -167,13 +171,15 @@ class Database:
         raise unavailable(self._url, "its tables were removed while they were being made")
 
     def pool(self, size: int) -> ConnectionPool:
+        """Make a pool of connections, which is closed with the database."""
         self._pools.append(ConnectionPool(self._reconnect, size, self._url, self._runtime))
         return self._pools[-1]
 
     def _reconnect(self) -> SqlConnection:
         connection = self._connect(self._url)
         try:
-            # STORE-9: an empty store would hand out epoch 1 again.
+            # Refuse a server that came back empty or with another store, as it would hand out
+            # epochs that have been used already (STORE-9).
             if self._find(connection) != self.identity:
                 raise unavailable(
                     self._url, "it is no longer the store that was opened; bring that one back"
@@ -186,9 +192,12 @@ class Database:
     def read(
         self, connection: SqlConnection, query: str, parameters: Sequence[object] = ()
     ) -> list[Sequence[Any]]:
-        """The rows, in any order, of a query whose first column is never NULL."""
+        """Return the rows of `query`, in any order, unless the server is a standby.
+
+        The query's first column must never be NULL, as that is how an empty result is recognised.
+        """
         rows = connection.execute(_with_role(self.dialect.is_standby, query), parameters).rows
-        # STORE-10, on every read: a primary can be demoted under an open connection.
+        # Every read checks, as a primary can be demoted while the connection is open (STORE-10).
         if rows[0][0]:
             raise unavailable(
                 self._url, "it is a read-only standby, whose reads are stale; use the primary"
@@ -200,6 +209,7 @@ class Database:
             return self.waits_for_standby(connection)
 
     def waits_for_standby(self, connection: SqlConnection) -> bool:
+        """Whether this connection's commits wait for a synchronous standby."""
         return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
 
     @contextmanager
@@ -209,7 +219,7 @@ class Database:
 
     @contextmanager
     def _transaction(self, connection: SqlConnection, url: SqlUrl) -> Iterator[None]:
-        """After an exception, the caller drops the connection."""
+        """After an exception the caller must close the connection, which rolls it back."""
         connection.execute(self.dialect.begin.format(url=url))
         yield
         for sql in self.dialect.commit:

@@ -1,4 +1,7 @@
-"""What differs between SQL servers, as data. It needs no driver."""
+"""The SQL of PostgreSQL and of MySQL: tables, triggers, statements and dangerous settings.
+
+It is kept apart from the connections, because `tenure schema` prints it with no driver installed.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +11,19 @@ from tenure.stores.hazards import Hazard
 from tenure.stores.rows import COLUMNS, FORMAT
 
 StorePart = Literal["leases", "copies"]
+"""One database can hold both stores. Each has its own tables, made on its first use."""
 
 
 @dataclass(frozen=True, slots=True)
 class SqlDialect:
+    """All the SQL that differs between servers."""
+
     now_ms: str
     """An expression for the clock, in UTC, read no earlier than its statement starts."""
     is_standby: str
     """An expression that is true where reads may be stale."""
     has_standby: str
-    """An expression that is true where commits wait for a standby, but not for a known reader."""
+    """An expression that is true if commits wait for a standby, but false for a known reader."""
     begin: str
     """Starts a durable READ COMMITTED transaction. It is formatted with `url`."""
     commit: Sequence[str]
@@ -30,18 +36,20 @@ class SqlDialect:
     find_meta: str
     """Gives a row if `tenure_meta` exists."""
     lock_schema: str
-    """Keeps other creators out, at least until the commit and at most until the disconnection."""
+    """Locks out others who create tables, at least until the commit and at most until we close."""
     schema: Mapping[StorePart, Sequence[str]]
-    """Statements that are safe to repeat. The last records that the part is whole."""
+    """Statements that are safe to repeat. The last marks the part as ready in `tenure_meta`."""
     repairs: Mapping[StorePart, Sequence[str]]
     """What else an administrator runs, after `schema`, to mend a part that may be in use."""
     grants: Mapping[StorePart, Sequence[str]]
     """What `{user}` needs once the schema is there."""
     script: Callable[[Sequence[str]], str]
-    """Statements as the server's own client reads them."""
+    """Joins statements into a script for the server's own command-line client."""
     hazards: Mapping[str, Hazard]
     """Conditions, in SQL, and what it means if one is true."""
 
+
+# PostgreSQL 14 and newer.
 
 _POSTGRESQL_META = (
     """CREATE TABLE IF NOT EXISTS tenure_meta (
@@ -86,7 +94,7 @@ BEGIN
     END IF;
     RETURN NULL;
 END $$""",
-    # AFTER, because BEFORE also fires for an insert that turns into an update.
+    # The trigger is AFTER, because BEFORE also fires for an insert that turns into an update.
     """CREATE OR REPLACE TRIGGER tenure_lease_change
     AFTER INSERT OR UPDATE OR DELETE ON tenure_lease
     FOR EACH ROW EXECUTE FUNCTION tenure_guard()""",
@@ -106,8 +114,8 @@ _POSTGRESQL_ASSIGN = ", ".join(
     f"{column} = excluded.{column}" for column in COLUMNS.split(", ")[1:]
 )
 
-# For this transaction, a commit waits for the disk and for any synchronous standby.
-# If that wait is cut short, a warning is the only sign, so the server must not hold it back.
+# This makes the transaction's commit wait for the disk and for any synchronous standby. If that
+# wait is cut short, a warning is the only sign, so it also makes the server send warnings.
 _BE_DURABLE = """concat(set_config('client_min_messages', 'warning', true),
     set_config('synchronous_commit', CASE current_setting('synchronous_commit')
         WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true))"""
@@ -124,7 +132,7 @@ _IS_EXPOSED = f"""EXISTS ({_OUR_TABLES} AND EXISTS (SELECT FROM ({_PUBLIC_ROLES}
 
 
 def _postgresql_script(statements: Sequence[str]) -> str:
-    """One transaction, as psql goes on after an error and would record a part as whole."""
+    """Use one transaction, as psql goes on after an error and would mark a part as ready."""
     return "\n".join(f"{sql};\n" for sql in ("BEGIN", *statements, "COMMIT"))
 
 
@@ -194,12 +202,14 @@ POSTGRESQL = SqlDialect(
 )
 
 
-# Of the collations, utf8mb4_bin too ignores trailing spaces.
+# MySQL 8.0.29 and newer.
+
+# Names and owners must compare exactly, and even utf8mb4_bin would ignore trailing spaces.
 _TABLE = "ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE utf8mb4_0900_bin"
 _REFUSE = "SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT ="
 
 _TRIGGERS = {
-    # AFTER, because BEFORE also fires for an insert that turns into an update.
+    # The trigger is AFTER, because BEFORE also fires for an insert that turns into an update.
     "tenure_lease_insert": f"""AFTER INSERT ON tenure_lease FOR EACH ROW
 IF NEW.epoch <> 0 OR NEW.owner IS NOT NULL THEN
     {_REFUSE} 'tenure: a lease starts blank';
@@ -227,7 +237,10 @@ def _create_trigger(name: str, body: str) -> str:
 
 
 def _remake_trigger(name: str, body: str) -> Sequence[str]:
-    """STORE-24: a trigger runs as whoever made it. A spare keeps the rule while it is made anew."""
+    """Statements that make a trigger anew, so that it runs as the current user (STORE-24).
+
+    A MySQL trigger runs as whoever made it. A spare enforces the rule while the trigger is gone.
+    """
     return (
         _create_trigger(f"{name}_spare", body),
         f"DROP TRIGGER IF EXISTS {name}",
@@ -237,7 +250,11 @@ def _remake_trigger(name: str, body: str) -> Sequence[str]:
 
 
 def _semisync(setting: str, condition: str) -> str:
-    """Its variables are there only with the plugin, which has an older name too."""
+    """SQL that is true if this setting of semisynchronous replication meets `condition`.
+
+    The variables exist only if the plugin is loaded, and its older version has other names for
+    them.
+    """
     return f"""EXISTS (SELECT 1 FROM performance_schema.global_variables
         WHERE variable_name IN ('rpl_semi_sync_source_{setting}',
             'rpl_semi_sync_master_{setting.replace("replica", "slave")}')
@@ -252,6 +269,7 @@ ALWAYS_WAITS = f"{_IS_SEMISYNC} AND NOT {_GIVES_UP}"
 """The server is set to acknowledge no commit before a replica has it."""
 STILL_WAITS = """EXISTS (SELECT 1 FROM performance_schema.global_status WHERE variable_value = 'ON'
     AND variable_name IN ('Rpl_semi_sync_source_status', 'Rpl_semi_sync_master_status'))"""
+"""The server has not given up on its replica: commits wait for it at this moment."""
 
 _MYSQL_META = (
     f"""CREATE TABLE IF NOT EXISTS tenure_meta (
@@ -291,8 +309,8 @@ _MYSQL_ASSIGN = ", ".join(f"{column} = given.{column}" for column in COLUMNS.spl
 
 
 def _mysql_script(statements: Sequence[str]) -> str:
-    """The client would split a trigger at the semicolons inside it."""
-    # STORE-24: lease calls queue behind a statement that waits for a table, so keep that short.
+    """Change the delimiter, or the client would split a trigger at the semicolons inside it."""
+    # Lease calls queue behind a statement that waits for a table, so keep that short (STORE-24).
     statements = "SET SESSION lock_wait_timeout = 1", *statements
     return "DELIMITER //\n\n" + "".join(f"{sql} //\n\n" for sql in statements) + "DELIMITER ;\n"
 
@@ -301,14 +319,15 @@ MYSQL = SqlDialect(
     now_ms="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
     is_standby="(@@read_only OR @@innodb_read_only)",
     has_standby=f"{_IS_SEMISYNC} AND NOT @@transaction_read_only",
-    # Only wait_timeout evicts a silent client. Left low, it would end idle connections too.
+    # Only wait_timeout disconnects a client that freezes in a transaction. The commit resets it,
+    # or it would end idle connections too.
     begin="SET autocommit = 0, wait_timeout = {url.eviction_s}",
     commit=("COMMIT", "SET autocommit = 1, wait_timeout = DEFAULT"),
     lock_leases="""INSERT INTO tenure_lease (name) VALUES {values}
         ON DUPLICATE KEY UPDATE name = name""",
     write_leases=f"""INSERT INTO tenure_lease ({COLUMNS}) VALUES {{values}} AS given
         ON DUPLICATE KEY UPDATE {_MYSQL_ASSIGN}""",
-    # INSERT IGNORE would also ignore a truncation.
+    # INSERT IGNORE would also hide the error for a value that is too long, and truncate it.
     put_copy="INSERT INTO tenure_copy VALUES (%s, %s) ON DUPLICATE KEY UPDATE name = name",
     find_meta="""SELECT 1 FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_name = 'tenure_meta'""",

@@ -21,16 +21,17 @@ _OPTIONS = "socket", "ssl-mode", *_TLS_FILES
 _TLS_MODES = "disabled", "preferred", "required", "verify_ca", "verify_identity"
 _FIRST_TO_REQUIRE_TLS = 1, 2
 
-# No right to the database, a table, a column, an operation, or a trigger under the binary log.
+# The error codes for a missing privilege: on the database, a table, a column or an operation, or
+# to create a trigger while the binary log is on.
 _DENIED = 1044, 1142, 1143, 1227, 1419
-_SIGNALLED = 1644
+_SIGNALLED = 1644  # a trigger ran SIGNAL
 _NO_DEFINER, _TABLE_DENIED, _COLUMN_DENIED = 1449, 1142, 1143
 
 MAX_STUCK_COMMITS = 10
-# One session waits for the replica, and the others wait for that one.
+# The states of a stuck commit: one session waits for the replica, and the others wait for it.
 _COMMITTING = b"Waiting for semi-sync ACK", b"waiting for handler commit"
 
-# STORE-6: nothing is left to the server's defaults.
+# Set all that the stores rely on, since the server's defaults may be anything (STORE-6).
 _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
     transaction_isolation = 'READ-COMMITTED',
     sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', sql_select_limit = 18446744073709551615,
@@ -39,13 +40,18 @@ _SESSION = """SET SESSION autocommit = 1, completion_type = 'NO_CHAIN',
 
 
 class _PyMysqlConnection(pymysql.Connection):
+    """PyMySQL's connection, with a faster set-up of TLS."""
+
     def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
         """For `preferred`, PyMySQL would spend 50 ms loading certificates that it never checks."""
         return given if isinstance(given, ssl.SSLContext) else _tls_context("required", {})
 
 
 class MysqlConnection:
-    """Dropping it without `close`, as a forked child does, sends nothing to the server."""
+    """A `SqlConnection` to MySQL.
+
+    Dropping it without `close`, as a forked child does, sends nothing to the server.
+    """
 
     def __init__(self, url: SqlUrl) -> None:
         check_options(url.options, _OPTIONS)
@@ -57,7 +63,7 @@ class MysqlConnection:
                 port=url.port or 0,
                 unix_socket=url.options.get("socket"),
                 user=url.user or None,
-                # As text it would be sent in Latin-1.
+                # PyMySQL would encode a `str` as Latin-1.
                 password=os.fsencode(url.password or os.environ.get("MYSQL_PWD", "")),
                 database=url.database,
                 charset="utf8mb4",
@@ -77,7 +83,10 @@ class MysqlConnection:
             raise
 
     def _refuse_if_stuck(self) -> None:
-        """STORE-23: nothing ends a commit that waits for a replica, so do not add to them."""
+        """Refuse to connect while many commits are stuck waiting for a replica (STORE-23).
+
+        MySQL cannot end such a commit, so our retries would use up the server's connections.
+        """
         stuck = sum(
             database == self._url.database.encode()
             and (state or b"").startswith(_COMMITTING)
@@ -91,10 +100,10 @@ class MysqlConnection:
             )
 
     def _sessions(self) -> Sequence[Sequence[Any]]:
-        """As bytes, since another session's query need not be UTF-8.
+        """List the server's sessions as bytes, since another session's query need not be UTF-8.
 
-        The server cannot count them instead: information_schema.processlist fails on such a
-        query, even on an emoji, and performance_schema may be off.
+        The server cannot count them for us: information_schema.processlist fails on such a query,
+        even on an emoji, and performance_schema may be off.
         """
         self._driver.use_unicode = False
         try:
@@ -109,7 +118,8 @@ class MysqlConnection:
             return SqlResult(cursor.fetchall(), changed)
 
         reply = self._translating_errors(run, sql)
-        # STORE-19: to shut down, a server stops waiting for its replica, and reports success.
+        # A server that is shutting down stops waiting for its replica, yet reports the commit as a
+        # success. So ask after each commit whether it still waits (STORE-19).
         if self._has_committed(sql) and self._always_waits and not self._is_true(STILL_WAITS):
             raise unavailable(
                 self._url,
@@ -138,7 +148,7 @@ class MysqlConnection:
             return call()
         except (pymysql.Error, OSError) as error:
             failure = self._to_store_error(error, sql)
-        raise failure  # out here, the driver's error is not even its context
+        raise failure  # outside `except`, so that the driver's error is not chained to it
 
     def _to_store_error(self, error: Exception, sql: str) -> StoreUnavailableError:
         code, reason = error.args if len(error.args) == 2 else (None, str(error))
@@ -154,7 +164,10 @@ class MysqlConnection:
         return (refused if code == _SIGNALLED else unavailable)(self._url, reason)
 
     def _blames_definer(self, code: object, reason: str) -> bool:
-        """A definer needs TRIGGER, and SELECT on the columns that the trigger reads."""
+        """Whether the error is about the user who made the triggers, and not about our own.
+
+        That user must exist, and needs TRIGGER, and SELECT on the columns that a trigger reads.
+        """
         if code == _TABLE_DENIED:
             return "TRIGGER" in reason
         if code == _COLUMN_DENIED:
@@ -163,6 +176,7 @@ class MysqlConnection:
 
 
 def _tls_arguments(options: Mapping[str, str]) -> dict[str, Any]:
+    """Check the URL's TLS options, and turn them into PyMySQL's arguments."""
     has_files = any(name in options for name in _TLS_FILES)
     implied = "verify_identity" if has_files else "preferred"
     mode = options.get("ssl-mode", implied).lower()

@@ -1,4 +1,4 @@
-"""From a server's URL to its store, importing only the driver that it needs."""
+"""Opens the store at a server's URL, importing only the driver that this URL needs."""
 
 import importlib
 from collections.abc import Callable
@@ -55,6 +55,7 @@ def _driver(scheme: str) -> Callable[[SqlUrl], SqlConnection]:
 
 
 def _require(module: str, *, extra: str) -> None:
+    """Import a driver, or say which extra installs it."""
     try:
         importlib.import_module(module)
     except ImportError as error:

@@ -15,10 +15,12 @@ from tenure.stores.servers.url import SqlUrl, check_options
 
 T = TypeVar("T")
 
+# We set these options of libpq's, so a URL may not.
 _FIXED = "client_encoding", "connect_timeout", "dbname"
-# A pooler greets with a made-up process id, and may swap the session later.
+# This gives a row only on a direct connection, as a pooler reports a made-up process id. Behind a
+# pooler the session must not be changed, because it may pass to another client.
 _LIMIT_IF_DIRECT = "SELECT set_config('lock_timeout', %s, false) WHERE pg_backend_pid() = %s"
-# Where in the server a notice comes from. Unlike its text, this is never translated.
+# The server's function that warns of a cancelled wait. Unlike the text, it is never translated.
 _STANDBY_WAIT = "SyncRepWaitForLSN"
 _CANCEL_S = 1
 _RUNS_BEFORE_PREPARING = 5
@@ -28,17 +30,20 @@ _OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - 
 
 
 class _TimeoutConnection(psycopg.Connection[Any]):
-    """No setting of libpq's gives up on a frozen server, whose kernel still answers."""
+    """A psycopg connection that gives up on a server that is silent for `timeout_s`.
+
+    No setting of libpq's does that for a frozen server, whose kernel still answers TCP.
+    """
 
     timeout_s: float
 
     def wait(self, gen: Generator[Any, Any, T], *_: Any, **__: Any) -> T:
-        """Drive one exchange, which yields the socket events that it waits for."""
+        """Run one exchange with the server. `gen` yields the socket events that it waits for."""
         socket, poll = self.fileno(), select.poll()
         try:
             poll.register(socket, _POLL[wanted := next(gen)])
             while poll.poll(self.timeout_s * 1000):
-                # The socket never blocks, so to be told of an event too many does no harm.
+                # We report all wanted events as ready. That is harmless: the socket never blocks.
                 poll.modify(socket, _POLL[wanted := gen.send(wanted)])
         except StopIteration as end:
             result: T = end.value
@@ -47,7 +52,10 @@ class _TimeoutConnection(psycopg.Connection[Any]):
 
 
 class PostgresqlConnection:
-    """Dropping it without `close`, as a forked child does, sends nothing to the server."""
+    """A `SqlConnection` to PostgreSQL.
+
+    Dropping it without `close`, as a forked child does, sends nothing to the server.
+    """
 
     def __init__(self, url: SqlUrl) -> None:
         check_options(url.options, _OPTIONS)
@@ -67,7 +75,7 @@ class PostgresqlConnection:
         )
         self._driver.timeout_s = url.timeout_s
         self._cursor = self._driver.cursor()
-        # Not a method: the driver would then keep this object, and its socket, from being freed.
+        # The handler must not refer to `self`, or the cycle would keep the socket from being freed.
         sources = self._notice_sources = set[str | None]()
         self._driver.add_notice_handler(lambda notice: sources.add(notice.source_function))
         try:
@@ -77,7 +85,11 @@ class PostgresqlConnection:
             raise
 
     def _keep_state_if_direct(self) -> None:
-        """STORE-18. The limit on lock waits holds even if this client dies in one (STORE-22)."""
+        """Limit lock waits and prepare statements, unless a pooler is in between (STORE-18).
+
+        The server enforces the limit, so it holds even if this client dies while waiting
+        (STORE-22).
+        """
         limit = f"{self._url.timeout_s}s"
         if self.execute(_LIMIT_IF_DIRECT, [limit, self._driver.info.backend_pid]).rows:
             self._driver.prepare_threshold = _RUNS_BEFORE_PREPARING
@@ -90,7 +102,8 @@ class PostgresqlConnection:
             return SqlResult(() if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
 
         reply = self._translating_errors(run)
-        # STORE-19: the server reports such a commit as a success, and only warns.
+        # If a commit's wait for the standby is cancelled, the server reports success and only
+        # warns. We must report a failure (STORE-19).
         if _STANDBY_WAIT in self._notice_sources:
             raise unavailable(
                 self._url,
@@ -109,7 +122,10 @@ class PostgresqlConnection:
             self._driver.close()
 
     def _cancel(self) -> None:
-        """STORE-22: a backend that waits for a lock or a standby misses that its client left."""
+        """Cancel a statement that is still running (STORE-22).
+
+        A backend that waits for a lock or a standby does not notice that its client has left.
+        """
         is_running = self._driver.pgconn.transaction_status == pq.TransactionStatus.ACTIVE
         # Before libpq 17, a cancel would wait for a frozen server without limit.
         if is_running and psycopg.capabilities.has_cancel_safe():
@@ -121,7 +137,7 @@ class PostgresqlConnection:
             return call()
         except psycopg.Error as error:
             failure = self._to_store_error(error)
-        raise failure  # out here, the driver's error is not even its context
+        raise failure  # outside `except`, so that the driver's error is not chained to it
 
     def _to_store_error(self, error: psycopg.Error) -> StoreUnavailableError:
         reason = error.diag.message_primary or str(error)

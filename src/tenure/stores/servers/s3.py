@@ -1,4 +1,8 @@
-"""Copies in a bucket of S3, or of a compatible service (spec/s3.md)."""
+"""The copy store in a bucket of S3 or of a compatible service (spec/s3.md).
+
+The services differ in what they support, so this also finds the hazards of a bucket and its
+service. `s3_client` sends the requests.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ from tenure.stores.servers.s3_client import MAX_TRIES, RequestError, S3Client
 from tenure.stores.servers.url import check_options, parse_options, take_timeout
 
 TIMEOUT_S = 10
-# Honest pages can be empty, as where a bucket keeps a marker for each deleted object.
+# How many pages in a row may add no name to a listing. It is high because a correct listing can
+# have many empty pages, as when the bucket keeps a marker for each deleted object.
 MAX_IDLE_PAGES = 10_000
 
 _CONFLICT_PAUSE_S = 0.05
@@ -32,7 +37,7 @@ _ENDPOINT = re.compile(r"https?://[^@\s]+")
 
 
 class S3CopyStore:
-    """The bucket must exist. Nothing is sent before the first call."""
+    """Copies in a bucket, which must exist. Nothing is sent before the first call."""
 
     def __init__(self, url: str, runtime: Runtime) -> None:
         found = _URL.fullmatch(url)
@@ -60,18 +65,22 @@ class S3CopyStore:
             except RequestError as error:
                 if error.status != HTTPStatus.NOT_IMPLEMENTED:
                     raise
-        # S3-6: another writer could slip in between these two, but an owner has none (COPY-2).
+        # With no conditional put, get and then put (S3-6). Another writer could come between the
+        # two, but tenure never sends two contents under one name (COPY-2).
         if self.get(name) is not None:
             return False
         self._put(name, data)
-        self._refuses_conditions = True  # only now is it sure that nothing else was refused
+        # The plain put worked, so it was the condition that the service refused.
+        self._refuses_conditions = True
         return True
 
     def _looks_first(self) -> bool:
+        """Whether a put must first get the object, as the service has no conditional put."""
         # Google accepts the condition, and overwrites all the same.
         return self._refuses_conditions or self._client.server == _GOOGLE_SERVER
 
     def _put_on_condition(self, name: str, data: bytes) -> bool:
+        """Put with `If-None-Match`, and try again after a conflict with another request."""
         tries, may_have_landed = 0, False
         while True:
             tries += 1
@@ -89,7 +98,7 @@ class S3CopyStore:
             self._runtime.sleep(tries * _CONFLICT_PAUSE_S)
 
     def _put(self, name: str, data: bytes, **condition: str) -> None:
-        # S3-1: every service checks an MD5, except a directory bucket, which refuses it.
+        # Every service checks an MD5, except a directory bucket, which refuses it (S3-1).
         checksum = {"ChecksumAlgorithm": "CRC32"} if self._is_directory else _md5_argument(data)
         self._client.call("put_object", Key=self._prefix + name, Body=data, **checksum, **condition)
 
@@ -102,13 +111,16 @@ class S3CopyStore:
 
     def list(self, prefix: str) -> builtins.list[str]:
         wanted = self._prefix + prefix
-        # S3-7: a directory bucket lists only whole folders.
+        # A directory bucket lists only whole folders, so ask for the folder and filter it (S3-7).
         asked = wanted[: wanted.rfind("/") + 1] if self._is_directory else wanted
         keys = self._list_keys(asked)
         return sorted(key.removeprefix(self._prefix) for key in keys if key.startswith(wanted))
 
     def _list_keys(self, prefix: str) -> set[str]:
-        """S3-2: a listing that is cut short would restore a ledger without its last writes."""
+        """Read every page of a listing, and fail if it may be incomplete (S3-2).
+
+        A listing that is cut short would restore a ledger without its last writes.
+        """
         keys: set[str] = set()
         tokens: set[str] = set()
         resume: dict[str, str] = {}
@@ -136,7 +148,7 @@ class S3CopyStore:
         try:
             self._client.call("delete_object", Key=self._prefix + name)
         except RequestError as error:
-            _raise_unless_key_is_missing(error)  # which Google reports, and S3 does not
+            _raise_unless_key_is_missing(error)  # Google reports a missing key, though S3 does not
 
     def hazards(self) -> builtins.list[Hazard]:
         # The settings come first, as their replies say which service this is.
@@ -153,7 +165,8 @@ def _md5_argument(data: bytes) -> dict[str, str]:
 
 
 def _raise_unless_key_is_missing(error: RequestError) -> None:
-    if error.code != "NoSuchKey":  # S3-5: a missing bucket is a 404 too
+    # The status would not do, because a missing bucket is a 404 too (S3-5).
+    if error.code != "NoSuchKey":
         raise error
 
 
@@ -182,6 +195,7 @@ _FOREIGN_RULE = (
 
 
 def setting_hazards(client: S3Client, prefix: str, *, is_directory: bool) -> list[Hazard]:
+    """Find the hazards in the bucket's versioning and lifecycle rules."""
     found: list[Hazard] = []
 
     def setting(method: str) -> Any:
@@ -212,6 +226,7 @@ def setting_hazards(client: S3Client, prefix: str, *, is_directory: bool) -> lis
 
 
 def service_hazards(server: str, *, looks_first: bool) -> Iterator[Hazard]:
+    """Yield the known hazards of the service whose `Server` header is `server`."""
     if looks_first:
         yield Hazard(_TWO_STEPS, voids=False)
     for name, text in _WARNINGS_BY_SERVER.items():
@@ -220,6 +235,7 @@ def service_hazards(server: str, *, looks_first: bool) -> Iterator[Hazard]:
 
 
 def _removes_copies(rule: dict[str, Any], prefix: str) -> bool:
+    """Whether a lifecycle rule would delete or archive objects under `prefix`."""
     scope = rule.get("Filter", rule)
     scope = scope.get("And", scope)
     covered = scope.get("Prefix", "")

@@ -1,4 +1,4 @@
-"""Requests to one bucket through boto3: their tries, their credentials and their errors."""
+"""Sends requests to one bucket through boto3, and handles their retries, credentials and errors."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _REFUSED_CODES = "ExpiredToken", "InvalidToken", "TokenRefreshRequired"
 
 
 class RequestError(StoreUnavailableError):
-    """With no `code` and no `status` if the service gave no answer."""
+    """A request failed. It has no `code` and no `status` if the service gave no answer."""
 
     code = ""
     status = 0
@@ -41,7 +41,10 @@ class RequestError(StoreUnavailableError):
 
 
 class S3Client:
-    """`server` is what the service last called itself in a `Server` header."""
+    """boto3's client for one bucket, with a limit on how many requests are under way.
+
+    `server` is what the service last called itself in a `Server` header.
+    """
 
     def __init__(
         self, bucket: str, where: str, options: Mapping[str, str], timeout_s: int, runtime: Runtime
@@ -76,7 +79,10 @@ class S3Client:
         return sdk
 
     def call(self, method: str, **arguments: object) -> Any:
-        """The SDK's reply, with a download's `Body` already in memory."""
+        """Call a method of the SDK and return its reply, with a download's `Body` in memory.
+
+        If the credentials are refused and new ones can be found, the request is sent once more.
+        """
 
         def send() -> Any:
             return getattr(self._sdk, method)(Bucket=self._bucket, **arguments)
@@ -105,11 +111,12 @@ class S3Client:
         self._sdk.close()
 
     def _note_server(self, http_response: Any, **_: object) -> None:
-        if http_response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR:  # else maybe a proxy's
+        # A 5xx reply may come from a proxy, and would then name the proxy.
+        if http_response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR:
             self.server = http_response.headers.get("Server", self.server)
 
     def _translating_errors(self, call: Callable[[], T]) -> T:
-        """Errors keep only a code or a type: the SDK's texts quote endpoints and headers."""
+        """Raise only an error's code or type, as the SDK's texts quote endpoints and headers."""
         try:
             return call()
         except ClientError as error:
@@ -123,16 +130,19 @@ class S3Client:
         except Exception as error:  # a reply that the SDK cannot parse raises all kinds
             failure = self.error(f"{type(error).__name__}; check the endpoint and the AWS settings")
             failure.blames_credentials = isinstance(error, NoCredentialsError)
-        raise failure  # out here, the SDK's error is not even its context
+        raise failure  # outside `except`, so that the SDK's error is not chained to it
 
 
 def _send_body_at_once(request: Any, **_: object) -> None:
-    """S3-1: with this header the SDK waits a round trip for leave to send the body."""
+    """Drop `Expect: 100-continue`, which costs a round trip before the body is sent (S3-1)."""
     del request.headers["Expect"]
 
 
 def _read_body(response_dict: dict[str, Any], **_: object) -> None:
-    """S3-3: the SDK's tries end at a download's headers, unless the body is read inside them."""
+    """Read a download's body while the SDK can still retry the request (S3-3).
+
+    Left alone, the SDK returns after the headers, and a body that breaks off is not retried.
+    """
     if response_dict["status_code"] >= HTTPStatus.MULTIPLE_CHOICES:
         return  # an error's body has been read
     try:
@@ -146,7 +156,13 @@ def _read_body(response_dict: dict[str, Any], **_: object) -> None:
 
 
 class RotatingCredentials(Credentials):  # type: ignore[misc]  # botocore has no annotations
-    """Stands in for `current`, which is whatever the usual AWS settings last gave."""
+    """AWS credentials that can be read again while their client lives (S3-4).
+
+    The SDK renews credentials that state when they expire. It reads all others once, so a rotated
+    key would need a restart. A new client would find the new key, but it might find a new endpoint
+    too. So the client signs with this object, which passes on `current`: whatever the usual AWS
+    settings last gave.
+    """
 
     def __init__(self, region: str | None, runtime: Runtime) -> None:
         super().__init__(access_key="", secret_key="")
@@ -157,17 +173,20 @@ class RotatingCredentials(Credentials):  # type: ignore[misc]  # botocore has no
         self.current = self._read()
 
     def load_credentials(self) -> RotatingCredentials:
-        """What a session asks of its credential provider."""
+        """The session calls this, as the object is also its credential provider."""
         return self
 
     def get_frozen_credentials(self) -> Any:
-        """What the SDK asks for before it signs each request."""
+        """The SDK calls this before it signs each request."""
         if self.current is None:
             raise NoCredentialsError
         return self.current.get_frozen_credentials()
 
     def replace(self, refused: object) -> bool:
-        """Whether there are now others to try. Callers refused together share one reading."""
+        """Read the settings again, and return whether there are other credentials to try.
+
+        Callers that were refused together share one reading.
+        """
         with self._lock:
             if self.current is refused and self._runtime.monotonic() >= self._next_read:
                 try:

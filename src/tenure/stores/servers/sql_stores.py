@@ -1,4 +1,12 @@
-"""Leases and copies on a SQL server."""
+"""The lease store and the copy store on a SQL server. `dialects` has each server's own SQL.
+
+A server can show a commit that its synchronous standby lacks, because the wait for the standby was
+cancelled or the server restarted during it. A failover would undo that commit, so finding a row
+does not prove that it is durable. But the standby receives commits in order: once it has
+acknowledged a later one, it has all before it. Only a transaction that changes something waits for
+the standby. So a write that would change nothing *touches* its table: it makes a change and undoes
+it (STORE-20).
+"""
 
 from __future__ import annotations
 
@@ -31,13 +39,13 @@ READ_CONNECTIONS = 3
 WRITE_CONNECTIONS = 2
 MAX_RENEWALS = 500
 
-# A row in epoch 0 was inserted only to be locked.
+# A blank row, in epoch 0, was inserted only so that it could be locked. It counts as no row.
 _READ = f"SELECT {COLUMNS} FROM tenure_lease WHERE name IN {{names}} AND epoch > 0"
 _READ_WITH_CLOCK = f"SELECT {COLUMNS}, {{now_ms}} FROM tenure_lease WHERE name IN {{names}}"
 _LIST_LEASES = f"""SELECT {COLUMNS} FROM tenure_lease
     WHERE name >= %s AND name < %s AND name > %s AND epoch > 0 ORDER BY name LIMIT %s"""
 _INSERT_BLANK = "INSERT INTO tenure_lease (name) VALUES (%s)"
-# It changes any value, and the second time changes it back.
+# This changes the expiry whatever its value is, and running it again restores the value.
 _FLIP_EXPIRY = "UPDATE tenure_lease SET expires_ms = -1 - expires_ms WHERE name = %s"
 _FORBIDDEN_CHANGES = {
     "start in any epoch": ["INSERT INTO tenure_lease (name, epoch) VALUES (%s, 2)"],
@@ -47,7 +55,7 @@ _FORBIDDEN_CHANGES = {
 
 
 class _LeaseWriter(RuledLeaseStore):
-    """The four writes, over one pool of connections."""
+    """Applies the lease rules in transactions, on a pool of connections of its own."""
 
     def __init__(self, database: Database, connections: int) -> None:
         self._database = database
@@ -58,7 +66,8 @@ class _LeaseWriter(RuledLeaseStore):
             return
         with self._database.transaction(self._writes) as connection:
             self._lock(connection, names)
-            # STORE-2: the statement that waited for the locks would give a stale clock.
+            # Read the clock in a later statement than the one that waited for the locks, which
+            # would give the time from before its wait (STORE-2).
             rows, now_ms = self._read_with_clock(connection, names)
             decided = decide(rows, now_ms).items()
             if changed := [to_row(name, row) for name, row in decided if row != rows.get(name)]:
@@ -67,17 +76,21 @@ class _LeaseWriter(RuledLeaseStore):
                 self._touch(connection, names[0])
 
     def _touch(self, connection: SqlConnection, name: str) -> None:
-        """STORE-20: make the commit wait for the standby."""
+        """Change the row and change it back, so that the commit waits for the standby."""
         for _ in range(2):
             connection.execute(_FLIP_EXPIRY, [name])
 
     def _lock(self, connection: SqlConnection, names: Sequence[str]) -> None:
+        """Lock the rows in name order, so that two transactions never deadlock."""
         _insert(connection, self._database.dialect.lock_leases, [(n,) for n in sorted(names)])
 
     def _read_with_clock(
         self, connection: SqlConnection, names: Sequence[str]
     ) -> tuple[dict[str, LeaseRecord], int]:
-        """The clock comes with the rows, so it reads 0 if there is none, not even a blank one."""
+        """Return the leases that exist, and the server's clock.
+
+        The clock is a column of each row, so it reads 0 if there is no row, not even a blank one.
+        """
         query = _READ_WITH_CLOCK.format(
             now_ms=self._database.dialect.now_ms, names=_placeholders(names)
         )
@@ -88,7 +101,11 @@ class _LeaseWriter(RuledLeaseStore):
 
 
 class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
-    """Renewals, other writes and reads each have their own connections (STORE-11)."""
+    """Leases on a SQL server. Expiry is judged on the server's clock.
+
+    Renewals, other writes and reads each have their own connections, so that none of them queues
+    behind another kind (STORE-11).
+    """
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
         super().__init__(database, WRITE_CONNECTIONS)
@@ -119,7 +136,8 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
             return self._database.read(connection, query, parameters)
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
-        # STORE-8: a contender that froze with the row locked would hold up the owner's renewals.
+        # Refuse a live lease without locking its row. A contender that froze while it held that
+        # lock would hold up the owner's renewals (STORE-8).
         with self._reads.borrow() as connection:
             rows, now_ms = self._read_with_clock(connection, [name])
         if name in rows and not rules.has_expired(rows[name], now_ms):
@@ -131,7 +149,10 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
         return self._renewals.call(renewals)
 
     def _renew_all(self, batches: Sequence[Sequence[Renewal]]) -> Sequence[builtins.list[bool]]:
-        """Every open renews once, and a crowd of them must not starve the renewal task."""
+        """Send several callers' renewals together, and split the answers among them again.
+
+        Every open renews once. Sent one by one, a crowd of those would starve the periodic renewal.
+        """
         renewals = [*chain.from_iterable(batches)]
         answers = chain.from_iterable(
             self._renewer.renew(renewals[start : start + MAX_RENEWALS])
@@ -140,13 +161,14 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
         return [[*islice(answers, len(batch))] for batch in batches]
 
     def hazards(self) -> builtins.list[Hazard]:
-        # Tried rather than looked up: MySQL hides triggers from users who may not change them.
+        # We try the triggers, since MySQL does not list them for a user who may not change them.
         tried = (
             self._probe_trigger(what, statements) for what, statements in _FORBIDDEN_CHANGES.items()
         )
         return [*self._database.hazards(self._reads), *filter(None, tried)]
 
     def _probe_trigger(self, what: str, statements: Sequence[str]) -> Hazard | None:
+        """Try a forbidden change and roll it back. It is a hazard unless a trigger refuses it."""
         name = tenant_name("tenure-check", f"t-{new_identity()}")
         try:
             with self._database.transaction(self._writes) as connection:
@@ -188,7 +210,11 @@ _Object = tuple[str, bytes]
 
 
 class ServerCopyStore(BatchCopyStore):
-    """Small puts, which commits wait for, share a transaction and never queue behind a snapshot."""
+    """Copies on a SQL server.
+
+    Commits wait for small puts, so those have a connection of their own and never queue behind a
+    snapshot. Concurrent small puts share a transaction.
+    """
 
     def __init__(self, database: Database, runtime: Runtime) -> None:
         self._database = database
@@ -214,7 +240,7 @@ class ServerCopyStore(BatchCopyStore):
         return self._put_together(self._small_pool, objects)
 
     def _put_together(self, pool: ConnectionPool, objects: Sequence[_Object]) -> Sequence[bool]:
-        # One order for everybody, so that two batches never deadlock.
+        # Insert in name order, so that two batches never deadlock.
         order = sorted(range(len(objects)), key=lambda index: objects[index][0])
         with self._database.transaction(pool) as connection:
             stored = {index: self._put(connection, objects[index]) for index in order}
@@ -223,17 +249,19 @@ class ServerCopyStore(BatchCopyStore):
         return [stored[index] for index in range(len(objects))]
 
     def _put_alone(self, pool: ConnectionPool, copy: _Object) -> bool:
+        """Put one object in a single round trip, if its name is free."""
         with pool.borrow() as connection:
             if self._put(connection, copy):
                 return True
-        # The name is taken. Look again beside the touch, as a failover could come between the two.
+        # The name is taken, but the standby may lack that row. Repeat the put in the transaction
+        # that touches the table, as a failover could come between two separate ones.
         return self._put_together(pool, [copy])[0]
 
     def _put(self, connection: SqlConnection, copy: _Object) -> bool:
         return connection.execute(self._database.dialect.put_copy, copy).changed == 1
 
     def _touch(self, connection: SqlConnection) -> None:
-        """STORE-20: make the commit wait for the standby. Nobody else ever sees this row."""
+        """Insert a row and delete it, so that the commit waits for the standby."""
         connection.execute(_DELETE, (self._put_dummy(connection),))
 
     def _put_dummy(self, connection: SqlConnection) -> str:
@@ -247,7 +275,8 @@ class ServerCopyStore(BatchCopyStore):
         return None
 
     def list(self, prefix: str) -> builtins.list[str]:
-        # STORE-21: a new owner builds on what it lists, so a failover must take none of it back.
+        # A new owner builds on what it lists, so a failover must undo none of it. Touch the table
+        # in the listing's transaction, whose commit then waits for the standby (STORE-21).
         if self._database.has_standby(self._bulk_pool):
             dummy = None
             try:
@@ -257,7 +286,9 @@ class ServerCopyStore(BatchCopyStore):
                     connection.execute(_DELETE, (dummy,))
                     return [name for (name,) in rows]
             except DeniedError:
-                if dummy:  # only a user who may not put builds nothing
+                # A user who may not put cannot build on the listing, and so need not wait. One who
+                # may put but not delete could, and is refused.
+                if dummy:
                     raise
         return [name for (name,) in self._select(_LIST_COPIES, *name_range(prefix))]
 

@@ -1,4 +1,4 @@
-"""Reading a server's URL. No error here quotes one: any part of a bad URL may be a password."""
+"""Parses a server's URL. No error here quotes one, as any part of a bad URL may be a password."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,8 +11,9 @@ MIN_TIMEOUT_S = 2
 MAX_TIMEOUT_S = 60
 
 _MAX_PORT = 65535
-# No "@" may follow the host, so a password with a bare "/" or "?" never passes for a database.
-# Nor does an option after the wrong separator pass for a part that errors show.
+# Errors show the user, the host and the database, so no password may be parsed as one of those.
+# No "@" may follow the host, which refuses a password with an unescaped "/" or "?". None of the
+# three may hold "=", which refuses an option that follows the wrong separator.
 _SQL_URL = re.compile(
     r"""(?P<scheme>[A-Za-z]+)://
         (?: (?P<user>[^:/?#=]*) (?: :(?P<password>[^/?#]*) )? @ )?
@@ -26,7 +27,7 @@ _PASSWORD = re.compile(r"password\s*=", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class SqlUrl:
-    """Its text leaves out the password and the options, so errors may show it."""
+    """A parsed URL. Its `str` leaves out the password and the options, so errors may show it."""
 
     scheme: str
     user: str
@@ -45,7 +46,11 @@ class SqlUrl:
 
     @property
     def eviction_s(self) -> int:
-        """Short enough that whoever waits for a frozen client's rows gets them in time."""
+        """How long the server lets a client be silent in a transaction before it disconnects it.
+
+        This is half the timeout, so that a caller who waits for a frozen client's rows still gets
+        them in time (STORE-8).
+        """
         return self.timeout_s // 2
 
 
@@ -79,7 +84,8 @@ def parse_options(query: str) -> dict[str, str]:
         name, equals, value = map(_decode, pair.partition("="))
         if not equals or name in options:
             raise UsageError("a URL's options are name=value, each given once, with & between")
-        # It has swallowed the next option, and a driver would quote both (STORE-13).
+        # A value that holds a separator has probably swallowed the next option. That may be a
+        # password, which the driver would then quote in its error (STORE-13).
         if _SEPARATOR.search(pair.partition("=")[2]):
             raise UsageError("put & between a URL's options; percent-encode = ? ; inside a value")
         options[name] = value
@@ -87,6 +93,7 @@ def parse_options(query: str) -> dict[str, str]:
 
 
 def take_timeout(options: dict[str, str], default_s: int) -> int:
+    """Remove the option `timeout` from `options`, and return it in seconds."""
     text = options.pop("timeout", str(default_s))
     if not re.fullmatch("[0-9]{1,2}", text) or not MIN_TIMEOUT_S <= int(text) <= MAX_TIMEOUT_S:
         raise UsageError(
@@ -96,7 +103,7 @@ def take_timeout(options: dict[str, str], default_s: int) -> int:
 
 
 def check_options(options: Collection[str], known: Collection[str]) -> None:
-    """A misspelt TLS option must not be ignored."""
+    """Refuse unknown options, so that a misspelt TLS option is not silently ignored."""
     if not set(options) <= set(known):
         names = ", ".join(sorted([*known, "timeout"]))
         raise UsageError(f"the URL has an unknown option; this store knows {names}")
