@@ -10,7 +10,7 @@ import pytest
 from tenure.errors import UsageError
 from tenure.stores import open_copy_store, open_lease_store
 from tenure.stores.servers.url import parse_sql_url
-from tenure.stores.urls import copies_beside, embedded_folder
+from tenure.stores.urls import copies_beside, embedded_folder, local_path
 from tests.servers.support import everything_in
 
 
@@ -64,6 +64,16 @@ def test_only_a_folder_is_embedded_and_a_server_keeps_copies_beside_its_leases(t
     assert embedded_folder("data") == tmp_path / "data"
     assert embedded_folder("sqlite:data") is embedded_folder("mysql://db/x") is None
     assert copies_beside("mysql://db/x?timeout=5") == "mysql://db/x?timeout=5"
+
+
+def test_a_local_store_is_found_without_opening_it(tmp_path):
+    assert local_path("data", "x.db") == tmp_path / "data/x.db"
+    assert local_path("SQLite:my%20store", "x.db") == Path("my store")
+    assert local_path("sqlite:~/store", "x.db") == tmp_path / "home/store"
+    assert local_path("file:///copies", "x.db") == Path("/copies")
+    assert local_path("file:///copies", "x.db", schemes=["sqlite"]) is None
+    assert local_path("mysql://db/x", "x.db") is local_path("sqlite:", "x.db") is None
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.spec("ROUTE-14", "STORE-13", "STORE-14")

@@ -23,8 +23,6 @@ MAX_TRIES = 16
 # One component of a name. It cannot start with a dot, so a name cannot leave the root by "..".
 # It cannot hold "_", so a name cannot reach the folder of drafts.
 _PART = re.compile(r"[a-z0-9-][a-z0-9.-]*")
-_DRAFTS = "_drafts"
-_DRAFT_ID_BYTES = 16
 
 
 class DirectoryCopyStore:
@@ -35,7 +33,7 @@ class DirectoryCopyStore:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._drafts = root / _DRAFTS
+        self._drafts = root / "_drafts"
         with self._translating_errors():
             disk.make_folders(root)
         with suppress(OSError):  # a user who may only read the store must still be able to export
@@ -70,7 +68,7 @@ class DirectoryCopyStore:
     @contextmanager
     def _draft(self, data: bytes) -> Iterator[Path]:
         """Write `data` durably to a temporary file, which is removed when the block ends."""
-        path = self._drafts / secrets.token_hex(_DRAFT_ID_BYTES)
+        path = self._drafts / secrets.token_hex(16)
         # The folder is usually empty, so a cleaner of old files may have removed it (FILE-3).
         disk.make_folder(self._drafts)
         try:

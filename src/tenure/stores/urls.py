@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote
@@ -16,6 +17,9 @@ from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 
 Location = str | os.PathLike[str]
 """Where a store is: a folder, or a URL."""
+
+# The two files of an embedded folder.
+LEASES_FILE, COPIES_FILE = "leases.db", "copies.db"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(.*)", re.DOTALL)
 _MISTYPED_URL = re.compile(r"://|//[^/]*:[^/]*@")
@@ -38,7 +42,7 @@ def open_lease_store(url: Location, *, runtime: Runtime | None = None) -> OpenLe
     runtime = runtime or Runtime()
     scheme, rest = _split(url)
     if not scheme:
-        return SqliteLeaseStore(_folder(rest) / "leases.db", runtime)
+        return SqliteLeaseStore(_folder(rest) / LEASES_FILE, runtime)
     if scheme == "sqlite":
         return SqliteLeaseStore(_path(rest), runtime)
     if scheme in DIALECTS:
@@ -53,7 +57,7 @@ def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCop
     runtime = runtime or Runtime()
     scheme, rest = _split(url)
     if not scheme:
-        return SqliteCopyStore(_folder(rest) / "copies.db", runtime)
+        return SqliteCopyStore(_folder(rest) / COPIES_FILE, runtime)
     if scheme == "sqlite":
         return SqliteCopyStore(_path(rest), runtime)
     if scheme == "file":
@@ -72,6 +76,20 @@ def embedded_folder(url: Location) -> Path | None:
     """The folder that `url` names, or None if it is a URL."""
     scheme, rest = _split(url)
     return None if scheme else _folder(rest)
+
+
+def local_path(
+    url: Location, file_in_folder: str, schemes: Collection[str] = ("sqlite", "file")
+) -> Path | None:
+    """Where a local store lies: `file_in_folder` in an embedded folder, or the path of a URL.
+
+    It is None for a URL with no path, or with a scheme that is not in `schemes`. This opens
+    nothing, and leaves it to the opening to refuse a URL with a host or options.
+    """
+    scheme, rest = _split(url)
+    if not scheme:
+        return _folder(rest) / file_in_folder
+    return Path(unquote(rest)).expanduser() if scheme in schemes and rest else None
 
 
 def copies_beside(url: Location) -> Location:
