@@ -1,6 +1,7 @@
 """Conformance checks for anybody's stores, and fakes for anybody's tests. None needs pytest."""
 
-from tenure.testing.checking import CheckResult, ConformanceError
+from tenure.runtime import Signal
+from tenure.testing.checking import CheckResult, ConformanceError, ResultCallback
 from tenure.testing.copy_checks import check_copy_store
 from tenure.testing.fakes import ManualRuntime, MemoryCopyStore, MemoryLeaseStore
 from tenure.testing.lease_checks import check_lease_store
@@ -11,6 +12,8 @@ __all__ = [
     "ManualRuntime",
     "MemoryCopyStore",
     "MemoryLeaseStore",
+    "ResultCallback",
+    "Signal",
     "check_copy_store",
     "check_lease_store",
 ]
