@@ -9,8 +9,8 @@ from unittest.mock import Mock
 import pytest
 
 from tenure import Runtime, StoreMismatchError, StoreUnavailableError, UsageError
-from tenure.stores import sqlite_file
-from tenure.stores.sqlite_file import SqliteFile, open_file
+from tenure.stores import sqlite
+from tenure.stores.sqlite import SqliteFile, open_file
 from tests.stores.waits import in_thread
 
 pytestmark = pytest.mark.spec("FILE-4")
@@ -32,7 +32,7 @@ def live(path):
 
 @pytest.fixture
 def view(monkeypatch):
-    monkeypatch.setattr(sqlite_file, "is_writable", lambda path: not path)
+    monkeypatch.setattr(sqlite, "is_writable", lambda path: not path)
     return lambda path: closing(open_file(path, "item", SCHEMA, Runtime()))
 
 
@@ -96,15 +96,15 @@ def test_what_is_no_store_of_this_format_is_refused(live, path, view, tmp_path):
 
 
 def test_a_file_in_a_folder_that_can_be_written_is_opened_with_locks(live, path, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "is_writable", lambda each: each.is_dir())
+    monkeypatch.setattr(sqlite, "is_writable", lambda each: each.is_dir())
 
     with closing(open_file(path, "item", SCHEMA, Runtime())) as file:
         assert isinstance(file, SqliteFile)
 
 
 def test_it_asks_for_uris_which_not_every_sqlite_takes_unasked(live, path, view, monkeypatch):
-    spy = Mock(wraps=sqlite_file.ForkSafeConnection)
-    monkeypatch.setattr(sqlite_file, "ForkSafeConnection", spy)
+    spy = Mock(wraps=sqlite.ForkSafeConnection)
+    monkeypatch.setattr(sqlite, "ForkSafeConnection", spy)
 
     with view(path):
         assert spy.call_args.kwargs["uri"] is True

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tenure.errors import StoreMismatchError, StoreUnavailableError, UsageError
-from tenure.stores.sqlite_file import LOCK_TIMEOUT_S, SqliteFile
+from tenure.stores.sqlite import LOCK_TIMEOUT_S, SqliteFile
 from tests.stores.waits import LIMIT_S, WatchedRuntime, in_thread
 
 SCHEMA = "CREATE TABLE item (value)", "INSERT INTO item VALUES ('first')"

@@ -1,20 +1,41 @@
-"""The embedded stores: leases and copies in SQLite files."""
+"""The embedded stores: leases and copies in SQLite files that many threads and processes share.
+
+The two stores come first. Under each lies a `SqliteFile`, or a `ReadOnlyFile` if the file cannot be
+written.
+"""
 
 from __future__ import annotations
 
 import builtins
+import fcntl
+import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
 from tenure.copies.store import BatchCopyStore
-from tenure.errors import LeaseHeldError
+from tenure.disk import is_writable, make_file, make_folders
+from tenure.errors import LeaseHeldError, StoreUnavailableError
+from tenure.forking import ForkGuard, ForkSafeConnection, LockDescriptor
 from tenure.lease.rules import LeaseRecord, has_expired
 from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.concurrency import CallBatcher
-from tenure.stores.rows import COLUMNS, from_row, in_order, name_range, to_row
-from tenure.stores.sqlite_file import open_file
+from tenure.stores.rows import (
+    COLUMNS,
+    FORMAT,
+    check_format,
+    from_row,
+    in_order,
+    name_range,
+    new_identity,
+    to_row,
+)
+from tenure.waiting import FairLock
+
+T = TypeVar("T")
 
 # The triggers refuse any change that the lease rules never make, whoever makes it (LEASE-8).
 LEASE_SCHEMA = (
@@ -142,3 +163,219 @@ class SqliteCopyStore(BatchCopyStore):
 
     def close(self) -> None:
         self._file.close()
+
+
+LOCK_TIMEOUT_S = 10.0
+
+_POLL_S = 0.0005
+_USUAL_MODE = 0o644
+_PRIVATE_MODE = 0o600
+_SETUP = (
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA synchronous = FULL",
+    "PRAGMA fullfsync = ON",
+    "PRAGMA secure_delete = ON",
+    "PRAGMA journal_size_limit = 16777216",
+)
+_NO_SHARED_INDEX = "PRAGMA locking_mode = EXCLUSIVE"
+_BEGIN = "BEGIN IMMEDIATE"
+_CREATE_META = "CREATE TABLE IF NOT EXISTS tenure_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
+_FILL_META = "INSERT OR IGNORE INTO tenure_meta VALUES ('format', ?), ('id', ?)"
+_READ_META = "SELECT value FROM tenure_meta WHERE name IN ('format', 'id') ORDER BY name"
+_FIND = "SELECT 1 FROM sqlite_master WHERE name = ?"
+
+
+def open_file(
+    path: Path, table: str, schema: Sequence[str], runtime: Runtime
+) -> SqliteFile | ReadOnlyFile:
+    """Open the file, running `schema` if `table` is missing. An unwritable one is only read."""
+    # The folder must be unwritable too. `ReadOnlyFile` takes no lock, so SQLite would take it for
+    # the last connection and delete the WAL on closing, if it could.
+    if os.path.isfile(path) and not any(map(is_writable, (path, path.parent))):
+        return ReadOnlyFile(path, runtime)
+    return SqliteFile(path, table, schema, runtime)
+
+
+class SqliteFile:
+    """A store's file, with one connection for writes and one for reads.
+
+    A read therefore never waits for a write.
+    """
+
+    def __init__(self, path: Path, table: str, schema: Sequence[str], runtime: Runtime) -> None:
+        self._path = path
+        self._lock_path = Path(f"{path}.lock")
+        self._runtime = runtime
+        self._fork_guard = ForkGuard()
+        self._writing = FairLock(runtime)
+        self._reading = runtime.lock()
+        self._resources = ExitStack()
+        try:
+            self._open(table, schema)
+        except BaseException as error:
+            self._resources.close()
+            if isinstance(error, OSError | sqlite3.Error):
+                raise _unavailable(self._path, error) from error
+            raise
+
+    def _open(self, table: str, schema: Sequence[str]) -> None:
+        make_folders(self._path.parent)
+        # We create the file, because SQLite gives the WAL and its index this file's owner and mode.
+        make_file(self._path, _USUAL_MODE)
+        self._lock = self._open_lock()
+        self._resources.callback(lambda: self._lock.close())
+        self._writer = self._connect()
+        self._reader = self._connect()
+        self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
+
+        def create(db: sqlite3.Connection) -> str:
+            db.execute(_CREATE_META)
+            db.execute(_FILL_META, (FORMAT, new_identity()))
+            [(version,), (identity,)] = db.execute(_READ_META)
+            check_format(version)
+            if not db.execute(_FIND, (table,)).fetchall():
+                for sql in schema:
+                    db.execute(sql)
+            return str(identity)
+
+        self.identity = self.write(create)
+
+    def _open_lock(self) -> LockDescriptor:
+        make_file(self._lock_path, _PRIVATE_MODE)
+        return LockDescriptor(self._lock_path, os.O_RDWR)
+
+    def _connect(self) -> sqlite3.Connection:
+        db = ForkSafeConnection(
+            self._path, timeout=LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False
+        )
+        self._resources.callback(db.close)
+        return db
+
+    def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
+        self._fork_guard.check()
+        try:
+            with self._reading:
+                return self._reader.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            raise _unavailable(self._path, error) from error
+
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run `work` as one durable transaction, with every other writer kept out."""
+
+        def transact() -> T:
+            self._writer.execute(_BEGIN)
+            with self._writer:
+                return work(self._writer)
+
+        return self._exclusively(transact)
+
+    def _exclusively(self, work: Callable[[], T]) -> T:
+        """Run `work` with the writers of this process and of all others locked out.
+
+        SQLite's own write lock is not enough. It is released before the checkpoint that follows a
+        commit, and before SQLite 3.51.3 a write during that checkpoint can corrupt the file.
+        """
+        self._fork_guard.check()
+        deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
+        if not self._writing.acquire(LOCK_TIMEOUT_S):
+            raise self._locked()
+        try:
+            self._lock_file(deadline)
+            try:
+                return work()
+            finally:
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+        except (OSError, ValueError, sqlite3.Error) as error:
+            raise _unavailable(self._path, error) from error
+        finally:
+            self._writing.release()
+
+    def _lock_file(self, deadline: float) -> None:
+        """Take the lock that processes share. It polls, because `flock` has no timeout."""
+        # If a cleaner has removed the lock file, a lock on the old one keeps nobody out (FILE-3).
+        if not self._lock.is_at(self._lock_path):
+            stale, self._lock = self._lock, self._open_lock()
+            stale.close()
+        while True:
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if self._runtime.monotonic() >= deadline:
+                    raise self._locked() from None
+            self._runtime.sleep(_POLL_S)
+
+    def close(self) -> None:
+        self._fork_guard.check()
+        # Closing a connection under a running statement would crash the process.
+        if not self._writing.acquire(2 * LOCK_TIMEOUT_S):
+            raise self._locked()
+        try:
+            with self._reading:
+                self._resources.close()
+        finally:
+            self._writing.release()
+
+    def _locked(self) -> StoreUnavailableError:
+        return StoreUnavailableError(
+            f"{self._path} has been locked for {LOCK_TIMEOUT_S:g} s;"
+            " resume or end the process that is frozen in it"
+        )
+
+
+class ReadOnlyFile:
+    """A store that can only be read, such as a mounted backup (FILE-4).
+
+    SQLite can neither take locks there nor share its index of the WAL. The files may still be a
+    view of a live store, so a read counts only if they did not change during it.
+    """
+
+    def __init__(self, path: Path, runtime: Runtime) -> None:
+        self._path = path
+        self._fork_guard = ForkGuard()
+        self._reading = runtime.lock()
+        self._db: sqlite3.Connection | None = None
+        self._seen: list[object] = []
+        [(version,), (self.identity,)] = self.read(_READ_META, ())
+        check_format(version)
+
+    def read(self, sql: str, parameters: Sequence[object]) -> list[Any]:
+        self._fork_guard.check()
+        try:
+            with self._reading:
+                rows = self._connection().execute(sql, parameters).fetchall()
+                if self._stamps() == self._seen:
+                    return rows
+        except (OSError, sqlite3.Error) as error:
+            raise _unavailable(self._path, error) from error
+        raise _unavailable(self._path, "it is read-only here, and changed while it was read")
+
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        raise _unavailable(self._path, "this user can only read it")
+
+    def close(self) -> None:
+        with self._reading:
+            if self._db:
+                self._db.close()
+
+    def _connection(self) -> sqlite3.Connection:
+        """Return the connection, after reopening it if the files have changed."""
+        stamps = self._stamps()
+        if not self._db or stamps != self._seen:
+            self.close()
+            # `immutable` would ignore a WAL. If there is one, open without locks instead, and let
+            # the pragma below keep the WAL's index in memory.
+            options = "mode=ro&vfs=unix-none" if len(stamps) > 1 else "immutable=1"
+            uri = f"{self._path.as_uri()}?{options}"
+            self._db = ForkSafeConnection(uri, uri=True, check_same_thread=False)
+            self._db.execute(_NO_SHARED_INDEX)
+            self._seen = stamps
+        return self._db
+
+    def _stamps(self) -> list[object]:
+        """The inode, size and modification time of the file, and of its WAL if it has one."""
+        files = (path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists())
+        return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+
+
+def _unavailable(path: Path, cause: object) -> StoreUnavailableError:
+    return StoreUnavailableError(f"the store at {path} cannot be used: {cause}")
