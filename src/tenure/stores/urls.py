@@ -41,10 +41,8 @@ def open_lease_store(url: Location, *, runtime: Runtime | None = None) -> OpenLe
     """The lease store in an embedded folder or at a URL, created if missing. Close it after use."""
     runtime = runtime or Runtime()
     scheme, rest = _split(url)
-    if not scheme:
-        return SqliteLeaseStore(_folder(rest) / LEASES_FILE, runtime)
-    if scheme == "sqlite":
-        return SqliteLeaseStore(_path(rest), runtime)
+    if scheme in ("", "sqlite"):
+        return SqliteLeaseStore(_path(rest) if scheme else _folder(rest) / LEASES_FILE, runtime)
     if scheme in DIALECTS:
         return open_sql_leases(str(url), runtime)
     raise UsageError(
@@ -56,10 +54,8 @@ def open_copy_store(url: Location, *, runtime: Runtime | None = None) -> OpenCop
     """The copy store in an embedded folder or at a URL, created if missing. Close it after use."""
     runtime = runtime or Runtime()
     scheme, rest = _split(url)
-    if not scheme:
-        return SqliteCopyStore(_folder(rest) / COPIES_FILE, runtime)
-    if scheme == "sqlite":
-        return SqliteCopyStore(_path(rest), runtime)
+    if scheme in ("", "sqlite"):
+        return SqliteCopyStore(_path(rest) if scheme else _folder(rest) / COPIES_FILE, runtime)
     if scheme == "file":
         return DirectoryCopyStore(_path(rest))
     if scheme in DIALECTS:

@@ -1,7 +1,7 @@
 """Conformance checks for anybody's stores, and fakes for anybody's tests. None needs pytest."""
 
 from tenure.runtime import Signal
-from tenure.testing.checking import CheckResult, ConformanceError, ResultCallback
+from tenure.testing.checking import CheckResult, ConformanceError, OnResult
 from tenure.testing.copy_checks import check_copy_store
 from tenure.testing.fakes import ManualRuntime, MemoryCopyStore, MemoryLeaseStore
 from tenure.testing.lease_checks import check_lease_store
@@ -12,7 +12,7 @@ __all__ = [
     "ManualRuntime",
     "MemoryCopyStore",
     "MemoryLeaseStore",
-    "ResultCallback",
+    "OnResult",
     "Signal",
     "check_copy_store",
     "check_lease_store",

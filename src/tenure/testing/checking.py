@@ -42,20 +42,18 @@ class ConformanceError(TenureError, AssertionError):
         return "the store does not conform:" + "".join(lines)
 
 
-class _CheckFailedError(Exception):
+class _CheckError(Exception):
     """A check found wrong behaviour, as opposed to an error that the store raised."""
 
 
 def require(condition: bool, problem: str) -> None:
     if not condition:
-        raise _CheckFailedError(problem)
+        raise _CheckError(problem)
 
 
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
-        raise _CheckFailedError(
-            f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}"
-        )
+        raise _CheckError(f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}")
 
 
 class CheckRun(Generic[S]):
@@ -97,7 +95,7 @@ class CheckRun(Generic[S]):
 
 
 StoreCheck = Callable[[CheckRun[S]], None]
-ResultCallback = Callable[[CheckResult], object]
+OnResult = Callable[[CheckResult], object]
 """Is called with the result of each check as soon as that has run."""
 
 
@@ -106,7 +104,7 @@ def run_checks(
     checks: Sequence[tuple[StoreCheck[S], str]],
     clean_up: StoreCheck[S],
     runtime: Runtime | None,
-    on_result: ResultCallback | None,
+    on_result: OnResult | None,
 ) -> None:
     """Run and clean up after each check, and raise `ConformanceError` at the end if any failed."""
     runtime = runtime or Runtime()
@@ -117,11 +115,9 @@ def run_checks(
         try:
             problem = _problem(check, run)
         finally:
-            clean_up_problem = _problem(clean_up, run)
+            cleanup = _problem(clean_up, run)
         name = check.__name__.lstrip("_")
-        result = CheckResult(
-            name, promise, problem or clean_up_problem, runtime.monotonic() - started
-        )
+        result = CheckResult(name, promise, problem or cleanup, runtime.monotonic() - started)
         if result.problem:
             failures.append(result)
         if on_result:
@@ -134,7 +130,7 @@ def _problem(check: StoreCheck[S], run: CheckRun[S]) -> str | None:
     """Run one check, and return what went wrong, or None if it passed."""
     try:
         check(run)
-    except _CheckFailedError as finding:
+    except _CheckError as finding:
         return str(finding)
     except TenureError as error:
         return f"{type(error).__name__}: {error}"

@@ -5,15 +5,7 @@ from functools import partial
 
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
 from tenure.runtime import Runtime
-from tenure.testing.checking import (
-    RACERS,
-    ROUNDS,
-    CheckRun,
-    ResultCallback,
-    expect,
-    require,
-    run_checks,
-)
+from tenure.testing.checking import RACERS, ROUNDS, CheckRun, OnResult, expect, require, run_checks
 
 _LONG_LISTING = 1050  # S3 answers with 1,000 names a page
 _MAX_LOOKS = 200
@@ -23,7 +15,7 @@ CopyCheckRun = CheckRun[CopyStore]
 
 
 def check_copy_store(
-    store: CopyStore, *, runtime: Runtime | None = None, on_result: ResultCallback | None = None
+    store: CopyStore, *, runtime: Runtime | None = None, on_result: OnResult | None = None
 ) -> None:
     """Run every check, telling `on_result` of each, and raise `ConformanceError` if any failed.
 
@@ -139,11 +131,8 @@ def _clean_up(run: CopyCheckRun) -> None:
 
 
 def _delete(run: CopyCheckRun, names: list[str]) -> None:
-    def delete_share(racer: int) -> None:
-        for name in names[racer::RACERS]:
-            run.store.delete(name)
-
-    run.race(delete_share)
+    """Delete on many threads, each of which takes its share of the names."""
+    run.race(lambda racer: [*map(run.store.delete, names[racer::RACERS])])
 
 
 _CHECKS = (

@@ -8,15 +8,7 @@ from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, exists
 from tenure.lease.store import LeaseStore, Renewal
 from tenure.lease.terms import MAX_ADDRESS_BYTES, MAX_OWNER_BYTES
 from tenure.runtime import Runtime
-from tenure.testing.checking import (
-    RACERS,
-    ROUNDS,
-    CheckRun,
-    ResultCallback,
-    expect,
-    require,
-    run_checks,
-)
+from tenure.testing.checking import RACERS, ROUNDS, CheckRun, OnResult, expect, require, run_checks
 
 _LONG_MS = 300_000
 _SHORT_MS = 100
@@ -27,7 +19,7 @@ LeaseCheckRun = CheckRun[LeaseStore]
 
 
 def check_lease_store(
-    store: LeaseStore, *, runtime: Runtime | None = None, on_result: ResultCallback | None = None
+    store: LeaseStore, *, runtime: Runtime | None = None, on_result: OnResult | None = None
 ) -> None:
     """Run every check, telling `on_result` of each, and raise `ConformanceError` if any failed.
 

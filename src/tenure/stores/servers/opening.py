@@ -8,16 +8,15 @@ from tenure.errors import UsageError
 from tenure.runtime import Runtime
 from tenure.stores.servers.database import Database, SqlConnection
 from tenure.stores.servers.dialects import MYSQL, POSTGRESQL, StorePart
-from tenure.stores.servers.sql_stores import (
-    COPY_TIMEOUT_S,
-    LEASE_TIMEOUT_S,
-    ServerCopyStore,
-    ServerLeaseStore,
-)
+from tenure.stores.servers.sql_stores import ServerCopyStore, ServerLeaseStore
 from tenure.stores.servers.url import SqlUrl, parse_sql_url
 
 if TYPE_CHECKING:
     from tenure.stores.servers.s3 import S3CopyStore
+
+# The defaults of the option `timeout`.
+LEASE_TIMEOUT_S = 4
+COPY_TIMEOUT_S = 15
 
 DIALECTS = {"mysql": MYSQL, "postgresql": POSTGRESQL, "postgres": POSTGRESQL}
 

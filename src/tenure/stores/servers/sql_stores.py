@@ -34,7 +34,6 @@ from tenure.stores.servers.database import (
     TriggerRefusedError,
 )
 
-LEASE_TIMEOUT_S = 4
 READ_CONNECTIONS = 3
 WRITE_CONNECTIONS = 2
 MAX_RENEWALS = 500
@@ -198,7 +197,6 @@ def _insert(connection: SqlConnection, template: str, rows: Sequence[Sequence[ob
     connection.execute(sql, [*chain.from_iterable(rows)])
 
 
-COPY_TIMEOUT_S = 15
 BULK_CONNECTIONS = 3
 MAX_SMALL_BYTES = 256 << 10
 
