@@ -9,11 +9,11 @@ from tenure.errors import LeaseHeldError, LimitError, StoreMismatchError, StoreU
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
 from tenure.stores import open_copy_store, open_lease_store
-from tenure.stores.servers.connection import DeniedError, denied
-from tenure.stores.servers.copies import MAX_SMALL_BYTES
+from tenure.stores.servers.database import DeniedError, denied
 from tenure.stores.servers.opening import DIALECTS
+from tenure.stores.servers.sql_stores import MAX_SMALL_BYTES
 from tenure.stores.servers.url import parse_sql_url
-from tests.stores.sql_server import DIALECT, TRIGGERS, UNSYNCED, Server
+from tests.stores.sql_server import DIALECT, TRIGGERS, UNSYNCED, FakeSqlServer
 
 URL = "mysql://db/x"
 OWNER = Holder("owner", 1)
@@ -21,7 +21,7 @@ OWNER = Holder("owner", 1)
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    server = Server(tmp_path / "server.db")
+    server = FakeSqlServer(tmp_path / "server.db")
     monkeypatch.setitem(DIALECTS, "mysql", DIALECT)
     monkeypatch.setattr("tenure.stores.servers.mysql.MysqlConnection", server.connect)
     yield server
@@ -181,7 +181,7 @@ def test_leases_are_read_in_the_order_asked_and_listed_by_name(leases):
 
 @pytest.mark.spec("LEASE-4")
 def test_a_batch_of_renewals_is_split_and_keeps_its_answers_in_order(server, leases, monkeypatch):
-    monkeypatch.setattr("tenure.stores.servers.leases.MAX_RENEWALS", 2)
+    monkeypatch.setattr("tenure.stores.servers.sql_stores.MAX_RENEWALS", 2)
     for name in "ade":
         grant(leases, name)
     server.sent.clear()
@@ -203,10 +203,10 @@ def test_renewals_writes_and_reads_have_their_own_connections(server, leases):
 
 @pytest.mark.spec("STORE-11")
 def test_a_second_caller_waits_for_the_one_connection_of_its_kind(server, leases, copies):
-    for pool in leases._renewer._writes, copies._express:
-        pool._lanes._timeout_s = 0
+    for pool in leases._renewer._writes, copies._small_pool:
+        pool._slots._timeout_s = 0
         overdue = pytest.raises(StoreUnavailableError, match=f"calls to {URL} have not returned")
-        with pool.lend(), overdue, pool.lend():
+        with pool.borrow(), overdue, pool.borrow():
             pass
 
 
@@ -265,7 +265,7 @@ def test_an_object_over_the_limit_is_refused_unsent(server, copies, monkeypatch)
         copies.put_if_absent("a", bytes(MAX_OBJECT_BYTES + 1))
     assert not server.sent
 
-    monkeypatch.setattr("tenure.stores.servers.copies.MAX_OBJECT_BYTES", 2)
+    monkeypatch.setattr("tenure.stores.servers.sql_stores.MAX_OBJECT_BYTES", 2)
     assert copies.put_if_absent("a", b"ab")
 
 

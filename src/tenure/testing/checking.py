@@ -1,4 +1,4 @@
-"""Running conformance checks: the throwaway names, the races and the report."""
+"""What the conformance checks of both stores share: throwaway names, races and the report."""
 
 import reprlib
 import secrets
@@ -42,22 +42,22 @@ class ConformanceError(TenureError, AssertionError):
         return "the store does not conform:" + "".join(lines)
 
 
-class _UnmetError(Exception):
-    """A check's own finding, as opposed to the store's error."""
+class _CheckError(Exception):
+    """A check found wrong behaviour, as opposed to an error that the store raised."""
 
 
 def require(condition: bool, problem: str) -> None:
     if not condition:
-        raise _UnmetError(problem)
+        raise _CheckError(problem)
 
 
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
-        raise _UnmetError(f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}")
+        raise _CheckError(f"{what}: expected {_BRIEF.repr(wanted)}, found {_BRIEF.repr(found)}")
 
 
-class Trial(Generic[S]):
-    """A store, and an organization that nobody else uses."""
+class CheckRun(Generic[S]):
+    """One run of one check: the store, and a throwaway organization that nobody else uses."""
 
     def __init__(self, store: S, runtime: Runtime) -> None:
         self.store = store
@@ -67,22 +67,22 @@ class Trial(Generic[S]):
         self.names: list[str] = []
 
     def new_name(self) -> str:
-        """A new tenant's name, which sorts after those before it."""
+        """Return a new tenant's name, which sorts after those before it."""
         self.names.append(tenant_name(self._organization, f"t-{len(self.names):032x}"))
         return self.names[-1]
 
     def race(self, call: Callable[[int], T], racers: int = RACERS) -> list[T]:
-        """`call(0)`, `call(1)` and so on, started together on as many threads."""
+        """Start `call(0)`, `call(1)` and so on together on threads, and return their results."""
         start = self.runtime.signal()
 
-        def run(number: int) -> T | Exception:
+        def racer(number: int) -> T | Exception:
             start.wait(STORE_WAIT_S)
             try:
                 return call(number)
             except Exception as error:
-                return error  # raised below, once no racer can disturb the cleaning up
+                return error  # it is raised below, once all threads have ended
 
-        jobs = [Once(self.runtime, partial(run, number)) for number in range(racers)]
+        jobs = [Once(self.runtime, partial(racer, number)) for number in range(racers)]
         for job in jobs:
             self.runtime.spawn(job.run)
         start.set()
@@ -94,28 +94,30 @@ class Trial(Generic[S]):
         return results
 
 
-Check = Callable[[Trial[S]], None]
-Listener = Callable[[CheckResult], object]
+StoreCheck = Callable[[CheckRun[S]], None]
+OnResult = Callable[[CheckResult], object]
+"""Is called with the result of each check as soon as that has run."""
 
 
 def run_checks(
     store: S,
-    checks: Sequence[tuple[Check[S], str]],
-    clean_up: Check[S],
+    checks: Sequence[tuple[StoreCheck[S], str]],
+    clean_up: StoreCheck[S],
     runtime: Runtime | None,
-    on_result: Listener | None,
+    on_result: OnResult | None,
 ) -> None:
+    """Run and clean up after each check, and raise `ConformanceError` at the end if any failed."""
     runtime = runtime or Runtime()
     failures = []
     for check, promise in checks:
-        trial = Trial(store, runtime)
+        run = CheckRun(store, runtime)
         started = runtime.monotonic()
         try:
-            problem = _problem(check, trial)
+            problem = _problem(check, run)
         finally:
-            untidy = _problem(clean_up, trial)
+            cleanup = _problem(clean_up, run)
         name = check.__name__.lstrip("_")
-        result = CheckResult(name, promise, problem or untidy, runtime.monotonic() - started)
+        result = CheckResult(name, promise, problem or cleanup, runtime.monotonic() - started)
         if result.problem:
             failures.append(result)
         if on_result:
@@ -124,14 +126,15 @@ def run_checks(
         raise ConformanceError(failures)
 
 
-def _problem(check: Check[S], trial: Trial[S]) -> str | None:
+def _problem(check: StoreCheck[S], run: CheckRun[S]) -> str | None:
+    """Run one check, and return what went wrong, or None if it passed."""
     try:
-        check(trial)
-    except _UnmetError as finding:
+        check(run)
+    except _CheckError as finding:
         return str(finding)
     except TenureError as error:
         return f"{type(error).__name__}: {error}"
     except Exception as error:
-        # Only the type: a driver's message may quote a password.
+        # Report only the type, since a driver's message may quote a password.
         return f"the store raised {type(error).__name__}"
     return None

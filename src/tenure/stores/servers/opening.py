@@ -1,4 +1,4 @@
-"""From a server's URL to its store, importing only the driver that it needs."""
+"""Opens the store at a server's URL, importing only the driver that this URL needs."""
 
 import importlib
 from collections.abc import Callable
@@ -6,26 +6,27 @@ from typing import TYPE_CHECKING
 
 from tenure.errors import UsageError
 from tenure.runtime import Runtime
-from tenure.stores.servers import copies, leases
-from tenure.stores.servers.connection import Connection
-from tenure.stores.servers.database import Database
-from tenure.stores.servers.dialect import Part
-from tenure.stores.servers.mysql_dialect import MYSQL
-from tenure.stores.servers.postgresql_dialect import POSTGRESQL
+from tenure.stores.servers.database import Database, SqlConnection
+from tenure.stores.servers.dialects import MYSQL, POSTGRESQL, StorePart
+from tenure.stores.servers.sql_stores import ServerCopyStore, ServerLeaseStore
 from tenure.stores.servers.url import SqlUrl, parse_sql_url
 
 if TYPE_CHECKING:
     from tenure.stores.servers.s3 import S3CopyStore
 
+# The defaults of the option `timeout`.
+LEASE_TIMEOUT_S = 4
+COPY_TIMEOUT_S = 15
+
 DIALECTS = {"mysql": MYSQL, "postgresql": POSTGRESQL, "postgres": POSTGRESQL}
 
 
-def open_sql_leases(text: str, runtime: Runtime) -> leases.ServerLeaseStore:
-    return leases.ServerLeaseStore(_database(text, "leases", leases.TIMEOUT_S, runtime), runtime)
+def open_sql_leases(text: str, runtime: Runtime) -> ServerLeaseStore:
+    return ServerLeaseStore(_database(text, "leases", LEASE_TIMEOUT_S, runtime), runtime)
 
 
-def open_sql_copies(text: str, runtime: Runtime) -> copies.ServerCopyStore:
-    return copies.ServerCopyStore(_database(text, "copies", copies.TIMEOUT_S, runtime), runtime)
+def open_sql_copies(text: str, runtime: Runtime) -> ServerCopyStore:
+    return ServerCopyStore(_database(text, "copies", COPY_TIMEOUT_S, runtime), runtime)
 
 
 def open_s3_copies(text: str, runtime: Runtime) -> "S3CopyStore":
@@ -35,12 +36,12 @@ def open_s3_copies(text: str, runtime: Runtime) -> "S3CopyStore":
     return S3CopyStore(text, runtime)
 
 
-def _database(text: str, part: Part, default_timeout_s: int, runtime: Runtime) -> Database:
+def _database(text: str, part: StorePart, default_timeout_s: int, runtime: Runtime) -> Database:
     url = parse_sql_url(text, default_timeout_s)
     return Database(url, _driver(url.scheme), DIALECTS[url.scheme], part, runtime)
 
 
-def _driver(scheme: str) -> Callable[[SqlUrl], Connection]:
+def _driver(scheme: str) -> Callable[[SqlUrl], SqlConnection]:
     if scheme == "mysql":
         _require("pymysql", extra="mysql")
         from tenure.stores.servers.mysql import MysqlConnection
@@ -53,6 +54,7 @@ def _driver(scheme: str) -> Callable[[SqlUrl], Connection]:
 
 
 def _require(module: str, *, extra: str) -> None:
+    """Import a driver, or say which extra installs it."""
     try:
         importlib.import_module(module)
     except ImportError as error:
