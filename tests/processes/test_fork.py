@@ -48,7 +48,8 @@ def test_a_child_that_outlives_its_parent_does_not_keep_the_parents_locks(spawn,
             print(os.getpid(), flush=True)
             time.sleep(60)
             os._exit(0)
-        router._replica.storage.leases.transact([], lambda *_: os._exit(0))  # it dies inside the store's lock
+        # It dies inside the store's lock.
+        router._replica.storage.leases.transact([], lambda *_: os._exit(0))
     """
     parent = spawn(script)
     orphan = int(parent.stdout.readline())

@@ -78,6 +78,8 @@ def describe():
 
 
 def of_object(name, thing):
+    if typing.get_origin(thing):
+        return {name: {"kind": "alias"}}
     if inspect.ismodule(thing):
         return {name: {"kind": "module"}}
     if inspect.isclass(thing):
