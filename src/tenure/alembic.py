@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 
 from tenure.errors import TenureError, UsageError
 from tenure.ledger.connection import Connection
-from tenure.orm.loan import lend
+from tenure.orm import lend
 from tenure.runtime import Runtime
 
 __all__ = ["load_migrations"]

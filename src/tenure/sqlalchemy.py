@@ -17,8 +17,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from tenure.ledger.connection import Connection
-from tenure.orm.dialect import new_engine
-from tenure.orm.loan import lend
+from tenure.orm import lend, new_engine
 from tenure.tenant import Tenant
 
 __all__ = ["create_engine", "run", "run_async"]

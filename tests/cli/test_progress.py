@@ -1,8 +1,8 @@
 import sys
 from pathlib import Path
 
-from tenure.cli import progress
-from tenure.cli.progress import Meter
+from tenure.cli import output
+from tenure.cli.output import Meter
 from tenure.runtime import Runtime
 from tests.cli.calls import TENANT, tenure
 
@@ -47,8 +47,8 @@ def test_a_terminal_gets_one_line_which_is_wiped_at_the_end(capsys, monkeypatch)
 
 
 def test_import_and_export_report_their_phases(monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_S", 0)
-    monkeypatch.setattr(progress, "_LOG_INTERVAL_S", 0)
+    monkeypatch.setattr(output, "QUIET_S", 0)
+    monkeypatch.setattr(output, "_LOG_INTERVAL_S", 0)
     Path("shop.sql").write_text("create table t as select zeroblob(3000000)")
 
     imported = tenure("import", "acme", TENANT, "shop.sql").stderr

@@ -2,7 +2,7 @@
 
 import click
 
-from tenure.cli import check, drill, keys, migrate, past, schema, sql, tenants, transfer, upkeep
+from tenure.cli import deployment, drill, history, maintenance, migrate, sql, tenants
 from tenure.cli.failures import PlainFailures
 
 
@@ -10,23 +10,23 @@ from tenure.cli.failures import PlainFailures
     "tenure",
     cls=PlainFailures,
     commands=[
-        keys.keygen,
-        keys.id_,
-        transfer.import_,
-        transfer.export,
+        deployment.keygen,
+        deployment.id_,
+        tenants.import_,
+        tenants.export,
         sql.sql,
         migrate.migrate,
         tenants.status,
-        past.history,
-        past.rollback,
-        upkeep.verify,
-        upkeep.recover,
-        upkeep.rekey,
-        past.compact,
+        history.history,
+        history.rollback,
+        maintenance.verify,
+        maintenance.recover,
+        maintenance.rekey,
+        history.compact,
         tenants.forget,
-        check.check,
+        deployment.check,
         drill.drill,
-        schema.schema,
+        deployment.schema,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.failures import Failure
-from tenure.cli.terminal import show, tell
+from tenure.cli.output import show, tell
 from tenure.drill.checker import Violation, check
 from tenure.drill.figures import Figures, count_changes_of_owner, summarize
 from tenure.drill.history import History, Kind, Outcome

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import click
 
-from tenure.cli.terminal import tell
+from tenure.cli.output import tell
 from tenure.errors import InvalidSourceError, LeaseHeldError, TenureError, UsageError
 
 FAILED = 1

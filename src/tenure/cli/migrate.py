@@ -1,5 +1,6 @@
 """The verb `migrate` (ORM-14). It opens each tenant, and the router does the migrating."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,17 +11,33 @@ import click
 
 from tenure import Connection, Router
 from tenure.cli.failures import Failure
-from tenure.cli.formats import json_list
 from tenure.cli.options import Stores, json_option, store_options, wait_option
-from tenure.cli.scripts import Script, read_scripts
-from tenure.cli.terminal import show, tell
-from tenure.errors import LeaseHeldError, StoreUnavailableError, TenureError, UnknownTenantError
+from tenure.cli.output import json_list, show, tell
+from tenure.errors import (
+    InvalidSourceError,
+    LeaseHeldError,
+    StoreUnavailableError,
+    TenureError,
+    UnknownTenantError,
+)
 from tenure.ids import TenantKey, organization_prefix
+from tenure.importing.diagnosis import find_stray
+from tenure.importing.scanner import Statement, read_text, statements
+from tenure.ledger.statements import Kind, kind_of
 from tenure.replica.migrations import far_ahead
 
 # Against a store that is down, every further tenant would cost a timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
 _LEFT_BEHIND = ("held", "failed")
+
+_NUMBER = re.compile(r"[Vv]?([0-9]+)")
+_DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
+_NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Kind.VACUUM_ELSEWHERE}
+
+
+class Script(NamedTuple):
+    name: str
+    sql: str
 
 
 class _Outcome(NamedTuple):
@@ -166,3 +183,50 @@ def _result_of(error: TenureError) -> str:
     if isinstance(error, LeaseHeldError):
         return "held"
     return "gone" if isinstance(error, UnknownTenantError) else "failed"
+
+
+def read_scripts(folder: Path) -> list[Script]:
+    return [_read(path) for path in _in_order(folder)]
+
+
+def _in_order(folder: Path) -> list[Path]:
+    """A script's number becomes the ledger's `user_version`, so they must count up from 1."""
+    scripts: dict[int, Path] = {}
+    others: dict[int, Path] = {}
+    for path in sorted(folder.iterdir()):
+        number = int(found[1]) if (found := _NUMBER.match(path.name)) else 0
+        if path.name.startswith(".") or path.suffix.lower() != ".sql":
+            others[number] = path
+        elif not number:
+            raise InvalidSourceError(f"the name of {path} must start with a number, from 1")
+        elif (twin := scripts.setdefault(number, path)) is not path:
+            raise InvalidSourceError(f"{twin} and {path} have the same number; renumber one")
+    # An editor's backup has a script beside it. Any other numbered file was meant to run.
+    for number in others.keys() - scripts.keys() - {0}:
+        raise InvalidSourceError(f"{others[number]} has a number, but does not end in .sql")
+    if not scripts:
+        raise InvalidSourceError(f"{folder} holds no script; the first is named like 1_tables.sql")
+    for expected, number in enumerate(sorted(scripts), 1):
+        if number != expected:
+            raise InvalidSourceError(f"script {expected} is missing before {scripts[number]}")
+    return [scripts[number] for number in sorted(scripts)]
+
+
+def _read(path: Path) -> Script:
+    try:
+        with path.open("rb") as file:
+            return Script(path.name, "\n".join(map(_checked, statements(read_text(file)))))
+    except InvalidSourceError as error:
+        raise InvalidSourceError(f"{path}: {error}") from None
+
+
+def _checked(statement: Statement) -> str:
+    if kind_of(statement.sql) in _NOT_IN_A_TRANSACTION:
+        raise InvalidSourceError(
+            f"line {statement.line}: all scripts run in one transaction, so leave out BEGIN,"
+            " COMMIT, ROLLBACK and VACUUM"
+        )
+    # SQLite would take a typographic space or quote for part of a name.
+    if _DEFINITION.match(statement.sql) and (stray := find_stray(statement)):
+        raise InvalidSourceError("line {}: {}".format(*stray))
+    return statement.sql

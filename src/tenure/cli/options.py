@@ -14,7 +14,7 @@ import click
 
 from tenure import Router
 from tenure.cli.failures import Failure
-from tenure.cli.terminal import tell
+from tenure.cli.output import tell
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.operations import when

@@ -13,7 +13,6 @@ import click
 
 from tenure import Connection, Router, Runtime, Tenant
 from tenure.cli.failures import Failure
-from tenure.cli.formats import distinct, json_list, table
 from tenure.cli.options import (
     Stores,
     at_option,
@@ -22,9 +21,8 @@ from tenure.cli.options import (
     tenant_arguments,
     wait_option,
 )
-from tenure.cli.progress import Meter
-from tenure.cli.terminal import show, tell
-from tenure.cli.transfer import export_as_of
+from tenure.cli.output import Meter, distinct, json_list, show, table, tell
+from tenure.cli.tenants import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal

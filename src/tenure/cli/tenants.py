@@ -1,17 +1,20 @@
-"""The verbs that work without a key: `status` and `forget`."""
+"""The verbs for whole tenants: `status`, `forget`, `import` and `export`."""
 
+import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tenure import Router, Runtime
-from tenure.cli.formats import json_list, table_line
+from tenure.cli.failures import Failure
 from tenure.cli.options import (
     Stores,
+    at_option,
     confirm,
     json_option,
     store_options,
@@ -19,19 +22,20 @@ from tenure.cli.options import (
     wait_option,
     yes_option,
 )
-from tenure.cli.terminal import show, tell
-from tenure.errors import TenureError, UnknownTenantError
+from tenure.cli.output import Meter, json_list, show, size, table_line, tell
+from tenure.errors import TenantExistsError, TenureError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
 from tenure.listing import TenantInfo, list_tenants
-from tenure.operations import locate
-from tenure.operations.when import time_text
+from tenure.operations import Point, locate
+from tenure.operations.when import position_text, time_text
 from tenure.stores import open_lease_store
 from tenure.waiting import Pool
 
 _ROWS_PER_CLOCK_READING = 100
 _READERS = 8
+_STDIN = "-"
 # Rows are printed as they come, so the widths cannot depend on them.
 _WIDTHS = {
     "organization": 12,
@@ -150,3 +154,79 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
     with stores.router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
         existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)
     tell(f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget")
+
+
+@click.command("import")
+@tenant_arguments
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
+@wait_option
+@store_options
+def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: Stores) -> None:
+    """Make a tenant's ledger from a SQLite file or a SQL script.
+
+    It is all or nothing. FILE may be in use, and is not changed; - is standard input.
+
+    \b
+    Example:
+      tenure import acme "$TENANT" shop.sqlite --store ./data
+    """
+    source = Path("/dev/stdin" if file == _STDIN else file)
+    source.stat()  # a mistyped name should not leave a new store behind
+    try:
+        with stores.router() as router, Meter("reading", "storing") as meter:
+            router.import_ledger(
+                tenant.organization,
+                tenant.tenant_id,
+                source,
+                replace=replace,
+                wait=wait,
+                progress=meter,
+            )
+    except TenantExistsError:
+        raise Failure(f"{tenant.name} has a ledger already; --replace replaces it") from None
+    tell(f"imported {source} as {tenant.name}")
+
+
+@click.command()
+@tenant_arguments
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace FILE if it exists.")
+@at_option
+@json_option
+@store_options
+def export(
+    tenant: TenantKey, file: str, replace: bool, at: str | None, as_json: bool, stores: Stores
+) -> None:
+    """Write a tenant's ledger to a plain SQLite file.
+
+    It takes no lease, so it works while a replica serves the tenant.
+
+    \b
+    Example:
+      tenure export acme "$TENANT" backup.sqlite --store ./data
+    """
+    if file == _STDIN:
+        raise click.UsageError("a ledger cannot go to standard output; name a file")
+    stores.require()
+    if os.path.lexists(file) and not replace:
+        raise Failure(f"{file} exists; --replace replaces it")
+    with stores.router() as router, Meter("exporting") as meter:
+        point = export_as_of(router, tenant, file, at, replace, meter)
+    size_bytes = os.path.getsize(file)
+    what = f"{tenant.name} as of {point}" if point else tenant.name
+    tell(f"exported {what} to {file} ({size(size_bytes)})")
+    if as_json:
+        as_of = point and position_text(point.position)
+        show(json_list([{"file": file, "bytes": size_bytes, "at": as_of}]))
+
+
+def export_as_of(
+    router: Router, tenant: TenantKey, file: str, at: str | None, replace: bool, meter: Meter
+) -> Point | None:
+    """Returns the flush that `at` turned out to mean."""
+    ids = tenant.organization, tenant.tenant_id
+    point = None if at is None else locate(router, *ids, at)
+    position = point.position if point else None
+    router.export(*ids, file, at=position, replace=replace, progress=meter)
+    return point

@@ -7,10 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tenure.errors import InvalidSourceError, LimitError
-from tenure.importing.database import copy_database, is_database
-from tenure.importing.files import Progress, code_of, connect, copy_bytes, too_big
+from tenure.importing.database import (
+    code_of,
+    connect,
+    copy_bytes,
+    copy_database,
+    is_database,
+    too_big,
+)
 from tenure.importing.integrity import is_sound
 from tenure.importing.script import run_script
+from tenure.pages import Progress
 
 # A dump writes a blob's byte as two characters, and UTF-16 each of those as two bytes.
 PIPED_BYTES_PER_LEDGER_BYTE = 4

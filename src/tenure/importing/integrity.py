@@ -3,7 +3,7 @@
 import re
 import sqlite3
 
-from tenure.importing.files import code_of
+from tenure.importing.database import code_of
 from tenure.importing.scanner import quoted
 from tenure.ledger.callbacks import interruptible
 

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Self
 
 from tenure.errors import LimitError
+from tenure.importing.database import code_of, pragma
 from tenure.importing.diagnosis import at
-from tenure.importing.files import code_of, pragma
 from tenure.importing.scanner import Statement
 from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tenure.errors import InvalidSourceError
-from tenure.importing import shadows
-from tenure.importing.diagnosis import at, explain, foreign
-from tenure.importing.dialects import dialect_of_misread
-from tenure.importing.files import Progress, code_of, connect, pragma
+from tenure.importing.database import code_of, connect, pragma
+from tenure.importing.diagnosis import at, dialect_of_misread, explain, find_stray, foreign
 from tenure.importing.sandbox import Sandbox
-from tenure.importing.scanner import Statement, statements
-from tenure.importing.strays import find_stray
-from tenure.importing.text import read_text
+from tenure.importing.scanner import QUOTED, Statement, quoted, read_text, statements
 from tenure.ledger.statements import Kind, kind_of
+from tenure.pages import Progress
 
 # How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
 _NATIVE = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
@@ -81,9 +78,9 @@ def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: Statement) -> 
         if str(error) == _NO_SEQUENCES and not _has_sequences(db):
             # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
             instead = [*_MAKE_SEQUENCES, statement.sql]
-        elif _HARMLESS.fullmatch(str(error)) or shadows.is_made_already(db, statement, error):
+        elif _HARMLESS.fullmatch(str(error)) or is_made_already(db, statement, error):
             return
-        elif not (instead := shadows.way_around(db, statement)):
+        elif not (instead := way_around(db, statement)):
             raise explain(db, statement, error) from None
         for sql in instead:
             _run_one(db, sandbox, statement._replace(sql=sql))
@@ -114,3 +111,54 @@ def _unistr(text: str | None) -> str | None:
         return chr(int(escape[escape.lastindex], 16)) if escape.lastindex else "\\"
 
     return None if text is None else _ESCAPE.sub(unescape, text)
+
+
+# Exactly as SQLite spells them, so that an application's own `note_content` is not taken for one.
+_SHADOW = re.compile(
+    r"""CREATE\ TABLE\ (?:
+        '(?P<fts>(?:[^']|'')+)_(?:config|content|data|docsize|idx|segdir|segments|stat)'
+        | "(?P<rtree>(?:[^"]|"")+)_(?:node|parent|rowid)" )\(""",
+    re.VERBOSE,
+)
+_VIRTUAL = re.compile(rf"CREATE VIRTUAL TABLE ((?:{QUOTED})+|\w+)", re.IGNORECASE)
+_IS_VIRTUAL = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND rootpage = 0 AND name = ?"
+_TABLES = "SELECT name, sql FROM sqlite_master WHERE type = 'table' AND instr(name, ?) = 1"
+
+
+def is_made_already(db: sqlite3.Connection, statement: Statement, error: sqlite3.Error) -> bool:
+    owner = _owner_of(statement.sql)
+    return owner is not None and str(error).endswith("already exists") and _is_virtual(db, owner)
+
+
+def way_around(db: sqlite3.Connection, statement: Statement) -> list[str]:
+    """The statements that do what a failed one meant, if its shadow tables were in its way."""
+    virtual = _VIRTUAL.match(statement.sql)
+    if not virtual or _is_virtual(db, owner := _unquoted(virtual[1])):
+        return []
+    tables = {name.decode(): sql.decode() for name, sql in db.execute(_TABLES, (owner,))}
+    shadows = {quoted(name): sql for name, sql in tables.items() if _owner_of(sql) == owner}
+    for name in shadows:
+        if db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall():
+            raise at(
+                statement.line,
+                f"this virtual table makes the table {name} for itself, but the script has"
+                " already filled it; import the database file, or what sqlite3's .dump makes of it",
+            ) from None
+    drops = [f"DROP TABLE {name}" for name in shadows]
+    # Their own statements run again, in case the virtual table does not make them all.
+    return [*drops, statement.sql, *shadows.values()] if shadows else []
+
+
+def _owner_of(sql: str) -> str | None:
+    """The virtual table, if this statement makes what looks like one's shadow table."""
+    if not (found := _SHADOW.match(sql)):
+        return None
+    return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"]}"')
+
+
+def _is_virtual(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute(_IS_VIRTUAL, (name,)).fetchall())
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1].replace(name[-1] * 2, name[-1]) if name[0] in "'\"`[" else name

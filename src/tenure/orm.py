@@ -1,17 +1,103 @@
-"""ORM-5: one dialect and one cache of compiled statements, for all tenants."""
+"""What `tenure.sqlalchemy` and `tenure.alembic` share."""
 
+import copy
 import math
 import re
 import sqlite3
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import sqlalchemy
 from sqlalchemy import URL, Engine, NullPool, event
 from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.engine.interfaces import IsolationLevel
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.util import LRUCache
 
-from tenure.orm.errors import translate
+from tenure.errors import TenureError, UsageError
+from tenure.ledger.connection import Connection
+from tenure.ledger.cursor import Cursor
+
+
+class Loan:
+    """The DB-API connection that SQLAlchemy sees. It can neither end the block nor outlast it."""
+
+    def __init__(self) -> None:
+        self.db: Connection | None = None
+        self._in_savepoint = False
+
+    def cursor(self) -> Cursor:
+        db = self._lent()
+        if not self._in_savepoint:
+            db.__enter__()
+            self._in_savepoint = True
+        return db.cursor()
+
+    def commit(self) -> None:
+        self._leave_savepoint(None)
+
+    def rollback(self) -> None:
+        self._leave_savepoint(Exception)
+
+    def close(self) -> None:
+        self.rollback()
+        self.db = None
+
+    def give_back(self) -> None:
+        """Leave the fate of all that was done to the block."""
+        self.db, self._in_savepoint = None, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lent(), name)
+
+    def _leave_savepoint(self, failure: type[Exception] | None) -> None:
+        if self._in_savepoint:
+            self._in_savepoint = False
+            self._lent().__exit__(failure)
+
+    def _lent(self) -> Connection:
+        if self.db is None:
+            raise UsageError("only the connection that the work was given reaches its tenant")
+        return self.db
+
+
+def lend(db: Connection) -> tuple[sqlalchemy.Connection, Loan]:
+    connection = _ENGINE.connect()
+    loan = cast(Loan, connection.connection.dbapi_connection)
+    loan.db = db
+    return connection, loan
+
+
+_HIDDEN = "a column's type refused a value, which is not shown"
+
+
+def translate(context: ExceptionContext) -> BaseException | None:
+    """SQLAlchemy's `handle_error` hook. None lets it raise what it meant to."""
+    error, wrapper = context.original_exception, context.sqlalchemy_exception
+    if wrapper is None:
+        return None
+    if isinstance(error, TenureError):
+        # It is raised `from error`, and must not become its own cause.
+        return copy.copy(error)
+    wrapper.params = None
+    if not isinstance(wrapper, DBAPIError) and _may_quote_a_value(error):
+        error.args = (_HIDDEN,)
+        error.__cause__ = error.__context__ = None
+        wrapper.args = (f"({type(error).__name__}) {_HIDDEN}",)
+    return None
+
+
+def _may_quote_a_value(error: BaseException) -> bool:
+    """Whether one of SQLAlchemy's own types raised it, with a message that is not a literal."""
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return (
+        frame.f_globals.get("__name__", "").startswith("sqlalchemy.")
+        and not isinstance(error, SQLAlchemyError)
+        and str(error) not in frame.f_code.co_consts
+    )
+
 
 _CACHED_STATEMENTS = 1000
 _LEVEL: IsolationLevel = "SERIALIZABLE"
@@ -100,3 +186,4 @@ event.listen(_DIALECT, "handle_error", translate, retval=True)
 # On a scratch database, since a dialect's first connection ends in a rollback.
 with new_engine(lambda: sqlite3.connect(":memory:")).connect() as _scratch:
     _DIALECT.initialize(_scratch)
+_ENGINE = new_engine(Loan)

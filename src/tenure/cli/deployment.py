@@ -1,6 +1,8 @@
-"""The verb that holds a user's own stores to their contracts."""
+"""The verbs that prepare a deployment: `keygen`, `id`, `schema` and `check`."""
 
 import os
+import re
+import secrets
 import statistics
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -10,18 +12,28 @@ from typing import Literal
 import click
 
 from tenure.cli.failures import Failure
-from tenure.cli.formats import json_list, table_line
 from tenure.cli.options import Stores, json_option, store_options
-from tenure.cli.terminal import show
+from tenure.cli.output import json_list, show, table_line
 from tenure.copies.store import CopyStore
+from tenure.errors import UsageError
+from tenure.ids import MIN_KEY_BYTES, tenant_id
 from tenure.lease.rules import ORIGIN, Holder
 from tenure.lease.store import LeaseStore, Renewal
 from tenure.runtime import Runtime
 from tenure.stores import open_copy_store, open_lease_store
 from tenure.stores.hazards import Inspectable
+from tenure.stores.servers.dialect import Part
+from tenure.stores.servers.opening import DIALECTS
 from tenure.stores.urls import copies_beside
 from tenure.testing import CheckResult, ConformanceError, check_copy_store, check_lease_store
 from tenure.testing.checking import Trial
+
+# Not TENURE_KEY: that one rotates, and a tenant's id must never change.
+_ORGANIZATION_KEY = "TENURE_ORGANIZATION_KEY"
+
+# It goes into SQL that an administrator runs, so nothing in it may need escaping.
+_USER = re.compile(r"[A-Za-z0-9_.@-]{1,63}")
+_PARTS: tuple[Part, ...] = ("leases", "copies")
 
 _SAMPLES = 21
 _SAMPLE_BYTES = 4096
@@ -29,6 +41,80 @@ _SAMPLE_TTL_MS = 60_000
 _WIDTHS = 7, 6, 17, 0
 
 Status = Literal["ok", "failed", "warning", "time"]
+
+
+@click.command()
+def keygen() -> None:
+    """Print a new random key, in hex.
+
+    It serves as TENURE_KEY, which seals the copies, or as TENURE_ORGANIZATION_KEY, from which
+    tenant ids are made. Use one for each, and keep both.
+
+    \b
+    Example:
+      export TENURE_ORGANIZATION_KEY=$(tenure keygen)
+    """
+    show([secrets.token_hex(MIN_KEY_BYTES)])
+
+
+@click.command("id")
+@click.argument("issuer")
+@click.argument("subject")
+def id_(issuer: str, subject: str) -> None:
+    """Print the id of the tenant that ISSUER calls SUBJECT.
+
+    The key comes from TENURE_ORGANIZATION_KEY, in hex.
+
+    \b
+    Example:
+      TENANT=$(tenure id https://login.example.com shop-17)
+    """
+    try:
+        key = bytes.fromhex(os.environ.get(_ORGANIZATION_KEY, ""))
+    except ValueError:
+        key = b""
+    if len(key) < MIN_KEY_BYTES:
+        raise UsageError(
+            f"set {_ORGANIZATION_KEY} to the organization's key, {2 * MIN_KEY_BYTES} or more hex"
+            " digits; `tenure keygen` makes one"
+        )
+    show([tenant_id(key, issuer, subject)])
+
+
+def _check_user(_context: click.Context, _option: click.Parameter, user: str | None) -> str | None:
+    if user is not None and not _USER.fullmatch(user):
+        raise click.BadParameter("a user is 1 to 63 letters, digits and _ . @ -")
+    return user
+
+
+@click.command()
+@click.argument("server", type=click.Choice(list(DIALECTS)))
+@click.option("--only", type=click.Choice(_PARTS), help="Leave out the other store's tables.")
+@click.option("--grant", "user", metavar="USER", callback=_check_user, help="Let USER use them.")
+def schema(server: str, only: Part | None, user: str | None) -> None:
+    """Print the SQL that sets up a MySQL or PostgreSQL database.
+
+    It is for an administrator, when tenure's own user may not create tables and triggers. It is
+    safe to run again, also while replicas run, and then mends a missing or broken trigger. Nothing
+    is connected to.
+
+    On MySQL, pipe it to a client that stops at the first error. It waits 1 s at most for a table
+    that is in use, as by a backup; if it times out, run it again. Whoever runs it becomes the
+    triggers' definer, so that account must stay.
+
+    \b
+    Example:
+      tenure schema postgresql --grant app | psql tenure
+    """
+    dialect = DIALECTS[server]
+    parts = (only,) if only else _PARTS
+    # Both parts start with the same statements, and need the same grant.
+    statements = [*dict.fromkeys(sql for part in parts for sql in dialect.schema[part])]
+    statements += [sql for part in parts for sql in dialect.repairs[part]]
+    if user:
+        grants = dict.fromkeys(sql for part in parts for sql in dialect.grants[part])
+        statements += [sql.format(user=user) for sql in grants]
+    show(dialect.script(statements).splitlines())
 
 
 class _Report:

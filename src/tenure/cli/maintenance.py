@@ -9,7 +9,6 @@ import click
 
 from tenure import CopyStore, Router, operations
 from tenure.cli.failures import Failure
-from tenure.cli.formats import json_list
 from tenure.cli.options import (
     Stores,
     confirm,
@@ -19,8 +18,7 @@ from tenure.cli.options import (
     wait_option,
     yes_option,
 )
-from tenure.cli.progress import Meter
-from tenure.cli.terminal import show, tell
+from tenure.cli.output import Meter, json_list, show, tell
 from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey

@@ -6,7 +6,6 @@ from contextlib import closing
 import click
 
 from tenure import operations
-from tenure.cli.formats import json_list, table
 from tenure.cli.options import (
     Stores,
     confirm,
@@ -17,8 +16,7 @@ from tenure.cli.options import (
     when_option,
     yes_option,
 )
-from tenure.cli.progress import Meter
-from tenure.cli.terminal import show, tell
+from tenure.cli.output import Meter, json_list, show, table, tell
 from tenure.ids import TenantKey
 from tenure.operations import History, Point, compaction
 from tenure.operations.desk import Desk

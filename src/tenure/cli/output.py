@@ -1,0 +1,157 @@
+"""All writing to the terminal. Text that a tenant chose must not be able to drive it (CLI-3)."""
+
+import base64
+import json
+import math
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Self
+
+from tenure.runtime import Runtime
+
+# Controls, the marks that reorder or break a line, and what no encoding can write.
+_UNSAFE = re.compile(r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+# A longer value is printed whole, but does not make every other row as long.
+_MAX_PADDED_WIDTH = 60
+
+
+QUIET_S = 1.0
+
+_TERMINAL_INTERVAL_S = 0.1
+_LOG_INTERVAL_S = 5.0
+
+
+def harmless(text: str) -> str:
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def show(lines: Iterable[str]) -> None:
+    """Write a result to stdout."""
+    encoding = sys.stdout.encoding
+    for line in lines:
+        print(harmless(line).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def tell(message: str, *, end: str = "\n") -> None:
+    """Write a remark to stderr. With nobody there to read it, the work goes on."""
+    with suppress(OSError):
+        print(harmless(message), end=end, file=sys.stderr, flush=True)
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    widths = [
+        min(_MAX_PADDED_WIDTH, max(_width(_cell(row[index])) for row in (columns, *rows)))
+        for index in range(len(columns))
+    ]
+    yield table_line(columns, widths)
+    yield table_line(["-" * width for width in widths], widths)
+    for row in rows:
+        yield table_line(row, widths)
+
+
+def table_line(row: Sequence[object], widths: Sequence[int]) -> str:
+    cells = []
+    for value, width in zip(row, widths, strict=True):
+        text = _cell(value)
+        padding = " " * (width - _width(text))
+        cells.append(padding + text if isinstance(value, int | float) else text + padding)
+    return "  ".join(cells).rstrip(" ")
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "NULL"
+    return f"x'{value.hex()}'" if isinstance(value, bytes) else harmless(str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+        for character in text
+        if unicodedata.category(character) not in ("Mn", "Me", "Cf")
+    )
+
+
+def json_list(objects: Iterable[Mapping[str, object]]) -> Iterator[str]:
+    """One object a line, as they come."""
+    held: str | None = None  # a line's end depends on whether another follows
+    for fields in objects:
+        yield "[" if held is None else f"{held},"
+        pairs = (f"{json.dumps(name)}: {_json(value)}" for name, value in fields.items())
+        held = "  {" + ", ".join(pairs) + "}"
+    yield from ["[]"] if held is None else [held, "]"]
+
+
+def _json(value: object) -> str:
+    if isinstance(value, bytes):
+        return json.dumps({"base64": base64.b64encode(value).decode()})
+    if isinstance(value, float) and math.isinf(value):
+        # JSON has no word for it. SQLite writes the same number, which overflows to infinity.
+        return "9e999" if value > 0 else "-9e999"
+    return json.dumps(value)
+
+
+def distinct(columns: Sequence[str]) -> list[str]:
+    """Names for an object's keys: a second `id` becomes `id:1`, as in SQLite's subqueries."""
+    taken = set(columns)
+    names: list[str] = []
+    for column in columns:
+        name, number = column, 0
+        while name in names or (number and name in taken):
+            number += 1
+            name = f"{column}:{number}"
+        names.append(name)
+    return names
+
+
+class Meter:
+    """A `progress(done, total)` callback. A count that starts again begins the next phase."""
+
+    def __init__(
+        self, *phases: str, runtime: Runtime | None = None, unit: Callable[[int], str] | None = None
+    ) -> None:
+        self._unit = unit or size
+        self._phases = list(phases)
+        self._runtime = runtime or Runtime()
+        self._in_terminal = sys.stderr.isatty()
+        self._due = self._runtime.monotonic() + QUIET_S
+        self._done = 0
+        self._total: int | None = None
+        self._width = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._width:
+            tell(" " * self._width, end="\r")
+
+    def __call__(self, done: int, total: int) -> None:
+        starts_again = self._total is not None and (total != self._total or done < self._done)
+        if starts_again and len(self._phases) > 1:
+            del self._phases[0]
+        self._done, self._total = done, total
+        now = self._runtime.monotonic()
+        if now < self._due:
+            return
+        unit = self._unit
+        line = f"{self._phases[0]}: {unit(done)} of {unit(total)} ({done / max(total, 1):.0%})"
+        if self._in_terminal:
+            self._width = max(self._width, len(line))
+            tell(line.ljust(self._width), end="\r")
+            self._due = now + _TERMINAL_INTERVAL_S
+        else:
+            tell(line)
+            self._due = now + _LOG_INTERVAL_S
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

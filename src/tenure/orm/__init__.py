@@ -1,1 +1,0 @@
-"""What `tenure.sqlalchemy` and `tenure.alembic` share."""
