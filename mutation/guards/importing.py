@@ -8,7 +8,7 @@ GUARDS = [
     Guard(
         "an import drops a shadow table that holds rows",
         "CLI-4",
-        "way_around",
+        "_replace_shadow_tables",
         'if db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall():',
         "if False:",
         _TESTS + "test_a_shadow_table_with_rows_is_never_dropped",
@@ -16,7 +16,7 @@ GUARDS = [
     Guard(
         "an import loses a table that only looks like a shadow table",
         "CLI-4",
-        "way_around",
+        "_replace_shadow_tables",
         ", *shadows.values()]",
         "]",
         _TESTS + "test_a_schema_may_list_shadow_tables",
@@ -24,7 +24,7 @@ GUARDS = [
     Guard(
         "an import skips a table that only looks like a shadow table",
         "CLI-4",
-        "is_made_already",
+        "_is_existing_shadow_table",
         " and _is_virtual(db, owner)",
         "",
         _TESTS + "test_the_true_cause_is_named",
@@ -32,7 +32,7 @@ GUARDS = [
     Guard(
         "an import blames another dialect for a broken constraint",
         "CLI-4",
-        "explain",
+        "explain_failure",
         "isinstance(error, sqlite3.IntegrityError) or ",
         "",
         _TESTS + "test_the_true_cause_is_named",

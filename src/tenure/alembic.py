@@ -20,13 +20,13 @@ except ModuleNotFoundError as error:
 
 from tenure.errors import TenureError, UsageError
 from tenure.ledger.connection import Connection
-from tenure.orm import lend
+from tenure.orm import wrap_connection
 from tenure.runtime import Runtime
 
 __all__ = ["load_migrations"]
 
 # ORM-12: `alembic.op` and `alembic.context` are global to the process.
-_ONE_AT_A_TIME = Runtime().lock()
+_ALEMBIC_LOCK = Runtime().lock()
 
 
 def load_migrations(
@@ -37,11 +37,11 @@ def load_migrations(
     `env.py` is not run. Give what it passes to `context.configure`, such as `target_metadata`, as
     `options`.
     """
-    history = _History(scripts, options)
-    return [history.step(count) for count in range(1, len(history.order) + 1)]
+    revisions = _Revisions(scripts, options)
+    return [revisions.step(count) for count in range(1, len(revisions.order) + 1)]
 
 
-class _History:
+class _Revisions:
     """ORM-9. A ledger's `user_version` only counts revisions; `alembic_version` says which ran."""
 
     def __init__(self, scripts: str | os.PathLike[str] | Config, options: dict[str, Any]) -> None:
@@ -95,13 +95,13 @@ class _History:
             raise
 
     def _run(self, db: Connection, steps: Callable[..., Iterator[MigrationStep]]) -> None:
-        connection, loan = lend(db)
+        connection, adapter = wrap_connection(db)
         try:
-            with _ONE_AT_A_TIME, EnvironmentContext(self._config, self._folder, fn=steps) as env:
+            with _ALEMBIC_LOCK, EnvironmentContext(self._config, self._folder, fn=steps) as env:
                 env.configure(connection=connection, **self._options)
                 env.run_migrations()
         finally:
-            loan.give_back()
+            adapter.detach()
             connection.close()
 
     def _applied(self, heads: Sequence[str]) -> set[str]:

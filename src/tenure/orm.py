@@ -21,7 +21,7 @@ from tenure.ledger.connection import Connection
 from tenure.ledger.cursor import Cursor
 
 
-class Loan:
+class SavepointConnection:
     """The DB-API connection that SQLAlchemy sees. It can neither end the block nor outlast it."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Loan:
         self._in_savepoint = False
 
     def cursor(self) -> Cursor:
-        db = self._lent()
+        db = self._attached()
         if not self._in_savepoint:
             db.__enter__()
             self._in_savepoint = True
@@ -45,35 +45,35 @@ class Loan:
         self.rollback()
         self.db = None
 
-    def give_back(self) -> None:
+    def detach(self) -> None:
         """Leave the fate of all that was done to the block."""
         self.db, self._in_savepoint = None, False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._lent(), name)
+        return getattr(self._attached(), name)
 
     def _leave_savepoint(self, failure: type[Exception] | None) -> None:
         if self._in_savepoint:
             self._in_savepoint = False
-            self._lent().__exit__(failure)
+            self._attached().__exit__(failure)
 
-    def _lent(self) -> Connection:
+    def _attached(self) -> Connection:
         if self.db is None:
             raise UsageError("only the connection that the work was given reaches its tenant")
         return self.db
 
 
-def lend(db: Connection) -> tuple[sqlalchemy.Connection, Loan]:
+def wrap_connection(db: Connection) -> tuple[sqlalchemy.Connection, SavepointConnection]:
     connection = _ENGINE.connect()
-    loan = cast(Loan, connection.connection.dbapi_connection)
-    loan.db = db
-    return connection, loan
+    adapter = cast(SavepointConnection, connection.connection.dbapi_connection)
+    adapter.db = db
+    return connection, adapter
 
 
 _HIDDEN = "a column's type refused a value, which is not shown"
 
 
-def translate(context: ExceptionContext) -> BaseException | None:
+def _translate_error(context: ExceptionContext) -> BaseException | None:
     """SQLAlchemy's `handle_error` hook. None lets it raise what it meant to."""
     error, wrapper = context.original_exception, context.sqlalchemy_exception
     if wrapper is None:
@@ -114,7 +114,7 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 }
 
 
-class _Dialect(SQLiteDialect_pysqlite):
+class _TenantDialect(SQLiteDialect_pysqlite):
     supports_statement_cache = True
 
     # A tenant runs one transaction at a time, so there is one level and no need to ask for it.
@@ -181,9 +181,9 @@ def new_engine(connect: Callable[[], Any]) -> Engine:
 
 _URL = URL.create("sqlite")
 _COMPILED: LRUCache[Any, Any] = LRUCache(_CACHED_STATEMENTS)
-_DIALECT = _Dialect(dbapi=sqlite3.dbapi2)
-event.listen(_DIALECT, "handle_error", translate, retval=True)
+_DIALECT = _TenantDialect(dbapi=sqlite3.dbapi2)
+event.listen(_DIALECT, "handle_error", _translate_error, retval=True)
 # On a scratch database, since a dialect's first connection ends in a rollback.
 with new_engine(lambda: sqlite3.connect(":memory:")).connect() as _scratch:
     _DIALECT.initialize(_scratch)
-_ENGINE = new_engine(Loan)
+_ENGINE = new_engine(SavepointConnection)

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from tenure.ledger.connection import Connection
-from tenure.orm import lend, new_engine
+from tenure.orm import new_engine, wrap_connection
 from tenure.tenant import Tenant
 
 __all__ = ["create_engine", "run", "run_async"]
@@ -31,8 +31,8 @@ def run(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -
     `session.commit()` only marks how far a later `session.rollback()` goes back. An exception
     undoes all of the work.
     """
-    with _Call(work) as call:
-        result: T = tenant.run(call.perform, strict=strict)
+    with _SessionRunner(work) as runner:
+        result: T = tenant.run(runner.run_work, strict=strict)
     return result
 
 
@@ -48,8 +48,8 @@ async def run_async(tenant: Tenant, work: Callable[[Session], T], *, strict: boo
 
 async def run_async(tenant: Tenant, work: Callable[[Session], Any], *, strict: bool = False) -> Any:
     """`run` for asyncio, with the same plain `Session`. It waits as `Tenant.run_async` does."""
-    with _Call(work) as call:
-        return await tenant.run_async(call.perform, strict=strict)
+    with _SessionRunner(work) as runner:
+        return await tenant.run_async(runner.run_work, strict=strict)
 
 
 def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False) -> Engine:
@@ -61,7 +61,7 @@ def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False
     return new_engine(lambda: (tenant() if callable(tenant) else tenant).connect(strict=strict))
 
 
-class _Call:
+class _SessionRunner:
     """One session. It is prepared inside the tenant's transaction, and ends as that one did."""
 
     def __init__(self, work: Callable[[Session], Any]) -> None:
@@ -72,8 +72,8 @@ class _Call:
     def __enter__(self) -> Self:
         return self
 
-    def perform(self, db: Connection) -> Any:
-        connection, self._loan = lend(db)
+    def run_work(self, db: Connection) -> Any:
+        connection, self._adapter = wrap_connection(db)
         self._cleanup.enter_context(connection)
         self._session = Session(connection, expire_on_commit=False, twophase=True)
         self._cleanup.push(self._end_session)
@@ -97,12 +97,12 @@ class _Call:
         _load_expired(session)
         if transaction := session.get_transaction():
             transaction.prepare()
-        self._loan.give_back()
+        self._adapter.detach()
         self._prepared = True
         return result
 
     def _end_session(self, kind: object, *_: object) -> None:
-        self._loan.give_back()
+        self._adapter.detach()
         with self._session as session:
             if kind:
                 # New objects become new again, so that a retry inserts them.

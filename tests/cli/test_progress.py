@@ -2,14 +2,14 @@ import sys
 from pathlib import Path
 
 from tenure.cli import output
-from tenure.cli.output import Meter
+from tenure.cli.output import ProgressMeter
 from tenure.runtime import Runtime
 from tests.cli.calls import TENANT, tenure
 
 MB = 1_000_000
 
 
-class Clock(Runtime):
+class ManualClock(Runtime):
     now = 0.0
 
     def monotonic(self):
@@ -17,8 +17,8 @@ class Clock(Runtime):
 
 
 def report(steps):
-    clock = Clock()
-    with Meter("reading", "storing", runtime=clock) as meter:
+    clock = ManualClock()
+    with ProgressMeter("reading", "storing", runtime=clock) as meter:
         for now, done in steps:
             clock.now = now
             meter(done * MB, 8 * MB)

@@ -205,7 +205,7 @@ def test_an_acknowledged_write_is_a_success_even_if_the_handoff_fails(shop, monk
 
 
 def test_an_unforeseen_error_is_one_line_unless_more_is_asked_for(monkeypatch):
-    monkeypatch.setattr("tenure.cli.deployment.show", lambda _: {}["secret"])
+    monkeypatch.setattr("tenure.cli.deployment.print_result", lambda _: {}["secret"])
 
     assert failure("keygen") == "tenure: unexpected KeyError; TENURE_TRACEBACK=1 shows where"
     monkeypatch.setenv("TENURE_TRACEBACK", "1")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenure.importing.scanner import statements
+from tenure.importing.scanner import read_statements
 from tenure.ledger.statements import split
 
 pytestmark = pytest.mark.spec("CLI-1")
@@ -155,7 +155,7 @@ def test_statements_end_where_sqlite_says_however_the_text_arrives(fragments, si
     text = "".join(fragments)
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
 
-    found = [statement.comments + statement.sql for statement in statements(pieces)]
+    found = [statement.comments + statement.sql for statement in read_statements(pieces)]
 
     assert found == list(split(text + "\n"))
 
@@ -168,7 +168,7 @@ def test_a_long_statement_is_not_scanned_again_for_each_piece_or_semicolon(monke
     )
     pieces = ["create trigger g after insert on t begin", *[" select ';';"] * 20_000, " end;"]
 
-    trigger, _ = statements(pieces)
+    trigger, _ = read_statements(pieces)
 
     assert sum(scanned) < 2 * len(trigger.sql)
 

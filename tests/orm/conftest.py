@@ -2,17 +2,17 @@ import pytest
 
 import tenure
 from models.defaults import ACME, ALICE
-from tests.orm.shop import furnish
+from tests.orm.shop import create_tables
 
 
 @pytest.fixture
 def shop(tenant):
     """A tenant with the tables, in virtual time."""
-    return furnish(tenant)
+    return create_tables(tenant)
 
 
 @pytest.fixture
 def real_shop(tmp_path):
     """The same on real threads."""
     with tenure.Router(tmp_path / "data") as router:
-        yield furnish(router.open_tenant(ACME, ALICE))
+        yield create_tables(router.open_tenant(ACME, ALICE))

@@ -8,11 +8,11 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from tenure.sqlalchemy import run
 
 
-class Base(DeclarativeBase):
+class ShopModel(DeclarativeBase):
     pass
 
 
-class Booking(Base):
+class Booking(ShopModel):
     __tablename__ = "booking"
     id: Mapped[int] = mapped_column(primary_key=True)
     seat: Mapped[str] = mapped_column(unique=True)
@@ -22,7 +22,7 @@ class Booking(Base):
     edits: Mapped[int] = mapped_column(default=0, onupdate=text("edits + 1"))
 
 
-class Bag(Base):
+class Bag(ShopModel):
     __tablename__ = "bag"
     id: Mapped[int] = mapped_column(primary_key=True)
     booking_id: Mapped[int] = mapped_column(
@@ -30,8 +30,8 @@ class Bag(Base):
     )
 
 
-def furnish(tenant):
-    run(tenant, lambda session: Base.metadata.create_all(session.connection()))
+def create_tables(tenant):
+    run(tenant, lambda session: ShopModel.metadata.create_all(session.connection()))
     return tenant
 
 

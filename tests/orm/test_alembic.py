@@ -28,7 +28,7 @@ NAMES = (
 )
 
 
-class Folder:
+class AlembicFolder:
     def __init__(self, path):
         self.path = path
         (path / "versions").mkdir(parents=True)
@@ -48,7 +48,7 @@ class Folder:
 @pytest.fixture
 def folder(tmp_path):
     """With one revision, `first`."""
-    folder = Folder(tmp_path / "schema")
+    folder = AlembicFolder(tmp_path / "schema")
     folder.add("first", None, TABLES)
     return folder
 

@@ -8,7 +8,7 @@ from sqlalchemy import exc, select, text
 import tenure
 from models.defaults import TTL
 from tenure.sqlalchemy import create_engine, run
-from tests.orm.shop import Booking, book, furnish, seats
+from tests.orm.shop import Booking, book, create_tables, seats
 
 pytestmark = pytest.mark.spec("ORM-4")
 
@@ -57,7 +57,7 @@ def test_an_unknown_outcome_arrives_as_itself(replica, shop):
 
 
 def test_a_full_ledger_arrives_as_itself(fleet):
-    small = furnish(fleet.replica(max_ledger_bytes=1 << 20).open())
+    small = create_tables(fleet.replica(max_ledger_bytes=1 << 20).open())
 
     with pytest.raises(tenure.LimitError):
         run(small, book("x" * (2 << 20)))

@@ -14,7 +14,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 import tenure
 from models.defaults import BOB
 from tenure.sqlalchemy import create_engine, run, run_async
-from tests.orm.shop import Bag, Booking, book, furnish, seats
+from tests.orm.shop import Bag, Booking, book, create_tables, seats
 
 
 @pytest.mark.spec("ORM-1")
@@ -265,7 +265,7 @@ def test_a_commit_reloads_no_row(shop):
 
 @pytest.mark.spec("ORM-5")
 def test_a_second_tenant_compiles_nothing_and_sees_only_its_own_rows(replica, shop, monkeypatch):
-    other = furnish(replica.open(BOB))
+    other = create_tables(replica.open(BOB))
     run(shop, book("12A"))
     run(shop, seats)
     monkeypatch.setattr(SQLCompiler, "__init__", None)
@@ -280,7 +280,7 @@ def test_a_second_tenant_compiles_nothing_and_sees_only_its_own_rows(replica, sh
 
 @pytest.mark.spec("ORM-5")
 def test_nothing_keeps_a_tenant_alive(replica):
-    tenant = furnish(replica.open(BOB))
+    tenant = create_tables(replica.open(BOB))
     booking = run(tenant, book("12A"))
     with create_engine(tenant).connect() as connection:
         seats(connection)

@@ -3,12 +3,12 @@
 import click
 
 from tenure.cli import deployment, drill, history, maintenance, migrate, sql, tenants
-from tenure.cli.failures import PlainFailures
+from tenure.cli.failures import FailureReportingGroup
 
 
 @click.group(
     "tenure",
-    cls=PlainFailures,
+    cls=FailureReportingGroup,
     commands=[
         deployment.keygen,
         deployment.id_,

@@ -12,8 +12,8 @@ from typing import Literal
 import click
 
 from tenure.cli.failures import Failure
-from tenure.cli.options import Stores, json_option, store_options
-from tenure.cli.output import json_list, show, table_line
+from tenure.cli.options import StoreLocations, json_option, store_options
+from tenure.cli.output import json_list, print_result, table_line
 from tenure.copies.store import CopyStore
 from tenure.errors import UsageError
 from tenure.ids import MIN_KEY_BYTES, tenant_id
@@ -40,7 +40,7 @@ _SAMPLE_BYTES = 4096
 _SAMPLE_TTL_MS = 60_000
 _WIDTHS = 7, 6, 17, 0
 
-Status = Literal["ok", "failed", "warning", "time"]
+CheckStatus = Literal["ok", "failed", "warning", "time"]
 
 
 @click.command()
@@ -54,7 +54,7 @@ def keygen() -> None:
     Example:
       export TENURE_ORGANIZATION_KEY=$(tenure keygen)
     """
-    show([secrets.token_hex(MIN_KEY_BYTES)])
+    print_result([secrets.token_hex(MIN_KEY_BYTES)])
 
 
 @click.command("id")
@@ -78,7 +78,7 @@ def id_(issuer: str, subject: str) -> None:
             f"set {_ORGANIZATION_KEY} to the organization's key, {2 * MIN_KEY_BYTES} or more hex"
             " digits; `tenure keygen` makes one"
         )
-    show([tenant_id(key, issuer, subject)])
+    print_result([tenant_id(key, issuer, subject)])
 
 
 def _check_user(_context: click.Context, _option: click.Parameter, user: str | None) -> str | None:
@@ -114,10 +114,10 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
     if user:
         grants = dict.fromkeys(sql for part in parts for sql in dialect.grants[part])
         statements += [sql.format(user=user) for sql in grants]
-    show(dialect.script(statements).splitlines())
+    print_result(dialect.script(statements).splitlines())
 
 
-class _Report:
+class _CheckReport:
     """A table that is printed as it grows, or a JSON list at the end."""
 
     def __init__(self, as_json: bool) -> None:
@@ -125,16 +125,16 @@ class _Report:
         self._entries: list[dict[str, object]] = []
         self._runtime = Runtime()
 
-    def _add(self, status: Status, store: str, name: str, detail: str, **more: float) -> None:
+    def _add(self, status: CheckStatus, store: str, name: str, detail: str, **more: float) -> None:
         self._entries.append(dict(status=status, store=store, name=name, detail=detail, **more))
         if not self._as_json:
-            show([table_line([status, store, name, detail], _WIDTHS)])
+            print_result([table_line([status, store, name, detail], _WIDTHS)])
 
-    def result(self, store: str, result: CheckResult) -> None:
-        status: Status = "failed" if result.problem else "ok"
+    def add_result(self, store: str, result: CheckResult) -> None:
+        status: CheckStatus = "failed" if result.problem else "ok"
         self._add(status, store, result.name, result.problem or result.promise)
 
-    def settings(self, store: str, binding: object) -> None:
+    def add_hazards(self, store: str, binding: object) -> None:
         if not isinstance(binding, Inspectable):
             return
         hazards = binding.hazards()
@@ -143,7 +143,7 @@ class _Report:
         if not hazards:
             self._add("ok", store, "settings", "none that is known to void a guarantee")
 
-    def time(self, store: str, name: str, call: Callable[[int], object]) -> None:
+    def add_timing(self, store: str, name: str, call: Callable[[int], object]) -> None:
         times_ms = []
         for sample in range(_SAMPLES):
             started = self._runtime.monotonic()
@@ -153,19 +153,19 @@ class _Report:
         detail = f"median {median_ms:.2f} ms, slowest of {_SAMPLES} {max_ms:.2f} ms"
         self._add("time", store, name, detail, median_ms=median_ms, max_ms=max_ms)
 
-    def count(self, status: Status) -> int:
+    def count(self, status: CheckStatus) -> int:
         return sum(entry["status"] == status for entry in self._entries)
 
     def finish(self) -> None:
         totals = f"{self.count('ok')} ok, {self.count('failed')} failed"
         totals += f", {self.count('warning')} to look at"
-        show(json_list(self._entries) if self._as_json else [totals])
+        print_result(json_list(self._entries) if self._as_json else [totals])
 
 
 @click.command()
 @json_option
 @store_options
-def check(as_json: bool, stores: Stores) -> None:
+def check(as_json: bool, stores: StoreLocations) -> None:
     """Test the stores against what tenure needs of them.
 
     It runs the conformance checks, looks for settings that would void a guarantee, and times the
@@ -176,7 +176,7 @@ def check(as_json: bool, stores: Stores) -> None:
     Example:
       tenure check --store ./data
     """
-    report = _Report(as_json)
+    report = _CheckReport(as_json)
     with (
         closing(open_lease_store(stores.store)) as leases,
         closing(open_copy_store(stores.copies or copies_beside(stores.store))) as copies,
@@ -190,28 +190,28 @@ def check(as_json: bool, stores: Stores) -> None:
         raise Failure("the stores fall short; each failed line says how")
 
 
-def _check_leases(leases: LeaseStore, report: _Report) -> None:
+def _check_leases(leases: LeaseStore, report: _CheckReport) -> None:
     with suppress(ConformanceError):  # each failure is in the report
-        check_lease_store(leases, on_result=partial(report.result, "leases"))
-    report.settings("leases", leases)
+        check_lease_store(leases, on_result=partial(report.add_result, "leases"))
+    report.add_hazards("leases", leases)
     name = Trial(leases, Runtime()).new_name()
     holder = Holder("tenure-check", 1)
     renewal = Renewal(name, holder, ORIGIN, _SAMPLE_TTL_MS)
     leases.acquire(name, holder.owner, None, _SAMPLE_TTL_MS)
     try:
-        report.time("leases", "read", lambda _: leases.read(name))
-        report.time("leases", "renew", lambda _: leases.renew([renewal]))
+        report.add_timing("leases", "read", lambda _: leases.read(name))
+        report.add_timing("leases", "renew", lambda _: leases.renew([renewal]))
     finally:
         leases.release(name, holder, ORIGIN)
 
 
-def _check_copies(copies: CopyStore, report: _Report) -> None:
+def _check_copies(copies: CopyStore, report: _CheckReport) -> None:
     with suppress(ConformanceError):
-        check_copy_store(copies, on_result=partial(report.result, "copies"))
-    report.settings("copies", copies)
+        check_copy_store(copies, on_result=partial(report.add_result, "copies"))
+    report.add_hazards("copies", copies)
     stem, data = Trial(copies, Runtime()).new_name(), os.urandom(_SAMPLE_BYTES)
     try:
-        report.time("copies", "put", lambda n: copies.put_if_absent(f"{stem}/{n}", data))
-        report.time("copies", "get", lambda n: copies.get(f"{stem}/{n}"))
+        report.add_timing("copies", "put", lambda n: copies.put_if_absent(f"{stem}/{n}", data))
+        report.add_timing("copies", "get", lambda n: copies.get(f"{stem}/{n}"))
     finally:
-        report.time("copies", "delete", lambda n: copies.delete(f"{stem}/{n}"))
+        report.add_timing("copies", "delete", lambda n: copies.delete(f"{stem}/{n}"))

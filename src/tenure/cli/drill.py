@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.failures import Failure
-from tenure.cli.output import show, tell
+from tenure.cli.output import print_error, print_result
 from tenure.drill.checker import Violation, check
 from tenure.drill.figures import Figures, count_changes_of_owner, summarize
 from tenure.drill.history import History, Kind, Outcome
@@ -108,9 +108,9 @@ def drill(
         found = [violation._asdict() for violation in violations]
         verdict = {"violations": found, "outage": history.outage}
         result = {"seed": seed, "ttl": ttl, **asdict(figures), **verdict}
-        show(json.dumps(result, indent=2).splitlines())
+        print_result(json.dumps(result, indent=2).splitlines())
     else:
-        show([*_table(figures), *_verdict(violations)])
+        print_result([*_table(figures), *_verdict(violations)])
     if report:
         title = (
             f"tenure drill, seed {seed}: {figures.acknowledged:,} writes acknowledged,"
@@ -147,7 +147,7 @@ class _Watcher:
 
     def remark(self, text: str) -> None:
         self.clear()
-        tell(text)
+        print_error(text)
 
     def progress(self, elapsed_s: float, history: History) -> None:
         if elapsed_s < self._due_s:
@@ -162,11 +162,11 @@ class _Watcher:
             f" {len(history.faults):,} faults, {takeovers:,} takeovers"
         )
         self._width = len(line) if self._in_terminal else 0
-        tell(line, end="\r" if self._in_terminal else "\n")
+        print_error(line, end="\r" if self._in_terminal else "\n")
 
     def clear(self) -> None:
         if self._width:
-            tell(" " * self._width, end="\r")
+            print_error(" " * self._width, end="\r")
 
 
 @contextmanager

@@ -10,33 +10,33 @@ from typing import IO, Any
 
 import click
 
-from tenure.cli.output import tell
+from tenure.cli.output import print_error
 from tenure.errors import InvalidSourceError, LeaseHeldError, TenureError, UsageError
 
-FAILED = 1
-WRONG_CALL = 2
+EXIT_FAILED = 1
+EXIT_USAGE = 2
 
 
 class Failure(click.ClickException):
-    def __init__(self, message: str, exit_code: int = FAILED) -> None:
+    def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
         super().__init__(message)
         self.exit_code = exit_code  # type: ignore[misc, unused-ignore]
 
     def show(self, file: IO[Any] | None = None) -> None:
-        tell(f"tenure: {self.message}")
+        print_error(f"tenure: {self.message}")
 
 
-class PlainFailures(click.Group):
+class FailureReportingGroup(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _translated():
+        with _errors_as_failures():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _translated(), _unwinding_at_signals():
+        with _errors_as_failures(), _unwinding_at_signals():
             return super().invoke(ctx)
 
 
-class _Signalled(BaseException):
+class _SignalReceived(BaseException):
     pass
 
 
@@ -46,7 +46,7 @@ def _unwinding_at_signals() -> Iterator[None]:
 
     def unwind(number: int, _frame: object) -> None:
         restore()  # a second signal ends it at once
-        raise _Signalled(number)
+        raise _SignalReceived(number)
 
     def restore() -> None:
         for number in caught:
@@ -60,15 +60,15 @@ def _unwinding_at_signals() -> Iterator[None]:
                 caught.append(number)
     try:
         yield
-    except _Signalled as signalled:
-        signal.raise_signal(*signalled.args)
+    except _SignalReceived as received:
+        signal.raise_signal(*received.args)
         raise KeyboardInterrupt from None  # a container's first process cannot die of it
     finally:
         restore()
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _errors_as_failures() -> Iterator[None]:
     try:
         yield
     except (Failure, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
@@ -78,14 +78,14 @@ def _translated() -> Iterator[None]:
             raise
         if isinstance(error, OSError):
             _drop_unwritten_output()
-        raise _failure(error) from error
+        raise _as_failure(error) from error
 
 
-def _failure(error: BaseException) -> Failure:
+def _as_failure(error: BaseException) -> Failure:
     match error:
         case click.UsageError():
             hint = f" (see `{error.ctx.command_path} --help`)" if error.ctx else ""
-            return Failure(error.format_message().removesuffix(".") + hint, WRONG_CALL)
+            return Failure(error.format_message().removesuffix(".") + hint, EXIT_USAGE)
         case click.ClickException():
             return Failure(error.format_message(), error.exit_code)
         case KeyboardInterrupt() | click.Abort():
@@ -93,7 +93,7 @@ def _failure(error: BaseException) -> Failure:
         case LeaseHeldError():
             return Failure(f"{error} (--wait)")
         case UsageError() if not isinstance(error, InvalidSourceError):
-            return Failure(str(error), WRONG_CALL)
+            return Failure(str(error), EXIT_USAGE)
         case TenureError() | sqlite3.Error():
             return Failure(str(error))
         case BrokenPipeError():

@@ -7,7 +7,7 @@ import click
 
 from tenure import operations
 from tenure.cli.options import (
-    Stores,
+    StoreLocations,
     confirm,
     json_option,
     store_options,
@@ -16,7 +16,7 @@ from tenure.cli.options import (
     when_option,
     yes_option,
 )
-from tenure.cli.output import Meter, json_list, show, table, tell
+from tenure.cli.output import ProgressMeter, json_list, print_error, print_result, table
 from tenure.ids import TenantKey
 from tenure.operations import History, Point, compaction
 from tenure.operations.desk import Desk
@@ -29,7 +29,7 @@ _COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
 @tenant_arguments
 @json_option
 @store_options
-def history(tenant: TenantKey, as_json: bool, stores: Stores) -> None:
+def history(tenant: TenantKey, as_json: bool, stores: StoreLocations) -> None:
     """Show what can be restored of a tenant: periods, epochs and snapshots.
 
     A period is an unbroken run of flushes; a rollback or an import begins a new one. It takes no
@@ -39,13 +39,13 @@ def history(tenant: TenantKey, as_json: bool, stores: Stores) -> None:
     Example:
       tenure history acme "$TENANT" --store ./data
     """
-    stores.require()
-    with stores.router() as router:
+    stores.require_existing()
+    with stores.open_router() as router:
         rows = list(_rows(operations.history(router, tenant.organization, tenant.tenant_id)))
     if as_json:
-        show(json_list(dict(zip(_COLUMNS, row, strict=True)) for row in rows))
+        print_result(json_list(dict(zip(_COLUMNS, row, strict=True)) for row in rows))
     else:
-        show(table(_COLUMNS, [(*row[:-1], row[-1] or "now") for row in rows]))
+        print_result(table(_COLUMNS, [(*row[:-1], row[-1] or "now") for row in rows]))
 
 
 def _rows(found: History) -> Iterator[tuple[object, ...]]:
@@ -71,7 +71,7 @@ def _ends(first: Point, last: Point) -> tuple[str, ...]:
 @wait_option
 @store_options
 def rollback(
-    tenant: TenantKey, to: str, yes: bool, as_json: bool, wait: float, stores: Stores
+    tenant: TenantKey, to: str, yes: bool, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:
     """Make a tenant's ledger what it was at an earlier point.
 
@@ -82,22 +82,24 @@ def rollback(
       tenure rollback acme "$TENANT" --to 15m --wait --store ./data
     """
     ids = tenant.organization, tenant.tenant_id
-    stores.require()
-    with stores.router() as router:
+    stores.require_existing()
+    with stores.open_router() as router:
         point = operations.locate(router, *ids, to)
         if not yes:
             retain = operations.history(router, *ids).retain
             undo = f"can be undone for {retain:,.0f} s" if retain else "CANNOT be undone"
             confirm(f"This undoes every write to {tenant.name} after {point}, and {undo}.")
-        with Meter("restoring", "storing") as meter:
+        with ProgressMeter("restoring", "storing") as meter:
             done = operations.rollback(router, *ids, point.position, wait=wait, progress=meter)
     back = done.undo and position_text(done.undo)
     if as_json:
         fields = {"to": position_text(point.position), "to_time": time_text(point.time)}
-        show(json_list([fields | {"undo": back}]))
+        print_result(json_list([fields | {"undo": back}]))
     else:
         how = f"to undo: tenure rollback {' '.join(ids)} --to {back}"
-        show([f"rolled back to {point}", how if back else "with a retain of 0, that is final"])
+        print_result(
+            [f"rolled back to {point}", how if back else "with a retain of 0, that is final"]
+        )
 
 
 @click.command()
@@ -106,7 +108,9 @@ def rollback(
 @json_option
 @wait_option
 @store_options
-def compact(tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: Stores) -> None:
+def compact(
+    tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: StoreLocations
+) -> None:
     """Erase every trace of a tenant's deleted rows, and all its history.
 
     It asks first. The rows that the ledger has now are kept.
@@ -116,16 +120,16 @@ def compact(tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: St
       tenure compact acme "$TENANT" --wait --store ./data
     """
     ids = tenant.organization, tenant.tenant_id
-    stores.require()
+    stores.require_existing()
     if not yes:
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
-    with stores.router() as router:
+    with stores.open_router() as router:
         opened = router.open_tenant(*ids, wait=wait, create=False)
         [handle] = Desk(router).handles()
         with closing(opened.connect(autocommit=True)) as db:
-            compaction.compact(handle, db, lambda step: tell(f"compacting: {step}"))
+            compaction.compact(handle, db, lambda step: print_error(f"compacting: {step}"))
         start = operations.locate(router, *ids)
     fields = {"from": position_text(start.position), "from_time": time_text(start.time)}
-    show(
+    print_result(
         json_list([fields]) if as_json else [f"the history of {tenant.name} now starts at {start}"]
     )

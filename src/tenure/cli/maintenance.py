@@ -10,15 +10,15 @@ import click
 from tenure import CopyStore, Router, operations
 from tenure.cli.failures import Failure
 from tenure.cli.options import (
-    Stores,
+    StoreLocations,
     confirm,
     json_option,
-    scope_arguments,
+    selection_arguments,
     store_options,
     wait_option,
     yes_option,
 )
-from tenure.cli.output import Meter, json_list, show, tell
+from tenure.cli.output import ProgressMeter, json_list, print_error, print_result
 from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
@@ -28,7 +28,7 @@ from tenure.operations.desk import Desk
 from tenure.stores import open_copy_store
 
 _FAILED = "failed"
-_OWNER_IS_WHOLE = (
+_STILL_SERVED = (
     "A replica still serves it, from a ledger that may be whole. Before that one stops, call"
     " tenure.operations.recover on its router, and nothing is lost."
 )
@@ -52,24 +52,26 @@ def _report(outcomes: Iterable[_Outcome], as_json: bool) -> None:
             yield outcome
 
     if as_json:
-        show(json_list(outcome._asdict() for outcome in counted()))
+        print_result(json_list(outcome._asdict() for outcome in counted()))
     else:
         for organization, tenant, result, detail in counted():
-            show([f"{organization}/{tenant} {result}" + (f": {detail}" if detail else "")])
+            print_result([f"{organization}/{tenant} {result}" + (f": {detail}" if detail else "")])
     summary = ", ".join(f"{count:,} {result}" for result, count in sorted(counts.items()))
     if counts[_FAILED]:
         raise Failure(summary)
     if not counts:
         # All would seem well with a mistyped organization, or a lease store that was lost.
         raise Failure("there are no such tenants; check the ids and the stores")
-    tell(summary)
+    print_error(summary)
 
 
 @click.command()
-@scope_arguments
+@selection_arguments
 @json_option
 @store_options
-def verify(organization: str | None, tenant: str | None, as_json: bool, stores: Stores) -> None:
+def verify(
+    organization: str | None, tenant: str | None, as_json: bool, stores: StoreLocations
+) -> None:
     """Check every retained copy of one tenant, an organization's or all.
 
     It restores each to a scratch folder, takes no lease, and exits with 1 if it finds a fault.
@@ -84,19 +86,19 @@ def verify(organization: str | None, tenant: str | None, as_json: bool, stores: 
             return _Outcome(each.organization, each.tenant_id, _FAILED, ". ".join(each.problems))
         return _Outcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
 
-    stores.require()
-    with stores.router() as router, Meter("restoring") as meter:
+    stores.require_existing()
+    with stores.open_router() as router, ProgressMeter("restoring") as meter:
         results = operations.verify(router, organization, tenant, progress=meter)
         _report(map(outcome, results), as_json)
 
 
 @click.command()
-@scope_arguments
+@selection_arguments
 @json_option
 @wait_option
 @store_options
 def rekey(
-    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: Stores
+    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:
     """Wrap every tenant's data key under the first key in TENURE_KEY.
 
@@ -112,16 +114,16 @@ def rekey(
         result = _FAILED if each.problem else "rekeyed" if each.changed else "current"
         return _Outcome(each.organization, each.tenant_id, result, each.problem)
 
-    stores.require()
-    with stores.router() as router:
+    stores.require_existing()
+    with stores.open_router() as router:
         _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
         # With the keys in the wrong order all is "current" too, and the wrong one would go.
         first = key_id(Desk(router).keys[0])
-        tell(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
+        print_error(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
 
 
 @click.command()
-@scope_arguments
+@selection_arguments
 @click.option("--dry-run", is_flag=True, help="Only say what can be saved, and what would be lost.")
 @click.option("--accept-loss", is_flag=True, help="Go on even if flushes of TENANT are lost.")
 @click.option(
@@ -145,7 +147,7 @@ def recover(
     yes: bool,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Make tenants open again after damage, or under a restored, new or other lease store.
 
@@ -163,33 +165,39 @@ def recover(
     if source is not None and (dry_run or accept_loss):
         raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
     # The lease store may be the very thing that is missing.
-    (stores if source is None else Stores(source, source)).require_copies()
+    (stores if source is None else StoreLocations(source, source)).require_copies()
     with ExitStack() as stack:
-        router = stack.enter_context(stores.router())
-        theirs = None if source is None else stack.enter_context(closing(open_copy_store(source)))
-        job = _Recovery(router, theirs, wait, stack.enter_context(Meter("restoring")))
+        router = stack.enter_context(stores.open_router())
+        source_copies = (
+            None if source is None else stack.enter_context(closing(open_copy_store(source)))
+        )
+        command = _RecoverCommand(
+            router, source_copies, wait, stack.enter_context(ProgressMeter("restoring"))
+        )
         if organization is not None and tenant is not None:
             tenants = [(organization, tenant)]
         else:
-            tenants = operations.stored_tenants(router, organization, source=theirs)
+            tenants = operations.stored_tenants(router, organization, source=source_copies)
         if dry_run:
-            _report(job.each(tenants, job.examine), as_json)
-        elif tenant is not None and theirs is None:
-            _report([job.ask_and_mend(*tenants[0], yes, accept_loss, choice)], as_json)
+            _report(command.for_each(tenants, command.diagnose), as_json)
+        elif tenant is not None and source_copies is None:
+            _report([command.confirm_and_recover(*tenants[0], yes, accept_loss, choice)], as_json)
         else:
             if tenants and not yes:
-                tell(f"This recovers those of {len(tenants):,} tenants that lose nothing by it.")
+                print_error(
+                    f"This recovers those of {len(tenants):,} tenants that lose nothing by it."
+                )
                 confirm(_STOP_FIRST)
-            _report(job.each(tenants, job.mend), as_json)
+            _report(command.for_each(tenants, command.recover), as_json)
 
 
-class _Recovery(NamedTuple):
+class _RecoverCommand(NamedTuple):
     router: Router
     source: CopyStore | None
     wait: float
-    meter: Meter
+    meter: ProgressMeter
 
-    def each(
+    def for_each(
         self, tenants: list[tuple[str, str]], step: Callable[[str, str], _Outcome]
     ) -> Iterator[_Outcome]:
         for ids in tenants:
@@ -200,39 +208,39 @@ class _Recovery(NamedTuple):
             except TenureError as error:
                 yield _Outcome(*ids, _FAILED, str(error))
 
-    def examine(self, organization: str, tenant: str) -> _Outcome:
+    def diagnose(self, organization: str, tenant: str) -> _Outcome:
         if found := operations.diagnose(self.router, organization, tenant, progress=self.meter):
             return _Outcome(organization, tenant, _FAILED, f"{found.problem}: {found}")
         return _Outcome(organization, tenant, "ok")
 
-    def ask_and_mend(
-        self, organization: str, tenant: str, yes: bool, lossy: bool, choice: int | None
+    def confirm_and_recover(
+        self, organization: str, tenant: str, yes: bool, accept_loss: bool, choice: int | None
     ) -> _Outcome:
         found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
         if not found:
             return _Outcome(organization, tenant, "ok")
         if choice and choice <= len(found.choices):
             found = found.choices[choice - 1]
-        tell(f"{found.problem}: {found}.")
+        print_error(f"{found.problem}: {found}.")
         if found.choices:
             raise Failure("nothing was changed; put the base back, or pass --choice with a number")
         if found.lost_through and self._is_served(organization, tenant):
-            tell(_OWNER_IS_WHOLE)
-        if found.lost_through and not lossy:
+            print_error(_STILL_SERVED)
+        if found.lost_through and not accept_loss:
             raise Failure("nothing was changed; put the copies back, or pass --accept-loss")
         if not yes:
             confirm(_STOP_FIRST)
-        return self.mend(organization, tenant, found)
+        return self.recover(organization, tenant, found)
 
     def _is_served(self, organization: str, tenant: str) -> bool:
         desk = Desk(self.router)
         return not has_expired(desk.row(TenantKey(organization, tenant)), desk.leases.now_ms())
 
-    def mend(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
+    def recover(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
         ids = organization, tenant
         if self.source is not None and not operations.copy_in(self.router, *ids, self.source):
             return _Outcome(*ids, "skipped", "this lease store has had the tenant already")
-        with Meter("catching up epochs", unit="{:,}".format) as epochs:
+        with ProgressMeter("catching up epochs", unit="{:,}".format) as epochs:
             done = operations.recover(
                 self.router,
                 *ids,

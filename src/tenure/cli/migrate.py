@@ -11,8 +11,8 @@ import click
 
 from tenure import Connection, Router
 from tenure.cli.failures import Failure
-from tenure.cli.options import Stores, json_option, store_options, wait_option
-from tenure.cli.output import json_list, show, tell
+from tenure.cli.options import StoreLocations, json_option, store_options, wait_option
+from tenure.cli.output import json_list, print_error, print_result
 from tenure.errors import (
     InvalidSourceError,
     LeaseHeldError,
@@ -21,8 +21,8 @@ from tenure.errors import (
     UnknownTenantError,
 )
 from tenure.ids import TenantKey, organization_prefix
-from tenure.importing.diagnosis import find_stray
-from tenure.importing.scanner import Statement, read_text, statements
+from tenure.importing.diagnosis import find_pasted_character
+from tenure.importing.scanner import ScriptStatement, read_statements, read_text
 from tenure.ledger.statements import Kind, kind_of
 from tenure.replica.migrations import far_ahead
 
@@ -35,7 +35,7 @@ _DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 _NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Kind.VACUUM_ELSEWHERE}
 
 
-class Script(NamedTuple):
+class MigrationScript(NamedTuple):
     name: str
     sql: str
 
@@ -75,7 +75,7 @@ def migrate(
     unchecked: bool,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Bring dormant tenants up to date from numbered SQL scripts.
 
@@ -89,8 +89,8 @@ def migrate(
     if organization is not None:
         organization_prefix(organization)
     only = None if organization is None or tenant is None else TenantKey(organization, tenant)
-    scripts = read_scripts(folder)
-    stores.require()
+    scripts = _read_scripts(folder)
+    stores.require_existing()
     outcomes = []
     migrator = _Migrator(stores, scripts, not unchecked, wait)
     try:
@@ -98,7 +98,7 @@ def migrate(
         for done, outcome in enumerate(migrator.migrate_all(keys), 1):
             if only and outcome.result == "gone":
                 raise Failure(f"there is no tenant {only.name}; check the ids and the store")
-            tell(f"[{done}/{len(keys)}] {outcome}")
+            print_error(f"[{done}/{len(keys)}] {outcome}")
             outcomes.append(outcome)
     finally:
         migrator.close()
@@ -108,18 +108,22 @@ def migrate(
 def _report(outcomes: list[_Outcome], as_json: bool) -> None:
     left = [outcome for outcome in outcomes if outcome.result in _LEFT_BEHIND]
     if as_json:
-        show(json_list(outcome._asdict() for outcome in outcomes))
+        print_result(json_list(outcome._asdict() for outcome in outcomes))
     else:
         counts = Counter(outcome.result for outcome in outcomes)
         summary = ", ".join(f"{count} {result}" for result, count in sorted(counts.items()))
-        show([*map(str, left), summary or "no tenants"])
+        print_result([*map(str, left), summary or "no tenants"])
     if left:
         raise Failure(f"{len(left)} of {len(outcomes)} held or failed; it is safe to run it again")
 
 
 class _Migrator:
     def __init__(
-        self, stores: Stores, scripts: list[Script], foreign_keys: bool, wait: float
+        self,
+        stores: StoreLocations,
+        scripts: list[MigrationScript],
+        foreign_keys: bool,
+        wait: float,
     ) -> None:
         self._latest = len(scripts)
         self._wait = wait
@@ -170,7 +174,7 @@ class _Migrator:
         result = "migrated" if self._applied else "newer" if version > self._latest else "current"
         return _Outcome(organization, tenant_id, result, version, tuple(self._applied))
 
-    def _step(self, script: Script) -> Callable[[Connection], None]:
+    def _step(self, script: MigrationScript) -> Callable[[Connection], None]:
         def step(db: Connection) -> None:
             db.executescript(script.sql)
             self._applied.append(script.name)
@@ -185,11 +189,11 @@ def _result_of(error: TenureError) -> str:
     return "gone" if isinstance(error, UnknownTenantError) else "failed"
 
 
-def read_scripts(folder: Path) -> list[Script]:
-    return [_read(path) for path in _in_order(folder)]
+def _read_scripts(folder: Path) -> list[MigrationScript]:
+    return [_read_script(path) for path in _ordered_paths(folder)]
 
 
-def _in_order(folder: Path) -> list[Path]:
+def _ordered_paths(folder: Path) -> list[Path]:
     """A script's number becomes the ledger's `user_version`, so they must count up from 1."""
     scripts: dict[int, Path] = {}
     others: dict[int, Path] = {}
@@ -199,8 +203,8 @@ def _in_order(folder: Path) -> list[Path]:
             others[number] = path
         elif not number:
             raise InvalidSourceError(f"the name of {path} must start with a number, from 1")
-        elif (twin := scripts.setdefault(number, path)) is not path:
-            raise InvalidSourceError(f"{twin} and {path} have the same number; renumber one")
+        elif (duplicate := scripts.setdefault(number, path)) is not path:
+            raise InvalidSourceError(f"{duplicate} and {path} have the same number; renumber one")
     # An editor's backup has a script beside it. Any other numbered file was meant to run.
     for number in others.keys() - scripts.keys() - {0}:
         raise InvalidSourceError(f"{others[number]} has a number, but does not end in .sql")
@@ -212,21 +216,23 @@ def _in_order(folder: Path) -> list[Path]:
     return [scripts[number] for number in sorted(scripts)]
 
 
-def _read(path: Path) -> Script:
+def _read_script(path: Path) -> MigrationScript:
     try:
         with path.open("rb") as file:
-            return Script(path.name, "\n".join(map(_checked, statements(read_text(file)))))
+            return MigrationScript(
+                path.name, "\n".join(map(_checked_sql, read_statements(read_text(file))))
+            )
     except InvalidSourceError as error:
         raise InvalidSourceError(f"{path}: {error}") from None
 
 
-def _checked(statement: Statement) -> str:
+def _checked_sql(statement: ScriptStatement) -> str:
     if kind_of(statement.sql) in _NOT_IN_A_TRANSACTION:
         raise InvalidSourceError(
             f"line {statement.line}: all scripts run in one transaction, so leave out BEGIN,"
             " COMMIT, ROLLBACK and VACUUM"
         )
     # SQLite would take a typographic space or quote for part of a name.
-    if _DEFINITION.match(statement.sql) and (stray := find_stray(statement)):
-        raise InvalidSourceError("line {}: {}".format(*stray))
+    if _DEFINITION.match(statement.sql) and (pasted := find_pasted_character(statement)):
+        raise InvalidSourceError("line {}: {}".format(*pasted))
     return statement.sql

@@ -14,7 +14,7 @@ import click
 
 from tenure import Router
 from tenure.cli.failures import Failure
-from tenure.cli.output import tell
+from tenure.cli.output import print_error
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.operations import when
@@ -31,19 +31,19 @@ _LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
-class Stores:
+class StoreLocations:
     """Where the leases and the copies are. Nothing has been opened yet."""
 
     store: str
     copies: str | None
 
-    def missing(self) -> Path | None:
+    def missing_path(self) -> Path | None:
         """A local store that opening would create, which for a reader means a mistyped path."""
         paths = (_local_path(self.store, "leases.db"), _local_path(self.copies, "copies.db"))
         return next((path for path in paths if path and not path.exists()), None)
 
-    def require(self) -> None:
-        if path := self.missing():
+    def require_existing(self) -> None:
+        if path := self.missing_path():
             raise Failure(f"there is no store at {path}; check --store and --copies")
 
     def require_copies(self) -> None:
@@ -52,7 +52,7 @@ class Stores:
             raise Failure(f"there are no copies at {path}; check where they are")
 
     @contextmanager
-    def router(self, *, key: bytes | None = None) -> Iterator[Router]:
+    def open_router(self, *, key: bytes | None = None) -> Iterator[Router]:
         # With no `retain` of its own, a command never shortens the history that a service keeps.
         router = Router(self.store, copies=self.copies, key=key, retain=None)
         try:
@@ -65,7 +65,7 @@ class Stores:
             router.close()
         except TenureError as error:
             # The work is acknowledged. To report a failure now would invite doing it twice.
-            tell(f"tenure: done, but the lease is left to run out: {error}")
+            print_error(f"tenure: done, but the lease is left to run out: {error}")
 
 
 def _local_path(location: str | None, file_in_folder: str) -> Path | None:
@@ -97,7 +97,7 @@ def store_options(verb: Verb) -> Verb:
     )
     @functools.wraps(verb)
     def with_stores(store: str, copies: str | None, **rest: Any) -> None:
-        verb(stores=Stores(store, copies), **rest)
+        verb(stores=StoreLocations(store, copies), **rest)
 
     return with_stores
 
@@ -114,17 +114,17 @@ def tenant_arguments(verb: Verb) -> Verb:
     return with_tenant
 
 
-def scope_arguments(verb: Verb) -> Verb:
+def selection_arguments(verb: Verb) -> Verb:
     """Adds an optional ORGANIZATION and TENANT, and validates them."""
 
     @click.argument("organization", required=False)
     @click.argument("tenant", required=False)
     @functools.wraps(verb)
-    def with_scope(organization: str | None, tenant: str | None, **rest: Any) -> None:
+    def with_selection(organization: str | None, tenant: str | None, **rest: Any) -> None:
         TenantSelection(organization, tenant)
         verb(organization=organization, tenant=tenant, **rest)
 
-    return with_scope
+    return with_selection
 
 
 def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
@@ -135,13 +135,13 @@ def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
             when.parse(text, 0)
         return text
 
-    told = "A position from `history`, a time with its zone, or an age such as 15m."
-    return click.option(name, callback=check, metavar="WHEN", help=told, **settings)
+    help_text = "A position from `history`, a time with its zone, or an age such as 15m."
+    return click.option(name, callback=check, metavar="WHEN", help=help_text, **settings)
 
 
 def confirm(warning: str) -> None:
-    tell(warning)
-    tell("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
+    print_error(warning)
+    print_error("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
     if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):
         raise Failure("nothing was changed; answer y, or pass --yes")
 

@@ -26,22 +26,22 @@ _TERMINAL_INTERVAL_S = 0.1
 _LOG_INTERVAL_S = 5.0
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def show(lines: Iterable[str]) -> None:
+def print_result(lines: Iterable[str]) -> None:
     """Write a result to stdout."""
     encoding = sys.stdout.encoding
     for line in lines:
-        print(harmless(line).encode(encoding, "backslashreplace").decode(encoding))
+        print(escape_controls(line).encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 
-def tell(message: str, *, end: str = "\n") -> None:
+def print_error(message: str, *, end: str = "\n") -> None:
     """Write a remark to stderr. With nobody there to read it, the work goes on."""
     with suppress(OSError):
-        print(harmless(message), end=end, file=sys.stderr, flush=True)
+        print(escape_controls(message), end=end, file=sys.stderr, flush=True)
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
@@ -67,7 +67,7 @@ def table_line(row: Sequence[object], widths: Sequence[int]) -> str:
 def _cell(value: object) -> str:
     if value is None:
         return "NULL"
-    return f"x'{value.hex()}'" if isinstance(value, bytes) else harmless(str(value))
+    return f"x'{value.hex()}'" if isinstance(value, bytes) else escape_controls(str(value))
 
 
 def _width(text: str) -> int:
@@ -82,12 +82,12 @@ def _width(text: str) -> int:
 
 def json_list(objects: Iterable[Mapping[str, object]]) -> Iterator[str]:
     """One object a line, as they come."""
-    held: str | None = None  # a line's end depends on whether another follows
+    previous: str | None = None  # a line's end depends on whether another follows
     for fields in objects:
-        yield "[" if held is None else f"{held},"
+        yield "[" if previous is None else f"{previous},"
         pairs = (f"{json.dumps(name)}: {_json(value)}" for name, value in fields.items())
-        held = "  {" + ", ".join(pairs) + "}"
-    yield from ["[]"] if held is None else [held, "]"]
+        previous = "  {" + ", ".join(pairs) + "}"
+    yield from ["[]"] if previous is None else [previous, "]"]
 
 
 def _json(value: object) -> str:
@@ -99,7 +99,7 @@ def _json(value: object) -> str:
     return json.dumps(value)
 
 
-def distinct(columns: Sequence[str]) -> list[str]:
+def unique_names(columns: Sequence[str]) -> list[str]:
     """Names for an object's keys: a second `id` becomes `id:1`, as in SQLite's subqueries."""
     taken = set(columns)
     names: list[str] = []
@@ -112,13 +112,13 @@ def distinct(columns: Sequence[str]) -> list[str]:
     return names
 
 
-class Meter:
+class ProgressMeter:
     """A `progress(done, total)` callback. A count that starts again begins the next phase."""
 
     def __init__(
         self, *phases: str, runtime: Runtime | None = None, unit: Callable[[int], str] | None = None
     ) -> None:
-        self._unit = unit or size
+        self._unit = unit or size_text
         self._phases = list(phases)
         self._runtime = runtime or Runtime()
         self._in_terminal = sys.stderr.isatty()
@@ -132,7 +132,7 @@ class Meter:
 
     def __exit__(self, *_: object) -> None:
         if self._width:
-            tell(" " * self._width, end="\r")
+            print_error(" " * self._width, end="\r")
 
     def __call__(self, done: int, total: int) -> None:
         starts_again = self._total is not None and (total != self._total or done < self._done)
@@ -146,12 +146,12 @@ class Meter:
         line = f"{self._phases[0]}: {unit(done)} of {unit(total)} ({done / max(total, 1):.0%})"
         if self._in_terminal:
             self._width = max(self._width, len(line))
-            tell(line.ljust(self._width), end="\r")
+            print_error(line.ljust(self._width), end="\r")
             self._due = now + _TERMINAL_INTERVAL_S
         else:
-            tell(line)
+            print_error(line)
             self._due = now + _LOG_INTERVAL_S
 
 
-def size(count: int) -> str:
+def size_text(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"

@@ -14,14 +14,21 @@ import click
 from tenure import Connection, Router, Runtime, Tenant
 from tenure.cli.failures import Failure
 from tenure.cli.options import (
-    Stores,
+    StoreLocations,
     at_option,
     json_option,
     store_options,
     tenant_arguments,
     wait_option,
 )
-from tenure.cli.output import Meter, distinct, json_list, show, table, tell
+from tenure.cli.output import (
+    ProgressMeter,
+    json_list,
+    print_error,
+    print_result,
+    table,
+    unique_names,
+)
 from tenure.cli.tenants import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
@@ -35,12 +42,12 @@ MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
 
 _WRITE_NOTHING = Kind.READ, Kind.FOREIGN_KEYS
-_HOLDS_SOMETHING = """
+_IS_NOT_EMPTY = """
     SELECT EXISTS (SELECT 1 FROM main.sqlite_master) OR user_version OR application_id
     FROM pragma_user_version, pragma_application_id"""
 
 
-class Result(NamedTuple):
+class ResultSet(NamedTuple):
     columns: list[str]
     rows: list[Sequence[object]]
 
@@ -60,7 +67,7 @@ def sql(
     at: str | None,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Run SQL on a tenant's ledger, as one transaction.
 
@@ -72,10 +79,10 @@ def sql(
       tenure sql acme "$TENANT" "select seat from booking" --json --store ./data
     """
     if read_only or at is not None:
-        results = _read_copy(stores, tenant, _statements(text), at)
+        results = _run_on_copy(stores, tenant, _statements(text), at)
     else:
-        results = _run_on(stores, tenant, _statements(text), wait)
-    show(json_list(_objects(results)) if as_json else _tables(results))
+        results = _run_on_tenant(stores, tenant, _statements(text), wait)
+    print_result(json_list(_objects(results)) if as_json else _tables(results))
 
 
 def _statements(text: str) -> list[str]:
@@ -88,13 +95,15 @@ def _statements(text: str) -> list[str]:
         raise click.UsageError("the SQL is not UTF-8 text") from None
     if "\0" in script:
         raise click.UsageError("the SQL holds a NUL")
-    statements = _unwrapped([sql for sql in split(script) if not _is(Kind.EMPTY, sql)])
+    statements = _without_outer_transaction(
+        [sql for sql in split(script) if not _is(Kind.EMPTY, sql)]
+    )
     if not statements:
         raise click.UsageError("there is no SQL statement to run")
     return statements
 
 
-def _unwrapped(statements: list[str]) -> list[str]:
+def _without_outer_transaction(statements: list[str]) -> list[str]:
     """Without a BEGIN and a COMMIT around all that writes, which ask for what happens anyway."""
     work = [index for index, sql in enumerate(statements) if kind_of(sql) not in _WRITE_NOTHING]
     if work and _is(Kind.BEGIN, statements[work[0]]) and _is(Kind.COMMIT, statements[work[-1]]):
@@ -110,15 +119,15 @@ def _is(kind: Kind, statement: str) -> bool:
     return kind_of(statement) is kind
 
 
-def _read_copy(
-    stores: Stores, key: TenantKey, statements: list[str], at: str | None
-) -> list[Result]:
+def _run_on_copy(
+    stores: StoreLocations, key: TenantKey, statements: list[str], at: str | None
+) -> list[ResultSet]:
     def authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
         return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
 
-    stores.require()
-    with stores.router() as router, Desk(router).scratch(key) as path:
-        with Meter("restoring") as meter:
+    stores.require_existing()
+    with stores.open_router() as router, Desk(router).scratch(key) as path:
+        with ProgressMeter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             db.isolation_level = None
@@ -127,15 +136,17 @@ def _read_copy(
                 db.set_authorizer(catcher.wrap(authorize))
                 results = _execute(db, statements)
     if point:
-        tell(f"as of {point}")
+        print_error(f"as of {point}")
     return results
 
 
-def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) -> list[Result]:
-    is_new = stores.missing() is not None
+def _run_on_tenant(
+    stores: StoreLocations, key: TenantKey, statements: list[str], wait: float
+) -> list[ResultSet]:
+    is_new = stores.missing_path() is not None
     if is_new and not _would_write(key, statements):
-        stores.require()
-    with stores.router() as router:
+        stores.require_existing()
+    with stores.open_router() as router:
         try:
             tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait, create=is_new)
         except UnknownTenantError:
@@ -152,32 +163,32 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
         closing(Workdir(Path(gettempdir()), Runtime())) as workdir,
         Router(workdir.new_folder(key), key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
     ):
-        stand_in = router.open_tenant(key.organization, key.tenant_id)
+        throwaway = router.open_tenant(key.organization, key.tenant_id)
         try:
-            _run(stand_in, statements)
+            _run(throwaway, statements)
         except Failure as failure:
             # A missing table is the symptom. The missing tenant is the cause.
             if failure.message.startswith("no such table"):
                 return False
             raise Failure(f"{failure.message}; {key.name} was not created") from None
-        return bool(stand_in.run(lambda db: db.execute(_HOLDS_SOMETHING).fetchone()[0]))
+        return bool(throwaway.run(lambda db: db.execute(_IS_NOT_EMPTY).fetchone()[0]))
 
 
-def _run(tenant: Tenant, statements: list[str]) -> list[Result]:
+def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
     if len(statements) == 1 and _is(Kind.VACUUM, statements[0]):
         with closing(tenant.connect(autocommit=True)) as db:
             return _execute(db, statements)
     return tenant.run(lambda db: _execute(db, statements), strict=True)
 
 
-def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list[Result]:
+def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list[ResultSet]:
     db.text_factory = lambda data: data.decode(errors="backslashreplace")
     results = []
     held_bytes = 0
     for number, statement in enumerate(statements, 1):
         try:
             cursor = db.execute(statement)
-            result = Result([column[0] for column in cursor.description or ()], [])
+            result = ResultSet([column[0] for column in cursor.description or ()], [])
             for row in cursor:
                 held_bytes += sys.getsizeof(row) + sum(map(sys.getsizeof, row))
                 if held_bytes > MAX_RESULT_BYTES:
@@ -194,14 +205,14 @@ def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list
     return results
 
 
-def _tables(results: list[Result]) -> Iterator[str]:
+def _tables(results: list[ResultSet]) -> Iterator[str]:
     for index, result in enumerate(results):
         if index:
             yield ""
         yield from table(*result)
 
 
-def _objects(results: list[Result]) -> Iterator[dict[str, object]]:
+def _objects(results: list[ResultSet]) -> Iterator[dict[str, object]]:
     for columns, rows in results:
-        names = distinct(columns)
+        names = unique_names(columns)
         yield from (dict(zip(names, row, strict=True)) for row in rows)

@@ -13,7 +13,7 @@ import click
 from tenure import Router, Runtime
 from tenure.cli.failures import Failure
 from tenure.cli.options import (
-    Stores,
+    StoreLocations,
     at_option,
     confirm,
     json_option,
@@ -22,7 +22,14 @@ from tenure.cli.options import (
     wait_option,
     yes_option,
 )
-from tenure.cli.output import Meter, json_list, show, size, table_line, tell
+from tenure.cli.output import (
+    ProgressMeter,
+    json_list,
+    print_error,
+    print_result,
+    size_text,
+    table_line,
+)
 from tenure.errors import TenantExistsError, TenureError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
 from tenure.lease import rules
@@ -37,7 +44,7 @@ _ROWS_PER_CLOCK_READING = 100
 _READERS = 8
 _STDIN = "-"
 # Rows are printed as they come, so the widths cannot depend on them.
-_WIDTHS = {
+_STATUS_WIDTHS = {
     "organization": 12,
     "tenant": 34,
     "lease": 7,
@@ -57,7 +64,11 @@ _WIDTHS = {
 @json_option
 @store_options
 def status(
-    organization: str | None, tenant: str | None, last_flush: bool, as_json: bool, stores: Stores
+    organization: str | None,
+    tenant: str | None,
+    last_flush: bool,
+    as_json: bool,
+    stores: StoreLocations,
 ) -> None:
     """List tenants, and who holds each.
 
@@ -71,16 +82,16 @@ def status(
     if organization is not None:
         organization_prefix(organization)
     key = None if organization is None or tenant is None else TenantKey(organization, tenant)
-    stores.require()
+    stores.require_existing()
     with closing(open_lease_store(stores.store)) as leases, ExitStack() as stack:
         tenants = list_tenants(leases, organization) if key is None else [_find(leases, key)]
         described = _describe_all(leases, iter(tenants))
         if last_flush:
-            router = stack.enter_context(stores.router())
+            router = stack.enter_context(stores.open_router())
             pool = stack.enter_context(closing(Pool(Runtime(), _READERS)))
             described = pool.map(lambda fields: fields | _last_flush(router, fields), described)
-        columns = [name for name in _WIDTHS if last_flush or name != "last_flush"]
-        show(json_list(described) if as_json else _table(described, columns))
+        columns = [name for name in _STATUS_WIDTHS if last_flush or name != "last_flush"]
+        print_result(json_list(described) if as_json else _status_table(described, columns))
 
 
 def _last_flush(router: Router, fields: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +99,7 @@ def _last_flush(router: Router, fields: dict[str, Any]) -> dict[str, Any]:
     try:
         point = locate(router, fields["organization"], fields["tenant"])
     except TenureError as error:
-        tell(f"tenure: {error}")
+        print_error(f"tenure: {error}")
         return {"last_flush": None}
     return {"last_flush": time_text(point.time)}
 
@@ -121,8 +132,8 @@ def _describe(info: TenantInfo, now_ms: int) -> dict[str, Any]:
     }
 
 
-def _table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
-    widths = [_WIDTHS[column] for column in columns]
+def _status_table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
+    widths = [_STATUS_WIDTHS[column] for column in columns]
     yield table_line(columns, widths)
     for fields in described:
         left = fields["seconds_left"]
@@ -138,7 +149,7 @@ def _table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[
 @yes_option
 @wait_option
 @store_options
-def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
+def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) -> None:
     """Delete a tenant's ledger and all its history, for good.
 
     It asks first, and needs no key.
@@ -147,13 +158,15 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
     Example:
       tenure forget acme "$TENANT" --store ./data
     """
-    stores.require()
+    stores.require_existing()
     if not yes:
         confirm(f"This deletes the ledger of {tenant.name} and all its history, for good.")
     # A router must have a key, but forgetting never uses it.
-    with stores.router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
+    with stores.open_router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
         existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)
-    tell(f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget")
+    print_error(
+        f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget"
+    )
 
 
 @click.command("import")
@@ -162,7 +175,9 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
 @click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
 @wait_option
 @store_options
-def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: Stores) -> None:
+def import_(
+    tenant: TenantKey, file: str, replace: bool, wait: float, stores: StoreLocations
+) -> None:
     """Make a tenant's ledger from a SQLite file or a SQL script.
 
     It is all or nothing. FILE may be in use, and is not changed; - is standard input.
@@ -174,7 +189,7 @@ def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: St
     source = Path("/dev/stdin" if file == _STDIN else file)
     source.stat()  # a mistyped name should not leave a new store behind
     try:
-        with stores.router() as router, Meter("reading", "storing") as meter:
+        with stores.open_router() as router, ProgressMeter("reading", "storing") as meter:
             router.import_ledger(
                 tenant.organization,
                 tenant.tenant_id,
@@ -185,7 +200,7 @@ def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: St
             )
     except TenantExistsError:
         raise Failure(f"{tenant.name} has a ledger already; --replace replaces it") from None
-    tell(f"imported {source} as {tenant.name}")
+    print_error(f"imported {source} as {tenant.name}")
 
 
 @click.command()
@@ -196,7 +211,12 @@ def import_(tenant: TenantKey, file: str, replace: bool, wait: float, stores: St
 @json_option
 @store_options
 def export(
-    tenant: TenantKey, file: str, replace: bool, at: str | None, as_json: bool, stores: Stores
+    tenant: TenantKey,
+    file: str,
+    replace: bool,
+    at: str | None,
+    as_json: bool,
+    stores: StoreLocations,
 ) -> None:
     """Write a tenant's ledger to a plain SQLite file.
 
@@ -208,21 +228,26 @@ def export(
     """
     if file == _STDIN:
         raise click.UsageError("a ledger cannot go to standard output; name a file")
-    stores.require()
+    stores.require_existing()
     if os.path.lexists(file) and not replace:
         raise Failure(f"{file} exists; --replace replaces it")
-    with stores.router() as router, Meter("exporting") as meter:
+    with stores.open_router() as router, ProgressMeter("exporting") as meter:
         point = export_as_of(router, tenant, file, at, replace, meter)
     size_bytes = os.path.getsize(file)
     what = f"{tenant.name} as of {point}" if point else tenant.name
-    tell(f"exported {what} to {file} ({size(size_bytes)})")
+    print_error(f"exported {what} to {file} ({size_text(size_bytes)})")
     if as_json:
         as_of = point and position_text(point.position)
-        show(json_list([{"file": file, "bytes": size_bytes, "at": as_of}]))
+        print_result(json_list([{"file": file, "bytes": size_bytes, "at": as_of}]))
 
 
 def export_as_of(
-    router: Router, tenant: TenantKey, file: str, at: str | None, replace: bool, meter: Meter
+    router: Router,
+    tenant: TenantKey,
+    file: str,
+    at: str | None,
+    replace: bool,
+    meter: ProgressMeter,
 ) -> Point | None:
     """Returns the flush that `at` turned out to mean."""
     ids = tenant.organization, tenant.tenant_id

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 from tenure.errors import InvalidSourceError, LimitError
 from tenure.importing.database import (
-    code_of,
     connect,
     copy_bytes,
     copy_database,
     is_database,
+    primary_code,
     too_big,
 )
 from tenure.importing.integrity import is_sound
@@ -81,7 +81,7 @@ def _finish(target: Path, max_bytes: int) -> None:
 
 
 def _failure(error: sqlite3.Error) -> str:
-    if code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+    if primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return f"it is damaged, or needs a newer SQLite than {sqlite3.sqlite_version}"
     return f"SQLite cannot read it ({getattr(error, 'sqlite_errorname', type(error).__name__)})"
 

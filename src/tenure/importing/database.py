@@ -18,21 +18,21 @@ LOCK_TIMEOUT_S = 30.0
 
 # SQLite's own wait backs off to 100 ms, and so misses the gaps between a busy writer's commits.
 _POLL_S = 0.0005
-_LOGS = ("-wal", "-journal")
-_SIZES = struct.Struct(">16xH10xI")  # the header's page size and page count
+_JOURNAL_SUFFIXES = ("-wal", "-journal")
+_HEADER_SIZES = struct.Struct(">16xH10xI")  # the header's page size and page count
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _NEEDS_TO_WRITE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 
 
 def is_database(source: Path) -> bool:
     # SQLite takes a file of no bytes, or one, for an empty database.
-    if source.stat().st_size < _SIZES.size:
+    if source.stat().st_size < _HEADER_SIZES.size:
         return False
     try:
         with connect(source, "mode=ro&immutable=1") as db:
             pragma(db, "schema_version")
     except sqlite3.Error as error:
-        return code_of(error) not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
+        return primary_code(error) not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
     return True
 
 
@@ -58,16 +58,16 @@ def _try_copy(
     """False if a writer was in the way."""
     # A read-only connection would leave behind the -wal and -shm that it made. One that may
     # write removes them, but would also apply a log that it found, and so change the source.
-    has_log = any(_beside(source, suffix).exists() for suffix in _LOGS)
+    has_journal = any(_beside(source, suffix).exists() for suffix in _JOURNAL_SUFFIXES)
     try:
-        _back_up(source, "mode=ro" if has_log else "mode=rw", target, max_bytes, progress)
+        _back_up(source, "mode=ro" if has_journal else "mode=rw", target, max_bytes, progress)
     except sqlite3.Error as error:
-        if code_of(error) in _LOCKED:
+        if primary_code(error) in _LOCKED:
             return False
-        if code_of(error) not in _NEEDS_TO_WRITE:
+        if primary_code(error) not in _NEEDS_TO_WRITE:
             raise
         # A hot journal, or WAL mode in a read-only folder: let SQLite do its writing on a copy.
-        if not _copy_at_rest(source, scratch / "copy", max_bytes):
+        if not _copy_without_lock(source, scratch / "copy", max_bytes):
             return False
         _back_up(scratch / "copy", "mode=rw", target, max_bytes, progress)
     return True
@@ -80,8 +80,8 @@ def _back_up(source: Path, mode: str, target: Path, max_bytes: int, progress: Pr
         try:
             page_count = pragma(db, "page_count")
         except sqlite3.Error as error:
-            if code_of(error) == sqlite3.SQLITE_CORRUPT:
-                _check_length(source, _promised_bytes(source))
+            if primary_code(error) == sqlite3.SQLITE_CORRUPT:
+                _check_length(source, _size_in_header(source))
             raise
         page_bytes = pragma(db, "page_size")
         total = page_count * page_bytes
@@ -102,9 +102,9 @@ def _back_up(source: Path, mode: str, target: Path, max_bytes: int, progress: Pr
             _check_length(source, total)
 
 
-def _promised_bytes(source: Path) -> int:
+def _size_in_header(source: Path) -> int:
     with source.open("rb") as file:
-        page_bytes, page_count = _SIZES.unpack(file.read(_SIZES.size))
+        page_bytes, page_count = _HEADER_SIZES.unpack(file.read(_HEADER_SIZES.size))
     return int((65536 if page_bytes == 1 else page_bytes) * page_count)
 
 
@@ -116,10 +116,10 @@ def _check_length(source: Path, promised: int) -> None:
         )
 
 
-def _copy_at_rest(source: Path, copy: Path, max_bytes: int) -> bool:
+def _copy_without_lock(source: Path, copy: Path, max_bytes: int) -> bool:
     """Copy the file and its logs with no lock. False if any of them changed meanwhile."""
     before = _versions(source)
-    for suffix in ("", *_LOGS):
+    for suffix in ("", *_JOURNAL_SUFFIXES):
         _beside(copy, suffix).unlink(missing_ok=True)
         try:
             copy_bytes(_beside(source, suffix), _beside(copy, suffix), max_bytes)
@@ -137,7 +137,7 @@ def _versions(source: Path) -> list[tuple[int, int, int] | None]:
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns
 
-    return [version(_beside(source, suffix)) for suffix in ("", *_LOGS)]
+    return [version(_beside(source, suffix)) for suffix in ("", *_JOURNAL_SUFFIXES)]
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -157,7 +157,7 @@ def pragma(db: sqlite3.Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def code_of(error: sqlite3.Error) -> int:
+def primary_code(error: sqlite3.Error) -> int:
     """SQLite's primary result code. An error that Python itself raised has none."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
 

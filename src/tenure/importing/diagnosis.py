@@ -5,17 +5,17 @@ import sqlite3
 from bisect import bisect_left
 
 from tenure.errors import InvalidSourceError
-from tenure.importing.scanner import COMMENT, QUOTED, Statement
+from tenure.importing.scanner import COMMENT, QUOTED, ScriptStatement
 
 _NAME = r"[\w .$-]{1,200}"
-_TAKEN = rf"""(?:table|index|view|trigger)\ ['"`\[]?{_NAME}['"`\]]?\ already\ exists\Z
+_NAME_TAKEN = rf"""(?:table|index|view|trigger)\ ['"`\[]?{_NAME}['"`\]]?\ already\ exists\Z
     | there\ is\ already\ an?\ (?:table|index)\ named\ {_NAME}\Z"""
 # Many of SQLite's messages quote a token or a value. These hold at most names from the schema.
-_QUOTABLE = re.compile(
+_SAFE_MESSAGES = re.compile(
     rf"""(?:UNIQUE|NOT\ NULL)\ constraint\ failed:\ {_NAME}(?:,{_NAME})*\Z
     | UNIQUE\ constraint\ failed:\ index\ '{_NAME}'\Z
     | (?:no\ such\ (?:table|index|view|trigger)|duplicate\ column\ name):\ {_NAME}\Z
-    | {_TAKEN}
+    | {_NAME_TAKEN}
     | table\ "{_NAME}"\ has\ more\ than\ one\ primary\ key\Z
     | table\ {_NAME}\ may\ not\ be\ (?:modified|altered|dropped|indexed)\Z
     | (?:PRIMARY\ KEY\ missing\ on\ table|vtable\ constructor\ failed:)\ {_NAME}\Z
@@ -47,50 +47,54 @@ _MISSING_CODE = re.compile(
 _IS_UNLOADED = """SELECT 1 FROM sqlite_master
     WHERE type = 'table' AND rootpage = 0 AND 'no such table: ' || name = ?"""
 _SYNTAX = re.compile(r'near ".*": syntax error|unrecognized token: .*|incomplete input', re.DOTALL)
-_CUT_SHORT = re.compile(r"""incomplete input|unrecognized token: "[xX]?['"`\[].*\n"\Z""", re.DOTALL)
+_INCOMPLETE = re.compile(
+    r"""incomplete input|unrecognized token: "[xX]?['"`\[].*\n"\Z""", re.DOTALL
+)
 
 
-def explain(
-    db: sqlite3.Connection, statement: Statement, error: sqlite3.Error
+def explain_failure(
+    db: sqlite3.Connection, statement: ScriptStatement, error: sqlite3.Error
 ) -> InvalidSourceError:
-    complaint = str(error)
-    is_syntax = _SYNTAX.fullmatch(complaint)
+    message = str(error)
+    is_syntax = _SYNTAX.fullmatch(message)
     if statement.sql.startswith("."):
-        return at(statement.line, "a dot-command, which only the sqlite3 shell runs; remove it")
+        return error_at(
+            statement.line, "a dot-command, which only the sqlite3 shell runs; remove it"
+        )
     if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CONSTRAINT_TRIGGER:
-        return at(statement.line, "a trigger refused the statement")
+        return error_at(statement.line, "a trigger refused the statement")
     # SQLite understood it, so what looks like another dialect is only a name.
-    if isinstance(error, sqlite3.IntegrityError) or re.match(_TAKEN, complaint, re.VERBOSE):
-        return at(statement.line, _sqlites_cause(error))
-    if stray := find_stray(statement):
-        return at(*stray)
-    if _CUT_SHORT.match(complaint) and not statement.terminated:
+    if isinstance(error, sqlite3.IntegrityError) or re.match(_NAME_TAKEN, message, re.VERBOSE):
+        return error_at(statement.line, _safe_message(error))
+    if pasted := find_pasted_character(statement):
+        return error_at(*pasted)
+    if _INCOMPLETE.match(message) and not statement.terminated:
         return _truncated(statement)
-    line = _line_of(db, statement, complaint) if is_syntax else statement.line
+    line = _line_of_syntax_error(db, statement, message) if is_syntax else statement.line
     if dialect := dialect_of_failed(statement):
-        return foreign(line, dialect)
+        return wrong_dialect(line, dialect)
     if is_syntax:
-        return at(line, _syntax_cause(statement, line))
-    if missing := _MISSING_CODE.match(complaint):
-        return at(
+        return error_at(line, _syntax_cause(statement, line))
+    if missing := _MISSING_CODE.match(message):
+        return error_at(
             line,
             f"SQLite has no {missing[1]} {missing[2]}; if it is the application's own,"
             " import the database file instead",
         )
-    if complaint == "no such column: Inf":
-        return at(line, "Inf is how some dumps spell infinity; write 9e999 for that value")
-    if complaint.startswith("no such table") and db.execute(_IS_UNLOADED, (complaint,)).fetchall():
-        return at(
+    if message == "no such column: Inf":
+        return error_at(line, "Inf is how some dumps spell infinity; write 9e999 for that value")
+    if message.startswith("no such table") and db.execute(_IS_UNLOADED, (message,)).fetchall():
+        return error_at(
             line,
             "it uses a virtual table that the script only wrote into the schema, as Python's"
             " iterdump does; import the database file, or what sqlite3's .dump makes of it",
         )
-    return at(line, _sqlites_cause(error))
+    return error_at(line, _safe_message(error))
 
 
-def _sqlites_cause(error: sqlite3.Error) -> str:
-    if quotable := _QUOTABLE.match(str(error)):
-        return quotable[0]
+def _safe_message(error: sqlite3.Error) -> str:
+    if safe := _SAFE_MESSAGES.match(str(error)):
+        return safe[0]
     name = getattr(error, "sqlite_errorname", type(error).__name__)
     return (
         f"the statement failed ({name}), and SQLite's message could quote a row;"
@@ -98,23 +102,25 @@ def _sqlites_cause(error: sqlite3.Error) -> str:
     )
 
 
-def at(line: int, cause: str) -> InvalidSourceError:
+def error_at(line: int, cause: str) -> InvalidSourceError:
     return InvalidSourceError(f"line {line}: {cause}")
 
 
-def foreign(line: int, dialect: str) -> InvalidSourceError:
-    return at(line, f"this looks like SQL for {dialect}; convert it to SQLite's dialect first")
+def wrong_dialect(line: int, dialect: str) -> InvalidSourceError:
+    return error_at(
+        line, f"this looks like SQL for {dialect}; convert it to SQLite's dialect first"
+    )
 
 
-def _truncated(statement: Statement) -> InvalidSourceError:
-    return at(
+def _truncated(statement: ScriptStatement) -> InvalidSourceError:
+    return error_at(
         statement.line,
         "the file ends inside the statement that starts here, so it is truncated or lacks a"
         " closing quote",
     )
 
 
-def _syntax_cause(statement: Statement, line: int) -> str:
+def _syntax_cause(statement: ScriptStatement, line: int) -> str:
     if not statement.terminated and line == statement.line + statement.sql.rstrip().count("\n"):
         return "a syntax error in the last line, so the file may be truncated"
     if "\\'" in statement.sql:
@@ -122,7 +128,7 @@ def _syntax_cause(statement: Statement, line: int) -> str:
     return f"a syntax error, as SQLite {sqlite3.sqlite_version} reads SQL"
 
 
-def _line_of(db: sqlite3.Connection, statement: Statement, complaint: str) -> int:
+def _line_of_syntax_error(db: sqlite3.Connection, statement: ScriptStatement, message: str) -> int:
     """Python hides a syntax error's offset, so find the shortest start that has the same error."""
     sql = statement.sql
 
@@ -131,7 +137,7 @@ def _line_of(db: sqlite3.Connection, statement: Statement, complaint: str) -> in
         try:
             db.execute("EXPLAIN " + (sql if line_end < 0 else sql[: line_end + 1])).close()
         except sqlite3.Error as error:
-            return str(error) == complaint
+            return str(error) == message
         return False
 
     offset = bisect_left(range(len(sql)), True, key=fails_by_the_line_of)
@@ -140,11 +146,11 @@ def _line_of(db: sqlite3.Connection, statement: Statement, complaint: str) -> in
 
 # The signs come early in a statement; the rest of a long one is rows.
 _SAMPLE_CHARS = 1 << 13
-_OPAQUE = re.compile(rf"(?P<comment>{COMMENT})|{QUOTED}|['\"`\[].*|/\*.*", re.DOTALL)
+_COMMENT_OR_QUOTED = re.compile(rf"(?P<comment>{COMMENT})|{QUOTED}|['\"`\[].*|/\*.*", re.DOTALL)
 _FLAGS = re.IGNORECASE | re.MULTILINE | re.VERBOSE
 
 # Looked for once a statement has failed, so a false match costs only a poorer message.
-_SIGNS = {
+_DIALECT_SIGNS = {
     "MySQL": r"""
         \bAUTO_INCREMENT\b | \bENGINE\s*= | \bCHARSET\b | \bCHARACTER\s+SET\b | \bENUM\s*\(
         | \bON\s+DUPLICATE\s+KEY\b | \)\s*UNSIGNED\b | \A\#
@@ -167,7 +173,7 @@ _SIGNS = {
 }
 
 # SQLite takes these for a column's type, and would fill the column with NULLs, not numbers.
-_COUNTERS = {
+_AUTO_INCREMENTS = {
     "MySQL": re.compile(r"\w\s+AUTO_INCREMENT\b", _FLAGS),
     "SQL Server": re.compile(r"[\w\]]\s+IDENTITY\s*\(", _FLAGS),
     "PostgreSQL": re.compile(r"""[(,]\s*(?:\w+|"")\s+(?:BIG|SMALL)?SERIAL\b""", _FLAGS),
@@ -176,25 +182,27 @@ _CREATE_TABLE = re.compile(r"CREATE\s+TABLE\b", re.IGNORECASE)
 _MYSQL_DIRECTIVE = re.compile(r"^/\*M?!\d{5}", re.MULTILINE)
 
 
-def dialect_of_failed(statement: Statement) -> str | None:
+def dialect_of_failed(statement: ScriptStatement) -> str | None:
     """The database that a statement which SQLite refused was probably meant for."""
-    code = _code_of(statement.sql)
-    return next((name for name, signs in _SIGNS.items() if re.search(signs, code, _FLAGS)), None)
+    code = _without_literals(statement.sql)
+    return next(
+        (name for name, signs in _DIALECT_SIGNS.items() if re.search(signs, code, _FLAGS)), None
+    )
 
 
-def dialect_of_misread(statement: Statement) -> str | None:
+def dialect_of_misread(statement: ScriptStatement) -> str | None:
     """The same for a statement that SQLite would accept, and give another meaning."""
     if _MYSQL_DIRECTIVE.search(statement.comments):
         return "MySQL"
     if not _CREATE_TABLE.match(statement.sql):
         return None
-    code = _code_of(statement.sql)
-    return next((name for name, sign in _COUNTERS.items() if sign.search(code)), None)
+    code = _without_literals(statement.sql)
+    return next((name for name, sign in _AUTO_INCREMENTS.items() if sign.search(code)), None)
 
 
-def _code_of(sql: str) -> str:
+def _without_literals(sql: str) -> str:
     """The statement's start without comments, and with nothing between its quotes."""
-    return _OPAQUE.sub(
+    return _COMMENT_OR_QUOTED.sub(
         lambda found: "\n" if found["comment"] else found[0][0] + found[0][-1], sql[:_SAMPLE_CHARS]
     )
 
@@ -203,13 +211,13 @@ def _code_of(sql: str) -> str:
 _SPACES = r"\xa0\u2000-\u200b\u202f\u205f\u3000"
 _QUOTES = r"\u2018\u2019\u201c\u201d"
 _CONTROLS = r"\x01-\x08\x0b\x0e-\x1f\x7f"
-_STRAYS = _SPACES + _QUOTES + _CONTROLS
-_FIRST_STRAY = re.compile(rf"""(?:{QUOTED}|{COMMENT}|[^'"`\[{_STRAYS}])*+[{_STRAYS}]""", re.DOTALL)
+_PASTED = _SPACES + _QUOTES + _CONTROLS
+_FIRST_PASTED = re.compile(rf"""(?:{QUOTED}|{COMMENT}|[^'"`\[{_PASTED}])*+[{_PASTED}]""", re.DOTALL)
 
 
-def find_stray(statement: Statement) -> tuple[int, str] | None:
+def find_pasted_character(statement: ScriptStatement) -> tuple[int, str] | None:
     """The line of the first one outside quotes and comments, and what to say about it."""
-    found = _FIRST_STRAY.match(statement.sql)
+    found = _FIRST_PASTED.match(statement.sql)
     if not found:
         return None
     return statement.line + found[0].count("\n"), (

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 
-from tenure.importing.database import code_of
+from tenure.importing.database import primary_code
 from tenure.importing.scanner import quoted
 from tenure.ledger.callbacks import interruptible
 
@@ -38,28 +38,28 @@ def _check(db: sqlite3.Connection, scope: str) -> bool | None:
     try:
         return db.execute(f"PRAGMA integrity_check({scope})").fetchall() == [("ok",)]
     except sqlite3.OperationalError as error:
-        if code_of(error) != sqlite3.SQLITE_ERROR:
+        if primary_code(error) != sqlite3.SQLITE_ERROR:
             raise
         return None
 
 
 def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
     """With stand-ins for the missing code, only what is said about the pages can be believed."""
-    stood_in: set[str] = set()
+    stubbed: set[str] = set()
     while True:
         try:
             (first_finding,) = db.execute(f"PRAGMA quick_check({table})").fetchall()[0]
         except sqlite3.OperationalError as error:
-            if str(error) in stood_in or not _stand_in(db, str(error)):
+            if str(error) in stubbed or not _define_stub(db, str(error)):
                 raise
-            stood_in.add(str(error))
+            stubbed.add(str(error))
         else:
             return not first_finding.startswith(_BROKEN_PAGES)
 
 
-def _stand_in(db: sqlite3.Connection, complaint: str) -> bool:
-    if missing := _MISSING_COLLATION.fullmatch(complaint):
+def _define_stub(db: sqlite3.Connection, message: str) -> bool:
+    if missing := _MISSING_COLLATION.fullmatch(message):
         db.create_collation(missing[1], lambda _left, _right: 0)
-    elif missing := _MISSING_FUNCTION.fullmatch(complaint):
+    elif missing := _MISSING_FUNCTION.fullmatch(message):
         db.create_function(missing[1], -1, lambda *_: None, deterministic=True)
     return missing is not None

@@ -6,18 +6,18 @@ from functools import lru_cache
 from typing import Self
 
 from tenure.errors import LimitError
-from tenure.importing.database import code_of, pragma
-from tenure.importing.diagnosis import at
-from tenure.importing.scanner import Statement
+from tenure.importing.database import pragma, primary_code
+from tenure.importing.diagnosis import error_at
+from tenure.importing.scanner import ScriptStatement
 from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime
 
 STATEMENT_TIMEOUT_S = 600.0
 
-_STEPS_PER_LOOK = 100_000
+_STEPS_PER_TIMEOUT_CHECK = 100_000
 _PATH_PRAGMAS = frozenset({"temp_store_directory", "data_store_directory", "lock_proxy_file"})
 # The rest are skipped: they tune a connection that ends with the import, or the whole process.
-_PRAGMAS = re.compile(
+_ALLOWED_PRAGMAS = re.compile(
     """application_id | auto_vacuum | case_sensitive_like | defer_foreign_keys | encoding
     | foreign_keys | ignore_check_constraints | incremental_vacuum | legacy_alter_table
     | page_size | recursive_triggers | user_version | writable_schema | quick_check
@@ -40,8 +40,8 @@ class Sandbox:
         self._catcher = Catcher()
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
-        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_LOOK)
-        self._confine()
+        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)
+        self._set_limits()
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +50,7 @@ class Sandbox:
         # The statement in which it was caught has failed, so the script has gone no further.
         self._catcher.raise_caught()
 
-    def run(self, statement: Statement) -> None:
+    def run(self, statement: ScriptStatement) -> None:
         """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
         self._verb = statement.sql[: len("VACUUM")].upper()
         self._deadline = None
@@ -58,11 +58,11 @@ class Sandbox:
             for _ in self._db.execute(statement.sql):
                 pass
         except sqlite3.Error as error:
-            raise self._reason(statement, error) from None
+            raise self._error_for(statement, error) from None
         if self._verb in ("PRAGMA", "VACUUM"):
-            self._confine()  # the limit counts pages, and their size may have changed
+            self._set_limits()  # the limit counts pages, and their size may have changed
 
-    def _confine(self) -> None:
+    def _set_limits(self) -> None:
         self._db.set_authorizer(None)
         for schema in ("main", "temp"):
             pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
@@ -81,7 +81,7 @@ class Sandbox:
             name = str(first).lower()
             if name in _PATH_PRAGMAS:
                 return self._refuse(f"PRAGMA {name}")
-            if second is not None and not _PRAGMAS.fullmatch(name):
+            if second is not None and not _ALLOWED_PRAGMAS.fullmatch(name):
                 return sqlite3.SQLITE_IGNORE
         return sqlite3.SQLITE_OK
 
@@ -94,11 +94,11 @@ class Sandbox:
             self._deadline = self._runtime.monotonic() + STATEMENT_TIMEOUT_S
         return self._runtime.monotonic() > self._deadline
 
-    def _reason(self, statement: Statement, error: sqlite3.Error) -> Exception:
-        code = code_of(error)
+    def _error_for(self, statement: ScriptStatement, error: sqlite3.Error) -> Exception:
+        code = primary_code(error)
         if self._refused:
             cause = f"a script may not reach other files, as {self._refused} would"
-            return at(statement.line, cause)
+            return error_at(statement.line, cause)
         if code == sqlite3.SQLITE_FULL:
             # SQLite has one code for both.
             return LimitError(
@@ -110,9 +110,9 @@ class Sandbox:
                 f"the statement at line {statement.line} ran for over {STATEMENT_TIMEOUT_S:g} s"
             )
         if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH) or _was_denied(error):
-            return at(statement.line, "a signal stopped the statement; import again")
+            return error_at(statement.line, "a signal stopped the statement; import again")
         return error
 
 
 def _was_denied(error: sqlite3.Error) -> bool:
-    return code_of(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")
+    return primary_code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")

@@ -10,7 +10,7 @@ from tenure.errors import InvalidSourceError, LimitError
 
 _CHUNK_BYTES = 1 << 16
 
-_NOT_TEXT = (
+_OTHER_FORMATS = (
     (rb"\x1f\x8b", "it is compressed with gzip; unpack it first"),
     (rb"PK\x03\x04", "it is a zip archive or a spreadsheet; import the SQL or database in it"),
     (rb"\x28\xb5\x2f\xfd", "it is compressed with zstd; unpack it first"),
@@ -75,7 +75,7 @@ def read_text(file: BinaryIO) -> Iterator[str]:
 def _encoding_of(head: bytes) -> str:
     if not head:
         raise InvalidSourceError("it is empty")
-    for pattern, cause in _NOT_TEXT:
+    for pattern, cause in _OTHER_FORMATS:
         if re.match(pattern, head):
             raise InvalidSourceError(cause)
     return next((name for pattern, name in _WIDE if re.match(pattern, head)), "UTF-8")
@@ -99,14 +99,14 @@ _COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
 _DOS_END_OF_FILE = "\x1a"
 
 
-class Statement(NamedTuple):
+class ScriptStatement(NamedTuple):
     comments: str  # all that lies between the previous statement and this one
     sql: str
     line: int  # where `sql` starts
     terminated: bool  # only the last may lack its semicolon, and its `sql` may be empty
 
 
-def statements(pieces: Iterable[str]) -> Iterator[Statement]:
+def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
     pieces = iter(pieces)
     text, start, line = "", 0, 1
     while True:
@@ -159,10 +159,10 @@ def _find_end(text: str, start: int) -> tuple[int, bool]:
     return stop, False
 
 
-def _statement(text: str, start: int, end: int, line: int, *, terminated: bool) -> Statement:
+def _statement(text: str, start: int, end: int, line: int, *, terminated: bool) -> ScriptStatement:
     first = _skip(_LEAD, text, start)
     comments = text[start:first]
-    return Statement(comments, text[first:end], line + comments.count("\n"), terminated)
+    return ScriptStatement(comments, text[first:end], line + comments.count("\n"), terminated)
 
 
 def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:

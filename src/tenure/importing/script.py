@@ -8,22 +8,28 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tenure.errors import InvalidSourceError
-from tenure.importing.database import code_of, connect, pragma
-from tenure.importing.diagnosis import at, dialect_of_misread, explain, find_stray, foreign
+from tenure.importing.database import connect, pragma, primary_code
+from tenure.importing.diagnosis import (
+    dialect_of_misread,
+    error_at,
+    explain_failure,
+    find_pasted_character,
+    wrong_dialect,
+)
 from tenure.importing.sandbox import Sandbox
-from tenure.importing.scanner import QUOTED, Statement, quoted, read_text, statements
+from tenure.importing.scanner import QUOTED, ScriptStatement, quoted, read_statements, read_text
 from tenure.ledger.statements import Kind, kind_of
 from tenure.pages import Progress
 
 # How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
-_NATIVE = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
+_DUMP_START = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
 _DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 # `.schema` lists SQLite's own tables, and a dump may hold statistics that this build lacks.
-_HARMLESS = re.compile(
+_IGNORED_ERRORS = re.compile(
     r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
 )
 # The first line of what `.recover` prints. It only allows what a script may do here anyway.
-_RECOVERED = re.compile(r"\A\.dbconfig defensive off(?=\r?\n)")
+_RECOVER_HEADER = re.compile(r"\A\.dbconfig defensive off(?=\r?\n)")
 _NO_SEQUENCES = "no such table: sqlite_sequence"
 _MAKE_SEQUENCES = (
     "CREATE TABLE tenure_import (id INTEGER PRIMARY KEY AUTOINCREMENT)",
@@ -37,27 +43,27 @@ def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -
         if sqlite3.sqlite_version_info < (3, 50):
             db.create_function("unistr", 1, _unistr, deterministic=True)
         with Sandbox(db, max_bytes) as sandbox:
-            _run_all(db, sandbox, statements(_reported(file, progress)))
+            _run_all(db, sandbox, read_statements(_read_with_progress(file, progress)))
 
 
-def _reported(file: BinaryIO, progress: Progress) -> Iterator[str]:
+def _read_with_progress(file: BinaryIO, progress: Progress) -> Iterator[str]:
     total = os.fstat(file.fileno()).st_size
     progress(0, total)
     for number, piece in enumerate(read_text(file)):
-        yield piece if number else _RECOVERED.sub("", piece)
+        yield piece if number else _RECOVER_HEADER.sub("", piece)
         progress(min(file.tell(), total), total)
 
 
-def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[Statement]) -> None:
-    native = False
+def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[ScriptStatement]) -> None:
+    is_dump = False
     begun_at = 0
-    last: Statement | None = None
+    last: ScriptStatement | None = None
     for statement in script:
-        native = native or _NATIVE.match(statement.sql) is not None
-        if not native and (dialect := dialect_of_misread(statement)):
-            raise foreign(statement.line, dialect)
-        if _DEFINITION.match(statement.sql) and (stray := find_stray(statement)):
-            raise at(*stray)
+        is_dump = is_dump or _DUMP_START.match(statement.sql) is not None
+        if not is_dump and (dialect := dialect_of_misread(statement)):
+            raise wrong_dialect(statement.line, dialect)
+        if _DEFINITION.match(statement.sql) and (pasted := find_pasted_character(statement)):
+            raise error_at(*pasted)
         if statement.sql in ("", ";"):
             continue
         if not db.in_transaction:
@@ -69,19 +75,21 @@ def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[Statemen
     _check_ending(db, last, begun_at)
 
 
-def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: Statement) -> None:
+def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: ScriptStatement) -> None:
     try:
         sandbox.run(statement)
     except sqlite3.Error as error:
-        if code_of(error) == sqlite3.SQLITE_IOERR:
+        if primary_code(error) == sqlite3.SQLITE_IOERR:
             raise
         if str(error) == _NO_SEQUENCES and not _has_sequences(db):
             # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
             instead = [*_MAKE_SEQUENCES, statement.sql]
-        elif _HARMLESS.fullmatch(str(error)) or is_made_already(db, statement, error):
+        elif _IGNORED_ERRORS.fullmatch(str(error)) or _is_existing_shadow_table(
+            db, statement, error
+        ):
             return
-        elif not (instead := way_around(db, statement)):
-            raise explain(db, statement, error) from None
+        elif not (instead := _replace_shadow_tables(db, statement)):
+            raise explain_failure(db, statement, error) from None
         for sql in instead:
             _run_one(db, sandbox, statement._replace(sql=sql))
 
@@ -90,18 +98,22 @@ def _has_sequences(db: sqlite3.Connection) -> bool:
     return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'").fetchall())
 
 
-def _check_ending(db: sqlite3.Connection, last: Statement, begun_at: int) -> None:
+def _check_ending(db: sqlite3.Connection, last: ScriptStatement, begun_at: int) -> None:
     if db.in_transaction:
-        raise at(
+        raise error_at(
             last.line,
             f"the file is truncated, as the transaction begun in line {begun_at} has no COMMIT",
         )
     kind = kind_of(last.sql)
     if kind is Kind.ROLLBACK:
-        raise at(last.line, "the file ends in ROLLBACK, as a dump does that errors have truncated")
+        raise error_at(
+            last.line, "the file ends in ROLLBACK, as a dump does that errors have truncated"
+        )
     # The dump of an empty database creates nothing either, but it does commit.
     if kind is not Kind.COMMIT and pragma(db, "schema_version") == 0:
-        raise at(last.line, "the file ends before it has created anything, so it may be truncated")
+        raise error_at(
+            last.line, "the file ends before it has created anything, so it may be truncated"
+        )
 
 
 def _unistr(text: str | None) -> str | None:
@@ -125,21 +137,23 @@ _IS_VIRTUAL = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND rootpage = 0
 _TABLES = "SELECT name, sql FROM sqlite_master WHERE type = 'table' AND instr(name, ?) = 1"
 
 
-def is_made_already(db: sqlite3.Connection, statement: Statement, error: sqlite3.Error) -> bool:
-    owner = _owner_of(statement.sql)
+def _is_existing_shadow_table(
+    db: sqlite3.Connection, statement: ScriptStatement, error: sqlite3.Error
+) -> bool:
+    owner = _virtual_table_of(statement.sql)
     return owner is not None and str(error).endswith("already exists") and _is_virtual(db, owner)
 
 
-def way_around(db: sqlite3.Connection, statement: Statement) -> list[str]:
+def _replace_shadow_tables(db: sqlite3.Connection, statement: ScriptStatement) -> list[str]:
     """The statements that do what a failed one meant, if its shadow tables were in its way."""
     virtual = _VIRTUAL.match(statement.sql)
     if not virtual or _is_virtual(db, owner := _unquoted(virtual[1])):
         return []
     tables = {name.decode(): sql.decode() for name, sql in db.execute(_TABLES, (owner,))}
-    shadows = {quoted(name): sql for name, sql in tables.items() if _owner_of(sql) == owner}
+    shadows = {quoted(name): sql for name, sql in tables.items() if _virtual_table_of(sql) == owner}
     for name in shadows:
         if db.execute(f"SELECT 1 FROM {name} LIMIT 1").fetchall():
-            raise at(
+            raise error_at(
                 statement.line,
                 f"this virtual table makes the table {name} for itself, but the script has"
                 " already filled it; import the database file, or what sqlite3's .dump makes of it",
@@ -149,7 +163,7 @@ def way_around(db: sqlite3.Connection, statement: Statement) -> list[str]:
     return [*drops, statement.sql, *shadows.values()] if shadows else []
 
 
-def _owner_of(sql: str) -> str | None:
+def _virtual_table_of(sql: str) -> str | None:
     """The virtual table, if this statement makes what looks like one's shadow table."""
     if not (found := _SHADOW.match(sql)):
         return None
