@@ -1,6 +1,7 @@
 """From a script's bytes to its text. Line ends stay as they are: a literal may hold them."""
 
 import codecs
+import json
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -21,13 +22,6 @@ _OTHER_FORMATS = (
     (rb"PGDMP", "it is a PostgreSQL archive; convert it to SQLite first"),
     (rb"\x37\x7f\x06[\x82\x83]", "it is a database's -wal file; import the database beside it"),
     (rb"SQLite format 3", "it is a database file whose header is truncated or damaged"),
-)
-# With no byte order mark, the zeros around the first character, which is ASCII, tell the width.
-_WIDE = (
-    (rb"\xff\xfe\0\0|[\t-~]\0\0\0", "UTF-32LE"),
-    (rb"\0\0\xfe\xff|\0\0\0[\t-~]", "UTF-32BE"),
-    (rb"\xff\xfe|[\t-~]\0", "UTF-16LE"),
-    (rb"\xfe\xff|\0[\t-~]", "UTF-16BE"),
 )
 # A dump is UTF-8 but for the values that were not, so no one encoding need fit the whole file.
 _NOT_DECODED = (
@@ -78,7 +72,12 @@ def _encoding_of(head: bytes) -> str:
     for pattern, cause in _OTHER_FORMATS:
         if re.match(pattern, head):
             raise InvalidSourceError(cause)
-    return next((name for pattern, name in _WIDE if re.match(pattern, head)), "UTF-8")
+    # Like JSON, a script starts with a byte order mark or with an ASCII character.
+    bits, _, order = json.detect_encoding(head).removeprefix("utf-").upper().partition("-")
+    # The byte order is always named, so that any later chunk can be decoded by itself.
+    name = "UTF-8" if bits == "8" else f"UTF-{bits}{order or ('LE' if head[0] == 0xFF else 'BE')}"
+    # Binary data with a zero in its first bytes is not UTF-16, and must be refused as binary.
+    return name if re.match("[\t-~\ufeff]", head[:4].decode(name, "replace")) else "UTF-8"
 
 
 def _looks_binary(head: bytes) -> bool:
