@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import signal
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.failures import Failure
-from tenure.cli.output import print_error, print_result
+from tenure.cli.output import ProgressLine, print_error, print_result
 from tenure.drill.checker import Violation, check
 from tenure.drill.figures import Figures, count_changes_of_owner, summarize
 from tenure.drill.history import History, Kind, Outcome
@@ -23,8 +22,6 @@ from tenure.drill.timeline import draw
 
 _SEEDS = 1_000_000
 _EXAMPLES = 3
-_TERMINAL_INTERVAL_S = 1.0
-_LOG_INTERVAL_S = 5.0
 
 
 def _between(least: float, most: float) -> Callable[[click.Context, click.Parameter, float], float]:
@@ -100,7 +97,7 @@ def drill(
     """
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
     plan = Plan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
-    with _stoppable(), _watching(seconds) as watcher:
+    with _stoppable(), _DrillProgress(seconds) as watcher:
         history = run_drill(plan, watcher)
     violations = check(history)
     figures = summarize(history, violations, ttl)
@@ -136,46 +133,28 @@ def _stoppable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-class _Watcher:
-    """Progress on stderr: one line that changes in a terminal, and a few lines in a log."""
+class _DrillProgress(ProgressLine):
+    """Shows a running drill's counts and remarks on stderr."""
 
     def __init__(self, seconds: float) -> None:
+        super().__init__(first_due_s=0, terminal_interval_s=1)
         self._seconds = seconds
-        self._in_terminal = sys.stderr.isatty()
-        self._due_s = 0.0
-        self._width = 0
 
     def remark(self, text: str) -> None:
         self.clear()
         print_error(text)
 
     def progress(self, elapsed_s: float, history: History) -> None:
-        if elapsed_s < self._due_s:
+        if elapsed_s < self.due_s:
             return
-        # Counting takes longer as the history grows, and holds up the clients meanwhile.
-        interval_s = _TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S
-        self._due_s = elapsed_s + max(interval_s, elapsed_s / 100)
         acknowledged = len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE))
         takeovers, _ = count_changes_of_owner(history)
         line = (
             f"{elapsed_s:.0f} of {self._seconds:g} s: {acknowledged:,} acknowledged,"
             f" {len(history.faults):,} faults, {takeovers:,} takeovers"
         )
-        self._width = len(line) if self._in_terminal else 0
-        print_error(line, end="\r" if self._in_terminal else "\n")
-
-    def clear(self) -> None:
-        if self._width:
-            print_error(" " * self._width, end="\r")
-
-
-@contextmanager
-def _watching(seconds: float) -> Iterator[_Watcher]:
-    watcher = _Watcher(seconds)
-    try:
-        yield watcher
-    finally:
-        watcher.clear()
+        # Counting takes longer as the history grows, and holds up the clients meanwhile.
+        self.update(line, elapsed_s, min_interval_s=elapsed_s / 100)
 
 
 def _table(figures: Figures) -> Iterator[str]:

@@ -112,45 +112,61 @@ def unique_names(columns: Sequence[str]) -> list[str]:
     return names
 
 
-class ProgressMeter:
-    """A `progress(done, total)` callback. A count that starts again begins the next phase."""
+class ProgressLine:
+    """Progress on stderr: one line that changes in a terminal, and a line now and then in a log.
 
-    def __init__(
-        self, *phases: str, runtime: Runtime | None = None, unit: Callable[[int], str] | None = None
-    ) -> None:
-        self._unit = unit or size_text
-        self._phases = list(phases)
-        self._runtime = runtime or Runtime()
+    As a context manager it wipes the terminal's line at the end. `click.progressbar` cannot stand
+    in for it, because that reports no progress to a log.
+    """
+
+    def __init__(self, first_due_s: float, terminal_interval_s: float) -> None:
         self._in_terminal = sys.stderr.isatty()
-        self._due = self._runtime.monotonic() + QUIET_S
-        self._done = 0
-        self._total: int | None = None
+        self._interval_s = terminal_interval_s if self._in_terminal else _LOG_INTERVAL_S
         self._width = 0
+        self.due_s = first_due_s
+        """When the next line is wanted, on the caller's clock."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def update(self, line: str, now_s: float, min_interval_s: float = 0) -> None:
+        self.due_s = now_s + max(self._interval_s, min_interval_s)
+        if self._in_terminal:
+            self._width = max(self._width, len(line))
+        print_error(line.ljust(self._width), end="\r" if self._in_terminal else "\n")
+
+    def clear(self) -> None:
         if self._width:
             print_error(" " * self._width, end="\r")
+
+
+class ProgressMeter(ProgressLine):
+    """A `progress(done, total)` callback, which stays silent about work that ends quickly.
+
+    Each of `phases` labels one count. When the count starts again, the next phase has begun.
+    """
+
+    def __init__(
+        self, *phases: str, runtime: Runtime | None = None, unit: Callable[[int], str] | None = None
+    ) -> None:
+        self._runtime = runtime or Runtime()
+        super().__init__(self._runtime.monotonic() + QUIET_S, _TERMINAL_INTERVAL_S)
+        self._unit = unit or size_text
+        self._phases = list(phases)
+        self._done = 0
+        self._total: int | None = None
 
     def __call__(self, done: int, total: int) -> None:
         starts_again = self._total is not None and (total != self._total or done < self._done)
         if starts_again and len(self._phases) > 1:
             del self._phases[0]
         self._done, self._total = done, total
-        now = self._runtime.monotonic()
-        if now < self._due:
-            return
-        unit = self._unit
-        line = f"{self._phases[0]}: {unit(done)} of {unit(total)} ({done / max(total, 1):.0%})"
-        if self._in_terminal:
-            self._width = max(self._width, len(line))
-            print_error(line.ljust(self._width), end="\r")
-            self._due = now + _TERMINAL_INTERVAL_S
-        else:
-            print_error(line)
-            self._due = now + _LOG_INTERVAL_S
+        if (now_s := self._runtime.monotonic()) >= self.due_s:
+            amount = f"{self._unit(done)} of {self._unit(total)} ({done / max(total, 1):.0%})"
+            self.update(f"{self._phases[0]}: {amount}", now_s)
 
 
 def size_text(count: int) -> str:
