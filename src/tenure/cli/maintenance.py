@@ -1,6 +1,5 @@
 """The verbs that go through one tenant, an organization's or all: `verify`, `recover`, `rekey`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -18,7 +17,13 @@ from tenure.cli.options import (
     wait_option,
     yes_option,
 )
-from tenure.cli.output import ProgressMeter, json_list, print_error, print_result
+from tenure.cli.output import (
+    ProgressMeter,
+    TenantOutcome,
+    counts_text,
+    print_error,
+    print_outcomes,
+)
 from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
@@ -27,7 +32,6 @@ from tenure.operations import Diagnosis
 from tenure.operations.desk import Desk
 from tenure.stores import open_copy_store
 
-_FAILED = "failed"
 _STILL_SERVED = (
     "A replica still serves it, from a ledger that may be whole. Before that one stops, call"
     " tenure.operations.recover on its router, and nothing is lost."
@@ -35,29 +39,11 @@ _STILL_SERVED = (
 _STOP_FIRST = "Replicas that use another lease store on these copies must have been stopped."
 
 
-class _Outcome(NamedTuple):
-    organization: str
-    tenant: str
-    result: str
-    detail: str | None = None
-
-
-def _report(outcomes: Iterable[_Outcome], as_json: bool) -> None:
-    """Each tenant as it is done, which is also the progress, and then the counts."""
-    counts: Counter[str] = Counter()
-
-    def counted() -> Iterator[_Outcome]:
-        for outcome in outcomes:
-            counts[outcome.result] += 1
-            yield outcome
-
-    if as_json:
-        print_result(json_list(outcome._asdict() for outcome in counted()))
-    else:
-        for organization, tenant, result, detail in counted():
-            print_result([f"{organization}/{tenant} {result}" + (f": {detail}" if detail else "")])
-    summary = ", ".join(f"{count:,} {result}" for result, count in sorted(counts.items()))
-    if counts[_FAILED]:
+def _report(outcomes: Iterable[TenantOutcome], as_json: bool) -> None:
+    """Print each tenant as it is done, then the counts. Fail if any failed, or there was none."""
+    counts = print_outcomes(outcomes, as_json)
+    summary = counts_text(counts)
+    if counts["failed"]:
         raise Failure(summary)
     if not counts:
         # All would seem well with a mistyped organization, or a lease store that was lost.
@@ -81,10 +67,12 @@ def verify(
       tenure verify acme --store ./data
     """
 
-    def outcome(each: operations.Verified) -> _Outcome:
+    def outcome(each: operations.Verified) -> TenantOutcome:
         if each.problems:
-            return _Outcome(each.organization, each.tenant_id, _FAILED, ". ".join(each.problems))
-        return _Outcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
+            return TenantOutcome(
+                each.organization, each.tenant_id, "failed", ". ".join(each.problems)
+            )
+        return TenantOutcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
 
     stores.require_existing()
     with stores.open_router() as router, ProgressMeter("restoring") as meter:
@@ -110,9 +98,9 @@ def rekey(
       TENURE_KEY="$NEW,$OLD" tenure rekey --store ./data
     """
 
-    def outcome(each: operations.Rekeyed) -> _Outcome:
-        result = _FAILED if each.problem else "rekeyed" if each.changed else "current"
-        return _Outcome(each.organization, each.tenant_id, result, each.problem)
+    def outcome(each: operations.Rekeyed) -> TenantOutcome:
+        result = "failed" if each.problem else "rekeyed" if each.changed else "current"
+        return TenantOutcome(each.organization, each.tenant_id, result, each.problem)
 
     stores.require_existing()
     with stores.open_router() as router:
@@ -198,27 +186,27 @@ class _RecoverCommand(NamedTuple):
     meter: ProgressMeter
 
     def for_each(
-        self, tenants: list[tuple[str, str]], step: Callable[[str, str], _Outcome]
-    ) -> Iterator[_Outcome]:
+        self, tenants: list[tuple[str, str]], step: Callable[[str, str], TenantOutcome]
+    ) -> Iterator[TenantOutcome]:
         for ids in tenants:
             try:
                 yield step(*ids)
             except UnknownTenantError:
                 continue  # what a forget or a failed import left behind
             except TenureError as error:
-                yield _Outcome(*ids, _FAILED, str(error))
+                yield TenantOutcome(*ids, "failed", str(error))
 
-    def diagnose(self, organization: str, tenant: str) -> _Outcome:
+    def diagnose(self, organization: str, tenant: str) -> TenantOutcome:
         if found := operations.diagnose(self.router, organization, tenant, progress=self.meter):
-            return _Outcome(organization, tenant, _FAILED, f"{found.problem}: {found}")
-        return _Outcome(organization, tenant, "ok")
+            return TenantOutcome(organization, tenant, "failed", f"{found.problem}: {found}")
+        return TenantOutcome(organization, tenant, "ok")
 
     def confirm_and_recover(
         self, organization: str, tenant: str, yes: bool, accept_loss: bool, choice: int | None
-    ) -> _Outcome:
+    ) -> TenantOutcome:
         found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
         if not found:
-            return _Outcome(organization, tenant, "ok")
+            return TenantOutcome(organization, tenant, "ok")
         if choice and choice <= len(found.choices):
             found = found.choices[choice - 1]
         print_error(f"{found.problem}: {found}.")
@@ -236,10 +224,12 @@ class _RecoverCommand(NamedTuple):
         desk = Desk(self.router)
         return not has_expired(desk.row(TenantKey(organization, tenant)), desk.leases.now_ms())
 
-    def recover(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
+    def recover(
+        self, organization: str, tenant: str, accept: Diagnosis | None = None
+    ) -> TenantOutcome:
         ids = organization, tenant
         if self.source is not None and not operations.copy_in(self.router, *ids, self.source):
-            return _Outcome(*ids, "skipped", "this lease store has had the tenant already")
+            return TenantOutcome(*ids, "skipped", "this lease store has had the tenant already")
         with ProgressMeter("catching up epochs", unit="{:,}".format) as epochs:
             done = operations.recover(
                 self.router,
@@ -250,5 +240,5 @@ class _RecoverCommand(NamedTuple):
                 epoch_progress=epochs,
             )
         if not done:
-            return _Outcome(*ids, "ok")
-        return _Outcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")
+            return TenantOutcome(*ids, "ok")
+        return TenantOutcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")

@@ -12,7 +12,13 @@ import click
 from tenure import Connection, Router
 from tenure.cli.failures import Failure
 from tenure.cli.options import StoreLocations, json_option, store_options, wait_option
-from tenure.cli.output import json_list, print_error, print_result
+from tenure.cli.output import (
+    TenantOutcome,
+    counts_text,
+    print_error,
+    print_outcomes,
+    print_result,
+)
 from tenure.errors import (
     InvalidSourceError,
     LeaseHeldError,
@@ -28,7 +34,6 @@ from tenure.replica.migrations import far_ahead
 
 # Against a store that is down, every further tenant would cost a timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
-_LEFT_BEHIND = ("held", "failed")
 
 _NUMBER = re.compile(r"[Vv]?([0-9]+)")
 _DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
@@ -38,19 +43,6 @@ _NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Ki
 class MigrationScript(NamedTuple):
     name: str
     sql: str
-
-
-class _Outcome(NamedTuple):
-    organization: str
-    tenant: str
-    result: str
-    version: int | None = None
-    applied: tuple[str, ...] = ()
-    reason: str | None = None
-
-    def __str__(self) -> str:
-        detail = self.reason or f"version {self.version}"
-        return f"{self.organization}/{self.tenant} {self.result}: {detail}"
 
 
 @click.command()
@@ -105,14 +97,12 @@ def migrate(
     _report(outcomes, as_json)
 
 
-def _report(outcomes: list[_Outcome], as_json: bool) -> None:
-    left = [outcome for outcome in outcomes if outcome.result in _LEFT_BEHIND]
-    if as_json:
-        print_result(json_list(outcome._asdict() for outcome in outcomes))
-    else:
-        counts = Counter(outcome.result for outcome in outcomes)
-        summary = ", ".join(f"{count} {result}" for result, count in sorted(counts.items()))
-        print_result([*map(str, left), summary or "no tenants"])
+def _report(outcomes: list[TenantOutcome], as_json: bool) -> None:
+    """Name the tenants that are still behind, and fail if there are any. JSON lists them all."""
+    left = [outcome for outcome in outcomes if outcome.result in ("held", "failed")]
+    print_outcomes(outcomes if as_json else left, as_json)
+    if not as_json:
+        print_result([counts_text(Counter(each.result for each in outcomes), "d") or "no tenants"])
     if left:
         raise Failure(f"{len(left)} of {len(outcomes)} held or failed; it is safe to run it again")
 
@@ -140,18 +130,17 @@ class _Migrator:
         listed = self._router.tenants(organization)
         return [TenantKey(each.organization, each.tenant_id) for each in listed]
 
-    def migrate_all(self, keys: list[TenantKey]) -> Iterator[_Outcome]:
+    def migrate_all(self, keys: list[TenantKey]) -> Iterator[TenantOutcome]:
         outages = 0
         for key in keys:
-            ids = key.organization, key.tenant_id
             if outages == _MAX_OUTAGES_IN_A_ROW:
-                yield _Outcome(*ids, "failed", reason="not tried, as a store does not answer")
+                yield _outcome(key, "failed", reason="not tried, as a store does not answer")
                 continue
             try:
-                yield self._migrate(*ids)
+                yield self._migrate(key)
                 outages = 0
             except TenureError as error:
-                yield _Outcome(*ids, _result_of(error), reason=str(error))
+                yield _outcome(key, _result_of(error), reason=str(error))
                 outages = outages + 1 if isinstance(error, StoreUnavailableError) else 0
 
     def close(self) -> None:
@@ -159,9 +148,10 @@ class _Migrator:
         with suppress(TenureError):
             self._router.close()
 
-    def _migrate(self, organization: str, tenant_id: str) -> _Outcome:
+    def _migrate(self, key: TenantKey) -> TenantOutcome:
         self._applied.clear()
-        tenant = self._router.open_tenant(organization, tenant_id, wait=self._wait, create=False)
+        ids = key.organization, key.tenant_id
+        tenant = self._router.open_tenant(*ids, wait=self._wait, create=False)
         try:
             [(version,)] = tenant.run(lambda db: db.execute("PRAGMA user_version").fetchall())
         finally:
@@ -170,9 +160,9 @@ class _Migrator:
             except TenureError:
                 tenant.abandon()
         if problem := far_ahead(version, self._latest):
-            return _Outcome(organization, tenant_id, "failed", version, reason=problem)
+            return _outcome(key, "failed", version, reason=problem)
         result = "migrated" if self._applied else "newer" if version > self._latest else "current"
-        return _Outcome(organization, tenant_id, result, version, tuple(self._applied))
+        return _outcome(key, result, version, tuple(self._applied))
 
     def _step(self, script: MigrationScript) -> Callable[[Connection], None]:
         def step(db: Connection) -> None:
@@ -181,6 +171,18 @@ class _Migrator:
 
         step.__name__ = script.name
         return step
+
+
+def _outcome(
+    key: TenantKey,
+    result: str,
+    version: int | None = None,
+    applied: tuple[str, ...] = (),
+    reason: str | None = None,
+) -> TenantOutcome:
+    fields = {"version": version, "applied": applied, "reason": reason}
+    detail = reason or f"version {version}"
+    return TenantOutcome(key.organization, key.tenant_id, result, detail, fields)
 
 
 def _result_of(error: TenureError) -> str:

@@ -6,9 +6,10 @@ import math
 import re
 import sys
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
 from tenure.runtime import Runtime
 
@@ -110,6 +111,47 @@ def unique_names(columns: Sequence[str]) -> list[str]:
             name = f"{column}:{number}"
         names.append(name)
     return names
+
+
+class TenantOutcome(NamedTuple):
+    """What a verb that goes through many tenants did with one of them."""
+
+    organization: str
+    tenant: str
+    result: str
+    detail: str | None = None
+    json_details: Mapping[str, object] | None = None
+    """If given, these fields take the place of `detail` in the JSON object."""
+
+    def __str__(self) -> str:
+        detail = f": {self.detail}" if self.detail else ""
+        return f"{self.organization}/{self.tenant} {self.result}{detail}"
+
+    def as_json(self) -> dict[str, object]:
+        fields = {"organization": self.organization, "tenant": self.tenant, "result": self.result}
+        return {**fields, **(self.json_details or {"detail": self.detail})}
+
+
+def print_outcomes(outcomes: Iterable[TenantOutcome], as_json: bool) -> Counter[str]:
+    """Print each outcome as it comes, and return how many tenants had each result."""
+    counts: Counter[str] = Counter()
+
+    def counted() -> Iterator[TenantOutcome]:
+        for outcome in outcomes:
+            counts[outcome.result] += 1
+            yield outcome
+
+    if as_json:
+        print_result(json_list(outcome.as_json() for outcome in counted()))
+    else:
+        for outcome in counted():
+            print_result([str(outcome)])  # one call each, so that each line is flushed
+    return counts
+
+
+def counts_text(counts: Counter[str], number_format: str = ",") -> str:
+    """A summary such as "1 failed, 12 ok"."""
+    return ", ".join(f"{counts[result]:{number_format}} {result}" for result in sorted(counts))
 
 
 class ProgressLine:
