@@ -11,7 +11,13 @@ import click
 
 from tenure import Connection, Router
 from tenure.cli.failures import Failure
-from tenure.cli.options import StoreLocations, json_option, store_options, wait_option
+from tenure.cli.options import (
+    StoreLocations,
+    json_option,
+    selection_arguments,
+    store_options,
+    wait_option,
+)
 from tenure.cli.output import (
     TenantOutcome,
     counts_text,
@@ -26,9 +32,9 @@ from tenure.errors import (
     TenureError,
     UnknownTenantError,
 )
-from tenure.ids import TenantKey, organization_prefix
-from tenure.importing.diagnosis import find_pasted_character
-from tenure.importing.scanner import ScriptStatement, read_statements, read_text
+from tenure.ids import TenantKey
+from tenure.importing.diagnosis import check_definition
+from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
 from tenure.ledger.statements import Kind, kind_of
 from tenure.replica.migrations import far_ahead
 
@@ -36,7 +42,6 @@ from tenure.replica.migrations import far_ahead
 _MAX_OUTAGES_IN_A_ROW = 3
 
 _NUMBER = re.compile(r"[Vv]?([0-9]+)")
-_DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 _NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Kind.VACUUM_ELSEWHERE}
 
 
@@ -46,8 +51,7 @@ class MigrationScript(NamedTuple):
 
 
 @click.command()
-@click.argument("organization", required=False)
-@click.argument("tenant", required=False)
+@selection_arguments
 @click.option(
     "--scripts",
     "folder",
@@ -78,8 +82,6 @@ def migrate(
     Example:
       tenure migrate acme --scripts ./migrations --store ./data
     """
-    if organization is not None:
-        organization_prefix(organization)
     only = None if organization is None or tenant is None else TenantKey(organization, tenant)
     scripts = _read_scripts(folder)
     stores.require_existing()
@@ -230,11 +232,9 @@ def _read_script(path: Path) -> MigrationScript:
 
 def _checked_sql(statement: ScriptStatement) -> str:
     if kind_of(statement.sql) in _NOT_IN_A_TRANSACTION:
-        raise InvalidSourceError(
-            f"line {statement.line}: all scripts run in one transaction, so leave out BEGIN,"
-            " COMMIT, ROLLBACK and VACUUM"
+        raise error_at(
+            statement.line,
+            "all scripts run in one transaction, so leave out BEGIN, COMMIT, ROLLBACK and VACUUM",
         )
-    # SQLite would take a typographic space or quote for part of a name.
-    if _DEFINITION.match(statement.sql) and (pasted := find_pasted_character(statement)):
-        raise InvalidSourceError("line {}: {}".format(*pasted))
+    check_definition(statement)
     return statement.sql

@@ -86,7 +86,10 @@ def sql(
 
 
 def _statements(text: str) -> list[str]:
-    data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1) if text == "-" else _as_typed(text)
+    if text == "-":
+        data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1)
+    else:
+        data = text.encode(errors="surrogateescape")  # the bytes as they were typed
     if len(data) > MAX_SQL_BYTES:
         raise LimitError(f"the SQL is over {MAX_SQL_BYTES:,} bytes; `tenure import` takes more")
     try:
@@ -96,7 +99,7 @@ def _statements(text: str) -> list[str]:
     if "\0" in script:
         raise click.UsageError("the SQL holds a NUL")
     statements = _without_outer_transaction(
-        [sql for sql in split(script) if not _is(Kind.EMPTY, sql)]
+        [sql for sql in split(script) if kind_of(sql) is not Kind.EMPTY]
     )
     if not statements:
         raise click.UsageError("there is no SQL statement to run")
@@ -105,18 +108,11 @@ def _statements(text: str) -> list[str]:
 
 def _without_outer_transaction(statements: list[str]) -> list[str]:
     """Without a BEGIN and a COMMIT around all that writes, which ask for what happens anyway."""
-    work = [index for index, sql in enumerate(statements) if kind_of(sql) not in _WRITE_NOTHING]
-    if work and _is(Kind.BEGIN, statements[work[0]]) and _is(Kind.COMMIT, statements[work[-1]]):
+    kinds = [kind_of(sql) for sql in statements]
+    work = [index for index, kind in enumerate(kinds) if kind not in _WRITE_NOTHING]
+    if work and kinds[work[0]] is Kind.BEGIN and kinds[work[-1]] is Kind.COMMIT:
         return [sql for index, sql in enumerate(statements) if index not in (work[0], work[-1])]
     return statements
-
-
-def _as_typed(argument: str) -> bytes:
-    return argument.encode(errors="surrogateescape")
-
-
-def _is(kind: Kind, statement: str) -> bool:
-    return kind_of(statement) is kind
 
 
 def _run_on_copy(
@@ -175,7 +171,7 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
 
 
 def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
-    if len(statements) == 1 and _is(Kind.VACUUM, statements[0]):
+    if len(statements) == 1 and kind_of(statements[0]) is Kind.VACUUM:
         with closing(tenant.connect(autocommit=True)) as db:
             return _execute(db, statements)
     return tenant.run(lambda db: _execute(db, statements), strict=True)

@@ -17,6 +17,7 @@ from tenure.cli.options import (
     at_option,
     confirm,
     json_option,
+    selection_arguments,
     store_options,
     tenant_arguments,
     wait_option,
@@ -31,7 +32,7 @@ from tenure.cli.output import (
     table_line,
 )
 from tenure.errors import TenantExistsError, TenureError, UnknownTenantError
-from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
+from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
 from tenure.listing import TenantInfo, list_tenants
@@ -42,7 +43,6 @@ from tenure.waiting import Pool
 
 _ROWS_PER_CLOCK_READING = 100
 _READERS = 8
-_STDIN = "-"
 # Rows are printed as they come, so the widths cannot depend on them.
 _STATUS_WIDTHS = {
     "organization": 12,
@@ -58,8 +58,7 @@ _STATUS_WIDTHS = {
 
 
 @click.command()
-@click.argument("organization", required=False)
-@click.argument("tenant", required=False)
+@selection_arguments
 @click.option("--last-flush", is_flag=True, help="Date each one's last flush. It needs the key.")
 @json_option
 @store_options
@@ -79,8 +78,6 @@ def status(
     Example:
       tenure status acme --store ./data
     """
-    if organization is not None:
-        organization_prefix(organization)
     key = None if organization is None or tenant is None else TenantKey(organization, tenant)
     stores.require_existing()
     with closing(open_lease_store(stores.store)) as leases, ExitStack() as stack:
@@ -186,7 +183,7 @@ def import_(
     Example:
       tenure import acme "$TENANT" shop.sqlite --store ./data
     """
-    source = Path("/dev/stdin" if file == _STDIN else file)
+    source = Path("/dev/stdin" if file == "-" else file)
     source.stat()  # a mistyped name should not leave a new store behind
     try:
         with stores.open_router() as router, ProgressMeter("reading", "storing") as meter:
@@ -226,7 +223,7 @@ def export(
     Example:
       tenure export acme "$TENANT" backup.sqlite --store ./data
     """
-    if file == _STDIN:
+    if file == "-":
         raise click.UsageError("a ledger cannot go to standard output; name a file")
     stores.require_existing()
     if os.path.lexists(file) and not replace:

@@ -5,7 +5,7 @@ import sqlite3
 from bisect import bisect_left
 
 from tenure.errors import InvalidSourceError
-from tenure.importing.scanner import COMMENT, QUOTED, ScriptStatement
+from tenure.importing.scanner import COMMENT, QUOTED, ScriptStatement, error_at
 
 _NAME = r"[\w .$-]{1,200}"
 _NAME_TAKEN = rf"""(?:table|index|view|trigger)\ ['"`\[]?{_NAME}['"`\]]?\ already\ exists\Z
@@ -66,8 +66,8 @@ def explain_failure(
     # SQLite understood it, so what looks like another dialect is only a name.
     if isinstance(error, sqlite3.IntegrityError) or re.match(_NAME_TAKEN, message, re.VERBOSE):
         return error_at(statement.line, _safe_message(error))
-    if pasted := find_pasted_character(statement):
-        return error_at(*pasted)
+    if pasted := _pasted_character_error(statement):
+        return pasted
     if _INCOMPLETE.match(message) and not statement.terminated:
         return _truncated(statement)
     line = _line_of_syntax_error(db, statement, message) if is_syntax else statement.line
@@ -100,10 +100,6 @@ def _safe_message(error: sqlite3.Error) -> str:
         f"the statement failed ({name}), and SQLite's message could quote a row;"
         " `sqlite3 -bail :memory: < FILE` shows it"
     )
-
-
-def error_at(line: int, cause: str) -> InvalidSourceError:
-    return InvalidSourceError(f"line {line}: {cause}")
 
 
 def wrong_dialect(line: int, dialect: str) -> InvalidSourceError:
@@ -212,15 +208,22 @@ _SPACES = r"\xa0\u2000-\u200b\u202f\u205f\u3000"
 _QUOTES = r"\u2018\u2019\u201c\u201d"
 _CONTROLS = r"\x01-\x08\x0b\x0e-\x1f\x7f"
 _PASTED = _SPACES + _QUOTES + _CONTROLS
+_DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 _FIRST_PASTED = re.compile(rf"""(?:{QUOTED}|{COMMENT}|[^'"`\[{_PASTED}])*+[{_PASTED}]""", re.DOTALL)
 
 
-def find_pasted_character(statement: ScriptStatement) -> tuple[int, str] | None:
-    """The line of the first one outside quotes and comments, and what to say about it."""
-    found = _FIRST_PASTED.match(statement.sql)
-    if not found:
+def check_definition(statement: ScriptStatement) -> None:
+    """Refuse a CREATE or ALTER with a pasted character, which SQLite could put into a name."""
+    if _DEFINITION.match(statement.sql) and (error := _pasted_character_error(statement)):
+        raise error
+
+
+def _pasted_character_error(statement: ScriptStatement) -> InvalidSourceError | None:
+    """The error for the first pasted character outside quotes and comments, if there is one."""
+    if not (found := _FIRST_PASTED.match(statement.sql)):
         return None
-    return statement.line + found[0].count("\n"), (
+    return error_at(
+        statement.line + found[0].count("\n"),
         f"U+{ord(found[0][-1]):04X} outside quotes, a typographic space or quote or a control"
-        " character; replace it with a plain one, or remove it"
+        " character; replace it with a plain one, or remove it",
     )

@@ -10,7 +10,6 @@ from tenure.ledger.callbacks import interruptible
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)
 _MISSING_FUNCTION = re.compile(r"(?:no such|unknown) function: (.*?)(?:\(\))?", re.DOTALL)
-_BROKEN_PAGES = "*** in database"
 
 
 def is_sound(db: sqlite3.Connection) -> bool:
@@ -54,7 +53,8 @@ def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
                 raise
             stubbed.add(str(error))
         else:
-            return not first_finding.startswith(_BROKEN_PAGES)
+            # SQLite lists damaged pages first, under this heading.
+            return not first_finding.startswith("*** in database")
 
 
 def _define_stub(db: sqlite3.Connection, message: str) -> bool:

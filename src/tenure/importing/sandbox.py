@@ -7,8 +7,7 @@ from typing import Self
 
 from tenure.errors import LimitError
 from tenure.importing.database import pragma, primary_code
-from tenure.importing.diagnosis import error_at
-from tenure.importing.scanner import ScriptStatement
+from tenure.importing.scanner import ScriptStatement, error_at
 from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime
 

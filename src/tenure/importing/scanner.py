@@ -35,6 +35,10 @@ _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _MAX_CONTROLS_SHARE = 0.04
 
 
+def error_at(line: int, cause: str) -> InvalidSourceError:
+    return InvalidSourceError(f"line {line}: {cause}")
+
+
 def read_text(file: BinaryIO) -> Iterator[str]:
     """The text in pieces, from UTF-8, UTF-16 or UTF-32. Any other encoding would be a guess."""
     chunk = file.read(_CHUNK_BYTES)
@@ -48,21 +52,21 @@ def read_text(file: BinaryIO) -> Iterator[str]:
             if encoding == "UTF-8" and _looks_binary(chunk) and file.tell() <= _CHUNK_BYTES:
                 raise InvalidSourceError(_BINARY) from None
             line += error.object[: error.start].decode(encoding).count("\n")
-            raise InvalidSourceError(
-                f"line {line}: unknown encoding, as this is not {encoding}; {_NOT_DECODED}"
+            raise error_at(
+                line, f"unknown encoding, as this is not {encoding}; {_NOT_DECODED}"
             ) from None
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
-            raise InvalidSourceError(
-                f"line {line}: a NUL byte, so the file is binary, damaged, or in mixed encodings"
+            raise error_at(
+                line, "a NUL byte, so the file is binary, damaged, or in mixed encodings"
             )
         line += text.count("\n")
         yield text
         chunk = file.read(_CHUNK_BYTES)
     unfinished, _ = decoder.getstate()
     if unfinished:
-        raise InvalidSourceError(
-            f"line {line}: the file ends inside a character, so it is truncated or not {encoding}"
+        raise error_at(
+            line, f"the file ends inside a character, so it is truncated or not {encoding}"
         )
 
 
@@ -95,7 +99,6 @@ _LEAD = re.compile(_GAP, re.DOTALL)
 _BODY = re.compile(rf"""(?:[^'"`\[;/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
 _TRIGGER_END = re.compile(rf"{_GAP}END{_GAP};", re.DOTALL | re.IGNORECASE)
 _COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
-_DOS_END_OF_FILE = "\x1a"
 
 
 class ScriptStatement(NamedTuple):
@@ -117,9 +120,10 @@ def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
             continue
         if _COMMENT_PAST_CR.match(text, end):
             line += text.count("\n", start, end)
-            raise InvalidSourceError(
-                f"line {line}: a comment ends in a lone CR, so SQLite would skip what follows;"
-                " save the file with LF or CRLF line ends"
+            raise error_at(
+                line,
+                "a comment ends in a lone CR, so SQLite would skip what follows;"
+                " save the file with LF or CRLF line ends",
             )
         pending = len(text) - start
         if pending > MAX_STATEMENT_CHARS:
@@ -132,12 +136,13 @@ def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
         if not more:
             break
         text, start = text[start:] + more, 0
-    text = text[start:].removesuffix(_DOS_END_OF_FILE) + "\n"
+    # Some Windows tools end a file with Ctrl-Z. The newline closes a last `--` comment.
+    text = text[start:].removesuffix("\x1a") + "\n"
     # SQLite lets the end of the input close a comment, but a script's author would not.
     stop, _ = _find_end(text, 0)
     if text.startswith("/*", stop):
         line += text.count("\n", 0, stop)
-        raise InvalidSourceError(f"line {line}: the file is truncated, inside a comment")
+        raise error_at(line, "the file is truncated, inside a comment")
     yield _statement(text, 0, len(text), line, terminated=False)
 
 

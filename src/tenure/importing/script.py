@@ -10,27 +10,31 @@ from typing import BinaryIO
 from tenure.errors import InvalidSourceError
 from tenure.importing.database import connect, pragma, primary_code
 from tenure.importing.diagnosis import (
+    check_definition,
     dialect_of_misread,
-    error_at,
     explain_failure,
-    find_pasted_character,
     wrong_dialect,
 )
 from tenure.importing.sandbox import Sandbox
-from tenure.importing.scanner import QUOTED, ScriptStatement, quoted, read_statements, read_text
+from tenure.importing.scanner import (
+    QUOTED,
+    ScriptStatement,
+    error_at,
+    quoted,
+    read_statements,
+    read_text,
+)
 from tenure.ledger.statements import Kind, kind_of
 from tenure.pages import Progress
 
 # How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
 _DUMP_START = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
-_DEFINITION = re.compile("CREATE|ALTER", re.IGNORECASE)
 # `.schema` lists SQLite's own tables, and a dump may hold statistics that this build lacks.
 _IGNORED_ERRORS = re.compile(
     r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
 )
 # The first line of what `.recover` prints. It only allows what a script may do here anyway.
 _RECOVER_HEADER = re.compile(r"\A\.dbconfig defensive off(?=\r?\n)")
-_NO_SEQUENCES = "no such table: sqlite_sequence"
 _MAKE_SEQUENCES = (
     "CREATE TABLE tenure_import (id INTEGER PRIMARY KEY AUTOINCREMENT)",
     "DROP TABLE tenure_import",
@@ -62,8 +66,7 @@ def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[ScriptSt
         is_dump = is_dump or _DUMP_START.match(statement.sql) is not None
         if not is_dump and (dialect := dialect_of_misread(statement)):
             raise wrong_dialect(statement.line, dialect)
-        if _DEFINITION.match(statement.sql) and (pasted := find_pasted_character(statement)):
-            raise error_at(*pasted)
+        check_definition(statement)
         if statement.sql in ("", ";"):
             continue
         if not db.in_transaction:
@@ -81,7 +84,7 @@ def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: ScriptStatemen
     except sqlite3.Error as error:
         if primary_code(error) == sqlite3.SQLITE_IOERR:
             raise
-        if str(error) == _NO_SEQUENCES and not _has_sequences(db):
+        if str(error) == "no such table: sqlite_sequence" and not _has_sequences(db):
             # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
             instead = [*_MAKE_SEQUENCES, statement.sql]
         elif _IGNORED_ERRORS.fullmatch(str(error)) or _is_existing_shadow_table(
