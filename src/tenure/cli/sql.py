@@ -52,6 +52,10 @@ class ResultSet(NamedTuple):
     rows: list[Sequence[object]]
 
 
+class _MissingTable(Failure):
+    """A statement named a table that the ledger does not have."""
+
+
 @click.command()
 @tenant_arguments
 @click.argument("text", metavar="[SQL]", default="-")
@@ -162,10 +166,9 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
         throwaway = router.open_tenant(key.organization, key.tenant_id)
         try:
             _run(throwaway, statements)
+        except _MissingTable:
+            return False  # so the caller reports the cause, which is the missing tenant
         except Failure as failure:
-            # A missing table is the symptom. The missing tenant is the cause.
-            if failure.message.startswith("no such table"):
-                return False
             raise Failure(f"{failure.message}; {key.name} was not created") from None
         return bool(throwaway.run(lambda db: db.execute(_IS_NOT_EMPTY).fetchone()[0]))
 
@@ -195,7 +198,9 @@ def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list
                 result.rows.append(row)
         except sqlite3.Error as error:
             where = f", in statement {number}; none was applied" if len(statements) > 1 else ""
-            raise Failure(f"{error}{where}") from None
+            # SQLite gives a missing table the same code as a syntax error. Only its words differ.
+            kind = _MissingTable if str(error).startswith("no such table") else Failure
+            raise kind(f"{error}{where}") from None
         if result.columns:
             results.append(result)
     return results
