@@ -11,8 +11,9 @@ from typing import Literal
 
 import click
 
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import StoreLocations, json_option, store_options
+from tenure.cli.options import StoreLocations
 from tenure.cli.output import json_list, print_result, table_line
 from tenure.copies.store import CopyStore
 from tenure.errors import UsageError
@@ -163,8 +164,8 @@ class _CheckReport:
 
 
 @click.command()
-@json_option
-@store_options
+@options.as_json
+@options.stores
 def check(as_json: bool, stores: StoreLocations) -> None:
     """Test the stores against what tenure needs of them.
 

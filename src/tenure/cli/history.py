@@ -6,16 +6,8 @@ from contextlib import closing
 import click
 
 from tenure import operations
-from tenure.cli.options import (
-    StoreLocations,
-    confirm,
-    json_option,
-    store_options,
-    tenant_arguments,
-    wait_option,
-    when_option,
-    yes_option,
-)
+from tenure.cli import options
+from tenure.cli.options import StoreLocations, confirm
 from tenure.cli.output import ProgressMeter, json_list, print_error, print_result, table
 from tenure.ids import TenantKey
 from tenure.operations import History, Point, compaction
@@ -26,9 +18,9 @@ _COLUMNS = "period", "what", "from", "to", "from_time", "to_time"
 
 
 @click.command()
-@tenant_arguments
-@json_option
-@store_options
+@options.tenant_ids
+@options.as_json
+@options.stores
 def history(tenant: TenantKey, as_json: bool, stores: StoreLocations) -> None:
     """Show what can be restored of a tenant: periods, epochs and snapshots.
 
@@ -64,12 +56,12 @@ def _ends(first: Point, last: Point) -> tuple[str, ...]:
 
 
 @click.command()
-@tenant_arguments
-@when_option("--to", required=True)
-@yes_option
-@json_option
-@wait_option
-@store_options
+@options.tenant_ids
+@options.point_in_time("--to", required=True)
+@options.yes
+@options.as_json
+@options.wait
+@options.stores
 def rollback(
     tenant: TenantKey, to: str, yes: bool, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:
@@ -103,11 +95,11 @@ def rollback(
 
 
 @click.command()
-@tenant_arguments
-@yes_option
-@json_option
-@wait_option
-@store_options
+@options.tenant_ids
+@options.yes
+@options.as_json
+@options.wait
+@options.stores
 def compact(
     tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:

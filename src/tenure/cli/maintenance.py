@@ -7,23 +7,10 @@ from typing import NamedTuple
 import click
 
 from tenure import CopyStore, Router, operations
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import (
-    StoreLocations,
-    confirm,
-    json_option,
-    selection_arguments,
-    store_options,
-    wait_option,
-    yes_option,
-)
-from tenure.cli.output import (
-    ProgressMeter,
-    TenantOutcome,
-    counts_text,
-    print_error,
-    print_outcomes,
-)
+from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.output import ProgressMeter, TenantOutcome, counts_text, print_error, print_outcomes
 from tenure.copies.sealing import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
@@ -52,9 +39,9 @@ def _report(outcomes: Iterable[TenantOutcome], as_json: bool) -> None:
 
 
 @click.command()
-@selection_arguments
-@json_option
-@store_options
+@options.optional_ids
+@options.as_json
+@options.stores
 def verify(
     organization: str | None, tenant: str | None, as_json: bool, stores: StoreLocations
 ) -> None:
@@ -81,10 +68,10 @@ def verify(
 
 
 @click.command()
-@selection_arguments
-@json_option
-@wait_option
-@store_options
+@options.optional_ids
+@options.as_json
+@options.wait
+@options.stores
 def rekey(
     organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:
@@ -111,7 +98,7 @@ def rekey(
 
 
 @click.command()
-@selection_arguments
+@options.optional_ids
 @click.option("--dry-run", is_flag=True, help="Only say what can be saved, and what would be lost.")
 @click.option("--accept-loss", is_flag=True, help="Go on even if flushes of TENANT are lost.")
 @click.option(
@@ -121,10 +108,10 @@ def rekey(
     help="The history to go on from, where a lost base of TENANT leaves several.",
 )
 @click.option("--from", "source", metavar="FOLDER|URL", help="First fetch the copies from here.")
-@yes_option
-@json_option
-@wait_option
-@store_options
+@options.yes
+@options.as_json
+@options.wait
+@options.stores
 def recover(
     organization: str | None,
     tenant: str | None,

@@ -10,21 +10,10 @@ from typing import NamedTuple
 import click
 
 from tenure import Connection, Router
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import (
-    StoreLocations,
-    json_option,
-    selection_arguments,
-    store_options,
-    wait_option,
-)
-from tenure.cli.output import (
-    TenantOutcome,
-    counts_text,
-    print_error,
-    print_outcomes,
-    print_result,
-)
+from tenure.cli.options import StoreLocations
+from tenure.cli.output import TenantOutcome, counts_text, print_error, print_outcomes, print_result
 from tenure.errors import (
     InvalidSourceError,
     LeaseHeldError,
@@ -51,7 +40,7 @@ class MigrationScript(NamedTuple):
 
 
 @click.command()
-@selection_arguments
+@options.optional_ids
 @click.option(
     "--scripts",
     "folder",
@@ -61,9 +50,9 @@ class MigrationScript(NamedTuple):
     help="Holds 1_tables.sql, 2_prices.sql and so on.",
 )
 @click.option("--no-foreign-keys", "unchecked", is_flag=True, help="Do not check foreign keys.")
-@json_option
-@wait_option
-@store_options
+@options.as_json
+@options.wait
+@options.stores
 def migrate(
     organization: str | None,
     tenant: str | None,

@@ -77,7 +77,7 @@ def _local_path(location: str | None, file_in_folder: str) -> Path | None:
     return Path(unquote(local[1])).expanduser() if local else None
 
 
-def store_options(verb: Verb) -> Verb:
+def stores(verb: Verb) -> Verb:
     """Adds --store and --copies, and passes them on as `stores`."""
 
     @click.option(
@@ -102,7 +102,7 @@ def store_options(verb: Verb) -> Verb:
     return with_stores
 
 
-def tenant_arguments(verb: Verb) -> Verb:
+def tenant_ids(verb: Verb) -> Verb:
     """Adds ORGANIZATION and TENANT, and passes them on, validated, as `tenant`."""
 
     @click.argument("organization")
@@ -114,7 +114,7 @@ def tenant_arguments(verb: Verb) -> Verb:
     return with_tenant
 
 
-def selection_arguments(verb: Verb) -> Verb:
+def optional_ids(verb: Verb) -> Verb:
     """Adds an optional ORGANIZATION and TENANT, and validates them."""
 
     @click.argument("organization", required=False)
@@ -127,7 +127,7 @@ def selection_arguments(verb: Verb) -> Verb:
     return with_selection
 
 
-def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
+def point_in_time(name: str, **settings: Any) -> Callable[[Verb], Verb]:
     """Checked before a store is opened, and left as text for the router's clock to date."""
 
     def check(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -153,7 +153,7 @@ def _check_wait(_context: click.Context, _option: click.Parameter, seconds: floa
     return seconds
 
 
-wait_option = click.option(
+wait = click.option(
     "--wait",
     type=float,
     callback=_check_wait,
@@ -163,6 +163,6 @@ wait_option = click.option(
     metavar="[SECONDS]",
     help=f"Wait for another owner's lease to end; {DEFAULT_WAIT_S} s if no number is given.",
 )
-yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
-at_option = when_option("--at")
-json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+yes = click.option("--yes", is_flag=True, help="Do not ask.")
+at = point_in_time("--at")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")

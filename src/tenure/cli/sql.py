@@ -12,15 +12,9 @@ from typing import NamedTuple
 import click
 
 from tenure import Connection, Router, Runtime, Tenant
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import (
-    StoreLocations,
-    at_option,
-    json_option,
-    store_options,
-    tenant_arguments,
-    wait_option,
-)
+from tenure.cli.options import StoreLocations
 from tenure.cli.output import (
     ProgressMeter,
     json_list,
@@ -57,13 +51,13 @@ class _MissingTable(Failure):
 
 
 @click.command()
-@tenant_arguments
+@options.tenant_ids
 @click.argument("text", metavar="[SQL]", default="-")
 @click.option("--read-only", is_flag=True, help="Read from the copies, and take no lease.")
-@at_option
-@json_option
-@wait_option
-@store_options
+@options.at
+@options.as_json
+@options.wait
+@options.stores
 def sql(
     tenant: TenantKey,
     text: str,

@@ -11,18 +11,9 @@ from typing import Any
 import click
 
 from tenure import Router, Runtime
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import (
-    StoreLocations,
-    at_option,
-    confirm,
-    json_option,
-    selection_arguments,
-    store_options,
-    tenant_arguments,
-    wait_option,
-    yes_option,
-)
+from tenure.cli.options import StoreLocations, confirm
 from tenure.cli.output import (
     ProgressMeter,
     json_list,
@@ -58,10 +49,10 @@ _STATUS_WIDTHS = {
 
 
 @click.command()
-@selection_arguments
+@options.optional_ids
 @click.option("--last-flush", is_flag=True, help="Date each one's last flush. It needs the key.")
-@json_option
-@store_options
+@options.as_json
+@options.stores
 def status(
     organization: str | None,
     tenant: str | None,
@@ -142,10 +133,10 @@ def _status_table(described: Iterable[dict[str, Any]], columns: list[str]) -> It
 
 
 @click.command()
-@tenant_arguments
-@yes_option
-@wait_option
-@store_options
+@options.tenant_ids
+@options.yes
+@options.wait
+@options.stores
 def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) -> None:
     """Delete a tenant's ledger and all its history, for good.
 
@@ -167,11 +158,11 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) ->
 
 
 @click.command("import")
-@tenant_arguments
+@options.tenant_ids
 @click.argument("file")
 @click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
-@wait_option
-@store_options
+@options.wait
+@options.stores
 def import_(
     tenant: TenantKey, file: str, replace: bool, wait: float, stores: StoreLocations
 ) -> None:
@@ -201,12 +192,12 @@ def import_(
 
 
 @click.command()
-@tenant_arguments
+@options.tenant_ids
 @click.argument("file")
 @click.option("--replace", is_flag=True, help="Replace FILE if it exists.")
-@at_option
-@json_option
-@store_options
+@options.at
+@options.as_json
+@options.stores
 def export(
     tenant: TenantKey,
     file: str,
