@@ -25,7 +25,7 @@ from tenure.runtime import Runtime
 
 __all__ = ["load_migrations"]
 
-# ORM-12: `alembic.op` and `alembic.context` are global to the process.
+# `alembic.op` and `alembic.context` are global, so only one tenant may use them at a time (ORM-12).
 _ALEMBIC_LOCK = Runtime().lock()
 
 
@@ -42,7 +42,11 @@ def load_migrations(
 
 
 class _Revisions:
-    """ORM-9. A ledger's `user_version` only counts revisions; `alembic_version` says which ran."""
+    """An Alembic folder's revisions in order, each of which becomes one migration step.
+
+    A ledger's `user_version` only counts the steps. Alembic's own `alembic_version` table decides
+    which revisions still have to run (ORM-9).
+    """
 
     def __init__(self, scripts: str | os.PathLike[str] | Config, options: dict[str, Any]) -> None:
         self._options = options
@@ -65,8 +69,10 @@ class _Revisions:
         self._known = {script.revision for script in self.order}
 
     def step(self, count: int) -> Callable[[Connection], None]:
+        """The migration that makes sure the first `count` revisions have been applied."""
+
         def upgrade(db: Connection) -> None:
-            # Not only the last of them: a merge may put new revisions before old ones.
+            # Earlier ones may be missing too, since a merge can put new revisions before old ones.
             self._upgrade(db, self.order[:count])
 
         upgrade.__name__ = f"revision {self.order[count - 1].revision}"
@@ -105,6 +111,7 @@ class _Revisions:
             connection.close()
 
     def _applied(self, heads: Sequence[str]) -> set[str]:
+        """The revisions that a ledger at `heads` has had: those and all their ancestors."""
         if not self._known.issuperset(heads):
             raise sqlite3.DatabaseError(
                 "the ledger's Alembic version is not among the scripts; it has another history"

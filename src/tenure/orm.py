@@ -1,4 +1,10 @@
-"""What `tenure.sqlalchemy` and `tenure.alembic` share."""
+"""SQLAlchemy's engine, dialect and connection for a ledger, shared by the two integrations.
+
+`tenure.sqlalchemy` and `tenure.alembic` run SQLAlchemy inside a transaction that the tenant has
+already begun. `wrap_connection` gives it a connection whose own transactions are only savepoints
+in that one (ORM-2). All tenants share one dialect and one cache of compiled statements, so that a
+call pays for neither (ORM-5).
+"""
 
 import copy
 import math
@@ -20,9 +26,18 @@ from tenure.errors import TenureError, UsageError
 from tenure.ledger.connection import Connection
 from tenure.ledger.cursor import Cursor
 
+_HIDDEN = "a column's type refused a value, which is not shown"
+_CACHED_STATEMENTS = 1000
+_LEVEL: IsolationLevel = "SERIALIZABLE"
+_MISSING_FUNCTION = re.compile(r"(?i)(?:no such|unknown) function: (regexp|floor)(?:\(\))?\Z")
+
 
 class SavepointConnection:
-    """The DB-API connection that SQLAlchemy sees. It can neither end the block nor outlast it."""
+    """The DB-API connection that SQLAlchemy sees inside a tenant's transaction.
+
+    Its commit and rollback only end a savepoint, so it cannot end the tenant's transaction. Once it
+    is detached, it cannot reach the tenant at all.
+    """
 
     def __init__(self) -> None:
         self.db: Connection | None = None
@@ -31,7 +46,7 @@ class SavepointConnection:
     def cursor(self) -> Cursor:
         db = self._attached()
         if not self._in_savepoint:
-            db.__enter__()
+            db.__enter__()  # inside a transaction, `with db:` is a savepoint
             self._in_savepoint = True
         return db.cursor()
 
@@ -46,7 +61,7 @@ class SavepointConnection:
         self.db = None
 
     def detach(self) -> None:
-        """Leave the fate of all that was done to the block."""
+        """Let go of `db`. An open savepoint is left to commit or roll back with the transaction."""
         self.db, self._in_savepoint = None, False
 
     def __getattr__(self, name: str) -> Any:
@@ -64,22 +79,23 @@ class SavepointConnection:
 
 
 def wrap_connection(db: Connection) -> tuple[sqlalchemy.Connection, SavepointConnection]:
+    """A SQLAlchemy connection over `db`, and the adapter to detach before the transaction ends."""
     connection = _ENGINE.connect()
     adapter = cast(SavepointConnection, connection.connection.dbapi_connection)
     adapter.db = db
     return connection, adapter
 
 
-_HIDDEN = "a column's type refused a value, which is not shown"
-
-
 def _translate_error(context: ExceptionContext) -> BaseException | None:
-    """SQLAlchemy's `handle_error` hook. None lets it raise what it meant to."""
+    """Let tenure's errors through as themselves, and remove bound values from others (ORM-4).
+
+    This is SQLAlchemy's `handle_error` hook. Returning None lets it raise its own wrapper.
+    """
     error, wrapper = context.original_exception, context.sqlalchemy_exception
     if wrapper is None:
         return None
     if isinstance(error, TenureError):
-        # It is raised `from error`, and must not become its own cause.
+        # SQLAlchemy raises our result `from error`. A copy keeps it from being its own cause.
         return copy.copy(error)
     wrapper.params = None
     if not isinstance(wrapper, DBAPIError) and _may_quote_a_value(error):
@@ -90,18 +106,13 @@ def _translate_error(context: ExceptionContext) -> BaseException | None:
 
 
 def _may_quote_a_value(error: BaseException) -> bool:
-    """Whether one of SQLAlchemy's own types raised it, with a message that is not a literal."""
+    """Whether SQLAlchemy's code raised it as a plain Python error, with a computed message."""
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
     return (
         frame.f_globals.get("__name__", "").startswith("sqlalchemy.")
         and not isinstance(error, SQLAlchemyError)
         and str(error) not in frame.f_code.co_consts
     )
-
-
-_CACHED_STATEMENTS = 1000
-_LEVEL: IsolationLevel = "SERIALIZABLE"
-_MISSING_FUNCTION = re.compile(r"(?i)(?:no such|unknown) function: (regexp|floor)(?:\(\))?\Z")
 
 
 def _regexp(pattern: str, text: str | None) -> bool | None:
@@ -115,6 +126,8 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 
 
 class _TenantDialect(SQLiteDialect_pysqlite):
+    """SQLAlchemy's SQLite dialect, without the set-up that it would run on each connection."""
+
     supports_statement_cache = True
 
     # A tenant runs one transaction at a time, so there is one level and no need to ask for it.
@@ -138,7 +151,8 @@ class _TenantDialect(SQLiteDialect_pysqlite):
     ) -> None:
         _execute(cursor, cursor.executemany, statement, parameters)
 
-    # Two phases let a session finish its SQL inside a block, and commit once that is acknowledged.
+    # Two-phase commit lets a session finish its SQL inside the tenant's transaction (prepare), and
+    # run its commit hooks only after that is acknowledged. SQLite has nothing to do for a prepare.
     def do_begin_twophase(self, connection: Any, xid: Any) -> None:
         pass
 
@@ -153,9 +167,9 @@ class _TenantDialect(SQLiteDialect_pysqlite):
 
 
 def _execute(cursor: Any, execute: Callable[[str, Any], object], sql: str, values: Any) -> None:
-    """Define SQLAlchemy's own SQL functions only for a statement that SQLite refuses without them.
+    """Execute `sql`. If it needs SQLAlchemy's `regexp` or `floor`, define that and try again.
 
-    Doing so for every transaction would make SQLite prepare all statements anew each time.
+    Defining them for every transaction would make SQLite prepare all statements anew each time.
     """
     try:
         execute(sql, values)
@@ -168,7 +182,10 @@ def _execute(cursor: Any, execute: Callable[[str, Any], object], sql: str, value
 
 
 def new_engine(connect: Callable[[], Any]) -> Engine:
-    """No pool: an idle connection would keep its tenant from eviction, or outlive its lease."""
+    """An engine on the shared dialect and cache, with no pool of connections.
+
+    An idle connection in a pool would keep its tenant from being evicted, or outlive its lease.
+    """
     return Engine(
         NullPool(connect, dialect=_DIALECT),
         _DIALECT,
@@ -183,7 +200,7 @@ _URL = URL.create("sqlite")
 _COMPILED: LRUCache[Any, Any] = LRUCache(_CACHED_STATEMENTS)
 _DIALECT = _TenantDialect(dbapi=sqlite3.dbapi2)
 event.listen(_DIALECT, "handle_error", _translate_error, retval=True)
-# On a scratch database, since a dialect's first connection ends in a rollback.
+# Setting up a dialect ends in a rollback, so it is done on a scratch database and not on a ledger.
 with new_engine(lambda: sqlite3.connect(":memory:")).connect() as _scratch:
     _DIALECT.initialize(_scratch)
 _ENGINE = new_engine(SavepointConnection)

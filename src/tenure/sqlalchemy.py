@@ -62,7 +62,12 @@ def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False
 
 
 class _SessionRunner:
-    """One session. It is prepared inside the tenant's transaction, and ends as that one did."""
+    """Runs one piece of work with a `Session` of its own, as a two-phase commit.
+
+    `run_work` runs inside the tenant's transaction, and ends by flushing and preparing the session.
+    The `with` block ends after that transaction. It then commits the session if the transaction was
+    acknowledged, and otherwise rolls the session back.
+    """
 
     def __init__(self, work: Callable[[Session], Any]) -> None:
         self._work = work
@@ -79,6 +84,7 @@ class _SessionRunner:
         self._cleanup.push(self._end_session)
         result = self._work(self._session)
         if inspect.iscoroutine(result):
+            # If it is never awaited, closing it spares the caller Python's warning.
             self._cleanup.callback(result.close)
         return self._await(result) if inspect.isawaitable(result) else self._prepare(result)
 
@@ -112,7 +118,10 @@ class _SessionRunner:
 
 
 def _load_expired(session: Session) -> None:
-    """ORM-3: fetch what a rollback or a value computed in SQL has expired, while there is time."""
+    """Load the columns that a rollback, or a value computed in SQL, has left expired.
+
+    The work's objects must stay readable after the transaction, when no SQL can run (ORM-3).
+    """
     for state in session.identity_map.all_states():
         if state.expired_attributes and (instance := state.obj()) is not None:
             with suppress(ObjectDeletedError):

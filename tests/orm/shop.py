@@ -9,10 +9,12 @@ from tenure.sqlalchemy import run
 
 
 class ShopModel(DeclarativeBase):
-    pass
+    """The declarative base of the mapped tables."""
 
 
 class Booking(ShopModel):
+    """A seat, with columns that the server or an update fills in."""
+
     __tablename__ = "booking"
     id: Mapped[int] = mapped_column(primary_key=True)
     seat: Mapped[str] = mapped_column(unique=True)
@@ -23,6 +25,8 @@ class Booking(ShopModel):
 
 
 class Bag(ShopModel):
+    """A row whose foreign key is checked only at commit."""
+
     __tablename__ = "bag"
     id: Mapped[int] = mapped_column(primary_key=True)
     booking_id: Mapped[int] = mapped_column(

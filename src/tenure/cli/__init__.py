@@ -1,4 +1,8 @@
-"""The `tenure` command: thin verbs over the library. docs/commands.md is its reference."""
+"""The `tenure` command: thin verbs over the library. docs/commands.md is its reference.
+
+The verbs share three modules: options.py has their common arguments, output.py does all their
+printing, and failures.py turns their errors into one line and an exit code.
+"""
 
 import click
 

@@ -29,13 +29,14 @@ from tenure.stores.urls import copies_beside
 from tenure.testing import CheckResult, ConformanceError, check_copy_store, check_lease_store
 from tenure.testing.checking import Trial
 
-# Not TENURE_KEY: that one rotates, and a tenant's id must never change.
+# Ids have a key of their own, because TENURE_KEY is rotated and an id must never change.
 _ORGANIZATION_KEY = "TENURE_ORGANIZATION_KEY"
 
-# It goes into SQL that an administrator runs, so nothing in it may need escaping.
+# A user's name goes into SQL that an administrator runs, so it must need no escaping.
 _USER = re.compile(r"[A-Za-z0-9_.@-]{1,63}")
 _PARTS: tuple[Part, ...] = ("leases", "copies")
 
+# `check` times each store call this many times.
 _SAMPLES = 21
 _SAMPLE_BYTES = 4096
 _SAMPLE_TTL_MS = 60_000
@@ -109,7 +110,7 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
     """
     dialect = DIALECTS[server]
     parts = (only,) if only else _PARTS
-    # Both parts start with the same statements, and need the same grant.
+    # The two stores have some statements in common, and `dict.fromkeys` drops the repeats.
     statements = [*dict.fromkeys(sql for part in parts for sql in dialect.schema[part])]
     statements += [sql for part in parts for sql in dialect.repairs[part]]
     if user:
@@ -119,7 +120,7 @@ def schema(server: str, only: Part | None, user: str | None) -> None:
 
 
 class _CheckReport:
-    """A table that is printed as it grows, or a JSON list at the end."""
+    """The findings of `check`: a table that is printed as it grows, or a JSON list at the end."""
 
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
@@ -136,6 +137,7 @@ class _CheckReport:
         self._add(status, store, result.name, result.problem or result.promise)
 
     def add_hazards(self, store: str, binding: object) -> None:
+        """Report the store's settings that put a guarantee at risk, if it can inspect them."""
         if not isinstance(binding, Inspectable):
             return
         hazards = binding.hazards()
@@ -145,6 +147,7 @@ class _CheckReport:
             self._add("ok", store, "settings", "none that is known to void a guarantee")
 
     def add_timing(self, store: str, name: str, call: Callable[[int], object]) -> None:
+        """Time `call(0)`, `call(1)` and so on, and report the median and the slowest."""
         times_ms = []
         for sample in range(_SAMPLES):
             started = self._runtime.monotonic()

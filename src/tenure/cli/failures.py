@@ -1,4 +1,4 @@
-"""Every failure is one line on stderr and an exit code: 2 for a wrong call, otherwise 1."""
+"""How the command fails: one line on stderr, and exit code 2 for a wrong call or else 1."""
 
 import os
 import signal
@@ -18,6 +18,8 @@ EXIT_USAGE = 2
 
 
 class Failure(click.ClickException):
+    """An error whose message is ready for the user. click prints it, and exits with its code."""
+
     def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
         super().__init__(message)
         self.exit_code = exit_code  # type: ignore[misc, unused-ignore]
@@ -27,6 +29,8 @@ class Failure(click.ClickException):
 
 
 class FailureReportingGroup(click.Group):
+    """A group of verbs in which every error, also one in the arguments, becomes a `Failure`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _errors_as_failures():
             return super().parse_args(ctx, args)
@@ -37,15 +41,18 @@ class FailureReportingGroup(click.Group):
 
 
 class _SignalReceived(BaseException):
-    pass
+    """Unwinds the stack at SIGTERM or SIGHUP. No `except Exception` on the way can stop it."""
 
 
 @contextmanager
 def _unwinding_at_signals() -> Iterator[None]:
-    """FILE-2: remove local copies and give leases back, and only then die of the signal."""
+    """At SIGTERM or SIGHUP, run the verb's clean-up first, and then die of the signal.
+
+    The clean-up removes local copies of ledgers and gives leases back (FILE-2).
+    """
 
     def unwind(number: int, _frame: object) -> None:
-        restore()  # a second signal ends it at once
+        restore()  # so that a second signal ends the process at once
         raise _SignalReceived(number)
 
     def restore() -> None:
@@ -53,16 +60,17 @@ def _unwinding_at_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
     caught = []
-    with suppress(ValueError):  # only the main thread has signals
+    with suppress(ValueError):  # only the main thread may set a handler
         for number in signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it is ignored
+            if signal.getsignal(number) is signal.SIG_DFL:  # nohup's SIG_IGN must stay
                 signal.signal(number, unwind)
                 caught.append(number)
     try:
         yield
     except _SignalReceived as received:
         signal.raise_signal(*received.args)
-        raise KeyboardInterrupt from None  # a container's first process cannot die of it
+        # A container's first process survives that signal, so it exits as after Ctrl-C.
+        raise KeyboardInterrupt from None
     finally:
         restore()
 
@@ -92,6 +100,7 @@ def _as_failure(error: BaseException) -> Failure:
             return Failure("interrupted; a change under way was made whole or not at all")
         case LeaseHeldError():
             return Failure(f"{error} (--wait)")
+        # A file that cannot be imported is a failure of the work, and not a wrong call.
         case UsageError() if not isinstance(error, InvalidSourceError):
             return Failure(str(error), EXIT_USAGE)
         case TenureError() | sqlite3.Error():
@@ -106,7 +115,10 @@ def _as_failure(error: BaseException) -> Failure:
 
 
 def _drop_unwritten_output() -> None:
-    """Otherwise Python fails at it again on exit, with more lines and an exit code of its own."""
+    """If stdout cannot be written, discard what is still buffered for it.
+
+    Otherwise Python tries again on exit, prints an error of its own, and changes the exit code.
+    """
     try:
         sys.stdout.flush()
     except OSError:

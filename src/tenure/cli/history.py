@@ -1,4 +1,4 @@
-"""The verbs about one tenant's past: `history`, `rollback` and `compact`."""
+"""The verbs that work on a tenant's history: `history`, `rollback` and `compact`."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -41,6 +41,7 @@ def history(tenant: TenantKey, as_json: bool, stores: StoreLocations) -> None:
 
 
 def _rows(found: History) -> Iterator[tuple[object, ...]]:
+    """For each period, a row for its whole span, then its epochs and snapshots by position."""
     for number, period in enumerate(found.periods, 1):
         until = period.until and time_text(period.until)
         yield number, "span", *_ends(period.first, period.last)[:-1], until

@@ -33,7 +33,7 @@ def _report(outcomes: Iterable[TenantOutcome], as_json: bool) -> None:
     if counts["failed"]:
         raise Failure(summary)
     if not counts:
-        # All would seem well with a mistyped organization, or a lease store that was lost.
+        # Success here would hide a mistyped organization, or a lease store that was lost.
         raise Failure("there are no such tenants; check the ids and the stores")
     print_error(summary)
 
@@ -92,7 +92,8 @@ def rekey(
     stores.require_existing()
     with stores.open_router() as router:
         _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
-        # With the keys in the wrong order all is "current" too, and the wrong one would go.
+        # With the keys in the wrong order every tenant is "current" too, and the user would then
+        # discard the key that they need. So name the one to keep.
         first = key_id(Desk(router).keys[0])
         print_error(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
 
@@ -139,7 +140,7 @@ def recover(
         raise click.UsageError("--choice needs one tenant, and neither --from nor --dry-run")
     if source is not None and (dry_run or accept_loss):
         raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
-    # The lease store may be the very thing that is missing.
+    # Only the copies must exist, since a lost lease store is one of the things to recover from.
     (stores if source is None else StoreLocations(source, source)).require_copies()
     with ExitStack() as stack:
         router = stack.enter_context(stores.open_router())
@@ -167,6 +168,8 @@ def recover(
 
 
 class _RecoverCommand(NamedTuple):
+    """One run of `tenure recover`: its settings, and the steps that it can take on a tenant."""
+
     router: Router
     source: CopyStore | None
     wait: float
@@ -175,11 +178,12 @@ class _RecoverCommand(NamedTuple):
     def for_each(
         self, tenants: list[tuple[str, str]], step: Callable[[str, str], TenantOutcome]
     ) -> Iterator[TenantOutcome]:
+        """Take `step` on each tenant, and go on past those that fail."""
         for ids in tenants:
             try:
                 yield step(*ids)
             except UnknownTenantError:
-                continue  # what a forget or a failed import left behind
+                continue  # these copies are the remains of a forget or a failed import
             except TenureError as error:
                 yield TenantOutcome(*ids, "failed", str(error))
 
@@ -191,6 +195,7 @@ class _RecoverCommand(NamedTuple):
     def confirm_and_recover(
         self, organization: str, tenant: str, yes: bool, accept_loss: bool, choice: int | None
     ) -> TenantOutcome:
+        """Say what can be saved of one tenant, and recover it if the user accepts that."""
         found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
         if not found:
             return TenantOutcome(organization, tenant, "ok")

@@ -1,4 +1,8 @@
-"""The verb `migrate` (ORM-14). It opens each tenant, and the router does the migrating."""
+"""The `migrate` verb, which brings dormant tenants up to date from a folder of SQL scripts.
+
+All the scripts are read and checked before any store is touched (ORM-13). They then become a
+router's `migrations`, so that opening a tenant is what migrates it (ORM-14).
+"""
 
 import re
 from collections import Counter
@@ -27,7 +31,7 @@ from tenure.importing.scanner import ScriptStatement, error_at, read_statements,
 from tenure.ledger.statements import Kind, kind_of
 from tenure.replica.migrations import far_ahead
 
-# Against a store that is down, every further tenant would cost a timeout.
+# After this many, the other tenants are not tried: each would wait for the same timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
 
 _NUMBER = re.compile(r"[Vv]?([0-9]+)")
@@ -35,6 +39,8 @@ _NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Ki
 
 
 class MigrationScript(NamedTuple):
+    """One numbered script: the name of its file, and its checked SQL."""
+
     name: str
     sql: str
 
@@ -99,6 +105,8 @@ def _report(outcomes: list[TenantOutcome], as_json: bool) -> None:
 
 
 class _Migrator:
+    """Opens tenants one by one, on a router that has the scripts as its migrations."""
+
     def __init__(
         self,
         stores: StoreLocations,
@@ -135,7 +143,7 @@ class _Migrator:
                 outages = outages + 1 if isinstance(error, StoreUnavailableError) else 0
 
     def close(self) -> None:
-        # All that was migrated is acknowledged, and a lease that is left runs out by itself.
+        # A failure here loses nothing: each migration is acknowledged, and leases run out.
         with suppress(TenureError):
             self._router.close()
 
@@ -156,11 +164,13 @@ class _Migrator:
         return _outcome(key, result, version, tuple(self._applied))
 
     def _step(self, script: MigrationScript) -> Callable[[Connection], None]:
+        """The script as a migration that records its name when it runs, for the report."""
+
         def step(db: Connection) -> None:
             db.executescript(script.sql)
             self._applied.append(script.name)
 
-        step.__name__ = script.name
+        step.__name__ = script.name  # the router names a failed migration by this
         return step
 
 
@@ -187,7 +197,7 @@ def _read_scripts(folder: Path) -> list[MigrationScript]:
 
 
 def _ordered_paths(folder: Path) -> list[Path]:
-    """A script's number becomes the ledger's `user_version`, so they must count up from 1."""
+    """The scripts by number. They must count up from 1, as a number becomes a `user_version`."""
     scripts: dict[int, Path] = {}
     others: dict[int, Path] = {}
     for path in sorted(folder.iterdir()):
@@ -198,7 +208,8 @@ def _ordered_paths(folder: Path) -> list[Path]:
             raise InvalidSourceError(f"the name of {path} must start with a number, from 1")
         elif (duplicate := scripts.setdefault(number, path)) is not path:
             raise InvalidSourceError(f"{duplicate} and {path} have the same number; renumber one")
-    # An editor's backup has a script beside it. Any other numbered file was meant to run.
+    # A numbered file that is no script is taken for an editor's backup if a script has its number.
+    # Otherwise it was probably meant to run.
     for number in others.keys() - scripts.keys() - {0}:
         raise InvalidSourceError(f"{others[number]} has a number, but does not end in .sql")
     if not scripts:

@@ -1,4 +1,4 @@
-"""The arguments and options that verbs share, and the stores that these name."""
+"""The arguments and options that several verbs share, each as a decorator."""
 
 import functools
 import re
@@ -32,21 +32,23 @@ _LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class StoreLocations:
-    """Where the leases and the copies are. Nothing has been opened yet."""
+    """The values of --store and --copies. Making one opens nothing."""
 
     store: str
     copies: str | None
 
     def missing_path(self) -> Path | None:
-        """A local store that opening would create, which for a reader means a mistyped path."""
+        """The file of a local store that does not exist yet, and that opening would create."""
         paths = (_local_path(self.store, "leases.db"), _local_path(self.copies, "copies.db"))
         return next((path for path in paths if path and not path.exists()), None)
 
     def require_existing(self) -> None:
+        """Fail if a local store is missing, so that a mistyped path does not create one."""
         if path := self.missing_path():
             raise Failure(f"there is no store at {path}; check --store and --copies")
 
     def require_copies(self) -> None:
+        """Fail if the copy store is local and missing. The lease store need not exist."""
         path = _local_path(self.copies or str(copies_beside(self.store)), "copies.db")
         if path and not path.exists():
             raise Failure(f"there are no copies at {path}; check where they are")
@@ -69,6 +71,7 @@ class StoreLocations:
 
 
 def _local_path(location: str | None, file_in_folder: str) -> Path | None:
+    """The path that a local store has on disk, or None for a store on a server."""
     if location is None:
         return None
     if folder := embedded_folder(location):
@@ -128,7 +131,11 @@ def optional_ids(verb: Verb) -> Verb:
 
 
 def point_in_time(name: str, **settings: Any) -> Callable[[Verb], Verb]:
-    """Checked before a store is opened, and left as text for the router's clock to date."""
+    """An option that names a point in a tenant's history.
+
+    Its form is checked before any store is opened. The verb gets it as text, because an age such as
+    15m must be counted back from the router's clock.
+    """
 
     def check(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
         if text is not None:
@@ -140,6 +147,7 @@ def point_in_time(name: str, **settings: Any) -> Callable[[Verb], Verb]:
 
 
 def confirm(warning: str) -> None:
+    """Print `warning`, and fail unless the user answers yes."""
     print_error(warning)
     print_error("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
     if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):

@@ -1,4 +1,8 @@
-"""All writing to the terminal. Text that a tenant chose must not be able to drive it (CLI-3)."""
+"""All that the command prints: results, tables, JSON, reports on many tenants, and progress.
+
+Everything goes through `print_result` or `print_error`. Both escape control characters, so that
+text which a tenant stored cannot send commands to the terminal (CLI-3).
+"""
 
 import base64
 import json
@@ -13,7 +17,7 @@ from typing import NamedTuple, Self
 
 from tenure.runtime import Runtime
 
-# Controls, the marks that reorder or break a line, and what no encoding can write.
+# Control characters, the Unicode marks that reorder or break a line, and lone surrogates.
 _UNSAFE = re.compile(r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,6 +25,7 @@ _UNSAFE = re.compile(r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u
 _MAX_PADDED_WIDTH = 60
 
 
+# Work that ends sooner than this shows no progress.
 QUIET_S = 1.0
 
 _TERMINAL_INTERVAL_S = 0.1
@@ -32,7 +37,7 @@ def escape_controls(text: str) -> str:
 
 
 def print_result(lines: Iterable[str]) -> None:
-    """Write a result to stdout."""
+    """Write lines to stdout. A character that its encoding lacks is written as an escape."""
     encoding = sys.stdout.encoding
     for line in lines:
         print(escape_controls(line).encode(encoding, "backslashreplace").decode(encoding))
@@ -40,7 +45,7 @@ def print_result(lines: Iterable[str]) -> None:
 
 
 def print_error(message: str, *, end: str = "\n") -> None:
-    """Write a remark to stderr. With nobody there to read it, the work goes on."""
+    """Write an error, a remark or progress to stderr. If stderr is closed, the work goes on."""
     with suppress(OSError):
         print(escape_controls(message), end=end, file=sys.stderr, flush=True)
 
@@ -72,6 +77,7 @@ def _cell(value: object) -> str:
 
 
 def _width(text: str) -> int:
+    """The columns that `text` fills: two for a wide character, none for a combining one."""
     if text.isascii():
         return len(text)
     return sum(
@@ -82,8 +88,8 @@ def _width(text: str) -> int:
 
 
 def json_list(objects: Iterable[Mapping[str, object]]) -> Iterator[str]:
-    """One object a line, as they come."""
-    previous: str | None = None  # a line's end depends on whether another follows
+    """The lines of a JSON list, with one object on each, made as the objects come."""
+    previous: str | None = None  # held back, as it needs a comma if another follows
     for fields in objects:
         yield "[" if previous is None else f"{previous},"
         pairs = (f"{json.dumps(name)}: {_json(value)}" for name, value in fields.items())
@@ -95,13 +101,13 @@ def _json(value: object) -> str:
     if isinstance(value, bytes):
         return json.dumps({"base64": base64.b64encode(value).decode()})
     if isinstance(value, float) and math.isinf(value):
-        # JSON has no word for it. SQLite writes the same number, which overflows to infinity.
+        # JSON has no infinity. Like SQLite, write a number that overflows to it when read.
         return "9e999" if value > 0 else "-9e999"
     return json.dumps(value)
 
 
 def unique_names(columns: Sequence[str]) -> list[str]:
-    """Names for an object's keys: a second `id` becomes `id:1`, as in SQLite's subqueries."""
+    """Column names as JSON keys: a second `id` becomes `id:1`, as in SQLite's subqueries."""
     taken = set(columns)
     names: list[str] = []
     for column in columns:

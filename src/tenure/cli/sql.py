@@ -1,4 +1,7 @@
-"""The `sql` verb."""
+"""The `sql` verb, which runs statements on a tenant's ledger or on a restored copy of it.
+
+Rows are kept in memory, and printed only once the transaction is acknowledged.
+"""
 
 import secrets
 import sqlite3
@@ -42,6 +45,8 @@ _IS_NOT_EMPTY = """
 
 
 class ResultSet(NamedTuple):
+    """The column names and the rows that one statement returned."""
+
     columns: list[str]
     rows: list[Sequence[object]]
 
@@ -84,6 +89,7 @@ def sql(
 
 
 def _statements(text: str) -> list[str]:
+    """The statements in the argument, or in standard input if the argument is `-`."""
     if text == "-":
         data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1)
     else:
@@ -105,7 +111,7 @@ def _statements(text: str) -> list[str]:
 
 
 def _without_outer_transaction(statements: list[str]) -> list[str]:
-    """Without a BEGIN and a COMMIT around all that writes, which ask for what happens anyway."""
+    """Drop a BEGIN and a COMMIT that enclose all the writes: the verb has its own transaction."""
     kinds = [kind_of(sql) for sql in statements]
     work = [index for index, kind in enumerate(kinds) if kind not in _WRITE_NOTHING]
     if work and kinds[work[0]] is Kind.BEGIN and kinds[work[-1]] is Kind.COMMIT:
@@ -116,6 +122,8 @@ def _without_outer_transaction(statements: list[str]) -> list[str]:
 def _run_on_copy(
     stores: StoreLocations, key: TenantKey, statements: list[str], at: str | None
 ) -> list[ResultSet]:
+    """Restore the ledger to a private file, and run the statements on that. It takes no lease."""
+
     def authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
         return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
 
@@ -125,7 +133,7 @@ def _run_on_copy(
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             db.isolation_level = None
-            db.execute("PRAGMA temp_store = MEMORY")  # no row leaves the private folder
+            db.execute("PRAGMA temp_store = MEMORY")  # so that no row spills into a temporary file
             with interruptible(db) as catcher:
                 db.set_authorizer(catcher.wrap(authorize))
                 results = _execute(db, statements)
@@ -137,6 +145,7 @@ def _run_on_copy(
 def _run_on_tenant(
     stores: StoreLocations, key: TenantKey, statements: list[str], wait: float
 ) -> list[ResultSet]:
+    """Run the statements as the tenant's owner. Only a write creates a tenant or a store."""
     is_new = stores.missing_path() is not None
     if is_new and not _would_write(key, statements):
         stores.require_existing()
@@ -151,9 +160,13 @@ def _run_on_tenant(
 
 
 def _would_write(key: TenantKey, statements: list[str]) -> bool:
-    """Opening a tenant creates it, so rehearse on a throwaway one, behind the same guard."""
+    """Whether the statements would leave anything in a new ledger.
+
+    Opening a tenant creates it. So they are first tried on a throwaway tenant in a temporary store,
+    where the same SQL is allowed as on a real one.
+    """
     with (
-        # FILE-2: as a workdir, so that the next run removes what a killed one leaves.
+        # A `Workdir` also removes what a killed run left behind (FILE-2).
         closing(Workdir(Path(gettempdir()), Runtime())) as workdir,
         Router(workdir.new_folder(key), key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
     ):
@@ -168,6 +181,7 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
 
 
 def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
+    # SQLite cannot run a VACUUM inside a transaction.
     if len(statements) == 1 and kind_of(statements[0]) is Kind.VACUUM:
         with closing(tenant.connect(autocommit=True)) as db:
             return _execute(db, statements)

@@ -83,7 +83,7 @@ def status(
 
 
 def _last_flush(router: Router, fields: dict[str, Any]) -> dict[str, Any]:
-    """Times are sealed in the copies, so this reads some of each tenant's."""
+    """Find when a tenant last flushed. That time is encrypted in its copies, so it needs a key."""
     try:
         point = locate(router, fields["organization"], fields["tenant"])
     except TenureError as error:
@@ -100,6 +100,7 @@ def _find(leases: LeaseStore, key: TenantKey) -> TenantInfo:
 
 
 def _describe_all(leases: LeaseStore, tenants: Iterator[TenantInfo]) -> Iterator[dict[str, Any]]:
+    """Describe tenants in batches, so that a long listing keeps up with the store's clock."""
     while batch := list(islice(tenants, _ROWS_PER_CLOCK_READING)):
         now_ms = leases.now_ms()
         yield from (_describe(info, now_ms) for info in batch)
@@ -237,7 +238,7 @@ def export_as_of(
     replace: bool,
     meter: ProgressMeter,
 ) -> Point | None:
-    """Returns the flush that `at` turned out to mean."""
+    """Export the ledger as of `at`, and return that point. With no `at`, export the newest."""
     ids = tenant.organization, tenant.tenant_id
     point = None if at is None else locate(router, *ids, at)
     position = point.position if point else None

@@ -1,4 +1,4 @@
-"""An import's three steps: tell the kind of source, fill the target, check it."""
+"""An import's three steps: find out what the source is, fill the target from it, check that."""
 
 import errno
 import sqlite3
@@ -19,7 +19,8 @@ from tenure.importing.integrity import is_sound
 from tenure.importing.script import run_script
 from tenure.pages import Progress
 
-# A dump writes a blob's byte as two characters, and UTF-16 each of those as two bytes.
+# A piped script may be this many times larger than the ledger that it makes: a dump writes each
+# byte of a blob as two characters, and UTF-16 writes each character as two bytes.
 PIPED_BYTES_PER_LEDGER_BYTE = 4
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -47,7 +48,7 @@ def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progre
             raise _no_room(target) from error
         raise InvalidSourceError(f"cannot import {source}: {error.strerror}") from error
     except sqlite3.Error as error:
-        # SQLite's own message, which can quote a row, stays out of the traceback too.
+        # SQLite's message can quote a row, so `from None` keeps it out of the traceback.
         if getattr(error, "sqlite_errorcode", None) in _SQLITE_NO_ROOM:
             raise _no_room(target) from None
         raise InvalidSourceError(f"cannot import {source}: {_failure(error)}") from None
@@ -56,6 +57,7 @@ def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progre
 def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress) -> None:
     mode = source.stat().st_mode
     if stat.S_ISFIFO(mode):
+        # A pipe can be read only once, and SQLite cannot open it, so save it to a file first.
         copy_bytes(source, scratch / "piped", max_bytes * PIPED_BYTES_PER_LEDGER_BYTE)
         source = scratch / "piped"
     elif not stat.S_ISREG(mode):
@@ -67,7 +69,8 @@ def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: P
 
 
 def _finish(target: Path, max_bytes: int) -> None:
-    # A new connection reads the schema afresh: a dump writes part of it as plain rows.
+    """Check the target's integrity and size, and put it in WAL mode."""
+    # A dump may insert rows straight into the schema table, and only a new connection parses those.
     with connect(target) as db:
         if not is_sound(db):
             raise InvalidSourceError(

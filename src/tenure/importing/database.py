@@ -1,7 +1,8 @@
-"""A consistent copy of a database file, which others may be writing.
+"""Opens SQLite files, and makes a consistent copy of one that others may be writing.
 
-Closing any descriptor of a file drops all of this process's locks on it, and the caller may have
-the source open. So only SQLite, which knows this, opens the file, unless SQLite cannot read it.
+On POSIX, closing any descriptor of a file drops all of the process's locks on that file, and the
+caller may have the source open. SQLite knows how to avoid that. So only SQLite opens the source,
+unless SQLite cannot read it.
 """
 
 import sqlite3
@@ -40,7 +41,7 @@ def copy_database(
     source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress
 ) -> None:
     """Copy every page as of one commit, waiting for a writer for up to `LOCK_TIMEOUT_S`."""
-    source = source.resolve()  # the logs lie beside the file, not beside a link to it
+    source = source.resolve()  # the journals lie beside the file, not beside a link to it
     runtime = Runtime()
     deadline = runtime.monotonic() + LOCK_TIMEOUT_S
     while not _try_copy(source, target, scratch, max_bytes, progress):
@@ -55,9 +56,9 @@ def copy_database(
 def _try_copy(
     source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress
 ) -> bool:
-    """False if a writer was in the way."""
+    """Make one attempt at the copy. Return False if a writer was in the way."""
     # A read-only connection would leave behind the -wal and -shm that it made. One that may
-    # write removes them, but would also apply a log that it found, and so change the source.
+    # write removes them, but would also apply a journal that it found, and so change the source.
     has_journal = any(_beside(source, suffix).exists() for suffix in _JOURNAL_SUFFIXES)
     try:
         _back_up(source, "mode=ro" if has_journal else "mode=rw", target, max_bytes, progress)
@@ -66,7 +67,8 @@ def _try_copy(
             return False
         if primary_code(error) not in _NEEDS_TO_WRITE:
             raise
-        # A hot journal, or WAL mode in a read-only folder: let SQLite do its writing on a copy.
+        # SQLite must write before it can read a file with a hot journal, or one in WAL mode in a
+        # read-only folder. Let it do that on a copy.
         if not _copy_without_lock(source, scratch / "copy", max_bytes):
             return False
         _back_up(scratch / "copy", "mode=rw", target, max_bytes, progress)
@@ -74,6 +76,7 @@ def _try_copy(
 
 
 def _back_up(source: Path, mode: str, target: Path, max_bytes: int, progress: Progress) -> None:
+    """Copy the pages with SQLite's backup API, and refuse a source that is truncated."""
     with connect(source, mode) as db:
         # One read transaction spans all steps. Without it, each commit restarts the backup.
         db.execute("BEGIN")
@@ -96,13 +99,14 @@ def _back_up(source: Path, mode: str, target: Path, max_bytes: int, progress: Pr
                 pages=CHUNK_BYTES // page_bytes,
                 progress=lambda _status, left, _all: progress(total - left * page_bytes, total),
             )
-        # SQLite pads a last page that was cut short with zeros, which no later check need
-        # notice. A page that a checkpoint was just then appending is whole by now.
+        # If the file ends inside a page, SQLite pads that page with zeros, and the integrity check
+        # may not notice. A length that has changed since only means that a checkpoint was writing.
         if length % page_bytes and source.stat().st_size == length:
             _check_length(source, total)
 
 
 def _size_in_header(source: Path) -> int:
+    """The file's length according to its header, in which a page size of 1 means 65,536."""
     with source.open("rb") as file:
         page_bytes, page_count = _HEADER_SIZES.unpack(file.read(_HEADER_SIZES.size))
     return int((65536 if page_bytes == 1 else page_bytes) * page_count)
@@ -117,7 +121,7 @@ def _check_length(source: Path, promised: int) -> None:
 
 
 def _copy_without_lock(source: Path, copy: Path, max_bytes: int) -> bool:
-    """Copy the file and its logs with no lock. False if any of them changed meanwhile."""
+    """Copy the bytes of the file and its journals. Return False if any changed meanwhile."""
     before = _versions(source)
     for suffix in ("", *_JOURNAL_SUFFIXES):
         _beside(copy, suffix).unlink(missing_ok=True)
@@ -130,6 +134,8 @@ def _copy_without_lock(source: Path, copy: Path, max_bytes: int) -> bool:
 
 
 def _versions(source: Path) -> list[tuple[int, int, int] | None]:
+    """The inode, size and time of change of the file and of each journal, or None if absent."""
+
     def version(path: Path) -> tuple[int, int, int] | None:
         try:
             found = path.stat()
@@ -158,7 +164,7 @@ def pragma(db: sqlite3.Connection, name: str) -> int:
 
 
 def primary_code(error: sqlite3.Error) -> int:
-    """SQLite's primary result code. An error that Python itself raised has none."""
+    """SQLite's primary result code, or SQLITE_ERROR for an error that Python itself raised."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
 
 

@@ -1,4 +1,9 @@
-"""Why a statement failed and on which line, in words that quote no row."""
+"""Explains what is wrong with a script's statement, and on which line (CLI-2, CLI-4).
+
+SQLite's own message is often misleading, and may quote a row, which no error of tenure's may do.
+So this looks for the usual causes: a truncated file, SQL written for another database, and
+characters that came along when the SQL was pasted from a web page, a document or a terminal.
+"""
 
 import re
 import sqlite3
@@ -44,6 +49,7 @@ _SAFE_MESSAGES = re.compile(
 _MISSING_CODE = re.compile(
     r"(?:no such|unknown) (collation|function|module|tokenizer)(?: sequence)?: (\w{1,64})"
 )
+# This finds a virtual table that is a row in the schema table, but that SQLite has not loaded.
 _IS_UNLOADED = """SELECT 1 FROM sqlite_master
     WHERE type = 'table' AND rootpage = 0 AND 'no such table: ' || name = ?"""
 _SYNTAX = re.compile(r'near ".*": syntax error|unrecognized token: .*|incomplete input', re.DOTALL)
@@ -55,6 +61,7 @@ _INCOMPLETE = re.compile(
 def explain_failure(
     db: sqlite3.Connection, statement: ScriptStatement, error: sqlite3.Error
 ) -> InvalidSourceError:
+    """The error to raise for a statement that SQLite refused. The surest causes come first."""
     message = str(error)
     is_syntax = _SYNTAX.fullmatch(message)
     if statement.sql.startswith("."):
@@ -63,7 +70,7 @@ def explain_failure(
         )
     if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CONSTRAINT_TRIGGER:
         return error_at(statement.line, "a trigger refused the statement")
-    # SQLite understood it, so what looks like another dialect is only a name.
+    # SQLite parsed this statement, so any word that suggests another dialect is only a name.
     if isinstance(error, sqlite3.IntegrityError) or re.match(_NAME_TAKEN, message, re.VERBOSE):
         return error_at(statement.line, _safe_message(error))
     if pasted := _pasted_character_error(statement):
@@ -71,7 +78,7 @@ def explain_failure(
     if _INCOMPLETE.match(message) and not statement.terminated:
         return _truncated(statement)
     line = _line_of_syntax_error(db, statement, message) if is_syntax else statement.line
-    if dialect := dialect_of_failed(statement):
+    if dialect := _dialect_of_failed(statement):
         return wrong_dialect(line, dialect)
     if is_syntax:
         return error_at(line, _syntax_cause(statement, line))
@@ -93,6 +100,7 @@ def explain_failure(
 
 
 def _safe_message(error: sqlite3.Error) -> str:
+    """SQLite's message if it is known to quote no row, and otherwise only the error's name."""
     if safe := _SAFE_MESSAGES.match(str(error)):
         return safe[0]
     name = getattr(error, "sqlite_errorname", type(error).__name__)
@@ -125,7 +133,10 @@ def _syntax_cause(statement: ScriptStatement, line: int) -> str:
 
 
 def _line_of_syntax_error(db: sqlite3.Connection, statement: ScriptStatement, message: str) -> int:
-    """Python hides a syntax error's offset, so find the shortest start that has the same error."""
+    """Find the line by bisection: the shortest start of the statement that gives the same error.
+
+    SQLite knows the error's offset, but Python does not pass it on.
+    """
     sql = statement.sql
 
     def fails_by_the_line_of(offset: int) -> bool:
@@ -140,12 +151,12 @@ def _line_of_syntax_error(db: sqlite3.Connection, statement: ScriptStatement, me
     return statement.line + (sql.count("\n", 0, offset) if offset < len(sql) else 0)
 
 
-# The signs come early in a statement; the rest of a long one is rows.
+# Only a statement's start is searched for another dialect, since the rest of a long one is rows.
 _SAMPLE_CHARS = 1 << 13
 _COMMENT_OR_QUOTED = re.compile(rf"(?P<comment>{COMMENT})|{QUOTED}|['\"`\[].*|/\*.*", re.DOTALL)
 _FLAGS = re.IGNORECASE | re.MULTILINE | re.VERBOSE
 
-# Looked for once a statement has failed, so a false match costs only a poorer message.
+# These are tried only on a statement that has failed, so a false match only worsens the message.
 _DIALECT_SIGNS = {
     "MySQL": r"""
         \bAUTO_INCREMENT\b | \bENGINE\s*= | \bCHARSET\b | \bCHARACTER\s+SET\b | \bENUM\s*\(
@@ -168,7 +179,7 @@ _DIALECT_SIGNS = {
         | \A(?:CREATE|DROP)\s+(?:OR\s+REPLACE|DATABASE|SCHEMA|USER|FUNCTION|PROCEDURE)\b""",
 }
 
-# SQLite takes these for a column's type, and would fill the column with NULLs, not numbers.
+# SQLite accepts these words as part of a column's type, but would not number the rows.
 _AUTO_INCREMENTS = {
     "MySQL": re.compile(r"\w\s+AUTO_INCREMENT\b", _FLAGS),
     "SQL Server": re.compile(r"[\w\]]\s+IDENTITY\s*\(", _FLAGS),
@@ -178,7 +189,7 @@ _CREATE_TABLE = re.compile(r"CREATE\s+TABLE\b", re.IGNORECASE)
 _MYSQL_DIRECTIVE = re.compile(r"^/\*M?!\d{5}", re.MULTILINE)
 
 
-def dialect_of_failed(statement: ScriptStatement) -> str | None:
+def _dialect_of_failed(statement: ScriptStatement) -> str | None:
     """The database that a statement which SQLite refused was probably meant for."""
     code = _without_literals(statement.sql)
     return next(
@@ -187,7 +198,7 @@ def dialect_of_failed(statement: ScriptStatement) -> str | None:
 
 
 def dialect_of_misread(statement: ScriptStatement) -> str | None:
-    """The same for a statement that SQLite would accept, and give another meaning."""
+    """The database that a statement was meant for, if SQLite would accept it but misread it."""
     if _MYSQL_DIRECTIVE.search(statement.comments):
         return "MySQL"
     if not _CREATE_TABLE.match(statement.sql):
@@ -203,7 +214,8 @@ def _without_literals(sql: str) -> str:
     )
 
 
-# SQLite reads these as letters, so `id INTEGER` with such a space is one column with no type.
+# SQLite reads typographic spaces and quotes as letters. With such a space, `id INTEGER` is the name
+# of one column that has no type.
 _SPACES = r"\xa0\u2000-\u200b\u202f\u205f\u3000"
 _QUOTES = r"\u2018\u2019\u201c\u201d"
 _CONTROLS = r"\x01-\x08\x0b\x0e-\x1f\x7f"

@@ -1,4 +1,9 @@
-"""Whether a database is sound, also one whose schema needs code that only its application has."""
+"""Checks a database for damage, even if its schema needs code that only its application has.
+
+`PRAGMA integrity_check` fails when an index or a column uses a collation or a function that is not
+defined. Then each table is checked by itself, and one that needs such code gets a weaker check of
+its pages alone, with stubs in place of the code.
+"""
 
 import re
 import sqlite3
@@ -24,7 +29,7 @@ def _is_sound(db: sqlite3.Connection) -> bool:
     if whole is not None:
         return whole
     tables = [quoted(name) for (name,) in [("sqlite_master",), *db.execute(_TABLES)]]
-    # All full checks come first, as a stand-in would make a later one fail.
+    # All full checks come first, since a stub would make a later one fail.
     verdicts = {table: _check(db, table) for table in tables}
     return all(
         _has_sound_pages(db, table) if verdict is None else verdict
@@ -33,7 +38,10 @@ def _is_sound(db: sqlite3.Connection) -> bool:
 
 
 def _check(db: sqlite3.Connection, scope: str) -> bool | None:
-    """None if SQLite lacks a collation, a function or a tokenizer for the check."""
+    """Whether the full check passes, or None if it needs code that SQLite lacks.
+
+    `scope` is a quoted table, or the number of findings at which a check of all tables stops.
+    """
     try:
         return db.execute(f"PRAGMA integrity_check({scope})").fetchall() == [("ok",)]
     except sqlite3.OperationalError as error:
@@ -43,7 +51,7 @@ def _check(db: sqlite3.Connection, scope: str) -> bool | None:
 
 
 def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
-    """With stand-ins for the missing code, only what is said about the pages can be believed."""
+    """Check a table's pages only. Stubs give wrong values, so other findings mean nothing."""
     stubbed: set[str] = set()
     while True:
         try:
@@ -58,6 +66,7 @@ def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
 
 
 def _define_stub(db: sqlite3.Connection, message: str) -> bool:
+    """Define the collation or function that `message` says is missing. False if it names none."""
     if missing := _MISSING_COLLATION.fullmatch(message):
         db.create_collation(missing[1], lambda _left, _right: 0)
     elif missing := _MISSING_FUNCTION.fullmatch(message):

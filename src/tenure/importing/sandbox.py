@@ -1,4 +1,4 @@
-"""A connection on which a stranger's SQL can fill one file, and do nothing else."""
+"""A connection on which untrusted SQL can fill one file, and reach nothing else (CLI-2)."""
 
 import re
 import sqlite3
@@ -15,7 +15,8 @@ STATEMENT_TIMEOUT_S = 600.0
 
 _STEPS_PER_TIMEOUT_CHECK = 100_000
 _PATH_PRAGMAS = frozenset({"temp_store_directory", "data_store_directory", "lock_proxy_file"})
-# The rest are skipped: they tune a connection that ends with the import, or the whole process.
+# Only these pragmas take an argument. Setting any other is skipped, because it would tune either
+# this short-lived connection or the whole process.
 _ALLOWED_PRAGMAS = re.compile(
     """application_id | auto_vacuum | case_sensitive_like | defer_foreign_keys | encoding
     | foreign_keys | ignore_check_constraints | incremental_vacuum | legacy_alter_table
@@ -27,7 +28,11 @@ _NATIVE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
 class Sandbox:
-    """A context manager. What a signal handler raised inside SQLite's callbacks comes out of it."""
+    """Runs statements with limits on the file's size, on their time, and on what they may do.
+
+    `sqlite3` drops an exception that a signal handler raises inside one of its callbacks. The
+    sandbox keeps it, and raises it when its `with` block ends (LEDGER-12).
+    """
 
     def __init__(self, db: sqlite3.Connection, max_bytes: int) -> None:
         self._db = db
@@ -46,11 +51,11 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The statement in which it was caught has failed, so the script has gone no further.
+        # A caught exception made its statement fail, so the script has run nothing since.
         self._catcher.raise_caught()
 
     def run(self, statement: ScriptStatement) -> None:
-        """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
+        """Run one statement. Raise SQLite's error, or the sandbox's own if that stopped it."""
         self._verb = statement.sql[: len("VACUUM")].upper()
         self._deadline = None
         try:
@@ -66,8 +71,8 @@ class Sandbox:
         for schema in ("main", "temp"):
             pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
             pragma(self._db, f"{schema}.max_page_count = {pages}")
-        # A cached answer runs no Python, in which a signal could slip past the catcher. Only a
-        # VACUUM gets other answers, and each is followed by a new cache.
+        # A cached answer runs no Python code, so no signal handler can run there unseen by the
+        # catcher. Only a VACUUM gets answers that differ, and a new cache follows each VACUUM.
         self._db.set_authorizer(lru_cache(self._catcher.wrap(self._authorize)))
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
@@ -89,17 +94,19 @@ class Sandbox:
         return sqlite3.SQLITE_DENY
 
     def _is_overdue(self) -> bool:
+        """SQLite calls this during a long statement. The first call starts the time limit."""
         if self._deadline is None:
             self._deadline = self._runtime.monotonic() + STATEMENT_TIMEOUT_S
         return self._runtime.monotonic() > self._deadline
 
     def _error_for(self, statement: ScriptStatement, error: sqlite3.Error) -> Exception:
+        """The error to raise: one that names the limit or rule that was hit, or else `error`."""
         code = primary_code(error)
         if self._refused:
             cause = f"a script may not reach other files, as {self._refused} would"
             return error_at(statement.line, cause)
         if code == sqlite3.SQLITE_FULL:
-            # SQLite has one code for both.
+            # SQLite uses this code both for the page limit and for a full disk.
             return LimitError(
                 f"at line {statement.line} the ledger would be over {self._max_bytes:,} bytes,"
                 " or the disk is full; raise max_ledger_bytes, or make room"

@@ -1,4 +1,8 @@
-"""From a script's bytes to its text. Line ends stay as they are: a literal may hold them."""
+"""Reads a SQL script: `read_text` decodes its bytes, and `read_statements` splits the text.
+
+Both work piece by piece, so the time is linear in the script's size, and memory only has to hold
+its longest statement. Line ends are never converted, because a string literal may contain them.
+"""
 
 import codecs
 import json
@@ -10,7 +14,20 @@ from typing import BinaryIO, NamedTuple
 from tenure.errors import InvalidSourceError, LimitError
 
 _CHUNK_BYTES = 1 << 16
+MAX_STATEMENT_CHARS = 1 << 28
 
+COMMENT = r"--[^\r\n]*+\r*+\n|/\*.*?\*/"
+QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
+
+# White space, comments and byte order marks. Files that were joined have a mark in the middle.
+_GAP = rf"(?:[ \t\n\f\r\ufeff]++|{COMMENT})*+"
+_LEAD = re.compile(_GAP, re.DOTALL)
+# This stops at a semicolon, or at the start of a quote or comment whose end has not been read yet.
+_BODY = re.compile(rf"""(?:[^'"`\[;/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
+_TRIGGER_END = re.compile(rf"{_GAP}END{_GAP};", re.DOTALL | re.IGNORECASE)
+_COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
+
+# The first bytes of files that people mistake for a script, and the advice for each.
 _OTHER_FORMATS = (
     (rb"\x1f\x8b", "it is compressed with gzip; unpack it first"),
     (rb"PK\x03\x04", "it is a zip archive or a spreadsheet; import the SQL or database in it"),
@@ -23,14 +40,15 @@ _OTHER_FORMATS = (
     (rb"\x37\x7f\x06[\x82\x83]", "it is a database's -wal file; import the database beside it"),
     (rb"SQLite format 3", "it is a database file whose header is truncated or damaged"),
 )
-# A dump is UTF-8 but for the values that were not, so no one encoding need fit the whole file.
+# A dump is UTF-8, except that it copies each value's bytes as they are. So it may be that no one
+# encoding fits the whole file, and the advice must not be simply to convert it.
 _NOT_DECODED = (
     "if the file is a dump, a value there holds other bytes: import the database file, which keeps"
     " them, or correct that value alone, as converting the whole file would garble other rows."
     " If an editor wrote it, save it from there as UTF-8"
 )
 _BINARY = "it is binary or encrypted, neither a SQLite database nor a script"
-# Far more control characters than a script's literals hold; random bytes have one in ten.
+# One in ten random bytes is a control character. A script has far fewer, even in its literals.
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _MAX_CONTROLS_SHARE = 0.04
 
@@ -40,7 +58,7 @@ def error_at(line: int, cause: str) -> InvalidSourceError:
 
 
 def read_text(file: BinaryIO) -> Iterator[str]:
-    """The text in pieces, from UTF-8, UTF-16 or UTF-32. Any other encoding would be a guess."""
+    """Decode UTF-8, UTF-16 or UTF-32 in pieces. Other encodings would have to be guessed."""
     chunk = file.read(_CHUNK_BYTES)
     encoding = _encoding_of(chunk)
     decoder = codecs.getincrementaldecoder(encoding)()
@@ -88,27 +106,17 @@ def _looks_binary(head: bytes) -> bool:
     return len(_CONTROLS.findall(head)) > len(head) * _MAX_CONTROLS_SHARE
 
 
-MAX_STATEMENT_CHARS = 1 << 28
-
-COMMENT = r"--[^\r\n]*+\r*+\n|/\*.*?\*/"
-QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
-
-_GAP = rf"(?:[ \t\n\f\r\ufeff]++|{COMMENT})*+"
-_LEAD = re.compile(_GAP, re.DOTALL)
-# Stops at a semicolon, or at the start of a quote or comment whose end has not been read yet.
-_BODY = re.compile(rf"""(?:[^'"`\[;/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
-_TRIGGER_END = re.compile(rf"{_GAP}END{_GAP};", re.DOTALL | re.IGNORECASE)
-_COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
-
-
 class ScriptStatement(NamedTuple):
-    comments: str  # all that lies between the previous statement and this one
+    """One statement of a script, with its place in the file for error messages."""
+
+    comments: str  # all the text between the previous statement and this one
     sql: str
     line: int  # where `sql` starts
     terminated: bool  # only the last may lack its semicolon, and its `sql` may be empty
 
 
 def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
+    """Split text into statements. The last one is whatever follows the last semicolon."""
     pieces = iter(pieces)
     text, start, line = "", 0, 1
     while True:
@@ -131,14 +139,15 @@ def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
                 f"the statement after line {line} is over {MAX_STATEMENT_CHARS:,} characters;"
                 " look for an unclosed quote, or import the database file"
             )
-        # Doubling what is pending keeps the rescans of a long statement linear in sum.
+        # An unfinished statement is scanned again after each read. Doubling the text each time
+        # keeps the total linear.
         more = _read(pieces, min(pending, MAX_STATEMENT_CHARS - pending))
         if not more:
             break
         text, start = text[start:] + more, 0
     # Some Windows tools end a file with Ctrl-Z. The newline closes a last `--` comment.
     text = text[start:].removesuffix("\x1a") + "\n"
-    # SQLite lets the end of the input close a comment, but a script's author would not.
+    # SQLite accepts a `/*` that is never closed, but it means that the file was cut short.
     stop, _ = _find_end(text, 0)
     if text.startswith("/*", stop):
         line += text.count("\n", 0, stop)
@@ -147,6 +156,7 @@ def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
 
 
 def quoted(name: str) -> str:
+    """`name` as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -154,8 +164,8 @@ def _find_end(text: str, start: int) -> tuple[int, bool]:
     """Where the statement at `start` ends, and True; or how far the scan got, and False."""
     at = start
     while text.startswith(";", stop := _skip(_BODY, text, at)):
-        # SQLite knows whether this is a trigger, whose body holds semicolons. Asking it at each
-        # of them would be quadratic.
+        # A trigger's body holds semicolons, and SQLite can tell whether one ends the statement.
+        # Asking at each would take quadratic time, so ask only at the first, and after an END.
         may_end = at == start or _TRIGGER_END.match(text, at)
         at = stop + 1
         if may_end and sqlite3.complete_statement(text[_skip(_LEAD, text, start) : at]):
@@ -175,6 +185,7 @@ def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _read(pieces: Iterator[str], more_than: int) -> str:
+    """Join the next pieces, up to the first that takes their length past `more_than`."""
     taken, length = [], 0
     for piece in pieces:
         taken.append(piece)

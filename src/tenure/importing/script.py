@@ -1,4 +1,10 @@
-"""Running a script as the sqlite3 shell would, but all or nothing."""
+"""Runs a SQL script as the sqlite3 shell would, but stops at the first real error.
+
+Some errors are expected in what SQLite's own tools print, and are worked around. Most concern
+shadow tables, which is SQLite's name for the tables that a full-text or R*Tree virtual table
+creates for its data. `.schema` lists them as if the script had to create them, after their virtual
+table or, in a vacuumed database, before it. SQLite then refuses whichever comes second (CLI-4).
+"""
 
 import os
 import re
@@ -27,14 +33,15 @@ from tenure.importing.scanner import (
 from tenure.ledger.statements import Kind, kind_of
 from tenure.pages import Progress
 
-# How SQLite's own tools start a dump. What follows means what SQLite takes it to mean.
+# SQLite's own tools start a dump like this, so what follows is not in another dialect.
 _DUMP_START = re.compile(r"PRAGMA\b|BEGIN TRANSACTION;", re.IGNORECASE)
 # `.schema` lists SQLite's own tables, and a dump may hold statistics that this build lacks.
 _IGNORED_ERRORS = re.compile(
     r"object name reserved for internal use: sqlite_(sequence|stat\d)|no such table: sqlite_stat\d"
 )
-# The first line of what `.recover` prints. It only allows what a script may do here anyway.
+# `.recover` prints this line first. It is dropped, as it allows only what is allowed here anyway.
 _RECOVER_HEADER = re.compile(r"\A\.dbconfig defensive off(?=\r?\n)")
+# The only way to create `sqlite_sequence` is to create a table with an AUTOINCREMENT column.
 _MAKE_SEQUENCES = (
     "CREATE TABLE tenure_import (id INTEGER PRIMARY KEY AUTOINCREMENT)",
     "DROP TABLE tenure_import",
@@ -79,13 +86,15 @@ def _run_all(db: sqlite3.Connection, sandbox: Sandbox, script: Iterable[ScriptSt
 
 
 def _run_one(db: sqlite3.Connection, sandbox: Sandbox, statement: ScriptStatement) -> None:
+    """Run a statement. If its error is an expected one, skip it or run others in its place."""
     try:
         sandbox.run(statement)
     except sqlite3.Error as error:
         if primary_code(error) == sqlite3.SQLITE_IOERR:
             raise
         if str(error) == "no such table: sqlite_sequence" and not _has_sequences(db):
-            # The table outlives the last AUTOINCREMENT column, so a dump may fill it with none.
+            # That table stays after the last AUTOINCREMENT column is dropped, so a dump may write
+            # to it without creating any such column.
             instead = [*_MAKE_SEQUENCES, statement.sql]
         elif _IGNORED_ERRORS.fullmatch(str(error)) or _is_existing_shadow_table(
             db, statement, error
@@ -102,6 +111,7 @@ def _has_sequences(db: sqlite3.Connection) -> bool:
 
 
 def _check_ending(db: sqlite3.Connection, last: ScriptStatement, begun_at: int) -> None:
+    """Refuse a script that ran without error but looks truncated."""
     if db.in_transaction:
         raise error_at(
             last.line,
@@ -120,7 +130,7 @@ def _check_ending(db: sqlite3.Connection, last: ScriptStatement, begun_at: int) 
 
 
 def _unistr(text: str | None) -> str | None:
-    """From version 3.50 the shell dumps control characters through this function."""
+    """SQLite's `unistr()` for older versions. From 3.50 on, dumps use it for control characters."""
 
     def unescape(escape: re.Match[str]) -> str:
         return chr(int(escape[escape.lastindex], 16)) if escape.lastindex else "\\"
@@ -128,7 +138,8 @@ def _unistr(text: str | None) -> str | None:
     return None if text is None else _ESCAPE.sub(unescape, text)
 
 
-# Exactly as SQLite spells them, so that an application's own `note_content` is not taken for one.
+# This matches only SQLite's exact spelling, so that an application's own table with a name such as
+# `note_content` is not taken for a shadow table.
 _SHADOW = re.compile(
     r"""CREATE\ TABLE\ (?:
         '(?P<fts>(?:[^']|'')+)_(?:config|content|data|docsize|idx|segdir|segments|stat)'
@@ -148,7 +159,11 @@ def _is_existing_shadow_table(
 
 
 def _replace_shadow_tables(db: sqlite3.Connection, statement: ScriptStatement) -> list[str]:
-    """The statements that do what a failed one meant, if its shadow tables were in its way."""
+    """For a CREATE VIRTUAL TABLE that failed as its shadow tables exist, what to run instead.
+
+    The statements drop those tables, which must be empty, and try again. For any other failure
+    the list is empty.
+    """
     virtual = _VIRTUAL.match(statement.sql)
     if not virtual or _is_virtual(db, owner := _unquoted(virtual[1])):
         return []
@@ -162,12 +177,12 @@ def _replace_shadow_tables(db: sqlite3.Connection, statement: ScriptStatement) -
                 " already filled it; import the database file, or what sqlite3's .dump makes of it",
             ) from None
     drops = [f"DROP TABLE {name}" for name in shadows]
-    # Their own statements run again, in case the virtual table does not make them all.
+    # The dropped tables' own statements run again, in case the virtual table does not create all.
     return [*drops, statement.sql, *shadows.values()] if shadows else []
 
 
 def _virtual_table_of(sql: str) -> str | None:
-    """The virtual table, if this statement makes what looks like one's shadow table."""
+    """If `sql` creates what looks like a shadow table, the name of its virtual table."""
     if not (found := _SHADOW.match(sql)):
         return None
     return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"]}"')
