@@ -20,13 +20,13 @@ except ModuleNotFoundError as error:
 
 from tenure.errors import TenureError, UsageError
 from tenure.ledger.connection import Connection
-from tenure.orm.loan import lend
+from tenure.orm import wrap_connection
 from tenure.runtime import Runtime
 
 __all__ = ["load_migrations"]
 
-# ORM-12: `alembic.op` and `alembic.context` are global to the process.
-_ONE_AT_A_TIME = Runtime().lock()
+# `alembic.op` and `alembic.context` are global, so only one tenant may use them at a time (ORM-12).
+_ALEMBIC_LOCK = Runtime().lock()
 
 
 def load_migrations(
@@ -37,12 +37,16 @@ def load_migrations(
     `env.py` is not run. Give what it passes to `context.configure`, such as `target_metadata`, as
     `options`.
     """
-    history = _History(scripts, options)
-    return [history.step(count) for count in range(1, len(history.order) + 1)]
+    revisions = _Revisions(scripts, options)
+    return [revisions.step(count) for count in range(1, len(revisions.order) + 1)]
 
 
-class _History:
-    """ORM-9. A ledger's `user_version` only counts revisions; `alembic_version` says which ran."""
+class _Revisions:
+    """An Alembic folder's revisions in order, each of which becomes one migration step.
+
+    A ledger's `user_version` only counts the steps. Alembic's own `alembic_version` table decides
+    which revisions still have to run (ORM-9).
+    """
 
     def __init__(self, scripts: str | os.PathLike[str] | Config, options: dict[str, Any]) -> None:
         self._options = options
@@ -65,8 +69,10 @@ class _History:
         self._known = {script.revision for script in self.order}
 
     def step(self, count: int) -> Callable[[Connection], None]:
+        """The migration that makes sure the first `count` revisions have been applied."""
+
         def upgrade(db: Connection) -> None:
-            # Not only the last of them: a merge may put new revisions before old ones.
+            # Earlier ones may be missing too, since a merge can put new revisions before old ones.
             self._upgrade(db, self.order[:count])
 
         upgrade.__name__ = f"revision {self.order[count - 1].revision}"
@@ -95,16 +101,17 @@ class _History:
             raise
 
     def _run(self, db: Connection, steps: Callable[..., Iterator[MigrationStep]]) -> None:
-        connection, loan = lend(db)
+        connection, adapter = wrap_connection(db)
         try:
-            with _ONE_AT_A_TIME, EnvironmentContext(self._config, self._folder, fn=steps) as env:
+            with _ALEMBIC_LOCK, EnvironmentContext(self._config, self._folder, fn=steps) as env:
                 env.configure(connection=connection, **self._options)
                 env.run_migrations()
         finally:
-            loan.give_back()
+            adapter.detach()
             connection.close()
 
     def _applied(self, heads: Sequence[str]) -> set[str]:
+        """The revisions that a ledger at `heads` has had: those and all their ancestors."""
         if not self._known.issuperset(heads):
             raise sqlite3.DatabaseError(
                 "the ledger's Alembic version is not among the scripts; it has another history"

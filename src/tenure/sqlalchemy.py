@@ -17,8 +17,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from tenure.ledger.connection import Connection
-from tenure.orm.dialect import new_engine
-from tenure.orm.loan import lend
+from tenure.orm import new_engine, wrap_connection
 from tenure.tenant import Tenant
 
 __all__ = ["create_engine", "run", "run_async"]
@@ -32,8 +31,8 @@ def run(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -
     `session.commit()` only marks how far a later `session.rollback()` goes back. An exception
     undoes all of the work.
     """
-    with _Call(work) as call:
-        result: T = tenant.run(call.perform, strict=strict)
+    with _SessionRunner(work) as runner:
+        result: T = tenant.run(runner.run_work, strict=strict)
     return result
 
 
@@ -49,8 +48,8 @@ async def run_async(tenant: Tenant, work: Callable[[Session], T], *, strict: boo
 
 async def run_async(tenant: Tenant, work: Callable[[Session], Any], *, strict: bool = False) -> Any:
     """`run` for asyncio, with the same plain `Session`. It waits as `Tenant.run_async` does."""
-    with _Call(work) as call:
-        return await tenant.run_async(call.perform, strict=strict)
+    with _SessionRunner(work) as runner:
+        return await tenant.run_async(runner.run_work, strict=strict)
 
 
 def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False) -> Engine:
@@ -62,8 +61,13 @@ def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False
     return new_engine(lambda: (tenant() if callable(tenant) else tenant).connect(strict=strict))
 
 
-class _Call:
-    """One session. It is prepared inside the tenant's transaction, and ends as that one did."""
+class _SessionRunner:
+    """Runs one piece of work with a `Session` of its own, as a two-phase commit.
+
+    `run_work` runs inside the tenant's transaction, and ends by flushing and preparing the session.
+    The `with` block ends after that transaction. It then commits the session if the transaction was
+    acknowledged, and otherwise rolls the session back.
+    """
 
     def __init__(self, work: Callable[[Session], Any]) -> None:
         self._work = work
@@ -73,13 +77,14 @@ class _Call:
     def __enter__(self) -> Self:
         return self
 
-    def perform(self, db: Connection) -> Any:
-        connection, self._loan = lend(db)
+    def run_work(self, db: Connection) -> Any:
+        connection, self._adapter = wrap_connection(db)
         self._cleanup.enter_context(connection)
         self._session = Session(connection, expire_on_commit=False, twophase=True)
         self._cleanup.push(self._end_session)
         result = self._work(self._session)
         if inspect.iscoroutine(result):
+            # If it is never awaited, closing it spares the caller Python's warning.
             self._cleanup.callback(result.close)
         return self._await(result) if inspect.isawaitable(result) else self._prepare(result)
 
@@ -98,12 +103,12 @@ class _Call:
         _load_expired(session)
         if transaction := session.get_transaction():
             transaction.prepare()
-        self._loan.give_back()
+        self._adapter.detach()
         self._prepared = True
         return result
 
     def _end_session(self, kind: object, *_: object) -> None:
-        self._loan.give_back()
+        self._adapter.detach()
         with self._session as session:
             if kind:
                 # New objects become new again, so that a retry inserts them.
@@ -113,7 +118,10 @@ class _Call:
 
 
 def _load_expired(session: Session) -> None:
-    """ORM-3: fetch what a rollback or a value computed in SQL has expired, while there is time."""
+    """Load the columns that a rollback, or a value computed in SQL, has left expired.
+
+    The work's objects must stay readable after the transaction, when no SQL can run (ORM-3).
+    """
     for state in session.identity_map.all_states():
         if state.expired_attributes and (instance := state.obj()) is not None:
             with suppress(ObjectDeletedError):

@@ -8,11 +8,13 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from tenure.sqlalchemy import run
 
 
-class Base(DeclarativeBase):
-    pass
+class ShopModel(DeclarativeBase):
+    """The declarative base of the mapped tables."""
 
 
-class Booking(Base):
+class Booking(ShopModel):
+    """A seat, with columns that the server or an update fills in."""
+
     __tablename__ = "booking"
     id: Mapped[int] = mapped_column(primary_key=True)
     seat: Mapped[str] = mapped_column(unique=True)
@@ -22,7 +24,9 @@ class Booking(Base):
     edits: Mapped[int] = mapped_column(default=0, onupdate=text("edits + 1"))
 
 
-class Bag(Base):
+class Bag(ShopModel):
+    """A row whose foreign key is checked only at commit."""
+
     __tablename__ = "bag"
     id: Mapped[int] = mapped_column(primary_key=True)
     booking_id: Mapped[int] = mapped_column(
@@ -30,8 +34,8 @@ class Bag(Base):
     )
 
 
-def furnish(tenant):
-    run(tenant, lambda session: Base.metadata.create_all(session.connection()))
+def create_tables(tenant):
+    run(tenant, lambda session: ShopModel.metadata.create_all(session.connection()))
     return tenant
 
 

@@ -1,32 +1,36 @@
-"""The `tenure` command: thin verbs over the library. docs/commands.md is its reference."""
+"""The `tenure` command: thin verbs over the library. docs/commands.md is its reference.
+
+The verbs share three modules: options.py has their common arguments, output.py does all their
+printing, and failures.py turns their errors into one line and an exit code.
+"""
 
 import click
 
-from tenure.cli import check, drill, keys, migrate, past, schema, sql, tenants, transfer, upkeep
-from tenure.cli.failures import PlainFailures
+from tenure.cli import deployment, drill, history, maintenance, migrate, sql, tenants
+from tenure.cli.failures import FailureReportingGroup
 
 
 @click.group(
     "tenure",
-    cls=PlainFailures,
+    cls=FailureReportingGroup,
     commands=[
-        keys.keygen,
-        keys.id_,
-        transfer.import_,
-        transfer.export,
+        deployment.keygen,
+        deployment.id_,
+        tenants.import_,
+        tenants.export,
         sql.sql,
         migrate.migrate,
         tenants.status,
-        past.history,
-        past.rollback,
-        upkeep.verify,
-        upkeep.recover,
-        upkeep.rekey,
-        past.compact,
+        history.history,
+        history.rollback,
+        maintenance.verify,
+        maintenance.recover,
+        maintenance.rekey,
+        history.compact,
         tenants.forget,
-        check.check,
+        deployment.check,
         drill.drill,
-        schema.schema,
+        deployment.schema,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -1,4 +1,4 @@
-"""Every failure is one line on stderr and an exit code: 2 for a wrong call, otherwise 1."""
+"""How the command fails: one line on stderr, and exit code 2 for a wrong call or else 1."""
 
 import os
 import signal
@@ -10,65 +10,73 @@ from typing import IO, Any
 
 import click
 
-from tenure.cli.terminal import tell
+from tenure.cli.output import print_error
 from tenure.errors import InvalidSourceError, LeaseHeldError, TenureError, UsageError
 
-FAILED = 1
-WRONG_CALL = 2
+EXIT_FAILED = 1
+EXIT_USAGE = 2
 
 
 class Failure(click.ClickException):
-    def __init__(self, message: str, exit_code: int = FAILED) -> None:
+    """An error whose message is ready for the user. click prints it, and exits with its code."""
+
+    def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
         super().__init__(message)
         self.exit_code = exit_code  # type: ignore[misc, unused-ignore]
 
     def show(self, file: IO[Any] | None = None) -> None:
-        tell(f"tenure: {self.message}")
+        print_error(f"tenure: {self.message}")
 
 
-class PlainFailures(click.Group):
+class FailureReportingGroup(click.Group):
+    """A group of verbs in which every error, also one in the arguments, becomes a `Failure`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _translated():
+        with _errors_as_failures():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _translated(), _unwinding_at_signals():
+        with _errors_as_failures(), _unwinding_at_signals():
             return super().invoke(ctx)
 
 
-class _Signalled(BaseException):
-    pass
+class _SignalReceived(BaseException):
+    """Unwinds the stack at SIGTERM or SIGHUP. No `except Exception` on the way can stop it."""
 
 
 @contextmanager
 def _unwinding_at_signals() -> Iterator[None]:
-    """FILE-2: remove local copies and give leases back, and only then die of the signal."""
+    """At SIGTERM or SIGHUP, run the verb's clean-up first, and then die of the signal.
+
+    The clean-up removes local copies of ledgers and gives leases back (FILE-2).
+    """
 
     def unwind(number: int, _frame: object) -> None:
-        restore()  # a second signal ends it at once
-        raise _Signalled(number)
+        restore()  # so that a second signal ends the process at once
+        raise _SignalReceived(number)
 
     def restore() -> None:
         for number in caught:
             signal.signal(number, signal.SIG_DFL)
 
     caught = []
-    with suppress(ValueError):  # only the main thread has signals
+    with suppress(ValueError):  # only the main thread may set a handler
         for number in signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it is ignored
+            if signal.getsignal(number) is signal.SIG_DFL:  # nohup's SIG_IGN must stay
                 signal.signal(number, unwind)
                 caught.append(number)
     try:
         yield
-    except _Signalled as signalled:
-        signal.raise_signal(*signalled.args)
-        raise KeyboardInterrupt from None  # a container's first process cannot die of it
+    except _SignalReceived as received:
+        signal.raise_signal(*received.args)
+        # A container's first process survives that signal, so it exits as after Ctrl-C.
+        raise KeyboardInterrupt from None
     finally:
         restore()
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _errors_as_failures() -> Iterator[None]:
     try:
         yield
     except (Failure, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
@@ -78,22 +86,23 @@ def _translated() -> Iterator[None]:
             raise
         if isinstance(error, OSError):
             _drop_unwritten_output()
-        raise _failure(error) from error
+        raise _as_failure(error) from error
 
 
-def _failure(error: BaseException) -> Failure:
+def _as_failure(error: BaseException) -> Failure:
     match error:
         case click.UsageError():
             hint = f" (see `{error.ctx.command_path} --help`)" if error.ctx else ""
-            return Failure(error.format_message().removesuffix(".") + hint, WRONG_CALL)
+            return Failure(error.format_message().removesuffix(".") + hint, EXIT_USAGE)
         case click.ClickException():
             return Failure(error.format_message(), error.exit_code)
         case KeyboardInterrupt() | click.Abort():
             return Failure("interrupted; a change under way was made whole or not at all")
         case LeaseHeldError():
             return Failure(f"{error} (--wait)")
+        # A file that cannot be imported is a failure of the work, and not a wrong call.
         case UsageError() if not isinstance(error, InvalidSourceError):
-            return Failure(str(error), WRONG_CALL)
+            return Failure(str(error), EXIT_USAGE)
         case TenureError() | sqlite3.Error():
             return Failure(str(error))
         case BrokenPipeError():
@@ -106,7 +115,10 @@ def _failure(error: BaseException) -> Failure:
 
 
 def _drop_unwritten_output() -> None:
-    """Otherwise Python fails at it again on exit, with more lines and an exit code of its own."""
+    """If stdout cannot be written, discard what is still buffered for it.
+
+    Otherwise Python tries again on exit, prints an error of its own, and changes the exit code.
+    """
     try:
         sys.stdout.flush()
     except OSError:

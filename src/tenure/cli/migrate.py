@@ -1,5 +1,10 @@
-"""The verb `migrate` (ORM-14). It opens each tenant, and the router does the migrating."""
+"""The `migrate` verb, which brings dormant tenants up to date from a folder of SQL scripts.
 
+All the scripts are read and checked before any store is touched (ORM-13). They then become a
+router's `migrations`, so that opening a tenant is what migrates it (ORM-14).
+"""
+
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,36 +14,39 @@ from typing import NamedTuple
 import click
 
 from tenure import Connection, Router
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.formats import json_list
-from tenure.cli.options import Stores, json_option, store_options, wait_option
-from tenure.cli.scripts import Script, read_scripts
-from tenure.cli.terminal import show, tell
-from tenure.errors import LeaseHeldError, StoreUnavailableError, TenureError, UnknownTenantError
-from tenure.ids import TenantKey, organization_prefix
+from tenure.cli.options import StoreLocations
+from tenure.cli.output import TenantOutcome, counts_text, print_error, print_outcomes, print_result
+from tenure.errors import (
+    InvalidSourceError,
+    LeaseHeldError,
+    StoreUnavailableError,
+    TenureError,
+    UnknownTenantError,
+)
+from tenure.ids import TenantKey
+from tenure.importing.diagnosis import check_definition
+from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
+from tenure.ledger.statements import Kind, kind_of
 from tenure.replica.migrations import far_ahead
 
-# Against a store that is down, every further tenant would cost a timeout.
+# After this many, the other tenants are not tried: each would wait for the same timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
-_LEFT_BEHIND = ("held", "failed")
+
+_NUMBER = re.compile(r"[Vv]?([0-9]+)")
+_NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Kind.VACUUM_ELSEWHERE}
 
 
-class _Outcome(NamedTuple):
-    organization: str
-    tenant: str
-    result: str
-    version: int | None = None
-    applied: tuple[str, ...] = ()
-    reason: str | None = None
+class MigrationScript(NamedTuple):
+    """One numbered script: the name of its file, and its checked SQL."""
 
-    def __str__(self) -> str:
-        detail = self.reason or f"version {self.version}"
-        return f"{self.organization}/{self.tenant} {self.result}: {detail}"
+    name: str
+    sql: str
 
 
 @click.command()
-@click.argument("organization", required=False)
-@click.argument("tenant", required=False)
+@options.optional_ids
 @click.option(
     "--scripts",
     "folder",
@@ -48,9 +56,9 @@ class _Outcome(NamedTuple):
     help="Holds 1_tables.sql, 2_prices.sql and so on.",
 )
 @click.option("--no-foreign-keys", "unchecked", is_flag=True, help="Do not check foreign keys.")
-@json_option
-@wait_option
-@store_options
+@options.as_json
+@options.wait
+@options.stores
 def migrate(
     organization: str | None,
     tenant: str | None,
@@ -58,7 +66,7 @@ def migrate(
     unchecked: bool,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Bring dormant tenants up to date from numbered SQL scripts.
 
@@ -69,11 +77,9 @@ def migrate(
     Example:
       tenure migrate acme --scripts ./migrations --store ./data
     """
-    if organization is not None:
-        organization_prefix(organization)
     only = None if organization is None or tenant is None else TenantKey(organization, tenant)
-    scripts = read_scripts(folder)
-    stores.require()
+    scripts = _read_scripts(folder)
+    stores.require_existing()
     outcomes = []
     migrator = _Migrator(stores, scripts, not unchecked, wait)
     try:
@@ -81,28 +87,32 @@ def migrate(
         for done, outcome in enumerate(migrator.migrate_all(keys), 1):
             if only and outcome.result == "gone":
                 raise Failure(f"there is no tenant {only.name}; check the ids and the store")
-            tell(f"[{done}/{len(keys)}] {outcome}")
+            print_error(f"[{done}/{len(keys)}] {outcome}")
             outcomes.append(outcome)
     finally:
         migrator.close()
     _report(outcomes, as_json)
 
 
-def _report(outcomes: list[_Outcome], as_json: bool) -> None:
-    left = [outcome for outcome in outcomes if outcome.result in _LEFT_BEHIND]
-    if as_json:
-        show(json_list(outcome._asdict() for outcome in outcomes))
-    else:
-        counts = Counter(outcome.result for outcome in outcomes)
-        summary = ", ".join(f"{count} {result}" for result, count in sorted(counts.items()))
-        show([*map(str, left), summary or "no tenants"])
+def _report(outcomes: list[TenantOutcome], as_json: bool) -> None:
+    """Name the tenants that are still behind, and fail if there are any. JSON lists them all."""
+    left = [outcome for outcome in outcomes if outcome.result in ("held", "failed")]
+    print_outcomes(outcomes if as_json else left, as_json)
+    if not as_json:
+        print_result([counts_text(Counter(each.result for each in outcomes), "d") or "no tenants"])
     if left:
         raise Failure(f"{len(left)} of {len(outcomes)} held or failed; it is safe to run it again")
 
 
 class _Migrator:
+    """Opens tenants one by one, on a router that has the scripts as its migrations."""
+
     def __init__(
-        self, stores: Stores, scripts: list[Script], foreign_keys: bool, wait: float
+        self,
+        stores: StoreLocations,
+        scripts: list[MigrationScript],
+        foreign_keys: bool,
+        wait: float,
     ) -> None:
         self._latest = len(scripts)
         self._wait = wait
@@ -119,28 +129,28 @@ class _Migrator:
         listed = self._router.tenants(organization)
         return [TenantKey(each.organization, each.tenant_id) for each in listed]
 
-    def migrate_all(self, keys: list[TenantKey]) -> Iterator[_Outcome]:
+    def migrate_all(self, keys: list[TenantKey]) -> Iterator[TenantOutcome]:
         outages = 0
         for key in keys:
-            ids = key.organization, key.tenant_id
             if outages == _MAX_OUTAGES_IN_A_ROW:
-                yield _Outcome(*ids, "failed", reason="not tried, as a store does not answer")
+                yield _outcome(key, "failed", reason="not tried, as a store does not answer")
                 continue
             try:
-                yield self._migrate(*ids)
+                yield self._migrate(key)
                 outages = 0
             except TenureError as error:
-                yield _Outcome(*ids, _result_of(error), reason=str(error))
+                yield _outcome(key, _result_of(error), reason=str(error))
                 outages = outages + 1 if isinstance(error, StoreUnavailableError) else 0
 
     def close(self) -> None:
-        # All that was migrated is acknowledged, and a lease that is left runs out by itself.
+        # A failure here loses nothing: each migration is acknowledged, and leases run out.
         with suppress(TenureError):
             self._router.close()
 
-    def _migrate(self, organization: str, tenant_id: str) -> _Outcome:
+    def _migrate(self, key: TenantKey) -> TenantOutcome:
         self._applied.clear()
-        tenant = self._router.open_tenant(organization, tenant_id, wait=self._wait, create=False)
+        ids = key.organization, key.tenant_id
+        tenant = self._router.open_tenant(*ids, wait=self._wait, create=False)
         try:
             [(version,)] = tenant.run(lambda db: db.execute("PRAGMA user_version").fetchall())
         finally:
@@ -149,20 +159,82 @@ class _Migrator:
             except TenureError:
                 tenant.abandon()
         if problem := far_ahead(version, self._latest):
-            return _Outcome(organization, tenant_id, "failed", version, reason=problem)
+            return _outcome(key, "failed", version, reason=problem)
         result = "migrated" if self._applied else "newer" if version > self._latest else "current"
-        return _Outcome(organization, tenant_id, result, version, tuple(self._applied))
+        return _outcome(key, result, version, tuple(self._applied))
 
-    def _step(self, script: Script) -> Callable[[Connection], None]:
+    def _step(self, script: MigrationScript) -> Callable[[Connection], None]:
+        """The script as a migration that records its name when it runs, for the report."""
+
         def step(db: Connection) -> None:
             db.executescript(script.sql)
             self._applied.append(script.name)
 
-        step.__name__ = script.name
+        step.__name__ = script.name  # the router names a failed migration by this
         return step
+
+
+def _outcome(
+    key: TenantKey,
+    result: str,
+    version: int | None = None,
+    applied: tuple[str, ...] = (),
+    reason: str | None = None,
+) -> TenantOutcome:
+    fields = {"version": version, "applied": applied, "reason": reason}
+    detail = reason or f"version {version}"
+    return TenantOutcome(key.organization, key.tenant_id, result, detail, fields)
 
 
 def _result_of(error: TenureError) -> str:
     if isinstance(error, LeaseHeldError):
         return "held"
     return "gone" if isinstance(error, UnknownTenantError) else "failed"
+
+
+def _read_scripts(folder: Path) -> list[MigrationScript]:
+    return [_read_script(path) for path in _ordered_paths(folder)]
+
+
+def _ordered_paths(folder: Path) -> list[Path]:
+    """The scripts by number. They must count up from 1, as a number becomes a `user_version`."""
+    scripts: dict[int, Path] = {}
+    others: dict[int, Path] = {}
+    for path in sorted(folder.iterdir()):
+        number = int(found[1]) if (found := _NUMBER.match(path.name)) else 0
+        if path.name.startswith(".") or path.suffix.lower() != ".sql":
+            others[number] = path
+        elif not number:
+            raise InvalidSourceError(f"the name of {path} must start with a number, from 1")
+        elif (duplicate := scripts.setdefault(number, path)) is not path:
+            raise InvalidSourceError(f"{duplicate} and {path} have the same number; renumber one")
+    # A numbered file that is no script is taken for an editor's backup if a script has its number.
+    # Otherwise it was probably meant to run.
+    for number in others.keys() - scripts.keys() - {0}:
+        raise InvalidSourceError(f"{others[number]} has a number, but does not end in .sql")
+    if not scripts:
+        raise InvalidSourceError(f"{folder} holds no script; the first is named like 1_tables.sql")
+    for expected, number in enumerate(sorted(scripts), 1):
+        if number != expected:
+            raise InvalidSourceError(f"script {expected} is missing before {scripts[number]}")
+    return [scripts[number] for number in sorted(scripts)]
+
+
+def _read_script(path: Path) -> MigrationScript:
+    try:
+        with path.open("rb") as file:
+            return MigrationScript(
+                path.name, "\n".join(map(_checked_sql, read_statements(read_text(file))))
+            )
+    except InvalidSourceError as error:
+        raise InvalidSourceError(f"{path}: {error}") from None
+
+
+def _checked_sql(statement: ScriptStatement) -> str:
+    if kind_of(statement.sql) in _NOT_IN_A_TRANSACTION:
+        raise error_at(
+            statement.line,
+            "all scripts run in one transaction, so leave out BEGIN, COMMIT, ROLLBACK and VACUUM",
+        )
+    check_definition(statement)
+    return statement.sql

@@ -1,4 +1,4 @@
-"""The arguments and options that verbs share, and the stores that these name."""
+"""The arguments and options that several verbs share, each as a decorator."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ import click
 
 from tenure import Router
 from tenure.cli.failures import Failure
-from tenure.cli.terminal import tell
+from tenure.cli.output import print_error
 from tenure.copies.points import parse_when
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
@@ -31,28 +31,30 @@ _LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
-class Stores:
-    """Where the leases and the copies are. Nothing has been opened yet."""
+class StoreLocations:
+    """The values of --store and --copies. Making one opens nothing."""
 
     store: str
     copies: str | None
 
-    def missing(self) -> Path | None:
-        """A local store that opening would create, which for a reader means a mistyped path."""
+    def missing_path(self) -> Path | None:
+        """The file of a local store that does not exist yet, and that opening would create."""
         paths = (_local_path(self.store, "leases.db"), _local_path(self.copies, "copies.db"))
         return next((path for path in paths if path and not path.exists()), None)
 
-    def require(self) -> None:
-        if path := self.missing():
+    def require_existing(self) -> None:
+        """Fail if a local store is missing, so that a mistyped path does not create one."""
+        if path := self.missing_path():
             raise Failure(f"there is no store at {path}; check --store and --copies")
 
     def require_copies(self) -> None:
+        """Fail if the copy store is local and missing. The lease store need not exist."""
         path = _local_path(self.copies or str(copies_beside(self.store)), "copies.db")
         if path and not path.exists():
             raise Failure(f"there are no copies at {path}; check where they are")
 
     @contextmanager
-    def router(self, *, key: bytes | None = None) -> Iterator[Router]:
+    def open_router(self, *, key: bytes | None = None) -> Iterator[Router]:
         # With no `retain` of its own, a command never shortens the history that a service keeps.
         router = Router(self.store, copies=self.copies, key=key, retain=None)
         try:
@@ -65,10 +67,11 @@ class Stores:
             router.close()
         except TenureError as error:
             # The work is acknowledged. To report a failure now would invite doing it twice.
-            tell(f"tenure: done, but the lease is left to run out: {error}")
+            print_error(f"tenure: done, but the lease is left to run out: {error}")
 
 
 def _local_path(location: str | None, file_in_folder: str) -> Path | None:
+    """The path that a local store has on disk, or None for a store on a server."""
     if location is None:
         return None
     if folder := embedded_folder(location):
@@ -77,7 +80,7 @@ def _local_path(location: str | None, file_in_folder: str) -> Path | None:
     return Path(unquote(local[1])).expanduser() if local else None
 
 
-def store_options(verb: Verb) -> Verb:
+def stores(verb: Verb) -> Verb:
     """Adds --store and --copies, and passes them on as `stores`."""
 
     @click.option(
@@ -97,12 +100,12 @@ def store_options(verb: Verb) -> Verb:
     )
     @functools.wraps(verb)
     def with_stores(store: str, copies: str | None, **rest: Any) -> None:
-        verb(stores=Stores(store, copies), **rest)
+        verb(stores=StoreLocations(store, copies), **rest)
 
     return with_stores
 
 
-def tenant_arguments(verb: Verb) -> Verb:
+def tenant_ids(verb: Verb) -> Verb:
     """Adds ORGANIZATION and TENANT, and passes them on, validated, as `tenant`."""
 
     @click.argument("organization")
@@ -114,34 +117,39 @@ def tenant_arguments(verb: Verb) -> Verb:
     return with_tenant
 
 
-def scope_arguments(verb: Verb) -> Verb:
+def optional_ids(verb: Verb) -> Verb:
     """Adds an optional ORGANIZATION and TENANT, and validates them."""
 
     @click.argument("organization", required=False)
     @click.argument("tenant", required=False)
     @functools.wraps(verb)
-    def with_scope(organization: str | None, tenant: str | None, **rest: Any) -> None:
+    def with_selection(organization: str | None, tenant: str | None, **rest: Any) -> None:
         TenantSelection(organization, tenant)
         verb(organization=organization, tenant=tenant, **rest)
 
-    return with_scope
+    return with_selection
 
 
-def when_option(name: str, **settings: Any) -> Callable[[Verb], Verb]:
-    """Checked before a store is opened, and left as text for the router's clock to date."""
+def point_in_time(name: str, **settings: Any) -> Callable[[Verb], Verb]:
+    """An option that names a point in a tenant's history.
+
+    Its form is checked before any store is opened. The verb gets it as text, because an age such as
+    15m must be counted back from the router's clock.
+    """
 
     def check(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
         if text is not None:
             parse_when(text, 0)
         return text
 
-    told = "A position from `history`, a time with its zone, or an age such as 15m."
-    return click.option(name, callback=check, metavar="WHEN", help=told, **settings)
+    help_text = "A position from `history`, a time with its zone, or an age such as 15m."
+    return click.option(name, callback=check, metavar="WHEN", help=help_text, **settings)
 
 
 def confirm(warning: str) -> None:
-    tell(warning)
-    tell("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
+    """Print `warning`, and fail unless the user answers yes."""
+    print_error(warning)
+    print_error("Go on? [y/N]", end=" " if sys.stdin.isatty() else "\n")
     if sys.stdin.readline(_MAX_ANSWER_CHARS).strip().lower() not in ("y", "yes"):
         raise Failure("nothing was changed; answer y, or pass --yes")
 
@@ -153,7 +161,7 @@ def _check_wait(_context: click.Context, _option: click.Parameter, seconds: floa
     return seconds
 
 
-wait_option = click.option(
+wait = click.option(
     "--wait",
     type=float,
     callback=_check_wait,
@@ -163,6 +171,6 @@ wait_option = click.option(
     metavar="[SECONDS]",
     help=f"Wait for another owner's lease to end; {DEFAULT_WAIT_S} s if no number is given.",
 )
-yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
-at_option = when_option("--at")
-json_option = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+yes = click.option("--yes", is_flag=True, help="Do not ask.")
+at = point_in_time("--at")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")

@@ -1,4 +1,7 @@
-"""The `sql` verb."""
+"""The `sql` verb, which runs statements on a tenant's ledger or on a restored copy of it.
+
+Rows are kept in memory, and printed only once the transaction is acknowledged.
+"""
 
 import secrets
 import sqlite3
@@ -12,19 +15,18 @@ from typing import NamedTuple
 import click
 
 from tenure import Connection, Router, Runtime, Tenant
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.formats import distinct, json_list, table
-from tenure.cli.options import (
-    Stores,
-    at_option,
-    json_option,
-    store_options,
-    tenant_arguments,
-    wait_option,
+from tenure.cli.options import StoreLocations
+from tenure.cli.output import (
+    ProgressMeter,
+    json_list,
+    print_error,
+    print_result,
+    table,
+    unique_names,
 )
-from tenure.cli.progress import Meter
-from tenure.cli.terminal import show, tell
-from tenure.cli.transfer import export_as_of
+from tenure.cli.tenants import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
@@ -37,24 +39,30 @@ MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
 
 _WRITE_NOTHING = Kind.READ, Kind.FOREIGN_KEYS
-_HOLDS_SOMETHING = """
+_IS_NOT_EMPTY = """
     SELECT EXISTS (SELECT 1 FROM main.sqlite_master) OR user_version OR application_id
     FROM pragma_user_version, pragma_application_id"""
 
 
-class Result(NamedTuple):
+class ResultSet(NamedTuple):
+    """The column names and the rows that one statement returned."""
+
     columns: list[str]
     rows: list[Sequence[object]]
 
 
+class _MissingTable(Failure):
+    """A statement named a table that the ledger does not have."""
+
+
 @click.command()
-@tenant_arguments
+@options.tenant_ids
 @click.argument("text", metavar="[SQL]", default="-")
 @click.option("--read-only", is_flag=True, help="Read from the copies, and take no lease.")
-@at_option
-@json_option
-@wait_option
-@store_options
+@options.at
+@options.as_json
+@options.wait
+@options.stores
 def sql(
     tenant: TenantKey,
     text: str,
@@ -62,7 +70,7 @@ def sql(
     at: str | None,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Run SQL on a tenant's ledger, as one transaction.
 
@@ -74,14 +82,18 @@ def sql(
       tenure sql acme "$TENANT" "select seat from booking" --json --store ./data
     """
     if read_only or at is not None:
-        results = _read_copy(stores, tenant, _statements(text), at)
+        results = _run_on_copy(stores, tenant, _statements(text), at)
     else:
-        results = _run_on(stores, tenant, _statements(text), wait)
-    show(json_list(_objects(results)) if as_json else _tables(results))
+        results = _run_on_tenant(stores, tenant, _statements(text), wait)
+    print_result(json_list(_objects(results)) if as_json else _tables(results))
 
 
 def _statements(text: str) -> list[str]:
-    data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1) if text == "-" else _as_typed(text)
+    """The statements in the argument, or in standard input if the argument is `-`."""
+    if text == "-":
+        data = sys.stdin.buffer.read(MAX_SQL_BYTES + 1)
+    else:
+        data = text.encode(errors="surrogateescape")  # the bytes as they were typed
     if len(data) > MAX_SQL_BYTES:
         raise LimitError(f"the SQL is over {MAX_SQL_BYTES:,} bytes; `tenure import` takes more")
     try:
@@ -90,54 +102,54 @@ def _statements(text: str) -> list[str]:
         raise click.UsageError("the SQL is not UTF-8 text") from None
     if "\0" in script:
         raise click.UsageError("the SQL holds a NUL")
-    statements = _unwrapped([sql for sql in split(script) if not _is(Kind.EMPTY, sql)])
+    statements = _without_outer_transaction(
+        [sql for sql in split(script) if kind_of(sql) is not Kind.EMPTY]
+    )
     if not statements:
         raise click.UsageError("there is no SQL statement to run")
     return statements
 
 
-def _unwrapped(statements: list[str]) -> list[str]:
-    """Without a BEGIN and a COMMIT around all that writes, which ask for what happens anyway."""
-    work = [index for index, sql in enumerate(statements) if kind_of(sql) not in _WRITE_NOTHING]
-    if work and _is(Kind.BEGIN, statements[work[0]]) and _is(Kind.COMMIT, statements[work[-1]]):
+def _without_outer_transaction(statements: list[str]) -> list[str]:
+    """Drop a BEGIN and a COMMIT that enclose all the writes: the verb has its own transaction."""
+    kinds = [kind_of(sql) for sql in statements]
+    work = [index for index, kind in enumerate(kinds) if kind not in _WRITE_NOTHING]
+    if work and kinds[work[0]] is Kind.BEGIN and kinds[work[-1]] is Kind.COMMIT:
         return [sql for index, sql in enumerate(statements) if index not in (work[0], work[-1])]
     return statements
 
 
-def _as_typed(argument: str) -> bytes:
-    return argument.encode(errors="surrogateescape")
+def _run_on_copy(
+    stores: StoreLocations, key: TenantKey, statements: list[str], at: str | None
+) -> list[ResultSet]:
+    """Restore the ledger to a private file, and run the statements on that. It takes no lease."""
 
-
-def _is(kind: Kind, statement: str) -> bool:
-    return kind_of(statement) is kind
-
-
-def _read_copy(
-    stores: Stores, key: TenantKey, statements: list[str], at: str | None
-) -> list[Result]:
     def authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
         return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
 
-    stores.require()
-    with stores.router() as router, replica_of(router).workdir.scratch(key) as path:
-        with Meter("restoring") as meter:
+    stores.require_existing()
+    with stores.open_router() as router, replica_of(router).workdir.scratch(key) as path:
+        with ProgressMeter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             db.isolation_level = None
-            db.execute("PRAGMA temp_store = MEMORY")  # no row leaves the private folder
+            db.execute("PRAGMA temp_store = MEMORY")  # so that no row spills into a temporary file
             with interruptible(db) as catcher:
                 db.set_authorizer(catcher.wrap(authorize))
                 results = _execute(db, statements)
     if point:
-        tell(f"as of {point}")
+        print_error(f"as of {point}")
     return results
 
 
-def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) -> list[Result]:
-    is_new = stores.missing() is not None
+def _run_on_tenant(
+    stores: StoreLocations, key: TenantKey, statements: list[str], wait: float
+) -> list[ResultSet]:
+    """Run the statements as the tenant's owner. Only a write creates a tenant or a store."""
+    is_new = stores.missing_path() is not None
     if is_new and not _would_write(key, statements):
-        stores.require()
-    with stores.router() as router:
+        stores.require_existing()
+    with stores.open_router() as router:
         try:
             tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait, create=is_new)
         except UnknownTenantError:
@@ -148,38 +160,42 @@ def _run_on(stores: Stores, key: TenantKey, statements: list[str], wait: float) 
 
 
 def _would_write(key: TenantKey, statements: list[str]) -> bool:
-    """Opening a tenant creates it, so rehearse on a throwaway one, behind the same guard."""
+    """Whether the statements would leave anything in a new ledger.
+
+    Opening a tenant creates it. So they are first tried on a throwaway tenant in a temporary store,
+    where the same SQL is allowed as on a real one.
+    """
     with (
-        # FILE-2: as a workdir, so that the next run removes what a killed one leaves.
+        # A `Workdir` also removes what a killed run left behind (FILE-2).
         closing(Workdir(Path(gettempdir()), Runtime())) as workdir,
         Router(workdir.new_folder(key), key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
     ):
-        stand_in = router.open_tenant(key.organization, key.tenant_id)
+        throwaway = router.open_tenant(key.organization, key.tenant_id)
         try:
-            _run(stand_in, statements)
+            _run(throwaway, statements)
+        except _MissingTable:
+            return False  # so the caller reports the cause, which is the missing tenant
         except Failure as failure:
-            # A missing table is the symptom. The missing tenant is the cause.
-            if failure.message.startswith("no such table"):
-                return False
             raise Failure(f"{failure.message}; {key.name} was not created") from None
-        return bool(stand_in.run(lambda db: db.execute(_HOLDS_SOMETHING).fetchone()[0]))
+        return bool(throwaway.run(lambda db: db.execute(_IS_NOT_EMPTY).fetchone()[0]))
 
 
-def _run(tenant: Tenant, statements: list[str]) -> list[Result]:
-    if len(statements) == 1 and _is(Kind.VACUUM, statements[0]):
+def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
+    # SQLite cannot run a VACUUM inside a transaction.
+    if len(statements) == 1 and kind_of(statements[0]) is Kind.VACUUM:
         with closing(tenant.connect(autocommit=True)) as db:
             return _execute(db, statements)
     return tenant.run(lambda db: _execute(db, statements), strict=True)
 
 
-def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list[Result]:
+def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list[ResultSet]:
     db.text_factory = lambda data: data.decode(errors="backslashreplace")
     results = []
     held_bytes = 0
     for number, statement in enumerate(statements, 1):
         try:
             cursor = db.execute(statement)
-            result = Result([column[0] for column in cursor.description or ()], [])
+            result = ResultSet([column[0] for column in cursor.description or ()], [])
             for row in cursor:
                 held_bytes += sys.getsizeof(row) + sum(map(sys.getsizeof, row))
                 if held_bytes > MAX_RESULT_BYTES:
@@ -190,20 +206,22 @@ def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list
                 result.rows.append(row)
         except sqlite3.Error as error:
             where = f", in statement {number}; none was applied" if len(statements) > 1 else ""
-            raise Failure(f"{error}{where}") from None
+            # SQLite gives a missing table the same code as a syntax error. Only its words differ.
+            kind = _MissingTable if str(error).startswith("no such table") else Failure
+            raise kind(f"{error}{where}") from None
         if result.columns:
             results.append(result)
     return results
 
 
-def _tables(results: list[Result]) -> Iterator[str]:
+def _tables(results: list[ResultSet]) -> Iterator[str]:
     for index, result in enumerate(results):
         if index:
             yield ""
         yield from table(*result)
 
 
-def _objects(results: list[Result]) -> Iterator[dict[str, object]]:
+def _objects(results: list[ResultSet]) -> Iterator[dict[str, object]]:
     for columns, rows in results:
-        names = distinct(columns)
+        names = unique_names(columns)
         yield from (dict(zip(names, row, strict=True)) for row in rows)

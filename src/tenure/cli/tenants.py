@@ -1,39 +1,41 @@
-"""The verbs that work without a key: `status` and `forget`."""
+"""The verbs for whole tenants: `status`, `forget`, `import` and `export`."""
 
+import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tenure import Router, Runtime
-from tenure.cli.formats import json_list, table_line
-from tenure.cli.options import (
-    Stores,
-    confirm,
-    json_option,
-    store_options,
-    tenant_arguments,
-    wait_option,
-    yes_option,
+from tenure.cli import options
+from tenure.cli.failures import Failure
+from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.output import (
+    ProgressMeter,
+    json_list,
+    print_error,
+    print_result,
+    size_text,
+    table_line,
 )
-from tenure.cli.terminal import show, tell
-from tenure.copies.points import time_text
-from tenure.errors import TenureError, UnknownTenantError
-from tenure.ids import MIN_KEY_BYTES, TenantKey, organization_prefix
+from tenure.copies.points import position_text, time_text
+from tenure.errors import TenantExistsError, TenureError, UnknownTenantError
+from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
 from tenure.listing import TenantInfo, list_tenants
-from tenure.operations import locate
+from tenure.operations import Point, locate
 from tenure.stores import open_lease_store
 from tenure.waiting import Pool
 
 _ROWS_PER_CLOCK_READING = 100
 _READERS = 8
 # Rows are printed as they come, so the widths cannot depend on them.
-_WIDTHS = {
+_STATUS_WIDTHS = {
     "organization": 12,
     "tenant": 34,
     "lease": 7,
@@ -47,13 +49,16 @@ _WIDTHS = {
 
 
 @click.command()
-@click.argument("organization", required=False)
-@click.argument("tenant", required=False)
+@options.optional_ids
 @click.option("--last-flush", is_flag=True, help="Date each one's last flush. It needs the key.")
-@json_option
-@store_options
+@options.as_json
+@options.stores
 def status(
-    organization: str | None, tenant: str | None, last_flush: bool, as_json: bool, stores: Stores
+    organization: str | None,
+    tenant: str | None,
+    last_flush: bool,
+    as_json: bool,
+    stores: StoreLocations,
 ) -> None:
     """List tenants, and who holds each.
 
@@ -64,27 +69,25 @@ def status(
     Example:
       tenure status acme --store ./data
     """
-    if organization is not None:
-        organization_prefix(organization)
     key = None if organization is None or tenant is None else TenantKey(organization, tenant)
-    stores.require()
+    stores.require_existing()
     with closing(open_lease_store(stores.store)) as leases, ExitStack() as stack:
         tenants = list_tenants(leases, organization) if key is None else [_find(leases, key)]
         described = _describe_all(leases, iter(tenants))
         if last_flush:
-            router = stack.enter_context(stores.router())
+            router = stack.enter_context(stores.open_router())
             pool = stack.enter_context(closing(Pool(Runtime(), _READERS)))
             described = pool.map(lambda fields: fields | _last_flush(router, fields), described)
-        columns = [name for name in _WIDTHS if last_flush or name != "last_flush"]
-        show(json_list(described) if as_json else _table(described, columns))
+        columns = [name for name in _STATUS_WIDTHS if last_flush or name != "last_flush"]
+        print_result(json_list(described) if as_json else _status_table(described, columns))
 
 
 def _last_flush(router: Router, fields: dict[str, Any]) -> dict[str, Any]:
-    """Times are sealed in the copies, so this reads some of each tenant's."""
+    """Find when a tenant last flushed. That time is encrypted in its copies, so it needs a key."""
     try:
         point = locate(router, fields["organization"], fields["tenant"])
     except TenureError as error:
-        tell(f"tenure: {error}")
+        print_error(f"tenure: {error}")
         return {"last_flush": None}
     return {"last_flush": time_text(point.time)}
 
@@ -97,6 +100,7 @@ def _find(leases: LeaseStore, key: TenantKey) -> TenantInfo:
 
 
 def _describe_all(leases: LeaseStore, tenants: Iterator[TenantInfo]) -> Iterator[dict[str, Any]]:
+    """Describe tenants in batches, so that a long listing keeps up with the store's clock."""
     while batch := list(islice(tenants, _ROWS_PER_CLOCK_READING)):
         now_ms = leases.now_ms()
         yield from (_describe(info, now_ms) for info in batch)
@@ -117,8 +121,8 @@ def _describe(info: TenantInfo, now_ms: int) -> dict[str, Any]:
     }
 
 
-def _table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
-    widths = [_WIDTHS[column] for column in columns]
+def _status_table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
+    widths = [_STATUS_WIDTHS[column] for column in columns]
     yield table_line(columns, widths)
     for fields in described:
         left = fields["seconds_left"]
@@ -130,11 +134,11 @@ def _table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[
 
 
 @click.command()
-@tenant_arguments
-@yes_option
-@wait_option
-@store_options
-def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
+@options.tenant_ids
+@options.yes
+@options.wait
+@options.stores
+def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) -> None:
     """Delete a tenant's ledger and all its history, for good.
 
     It asks first, and needs no key.
@@ -143,10 +147,100 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: Stores) -> None:
     Example:
       tenure forget acme "$TENANT" --store ./data
     """
-    stores.require()
+    stores.require_existing()
     if not yes:
         confirm(f"This deletes the ledger of {tenant.name} and all its history, for good.")
     # A router must have a key, but forgetting never uses it.
-    with stores.router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
+    with stores.open_router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
         existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)
-    tell(f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget")
+    print_error(
+        f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget"
+    )
+
+
+@click.command("import")
+@options.tenant_ids
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
+@options.wait
+@options.stores
+def import_(
+    tenant: TenantKey, file: str, replace: bool, wait: float, stores: StoreLocations
+) -> None:
+    """Make a tenant's ledger from a SQLite file or a SQL script.
+
+    It is all or nothing. FILE may be in use, and is not changed; - is standard input.
+
+    \b
+    Example:
+      tenure import acme "$TENANT" shop.sqlite --store ./data
+    """
+    source = Path("/dev/stdin" if file == "-" else file)
+    source.stat()  # a mistyped name should not leave a new store behind
+    try:
+        with stores.open_router() as router, ProgressMeter("reading", "storing") as meter:
+            router.import_ledger(
+                tenant.organization,
+                tenant.tenant_id,
+                source,
+                replace=replace,
+                wait=wait,
+                progress=meter,
+            )
+    except TenantExistsError:
+        raise Failure(f"{tenant.name} has a ledger already; --replace replaces it") from None
+    print_error(f"imported {source} as {tenant.name}")
+
+
+@click.command()
+@options.tenant_ids
+@click.argument("file")
+@click.option("--replace", is_flag=True, help="Replace FILE if it exists.")
+@options.at
+@options.as_json
+@options.stores
+def export(
+    tenant: TenantKey,
+    file: str,
+    replace: bool,
+    at: str | None,
+    as_json: bool,
+    stores: StoreLocations,
+) -> None:
+    """Write a tenant's ledger to a plain SQLite file.
+
+    It takes no lease, so it works while a replica serves the tenant.
+
+    \b
+    Example:
+      tenure export acme "$TENANT" backup.sqlite --store ./data
+    """
+    if file == "-":
+        raise click.UsageError("a ledger cannot go to standard output; name a file")
+    stores.require_existing()
+    if os.path.lexists(file) and not replace:
+        raise Failure(f"{file} exists; --replace replaces it")
+    with stores.open_router() as router, ProgressMeter("exporting") as meter:
+        point = export_as_of(router, tenant, file, at, replace, meter)
+    size_bytes = os.path.getsize(file)
+    what = f"{tenant.name} as of {point}" if point else tenant.name
+    print_error(f"exported {what} to {file} ({size_text(size_bytes)})")
+    if as_json:
+        as_of = point and position_text(point.position)
+        print_result(json_list([{"file": file, "bytes": size_bytes, "at": as_of}]))
+
+
+def export_as_of(
+    router: Router,
+    tenant: TenantKey,
+    file: str,
+    at: str | None,
+    replace: bool,
+    meter: ProgressMeter,
+) -> Point | None:
+    """Export the ledger as of `at`, and return that point. With no `at`, export the newest."""
+    ids = tenant.organization, tenant.tenant_id
+    point = None if at is None else locate(router, *ids, at)
+    position = point.position if point else None
+    router.export(*ids, file, at=position, replace=replace, progress=meter)
+    return point

@@ -1,4 +1,4 @@
-"""An import's three steps: tell the kind of source, fill the target, check it."""
+"""An import's three steps: find out what the source is, fill the target from it, check that."""
 
 import errno
 import sqlite3
@@ -7,12 +7,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tenure.errors import InvalidSourceError, LimitError
-from tenure.importing.database import copy_database, is_database
-from tenure.importing.files import Progress, code_of, connect, copy_bytes, too_big
+from tenure.importing.database import (
+    connect,
+    copy_bytes,
+    copy_database,
+    is_database,
+    primary_code,
+    too_big,
+)
 from tenure.importing.integrity import is_sound
 from tenure.importing.script import run_script
+from tenure.pages import Progress
 
-# A dump writes a blob's byte as two characters, and UTF-16 each of those as two bytes.
+# A piped script may be this many times larger than the ledger that it makes: a dump writes each
+# byte of a blob as two characters, and UTF-16 writes each character as two bytes.
 PIPED_BYTES_PER_LEDGER_BYTE = 4
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -40,7 +48,7 @@ def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progre
             raise _no_room(target) from error
         raise InvalidSourceError(f"cannot import {source}: {error.strerror}") from error
     except sqlite3.Error as error:
-        # SQLite's own message, which can quote a row, stays out of the traceback too.
+        # SQLite's message can quote a row, so `from None` keeps it out of the traceback.
         if getattr(error, "sqlite_errorcode", None) in _SQLITE_NO_ROOM:
             raise _no_room(target) from None
         raise InvalidSourceError(f"cannot import {source}: {_failure(error)}") from None
@@ -49,6 +57,7 @@ def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progre
 def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress) -> None:
     mode = source.stat().st_mode
     if stat.S_ISFIFO(mode):
+        # A pipe can be read only once, and SQLite cannot open it, so save it to a file first.
         copy_bytes(source, scratch / "piped", max_bytes * PIPED_BYTES_PER_LEDGER_BYTE)
         source = scratch / "piped"
     elif not stat.S_ISREG(mode):
@@ -60,7 +69,8 @@ def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: P
 
 
 def _finish(target: Path, max_bytes: int) -> None:
-    # A new connection reads the schema afresh: a dump writes part of it as plain rows.
+    """Check the target's integrity and size, and put it in WAL mode."""
+    # A dump may insert rows straight into the schema table, and only a new connection parses those.
     with connect(target) as db:
         if not is_sound(db):
             raise InvalidSourceError(
@@ -74,7 +84,7 @@ def _finish(target: Path, max_bytes: int) -> None:
 
 
 def _failure(error: sqlite3.Error) -> str:
-    if code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+    if primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return f"it is damaged, or needs a newer SQLite than {sqlite3.sqlite_version}"
     return f"SQLite cannot read it ({getattr(error, 'sqlite_errorname', type(error).__name__)})"
 

@@ -1,4 +1,4 @@
-"""A connection on which a stranger's SQL can fill one file, and do nothing else."""
+"""A connection on which untrusted SQL can fill one file, and reach nothing else (CLI-2)."""
 
 import re
 import sqlite3
@@ -6,18 +6,18 @@ from functools import lru_cache
 from typing import Self
 
 from tenure.errors import LimitError
-from tenure.importing.diagnosis import at
-from tenure.importing.files import code_of, pragma
-from tenure.importing.scanner import Statement
+from tenure.importing.database import pragma, primary_code
+from tenure.importing.scanner import ScriptStatement, error_at
 from tenure.ledger.callbacks import Catcher
 from tenure.runtime import Runtime
 
 STATEMENT_TIMEOUT_S = 600.0
 
-_STEPS_PER_LOOK = 100_000
+_STEPS_PER_TIMEOUT_CHECK = 100_000
 _PATH_PRAGMAS = frozenset({"temp_store_directory", "data_store_directory", "lock_proxy_file"})
-# The rest are skipped: they tune a connection that ends with the import, or the whole process.
-_PRAGMAS = re.compile(
+# Only these pragmas take an argument. Setting any other is skipped, because it would tune either
+# this short-lived connection or the whole process.
+_ALLOWED_PRAGMAS = re.compile(
     """application_id | auto_vacuum | case_sensitive_like | defer_foreign_keys | encoding
     | foreign_keys | ignore_check_constraints | incremental_vacuum | legacy_alter_table
     | page_size | recursive_triggers | user_version | writable_schema | quick_check
@@ -28,7 +28,11 @@ _NATIVE_FUNCTIONS = frozenset({"load_extension", "fts3_tokenizer"})
 
 
 class Sandbox:
-    """A context manager. What a signal handler raised inside SQLite's callbacks comes out of it."""
+    """Runs statements with limits on the file's size, on their time, and on what they may do.
+
+    `sqlite3` drops an exception that a signal handler raises inside one of its callbacks. The
+    sandbox keeps it, and raises it when its `with` block ends (LEDGER-12).
+    """
 
     def __init__(self, db: sqlite3.Connection, max_bytes: int) -> None:
         self._db = db
@@ -40,35 +44,35 @@ class Sandbox:
         self._catcher = Catcher()
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
-        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_LOOK)
-        self._confine()
+        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)
+        self._set_limits()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The statement in which it was caught has failed, so the script has gone no further.
+        # A caught exception made its statement fail, so the script has run nothing since.
         self._catcher.raise_caught()
 
-    def run(self, statement: Statement) -> None:
-        """Raises SQLite's error, unless it was the sandbox that stopped the statement."""
+    def run(self, statement: ScriptStatement) -> None:
+        """Run one statement. Raise SQLite's error, or the sandbox's own if that stopped it."""
         self._verb = statement.sql[: len("VACUUM")].upper()
         self._deadline = None
         try:
             for _ in self._db.execute(statement.sql):
                 pass
         except sqlite3.Error as error:
-            raise self._reason(statement, error) from None
+            raise self._error_for(statement, error) from None
         if self._verb in ("PRAGMA", "VACUUM"):
-            self._confine()  # the limit counts pages, and their size may have changed
+            self._set_limits()  # the limit counts pages, and their size may have changed
 
-    def _confine(self) -> None:
+    def _set_limits(self) -> None:
         self._db.set_authorizer(None)
         for schema in ("main", "temp"):
             pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
             pragma(self._db, f"{schema}.max_page_count = {pages}")
-        # A cached answer runs no Python, in which a signal could slip past the catcher. Only a
-        # VACUUM gets other answers, and each is followed by a new cache.
+        # A cached answer runs no Python code, so no signal handler can run there unseen by the
+        # catcher. Only a VACUUM gets answers that differ, and a new cache follows each VACUUM.
         self._db.set_authorizer(lru_cache(self._catcher.wrap(self._authorize)))
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
@@ -81,7 +85,7 @@ class Sandbox:
             name = str(first).lower()
             if name in _PATH_PRAGMAS:
                 return self._refuse(f"PRAGMA {name}")
-            if second is not None and not _PRAGMAS.fullmatch(name):
+            if second is not None and not _ALLOWED_PRAGMAS.fullmatch(name):
                 return sqlite3.SQLITE_IGNORE
         return sqlite3.SQLITE_OK
 
@@ -90,17 +94,19 @@ class Sandbox:
         return sqlite3.SQLITE_DENY
 
     def _is_overdue(self) -> bool:
+        """SQLite calls this during a long statement. The first call starts the time limit."""
         if self._deadline is None:
             self._deadline = self._runtime.monotonic() + STATEMENT_TIMEOUT_S
         return self._runtime.monotonic() > self._deadline
 
-    def _reason(self, statement: Statement, error: sqlite3.Error) -> Exception:
-        code = code_of(error)
+    def _error_for(self, statement: ScriptStatement, error: sqlite3.Error) -> Exception:
+        """The error to raise: one that names the limit or rule that was hit, or else `error`."""
+        code = primary_code(error)
         if self._refused:
             cause = f"a script may not reach other files, as {self._refused} would"
-            return at(statement.line, cause)
+            return error_at(statement.line, cause)
         if code == sqlite3.SQLITE_FULL:
-            # SQLite has one code for both.
+            # SQLite uses this code both for the page limit and for a full disk.
             return LimitError(
                 f"at line {statement.line} the ledger would be over {self._max_bytes:,} bytes,"
                 " or the disk is full; raise max_ledger_bytes, or make room"
@@ -110,9 +116,9 @@ class Sandbox:
                 f"the statement at line {statement.line} ran for over {STATEMENT_TIMEOUT_S:g} s"
             )
         if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH) or _was_denied(error):
-            return at(statement.line, "a signal stopped the statement; import again")
+            return error_at(statement.line, "a signal stopped the statement; import again")
         return error
 
 
 def _was_denied(error: sqlite3.Error) -> bool:
-    return code_of(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")
+    return primary_code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")

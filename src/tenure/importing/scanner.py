@@ -1,34 +1,122 @@
-"""From pieces of text to statements, in linear time and with one statement in memory."""
+"""Reads a SQL script: `read_text` decodes its bytes, and `read_statements` splits the text.
 
+Both work piece by piece, so the time is linear in the script's size, and memory only has to hold
+its longest statement. Line ends are never converted, because a string literal may contain them.
+"""
+
+import codecs
+import json
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tenure.errors import InvalidSourceError, LimitError
 
+_CHUNK_BYTES = 1 << 16
 MAX_STATEMENT_CHARS = 1 << 28
 
 COMMENT = r"--[^\r\n]*+\r*+\n|/\*.*?\*/"
 QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
 
+# White space, comments and byte order marks. Files that were joined have a mark in the middle.
 _GAP = rf"(?:[ \t\n\f\r\ufeff]++|{COMMENT})*+"
 _LEAD = re.compile(_GAP, re.DOTALL)
-# Stops at a semicolon, or at the start of a quote or comment whose end has not been read yet.
+# This stops at a semicolon, or at the start of a quote or comment whose end has not been read yet.
 _BODY = re.compile(rf"""(?:[^'"`\[;/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
 _TRIGGER_END = re.compile(rf"{_GAP}END{_GAP};", re.DOTALL | re.IGNORECASE)
 _COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
-_DOS_END_OF_FILE = "\x1a"
+
+# The first bytes of files that people mistake for a script, and the advice for each.
+_OTHER_FORMATS = (
+    (rb"\x1f\x8b", "it is compressed with gzip; unpack it first"),
+    (rb"PK\x03\x04", "it is a zip archive or a spreadsheet; import the SQL or database in it"),
+    (rb"\x28\xb5\x2f\xfd", "it is compressed with zstd; unpack it first"),
+    (rb"\xfd7zXZ\0", "it is compressed with xz; unpack it first"),
+    (rb"BZh[1-9]", "it is compressed with bzip2; unpack it first"),
+    (rb"7z\xbc\xaf", "it is a 7z archive; unpack it first"),
+    (rb"(?s:.{257})ustar(?:\0|  \0)", "it is a tar archive; unpack it first"),
+    (rb"PGDMP", "it is a PostgreSQL archive; convert it to SQLite first"),
+    (rb"\x37\x7f\x06[\x82\x83]", "it is a database's -wal file; import the database beside it"),
+    (rb"SQLite format 3", "it is a database file whose header is truncated or damaged"),
+)
+# A dump is UTF-8, except that it copies each value's bytes as they are. So it may be that no one
+# encoding fits the whole file, and the advice must not be simply to convert it.
+_NOT_DECODED = (
+    "if the file is a dump, a value there holds other bytes: import the database file, which keeps"
+    " them, or correct that value alone, as converting the whole file would garble other rows."
+    " If an editor wrote it, save it from there as UTF-8"
+)
+_BINARY = "it is binary or encrypted, neither a SQLite database nor a script"
+# One in ten random bytes is a control character. A script has far fewer, even in its literals.
+_CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1f]")
+_MAX_CONTROLS_SHARE = 0.04
 
 
-class Statement(NamedTuple):
-    comments: str  # all that lies between the previous statement and this one
+def error_at(line: int, cause: str) -> InvalidSourceError:
+    return InvalidSourceError(f"line {line}: {cause}")
+
+
+def read_text(file: BinaryIO) -> Iterator[str]:
+    """Decode UTF-8, UTF-16 or UTF-32 in pieces. Other encodings would have to be guessed."""
+    chunk = file.read(_CHUNK_BYTES)
+    encoding = _encoding_of(chunk)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    while chunk:
+        try:
+            text = decoder.decode(chunk)
+        except UnicodeDecodeError as error:
+            if encoding == "UTF-8" and _looks_binary(chunk) and file.tell() <= _CHUNK_BYTES:
+                raise InvalidSourceError(_BINARY) from None
+            line += error.object[: error.start].decode(encoding).count("\n")
+            raise error_at(
+                line, f"unknown encoding, as this is not {encoding}; {_NOT_DECODED}"
+            ) from None
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise error_at(
+                line, "a NUL byte, so the file is binary, damaged, or in mixed encodings"
+            )
+        line += text.count("\n")
+        yield text
+        chunk = file.read(_CHUNK_BYTES)
+    unfinished, _ = decoder.getstate()
+    if unfinished:
+        raise error_at(
+            line, f"the file ends inside a character, so it is truncated or not {encoding}"
+        )
+
+
+def _encoding_of(head: bytes) -> str:
+    if not head:
+        raise InvalidSourceError("it is empty")
+    for pattern, cause in _OTHER_FORMATS:
+        if re.match(pattern, head):
+            raise InvalidSourceError(cause)
+    # Like JSON, a script starts with a byte order mark or with an ASCII character.
+    bits, _, order = json.detect_encoding(head).removeprefix("utf-").upper().partition("-")
+    # The byte order is always named, so that any later chunk can be decoded by itself.
+    name = "UTF-8" if bits == "8" else f"UTF-{bits}{order or ('LE' if head[0] == 0xFF else 'BE')}"
+    # Binary data with a zero in its first bytes is not UTF-16, and must be refused as binary.
+    return name if re.match("[\t-~\ufeff]", head[:4].decode(name, "replace")) else "UTF-8"
+
+
+def _looks_binary(head: bytes) -> bool:
+    return len(_CONTROLS.findall(head)) > len(head) * _MAX_CONTROLS_SHARE
+
+
+class ScriptStatement(NamedTuple):
+    """One statement of a script, with its place in the file for error messages."""
+
+    comments: str  # all the text between the previous statement and this one
     sql: str
     line: int  # where `sql` starts
     terminated: bool  # only the last may lack its semicolon, and its `sql` may be empty
 
 
-def statements(pieces: Iterable[str]) -> Iterator[Statement]:
+def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
+    """Split text into statements. The last one is whatever follows the last semicolon."""
     pieces = iter(pieces)
     text, start, line = "", 0, 1
     while True:
@@ -40,9 +128,10 @@ def statements(pieces: Iterable[str]) -> Iterator[Statement]:
             continue
         if _COMMENT_PAST_CR.match(text, end):
             line += text.count("\n", start, end)
-            raise InvalidSourceError(
-                f"line {line}: a comment ends in a lone CR, so SQLite would skip what follows;"
-                " save the file with LF or CRLF line ends"
+            raise error_at(
+                line,
+                "a comment ends in a lone CR, so SQLite would skip what follows;"
+                " save the file with LF or CRLF line ends",
             )
         pending = len(text) - start
         if pending > MAX_STATEMENT_CHARS:
@@ -50,21 +139,24 @@ def statements(pieces: Iterable[str]) -> Iterator[Statement]:
                 f"the statement after line {line} is over {MAX_STATEMENT_CHARS:,} characters;"
                 " look for an unclosed quote, or import the database file"
             )
-        # Doubling what is pending keeps the rescans of a long statement linear in sum.
+        # An unfinished statement is scanned again after each read. Doubling the text each time
+        # keeps the total linear.
         more = _read(pieces, min(pending, MAX_STATEMENT_CHARS - pending))
         if not more:
             break
         text, start = text[start:] + more, 0
-    text = text[start:].removesuffix(_DOS_END_OF_FILE) + "\n"
-    # SQLite lets the end of the input close a comment, but a script's author would not.
+    # Some Windows tools end a file with Ctrl-Z. The newline closes a last `--` comment.
+    text = text[start:].removesuffix("\x1a") + "\n"
+    # SQLite accepts a `/*` that is never closed, but it means that the file was cut short.
     stop, _ = _find_end(text, 0)
     if text.startswith("/*", stop):
         line += text.count("\n", 0, stop)
-        raise InvalidSourceError(f"line {line}: the file is truncated, inside a comment")
+        raise error_at(line, "the file is truncated, inside a comment")
     yield _statement(text, 0, len(text), line, terminated=False)
 
 
 def quoted(name: str) -> str:
+    """`name` as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -72,8 +164,8 @@ def _find_end(text: str, start: int) -> tuple[int, bool]:
     """Where the statement at `start` ends, and True; or how far the scan got, and False."""
     at = start
     while text.startswith(";", stop := _skip(_BODY, text, at)):
-        # SQLite knows whether this is a trigger, whose body holds semicolons. Asking it at each
-        # of them would be quadratic.
+        # A trigger's body holds semicolons, and SQLite can tell whether one ends the statement.
+        # Asking at each would take quadratic time, so ask only at the first, and after an END.
         may_end = at == start or _TRIGGER_END.match(text, at)
         at = stop + 1
         if may_end and sqlite3.complete_statement(text[_skip(_LEAD, text, start) : at]):
@@ -81,10 +173,10 @@ def _find_end(text: str, start: int) -> tuple[int, bool]:
     return stop, False
 
 
-def _statement(text: str, start: int, end: int, line: int, *, terminated: bool) -> Statement:
+def _statement(text: str, start: int, end: int, line: int, *, terminated: bool) -> ScriptStatement:
     first = _skip(_LEAD, text, start)
     comments = text[start:first]
-    return Statement(comments, text[first:end], line + comments.count("\n"), terminated)
+    return ScriptStatement(comments, text[first:end], line + comments.count("\n"), terminated)
 
 
 def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -93,6 +185,7 @@ def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _read(pieces: Iterator[str], more_than: int) -> str:
+    """Join the next pieces, up to the first that takes their length past `more_than`."""
     taken, length = [], 0
     for piece in pieces:
         taken.append(piece)

@@ -1,6 +1,5 @@
 """The verbs that go through one tenant, an organization's or all: `verify`, `recover`, `rekey`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -8,19 +7,10 @@ from typing import NamedTuple
 import click
 
 from tenure import CopyStore, Router, operations
+from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.formats import json_list
-from tenure.cli.options import (
-    Stores,
-    confirm,
-    json_option,
-    scope_arguments,
-    store_options,
-    wait_option,
-    yes_option,
-)
-from tenure.cli.progress import Meter
-from tenure.cli.terminal import show, tell
+from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.output import ProgressMeter, TenantOutcome, counts_text, print_error, print_outcomes
 from tenure.copies.encoding import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
@@ -29,49 +19,32 @@ from tenure.operations import Diagnosis
 from tenure.router import replica_of
 from tenure.stores import open_copy_store
 
-_FAILED = "failed"
-_OWNER_IS_WHOLE = (
+_STILL_SERVED = (
     "A replica still serves it, from a ledger that may be whole. Before that one stops, call"
     " tenure.operations.recover on its router, and nothing is lost."
 )
 _STOP_FIRST = "Replicas that use another lease store on these copies must have been stopped."
 
 
-class _Outcome(NamedTuple):
-    organization: str
-    tenant: str
-    result: str
-    detail: str | None = None
-
-
-def _report(outcomes: Iterable[_Outcome], as_json: bool) -> None:
-    """Each tenant as it is done, which is also the progress, and then the counts."""
-    counts: Counter[str] = Counter()
-
-    def counted() -> Iterator[_Outcome]:
-        for outcome in outcomes:
-            counts[outcome.result] += 1
-            yield outcome
-
-    if as_json:
-        show(json_list(outcome._asdict() for outcome in counted()))
-    else:
-        for organization, tenant, result, detail in counted():
-            show([f"{organization}/{tenant} {result}" + (f": {detail}" if detail else "")])
-    summary = ", ".join(f"{count:,} {result}" for result, count in sorted(counts.items()))
-    if counts[_FAILED]:
+def _report(outcomes: Iterable[TenantOutcome], as_json: bool) -> None:
+    """Print each tenant as it is done, then the counts. Fail if any failed, or there was none."""
+    counts = print_outcomes(outcomes, as_json)
+    summary = counts_text(counts)
+    if counts["failed"]:
         raise Failure(summary)
     if not counts:
-        # All would seem well with a mistyped organization, or a lease store that was lost.
+        # Success here would hide a mistyped organization, or a lease store that was lost.
         raise Failure("there are no such tenants; check the ids and the stores")
-    tell(summary)
+    print_error(summary)
 
 
 @click.command()
-@scope_arguments
-@json_option
-@store_options
-def verify(organization: str | None, tenant: str | None, as_json: bool, stores: Stores) -> None:
+@options.optional_ids
+@options.as_json
+@options.stores
+def verify(
+    organization: str | None, tenant: str | None, as_json: bool, stores: StoreLocations
+) -> None:
     """Check every retained copy of one tenant, an organization's or all.
 
     It restores each to a scratch folder, takes no lease, and exits with 1 if it finds a fault.
@@ -81,24 +54,26 @@ def verify(organization: str | None, tenant: str | None, as_json: bool, stores: 
       tenure verify acme --store ./data
     """
 
-    def outcome(each: operations.Verified) -> _Outcome:
+    def outcome(each: operations.Verified) -> TenantOutcome:
         if each.problems:
-            return _Outcome(each.organization, each.tenant_id, _FAILED, ". ".join(each.problems))
-        return _Outcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
+            return TenantOutcome(
+                each.organization, each.tenant_id, "failed", ". ".join(each.problems)
+            )
+        return TenantOutcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
 
-    stores.require()
-    with stores.router() as router, Meter("restoring") as meter:
+    stores.require_existing()
+    with stores.open_router() as router, ProgressMeter("restoring") as meter:
         results = operations.verify(router, organization, tenant, progress=meter)
         _report(map(outcome, results), as_json)
 
 
 @click.command()
-@scope_arguments
-@json_option
-@wait_option
-@store_options
+@options.optional_ids
+@options.as_json
+@options.wait
+@options.stores
 def rekey(
-    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: Stores
+    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: StoreLocations
 ) -> None:
     """Wrap every tenant's data key under the first key in TENURE_KEY.
 
@@ -110,20 +85,21 @@ def rekey(
       TENURE_KEY="$NEW,$OLD" tenure rekey --store ./data
     """
 
-    def outcome(each: operations.Rekeyed) -> _Outcome:
-        result = _FAILED if each.problem else "rekeyed" if each.changed else "current"
-        return _Outcome(each.organization, each.tenant_id, result, each.problem)
+    def outcome(each: operations.Rekeyed) -> TenantOutcome:
+        result = "failed" if each.problem else "rekeyed" if each.changed else "current"
+        return TenantOutcome(each.organization, each.tenant_id, result, each.problem)
 
-    stores.require()
-    with stores.router() as router:
+    stores.require_existing()
+    with stores.open_router() as router:
         _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
-        # With the keys in the wrong order all is "current" too, and the wrong one would go.
+        # With the keys in the wrong order every tenant is "current" too, and the user would then
+        # discard the key that they need. So name the one to keep.
         first = key_id(replica_of(router).storage.keys[0])
-        tell(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
+        print_error(f"keep the FIRST key, with id {first}: these tenants need it, and no other")
 
 
 @click.command()
-@scope_arguments
+@options.optional_ids
 @click.option("--dry-run", is_flag=True, help="Only say what can be saved, and what would be lost.")
 @click.option("--accept-loss", is_flag=True, help="Go on even if flushes of TENANT are lost.")
 @click.option(
@@ -133,10 +109,10 @@ def rekey(
     help="The history to go on from, where a lost base of TENANT leaves several.",
 )
 @click.option("--from", "source", metavar="FOLDER|URL", help="First fetch the copies from here.")
-@yes_option
-@json_option
-@wait_option
-@store_options
+@options.yes
+@options.as_json
+@options.wait
+@options.stores
 def recover(
     organization: str | None,
     tenant: str | None,
@@ -147,7 +123,7 @@ def recover(
     yes: bool,
     as_json: bool,
     wait: float,
-    stores: Stores,
+    stores: StoreLocations,
 ) -> None:
     """Make tenants open again after damage, or under a restored, new or other lease store.
 
@@ -164,67 +140,77 @@ def recover(
         raise click.UsageError("--choice needs one tenant, and neither --from nor --dry-run")
     if source is not None and (dry_run or accept_loss):
         raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
-    # The lease store may be the very thing that is missing.
-    (stores if source is None else Stores(source, source)).require_copies()
+    # Only the copies must exist, since a lost lease store is one of the things to recover from.
+    (stores if source is None else StoreLocations(source, source)).require_copies()
     with ExitStack() as stack:
-        router = stack.enter_context(stores.router())
-        theirs = None if source is None else stack.enter_context(closing(open_copy_store(source)))
-        job = _Recovery(router, theirs, wait, stack.enter_context(Meter("restoring")))
+        router = stack.enter_context(stores.open_router())
+        source_copies = (
+            None if source is None else stack.enter_context(closing(open_copy_store(source)))
+        )
+        command = _RecoverCommand(
+            router, source_copies, wait, stack.enter_context(ProgressMeter("restoring"))
+        )
         if organization is not None and tenant is not None:
             tenants = [(organization, tenant)]
         else:
-            tenants = operations.stored_tenants(router, organization, source=theirs)
+            tenants = operations.stored_tenants(router, organization, source=source_copies)
         if dry_run:
-            _report(job.each(tenants, job.examine), as_json)
-        elif tenant is not None and theirs is None:
-            _report([job.ask_and_mend(*tenants[0], yes, accept_loss, choice)], as_json)
+            _report(command.for_each(tenants, command.diagnose), as_json)
+        elif tenant is not None and source_copies is None:
+            _report([command.confirm_and_recover(*tenants[0], yes, accept_loss, choice)], as_json)
         else:
             if tenants and not yes:
-                tell(f"This recovers those of {len(tenants):,} tenants that lose nothing by it.")
+                print_error(
+                    f"This recovers those of {len(tenants):,} tenants that lose nothing by it."
+                )
                 confirm(_STOP_FIRST)
-            _report(job.each(tenants, job.mend), as_json)
+            _report(command.for_each(tenants, command.recover), as_json)
 
 
-class _Recovery(NamedTuple):
+class _RecoverCommand(NamedTuple):
+    """One run of `tenure recover`: its settings, and the steps that it can take on a tenant."""
+
     router: Router
     source: CopyStore | None
     wait: float
-    meter: Meter
+    meter: ProgressMeter
 
-    def each(
-        self, tenants: list[tuple[str, str]], step: Callable[[str, str], _Outcome]
-    ) -> Iterator[_Outcome]:
+    def for_each(
+        self, tenants: list[tuple[str, str]], step: Callable[[str, str], TenantOutcome]
+    ) -> Iterator[TenantOutcome]:
+        """Take `step` on each tenant, and go on past those that fail."""
         for ids in tenants:
             try:
                 yield step(*ids)
             except UnknownTenantError:
-                continue  # what a forget or a failed import left behind
+                continue  # these copies are the remains of a forget or a failed import
             except TenureError as error:
-                yield _Outcome(*ids, _FAILED, str(error))
+                yield TenantOutcome(*ids, "failed", str(error))
 
-    def examine(self, organization: str, tenant: str) -> _Outcome:
+    def diagnose(self, organization: str, tenant: str) -> TenantOutcome:
         if found := operations.diagnose(self.router, organization, tenant, progress=self.meter):
-            return _Outcome(organization, tenant, _FAILED, f"{found.problem}: {found}")
-        return _Outcome(organization, tenant, "ok")
+            return TenantOutcome(organization, tenant, "failed", f"{found.problem}: {found}")
+        return TenantOutcome(organization, tenant, "ok")
 
-    def ask_and_mend(
-        self, organization: str, tenant: str, yes: bool, lossy: bool, choice: int | None
-    ) -> _Outcome:
+    def confirm_and_recover(
+        self, organization: str, tenant: str, yes: bool, accept_loss: bool, choice: int | None
+    ) -> TenantOutcome:
+        """Say what can be saved of one tenant, and recover it if the user accepts that."""
         found = operations.diagnose(self.router, organization, tenant, progress=self.meter)
         if not found:
-            return _Outcome(organization, tenant, "ok")
+            return TenantOutcome(organization, tenant, "ok")
         if choice and choice <= len(found.choices):
             found = found.choices[choice - 1]
-        tell(f"{found.problem}: {found}.")
+        print_error(f"{found.problem}: {found}.")
         if found.choices:
             raise Failure("nothing was changed; put the base back, or pass --choice with a number")
         if found.lost_through and self._is_served(organization, tenant):
-            tell(_OWNER_IS_WHOLE)
-        if found.lost_through and not lossy:
+            print_error(_STILL_SERVED)
+        if found.lost_through and not accept_loss:
             raise Failure("nothing was changed; put the copies back, or pass --accept-loss")
         if not yes:
             confirm(_STOP_FIRST)
-        return self.mend(organization, tenant, found)
+        return self.recover(organization, tenant, found)
 
     def _is_served(self, organization: str, tenant: str) -> bool:
         storage = replica_of(self.router).storage
@@ -232,11 +218,13 @@ class _Recovery(NamedTuple):
             storage.read_row(TenantKey(organization, tenant)), storage.leases.now_ms()
         )
 
-    def mend(self, organization: str, tenant: str, accept: Diagnosis | None = None) -> _Outcome:
+    def recover(
+        self, organization: str, tenant: str, accept: Diagnosis | None = None
+    ) -> TenantOutcome:
         ids = organization, tenant
         if self.source is not None and not operations.copy_in(self.router, *ids, self.source):
-            return _Outcome(*ids, "skipped", "this lease store has had the tenant already")
-        with Meter("catching up epochs", unit="{:,}".format) as epochs:
+            return TenantOutcome(*ids, "skipped", "this lease store has had the tenant already")
+        with ProgressMeter("catching up epochs", unit="{:,}".format) as epochs:
             done = operations.recover(
                 self.router,
                 *ids,
@@ -246,5 +234,5 @@ class _Recovery(NamedTuple):
                 epoch_progress=epochs,
             )
         if not done:
-            return _Outcome(*ids, "ok")
-        return _Outcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")
+            return TenantOutcome(*ids, "ok")
+        return TenantOutcome(*ids, "recovered", f"to {done.saved or 'an empty ledger'}")
