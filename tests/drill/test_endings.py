@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.realtime, pytest.mark.slow]
 
 NEVER_THAWS = """
     import signal
-    from tenure.drill.child import Child
+    from tenure.drill.cluster import Child
 
     Child.thaw = lambda self: None
     # A shell starts its background jobs deaf to Ctrl-C, and a test run may be one.

@@ -8,13 +8,11 @@ from itertools import count, islice
 import pytest
 
 from tenure import Runtime, StoreUnavailableError
-from tenure.drill.client import Client
-from tenure.drill.clock import SkewedRuntime
-from tenure.drill.faults import schedule
+from tenure.drill.cluster import Client
+from tenure.drill.faults import LOOKS, LockWatch, lock_files, schedule
 from tenure.drill.history import FaultKind, Kind, Outcome
-from tenure.drill.links import Line
 from tenure.drill.messages import Link, Reply
-from tenure.drill.stalls import LOOKS, LockWatch, lock_files
+from tenure.drill.replica import Line, SkewedRuntime
 from tenure.stores import open_copy_store, open_lease_store
 from tests.cli.calls import failure
 

@@ -5,9 +5,8 @@ from xml.etree import ElementTree
 import pytest
 
 from tenure.drill.checker import check
-from tenure.drill.figures import FailoverTimes, summarize
 from tenure.drill.history import Alarm, FaultKind, History, Outcome
-from tenure.drill.timeline import draw
+from tenure.drill.report import FailoverTimes, draw, summarize
 from tests.drill.histories import Story
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -14,7 +14,7 @@ NO_CONFIRM = """
 
 FREEZES_INSIDE_THE_LOCK = """
     import os, signal
-    from tenure.drill.child import Child
+    from tenure.drill.cluster import Child
     from tenure.stores.sqlite import SqliteLeaseStore
 
     asked = []

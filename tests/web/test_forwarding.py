@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from models.defaults import ACME, ALICE, BOB
-from tenure.asgi.channel import MAX_PIECE_BYTES, WINDOW
+from tenure.asgi.protocol import MAX_PIECE_BYTES, WINDOW
 from tests.fleet import seats
 from tests.web.harness import Call, by_header, new_scope, on_a_loop, respond, until
 

@@ -14,7 +14,7 @@ from fastapi import FastAPI, Request
 
 import tenure
 from models.defaults import ACME, ALICE
-from tenure.asgi import TenantMiddleware, lobby, sigterm
+from tenure.asgi import TenantMiddleware, shutdown
 from tests.fleet import book, seats
 from tests.web.harness import Call, books_its_path, by_header, new_scope, on_a_loop, until
 
@@ -133,8 +133,8 @@ def test_a_missing_library_names_the_extra():
 @pytest.fixture
 def server_heard(monkeypatch):
     """The signals that reach the handler of the test's "server"."""
-    monkeypatch.setattr(sigterm, "LINGER_S", 0.05)
-    monkeypatch.setattr(lobby, "SWEEP_S", 0.02)
+    monkeypatch.setattr(shutdown, "LINGER_S", 0.05)
+    monkeypatch.setattr(shutdown, "SWEEP_S", 0.02)
     heard = []
     before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
     yield heard
@@ -178,7 +178,7 @@ async def test_sigterm_hands_off_and_then_reaches_the_server_once(site, server_h
 @pytest.mark.spec("WEB-10")
 @on_a_loop
 async def test_uvicorn_has_stopped_accepting_by_the_time_it_hears(site, server_heard, monkeypatch):
-    monkeypatch.setattr(sigterm, "LINGER_S", 0.2)
+    monkeypatch.setattr(shutdown, "LINGER_S", 0.2)
     server = uvicorn.Server(uvicorn.Config(books_its_path, log_config=None))
     server.servers = [await asyncio.start_server(print, "127.0.0.1", 0)]
     signal.signal(signal.SIGTERM, server.handle_exit)

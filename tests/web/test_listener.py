@@ -11,8 +11,16 @@ from websockets.asyncio.server import serve
 
 from models.defaults import ACME, ALICE, BOB, KEY
 from tenure.asgi import listener
-from tenure.asgi.link import OPTIONS, Frame, Link, LinkLostError
-from tenure.asgi.signing import Conversation, Offer, Signer, portable
+from tenure.asgi.protocol import (
+    OPTIONS,
+    Conversation,
+    Frame,
+    Link,
+    LinkLostError,
+    Offer,
+    Signer,
+    portable,
+)
 from tests.web.harness import new_scope, on_a_loop, until
 
 pytestmark = pytest.mark.realtime
@@ -198,7 +206,7 @@ async def test_an_accepted_offer_runs_only_on_the_go(site):
 @pytest.mark.spec("WEB-11")
 @on_a_loop
 async def test_no_log_level_shows_a_header(site, caplog):
-    for name in None, "websockets.client", "websockets.server", "tenure.asgi.link":
+    for name in None, "websockets.client", "websockets.server", "tenure.asgi.protocol":
         caplog.set_level(logging.DEBUG, name)
     front, _ = await site.pair()
 

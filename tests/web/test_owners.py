@@ -9,9 +9,8 @@ from websockets.asyncio.server import serve
 
 from models.defaults import KEY
 from tenure import OutcomeUnknownError
-from tenure.asgi.link import Frame, Link
+from tenure.asgi.protocol import Frame, Link, Signer
 from tenure.asgi.routing import MAX_OWNERS
-from tenure.asgi.signing import Signer
 from tests.fleet import book
 from tests.web.harness import on_a_loop, respond
 

@@ -1,12 +1,148 @@
 """Running the application on a tenant that is open here."""
 
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
 
-from tenure.asgi.interface import App, Message, Receive, Scope, Send, log
-from tenure.asgi.replies import NOT_APPLIED, UNKNOWN, Reply, is_last_body
-from tenure.asgi.witness import FAILURES, Witness
-from tenure.errors import OutcomeUnknownError
+from tenure.asgi.interface import DENIAL, SERVICE_RESTART, App, Message, Receive, Scope, Send, log
+from tenure.errors import (
+    BusyError,
+    FencedError,
+    LimitError,
+    OutcomeUnknownError,
+    StoreUnavailableError,
+    TenantClosedError,
+    TenureError,
+)
+from tenure.ledger.connection import Connection
 from tenure.tenant import Tenant
+
+T = TypeVar("T")
+
+FAILURES = FencedError, BusyError, StoreUnavailableError, LimitError, OutcomeUnknownError
+"""How a transaction fails through no fault of its handler."""
+
+
+class Verdict(NamedTuple):
+    status: int
+    outcome: str
+    detail: str
+    """Fixed words, so that nothing of a tenant or a store can leak (WEB-11)."""
+
+
+BAD_IDS = Verdict(400, "not-applied", "The request does not name a valid tenant.")
+NOT_APPLIED = Verdict(503, "not-applied", "Nothing was applied. Send the request again.")
+UNKNOWN = Verdict(504, "unknown", "The request may have been applied.")
+
+_RETRY_AFTER_S = b"1"
+_STARTS = "http.response.start", f"{DENIAL}.start"
+
+
+class Reply:
+    """A `send` that knows how far its response has come."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._scope = scope
+        self._send = send
+        self._accepted = False
+        self._begun = False
+        self.complete = False
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        self._accepted |= kind == "websocket.accept"
+        self._begun |= kind in _STARTS
+        self.complete |= kind == "websocket.close" or is_last_body(message)
+        await self._send(message)
+
+    async def fail(self, verdict: Verdict, cause: Exception) -> None:
+        """Tell the client, or else raise `cause`, on which a server breaks the response off."""
+        if self._begun or self.complete:
+            raise cause
+        if self._scope["type"] == "http":
+            await self._respond("http.response", verdict)
+        elif not self._accepted and DENIAL in (self._scope.get("extensions") or ()):
+            await self._respond(DENIAL, verdict)
+        else:
+            await self.send({"type": "websocket.close", "code": SERVICE_RESTART})
+
+    async def _respond(self, kind: str, verdict: Verdict) -> None:
+        body = json.dumps({"detail": verdict.detail}).encode()
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(body)),
+            (b"tenure-outcome", verdict.outcome.encode()),
+        ]
+        if verdict is NOT_APPLIED:
+            headers.append((b"retry-after", _RETRY_AFTER_S))
+        await self.send({"type": f"{kind}.start", "status": verdict.status, "headers": headers})
+        await self.send({"type": f"{kind}.body", "body": body})
+
+
+def is_last_body(message: Message) -> bool:
+    return message["type"].endswith("response.body") and not message.get("more_body")
+
+
+class Witness(Tenant):
+    def __init__(self, shared: Tenant) -> None:
+        super().__init__(shared._handle)
+        self._shared = shared
+        self._lock = self._handle.services.runtime.lock()
+        self._in_flight = 0
+        self._may_have_written = False
+        self._sealed = False
+        self._failure: TenureError | None = None
+        """What the latest transaction failed with, which a framework may have swallowed."""
+
+    @contextmanager
+    def transaction(self, *, strict: bool = False) -> Iterator[Connection]:  # type: ignore[override]
+        with self._watch(), self._shared.transaction(strict=strict) as db:
+            yield db
+
+    def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
+        with self._watch():
+            return self._shared.run(work, strict=strict)
+
+    async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
+        with self._watch():
+            return await self._shared.run_async(work, strict=strict)
+
+    def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
+        with self._watch():
+            connection = self._shared.connect(autocommit=autocommit, strict=strict)
+            self._may_have_written = True  # its commits, past and future, are out of sight
+            return connection
+
+    def _seal(self) -> bool:
+        """Refuse all later work, and return whether nothing was applied."""
+        with self._lock:
+            self._sealed = True
+            return not (self._may_have_written or self._in_flight)
+
+    @contextmanager
+    def _watch(self) -> Iterator[None]:
+        log = self._handle.log
+        with self._lock:
+            if self._sealed:
+                raise TenantClosedError("this request has already been answered as failed")
+            self._in_flight += 1
+        flushed = log.flushed
+        failure = None
+        try:
+            yield
+        except FAILURES as error:
+            failure = error
+            raise
+        finally:
+            refused = failure is not None and not isinstance(failure, OutcomeUnknownError)
+            with self._lock:
+                self._in_flight -= 1
+                self._failure = failure
+                # A commit lands in a segment past those flushed. Whose it was, the log cannot say.
+                if not refused and log.committed > flushed:
+                    self._may_have_written = True
 
 
 async def handle(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,12 +9,21 @@ from contextlib import suppress
 
 from websockets.asyncio.server import Server, ServerConnection, serve
 
-from tenure.asgi.channel import Channel
 from tenure.asgi.handling import handle
 from tenure.asgi.interface import SERVICE_RESTART, App, Message, Resolve, Scope, log, tenant_of
-from tenure.asgi.link import IDLE_S, OPTIONS, Frame, Link, LinkLostError
-from tenure.asgi.lobby import Lobby
-from tenure.asgi.signing import CHALLENGE_BYTES, Conversation, Offer, Signer
+from tenure.asgi.protocol import (
+    CHALLENGE_BYTES,
+    IDLE_S,
+    OPTIONS,
+    Channel,
+    Conversation,
+    Frame,
+    Link,
+    LinkLostError,
+    Offer,
+    Signer,
+)
+from tenure.asgi.shutdown import Lobby
 from tenure.errors import TenantClosedError, UsageError
 from tenure.ids import TenantKey
 from tenure.inside import Inside

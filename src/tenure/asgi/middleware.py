@@ -6,14 +6,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from tenure.asgi.handling import BAD_IDS, Reply
 from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, tenant_of
-from tenure.asgi.lifespan import LifespanError, lifespan_of
 from tenure.asgi.listener import Listener, check_host
-from tenure.asgi.lobby import Lobby
-from tenure.asgi.peers import Peers
-from tenure.asgi.replies import BAD_IDS, Reply
-from tenure.asgi.routing import Dispatcher
-from tenure.asgi.sigterm import on_sigterm
+from tenure.asgi.routing import Dispatcher, Peers
+from tenure.asgi.shutdown import Lobby, on_sigterm
 from tenure.errors import InvalidIdError, UsageError
 from tenure.router import Router
 
@@ -125,3 +122,39 @@ def _describe(error: Exception) -> str:
         return str(error)
     # Without its causes: a driver's error may quote a password.
     return "".join(traceback.format_exception(error, chain=False))
+
+
+class LifespanError(RuntimeError):
+    """The application's own report that it failed to start or to stop."""
+
+
+@asynccontextmanager
+async def lifespan_of(app: App, scope: Scope) -> AsyncIterator[None]:
+    events: asyncio.Queue[Message] = asyncio.Queue(2)
+    answers: asyncio.Queue[Message | None] = asyncio.Queue()  # one for each event, then the end
+
+    async def run() -> None:
+        try:
+            await app(scope, events.get, answers.put)
+        finally:
+            answers.put_nowait(None)
+
+    async def announce(event: str) -> bool:
+        events.put_nowait({"type": event})
+        answer = await answers.get()
+        if answer and answer["type"] == f"{event}.failed":
+            raise LifespanError(answer.get("message", ""))
+        return answer is not None
+
+    task = asyncio.create_task(run())
+    try:
+        # To end without an answer, even by an exception, is how ASGI says "no lifespan here".
+        has_lifespan = await announce("lifespan.startup")
+        try:
+            yield
+        finally:
+            if has_lifespan and not await announce("lifespan.shutdown"):
+                await task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -16,10 +16,9 @@ import click
 from tenure.cli.failures import Failure
 from tenure.cli.terminal import show, tell
 from tenure.drill.checker import Violation, check
-from tenure.drill.figures import Figures, count_changes_of_owner, summarize
 from tenure.drill.history import History, Kind, Outcome
+from tenure.drill.report import Figures, count_changes_of_owner, draw, summarize
 from tenure.drill.run import Plan, run_drill
-from tenure.drill.timeline import draw
 
 _SEEDS = 1_000_000
 _EXAMPLES = 3

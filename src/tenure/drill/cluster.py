@@ -1,18 +1,185 @@
 """The replicas and their clients, on one thread that keeps them busy whenever it waits."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from itertools import count
+from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
-from tenure.drill.child import Child
-from tenure.drill.client import Client
 from tenure.drill.history import Alarm, Grant, History, Kind, Operation, Outcome
-from tenure.drill.messages import TENANTS, Granted, Releasing, Reply, Setup, Surprise, without_urls
+from tenure.drill.messages import (
+    TENANTS,
+    Granted,
+    Order,
+    Ready,
+    Releasing,
+    Reply,
+    Report,
+    Request,
+    Setup,
+    Surprise,
+    without_urls,
+)
+
+_EXIT_WAIT_S = 30
+_LAST_WORDS_BYTES = 4096
+_MAX_REPORTS_AT_ONCE = 10_000  # more than a pipe holds
+
+PAUSE_S = 0.08
+
+_COMPANIONS = Kind.WRITE, Kind.READ, Kind.STRICT_READ
 
 REPLICAS = 3
 
 _LONGEST_TURN_S = 0.1
+
+
+class Child:
+    """Messages are far smaller than a pipe's atomic write, so no signal leaves half of one.
+
+    Few are ever unanswered, so sending to a stopped child never blocks.
+    """
+
+    def __init__(self, number: int, setup: Setup) -> None:
+        self.number = number
+        self.has_ended = False
+        self._unanswered = 0
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # `close` does
+        its_orders, self._orders = Pipe(duplex=False)
+        self.reports, its_reports = Pipe(duplex=False)
+        with its_orders, its_reports:
+            descriptors = its_orders.fileno(), its_reports.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tenure.drill.replica", *map(str, descriptors)],
+                env=_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                pass_fds=descriptors,
+                process_group=0,  # a terminal's Ctrl-C is for the drill, which then ends it
+            )
+        self.send(setup)
+
+    def is_ready(self) -> bool:
+        """Whether it has started, and lives under the conditions last sent."""
+        return not self._unanswered
+
+    def send(self, order: Order) -> None:
+        self._unanswered += not isinstance(order, Request)
+        with suppress(OSError):  # it has ended, which `receive` tells
+            self._orders.send(order)
+
+    def receive(self) -> list[Report]:
+        """What it has reported since the last call. It never waits."""
+        reports: list[Report] = []
+        try:
+            while len(reports) < _MAX_REPORTS_AT_ONCE and self.reports.poll():
+                reports.append(self.reports.recv())
+        except EOFError:
+            self.has_ended = True
+        self._unanswered -= reports.count(Ready())
+        return reports
+
+    def last_words(self) -> str:
+        """Once it has ended: its exit code, and the last line of its stderr."""
+        with suppress(subprocess.TimeoutExpired):  # its pipe closes a moment before it exits
+            self._process.wait(1)
+        start = max(0, self._stderr.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES)
+        self._stderr.seek(start)
+        lines = self._stderr.read().decode(errors="replace").strip().splitlines()
+        whole = lines[1:] if start else lines  # half a URL would not be known for one
+        return ": ".join([f"code {self._process.returncode}", *whole[-1:]])
+
+    # Popen signals no process that it has reaped, so a reused id is never hit.
+
+    def freeze(self) -> None:
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait(_EXIT_WAIT_S)
+
+    def close(self) -> None:
+        self.kill()
+        self._orders.close()
+        self.reports.close()
+        self._stderr.close()
+
+
+def _environment() -> dict[str, str]:
+    """The drivers' settings pass. The user's own keys do not."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
+
+
+class Client:
+    """Every replica has one for every tenant, so there is always a rival waiting for a lease."""
+
+    def __init__(
+        self,
+        tenant: int,
+        replica: int,
+        send: Callable[[Request], None],
+        numbers: Iterator[int],
+        now: Callable[[], float],
+    ) -> None:
+        self.tenant = tenant
+        self.replica = replica
+        self.is_open = False
+        self.in_flight: dict[int, tuple[Kind, float]] = {}
+        self._send = send
+        self._numbers = numbers
+        self._now = now
+        self._rests_until = 0.0
+
+    def due_at(self) -> float:
+        return math.inf if self.in_flight else self._rests_until
+
+    def act(self) -> None:
+        if self.is_open:
+            # Two at once, so that commits share segments and reads meet unflushed commits.
+            self.request(Kind.WRITE)
+            self.request(random.choice(_COMPANIONS))
+        else:
+            self.request(Kind.OPEN)
+
+    def request(self, kind: Kind) -> None:
+        number = next(self._numbers)
+        self.in_flight[number] = kind, self._now()
+        self._send(Request(number, kind, self.tenant))
+
+    def hear(self, reply: Reply) -> Operation:
+        kind, sent_at = self.in_flight.pop(reply.number)
+        now = self._now()
+        has_opened = kind is Kind.OPEN and reply.outcome is Outcome.ACKNOWLEDGED
+        self.is_open = has_opened or (self.is_open and not reply.must_reopen)
+        # A rest on either side of a grant would count as failover time.
+        has_waited = kind is Kind.OPEN and now - sent_at >= PAUSE_S
+        self._rests_until = now if has_opened or has_waited else now + PAUSE_S
+        return Operation(
+            number=reply.number,
+            kind=kind,
+            tenant=self.tenant,
+            replica=self.replica,
+            sent_at=sent_at,
+            ended_at=now,
+            outcome=reply.outcome,
+            epoch=reply.epoch,
+            view=reply.view,
+        )
+
+    def give_up(self) -> list[Operation]:
+        """DRILL-4: the replica has died."""
+        return [self.hear(Reply(number, Outcome.UNKNOWN)) for number in list(self.in_flight)]
 
 
 class Cluster:

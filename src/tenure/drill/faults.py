@@ -1,14 +1,15 @@
 """DRILL-2: the faults. Each strikes an owner, lasts until it has had its effect, and is lifted."""
 
+import fcntl
 import random
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
-from tenure.drill.child import Child
-from tenure.drill.cluster import Cluster
+from tenure.drill.cluster import Child, Cluster
 from tenure.drill.history import Fault, FaultKind, Grant, Kind
 from tenure.drill.messages import Conditions, Link
-from tenure.drill.stalls import LOOK_EVERY_S, LockWatch
+from tenure.stores.urls import embedded_folder
 
 _TEN_MINUTES_MS = 600_000
 _EVICTION_S = 3.0  # a server takes 2 s to evict a client that froze with a row locked
@@ -23,6 +24,9 @@ _PASSING = {
     FaultKind.DROP_REPLIES: Conditions(leases=Link.LOSSY, copies=Link.LOSSY),
     FaultKind.FAST_CLOCK: Conditions(clock_rate=2, wall_offset_ms=_TEN_MINUTES_MS),
 }
+
+LOOK_EVERY_S = 0.025
+LOOKS = 12
 
 
 def schedule(seed: int) -> Iterator[FaultKind]:
@@ -124,3 +128,36 @@ class Saboteur:
 
     def _have_moved(self, held: tuple[Grant, ...]) -> bool:
         return all(self._cluster.last_writes[lease.tenant].epoch > lease.epoch for lease in held)
+
+
+def lock_files(store: str, copies: str) -> list[Path]:
+    files = []
+    for location, name in (store, "leases.db"), (copies, "copies.db"):
+        scheme, _, path = location.partition(":")
+        if folder := embedded_folder(location):
+            files.append(folder / f"{name}.lock")
+        elif scheme.lower() == "sqlite":
+            files.append(Path(f"{unquote(path)}.lock").expanduser())
+    return files
+
+
+class LockWatch:
+    """A running process keeps the lock for a moment only, so it is seldom found taken twice."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._found_taken = dict.fromkeys(files, 0)
+
+    def is_stalled(self) -> bool:
+        """Look once more."""
+        for file, times in self._found_taken.items():
+            self._found_taken[file] = times + 1 if _is_taken(file) else 0
+        return any(times >= LOOKS for times in self._found_taken.values())
+
+
+def _is_taken(file: Path) -> bool:
+    with file.open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -2,25 +2,37 @@
 
 import random
 import secrets
+import sqlite3
 import tempfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tenure import Runtime, TenureError
-from tenure.drill.audit import Auditor
-from tenure.drill.child import Child
-from tenure.drill.cluster import REPLICAS, Cluster
-from tenure.drill.faults import Saboteur, schedule
-from tenure.drill.history import History
-from tenure.drill.messages import PATIENCE_S, TENANTS, Setup, without_urls
-from tenure.drill.stalls import lock_files
+from tenure import (
+    CopyDamagedError,
+    OutcomeUnknownError,
+    Router,
+    Runtime,
+    StoreMismatchError,
+    TenureError,
+    UnknownTenantError,
+    WrongKeyError,
+)
+from tenure.drill import workload
+from tenure.drill.cluster import REPLICAS, Child, Cluster
+from tenure.drill.faults import Saboteur, lock_files, schedule
+from tenure.drill.history import Alarm, History, Ledger
+from tenure.drill.messages import PATIENCE_S, TENANTS, Setup, id_of, without_urls
+from tenure.drill.workload import REFUSALS, persist
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 
 _HURRIED_S = 5.0
+
+_RUIN = CopyDamagedError, StoreMismatchError, UnknownTenantError, WrongKeyError, sqlite3.Error
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +78,62 @@ def run_drill(plan: Plan, watcher: Watcher) -> History:
                 except TenureError as error:
                     why = without_urls(str(error))
                     watcher.remark(f"tenants of {setup.organization} are left to forget: {why}")
+
+
+class Auditor:
+    def __init__(self, setup: Setup, runtime: Runtime) -> None:
+        self._organization = setup.organization
+        self._runtime = runtime
+        self._router = Router(
+            setup.store, copies=setup.copies, key=setup.key, workdir=setup.workdir
+        )
+
+    def create(self) -> None:
+        for tenant in TENANTS:
+            opened = self._router.open_tenant(self._organization, id_of(tenant))
+            opened.run(workload.create)
+            opened.release()
+
+    def read(self, history: History, now: Callable[[], float], limit_s: float) -> None:
+        """Restore every ledger from the stores alone. A ruined one has lost everything.
+
+        One that is out of reach is left out, which is an outage: the rest can still be checked.
+        """
+
+        def read_one(tenant: int) -> Ledger:
+            opened = self._router.open_tenant(self._organization, id_of(tenant), create=False)
+            if not opened.run(workload.is_sound):
+                history.alarms.append(Alarm(now(), tenant, "the ledger fails integrity_check"))
+            return opened.run(workload.read_all, strict=True)
+
+        deadline = now() + limit_s
+        unread: dict[int, str] = {}
+        for tenant in TENANTS:
+            try:
+                ledger = persist(self._runtime, deadline - now(), partial(read_one, tenant))
+            except _RUIN as error:
+                history.alarms.append(Alarm(now(), tenant, f"the ledger is ruined: {error}"))
+                ledger = Ledger()
+            except (*REFUSALS, OutcomeUnknownError) as error:
+                unread[tenant] = without_urls(str(error))
+                continue
+            history.ledgers[tenant] = ledger
+        if unread:
+            gap = (
+                f"lost writes were not looked for in tenants {', '.join(map(str, unread))},"
+                f" whose ledgers could not be read ({unread[min(unread)]})"
+            )
+            history.outage = f"{history.outage}; {gap}" if history.outage else gap
+
+    def forget(self, limit_s: float) -> None:
+        deadline = self._runtime.monotonic() + limit_s
+        for tenant in TENANTS:
+            forget = partial(self._router.forget, self._organization, id_of(tenant))
+            persist(self._runtime, deadline - self._runtime.monotonic(), forget)
+
+    def close(self) -> None:
+        with suppress(TenureError):  # only after `forget` has failed, and said so
+            self._router.close()
 
 
 class _Drill:

@@ -1,7 +1,25 @@
 """The SQL of the drill. A ledger is a list of write numbers, so any loss or fork shows."""
 
-from tenure import Connection
+from collections.abc import Callable
+from typing import TypeVar
+
+from tenure import (
+    BusyError,
+    Connection,
+    FencedError,
+    LeaseHeldError,
+    OutcomeUnknownError,
+    Runtime,
+    StoreUnavailableError,
+)
 from tenure.drill.history import Ledger, View
+
+T = TypeVar("T")
+
+REFUSALS = FencedError, LeaseHeldError, StoreUnavailableError, BusyError
+"""The errors that a fault explains, and that promise that nothing was applied."""
+
+_PAUSE_S = 0.1
 
 
 def create(db: Connection) -> None:
@@ -28,3 +46,14 @@ def read_all(db: Connection) -> Ledger:
 
 def is_sound(db: Connection) -> bool:
     return db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def persist(runtime: Runtime, limit_s: float, attempt: Callable[[], T]) -> T:
+    deadline = runtime.monotonic() + limit_s
+    while True:
+        try:
+            return attempt()
+        except (*REFUSALS, OutcomeUnknownError):
+            if runtime.monotonic() >= deadline:
+                raise
+        runtime.sleep(_PAUSE_S)

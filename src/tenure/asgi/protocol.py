@@ -1,0 +1,251 @@
+"""A connection between two workers, and the frames that it carries."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, NamedTuple, Self
+
+import msgpack  # type: ignore[import-untyped]  # type: ignore[import-untyped]
+from websockets.asyncio.connection import Connection
+from websockets.exceptions import ConnectionClosed
+from websockets.protocol import State
+
+from tenure.asgi.interface import DENIAL, Message, Scope
+
+MAX_FRAME_BYTES = 4 << 20
+IDLE_S = 10.0
+
+OPTIONS: dict[str, Any] = {
+    "compression": None,
+    "max_size": MAX_FRAME_BYTES,
+    "open_timeout": IDLE_S,
+    # The library's pings wait without limit behind a full buffer; a channel has its own pulse.
+    "ping_interval": None,
+    # WEB-11: it would log frames. A logger outside the hierarchy cannot be switched on by mistake.
+    "logger": logging.Logger(__name__, logging.CRITICAL),
+}
+
+OFFER_LIFE_MS = 60_000
+CHALLENGE_BYTES = 16
+
+_DIGEST = "sha256"
+_PURPOSE = b"tenure forwarding 1"
+_CARRIED = (
+    *("type", "http_version", "method", "scheme", "root_path", "path", "raw_path"),
+    *("query_string", "headers", "client", "server", "subprotocols"),
+)
+
+WINDOW = 8
+MAX_PIECE_BYTES = 256 << 10
+
+_CREDIT = WINDOW // 2
+_PULSES_PER_SILENCE = 5
+
+
+class Frame(IntEnum):
+    """The numbers are on the wire, between old and new workers in a rolling deploy."""
+
+    KNOCK = 1  # front: a challenge
+    GREETING = 2  # owner: its signature, and a challenge in return
+    OFFER = 3  # front: a request, signed
+    ACCEPT = 4
+    DECLINE = 5  # the tenant is not open here now
+    REFUSE = 6  # with a reason; trying again will not help
+    GO = 7
+    MESSAGE = 8  # an ASGI message
+    CREDIT = 9  # room for more messages
+    PULSE = 10
+    END = 11  # the sender's last frame of this request
+
+
+_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.PULSE, Frame.END
+
+
+class LinkLostError(OSError):
+    """The other worker is gone, silent, or not speaking this protocol."""
+
+
+class Link:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection.state is State.OPEN
+
+    async def write(self, timeout: float, kind: Frame, value: object = None) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._connection.send(msgpack.packb((kind, value)))
+        except (ConnectionClosed, TimeoutError):
+            self.abort()
+            raise LinkLostError("it has closed the connection, or does not read") from None
+
+    async def read(self, timeout: float, *expected: Frame) -> tuple[Frame, Any]:
+        try:
+            async with asyncio.timeout(timeout):
+                data = await self._connection.recv()
+        except (ConnectionClosed, TimeoutError):
+            raise LinkLostError("it has closed the connection, or is silent") from None
+        try:
+            kind, value = msgpack.unpackb(data, use_list=False)
+            return expected[expected.index(kind)], value
+        except (TypeError, ValueError):
+            raise LinkLostError("it sent something unexpected") from None
+
+    def abort(self) -> None:
+        self._connection.transport.abort()
+
+
+class Offer(NamedTuple):
+    """A request without its body, as a front puts it to an owner."""
+
+    organization: str
+    tenant_id: str
+    expires_ms: int
+    silence_s: float
+    """The front's, so that workers with different lease terms keep one rhythm."""
+    request: dict[str, Any]
+
+
+def portable(scope: Scope) -> dict[str, Any]:
+    """The part of a scope that means the same in another process."""
+    request = {name: scope[name] for name in _CARRIED if name in scope}
+    request["headers"] = list(scope["headers"])
+    request["extensions"] = {DENIAL: {}} if DENIAL in (scope.get("extensions") or ()) else {}
+    return request
+
+
+class Signer:
+    """Signs with every key and accepts any, so that one key in common sees a rotation through."""
+
+    def __init__(self, router_keys: Sequence[bytes]) -> None:
+        self._keys = [hmac.digest(key, _PURPOSE, _DIGEST) for key in router_keys]
+
+    def sign(self, *fields: object) -> list[bytes]:
+        message = msgpack.packb(fields)
+        return [hmac.digest(key, message, _DIGEST) for key in self._keys]
+
+    def verify(self, signatures: Sequence[bytes], *fields: object) -> bool:
+        expected = self.sign(*fields)
+        return any(hmac.compare_digest(given, ours) for given in signatures for ours in expected)
+
+
+class Conversation:
+    """Signs or checks the offers on one connection.
+
+    Each is bound to the listener's fresh challenge and to its own place in line, so a recorded
+    one is good nowhere, and nobody has to remember it.
+    """
+
+    def __init__(self, signer: Signer, owner: str, challenge: bytes) -> None:
+        self._signer = signer
+        self._owner = owner
+        self._challenge = challenge
+        self._offers = 0
+
+    def seal(self, offer: Offer) -> tuple[bytes, list[bytes]]:
+        payload = msgpack.packb(offer)
+        return payload, self._signer.sign(*self._next(payload))
+
+    def unseal(self, payload: bytes, signatures: Sequence[bytes]) -> Offer | None:
+        if not self._signer.verify(signatures, *self._next(payload)):
+            return None
+        return Offer(*msgpack.unpackb(payload, use_list=False))
+
+    def _next(self, payload: bytes) -> tuple[object, ...]:
+        self._offers += 1
+        return "offer", self._owner, self._challenge, self._offers, payload
+
+
+class Channel:
+    def __init__(self, link: Link, silence_s: float) -> None:
+        self._link = link
+        self._silence_s = silence_s
+        self._inbox: asyncio.Queue[Message | None] = asyncio.Queue()  # bounded by the credit
+        self._room = asyncio.Semaphore(WINDOW)
+        self._taken = 0
+        self._ended = False
+        self.peer_failed: bool | None = None
+        """What the other end said in its last frame, once that has come."""
+
+    async def __aenter__(self) -> Self:
+        self._reader = asyncio.create_task(self._read())
+        self._pulse = asyncio.create_task(self._beat())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._reader.cancel()
+        self._pulse.cancel()
+        if not self._ended or self.peer_failed is None:
+            self._link.abort()
+
+    async def send(self, message: Message) -> None:
+        """Raises `LinkLostError` if the other end will never take the message."""
+        for piece in _pieces(message):
+            await self._room.acquire()
+            if self._reader.done() or self._ended:
+                self._room.release()
+                raise LinkLostError("the request is over at the other worker")
+            await self._link.write(self._silence_s, Frame.MESSAGE, piece)
+
+    async def receive(self) -> Message | None:
+        """The next message, or `None` for good once the other end has ended or is lost."""
+        # Credit goes first: frameworks cancel this call, which must then hold no message.
+        if self._taken >= _CREDIT and not self._ended:
+            self._taken -= _CREDIT
+            await self._tell(Frame.CREDIT)
+        message = await self._inbox.get()
+        if message is None:
+            self._inbox.put_nowait(None)
+        else:
+            self._taken += 1
+        return message
+
+    async def end(self, *, failed: bool = False) -> None:
+        """Send the last frame and wait for the other end's, which frees the link for reuse."""
+        self._pulse.cancel()
+        self._ended = True
+        await self._tell(Frame.END, failed)
+        await self._reader
+
+    async def _read(self) -> None:
+        try:
+            with suppress(LinkLostError):
+                while self.peer_failed is None:
+                    kind, value = await self._link.read(self._silence_s, *_FRAMES)
+                    if kind is Frame.MESSAGE:
+                        self._inbox.put_nowait(value)
+                    elif kind is Frame.CREDIT:
+                        for _ in range(_CREDIT):
+                            self._room.release()
+                    elif kind is Frame.END:
+                        self.peer_failed = bool(value)
+        finally:
+            self._inbox.put_nowait(None)
+            self._room.release()
+
+    async def _beat(self) -> None:
+        while self._link.is_open:
+            await asyncio.sleep(self._silence_s / _PULSES_PER_SILENCE)
+            await self._tell(Frame.PULSE)
+
+    async def _tell(self, kind: Frame, value: object = None) -> None:
+        # The reader reports a lost link, after the messages that did arrive.
+        with suppress(LinkLostError):
+            await self._link.write(self._silence_s, kind, value)
+
+
+def _pieces(message: Message) -> Iterator[Message]:
+    if "headers" in message:
+        message = {**message, "headers": list(message["headers"] or ())}
+    body = message.get("body", b"")
+    while len(body) > MAX_PIECE_BYTES:
+        body = memoryview(body)
+        yield {**message, "body": body[:MAX_PIECE_BYTES], "more_body": True}
+        body = body[MAX_PIECE_BYTES:]
+        message = {**message, "body": body}
+    yield dict(message)
