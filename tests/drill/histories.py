@@ -1,33 +1,46 @@
 """Histories made by hand."""
 
-from tenure.drill.history import Fault, Grant, History, Kind, Ledger, Operation, Outcome, View
+from tenure.drill.history import (
+    CallKind,
+    CallOutcome,
+    CallRecord,
+    DrillHistory,
+    Fault,
+    LedgerRows,
+    LedgerTail,
+    ObservedGrant,
+)
 
 
-class Story:
+class HistoryBuilder:
     """Each step takes a second and follows the last, unless it is given its own times."""
 
     def __init__(self):
-        self.history = History()
+        self.history = DrillHistory()
         self.now = 0.0
 
     def grant(self, replica, epoch, *, tenant=1, restore_s=1):
         self.now += 1
-        grant = Grant(tenant, epoch, replica, self.now)
+        grant = ObservedGrant(tenant, epoch, replica, self.now)
         self.history.grants.append(grant)
-        self.call(Kind.OPEN, replica, epoch, tenant=tenant, ended_at=self.now + restore_s)
+        self.call(CallKind.OPEN, replica, epoch, tenant=tenant, ended_at=self.now + restore_s)
         return grant
 
     def write(self, replica, epoch, position, **rest):
-        number = len(self.history.operations) + 1
-        return self.call(Kind.WRITE, replica, epoch, View(position, number), **rest)
+        number = len(self.history.calls) + 1
+        return self.call(CallKind.WRITE, replica, epoch, LedgerTail(position, number), **rest)
 
-    def call(self, kind, replica, epoch, view=(), *, tenant=1, outcome=Outcome.ACKNOWLEDGED, **at):
+    def call(
+        self, kind, replica, epoch, tail=(), *, tenant=1, outcome=CallOutcome.ACKNOWLEDGED, **at
+    ):
         times = {"sent_at": self.now + 0.5, "ended_at": self.now + 1} | at
         self.now = max(self.now, times["ended_at"])
-        number = len(self.history.operations) + 1
+        number = len(self.history.calls) + 1
         who = {"tenant": tenant, "replica": replica, "epoch": epoch}
-        self.history.operations.append(
-            Operation(number=number, kind=kind, outcome=outcome, view=View(*view), **who, **times)
+        self.history.calls.append(
+            CallRecord(
+                number=number, kind=kind, outcome=outcome, tail=LedgerTail(*tail), **who, **times
+            )
         )
         return number
 
@@ -38,5 +51,5 @@ class Story:
 
     def ends_with(self, *entries, tenant=1, twins=None):
         twins = frozenset(entries if twins is None else twins)
-        self.history.ledgers[tenant] = Ledger(entries, twins)
+        self.history.ledgers[tenant] = LedgerRows(entries, twins)
         return self.history

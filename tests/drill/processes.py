@@ -14,7 +14,7 @@ from tests.servers.support import eventually
 PATIENCE_S = 100
 
 
-class Drill:
+class DrillProcess:
     def __init__(self, process, folder):
         self.process = process
         self.folder = folder
@@ -68,7 +68,7 @@ def drilling(folder, *options, patch="", **variables):
             process_group=0,
         )
     try:
-        yield Drill(process, folder)
+        yield DrillProcess(process, folder)
     finally:
         process.kill()
         process.wait(PATIENCE_S)

@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.realtime, pytest.mark.slow]
 
 NEVER_THAWS = """
     import signal
-    from tenure.drill.cluster import Child
+    from tenure.drill.cluster import ReplicaProcess
 
-    Child.thaw = lambda self: None
+    ReplicaProcess.thaw = lambda self: None
     # A shell starts its background jobs deaf to Ctrl-C, and a test run may be one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 """

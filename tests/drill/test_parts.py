@@ -8,16 +8,16 @@ from itertools import count, islice
 import pytest
 
 from tenure import Runtime, StoreUnavailableError
-from tenure.drill.cluster import Client
-from tenure.drill.faults import LOOKS, LockWatch, lock_files, schedule
-from tenure.drill.history import FaultKind, Kind, Outcome
-from tenure.drill.messages import Link, Reply
-from tenure.drill.replica import Line, SkewedRuntime
+from tenure.drill.cluster import DrillClient
+from tenure.drill.faults import STALL_POLLS, StallDetector, lock_files, schedule
+from tenure.drill.history import CallKind, CallOutcome, FaultKind
+from tenure.drill.messages import CallReply, LinkState
+from tenure.drill.replica import AdjustableRuntime, StoreLink
 from tenure.stores import open_copy_store, open_lease_store
 from tests.cli.calls import failure
 
 
-class HandRuntime(Runtime):
+class SteppedRuntime(Runtime):
     """Its time passes only when it is told to, or waits."""
 
     now = 100.0
@@ -47,8 +47,8 @@ def test_a_seed_fixes_the_order_and_each_round_has_every_fault():
 
 @pytest.mark.spec("DRILL-2")
 def test_a_stopped_clock_never_makes_up_the_time():
-    real = HandRuntime()
-    clock = SkewedRuntime(real)
+    real = SteppedRuntime()
+    clock = AdjustableRuntime(real)
 
     for rate, reading in (1, 110), (0, 110), (2, 130), (1, 140):
         clock.skew(rate, -7)
@@ -59,8 +59,8 @@ def test_a_stopped_clock_never_makes_up_the_time():
 @pytest.mark.spec("DRILL-2")
 @pytest.mark.parametrize("rate", [0.1, 1, 2])
 def test_timers_follow_the_skewed_clock(rate):
-    real = HandRuntime()
-    clock = SkewedRuntime(real)
+    real = SteppedRuntime()
+    clock = AdjustableRuntime(real)
     clock.skew(rate, 0)
 
     clock.sleep(1)
@@ -71,15 +71,15 @@ def test_timers_follow_the_skewed_clock(rate):
 @pytest.mark.spec("DRILL-2")
 @pytest.mark.parametrize(
     ("link", "landed", "answered"),
-    [(Link.UP, 200, [200]), (Link.CUT, 0, [0]), (Link.LOSSY, 200, range(1, 200))],
+    [(LinkState.UP, 200, [200]), (LinkState.CUT, 0, [0]), (LinkState.LOSSY, 200, range(1, 200))],
 )
 def test_a_cut_loses_the_call_and_a_lossy_line_only_the_reply(link, landed, answered):
-    line, calls, answers = Line(Runtime()), [], []
-    line.switch(link)
+    store_link, calls, answers = StoreLink(Runtime()), [], []
+    store_link.switch(link)
 
     for _ in range(200):
         with suppress(StoreUnavailableError):
-            answers.append(line.carry(lambda: calls.append("landed")))
+            answers.append(store_link.call(lambda: calls.append("landed")))
 
     assert len(calls) == landed
     assert len(answers) in answered
@@ -88,12 +88,12 @@ def test_a_cut_loses_the_call_and_a_lossy_line_only_the_reply(link, landed, answ
 @pytest.mark.spec("DRILL-2")
 @pytest.mark.realtime
 def test_a_delayed_call_lands_when_the_line_is_back():
-    line, landed = Line(Runtime()), threading.Event()
-    line.switch(Link.DELAYED)
-    threading.Thread(target=line.carry, args=[landed.set], daemon=True).start()
+    store_link, landed = StoreLink(Runtime()), threading.Event()
+    store_link.switch(LinkState.DELAYED)
+    threading.Thread(target=store_link.call, args=[landed.set], daemon=True).start()
 
     assert not landed.wait(0.05)
-    line.switch(Link.UP)
+    store_link.switch(LinkState.UP)
     assert landed.wait(10)
 
 
@@ -110,28 +110,28 @@ def test_the_watched_locks_are_those_that_the_stores_make(tmp_path, form):
 
 @pytest.mark.spec("DRILL-3")
 def test_a_stall_is_a_lock_found_taken_many_times_in_a_row(tmp_path):
-    watch = LockWatch([tmp_path / "lock"])
+    detector = StallDetector([tmp_path / "lock"])
 
     def looks(times, operation):
         fcntl.flock(lock, operation)
-        return [watch.is_stalled() for _ in range(times)]
+        return [detector.is_stalled() for _ in range(times)]
 
     with open(tmp_path / "lock", "w") as lock:
-        assert not any(looks(LOOKS - 1, fcntl.LOCK_EX) + looks(1, fcntl.LOCK_UN))
-        assert looks(LOOKS, fcntl.LOCK_EX) == [False] * (LOOKS - 1) + [True]
+        assert not any(looks(STALL_POLLS - 1, fcntl.LOCK_EX) + looks(1, fcntl.LOCK_UN))
+        assert looks(STALL_POLLS, fcntl.LOCK_EX) == [False] * (STALL_POLLS - 1) + [True]
 
 
 @pytest.mark.spec("DRILL-4")
 def test_what_a_dead_replica_left_unanswered_is_unknown():
-    client = Client(1, 1, lambda _: None, count(1), count().__next__)
-    client.request(Kind.WRITE)
-    client.request(Kind.WRITE)
+    client = DrillClient(1, 1, lambda _: None, count(1), count().__next__)
+    client.request(CallKind.WRITE)
+    client.request(CallKind.WRITE)
 
-    answered = client.hear(Reply(2, Outcome.REFUSED))
-    [unanswered] = client.give_up()
+    answered = client.record_reply(CallReply(2, CallOutcome.REFUSED))
+    [unanswered] = client.abandon_calls()
 
     assert (answered.number, answered.sent_at, answered.ended_at) == (2, 1, 2)
-    assert (unanswered.number, unanswered.outcome) == (1, Outcome.UNKNOWN)
+    assert (unanswered.number, unanswered.outcome) == (1, CallOutcome.UNKNOWN)
 
 
 @pytest.mark.spec("DRILL-8", "DRILL-10")

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 
 from tenure.drill.checker import check
-from tenure.drill.history import Alarm, FaultKind, History, Outcome
+from tenure.drill.history import Alarm, CallOutcome, DrillHistory, FaultKind
 from tenure.drill.report import FailoverTimes, draw, summarize
-from tests.drill.histories import Story
+from tests.drill.histories import HistoryBuilder
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -15,24 +15,24 @@ SVG = "{http://www.w3.org/2000/svg}"
 @pytest.fixture
 def history():
     """A kill, a stall, a handoff, a replica that follows itself, and a lost write."""
-    story = Story()
-    first = story.grant(1, 1)
-    kept = [story.write(1, 1, 1), story.write(1, 1, 2, outcome=Outcome.UNKNOWN)]
-    story.write(1, 1, 3, outcome=Outcome.UNKNOWN)
-    story.fault(FaultKind.KILL, first)
-    story.grant(4, 2)  # it never serves
-    second = story.grant(2, 3, restore_s=2)
-    kept.append(story.write(2, 3, 3))
-    story.fault(FaultKind.FREEZE, second, stalled=True)
-    story.write(2, 3, 4, outcome=Outcome.REFUSED)
-    story.history.released.add((1, 3))
-    story.grant(3, 4)
-    kept.append(story.write(3, 4, 4))
-    story.grant(3, 5)
-    story.write(3, 5, 5)
-    story.grant(1, 1, tenant=2)
-    story.ends_with(story.write(1, 1, 1, tenant=2), tenant=2)
-    return story.ends_with(*kept)
+    builder = HistoryBuilder()
+    first = builder.grant(1, 1)
+    kept = [builder.write(1, 1, 1), builder.write(1, 1, 2, outcome=CallOutcome.UNKNOWN)]
+    builder.write(1, 1, 3, outcome=CallOutcome.UNKNOWN)
+    builder.fault(FaultKind.KILL, first)
+    builder.grant(4, 2)  # it never serves
+    second = builder.grant(2, 3, restore_s=2)
+    kept.append(builder.write(2, 3, 3))
+    builder.fault(FaultKind.FREEZE, second, stalled=True)
+    builder.write(2, 3, 4, outcome=CallOutcome.REFUSED)
+    builder.history.released.add((1, 3))
+    builder.grant(3, 4)
+    kept.append(builder.write(3, 4, 4))
+    builder.grant(3, 5)
+    builder.write(3, 5, 5)
+    builder.grant(1, 1, tenant=2)
+    builder.ends_with(builder.write(1, 1, 1, tenant=2), tenant=2)
+    return builder.ends_with(*kept)
 
 
 @pytest.mark.spec("DRILL-10")
@@ -69,11 +69,11 @@ def test_the_timeline_names_owners_epochs_faults_and_violations(history):
 
 
 @pytest.mark.spec("DRILL-11")
-@pytest.mark.parametrize(("ttl", "staves"), [(1, 1), (0.25, 4)])
-def test_a_long_timeline_wraps_and_stays_inside_the_picture(history, ttl, staves):
+@pytest.mark.parametrize(("ttl", "panels"), [(1, 1), (0.25, 4)])
+def test_a_long_timeline_wraps_and_stays_inside_the_picture(history, ttl, panels):
     svg = picture(history, ttl)
 
-    assert [element.text for element in svg].count("tenant 1") == staves
+    assert [element.text for element in svg].count("tenant 1") == panels
     assert {element.tag.removeprefix(SVG) for element in svg} == {"title", "rect", "text"}
     for box in svg.iter(f"{SVG}rect"):
         for edge, size in ("x", "width"), ("y", "height"):
@@ -82,7 +82,7 @@ def test_a_long_timeline_wraps_and_stays_inside_the_picture(history, ttl, staves
 
 @pytest.mark.spec("DRILL-10", "DRILL-11")
 def test_a_drill_that_never_got_going_still_has_results():
-    history = History(alarms=[Alarm(0.5, None, "replica 1 ended by itself")])
+    history = DrillHistory(alarms=[Alarm(0.5, None, "replica 1 ended by itself")])
 
     assert summarize(history, check(history), 1).failover is None
     assert "a <title>" in picture(history).itertext()

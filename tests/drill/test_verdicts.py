@@ -14,12 +14,12 @@ NO_CONFIRM = """
 
 FREEZES_INSIDE_THE_LOCK = """
     import os, signal
-    from tenure.drill.cluster import Child
+    from tenure.drill.cluster import ReplicaProcess
     from tenure.stores.sqlite import SqliteLeaseStore
 
     asked = []
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(True))
-    Child.freeze = lambda self: self._process.send_signal(signal.SIGUSR1)
+    ReplicaProcess.freeze = lambda self: self._process.send_signal(signal.SIGUSR1)
 
     def transact(self, names, decide, transact=SqliteLeaseStore.transact):
         def with_the_lock_held(*args):
@@ -72,7 +72,7 @@ LOSES_THE_STORE = """
             raise StoreUnavailableError("mysql://db/x is down")
         return transact(self, *args)
 
-    messages.PATIENCE_S = 6
+    messages.STORE_WAIT_S = 6
     SqliteLeaseStore.transact = transact
 """
 
@@ -80,7 +80,7 @@ NEVER_SERVES = """
     import signal, sys
     from tenure.drill import messages
 
-    messages.PATIENCE_S = 0
+    messages.STORE_WAIT_S = 0
     if "tenure.drill.replica" in sys.orig_argv:
         signal.alarm(60)
         signal.pause()

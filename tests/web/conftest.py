@@ -5,7 +5,7 @@ from tests.fleet import Fleet
 from tests.web.harness import Site
 
 
-class SkewedRuntime(Runtime):
+class OffsetWallClock(Runtime):
     skew = 0
 
     def wall_ms(self):
@@ -14,6 +14,6 @@ class SkewedRuntime(Runtime):
 
 @pytest.fixture
 def site(tmp_path):
-    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    fleet = Fleet(tmp_path / "fleet", OffsetWallClock)
     yield Site(fleet)
     fleet.close()

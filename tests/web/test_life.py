@@ -134,7 +134,7 @@ def test_a_missing_library_names_the_extra():
 def server_heard(monkeypatch):
     """The signals that reach the handler of the test's "server"."""
     monkeypatch.setattr(shutdown, "LINGER_S", 0.05)
-    monkeypatch.setattr(shutdown, "SWEEP_S", 0.02)
+    monkeypatch.setattr(shutdown, "HANDOFF_POLL_S", 0.02)
     heard = []
     before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
     yield heard

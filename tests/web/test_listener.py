@@ -13,13 +13,13 @@ from models.defaults import ACME, ALICE, BOB, KEY
 from tenure.asgi import listener
 from tenure.asgi.protocol import (
     OPTIONS,
-    Conversation,
     Frame,
-    Link,
     LinkLostError,
     Offer,
+    OfferSigner,
+    PeerLink,
     Signer,
-    portable,
+    portable_scope,
 )
 from tests.web.harness import new_scope, on_a_loop, until
 
@@ -32,19 +32,19 @@ WAIT_S = 5
 @asynccontextmanager
 async def greeted(worker, key=KEY, owner=None):
     async with connect(worker.router.address, proxy=None, **OPTIONS) as connection:
-        link = Link(connection)
-        await link.write(WAIT_S, Frame.KNOCK, b"")
+        link = PeerLink(connection)
+        await link.write(WAIT_S, Frame.HELLO, b"")
         _, (_, challenge) = await link.read(WAIT_S, Frame.GREETING)
-        yield link, Conversation(Signer([key]), owner or worker.router.owner, challenge)
+        yield link, OfferSigner(Signer([key]), owner or worker.router.owner, challenge)
 
 
 def new_offer(worker, life_ms=10_000, tenant_id=ALICE, **fields):
     expires_ms = worker.router.runtime.wall_ms() + life_ms
-    return Offer(ACME, tenant_id, expires_ms, WAIT_S, portable(new_scope("/1A", **fields)))
+    return Offer(ACME, tenant_id, expires_ms, WAIT_S, portable_scope(new_scope("/1A", **fields)))
 
 
-async def answer_to(link, sealed):
-    await link.write(WAIT_S, Frame.OFFER, sealed)
+async def answer_to(link, signed):
+    await link.write(WAIT_S, Frame.OFFER, signed)
     answer, _ = await link.read(WAIT_S, *Frame)
     return answer
 
@@ -57,8 +57,8 @@ async def answer_to(link, sealed):
 @on_a_loop
 async def test_an_offer_needs_the_key_and_this_destination(site, signed, answer):
     _, owner = await site.pair()
-    async with greeted(owner, **signed) as (link, conversation):
-        assert await answer_to(link, conversation.seal(new_offer(owner))) is answer
+    async with greeted(owner, **signed) as (link, offers):
+        assert await answer_to(link, offers.sign(new_offer(owner))) is answer
 
 
 @pytest.mark.spec("WEB-4")
@@ -72,8 +72,8 @@ async def test_no_part_of_an_offer_can_be_changed(site):
         offer._replace(tenant_id=BOB),
         offer._replace(expires_ms=offer.expires_ms + 1),
     ]:
-        async with greeted(owner) as (link, conversation):
-            _, signatures = conversation.seal(offer)
+        async with greeted(owner) as (link, offers):
+            _, signatures = offers.sign(offer)
             await link.write(WAIT_S, Frame.OFFER, (msgpack.packb(changed), signatures))
             assert await link.read(WAIT_S, *Frame) == (Frame.REFUSE, "the signature is wrong")
 
@@ -82,29 +82,29 @@ async def test_no_part_of_an_offer_can_be_changed(site):
 @on_a_loop
 async def test_an_expired_offer_is_refused(site):
     _, owner = await site.pair()
-    async with greeted(owner) as (link, conversation):
-        assert await answer_to(link, conversation.seal(new_offer(owner, life_ms=0))) is Frame.REFUSE
+    async with greeted(owner) as (link, offers):
+        assert await answer_to(link, offers.sign(new_offer(owner, life_ms=0))) is Frame.REFUSE
 
 
 @pytest.mark.spec("WEB-4", "WEB-6")
 @on_a_loop
 async def test_an_offer_is_good_once_on_one_connection(site):
     worker = await site.worker()
-    async with greeted(worker) as (link, conversation), greeted(worker) as (other_link, _):
-        sealed = conversation.seal(new_offer(worker))
+    async with greeted(worker) as (link, offers), greeted(worker) as (other_link, _):
+        signed = offers.sign(new_offer(worker))
 
-        assert await answer_to(link, sealed) is Frame.DECLINE
-        assert await answer_to(link, sealed) is Frame.REFUSE
-        assert await answer_to(other_link, sealed) is Frame.REFUSE
+        assert await answer_to(link, signed) is Frame.DECLINE
+        assert await answer_to(link, signed) is Frame.REFUSE
+        assert await answer_to(other_link, signed) is Frame.REFUSE
 
 
 @pytest.mark.spec("WEB-4")
-@pytest.mark.parametrize("sealed", [None, (), (b"", ()), (b"", ("text",)), (1, 2)])
+@pytest.mark.parametrize("signed", [None, (), (b"", ()), (b"", ("text",)), (1, 2)])
 @on_a_loop
-async def test_a_malformed_offer_is_refused(site, sealed):
+async def test_a_malformed_offer_is_refused(site, signed):
     worker = await site.worker()
     async with greeted(worker) as (link, _):
-        assert await answer_to(link, sealed) is Frame.REFUSE
+        assert await answer_to(link, signed) is Frame.REFUSE
 
 
 @pytest.mark.spec("WEB-4")
@@ -165,7 +165,7 @@ async def test_a_stranger_on_a_dead_owners_port_is_told_nothing(site):
         lease.release()
 
         assert (await call).status == 200
-    assert set(heard) == {Frame.KNOCK}
+    assert set(heard) == {Frame.HELLO}
 
 
 @pytest.mark.spec("WEB-5", "WEB-11")
@@ -185,8 +185,8 @@ async def test_the_owner_must_resolve_the_same_tenant(site, there, caplog):
 async def test_a_worker_without_the_tenant_neither_opens_it_nor_forwards(site):
     bystander, owner = await site.pair()
     bystander.router.calls.clear()
-    async with greeted(bystander) as (link, conversation):
-        assert await answer_to(link, conversation.seal(new_offer(bystander))) is Frame.DECLINE
+    async with greeted(bystander) as (link, offers):
+        assert await answer_to(link, offers.sign(new_offer(bystander))) is Frame.DECLINE
     assert (bystander.router.calls, owner.ran) == ([], [])
 
 
@@ -194,8 +194,8 @@ async def test_a_worker_without_the_tenant_neither_opens_it_nor_forwards(site):
 @on_a_loop
 async def test_an_accepted_offer_runs_only_on_the_go(site):
     _, owner = await site.pair()
-    async with greeted(owner) as (link, conversation):
-        assert await answer_to(link, conversation.seal(new_offer(owner))) is Frame.ACCEPT
+    async with greeted(owner) as (link, offers):
+        assert await answer_to(link, offers.sign(new_offer(owner))) is Frame.ACCEPT
         await asyncio.sleep(0.05)
         assert owner.ran == []
 

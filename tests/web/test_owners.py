@@ -9,7 +9,7 @@ from websockets.asyncio.server import serve
 
 from models.defaults import KEY
 from tenure import OutcomeUnknownError
-from tenure.asgi.protocol import Frame, Link, Signer
+from tenure.asgi.protocol import Frame, PeerLink, Signer
 from tenure.asgi.routing import MAX_OWNERS
 from tests.fleet import book
 from tests.web.harness import on_a_loop, respond
@@ -30,8 +30,8 @@ async def scripted_owner(script):
     """Greets as "somebody", reads an offer, and leaves the rest to `script(link)`."""
 
     async def host(connection):
-        link = Link(connection)
-        _, challenge = await link.read(5, Frame.KNOCK)
+        link = PeerLink(connection)
+        _, challenge = await link.read(5, Frame.HELLO)
         proof = Signer([KEY]).sign("greeting", "somebody", challenge)
         await link.write(5, Frame.GREETING, (proof, b""))
         await link.read(5, Frame.OFFER)

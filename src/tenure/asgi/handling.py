@@ -25,22 +25,22 @@ FAILURES = FencedError, BusyError, StoreUnavailableError, LimitError, OutcomeUnk
 """How a transaction fails through no fault of its handler."""
 
 
-class Verdict(NamedTuple):
+class ErrorResponse(NamedTuple):
     status: int
     outcome: str
     detail: str
     """Fixed words, so that nothing of a tenant or a store can leak (WEB-11)."""
 
 
-BAD_IDS = Verdict(400, "not-applied", "The request does not name a valid tenant.")
-NOT_APPLIED = Verdict(503, "not-applied", "Nothing was applied. Send the request again.")
-UNKNOWN = Verdict(504, "unknown", "The request may have been applied.")
+BAD_IDS = ErrorResponse(400, "not-applied", "The request does not name a valid tenant.")
+NOT_APPLIED = ErrorResponse(503, "not-applied", "Nothing was applied. Send the request again.")
+UNKNOWN = ErrorResponse(504, "unknown", "The request may have been applied.")
 
 _RETRY_AFTER_S = b"1"
 _STARTS = "http.response.start", f"{DENIAL}.start"
 
 
-class Reply:
+class ResponseSender:
     """A `send` that knows how far its response has come."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
@@ -57,27 +57,27 @@ class Reply:
         self.complete |= kind == "websocket.close" or is_last_body(message)
         await self._send(message)
 
-    async def fail(self, verdict: Verdict, cause: Exception) -> None:
+    async def fail(self, response: ErrorResponse, cause: Exception) -> None:
         """Tell the client, or else raise `cause`, on which a server breaks the response off."""
         if self._begun or self.complete:
             raise cause
         if self._scope["type"] == "http":
-            await self._respond("http.response", verdict)
+            await self._respond("http.response", response)
         elif not self._accepted and DENIAL in (self._scope.get("extensions") or ()):
-            await self._respond(DENIAL, verdict)
+            await self._respond(DENIAL, response)
         else:
             await self.send({"type": "websocket.close", "code": SERVICE_RESTART})
 
-    async def _respond(self, kind: str, verdict: Verdict) -> None:
-        body = json.dumps({"detail": verdict.detail}).encode()
+    async def _respond(self, kind: str, response: ErrorResponse) -> None:
+        body = json.dumps({"detail": response.detail}).encode()
         headers = [
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(body)),
-            (b"tenure-outcome", verdict.outcome.encode()),
+            (b"tenure-outcome", response.outcome.encode()),
         ]
-        if verdict is NOT_APPLIED:
+        if response is NOT_APPLIED:
             headers.append((b"retry-after", _RETRY_AFTER_S))
-        await self.send({"type": f"{kind}.start", "status": verdict.status, "headers": headers})
+        await self.send({"type": f"{kind}.start", "status": response.status, "headers": headers})
         await self.send({"type": f"{kind}.body", "body": body})
 
 
@@ -85,47 +85,47 @@ def is_last_body(message: Message) -> bool:
     return message["type"].endswith("response.body") and not message.get("more_body")
 
 
-class Witness(Tenant):
+class RequestTenant(Tenant):
     def __init__(self, shared: Tenant) -> None:
         super().__init__(shared._handle)
         self._shared = shared
         self._lock = self._handle.services.runtime.lock()
         self._in_flight = 0
         self._may_have_written = False
-        self._sealed = False
+        self._refusing = False
         self._failure: TenureError | None = None
         """What the latest transaction failed with, which a framework may have swallowed."""
 
     @contextmanager
     def transaction(self, *, strict: bool = False) -> Iterator[Connection]:  # type: ignore[override]
-        with self._watch(), self._shared.transaction(strict=strict) as db:
+        with self._track_writes(), self._shared.transaction(strict=strict) as db:
             yield db
 
     def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
-        with self._watch():
+        with self._track_writes():
             return self._shared.run(work, strict=strict)
 
     async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
-        with self._watch():
+        with self._track_writes():
             return await self._shared.run_async(work, strict=strict)
 
     def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
-        with self._watch():
+        with self._track_writes():
             connection = self._shared.connect(autocommit=autocommit, strict=strict)
             self._may_have_written = True  # its commits, past and future, are out of sight
             return connection
 
-    def _seal(self) -> bool:
+    def _refuse_more_work(self) -> bool:
         """Refuse all later work, and return whether nothing was applied."""
         with self._lock:
-            self._sealed = True
+            self._refusing = True
             return not (self._may_have_written or self._in_flight)
 
     @contextmanager
-    def _watch(self) -> Iterator[None]:
+    def _track_writes(self) -> Iterator[None]:
         log = self._handle.log
         with self._lock:
-            if self._sealed:
+            if self._refusing:
                 raise TenantClosedError("this request has already been answered as failed")
             self._in_flight += 1
         flushed = log.flushed
@@ -145,31 +145,37 @@ class Witness(Tenant):
                     self._may_have_written = True
 
 
-async def handle(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
-    witness = Witness(tenant)
+async def run_request(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
+    request_tenant = RequestTenant(tenant)
     # A copy, as some servers give one state to all the requests of a connection.
-    scope["state"] = {**scope.get("state", {}), "tenant": witness}
-    reply = Reply(scope, send)
-    holder = _ErrorHolder(reply.send)
+    scope["state"] = {**scope.get("state", {}), "tenant": request_tenant}
+    sender = ResponseSender(scope, send)
+    buffer = _ServerErrorBuffer(sender.send)
 
     async def fail(failure: Exception) -> None:
-        untouched = witness._seal() and not isinstance(failure, OutcomeUnknownError)
+        untouched = request_tenant._refuse_more_work() and not isinstance(
+            failure, OutcomeUnknownError
+        )
         log.warning("a request for %s failed: %s", tenant._handle.key.name, failure)
-        await reply.fail(NOT_APPLIED if untouched else UNKNOWN, failure)
+        await sender.fail(NOT_APPLIED if untouched else UNKNOWN, failure)
 
     try:
-        await app(scope, receive, holder.send)
+        await app(scope, receive, buffer.send)
     except FAILURES as failure:
         await fail(failure)
     except Exception:
         # Ours in a wrapper, or a bug that followed it. Either way the server gets to log it.
-        await (fail(witness._failure) if witness._failure else holder.release())
+        await (fail(request_tenant._failure) if request_tenant._failure else buffer.release())
         raise
     else:
-        await (fail(witness._failure) if witness._failure and holder.held else holder.release())
+        await (
+            fail(request_tenant._failure)
+            if request_tenant._failure and buffer.held
+            else buffer.release()
+        )
 
 
-class _ErrorHolder:
+class _ServerErrorBuffer:
     """Holds a 500 back: a framework sends it before it lets on, if ever, what went wrong."""
 
     def __init__(self, send: Send) -> None:

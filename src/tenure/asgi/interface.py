@@ -14,8 +14,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-Ids = tuple[str, str] | None
-Resolve = Callable[[Scope], Ids | Awaitable[Ids]]
+TenantIds = tuple[str, str] | None
+Resolve = Callable[[Scope], TenantIds | Awaitable[TenantIds]]
 
 DENIAL = "websocket.http.response"
 """The extension that refuses a WebSocket with an HTTP response."""

@@ -9,21 +9,21 @@ from contextlib import suppress
 
 from websockets.asyncio.server import Server, ServerConnection, serve
 
-from tenure.asgi.handling import handle
+from tenure.asgi.handling import run_request
 from tenure.asgi.interface import SERVICE_RESTART, App, Message, Resolve, Scope, log, tenant_of
 from tenure.asgi.protocol import (
     CHALLENGE_BYTES,
     IDLE_S,
     OPTIONS,
-    Channel,
-    Conversation,
     Frame,
-    Link,
     LinkLostError,
+    MessageChannel,
     Offer,
+    OfferSigner,
+    PeerLink,
     Signer,
 )
-from tenure.asgi.shutdown import Lobby
+from tenure.asgi.shutdown import RequestTracker
 from tenure.errors import TenantClosedError, UsageError
 from tenure.ids import TenantKey
 from tenure.inside import Inside
@@ -44,14 +44,14 @@ def check_host(host: str) -> None:
     raise UsageError("host must be one IP address at which the other workers reach this machine")
 
 
-class Listener:
-    def __init__(self, app: App, resolve: Resolve, router: Router, lobby: Lobby) -> None:
+class PeerListener:
+    def __init__(self, app: App, resolve: Resolve, router: Router, tracker: RequestTracker) -> None:
         self._app = app
         self._resolve = resolve
-        self._inside = Inside(router)
-        self._lobby = lobby
-        self._signer = Signer(self._inside.keys)
-        self._links: set[asyncio.Task[None]] = set()
+        self._replica = Inside(router)
+        self._tracker = tracker
+        self._signer = Signer(self._replica.keys)
+        self._link_tasks: set[asyncio.Task[None]] = set()
         self._server: Server | None = None
         self.base_scope: Scope | None = None
         """What a request inherits from the lifespan. Offers are declined until it is set."""
@@ -60,7 +60,9 @@ class Listener:
         """Listen on the first free port, and return the address."""
         for port in ports:
             try:
-                self._server = await serve(self._host, host, port, close_timeout=CLOSE_S, **OPTIONS)
+                self._server = await serve(
+                    self._serve_connection, host, port, close_timeout=CLOSE_S, **OPTIONS
+                )
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
@@ -77,39 +79,39 @@ class Listener:
             server.close()
             with suppress(TimeoutError):
                 await asyncio.wait_for(server.wait_closed(), CLOSE_S)
-        for task in self._links:
+        for task in self._link_tasks:
             task.cancel()
 
-    async def _host(self, connection: ServerConnection) -> None:
+    async def _serve_connection(self, connection: ServerConnection) -> None:
         task = asyncio.current_task()
-        if task is None or len(self._links) >= MAX_LINKS:
+        if task is None or len(self._link_tasks) >= MAX_LINKS:
             return
-        self._links.add(task)
+        self._link_tasks.add(task)
         try:
             with suppress(LinkLostError):
-                await self._converse(Link(connection))
+                await self._serve_link(PeerLink(connection))
         finally:
-            self._links.remove(task)
+            self._link_tasks.remove(task)
 
-    async def _converse(self, link: Link) -> None:
-        owner, challenge = self._inside.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
-        _, theirs = await link.read(IDLE_S, Frame.KNOCK)
+    async def _serve_link(self, link: PeerLink) -> None:
+        owner, challenge = self._replica.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
+        _, theirs = await link.read(IDLE_S, Frame.HELLO)
         proof = self._signer.sign("greeting", owner, theirs)
         await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
-        conversation = Conversation(self._signer, owner, challenge)
+        offers = OfferSigner(self._signer, owner, challenge)
         while True:
-            _, sealed = await link.read(IDLE_S, Frame.OFFER)
+            _, signed = await link.read(IDLE_S, Frame.OFFER)
             try:
-                offer = conversation.unseal(*sealed)
+                offer = offers.verify(*signed)
             except TypeError:
                 offer = None
             if offer is None:
                 return await link.write(IDLE_S, Frame.REFUSE, "the signature is wrong")
-            if offer.expires_ms <= self._inside.runtime.wall_ms():
+            if offer.expires_ms <= self._replica.runtime.wall_ms():
                 return await link.write(IDLE_S, Frame.REFUSE, "it has expired; check the clocks")
-            await self._consider(link, offer)
+            await self._serve_offer(link, offer)
 
-    async def _consider(self, link: Link, offer: Offer) -> None:
+    async def _serve_offer(self, link: PeerLink, offer: Offer) -> None:
         key = TenantKey(offer.organization, offer.tenant_id)
         # WEB-6: it neither opens the tenant nor forwards, so no request goes round in circles.
         tenant = self._find(key)
@@ -118,18 +120,18 @@ class Listener:
         scope = _new_scope(self.base_scope, offer)
         if not await self._resolves_to(key, scope):
             return await link.write(IDLE_S, Frame.REFUSE, "resolve does not name the same tenant")
-        with self._lobby.visit(tenant, scope) as admitted:
+        with self._tracker.admit(tenant, scope) as admitted:
             if not admitted:
                 return await link.write(IDLE_S, Frame.DECLINE)
             await link.write(IDLE_S, Frame.ACCEPT)
             # WEB-7: the front may have given up on this worker, and gone elsewhere.
             await link.read(offer.silence_s, Frame.GO)
-            async with Channel(link, offer.silence_s) as channel:
+            async with MessageChannel(link, offer.silence_s) as channel:
                 return await channel.end(failed=not await self._run(tenant, scope, channel))
 
     def _find(self, key: TenantKey) -> Tenant | None:
         with suppress(TenantClosedError):
-            return self._inside.find(key)
+            return self._replica.find(key)
         return None
 
     async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:
@@ -140,7 +142,7 @@ class Listener:
             log.warning("resolve raised %s for a forwarded request", type(error).__name__)
             return False
 
-    async def _run(self, tenant: Tenant, scope: Scope, channel: Channel) -> bool:
+    async def _run(self, tenant: Tenant, scope: Scope, channel: MessageChannel) -> bool:
         """Stand in for the server. Returns whether the application ended without an exception."""
         kind = scope["type"]
 
@@ -157,7 +159,7 @@ class Listener:
                 await asyncio.sleep(0)  # or an endless stream would never let the loop run
 
         try:
-            await handle(self._app, tenant, scope, receive, send)
+            await run_request(self._app, tenant, scope, receive, send)
         except Exception:
             log.exception("the application failed on a forwarded request")
             return False

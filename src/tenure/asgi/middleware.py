@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from tenure.asgi.handling import BAD_IDS, Reply
+from tenure.asgi.handling import BAD_IDS, ResponseSender
 from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, tenant_of
-from tenure.asgi.listener import Listener, check_host
-from tenure.asgi.routing import Dispatcher, Peers
-from tenure.asgi.shutdown import Lobby, on_sigterm
+from tenure.asgi.listener import PeerListener, check_host
+from tenure.asgi.routing import PeerClient, RequestDispatcher
+from tenure.asgi.shutdown import RequestTracker, on_sigterm
 from tenure.errors import InvalidIdError, UsageError
 from tenure.router import Router
 
@@ -46,8 +46,8 @@ class TenantMiddleware:
         self._resolve = resolve
         self._host = host
         self._ports = ports
-        self._dispatcher: Dispatcher | None = None
-        self._leaving: asyncio.Task[None] | None = None
+        self._dispatcher: RequestDispatcher | None = None
+        self._handing_off: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -59,7 +59,7 @@ class TenantMiddleware:
         try:
             key = await tenant_of(scope, self._resolve)
         except InvalidIdError as error:
-            return await Reply(scope, send).fail(BAD_IDS, error)
+            return await ResponseSender(scope, send).fail(BAD_IDS, error)
         if key is None:
             return await self.app(scope, receive, send)
         if self._dispatcher is None:
@@ -71,7 +71,7 @@ class TenantMiddleware:
 
     async def _send_closing(self, send: Send, message: Message) -> None:
         """WEB-10: a client that is told now does not send its next request into a closing door."""
-        if self._leaving and message["type"] == "http.response.start":
+        if self._handing_off and message["type"] == "http.response.start":
             headers = [*message.get("headers", ()), (b"connection", b"close")]
             message = {**message, "headers": headers}
         await send(message)
@@ -92,29 +92,29 @@ class TenantMiddleware:
         """WEB-1. Each thing ends in the reverse of this order."""
         async with AsyncExitStack() as stack:
             router = await stack.enter_async_context(self._make_router())
-            lobby, peers = Lobby(router), Peers(router)
+            tracker, peers = RequestTracker(router), PeerClient(router)
             stack.callback(peers.close)
-            listener = Listener(self.app, self._resolve, router, lobby)
+            listener = PeerListener(self.app, self._resolve, router, tracker)
             router.address = await listener.open(self._host, self._ports)
             stack.push_async_callback(listener.close)  # in case the application fails to start
 
             # A copy, as it writes to its scope. The state inside is shared with the server.
             await stack.enter_async_context(lifespan_of(self.app, dict(scope)))
             stack.push_async_callback(listener.close)
-            stack.push_async_callback(lobby.hand_off)
+            stack.push_async_callback(tracker.hand_off)
             stack.callback(self._stop)
-            stack.enter_context(on_sigterm(partial(self._leave, lobby)))
+            stack.enter_context(on_sigterm(partial(self._begin_handoffs, tracker)))
             listener.base_scope = scope
-            self._dispatcher = Dispatcher(self.app, router, lobby, peers)
+            self._dispatcher = RequestDispatcher(self.app, router, tracker, peers)
             yield
 
-    def _leave(self, lobby: Lobby) -> None:
-        self._leaving = asyncio.create_task(lobby.keep_handing_off())
+    def _begin_handoffs(self, tracker: RequestTracker) -> None:
+        self._handing_off = asyncio.create_task(tracker.keep_handing_off())
 
     def _stop(self) -> None:
-        if self._leaving:
-            self._leaving.cancel()
-        self._dispatcher = self._leaving = None
+        if self._handing_off:
+            self._handing_off.cancel()
+        self._dispatcher = self._handing_off = None
 
 
 def _describe(error: Exception) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
-import msgpack  # type: ignore[import-untyped]  # type: ignore[import-untyped]
+import msgpack  # type: ignore[import-untyped]
 from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
@@ -33,7 +33,7 @@ CHALLENGE_BYTES = 16
 
 _DIGEST = "sha256"
 _PURPOSE = b"tenure forwarding 1"
-_CARRIED = (
+_FORWARDED_KEYS = (
     *("type", "http_version", "method", "scheme", "root_path", "path", "raw_path"),
     *("query_string", "headers", "client", "server", "subprotocols"),
 )
@@ -41,14 +41,14 @@ _CARRIED = (
 WINDOW = 8
 MAX_PIECE_BYTES = 256 << 10
 
-_CREDIT = WINDOW // 2
-_PULSES_PER_SILENCE = 5
+_CREDIT_BATCH = WINDOW // 2
+_HEARTBEATS_PER_SILENCE = 5
 
 
 class Frame(IntEnum):
     """The numbers are on the wire, between old and new workers in a rolling deploy."""
 
-    KNOCK = 1  # front: a challenge
+    HELLO = 1  # front: a challenge
     GREETING = 2  # owner: its signature, and a challenge in return
     OFFER = 3  # front: a request, signed
     ACCEPT = 4
@@ -57,18 +57,18 @@ class Frame(IntEnum):
     GO = 7
     MESSAGE = 8  # an ASGI message
     CREDIT = 9  # room for more messages
-    PULSE = 10
+    HEARTBEAT = 10
     END = 11  # the sender's last frame of this request
 
 
-_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.PULSE, Frame.END
+_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.HEARTBEAT, Frame.END
 
 
 class LinkLostError(OSError):
     """The other worker is gone, silent, or not speaking this protocol."""
 
 
-class Link:
+class PeerLink:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -111,9 +111,9 @@ class Offer(NamedTuple):
     request: dict[str, Any]
 
 
-def portable(scope: Scope) -> dict[str, Any]:
+def portable_scope(scope: Scope) -> dict[str, Any]:
     """The part of a scope that means the same in another process."""
-    request = {name: scope[name] for name in _CARRIED if name in scope}
+    request = {name: scope[name] for name in _FORWARDED_KEYS if name in scope}
     request["headers"] = list(scope["headers"])
     request["extensions"] = {DENIAL: {}} if DENIAL in (scope.get("extensions") or ()) else {}
     return request
@@ -134,7 +134,7 @@ class Signer:
         return any(hmac.compare_digest(given, ours) for given in signatures for ours in expected)
 
 
-class Conversation:
+class OfferSigner:
     """Signs or checks the offers on one connection.
 
     Each is bound to the listener's fresh challenge and to its own place in line, so a recorded
@@ -147,26 +147,26 @@ class Conversation:
         self._challenge = challenge
         self._offers = 0
 
-    def seal(self, offer: Offer) -> tuple[bytes, list[bytes]]:
+    def sign(self, offer: Offer) -> tuple[bytes, list[bytes]]:
         payload = msgpack.packb(offer)
-        return payload, self._signer.sign(*self._next(payload))
+        return payload, self._signer.sign(*self._next_fields(payload))
 
-    def unseal(self, payload: bytes, signatures: Sequence[bytes]) -> Offer | None:
-        if not self._signer.verify(signatures, *self._next(payload)):
+    def verify(self, payload: bytes, signatures: Sequence[bytes]) -> Offer | None:
+        if not self._signer.verify(signatures, *self._next_fields(payload)):
             return None
         return Offer(*msgpack.unpackb(payload, use_list=False))
 
-    def _next(self, payload: bytes) -> tuple[object, ...]:
+    def _next_fields(self, payload: bytes) -> tuple[object, ...]:
         self._offers += 1
         return "offer", self._owner, self._challenge, self._offers, payload
 
 
-class Channel:
-    def __init__(self, link: Link, silence_s: float) -> None:
+class MessageChannel:
+    def __init__(self, link: PeerLink, silence_s: float) -> None:
         self._link = link
         self._silence_s = silence_s
         self._inbox: asyncio.Queue[Message | None] = asyncio.Queue()  # bounded by the credit
-        self._room = asyncio.Semaphore(WINDOW)
+        self._credit = asyncio.Semaphore(WINDOW)
         self._taken = 0
         self._ended = False
         self.peer_failed: bool | None = None
@@ -174,30 +174,30 @@ class Channel:
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
-        self._pulse = asyncio.create_task(self._beat())
+        self._heartbeats = asyncio.create_task(self._send_heartbeats())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._reader.cancel()
-        self._pulse.cancel()
+        self._heartbeats.cancel()
         if not self._ended or self.peer_failed is None:
             self._link.abort()
 
     async def send(self, message: Message) -> None:
         """Raises `LinkLostError` if the other end will never take the message."""
-        for piece in _pieces(message):
-            await self._room.acquire()
+        for piece in _split_body(message):
+            await self._credit.acquire()
             if self._reader.done() or self._ended:
-                self._room.release()
+                self._credit.release()
                 raise LinkLostError("the request is over at the other worker")
             await self._link.write(self._silence_s, Frame.MESSAGE, piece)
 
     async def receive(self) -> Message | None:
         """The next message, or `None` for good once the other end has ended or is lost."""
         # Credit goes first: frameworks cancel this call, which must then hold no message.
-        if self._taken >= _CREDIT and not self._ended:
-            self._taken -= _CREDIT
-            await self._tell(Frame.CREDIT)
+        if self._taken >= _CREDIT_BATCH and not self._ended:
+            self._taken -= _CREDIT_BATCH
+            await self._write_control(Frame.CREDIT)
         message = await self._inbox.get()
         if message is None:
             self._inbox.put_nowait(None)
@@ -207,9 +207,9 @@ class Channel:
 
     async def end(self, *, failed: bool = False) -> None:
         """Send the last frame and wait for the other end's, which frees the link for reuse."""
-        self._pulse.cancel()
+        self._heartbeats.cancel()
         self._ended = True
-        await self._tell(Frame.END, failed)
+        await self._write_control(Frame.END, failed)
         await self._reader
 
     async def _read(self) -> None:
@@ -220,26 +220,26 @@ class Channel:
                     if kind is Frame.MESSAGE:
                         self._inbox.put_nowait(value)
                     elif kind is Frame.CREDIT:
-                        for _ in range(_CREDIT):
-                            self._room.release()
+                        for _ in range(_CREDIT_BATCH):
+                            self._credit.release()
                     elif kind is Frame.END:
                         self.peer_failed = bool(value)
         finally:
             self._inbox.put_nowait(None)
-            self._room.release()
+            self._credit.release()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while self._link.is_open:
-            await asyncio.sleep(self._silence_s / _PULSES_PER_SILENCE)
-            await self._tell(Frame.PULSE)
+            await asyncio.sleep(self._silence_s / _HEARTBEATS_PER_SILENCE)
+            await self._write_control(Frame.HEARTBEAT)
 
-    async def _tell(self, kind: Frame, value: object = None) -> None:
+    async def _write_control(self, kind: Frame, value: object = None) -> None:
         # The reader reports a lost link, after the messages that did arrive.
         with suppress(LinkLostError):
             await self._link.write(self._silence_s, kind, value)
 
 
-def _pieces(message: Message) -> Iterator[Message]:
+def _split_body(message: Message) -> Iterator[Message]:
     if "headers" in message:
         message = {**message, "headers": list(message["headers"] or ())}
     body = message.get("body", b"")

@@ -14,40 +14,40 @@ from tenure.replica.handle import Handle
 from tenure.router import Router
 from tenure.tenant import Tenant
 
-SWEEP_S = 0.25
-MAX_HOLD_S = 1.0
+HANDOFF_POLL_S = 0.25
+MAX_PAUSE_S = 1.0
 
-_HANDOFFS = 8
-_HOLDS_PER_TERM = 4
+_MAX_CONCURRENT_HANDOFFS = 8
+_PAUSES_PER_TERM = 4
 
 LINGER_S = 1.0
 """For a busy client to be told `Connection: close`, before the server cuts idle connections."""
 
-_SETTLE_S = 0.05
+_CLOSE_DELAY_S = 0.05
 
 
-class Lobby:
+class RequestTracker:
     def __init__(self, router: Router) -> None:
-        self._inside = Inside(router)
-        self._hold_s = min(self._inside.terms.ttl / _HOLDS_PER_TERM, MAX_HOLD_S)
-        self._under_way: dict[Handle, set[asyncio.Future[None]]] = {}
-        self._shut: set[Handle] = set()
+        self._replica = Inside(router)
+        self._pause_s = min(self._replica.terms.ttl / _PAUSES_PER_TERM, MAX_PAUSE_S)
+        self._in_flight: dict[Handle, set[asyncio.Future[None]]] = {}
+        self._paused: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
-        self._slots = asyncio.Semaphore(_HANDOFFS)
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT_HANDOFFS)
 
     @contextmanager
-    def visit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
+    def admit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
         """WEB-2: gives whether the request may run, and if so keeps the tenant here for it."""
         handle = tenant._handle
         # Counted before the check, or an eviction could begin between the two.
         handle.door.count_connection(1)
         try:
-            if handle in self._shut or not handle.is_usable():
+            if handle in self._paused or not handle.is_usable():
                 yield False
             elif scope["type"] == "websocket":
                 yield True  # a handoff does not wait for what need never end
             else:
-                with self._awaited(handle):
+                with self._track_request(handle):
                     yield True
         finally:
             handle.door.count_connection(-1)
@@ -55,17 +55,17 @@ class Lobby:
     async def keep_handing_off(self) -> None:
         """WEB-10. The router is not drained, so a request that finds no owner still runs here."""
         while True:
-            self._sweep()
-            await asyncio.sleep(SWEEP_S)
+            self._start_handoffs()
+            await asyncio.sleep(HANDOFF_POLL_S)
 
     async def hand_off(self) -> None:
-        self._sweep()
+        self._start_handoffs()
         await asyncio.gather(*self._handoffs.values())
 
     @contextmanager
-    def _awaited(self, handle: Handle) -> Iterator[None]:
+    def _track_request(self, handle: Handle) -> Iterator[None]:
         ended = asyncio.get_running_loop().create_future()
-        requests = self._under_way.setdefault(handle, set())
+        requests = self._in_flight.setdefault(handle, set())
         requests.add(ended)
         try:
             yield
@@ -73,10 +73,10 @@ class Lobby:
             ended.set_result(None)
             requests.remove(ended)
             if not requests:
-                del self._under_way[handle]
+                del self._in_flight[handle]
 
-    def _sweep(self) -> None:
-        for handle in self._inside.handles():
+    def _start_handoffs(self) -> None:
+        for handle in self._replica.handles():
             if handle not in self._handoffs:
                 self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
 
@@ -85,34 +85,34 @@ class Lobby:
         deadline = now() + handle.services.settings.drain_timeout
         try:
             # A slow request must not stall the others, so they are let in again until it ends.
-            while not await self._try_hand_off(handle, anyhow=now() >= deadline):
-                await self._outwait(handle, deadline - now())
+            while not await self._try_hand_off(handle, force=now() >= deadline):
+                await self._wait_for_requests(handle, deadline - now())
         except TenureError as error:
             log.warning("the handoff of %s failed: %s", handle.key.name, error)
         finally:
             del self._handoffs[handle]
 
-    async def _try_hand_off(self, handle: Handle, *, anyhow: bool) -> bool:
+    async def _try_hand_off(self, handle: Handle, *, force: bool) -> bool:
         async with self._slots:
-            self._shut.add(handle)
+            self._paused.add(handle)
             try:
-                if not anyhow:
-                    await self._outwait(handle, self._hold_s)
-                    if handle in self._under_way:
+                if not force:
+                    await self._wait_for_requests(handle, self._pause_s)
+                    if handle in self._in_flight:
                         return False
                 await offload(handle.services, handle.release)
                 return True
             finally:
-                self._shut.remove(handle)
+                self._paused.remove(handle)
 
-    async def _outwait(self, handle: Handle, timeout: float) -> None:
+    async def _wait_for_requests(self, handle: Handle, timeout: float) -> None:
         """Wait for the requests that are under way now."""
-        if requests := self._under_way.get(handle):
+        if requests := self._in_flight.get(handle):
             await asyncio.wait(list(requests), timeout=timeout)
 
 
 @contextmanager
-def on_sigterm(leave: Callable[[], None]) -> Iterator[None]:
+def on_sigterm(begin_shutdown: Callable[[], None]) -> Iterator[None]:
     """Does nothing off the main thread, or under a server that has no handler to chain to."""
     loop = asyncio.get_running_loop()
     theirs = signal.getsignal(signal.SIGTERM)
@@ -122,7 +122,7 @@ def on_sigterm(leave: Callable[[], None]) -> Iterator[None]:
         if not timers:  # gunicorn repeats the signal
             timers.append(loop.call_later(LINGER_S, their_handler, signal.SIGTERM, None))
             timers.extend(_stop_accepting(their_handler))
-            leave()
+            begin_shutdown()
 
     def ours(number: int, frame: FrameType | None) -> None:
         loop.call_soon_threadsafe(begin, theirs)  # type: ignore[arg-type]
@@ -155,4 +155,4 @@ def _stop_accepting(handler: object) -> Iterator[asyncio.TimerHandle]:
         for socket in server.sockets or ():
             loop.remove_reader(socket.fileno())
         # Later, because asyncio drops a connection that it is still setting up.
-        yield loop.call_later(_SETTLE_S, server.close)
+        yield loop.call_later(_CLOSE_DELAY_S, server.close)

@@ -15,10 +15,10 @@ import click
 
 from tenure.cli.failures import Failure
 from tenure.cli.terminal import show, tell
-from tenure.drill.checker import Violation, check
-from tenure.drill.history import History, Kind, Outcome
+from tenure.drill.checker import DrillViolation, check
+from tenure.drill.history import CallKind, CallOutcome, DrillHistory
 from tenure.drill.report import Figures, count_changes_of_owner, draw, summarize
-from tenure.drill.run import Plan, run_drill
+from tenure.drill.run import DrillPlan, run_drill
 
 _SEEDS = 1_000_000
 _EXAMPLES = 3
@@ -98,9 +98,9 @@ def drill(
       tenure drill --seconds 15 --report drill.svg
     """
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
-    plan = Plan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
-    with _stoppable(), _watching(seconds) as watcher:
-        history = run_drill(plan, watcher)
+    plan = DrillPlan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
+    with _sigterm_as_interrupt(), _observing(seconds) as observer:
+        history = run_drill(plan, observer)
     violations = check(history)
     figures = summarize(history, violations, ttl)
     if as_json:
@@ -124,7 +124,7 @@ def drill(
 
 
 @contextmanager
-def _stoppable() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
     """DRILL-8: SIGTERM unwinds as Ctrl-C does."""
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -135,7 +135,7 @@ def _stoppable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-class _Watcher:
+class _StderrObserver:
     """Progress on stderr: one line that changes in a terminal, and a few lines in a log."""
 
     def __init__(self, seconds: float) -> None:
@@ -144,17 +144,17 @@ class _Watcher:
         self._due_s = 0.0
         self._width = 0
 
-    def remark(self, text: str) -> None:
+    def note(self, text: str) -> None:
         self.clear()
         tell(text)
 
-    def progress(self, elapsed_s: float, history: History) -> None:
+    def progress(self, elapsed_s: float, history: DrillHistory) -> None:
         if elapsed_s < self._due_s:
             return
         # Counting takes longer as the history grows, and holds up the clients meanwhile.
         interval_s = _TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S
         self._due_s = elapsed_s + max(interval_s, elapsed_s / 100)
-        acknowledged = len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE))
+        acknowledged = len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE))
         takeovers, _ = count_changes_of_owner(history)
         line = (
             f"{elapsed_s:.0f} of {self._seconds:g} s: {acknowledged:,} acknowledged,"
@@ -169,12 +169,12 @@ class _Watcher:
 
 
 @contextmanager
-def _watching(seconds: float) -> Iterator[_Watcher]:
-    watcher = _Watcher(seconds)
+def _observing(seconds: float) -> Iterator[_StderrObserver]:
+    observer = _StderrObserver(seconds)
     try:
-        yield watcher
+        yield observer
     finally:
-        watcher.clear()
+        observer.clear()
 
 
 def _table(figures: Figures) -> Iterator[str]:
@@ -194,11 +194,11 @@ def _table(figures: Figures) -> Iterator[str]:
             ("failovers", times.count, f"from a kill to the next write: {spread}"),
             ("on time", times.on_time, "within ttl + 10% + the restore"),
         ]
-    for name, count, remark in rows:
-        yield f"{name:<12} {count:>7,}  {remark}".rstrip()
+    for name, count, note in rows:
+        yield f"{name:<12} {count:>7,}  {note}".rstrip()
 
 
-def _verdict(violations: Sequence[Violation]) -> Iterator[str]:
+def _verdict(violations: Sequence[DrillViolation]) -> Iterator[str]:
     if not violations:
         yield "no violation"
     for breach, count in Counter(violation.breach for violation in violations).items():

@@ -11,12 +11,12 @@ from enum import StrEnum
 from itertools import accumulate
 from typing import NamedTuple
 
-from tenure.drill.history import History, Kind, Operation, Outcome, View
+from tenure.drill.history import CallKind, CallOutcome, CallRecord, DrillHistory, LedgerTail
 
-_TRANSACTIONS = Kind.WRITE, Kind.READ, Kind.STRICT_READ
+_TRANSACTIONS = CallKind.WRITE, CallKind.READ, CallKind.STRICT_READ
 
 
-class Breach(StrEnum):
+class ViolationKind(StrEnum):
     LOST = "lost"
     SHOWN_LOST = "shown and lost"
     REFUSED_APPEARS = "refused but applied"
@@ -28,14 +28,14 @@ class Breach(StrEnum):
     ALARM = "alarm"
 
 
-class Violation(NamedTuple):
-    breach: Breach
+class DrillViolation(NamedTuple):
+    breach: ViolationKind
     tenant: int | None
     at: float | None
     text: str
 
 
-def check(history: History) -> list[Violation]:
+def check(history: DrillHistory) -> list[DrillViolation]:
     invariants = (
         _nothing_unexplained_happens,
         _nothing_acknowledged_or_shown_is_lost,
@@ -49,76 +49,86 @@ def check(history: History) -> list[Violation]:
     return [violation for invariant in invariants for violation in invariant(history)]
 
 
-def _nothing_unexplained_happens(history: History) -> Iterator[Violation]:
+def _nothing_unexplained_happens(history: DrillHistory) -> Iterator[DrillViolation]:
     for alarm in history.alarms:
-        yield Violation(Breach.ALARM, alarm.tenant, alarm.at, alarm.text)
+        yield DrillViolation(ViolationKind.ALARM, alarm.tenant, alarm.at, alarm.text)
 
 
-def _nothing_acknowledged_or_shown_is_lost(history: History) -> Iterator[Violation]:
+def _nothing_acknowledged_or_shown_is_lost(history: DrillHistory) -> Iterator[DrillViolation]:
     kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
-    for done in history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS):
+    for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
         if done.tenant not in kept:
             continue  # DRILL-6: its ledger was out of reach
-        if done.kind is Kind.WRITE and done.number not in kept[done.tenant]:
-            yield _blame(Breach.LOST, done, "was acknowledged, and is not in the ledger")
-        elif not _begins_with(history.ledgers[done.tenant].entries, done.view):
-            yield _blame(Breach.SHOWN_LOST, done, "showed a past that the ledger does not have")
+        if done.kind is CallKind.WRITE and done.number not in kept[done.tenant]:
+            yield _violation(ViolationKind.LOST, done, "was acknowledged, and is not in the ledger")
+        elif not _begins_with(history.ledgers[done.tenant].entries, done.tail):
+            yield _violation(
+                ViolationKind.SHOWN_LOST, done, "showed a past that the ledger does not have"
+            )
 
 
-def _nothing_refused_appears(history: History) -> Iterator[Violation]:
+def _nothing_refused_appears(history: DrillHistory) -> Iterator[DrillViolation]:
     kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
-    for write in history.select(Outcome.REFUSED, Kind.WRITE):
+    for write in history.select(CallOutcome.REFUSED, CallKind.WRITE):
         if write.number in kept.get(write.tenant, ()):
-            yield _blame(Breach.REFUSED_APPEARS, write, "was refused, and is in the ledger")
+            yield _violation(
+                ViolationKind.REFUSED_APPEARS, write, "was refused, and is in the ledger"
+            )
 
 
-def _only_what_was_sent_appears(history: History) -> Iterator[Violation]:
-    sent = Counter((op.tenant, op.number) for op in history.operations if op.kind is Kind.WRITE)
+def _only_what_was_sent_appears(history: DrillHistory) -> Iterator[DrillViolation]:
+    sent = Counter((op.tenant, op.number) for op in history.calls if op.kind is CallKind.WRITE)
     found = Counter((t, n) for t, ledger in history.ledgers.items() for n in ledger.entries)
     for tenant, number in found - sent:
         text = f"write {number} is in the ledger more often than it was sent there"
-        yield Violation(Breach.STRAY, tenant, None, text)
+        yield DrillViolation(ViolationKind.STRAY, tenant, None, text)
 
 
-def _writes_are_whole_or_absent(history: History) -> Iterator[Violation]:
+def _writes_are_whole_or_absent(history: DrillHistory) -> Iterator[DrillViolation]:
     for tenant, ledger in history.ledgers.items():
         for number in sorted(ledger.twins.symmetric_difference(ledger.entries)):
-            yield Violation(Breach.TORN, tenant, None, f"half of write {number} is in the ledger")
+            yield DrillViolation(
+                ViolationKind.TORN, tenant, None, f"half of write {number} is in the ledger"
+            )
 
 
-def _writes_and_strict_reads_are_fresh(history: History) -> Iterator[Violation]:
+def _writes_and_strict_reads_are_fresh(history: DrillHistory) -> Iterator[DrillViolation]:
     """Not plain reads: under a frozen clock those may be stale (LIMIT-1)."""
-    shown = history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS)
-    longest = _highest_before((done.tenant, done.ended_at, done.view.length) for done in shown)
-    for done in history.select(Outcome.ACKNOWLEDGED, Kind.WRITE, Kind.STRICT_READ):
-        found = done.view.length - (done.kind is Kind.WRITE)
+    shown = history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS)
+    longest = _highest_before((done.tenant, done.ended_at, done.tail.length) for done in shown)
+    for done in history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE, CallKind.STRICT_READ):
+        found = done.tail.length - (done.kind is CallKind.WRITE)
         if found < (known := longest(done.tenant, done.sent_at)):
-            yield _blame(Breach.STALE, done, f"found {found} writes after {known} had been shown")
+            yield _violation(
+                ViolationKind.STALE, done, f"found {found} writes after {known} had been shown"
+            )
 
 
-def _an_epoch_has_one_owner(history: History) -> Iterator[Violation]:
+def _an_epoch_has_one_owner(history: DrillHistory) -> Iterator[DrillViolation]:
     owners: dict[tuple[int, int], int] = {}
     for grant in history.grants:
         if (grant.tenant, grant.epoch) in owners:
             text = f"epoch {grant.epoch} was granted again, to replica {grant.replica}"
-            yield Violation(Breach.TWO_OWNERS, grant.tenant, grant.heard_at, text)
+            yield DrillViolation(ViolationKind.TWO_OWNERS, grant.tenant, grant.observed_at, text)
         owners[grant.tenant, grant.epoch] = grant.replica
     granted = {(grant.tenant, grant.epoch, grant.replica) for grant in history.grants}
-    for done in history.select(Outcome.ACKNOWLEDGED, *_TRANSACTIONS):
+    for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
         if (done.tenant, done.epoch, done.replica) not in granted:
-            yield _blame(Breach.TWO_OWNERS, done, "was served without a grant of that epoch")
+            yield _violation(
+                ViolationKind.TWO_OWNERS, done, "was served without a grant of that epoch"
+            )
 
 
-def _there_are_never_two_writers(history: History) -> Iterator[Violation]:
-    newest = _highest_before((each.tenant, each.heard_at, each.epoch) for each in history.grants)
-    for write in history.select(Outcome.ACKNOWLEDGED, Kind.WRITE):
+def _there_are_never_two_writers(history: DrillHistory) -> Iterator[DrillViolation]:
+    newest = _highest_before((each.tenant, each.observed_at, each.epoch) for each in history.grants)
+    for write in history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
         if write.epoch < (epoch := newest(write.tenant, write.sent_at)):
             text = f"was acknowledged, though sent after epoch {epoch} was granted"
-            yield _blame(Breach.TWO_WRITERS, write, text)
+            yield _violation(ViolationKind.TWO_WRITERS, write, text)
 
 
-def _begins_with(entries: tuple[int, ...], view: View) -> bool:
-    return not view.length or entries[view.length - 1 : view.length] == (view.last_write,)
+def _begins_with(entries: tuple[int, ...], tail: LedgerTail) -> bool:
+    return not tail.length or entries[tail.length - 1 : tail.length] == (tail.last_write,)
 
 
 def _highest_before(marks: Iterable[tuple[int, float, int]]) -> Callable[[int, float], int]:
@@ -132,7 +142,7 @@ def _highest_before(marks: Iterable[tuple[int, float, int]]) -> Callable[[int, f
     return lambda tenant, at: highest.get(tenant, [0])[bisect_left(times.get(tenant, []), at)]
 
 
-def _blame(breach: Breach, operation: Operation, text: str) -> Violation:
-    who = f"by replica {operation.replica} in epoch {operation.epoch}"
-    text = f"{operation.kind} {operation.number} {who} {text}"
-    return Violation(breach, operation.tenant, operation.ended_at, text)
+def _violation(breach: ViolationKind, call: CallRecord, text: str) -> DrillViolation:
+    who = f"by replica {call.replica} in epoch {call.epoch}"
+    text = f"{call.kind} {call.number} {who} {text}"
+    return DrillViolation(breach, call.tenant, call.ended_at, text)

@@ -13,49 +13,56 @@ from itertools import count
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
-from tenure.drill.history import Alarm, Grant, History, Kind, Operation, Outcome
+from tenure.drill.history import (
+    Alarm,
+    CallKind,
+    CallOutcome,
+    CallRecord,
+    DrillHistory,
+    ObservedGrant,
+)
 from tenure.drill.messages import (
     TENANTS,
+    CallReply,
+    CallRequest,
+    ErrorReport,
+    FromReplica,
     Granted,
-    Order,
     Ready,
     Releasing,
-    Reply,
-    Report,
-    Request,
-    Setup,
-    Surprise,
+    ReplicaSetup,
+    ToReplica,
     without_urls,
 )
 
 _EXIT_WAIT_S = 30
-_LAST_WORDS_BYTES = 4096
+_STDERR_TAIL_BYTES = 4096
 _MAX_REPORTS_AT_ONCE = 10_000  # more than a pipe holds
 
 PAUSE_S = 0.08
 
-_COMPANIONS = Kind.WRITE, Kind.READ, Kind.STRICT_READ
+_SECOND_CALLS = CallKind.WRITE, CallKind.READ, CallKind.STRICT_READ
 
 REPLICAS = 3
 
-_LONGEST_TURN_S = 0.1
+_LONGEST_STEP_S = 0.1
 
 
-class Child:
+class ReplicaProcess:
     """Messages are far smaller than a pipe's atomic write, so no signal leaves half of one.
 
     Few are ever unanswered, so sending to a stopped child never blocks.
     """
 
-    def __init__(self, number: int, setup: Setup) -> None:
+    def __init__(self, number: int, setup: ReplicaSetup) -> None:
         self.number = number
         self.has_ended = False
         self._unanswered = 0
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # `close` does
-        its_orders, self._orders = Pipe(duplex=False)
+        its_inbox, self._inbox = Pipe(duplex=False)
         self.reports, its_reports = Pipe(duplex=False)
-        with its_orders, its_reports:
-            descriptors = its_orders.fileno(), its_reports.fileno()
+        with its_inbox, its_reports:
+            descriptors = its_inbox.fileno(), its_reports.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tenure.drill.replica", *map(str, descriptors)],
                 env=_environment(),
@@ -71,14 +78,14 @@ class Child:
         """Whether it has started, and lives under the conditions last sent."""
         return not self._unanswered
 
-    def send(self, order: Order) -> None:
-        self._unanswered += not isinstance(order, Request)
+    def send(self, message: ToReplica) -> None:
+        self._unanswered += not isinstance(message, CallRequest)
         with suppress(OSError):  # it has ended, which `receive` tells
-            self._orders.send(order)
+            self._inbox.send(message)
 
-    def receive(self) -> list[Report]:
+    def receive(self) -> list[FromReplica]:
         """What it has reported since the last call. It never waits."""
-        reports: list[Report] = []
+        reports: list[FromReplica] = []
         try:
             while len(reports) < _MAX_REPORTS_AT_ONCE and self.reports.poll():
                 reports.append(self.reports.recv())
@@ -87,11 +94,11 @@ class Child:
         self._unanswered -= reports.count(Ready())
         return reports
 
-    def last_words(self) -> str:
+    def describe_exit(self) -> str:
         """Once it has ended: its exit code, and the last line of its stderr."""
         with suppress(subprocess.TimeoutExpired):  # its pipe closes a moment before it exits
             self._process.wait(1)
-        start = max(0, self._stderr.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES)
+        start = max(0, self._stderr.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES)
         self._stderr.seek(start)
         lines = self._stderr.read().decode(errors="replace").strip().splitlines()
         whole = lines[1:] if start else lines  # half a URL would not be known for one
@@ -111,7 +118,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self._orders.close()
+        self._inbox.close()
         self.reports.close()
         self._stderr.close()
 
@@ -121,51 +128,51 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
 
 
-class Client:
+class DrillClient:
     """Every replica has one for every tenant, so there is always a rival waiting for a lease."""
 
     def __init__(
         self,
         tenant: int,
         replica: int,
-        send: Callable[[Request], None],
+        send: Callable[[CallRequest], None],
         numbers: Iterator[int],
         now: Callable[[], float],
     ) -> None:
         self.tenant = tenant
         self.replica = replica
         self.is_open = False
-        self.in_flight: dict[int, tuple[Kind, float]] = {}
+        self.in_flight: dict[int, tuple[CallKind, float]] = {}
         self._send = send
         self._numbers = numbers
         self._now = now
-        self._rests_until = 0.0
+        self._next_call_at = 0.0
 
     def due_at(self) -> float:
-        return math.inf if self.in_flight else self._rests_until
+        return math.inf if self.in_flight else self._next_call_at
 
-    def act(self) -> None:
+    def send_next(self) -> None:
         if self.is_open:
             # Two at once, so that commits share segments and reads meet unflushed commits.
-            self.request(Kind.WRITE)
-            self.request(random.choice(_COMPANIONS))
+            self.request(CallKind.WRITE)
+            self.request(random.choice(_SECOND_CALLS))
         else:
-            self.request(Kind.OPEN)
+            self.request(CallKind.OPEN)
 
-    def request(self, kind: Kind) -> None:
+    def request(self, kind: CallKind) -> None:
         number = next(self._numbers)
         self.in_flight[number] = kind, self._now()
-        self._send(Request(number, kind, self.tenant))
+        self._send(CallRequest(number, kind, self.tenant))
 
-    def hear(self, reply: Reply) -> Operation:
+    def record_reply(self, reply: CallReply) -> CallRecord:
         kind, sent_at = self.in_flight.pop(reply.number)
         now = self._now()
-        has_opened = kind is Kind.OPEN and reply.outcome is Outcome.ACKNOWLEDGED
+        has_opened = kind is CallKind.OPEN and reply.outcome is CallOutcome.ACKNOWLEDGED
         self.is_open = has_opened or (self.is_open and not reply.must_reopen)
         # A rest on either side of a grant would count as failover time.
-        has_waited = kind is Kind.OPEN and now - sent_at >= PAUSE_S
-        self._rests_until = now if has_opened or has_waited else now + PAUSE_S
-        return Operation(
+        has_waited = kind is CallKind.OPEN and now - sent_at >= PAUSE_S
+        self._next_call_at = now if has_opened or has_waited else now + PAUSE_S
+        return CallRecord(
             number=reply.number,
             kind=kind,
             tenant=self.tenant,
@@ -174,47 +181,54 @@ class Client:
             ended_at=now,
             outcome=reply.outcome,
             epoch=reply.epoch,
-            view=reply.view,
+            tail=reply.tail,
         )
 
-    def give_up(self) -> list[Operation]:
+    def abandon_calls(self) -> list[CallRecord]:
         """DRILL-4: the replica has died."""
-        return [self.hear(Reply(number, Outcome.UNKNOWN)) for number in list(self.in_flight)]
+        return [
+            self.record_reply(CallReply(number, CallOutcome.UNKNOWN))
+            for number in list(self.in_flight)
+        ]
 
 
 class Cluster:
     def __init__(
-        self, setup: Setup, history: History, now: Callable[[], float], on_turn: Callable[[], None]
+        self,
+        setup: ReplicaSetup,
+        history: DrillHistory,
+        now: Callable[[], float],
+        on_step: Callable[[], None],
     ) -> None:
         self.history = history
         self.now = now
-        self.children: dict[int, Child] = {}
-        self.last_writes: dict[int, Operation] = {}
+        self.children: dict[int, ReplicaProcess] = {}
+        self.last_writes: dict[int, CallRecord] = {}
         """For each tenant, the last write acknowledged in the newest epoch that has one."""
         self.last_answers: dict[int, dict[int, str]] = {}
         """For each tenant, what each replica last answered since this was cleared."""
         self._setup = setup
-        self._on_turn = on_turn
-        self._clients: dict[int, list[Client]] = {}
-        self._newest_grants: dict[int, Grant] = {}
+        self._on_step = on_step
+        self._clients: dict[int, list[DrillClient]] = {}
+        self._newest_grants: dict[int, ObservedGrant] = {}
         self._replica_numbers = count(1)
         self._request_numbers = count(1)
 
-    def fill(self) -> None:
+    def start_replicas(self) -> None:
         """Start replicas until there are enough."""
         for _ in range(REPLICAS - len(self.children)):
             number = next(self._replica_numbers)
-            child = self.children[number] = Child(number, self._setup)
+            child = self.children[number] = ReplicaProcess(number, self._setup)
             self._clients[number] = [
-                Client(tenant, number, child.send, self._request_numbers, self.now)
+                DrillClient(tenant, number, child.send, self._request_numbers, self.now)
                 for tenant in TENANTS
             ]
 
-    def kill(self, child: Child) -> None:
+    def kill(self, child: ReplicaProcess) -> None:
         child.kill()
-        self._hear(child)  # what it acknowledged with its last breath counts
+        self._receive(child)  # what it acknowledged with its last breath counts
         for client in self._clients.pop(child.number):
-            self.history.operations += client.give_up()
+            self.history.calls += client.abandon_calls()
         self.children.pop(child.number).close()
 
     def close(self) -> None:
@@ -223,10 +237,10 @@ class Cluster:
             for child in self.children.values():
                 stack.callback(child.close)
 
-    def open_clients(self, child: Child) -> list[Client]:
+    def open_clients(self, child: ReplicaProcess) -> list[DrillClient]:
         return [client for client in self._clients.get(child.number, ()) if client.is_open]
 
-    def leases_of(self, child: Child) -> tuple[Grant, ...]:
+    def leases_of(self, child: ReplicaProcess) -> tuple[ObservedGrant, ...]:
         grants = (grant for grant in self._newest_grants.values() if grant.replica == child.number)
         return tuple(g for g in grants if (g.tenant, g.epoch) not in self.history.released)
 
@@ -239,48 +253,48 @@ class Cluster:
         while not condition():
             if self.now() >= deadline:
                 return False
-            self._turn(min(deadline, self.now() + _LONGEST_TURN_S))
+            self._step(min(deadline, self.now() + _LONGEST_STEP_S))
         return True
 
-    def _turn(self, until: float) -> None:
+    def _step(self, until: float) -> None:
         children = list(self.children.values())
-        for child in filter(Child.is_ready, children):
+        for child in filter(ReplicaProcess.is_ready, children):
             for client in self._clients[child.number]:
                 if client.due_at() <= self.now():
-                    client.act()
+                    client.send_next()
                 until = min(until, client.due_at())
         readable = wait([child.reports for child in children], max(0, until - self.now()))
         for child in children:
             if child.reports in readable:
-                self._hear(child)
+                self._receive(child)
             if child.has_ended:
-                self._alarm(child, Surprise(None, f"ended by itself, {child.last_words()}"))
+                self._alarm(child, ErrorReport(None, f"ended by itself, {child.describe_exit()}"))
                 self.kill(child)
-        self._on_turn()
+        self._on_step()
 
-    def _hear(self, child: Child) -> None:
+    def _receive(self, child: ReplicaProcess) -> None:
         for report in child.receive():
             match report:
-                case Reply(number):
+                case CallReply(number):
                     [client] = (c for c in self._clients[child.number] if number in c.in_flight)
-                    self._record(client.hear(report), report.cause)
+                    self._record(client.record_reply(report), report.cause)
                 case Granted(tenant, epoch):
-                    grant = Grant(tenant, epoch, child.number, self.now())
+                    grant = ObservedGrant(tenant, epoch, child.number, self.now())
                     self.history.grants.append(grant)
                     self._newest_grants[tenant] = max(grant, self._newest_grants.get(tenant, grant))
                 case Releasing(tenant, epoch):
                     self.history.released.add((tenant, epoch))
-                case Surprise():
+                case ErrorReport():
                     self._alarm(child, report)
 
-    def _record(self, operation: Operation, cause: str | None) -> None:
-        answer = f"{operation.kind} {operation.outcome.value}" + (f" ({cause})" if cause else "")
-        self.last_answers.setdefault(operation.tenant, {})[operation.replica] = answer
-        self.history.operations.append(operation)
-        is_write = operation.kind is Kind.WRITE and operation.outcome is Outcome.ACKNOWLEDGED
-        if is_write and operation.epoch >= self.last_writes.get(operation.tenant, operation).epoch:
-            self.last_writes[operation.tenant] = operation
+    def _record(self, call: CallRecord, cause: str | None) -> None:
+        answer = f"{call.kind} {call.outcome.value}" + (f" ({cause})" if cause else "")
+        self.last_answers.setdefault(call.tenant, {})[call.replica] = answer
+        self.history.calls.append(call)
+        is_write = call.kind is CallKind.WRITE and call.outcome is CallOutcome.ACKNOWLEDGED
+        if is_write and call.epoch >= self.last_writes.get(call.tenant, call).epoch:
+            self.last_writes[call.tenant] = call
 
-    def _alarm(self, child: Child, surprise: Surprise) -> None:
-        text = f"replica {child.number} {without_urls(surprise.text)}"
-        self.history.alarms.append(Alarm(self.now(), surprise.tenant, text))
+    def _alarm(self, child: ReplicaProcess, error: ErrorReport) -> None:
+        text = f"replica {child.number} {without_urls(error.text)}"
+        self.history.alarms.append(Alarm(self.now(), error.tenant, text))

@@ -6,27 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from tenure.drill.cluster import Child, Cluster
-from tenure.drill.history import Fault, FaultKind, Grant, Kind
-from tenure.drill.messages import Conditions, Link
+from tenure.drill.cluster import Cluster, ReplicaProcess
+from tenure.drill.history import CallKind, Fault, FaultKind, ObservedGrant
+from tenure.drill.messages import Conditions, LinkState
 from tenure.stores.urls import embedded_folder
 
 _TEN_MINUTES_MS = 600_000
 _EVICTION_S = 3.0  # a server takes 2 s to evict a client that froze with a row locked
 
-_DEPOSING = {
-    FaultKind.CUT_LEASES: Conditions(leases=Link.CUT),
-    FaultKind.DELAY_CALLS: Conditions(leases=Link.DELAYED, copies=Link.DELAYED),
+_UNTIL_TAKEOVER = {
+    FaultKind.CUT_LEASES: Conditions(leases=LinkState.CUT),
+    FaultKind.DELAY_CALLS: Conditions(leases=LinkState.DELAYED, copies=LinkState.DELAYED),
     FaultKind.SLOW_CLOCK: Conditions(clock_rate=0.1, wall_offset_ms=-_TEN_MINUTES_MS),
 }
-_PASSING = {
-    FaultKind.CUT_COPIES: Conditions(copies=Link.CUT),
-    FaultKind.DROP_REPLIES: Conditions(leases=Link.LOSSY, copies=Link.LOSSY),
+_FOR_HALF_A_TERM = {
+    FaultKind.CUT_COPIES: Conditions(copies=LinkState.CUT),
+    FaultKind.DROP_REPLIES: Conditions(leases=LinkState.LOSSY, copies=LinkState.LOSSY),
     FaultKind.FAST_CLOCK: Conditions(clock_rate=2, wall_offset_ms=_TEN_MINUTES_MS),
 }
 
-LOOK_EVERY_S = 0.025
-LOOKS = 12
+STALL_POLL_S = 0.025
+STALL_POLLS = 12
 
 
 def schedule(seed: int) -> Iterator[FaultKind]:
@@ -36,20 +36,20 @@ def schedule(seed: int) -> Iterator[FaultKind]:
         yield from chance.sample(list(FaultKind), len(FaultKind))
 
 
-class Saboteur:
+class FaultInjector:
     def __init__(self, cluster: Cluster, ttl: float, lock_files: list[Path]) -> None:
         self._cluster = cluster
         self._ttl = ttl
         self._limit_s = 3 * ttl + _EVICTION_S
         self._lock_files = lock_files
 
-    def strike(self, kind: FaultKind, victim: Child) -> None:
+    def inject(self, kind: FaultKind, victim: ReplicaProcess) -> None:
         cluster = self._cluster
         if kind is FaultKind.KILL_OPENER:
             victim = self._catch_opener(victim)
         elif kind is FaultKind.FREEZE_WITH_CLOCK:
             self._stop_clock(victim)
-        self._provoke(victim)
+        self._run_into_commit(victim)
         began_at, held, stalled = cluster.now(), cluster.leases_of(victim), False
         match kind:
             case FaultKind.KILL | FaultKind.KILL_OPENER:
@@ -59,11 +59,11 @@ class Saboteur:
             case FaultKind.HANDOFF:
                 self._hand_off(victim)
                 cluster.run_until(lambda: self._have_moved(held), self._ttl / 2)
-            case _ if kind in _DEPOSING:
-                self._impose(victim, _DEPOSING[kind])
+            case _ if kind in _UNTIL_TAKEOVER:
+                self._apply(victim, _UNTIL_TAKEOVER[kind])
                 cluster.run_until(lambda: self._have_moved(held), self._limit_s)
             case _:
-                self._impose(victim, _PASSING[kind])
+                self._apply(victim, _FOR_HALF_A_TERM[kind])
                 cluster.run_for(self._ttl / 2)
         fault = Fault(kind, victim.number, began_at, cluster.now(), held, stalled)
         cluster.history.faults.append(fault)
@@ -72,32 +72,32 @@ class Saboteur:
             cluster.run_until(lambda: not cluster.open_clients(victim), 2 * self._ttl)
         victim.send(Conditions())
 
-    def _kill(self, victim: Child, held: tuple[Grant, ...]) -> None:
+    def _kill(self, victim: ReplicaProcess, held: tuple[ObservedGrant, ...]) -> None:
         if victim.number in self._cluster.children:
             self._cluster.kill(victim)
-        self._cluster.fill()
+        self._cluster.start_replicas()
         self._cluster.run_until(lambda: self._have_moved(held), self._limit_s)
 
-    def _freeze(self, victim: Child, held: tuple[Grant, ...]) -> bool:
+    def _freeze(self, victim: ReplicaProcess, held: tuple[ObservedGrant, ...]) -> bool:
         """Whether it ended in a stall."""
-        watch = LockWatch(self._lock_files)
+        detector = StallDetector(self._lock_files)
         deadline = self._cluster.now() + self._limit_s
         victim.freeze()
         try:
             while self._cluster.now() < deadline:
-                if self._cluster.run_until(lambda: self._have_moved(held), LOOK_EVERY_S):
+                if self._cluster.run_until(lambda: self._have_moved(held), STALL_POLL_S):
                     break
-                if watch.is_stalled():
+                if detector.is_stalled():
                     return True
             return False
         finally:
             victim.thaw()
 
-    def _hand_off(self, victim: Child) -> None:
+    def _hand_off(self, victim: ReplicaProcess) -> None:
         for client in self._cluster.open_clients(victim):
-            client.request(Kind.RELEASE)
+            client.request(CallKind.RELEASE)
 
-    def _catch_opener(self, owner: Child) -> Child:
+    def _catch_opener(self, owner: ReplicaProcess) -> ReplicaProcess:
         """The replica that has just been granted what `owner` hands off."""
         grants = self._cluster.history.grants
         known = len(grants)
@@ -106,27 +106,27 @@ class Saboteur:
             return owner
         return self._cluster.children.get(grants[-1].replica, owner)
 
-    def _stop_clock(self, victim: Child) -> None:
+    def _stop_clock(self, victim: ReplicaProcess) -> None:
         """Then let a renewal under way finish, or on thawing it would give the takeover away."""
         cluster = self._cluster
-        self._impose(victim, Conditions(clock_rate=0))
+        self._apply(victim, Conditions(clock_rate=0))
         since, writes = cluster.now(), cluster.last_writes.values()
         cluster.run_until(
             lambda: all(w.sent_at > since for w in writes if w.replica == victim.number), self._ttl
         )
 
-    def _impose(self, victim: Child, conditions: Conditions) -> None:
+    def _apply(self, victim: ReplicaProcess, conditions: Conditions) -> None:
         victim.send(conditions)
         self._cluster.run_until(victim.is_ready, self._limit_s)
 
-    def _provoke(self, victim: Child) -> None:
+    def _run_into_commit(self, victim: ReplicaProcess) -> None:
         """Return at some point within a commit. Clients mostly rest, so chance would miss it."""
         for client in self._cluster.open_clients(victim):
-            client.request(Kind.WRITE)
+            client.request(CallKind.WRITE)
         quickest_s = min(w.ended_at - w.sent_at for w in self._cluster.last_writes.values())
         self._cluster.run_for(random.uniform(0, quickest_s))
 
-    def _have_moved(self, held: tuple[Grant, ...]) -> bool:
+    def _have_moved(self, held: tuple[ObservedGrant, ...]) -> bool:
         return all(self._cluster.last_writes[lease.tenant].epoch > lease.epoch for lease in held)
 
 
@@ -141,7 +141,7 @@ def lock_files(store: str, copies: str) -> list[Path]:
     return files
 
 
-class LockWatch:
+class StallDetector:
     """A running process keeps the lock for a moment only, so it is seldom found taken twice."""
 
     def __init__(self, files: list[Path]) -> None:
@@ -151,7 +151,7 @@ class LockWatch:
         """Look once more."""
         for file, times in self._found_taken.items():
             self._found_taken[file] = times + 1 if _is_taken(file) else 0
-        return any(times >= LOOKS for times in self._found_taken.values())
+        return any(times >= STALL_POLLS for times in self._found_taken.values())
 
 
 def _is_taken(file: Path) -> bool:

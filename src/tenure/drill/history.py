@@ -5,7 +5,7 @@ from enum import Enum, StrEnum
 from typing import NamedTuple
 
 
-class Kind(StrEnum):
+class CallKind(StrEnum):
     OPEN = "open"
     WRITE = "write"
     READ = "read"
@@ -13,7 +13,7 @@ class Kind(StrEnum):
     RELEASE = "release"
 
 
-class Outcome(Enum):
+class CallOutcome(Enum):
     ACKNOWLEDGED = "acknowledged"
     REFUSED = "refused"
     UNKNOWN = "unknown"
@@ -33,7 +33,7 @@ class FaultKind(StrEnum):
     HANDOFF = "handoff"
 
 
-class View(NamedTuple):
+class LedgerTail(NamedTuple):
     """The end of a ledger as a transaction left it. A write is sent once, so it names its past."""
 
     length: int = 0
@@ -41,25 +41,25 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Operation:
+class CallRecord:
     number: int
-    kind: Kind
+    kind: CallKind
     tenant: int
     replica: int
     sent_at: float
     ended_at: float
-    outcome: Outcome
+    outcome: CallOutcome
     epoch: int
-    view: View
+    tail: LedgerTail
 
 
-class Grant(NamedTuple):
+class ObservedGrant(NamedTuple):
     """The lease store made it at some time before `heard_at`."""
 
     tenant: int
     epoch: int
     replica: int
-    heard_at: float
+    observed_at: float
 
 
 class Fault(NamedTuple):
@@ -67,7 +67,7 @@ class Fault(NamedTuple):
     replica: int
     began_at: float
     ended_at: float
-    held: tuple[Grant, ...]
+    held: tuple[ObservedGrant, ...]
     """The victim's leases when it began."""
     stalled: bool = False
 
@@ -80,7 +80,7 @@ class Alarm(NamedTuple):
     text: str
 
 
-class Ledger(NamedTuple):
+class LedgerRows(NamedTuple):
     """A tenant as restored at the end. Every write puts its number in both tables."""
 
     entries: tuple[int, ...] = ()
@@ -88,32 +88,32 @@ class Ledger(NamedTuple):
 
 
 @dataclass(slots=True)
-class History:
-    operations: list[Operation] = field(default_factory=list)
-    grants: list[Grant] = field(default_factory=list)
+class DrillHistory:
+    calls: list[CallRecord] = field(default_factory=list)
+    grants: list[ObservedGrant] = field(default_factory=list)
     released: set[tuple[int, int]] = field(default_factory=set)
     """Each tenant and epoch whose owner asked the store to free the lease."""
     faults: list[Fault] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
+    ledgers: dict[int, LedgerRows] = field(default_factory=dict)
     outage: str | None = None
     """Why the drill ended early, if service did not resume. A slow machine can cause that."""
 
-    def select(self, outcome: Outcome, *kinds: Kind) -> list[Operation]:
-        return [each for each in self.operations if each.outcome is outcome and each.kind in kinds]
+    def select(self, outcome: CallOutcome, *kinds: CallKind) -> list[CallRecord]:
+        return [each for each in self.calls if each.outcome is outcome and each.kind in kinds]
 
-    def terms(self) -> dict[tuple[int, int], list[Operation]]:
+    def writes_by_epoch(self) -> dict[tuple[int, int], list[CallRecord]]:
         """The acknowledged writes of each tenant and epoch that has any, in that order."""
-        terms: dict[tuple[int, int], list[Operation]] = {}
-        for write in self.select(Outcome.ACKNOWLEDGED, Kind.WRITE):
-            terms.setdefault((write.tenant, write.epoch), []).append(write)
-        return dict(sorted(terms.items()))
+        writes_by_epoch: dict[tuple[int, int], list[CallRecord]] = {}
+        for write in self.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
+            writes_by_epoch.setdefault((write.tenant, write.epoch), []).append(write)
+        return dict(sorted(writes_by_epoch.items()))
 
     def restores(self) -> dict[tuple[int, int], tuple[float, float]]:
         """For each tenant and epoch that was opened, from its grant to the end of that open."""
-        granted = {(grant.tenant, grant.epoch): grant.heard_at for grant in self.grants}
+        granted = {(grant.tenant, grant.epoch): grant.observed_at for grant in self.grants}
         spans: dict[tuple[int, int], tuple[float, float]] = {}
-        for opened in self.select(Outcome.ACKNOWLEDGED, Kind.OPEN):
-            term = opened.tenant, opened.epoch
-            spans.setdefault(term, (granted[term], opened.ended_at))
+        for opened in self.select(CallOutcome.ACKNOWLEDGED, CallKind.OPEN):
+            tenant_epoch = opened.tenant, opened.epoch
+            spans.setdefault(tenant_epoch, (granted[tenant_epoch], opened.ended_at))
         return spans

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from tenure.drill.history import Kind, Outcome, View
+from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 
 TENANTS = range(1, 5)
-PATIENCE_S = 60.0
+STORE_WAIT_S = 60.0
 """How long a store may be away, as for a restart, before the drill gives up."""
 
 
@@ -26,7 +26,7 @@ def tenant_of(lease_name: str) -> int:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Setup:
+class ReplicaSetup:
     """The first message. Its secrets are why it is not a list of arguments (DRILL-8)."""
 
     store: str = field(repr=False)
@@ -37,7 +37,7 @@ class Setup:
     workdir: Path
 
 
-class Link(Enum):
+class LinkState(Enum):
     """The state of the way from a replica to a store."""
 
     UP = "up"
@@ -50,25 +50,25 @@ class Link(Enum):
 class Conditions:
     """What a replica lives under until further notice. The defaults are no fault."""
 
-    leases: Link = Link.UP
-    copies: Link = Link.UP
+    leases: LinkState = LinkState.UP
+    copies: LinkState = LinkState.UP
     clock_rate: float = 1.0
     wall_offset_ms: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class CallRequest:
     number: int
-    kind: Kind
+    kind: CallKind
     tenant: int
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class CallReply:
     number: int
-    outcome: Outcome
+    outcome: CallOutcome
     epoch: int = 0
-    view: View = field(default_factory=View)
+    tail: LedgerTail = field(default_factory=LedgerTail)
     must_reopen: bool = False
     cause: str | None = None
 
@@ -91,10 +91,10 @@ class Releasing:
 
 
 @dataclass(frozen=True, slots=True)
-class Surprise:
+class ErrorReport:
     tenant: int | None
     text: str
 
 
-Order = Setup | Conditions | Request
-Report = Reply | Ready | Granted | Releasing | Surprise
+ToReplica = ReplicaSetup | Conditions | CallRequest
+FromReplica = CallReply | Ready | Granted | Releasing | ErrorReport

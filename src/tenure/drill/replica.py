@@ -30,23 +30,23 @@ from tenure import (
     TenureError,
 )
 from tenure.drill import workload
-from tenure.drill.history import Kind, Outcome, View
+from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 from tenure.drill.messages import (
-    PATIENCE_S,
+    STORE_WAIT_S,
+    CallReply,
+    CallRequest,
     Conditions,
+    ErrorReport,
+    FromReplica,
     Granted,
-    Link,
+    LinkState,
     Ready,
     Releasing,
-    Reply,
-    Report,
-    Request,
-    Setup,
-    Surprise,
+    ReplicaSetup,
     id_of,
     tenant_of,
 )
-from tenure.drill.workload import REFUSALS, persist
+from tenure.drill.workload import REFUSALS, retry_store_errors
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal
 from tenure.runtime import Signal
@@ -56,12 +56,12 @@ _SHORTEST_WAIT_S = 0.005
 
 T = TypeVar("T")
 
-_LOSS = 0.5
+_REPLY_LOSS_RATE = 0.5
 
 _PR_SET_PDEATHSIG = 1
 
 
-class SkewedRuntime(Runtime):
+class AdjustableRuntime(Runtime):
     def __init__(self, real: Runtime) -> None:
         self.rate = 1.0
         self._real = real
@@ -87,15 +87,15 @@ class SkewedRuntime(Runtime):
         self.signal().wait(seconds)
 
     def signal(self) -> Signal:
-        return _SkewedSignal(self, self._real.signal())
+        return _AdjustedSignal(self, self._real.signal())
 
 
-class _SkewedSignal:
+class _AdjustedSignal:
     """Timeouts follow the skewed clock. Real ones would have a thawed replica renew at once, and
     learn of its loss before anything but the confirm stood in its way.
     """
 
-    def __init__(self, runtime: SkewedRuntime, real: Signal) -> None:
+    def __init__(self, runtime: AdjustableRuntime, real: Signal) -> None:
         self._runtime = runtime
         self._real = real
 
@@ -111,46 +111,48 @@ class _SkewedSignal:
         return self._real.wait(0)
 
 
-class Line:
+class StoreLink:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._state = Link.UP, runtime.signal()
+        self._state = LinkState.UP, runtime.signal()
 
-    def switch(self, link: Link) -> None:
+    def switch(self, link: LinkState) -> None:
         (_, switched), self._state = self._state, (link, self._runtime.signal())
         switched.set()
 
-    def carry(self, call: Callable[[], T]) -> T:
+    def call(self, call: Callable[[], T]) -> T:
         link, switched = self._state
-        if link is Link.CUT:
+        if link is LinkState.CUT:
             raise StoreUnavailableError("the drill has cut the line")
-        if link is Link.DELAYED:
-            switched.wait(PATIENCE_S)
+        if link is LinkState.DELAYED:
+            switched.wait(STORE_WAIT_S)
         answer = call()
-        if link is Link.LOSSY and random.random() < _LOSS:
+        if link is LinkState.LOSSY and random.random() < _REPLY_LOSS_RATE:
             raise StoreUnavailableError("the drill has dropped the reply")
         return answer
 
 
-class LinkedLeases:
+class LeaseStoreProxy:
     """It reports from the store's end of the line, so also grants that the router never hears."""
 
-    def __init__(self, store: LeaseStore, line: Line, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, store: LeaseStore, link: StoreLink, report: Callable[[FromReplica], None]
+    ) -> None:
         self._store = store
-        self._carry = line.carry
+        self._call = link.call
         self._report = report
 
     def identity(self) -> str:
-        return self._carry(self._store.identity)
+        return self._call(self._store.identity)
 
     def now_ms(self) -> int:
-        return self._carry(self._store.now_ms)
+        return self._call(self._store.now_ms)
 
     def read(self, name: str) -> LeaseRecord:
-        return self._carry(lambda: self._store.read(name))
+        return self._call(lambda: self._store.read(name))
 
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
-        return self._carry(lambda: self._store.list(prefix, after, limit))
+        return self._call(lambda: self._store.list(prefix, after, limit))
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
         def call() -> LeaseRecord:
@@ -158,56 +160,58 @@ class LinkedLeases:
             self._report(Granted(tenant_of(name), record.epoch))
             return record
 
-        return self._carry(call)
+        return self._call(call)
 
     def renew(self, renewals: Sequence[Renewal]) -> builtins.list[bool]:
-        return self._carry(lambda: self._store.renew(renewals))
+        return self._call(lambda: self._store.renew(renewals))
 
     def release(self, name: str, holder: Holder, watermark: Position) -> bool:
         def call() -> bool:
             self._report(Releasing(tenant_of(name), holder.epoch))
             return self._store.release(name, holder, watermark)
 
-        return self._carry(call)
+        return self._call(call)
 
     def mark_forgotten(self, name: str, holder: Holder) -> bool:
-        return self._carry(lambda: self._store.mark_forgotten(name, holder))
+        return self._call(lambda: self._store.mark_forgotten(name, holder))
 
 
-class LinkedCopies:
-    def __init__(self, store: CopyStore, line: Line) -> None:
+class CopyStoreProxy:
+    def __init__(self, store: CopyStore, link: StoreLink) -> None:
         self._store = store
-        self._carry = line.carry
+        self._call = link.call
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
-        return self._carry(lambda: self._store.put_if_absent(name, data))
+        return self._call(lambda: self._store.put_if_absent(name, data))
 
     def get(self, name: str) -> bytes | None:
-        return self._carry(lambda: self._store.get(name))
+        return self._call(lambda: self._store.get(name))
 
     def list(self, prefix: str) -> builtins.list[str]:
-        return self._carry(lambda: builtins.list(self._store.list(prefix)))
+        return self._call(lambda: builtins.list(self._store.list(prefix)))
 
     def delete(self, name: str) -> None:
-        self._carry(lambda: self._store.delete(name))
+        self._call(lambda: self._store.delete(name))
 
 
-class Replica:
-    def __init__(self, setup: Setup, real: Runtime, report: Callable[[Report], None]) -> None:
+class DrillReplica:
+    def __init__(
+        self, setup: ReplicaSetup, real: Runtime, report: Callable[[FromReplica], None]
+    ) -> None:
         self._setup = setup
         self._real = real
         self._report = report
-        self._clock = SkewedRuntime(real)
-        self._to_leases, self._to_copies = Line(real), Line(real)
+        self._clock = AdjustableRuntime(real)
+        self._to_leases, self._to_copies = StoreLink(real), StoreLink(real)
         self._tenants: dict[int, Tenant] = {}
         # The stores keep real time: an embedded lease store's clock is every replica's judge.
         # It outwaits the drill, for which a store that stays away is an outage and no alarm.
-        limit_s = 2 * PATIENCE_S + 10 * setup.ttl
-        leases = persist(real, limit_s, partial(open_lease_store, setup.store))
-        copies = persist(real, limit_s, partial(open_copy_store, setup.copies))
+        limit_s = 2 * STORE_WAIT_S + 10 * setup.ttl
+        leases = retry_store_errors(real, limit_s, partial(open_lease_store, setup.store))
+        copies = retry_store_errors(real, limit_s, partial(open_copy_store, setup.copies))
         self._router = Router(
-            LinkedLeases(leases, self._to_leases, report),
-            copies=LinkedCopies(copies, self._to_copies),
+            LeaseStoreProxy(leases, self._to_leases, report),
+            copies=CopyStoreProxy(copies, self._to_copies),
             key=setup.key,
             ttl=setup.ttl,
             # So that faults also meet snapshots, prunes and sweeps.
@@ -218,50 +222,52 @@ class Replica:
         )
         report(Ready())
 
-    def obey(self, order: Conditions | Request) -> None:
-        if isinstance(order, Request):
-            self._real.spawn(lambda: self._report(self._answer(order)))
+    def handle_message(self, message: Conditions | CallRequest) -> None:
+        if isinstance(message, CallRequest):
+            self._real.spawn(lambda: self._report(self._answer(message)))
             return
-        self._clock.skew(order.clock_rate, order.wall_offset_ms)
-        self._to_leases.switch(order.leases)
-        self._to_copies.switch(order.copies)
+        self._clock.skew(message.clock_rate, message.wall_offset_ms)
+        self._to_leases.switch(message.leases)
+        self._to_copies.switch(message.copies)
         self._report(Ready())
 
-    def _answer(self, request: Request) -> Reply:
+    def _answer(self, request: CallRequest) -> CallReply:
         try:
-            return Reply(request.number, Outcome.ACKNOWLEDGED, *self._serve(request))
+            return CallReply(request.number, CallOutcome.ACKNOWLEDGED, *self._serve(request))
         except OutcomeUnknownError as error:
-            return Reply(request.number, Outcome.UNKNOWN, cause=str(error))
+            return CallReply(request.number, CallOutcome.UNKNOWN, cause=str(error))
         except LeaseHeldError:
-            return Reply(request.number, Outcome.REFUSED, cause="the lease is held")
+            return CallReply(request.number, CallOutcome.REFUSED, cause="the lease is held")
         except REFUSALS as error:
             is_over = isinstance(error, LeaseLostError | TenantClosedError)
-            return Reply(request.number, Outcome.REFUSED, must_reopen=is_over, cause=str(error))
+            return CallReply(
+                request.number, CallOutcome.REFUSED, must_reopen=is_over, cause=str(error)
+            )
         except Exception as error:
-            self._report(_surprise(request.tenant, error))
-            return Reply(request.number, Outcome.UNKNOWN)
+            self._report(_error_report(request.tenant, error))
+            return CallReply(request.number, CallOutcome.UNKNOWN)
 
-    def _serve(self, request: Request) -> tuple[int, View]:
-        if request.kind is Kind.OPEN:
+    def _serve(self, request: CallRequest) -> tuple[int, LedgerTail]:
+        if request.kind is CallKind.OPEN:
             ids = self._setup.organization, id_of(request.tenant)
             opened = self._router.open_tenant(*ids, wait=self._setup.ttl, create=False)
             self._tenants[request.tenant] = opened
         # The handle is kept until it says that it is over, as a careless caller would keep it.
-        tenant, view = self._tenants[request.tenant], View()
+        tenant, tail = self._tenants[request.tenant], LedgerTail()
         match request.kind:
-            case Kind.WRITE:
-                view = tenant.run(partial(workload.write, number=request.number))
-            case Kind.READ | Kind.STRICT_READ:
-                view = tenant.run(workload.read, strict=request.kind is Kind.STRICT_READ)
-            case Kind.RELEASE:
+            case CallKind.WRITE:
+                tail = tenant.run(partial(workload.write, number=request.number))
+            case CallKind.READ | CallKind.STRICT_READ:
+                tail = tenant.run(workload.read, strict=request.kind is CallKind.STRICT_READ)
+            case CallKind.RELEASE:
                 tenant.release()
-        return tenant.epoch, view
+        return tenant.epoch, tail
 
 
-def _surprise(tenant: int | None, error: BaseException | None, where: str = "") -> Surprise:
+def _error_report(tenant: int | None, error: BaseException | None, where: str = "") -> ErrorReport:
     # Only tenure's own messages are known to hold no secret.
     detail = f": {error}" if isinstance(error, TenureError) else ""
-    return Surprise(tenant, f"raised {type(error).__name__}{where}{detail}")
+    return ErrorReport(tenant, f"raised {type(error).__name__}{where}{detail}")
 
 
 def _die_with_parent() -> None:
@@ -274,24 +280,24 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def main(orders: Pipe, reports: Pipe) -> None:
+def main(inbox: Pipe, reports: Pipe) -> None:
     """Serve until killed, or until the drill's end of the pipe closes."""
     real = Runtime()
     sending = real.lock()
 
-    def report(message: Report) -> None:
+    def report(message: FromReplica) -> None:
         with sending, suppress(BrokenPipeError):
             reports.send(message)
 
     # DRILL-6: a replica whose renewals or uploads have died would pass for a slow one.
-    threading.excepthook = lambda died: report(_surprise(None, died.exc_value, " in a thread"))
+    threading.excepthook = lambda died: report(_error_report(None, died.exc_value, " in a thread"))
     try:
         _die_with_parent()
-        replica = Replica(orders.recv(), real, report)
+        replica = DrillReplica(inbox.recv(), real, report)
         while True:
-            replica.obey(orders.recv())
+            replica.handle_message(inbox.recv())
     except Exception as error:
-        report(_surprise(None, error))
+        report(_error_report(None, error))
     finally:
         os._exit(1)  # without the router's handoff at exit, which a fault could hold up
 

@@ -9,15 +9,15 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from tenure.drill.checker import Breach, Violation
-from tenure.drill.history import FaultKind, History, Kind, Outcome
+from tenure.drill.checker import DrillViolation, ViolationKind
+from tenure.drill.history import CallKind, CallOutcome, DrillHistory, FaultKind
 
-ALLOWANCE = 1.1
+ON_TIME_TERMS = 1.1
 """A failover is on time if, its restore apart, it takes no more than this many terms."""
 
 _KILLS = FaultKind.KILL, FaultKind.KILL_OPENER
 
-TERMS_PER_STAFF = 20
+TERMS_PER_PANEL = 20
 
 _WIDTH, _LEFT, _RIGHT = 1200, 76, 24
 _HEADER, _FAULT_LABELS, _ROW, _BAR, _AXIS = 68, 48, 30, 20, 34
@@ -58,17 +58,17 @@ class Figures:
     failover: FailoverTimes | None
 
 
-def summarize(history: History, violations: Sequence[Violation], ttl: float) -> Figures:
-    unknown = history.select(Outcome.UNKNOWN, Kind.WRITE)
+def summarize(history: DrillHistory, violations: Sequence[DrillViolation], ttl: float) -> Figures:
+    unknown = history.select(CallOutcome.UNKNOWN, CallKind.WRITE)
     kept = {number for ledger in history.ledgers.values() for number in ledger.entries}
     takeovers, handoffs = count_changes_of_owner(history)
     return Figures(
-        acknowledged=len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE)),
-        lost=sum(violation.breach is Breach.LOST for violation in violations),
+        acknowledged=len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE)),
+        lost=sum(violation.breach is ViolationKind.LOST for violation in violations),
         unknown=len(unknown),
         unknown_kept=sum(write.number in kept for write in unknown),
-        refused=len(history.select(Outcome.REFUSED, Kind.WRITE)),
-        reads=len(history.select(Outcome.ACKNOWLEDGED, Kind.READ, Kind.STRICT_READ)),
+        refused=len(history.select(CallOutcome.REFUSED, CallKind.WRITE)),
+        reads=len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.READ, CallKind.STRICT_READ)),
         takeovers=takeovers,
         handoffs=handoffs,
         stalls=sum(fault.stalled for fault in history.faults),
@@ -77,25 +77,29 @@ def summarize(history: History, violations: Sequence[Violation], ttl: float) -> 
     )
 
 
-def count_changes_of_owner(history: History) -> tuple[int, int]:
+def count_changes_of_owner(history: DrillHistory) -> tuple[int, int]:
     """Takeovers and handoffs. Both replicas must have acknowledged a write for one to count."""
     was_released = [
         (old.tenant, old.epoch) in history.released
-        for old, new in pairwise(writes[0] for writes in history.terms().values())
+        for old, new in pairwise(writes[0] for writes in history.writes_by_epoch().values())
         if old.tenant == new.tenant and old.replica != new.replica
     ]
     return was_released.count(False), was_released.count(True)
 
 
-def _failovers(history: History) -> list[Failover]:
-    terms, restores = history.terms(), history.restores()
+def _failovers(history: DrillHistory) -> list[Failover]:
+    writes_by_epoch, restores = history.writes_by_epoch(), history.restores()
     found = []
     for kill in (fault for fault in history.faults if fault.kind in _KILLS):
         for lease in kill.held:
-            later = (term for term in terms if term[0] == lease.tenant and term[1] > lease.epoch)
-            if term := next(later, None):
-                granted_at, opened_at = restores[term]
-                total_s = terms[term][0].ended_at - kill.began_at
+            later = (
+                tenant_epoch
+                for tenant_epoch in writes_by_epoch
+                if tenant_epoch[0] == lease.tenant and tenant_epoch[1] > lease.epoch
+            )
+            if tenant_epoch := next(later, None):
+                granted_at, opened_at = restores[tenant_epoch]
+                total_s = writes_by_epoch[tenant_epoch][0].ended_at - kill.began_at
                 found.append(Failover(total_s, opened_at - granted_at))
     return found
 
@@ -106,7 +110,7 @@ def _times(failovers: Sequence[Failover], ttl: float) -> FailoverTimes | None:
     without_restore = [each.total_s - each.restore_s for each in failovers]
     return FailoverTimes(
         count=len(failovers),
-        on_time=sum(seconds <= ALLOWANCE * ttl for seconds in without_restore),
+        on_time=sum(seconds <= ON_TIME_TERMS * ttl for seconds in without_restore),
         median_s=round(median(each.total_s for each in failovers), 3),
         max_s=round(max(each.total_s for each in failovers), 3),
         median_restore_s=round(median(each.restore_s for each in failovers), 3),
@@ -114,17 +118,19 @@ def _times(failovers: Sequence[Failover], ttl: float) -> FailoverTimes | None:
     )
 
 
-def draw(history: History, violations: Sequence[Violation], ttl: float, title: str) -> str:
-    began_at = min((grant.heard_at for grant in history.grants), default=0)
-    times = [each.ended_at for each in history.operations] + [v.at or 0 for v in violations]
+def draw(
+    history: DrillHistory, violations: Sequence[DrillViolation], ttl: float, title: str
+) -> str:
+    began_at = min((grant.observed_at for grant in history.grants), default=0)
+    times = [each.ended_at for each in history.calls] + [v.at or 0 for v in violations]
     length_s = max(max(times, default=0) - began_at, ttl)
-    count = math.ceil(length_s / (TERMS_PER_STAFF * ttl))
-    tenants = sorted({*history.ledgers, *(each.tenant for each in history.operations)})
-    staff_height = _FAULT_LABELS + _ROW * len(tenants) + _AXIS
-    height = _HEADER + count * staff_height
+    count = math.ceil(length_s / (TERMS_PER_PANEL * ttl))
+    tenants = sorted({*history.ledgers, *(each.tenant for each in history.calls)})
+    panel_height = _FAULT_LABELS + _ROW * len(tenants) + _AXIS
+    height = _HEADER + count * panel_height
     span_s = length_s / count
-    staves = [
-        _Staff(began_at + n * span_s, span_s, _HEADER + n * staff_height, tenants)
+    panels = [
+        _Panel(began_at + n * span_s, span_s, _HEADER + n * panel_height, tenants)
         for n in range(count)
     ]
     lines = [
@@ -135,15 +141,15 @@ def draw(history: History, violations: Sequence[Violation], ttl: float, title: s
         _text(_LEFT, 24, title, _INK, 'font-size="15" font-weight="bold"'),
         *_legend(46),
     ]
-    for layer in _faults, _restores, _terms, _unknown_writes:
-        lines += layer(history, staves)
-    for staff in staves:
-        lines += staff.frame(began_at, max(1, round(ttl)))
-        lines += _violations(violations, staff)
+    for layer in _faults, _restores, _epochs, _unknown_writes:
+        lines += layer(history, panels)
+    for panel in panels:
+        lines += panel.frame(began_at, max(1, round(ttl)))
+        lines += _violations(violations, panel)
     return "\n".join([*lines, "</svg>\n"])
 
 
-class _Staff:
+class _Panel:
     """One stretch of time, with a row for each tenant."""
 
     def __init__(self, start: float, span_s: float, top: int, tenants: Sequence[int]) -> None:
@@ -173,52 +179,52 @@ class _Staff:
 
 
 def _placed(
-    staves: Sequence[_Staff], start: float, end: float
-) -> Iterator[tuple[_Staff, float, float]]:
-    return ((staff, *place) for staff in staves if (place := staff.place(start, end)))
+    panels: Sequence[_Panel], start: float, end: float
+) -> Iterator[tuple[_Panel, float, float]]:
+    return ((panel, *place) for panel in panels if (place := panel.place(start, end)))
 
 
-def _faults(history: History, staves: Sequence[_Staff]) -> Iterator[str]:
+def _faults(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:
     labels = []
     for n, fault in enumerate(history.faults):
         label = f"r{fault.replica} {fault.kind}{' (stall)' if fault.stalled else ''}"
-        for staff, x, width in _placed(staves, fault.began_at, fault.ended_at):
-            y = staff.top + n % _LABEL_LINES * _LINE_HEIGHT
-            yield _box(x, y, width, staff.bottom - y, _BAND)
-            yield _box(x, y, 1, staff.bottom - y, _RESTORE)
+        for panel, x, width in _placed(panels, fault.began_at, fault.ended_at):
+            y = panel.top + n % _LABEL_LINES * _LINE_HEIGHT
+            yield _box(x, y, width, panel.bottom - y, _BAND)
+            yield _box(x, y, 1, panel.bottom - y, _RESTORE)
             left = min(x + 4, _WIDTH - _LETTER_WIDTH * len(label))
             labels.append(_text(left, y + 11, label, _INK))
     yield from labels  # last, or the next band would cover them
 
 
-def _restores(history: History, staves: Sequence[_Staff]) -> Iterator[str]:
+def _restores(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:
     for (tenant, _), span in history.restores().items():
-        for staff, x, width in _placed(staves, *span):
-            yield _box(x, staff.rows[tenant], width, _BAR, _RESTORE)
+        for panel, x, width in _placed(panels, *span):
+            yield _box(x, panel.rows[tenant], width, _BAR, _RESTORE)
 
 
-def _terms(history: History, staves: Sequence[_Staff]) -> Iterator[str]:
-    for (tenant, epoch), writes in history.terms().items():
+def _epochs(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:
+    for (tenant, epoch), writes in history.writes_by_epoch().items():
         replica = writes[0].replica
         tip = f"replica {replica}, epoch {epoch}: {len(writes)} writes acknowledged"
-        for staff, x, width in _placed(staves, writes[0].sent_at, writes[-1].ended_at):
-            y = staff.rows[tenant]
+        for panel, x, width in _placed(panels, writes[0].sent_at, writes[-1].ended_at):
+            y = panel.rows[tenant]
             yield _box(x, y, width, _BAR, _REPLICAS[(replica - 1) % len(_REPLICAS)], tip)
             labels = f"r{replica} e{epoch}", f"e{epoch}"
             if fitting := [each for each in labels if _LETTER_WIDTH * len(each) + 5 <= width]:
                 yield _text(x + 3, y + 14, fitting[0], "#ffffff")
 
 
-def _unknown_writes(history: History, staves: Sequence[_Staff]) -> Iterator[str]:
-    for write in history.select(Outcome.UNKNOWN, Kind.WRITE):
-        for staff, x, _ in _placed(staves, write.ended_at, write.ended_at):
-            yield _box(x - 1, staff.rows[write.tenant] + _BAR + 1, 3, 5, _INK)
+def _unknown_writes(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:
+    for write in history.select(CallOutcome.UNKNOWN, CallKind.WRITE):
+        for panel, x, _ in _placed(panels, write.ended_at, write.ended_at):
+            yield _box(x - 1, panel.rows[write.tenant] + _BAR + 1, 3, 5, _INK)
 
 
-def _violations(violations: Sequence[Violation], staff: _Staff) -> Iterator[str]:
+def _violations(violations: Sequence[DrillViolation], panel: _Panel) -> Iterator[str]:
     for each in violations:
-        if each.at is not None and (place := staff.place(each.at, each.at)):
-            for tenant, y in staff.rows.items():
+        if each.at is not None and (place := panel.place(each.at, each.at)):
+            for tenant, y in panel.rows.items():
                 if each.tenant in (tenant, None):
                     yield _box(place[0] - 1, y - 4, 3, _BAR + 8, _RED, each.text)
 

@@ -22,21 +22,21 @@ from tenure import (
     WrongKeyError,
 )
 from tenure.drill import workload
-from tenure.drill.cluster import REPLICAS, Child, Cluster
-from tenure.drill.faults import Saboteur, lock_files, schedule
-from tenure.drill.history import Alarm, History, Ledger
-from tenure.drill.messages import PATIENCE_S, TENANTS, Setup, id_of, without_urls
-from tenure.drill.workload import REFUSALS, persist
+from tenure.drill.cluster import REPLICAS, Cluster, ReplicaProcess
+from tenure.drill.faults import FaultInjector, lock_files, schedule
+from tenure.drill.history import Alarm, DrillHistory, LedgerRows
+from tenure.drill.messages import STORE_WAIT_S, TENANTS, ReplicaSetup, id_of, without_urls
+from tenure.drill.workload import REFUSALS, retry_store_errors
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 
-_HURRIED_S = 5.0
+_SHORT_WAIT_S = 5.0
 
-_RUIN = CopyDamagedError, StoreMismatchError, UnknownTenantError, WrongKeyError, sqlite3.Error
+_DAMAGE = CopyDamagedError, StoreMismatchError, UnknownTenantError, WrongKeyError, sqlite3.Error
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class DrillPlan:
     store: str | None = field(repr=False)
     copies: str | None = field(repr=False)
     seconds: float
@@ -44,18 +44,18 @@ class Plan:
     ttl: float
 
 
-class Watcher(Protocol):
-    def remark(self, text: str) -> None: ...
+class DrillObserver(Protocol):
+    def note(self, text: str) -> None: ...
 
-    def progress(self, elapsed_s: float, history: History) -> None:
+    def progress(self, elapsed_s: float, history: DrillHistory) -> None:
         """Called many times a second, from the first fault on."""
 
 
-def run_drill(plan: Plan, watcher: Watcher) -> History:
+def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
     runtime = Runtime()
     with tempfile.TemporaryDirectory(prefix="tenure-drill-") as folder:
         store = str(Path(folder, "store")) if plan.store is None else plan.store
-        setup = Setup(
+        setup = ReplicaSetup(
             store=store,
             copies=str(copies_beside(store)) if plan.copies is None else plan.copies,
             key=secrets.token_bytes(KEY_BYTES),
@@ -63,25 +63,25 @@ def run_drill(plan: Plan, watcher: Watcher) -> History:
             ttl=plan.ttl,
             workdir=Path(folder, "work"),
         )
-        with closing(Auditor(setup, runtime)) as auditor:
+        with closing(DrillAuditor(setup, runtime)) as auditor:
             where = "a temporary store" if plan.store is None else "the stores given"
-            watcher.remark(f"drilling {setup.organization} on {where}, with seed {plan.seed}")
-            forget_within_s = _HURRIED_S
+            observer.note(f"drilling {setup.organization} on {where}, with seed {plan.seed}")
+            forget_within_s = _SHORT_WAIT_S
             try:
-                history = _Drill(plan, setup, watcher, runtime).run(auditor)
+                history = _DrillRun(plan, setup, observer, runtime).run(auditor)
                 if len(history.ledgers) == len(TENANTS):  # or else a store is still away
-                    forget_within_s = PATIENCE_S
+                    forget_within_s = STORE_WAIT_S
                 return history
             finally:
                 try:
                     auditor.forget(forget_within_s + plan.ttl)
                 except TenureError as error:
                     why = without_urls(str(error))
-                    watcher.remark(f"tenants of {setup.organization} are left to forget: {why}")
+                    observer.note(f"tenants of {setup.organization} are left to forget: {why}")
 
 
-class Auditor:
-    def __init__(self, setup: Setup, runtime: Runtime) -> None:
+class DrillAuditor:
+    def __init__(self, setup: ReplicaSetup, runtime: Runtime) -> None:
         self._organization = setup.organization
         self._runtime = runtime
         self._router = Router(
@@ -94,15 +94,15 @@ class Auditor:
             opened.run(workload.create)
             opened.release()
 
-    def read(self, history: History, now: Callable[[], float], limit_s: float) -> None:
+    def read(self, history: DrillHistory, now: Callable[[], float], limit_s: float) -> None:
         """Restore every ledger from the stores alone. A ruined one has lost everything.
 
         One that is out of reach is left out, which is an outage: the rest can still be checked.
         """
 
-        def read_one(tenant: int) -> Ledger:
+        def read_one(tenant: int) -> LedgerRows:
             opened = self._router.open_tenant(self._organization, id_of(tenant), create=False)
-            if not opened.run(workload.is_sound):
+            if not opened.run(workload.passes_integrity_check):
                 history.alarms.append(Alarm(now(), tenant, "the ledger fails integrity_check"))
             return opened.run(workload.read_all, strict=True)
 
@@ -110,10 +110,12 @@ class Auditor:
         unread: dict[int, str] = {}
         for tenant in TENANTS:
             try:
-                ledger = persist(self._runtime, deadline - now(), partial(read_one, tenant))
-            except _RUIN as error:
+                ledger = retry_store_errors(
+                    self._runtime, deadline - now(), partial(read_one, tenant)
+                )
+            except _DAMAGE as error:
                 history.alarms.append(Alarm(now(), tenant, f"the ledger is ruined: {error}"))
-                ledger = Ledger()
+                ledger = LedgerRows()
             except (*REFUSALS, OutcomeUnknownError) as error:
                 unread[tenant] = without_urls(str(error))
                 continue
@@ -129,48 +131,52 @@ class Auditor:
         deadline = self._runtime.monotonic() + limit_s
         for tenant in TENANTS:
             forget = partial(self._router.forget, self._organization, id_of(tenant))
-            persist(self._runtime, deadline - self._runtime.monotonic(), forget)
+            retry_store_errors(self._runtime, deadline - self._runtime.monotonic(), forget)
 
     def close(self) -> None:
         with suppress(TenureError):  # only after `forget` has failed, and said so
             self._router.close()
 
 
-class _Drill:
-    def __init__(self, plan: Plan, setup: Setup, watcher: Watcher, runtime: Runtime) -> None:
+class _DrillRun:
+    def __init__(
+        self, plan: DrillPlan, setup: ReplicaSetup, observer: DrillObserver, runtime: Runtime
+    ) -> None:
         started_at = runtime.monotonic()
         self._plan = plan
-        self._watcher = watcher
-        self._patience_s = PATIENCE_S + plan.ttl
+        self._observer = observer
+        self._wait_s = STORE_WAIT_S + plan.ttl
         self._now: Callable[[], float] = lambda: runtime.monotonic() - started_at
         self._first_fault_at: float | None = None
-        self._history = History()
+        self._history = DrillHistory()
         self._cluster = Cluster(setup, self._history, self._now, self._show_progress)
-        self._saboteur = Saboteur(self._cluster, plan.ttl, lock_files(setup.store, setup.copies))
+        self._injector = FaultInjector(
+            self._cluster, plan.ttl, lock_files(setup.store, setup.copies)
+        )
 
-    def run(self, auditor: Auditor) -> History:
+    def run(self, auditor: DrillAuditor) -> DrillHistory:
         auditor.create()
         with closing(self._cluster) as cluster:
-            cluster.fill()
-            if self._recover(REPLICAS):
-                self._strike_until_time_is_up()
+            cluster.start_replicas()
+            if self._wait_for_service(REPLICAS):
+                self._inject_faults()
             # No handoff: the ledgers must come back from what was stored as it went.
             for child in list(cluster.children.values()):
                 cluster.kill(child)
-        auditor.read(self._history, self._now, self._patience_s)
+        auditor.read(self._history, self._now, self._wait_s)
         return self._history
 
-    def _strike_until_time_is_up(self) -> None:
+    def _inject_faults(self) -> None:
         self._first_fault_at = self._now()
         deadline = self._first_fault_at + self._plan.seconds
         for kind in schedule(self._plan.seed):
             owner = self._cluster.last_writes[random.choice(TENANTS)].replica
-            self._saboteur.strike(kind, self._cluster.children[owner])
+            self._injector.inject(kind, self._cluster.children[owner])
             # One may still be starting: an owner and a rival are enough.
-            if not self._recover(2) or self._now() >= deadline:
+            if not self._wait_for_service(2) or self._now() >= deadline:
                 return
 
-    def _recover(self, replicas: int) -> bool:
+    def _wait_for_service(self, replicas: int) -> bool:
         """DRILL-6: wait until every tenant takes writes again. Returns whether to go on."""
         cluster, alarms, since = self._cluster, self._history.alarms, self._now()
         cluster.last_answers.clear()
@@ -182,14 +188,14 @@ class _Drill:
             return [tenant for tenant in TENANTS if tenant not in served]
 
         def ready() -> int:
-            return sum(map(Child.is_ready, cluster.children.values()))
+            return sum(map(ReplicaProcess.is_ready, cluster.children.values()))
 
         def is_serving() -> bool:
             return not stuck() and ready() >= replicas
 
-        if not cluster.run_until(lambda: bool(alarms) or is_serving(), self._patience_s):
+        if not cluster.run_until(lambda: bool(alarms) or is_serving(), self._wait_s):
             summary = (
-                f"service did not resume in {self._patience_s:g} s, with no fault in force"
+                f"service did not resume in {self._wait_s:g} s, with no fault in force"
                 f" and {ready()} of {len(cluster.children)} replicas ready"
             )
             self._history.outage = "; ".join([summary, *map(self._describe, stuck())])
@@ -203,4 +209,4 @@ class _Drill:
 
     def _show_progress(self) -> None:
         if self._first_fault_at is not None:
-            self._watcher.progress(self._now() - self._first_fault_at, self._history)
+            self._observer.progress(self._now() - self._first_fault_at, self._history)

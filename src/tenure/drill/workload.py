@@ -12,7 +12,7 @@ from tenure import (
     Runtime,
     StoreUnavailableError,
 )
-from tenure.drill.history import Ledger, View
+from tenure.drill.history import LedgerRows, LedgerTail
 
 T = TypeVar("T")
 
@@ -27,28 +27,28 @@ def create(db: Connection) -> None:
     db.execute("CREATE TABLE twin (number INTEGER PRIMARY KEY, filling BLOB NOT NULL)")
 
 
-def write(db: Connection, number: int) -> View:
+def write(db: Connection, number: int) -> LedgerTail:
     """Two tables lie on different pages, so a torn commit would leave one row of the two."""
     db.execute("INSERT INTO entry (number) VALUES (?)", (number,))
     db.execute("INSERT INTO twin VALUES (?, randomblob(100))", (number,))
     return read(db)
 
 
-def read(db: Connection) -> View:
+def read(db: Connection) -> LedgerTail:
     last = db.execute("SELECT position, number FROM entry ORDER BY position DESC LIMIT 1")
-    return View(*(last.fetchone() or ()))
+    return LedgerTail(*(last.fetchone() or ()))
 
 
-def read_all(db: Connection) -> Ledger:
+def read_all(db: Connection) -> LedgerRows:
     entries = tuple(n for (n,) in db.execute("SELECT number FROM entry ORDER BY position"))
-    return Ledger(entries, frozenset(n for (n,) in db.execute("SELECT number FROM twin")))
+    return LedgerRows(entries, frozenset(n for (n,) in db.execute("SELECT number FROM twin")))
 
 
-def is_sound(db: Connection) -> bool:
+def passes_integrity_check(db: Connection) -> bool:
     return db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-def persist(runtime: Runtime, limit_s: float, attempt: Callable[[], T]) -> T:
+def retry_store_errors(runtime: Runtime, limit_s: float, attempt: Callable[[], T]) -> T:
     deadline = runtime.monotonic() + limit_s
     while True:
         try:
