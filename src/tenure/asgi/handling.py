@@ -36,8 +36,29 @@ BAD_IDS = ErrorResponse(400, "not-applied", "The request does not name a valid t
 NOT_APPLIED = ErrorResponse(503, "not-applied", "Nothing was applied. Send the request again.")
 UNKNOWN = ErrorResponse(504, "unknown", "The request may have been applied.")
 
-_RETRY_AFTER_S = b"1"
-_STARTS = "http.response.start", f"{DENIAL}.start"
+
+async def run_request(app: App, shared: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
+    tenant = RequestTenant(shared)
+    # A copy, as some servers give one state to all the requests of a connection.
+    scope["state"] = {**scope.get("state", {}), "tenant": tenant}
+    sender = ResponseSender(scope, send)
+    buffer = _ServerErrorBuffer(sender.send)
+
+    async def fail(failure: Exception) -> None:
+        untouched = tenant._refuse_more_work() and not isinstance(failure, OutcomeUnknownError)
+        log.warning("a request for %s failed: %s", tenant._shared_handle.key.name, failure)
+        await sender.fail(NOT_APPLIED if untouched else UNKNOWN, failure)
+
+    try:
+        await app(scope, receive, buffer.send)
+    except FAILURES as failure:
+        await fail(failure)
+    except Exception:
+        # Ours in a wrapper, or a bug that followed it. Either way the server gets to log it.
+        await (fail(tenant._failure) if tenant._failure else buffer.release())
+        raise
+    else:
+        await (fail(tenant._failure) if tenant._failure and buffer.held else buffer.release())
 
 
 class ResponseSender:
@@ -53,8 +74,8 @@ class ResponseSender:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         self._accepted |= kind == "websocket.accept"
-        self._begun |= kind in _STARTS
-        self.complete |= kind == "websocket.close" or is_last_body(message)
+        self._begun |= kind in ("http.response.start", f"{DENIAL}.start")
+        self.complete |= kind == "websocket.close" or _is_last_body(message)
         await self._send(message)
 
     async def fail(self, response: ErrorResponse, cause: Exception) -> None:
@@ -76,20 +97,22 @@ class ResponseSender:
             (b"tenure-outcome", response.outcome.encode()),
         ]
         if response is NOT_APPLIED:
-            headers.append((b"retry-after", _RETRY_AFTER_S))
+            headers.append((b"retry-after", b"1"))
         await self.send({"type": f"{kind}.start", "status": response.status, "headers": headers})
         await self.send({"type": f"{kind}.body", "body": body})
 
 
-def is_last_body(message: Message) -> bool:
+def _is_last_body(message: Message) -> bool:
     return message["type"].endswith("response.body") and not message.get("more_body")
 
 
 class RequestTenant(Tenant):
     def __init__(self, shared: Tenant) -> None:
-        super().__init__(shared._handle)
+        handle = shared._handle
+        super().__init__(handle)
         self._shared = shared
-        self._lock = self._handle.services.runtime.lock()
+        self._shared_handle = handle
+        self._lock = handle.services.runtime.lock()
         self._in_flight = 0
         self._may_have_written = False
         self._refusing = False
@@ -123,7 +146,7 @@ class RequestTenant(Tenant):
 
     @contextmanager
     def _track_writes(self) -> Iterator[None]:
-        log = self._handle.log
+        log = self._shared_handle.log
         with self._lock:
             if self._refusing:
                 raise TenantClosedError("this request has already been answered as failed")
@@ -145,36 +168,6 @@ class RequestTenant(Tenant):
                     self._may_have_written = True
 
 
-async def run_request(app: App, tenant: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
-    request_tenant = RequestTenant(tenant)
-    # A copy, as some servers give one state to all the requests of a connection.
-    scope["state"] = {**scope.get("state", {}), "tenant": request_tenant}
-    sender = ResponseSender(scope, send)
-    buffer = _ServerErrorBuffer(sender.send)
-
-    async def fail(failure: Exception) -> None:
-        untouched = request_tenant._refuse_more_work() and not isinstance(
-            failure, OutcomeUnknownError
-        )
-        log.warning("a request for %s failed: %s", tenant._handle.key.name, failure)
-        await sender.fail(NOT_APPLIED if untouched else UNKNOWN, failure)
-
-    try:
-        await app(scope, receive, buffer.send)
-    except FAILURES as failure:
-        await fail(failure)
-    except Exception:
-        # Ours in a wrapper, or a bug that followed it. Either way the server gets to log it.
-        await (fail(request_tenant._failure) if request_tenant._failure else buffer.release())
-        raise
-    else:
-        await (
-            fail(request_tenant._failure)
-            if request_tenant._failure and buffer.held
-            else buffer.release()
-        )
-
-
 class _ServerErrorBuffer:
     """Holds a 500 back: a framework sends it before it lets on, if ever, what went wrong."""
 
@@ -184,7 +177,7 @@ class _ServerErrorBuffer:
 
     async def send(self, message: Message) -> None:
         is_error = message.get("status") == HTTPStatus.INTERNAL_SERVER_ERROR
-        if is_error or (len(self.held) == 1 and is_last_body(message)):
+        if is_error or (len(self.held) == 1 and _is_last_body(message)):
             self.held.append(message)
         else:
             await self.release()

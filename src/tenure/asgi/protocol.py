@@ -31,7 +31,6 @@ OPTIONS: dict[str, Any] = {
 OFFER_LIFE_MS = 60_000
 CHALLENGE_BYTES = 16
 
-_DIGEST = "sha256"
 _PURPOSE = b"tenure forwarding 1"
 _FORWARDED_KEYS = (
     *("type", "http_version", "method", "scheme", "root_path", "path", "raw_path"),
@@ -61,7 +60,7 @@ class Frame(IntEnum):
     END = 11  # the sender's last frame of this request
 
 
-_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.HEARTBEAT, Frame.END
+_CHANNEL_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.HEARTBEAT, Frame.END
 
 
 class LinkLostError(OSError):
@@ -123,11 +122,11 @@ class Signer:
     """Signs with every key and accepts any, so that one key in common sees a rotation through."""
 
     def __init__(self, router_keys: Sequence[bytes]) -> None:
-        self._keys = [hmac.digest(key, _PURPOSE, _DIGEST) for key in router_keys]
+        self._keys = [hmac.digest(key, _PURPOSE, "sha256") for key in router_keys]
 
     def sign(self, *fields: object) -> list[bytes]:
         message = msgpack.packb(fields)
-        return [hmac.digest(key, message, _DIGEST) for key in self._keys]
+        return [hmac.digest(key, message, "sha256") for key in self._keys]
 
     def verify(self, signatures: Sequence[bytes], *fields: object) -> bool:
         expected = self.sign(*fields)
@@ -216,7 +215,7 @@ class MessageChannel:
         try:
             with suppress(LinkLostError):
                 while self.peer_failed is None:
-                    kind, value = await self._link.read(self._silence_s, *_FRAMES)
+                    kind, value = await self._link.read(self._silence_s, *_CHANNEL_FRAMES)
                     if kind is Frame.MESSAGE:
                         self._inbox.put_nowait(value)
                     elif kind is Frame.CREDIT:

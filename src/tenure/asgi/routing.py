@@ -1,5 +1,7 @@
 """WEB-6, WEB-8: finding the one place where a request can run."""
 
+from __future__ import annotations
+
 import asyncio
 import secrets
 from collections import deque
@@ -36,12 +38,11 @@ from tenure.tenant import Tenant
 
 MAX_OWNERS = 8
 MAX_ROUTES = 10_000
+MAX_IDLE_LINKS = 128
 
 _FIRST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.2
 _OFFERS_PER_TERM = 4
-
-MAX_IDLE_LINKS = 128
 
 _MAX_SILENCE_TERMS = 0.75
 
@@ -60,120 +61,6 @@ class AuthenticatedLink(NamedTuple):
     owner: str | None
     link: PeerLink
     offers: OfferSigner
-
-
-class PeerClient:
-    def __init__(self, router: Router) -> None:
-        replica = Inside(router)
-        self._signer = Signer(replica.keys)
-        self._wall_ms = replica.runtime.wall_ms
-        self._silence_s = replica.terms.ttl * _MAX_SILENCE_TERMS
-        self._idle: deque[AuthenticatedLink] = deque()
-
-    async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> AuthenticatedLink:
-        """Get the owner to accept. However this fails, or is cancelled, no handler runs."""
-        expires_ms = self._wall_ms() + OFFER_LIFE_MS
-        offer = Offer(
-            key.organization, key.tenant_id, expires_ms, self._silence_s, portable_scope(scope)
-        )
-        peer = self._take_idle(lease.owner) or await self._connect(lease)
-        try:
-            await peer.link.write(IDLE_S, Frame.OFFER, peer.offers.sign(offer))
-            answer, why = await peer.link.read(IDLE_S, Frame.ACCEPT, Frame.DECLINE, Frame.REFUSE)
-            if answer is Frame.REFUSE:
-                raise OfferRefusedError(f"{lease.address} refused the offer: {why}")
-        except BaseException:
-            peer.link.abort()
-            raise
-        if answer is Frame.DECLINE:
-            self._put_idle(peer)
-            raise OwnerUnreachableError("it does not have the tenant open")
-        return peer
-
-    async def relay(
-        self, peer: AuthenticatedLink, key: TenantKey, receive: Receive, sender: ResponseSender
-    ) -> None:
-        """WEB-7: give the go, after which the request is answered here, one way or another."""
-        async with MessageChannel(peer.link, self._silence_s) as channel:
-            with suppress(LinkLostError):
-                await peer.link.write(self._silence_s, Frame.GO)
-            upload = asyncio.create_task(_upload(receive, channel, peer.link))
-            try:
-                while message := await channel.receive():
-                    await sender.send(message)
-            finally:
-                upload.cancel()
-            if channel.peer_failed is not None:
-                await channel.end()
-                self._put_idle(peer)
-        if sender.complete:
-            return
-        if upload.done() and not upload.cancelled() and (refusal := upload.result()):
-            raise refusal
-        if channel.peer_failed is None:
-            log.warning("the owner of %s was lost during a request", key.name)
-            await sender.fail(UNKNOWN, OutcomeUnknownError("the owner was lost in mid-response"))
-        elif channel.peer_failed:
-            raise RuntimeError(f"the application failed at the owner of {key.name}; see its log")
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().link.abort()
-
-    async def _connect(self, lease: LeaseRecord) -> AuthenticatedLink:
-        try:
-            uri = parse_uri(address := lease.address or "")
-            # With a host and a port it follows no redirect to another, and it uses no proxy.
-            link = PeerLink(
-                await connect(address, host=uri.host, port=uri.port, proxy=None, **OPTIONS)
-            )
-        except (OSError, ValueError, WebSocketException) as error:
-            raise OwnerUnreachableError(f"connecting failed with {type(error).__name__}") from None
-        try:
-            return AuthenticatedLink(
-                lease.owner, link, await self._handshake(link, lease.owner or "")
-            )
-        except BaseException:
-            link.abort()
-            raise
-
-    async def _handshake(self, link: PeerLink, owner: str) -> OfferSigner:
-        """WEB-4: a dead owner's port may be anybody's by now."""
-        challenge = secrets.token_bytes(CHALLENGE_BYTES)
-        await link.write(IDLE_S, Frame.HELLO, challenge)
-        _, greeting = await link.read(IDLE_S, Frame.GREETING)
-        with suppress(TypeError, ValueError):
-            proof, theirs = greeting
-            if self._signer.verify(proof, "greeting", owner, challenge):
-                return OfferSigner(self._signer, owner, theirs)
-        raise OwnerUnreachableError("what listens there is not the owner, or has another key")
-
-    def _take_idle(self, owner: str | None) -> AuthenticatedLink | None:
-        for peer in reversed(self._idle):
-            if peer.owner == owner and peer.link.is_open:
-                self._idle.remove(peer)
-                return peer
-        return None
-
-    def _put_idle(self, peer: AuthenticatedLink) -> None:
-        self._idle.append(peer)
-        if len(self._idle) > MAX_IDLE_LINKS:
-            self._idle.popleft().link.abort()
-
-
-async def _upload(receive: Receive, channel: MessageChannel, link: PeerLink) -> Exception | None:
-    """Returns what `receive` raised, as outer middleware does for a body that is too large."""
-    try:
-        while True:
-            message = await receive()
-            await channel.send(message)
-            if message["type"].endswith(".disconnect"):
-                return None
-    except LinkLostError:
-        return None
-    except Exception as error:
-        link.abort()  # or the handler would wait for the rest for ever
-        return error
 
 
 class RetryBudget:
@@ -237,9 +124,9 @@ class RequestDispatcher:
             was_spent = budget.is_spent()
             found = self._routes.get(key) or await self._open(key)
             if isinstance(found, Tenant):
-                with ExitStack() as admit:
-                    if admit.enter_context(self._tracker.admit(found, scope)):
-                        admission.push(admit.pop_all())
+                with ExitStack() as attempt:
+                    if attempt.enter_context(self._tracker.admit(found, scope)):
+                        admission.push(attempt.pop_all())
                         return found
             elif (timeout := budget.offer_timeout(found.epoch)) > 0:
                 try:
@@ -271,3 +158,114 @@ class RequestDispatcher:
         if len(self._routes) > MAX_ROUTES:
             del self._routes[next(iter(self._routes))]
         return peer
+
+
+class PeerClient:
+    def __init__(self, router: Router) -> None:
+        replica = Inside(router)
+        self._signer = Signer(replica.keys)
+        self._wall_ms = replica.runtime.wall_ms
+        self._silence_s = replica.terms.ttl * _MAX_SILENCE_TERMS
+        self._idle: deque[AuthenticatedLink] = deque()
+
+    async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> AuthenticatedLink:
+        """Get the owner to accept. However this fails, or is cancelled, no handler runs."""
+        expires_ms = self._wall_ms() + OFFER_LIFE_MS
+        request = portable_scope(scope)
+        offer = Offer(key.organization, key.tenant_id, expires_ms, self._silence_s, request)
+        peer = self._take_idle(lease.owner) or await self._connect(lease)
+        try:
+            await peer.link.write(IDLE_S, Frame.OFFER, peer.offers.sign(offer))
+            answer, why = await peer.link.read(IDLE_S, Frame.ACCEPT, Frame.DECLINE, Frame.REFUSE)
+            if answer is Frame.REFUSE:
+                raise OfferRefusedError(f"{lease.address} refused the offer: {why}")
+        except BaseException:
+            peer.link.abort()
+            raise
+        if answer is Frame.DECLINE:
+            self._put_idle(peer)
+            raise OwnerUnreachableError("it does not have the tenant open")
+        return peer
+
+    async def relay(
+        self, peer: AuthenticatedLink, key: TenantKey, receive: Receive, sender: ResponseSender
+    ) -> None:
+        """WEB-7: give the go, after which the request is answered here, one way or another."""
+        async with MessageChannel(peer.link, self._silence_s) as channel:
+            with suppress(LinkLostError):
+                await peer.link.write(self._silence_s, Frame.GO)
+            upload = asyncio.create_task(_upload(receive, channel, peer.link))
+            try:
+                while message := await channel.receive():
+                    await sender.send(message)
+            finally:
+                upload.cancel()
+            if channel.peer_failed is not None:
+                await channel.end()
+                self._put_idle(peer)
+        if sender.complete:
+            return
+        if upload.done() and not upload.cancelled() and (upload_error := upload.result()):
+            raise upload_error
+        if channel.peer_failed is None:
+            log.warning("the owner of %s was lost during a request", key.name)
+            await sender.fail(UNKNOWN, OutcomeUnknownError("the owner was lost in mid-response"))
+        elif channel.peer_failed:
+            raise RuntimeError(f"the application failed at the owner of {key.name}; see its log")
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().link.abort()
+
+    async def _connect(self, lease: LeaseRecord) -> AuthenticatedLink:
+        try:
+            uri = parse_uri(address := lease.address or "")
+            # With a host and a port it follows no redirect to another, and it uses no proxy.
+            connection = await connect(address, host=uri.host, port=uri.port, proxy=None, **OPTIONS)
+        except (OSError, ValueError, WebSocketException) as error:
+            raise OwnerUnreachableError(f"connecting failed with {type(error).__name__}") from None
+        link = PeerLink(connection)
+        try:
+            offers = await self._handshake(link, lease.owner or "")
+            return AuthenticatedLink(lease.owner, link, offers)
+        except BaseException:
+            link.abort()
+            raise
+
+    async def _handshake(self, link: PeerLink, owner: str) -> OfferSigner:
+        """WEB-4: a dead owner's port may be anybody's by now."""
+        challenge = secrets.token_bytes(CHALLENGE_BYTES)
+        await link.write(IDLE_S, Frame.HELLO, challenge)
+        _, greeting = await link.read(IDLE_S, Frame.GREETING)
+        with suppress(TypeError, ValueError):
+            proof, theirs = greeting
+            if self._signer.verify(proof, "greeting", owner, challenge):
+                return OfferSigner(self._signer, owner, theirs)
+        raise OwnerUnreachableError("what listens there is not the owner, or has another key")
+
+    def _take_idle(self, owner: str | None) -> AuthenticatedLink | None:
+        for peer in reversed(self._idle):
+            if peer.owner == owner and peer.link.is_open:
+                self._idle.remove(peer)
+                return peer
+        return None
+
+    def _put_idle(self, peer: AuthenticatedLink) -> None:
+        self._idle.append(peer)
+        if len(self._idle) > MAX_IDLE_LINKS:
+            self._idle.popleft().link.abort()
+
+
+async def _upload(receive: Receive, channel: MessageChannel, link: PeerLink) -> Exception | None:
+    """Returns what `receive` raised, as outer middleware does for a body that is too large."""
+    try:
+        while True:
+            message = await receive()
+            await channel.send(message)
+            if message["type"].endswith(".disconnect"):
+                return None
+    except LinkLostError:
+        return None
+    except Exception as error:
+        link.abort()  # or the handler would wait for the rest for ever
+        return error

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from tenure.asgi.interface import Scope, log
@@ -127,22 +127,16 @@ def on_sigterm(begin_shutdown: Callable[[], None]) -> Iterator[None]:
     def ours(number: int, frame: FrameType | None) -> None:
         loop.call_soon_threadsafe(begin, theirs)  # type: ignore[arg-type]
 
-    installed = callable(theirs) and _install(ours)
+    if callable(theirs):
+        with suppress(ValueError):  # raised off the main thread
+            signal.signal(signal.SIGTERM, ours)
     try:
         yield
     finally:
         for timer in timers:
             timer.cancel()
-        if installed and signal.getsignal(signal.SIGTERM) is ours:
+        if signal.getsignal(signal.SIGTERM) is ours:
             signal.signal(signal.SIGTERM, theirs)
-
-
-def _install(handler: Callable[[int, FrameType | None], None]) -> bool:
-    try:
-        signal.signal(signal.SIGTERM, handler)
-    except ValueError:
-        return False
-    return True
 
 
 def _stop_accepting(handler: object) -> Iterator[asyncio.TimerHandle]:

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -99,7 +99,7 @@ def drill(
     """
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
     plan = DrillPlan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
-    with _sigterm_as_interrupt(), _observing(seconds) as observer:
+    with _sigterm_as_interrupt(), closing(_StderrObserver(seconds)) as observer:
         history = run_drill(plan, observer)
     violations = check(history)
     figures = summarize(history, violations, ttl)
@@ -145,7 +145,7 @@ class _StderrObserver:
         self._width = 0
 
     def note(self, text: str) -> None:
-        self.clear()
+        self._erase_line()
         tell(text)
 
     def progress(self, elapsed_s: float, history: DrillHistory) -> None:
@@ -163,18 +163,12 @@ class _StderrObserver:
         self._width = len(line) if self._in_terminal else 0
         tell(line, end="\r" if self._in_terminal else "\n")
 
-    def clear(self) -> None:
+    def close(self) -> None:
+        self._erase_line()
+
+    def _erase_line(self) -> None:
         if self._width:
             tell(" " * self._width, end="\r")
-
-
-@contextmanager
-def _observing(seconds: float) -> Iterator[_StderrObserver]:
-    observer = _StderrObserver(seconds)
-    try:
-        yield observer
-    finally:
-        observer.clear()
 
 
 def _table(figures: Figures) -> Iterator[str]:

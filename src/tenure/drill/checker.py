@@ -55,25 +55,23 @@ def _nothing_unexplained_happens(history: DrillHistory) -> Iterator[DrillViolati
 
 
 def _nothing_acknowledged_or_shown_is_lost(history: DrillHistory) -> Iterator[DrillViolation]:
-    kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
+    kept = _kept_writes(history)
     for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
         if done.tenant not in kept:
             continue  # DRILL-6: its ledger was out of reach
         if done.kind is CallKind.WRITE and done.number not in kept[done.tenant]:
             yield _violation(ViolationKind.LOST, done, "was acknowledged, and is not in the ledger")
         elif not _begins_with(history.ledgers[done.tenant].entries, done.tail):
-            yield _violation(
-                ViolationKind.SHOWN_LOST, done, "showed a past that the ledger does not have"
-            )
+            text = "showed a past that the ledger does not have"
+            yield _violation(ViolationKind.SHOWN_LOST, done, text)
 
 
 def _nothing_refused_appears(history: DrillHistory) -> Iterator[DrillViolation]:
-    kept = {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
+    kept = _kept_writes(history)
     for write in history.select(CallOutcome.REFUSED, CallKind.WRITE):
         if write.number in kept.get(write.tenant, ()):
-            yield _violation(
-                ViolationKind.REFUSED_APPEARS, write, "was refused, and is in the ledger"
-            )
+            text = "was refused, and is in the ledger"
+            yield _violation(ViolationKind.REFUSED_APPEARS, write, text)
 
 
 def _only_what_was_sent_appears(history: DrillHistory) -> Iterator[DrillViolation]:
@@ -87,9 +85,8 @@ def _only_what_was_sent_appears(history: DrillHistory) -> Iterator[DrillViolatio
 def _writes_are_whole_or_absent(history: DrillHistory) -> Iterator[DrillViolation]:
     for tenant, ledger in history.ledgers.items():
         for number in sorted(ledger.twins.symmetric_difference(ledger.entries)):
-            yield DrillViolation(
-                ViolationKind.TORN, tenant, None, f"half of write {number} is in the ledger"
-            )
+            text = f"half of write {number} is in the ledger"
+            yield DrillViolation(ViolationKind.TORN, tenant, None, text)
 
 
 def _writes_and_strict_reads_are_fresh(history: DrillHistory) -> Iterator[DrillViolation]:
@@ -99,9 +96,8 @@ def _writes_and_strict_reads_are_fresh(history: DrillHistory) -> Iterator[DrillV
     for done in history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE, CallKind.STRICT_READ):
         found = done.tail.length - (done.kind is CallKind.WRITE)
         if found < (known := longest(done.tenant, done.sent_at)):
-            yield _violation(
-                ViolationKind.STALE, done, f"found {found} writes after {known} had been shown"
-            )
+            text = f"found {found} writes after {known} had been shown"
+            yield _violation(ViolationKind.STALE, done, text)
 
 
 def _an_epoch_has_one_owner(history: DrillHistory) -> Iterator[DrillViolation]:
@@ -114,9 +110,8 @@ def _an_epoch_has_one_owner(history: DrillHistory) -> Iterator[DrillViolation]:
     granted = {(grant.tenant, grant.epoch, grant.replica) for grant in history.grants}
     for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
         if (done.tenant, done.epoch, done.replica) not in granted:
-            yield _violation(
-                ViolationKind.TWO_OWNERS, done, "was served without a grant of that epoch"
-            )
+            text = "was served without a grant of that epoch"
+            yield _violation(ViolationKind.TWO_OWNERS, done, text)
 
 
 def _there_are_never_two_writers(history: DrillHistory) -> Iterator[DrillViolation]:
@@ -125,6 +120,10 @@ def _there_are_never_two_writers(history: DrillHistory) -> Iterator[DrillViolati
         if write.epoch < (epoch := newest(write.tenant, write.sent_at)):
             text = f"was acknowledged, though sent after epoch {epoch} was granted"
             yield _violation(ViolationKind.TWO_WRITERS, write, text)
+
+
+def _kept_writes(history: DrillHistory) -> dict[int, set[int]]:
+    return {tenant: set(ledger.entries) for tenant, ledger in history.ledgers.items()}
 
 
 def _begins_with(entries: tuple[int, ...], tail: LedgerTail) -> bool:

@@ -186,10 +186,8 @@ class DrillClient:
 
     def abandon_calls(self) -> list[CallRecord]:
         """DRILL-4: the replica has died."""
-        return [
-            self.record_reply(CallReply(number, CallOutcome.UNKNOWN))
-            for number in list(self.in_flight)
-        ]
+        replies = [CallReply(number, CallOutcome.UNKNOWN) for number in self.in_flight]
+        return [self.record_reply(reply) for reply in replies]
 
 
 class Cluster:

@@ -52,146 +52,11 @@ from tenure.lease.store import Renewal
 from tenure.runtime import Signal
 from tenure.stores import open_copy_store, open_lease_store
 
-_SHORTEST_WAIT_S = 0.005
-
 T = TypeVar("T")
 
+_SHORTEST_WAIT_S = 0.005
 _REPLY_LOSS_RATE = 0.5
-
 _PR_SET_PDEATHSIG = 1
-
-
-class AdjustableRuntime(Runtime):
-    def __init__(self, real: Runtime) -> None:
-        self.rate = 1.0
-        self._real = real
-        self._lock = real.lock()
-        self._set_at = self._reading = real.monotonic()
-        self._wall_offset_ms = 0
-
-    def skew(self, rate: float, wall_offset_ms: int) -> None:
-        """The monotonic clock goes on from where it stands: time that it missed stays missed."""
-        with self._lock:
-            now = self._real.monotonic()
-            self._reading += (now - self._set_at) * self.rate
-            self._set_at, self.rate, self._wall_offset_ms = now, rate, wall_offset_ms
-
-    def monotonic(self) -> float:
-        with self._lock:
-            return self._reading + (self._real.monotonic() - self._set_at) * self.rate
-
-    def wall_ms(self) -> int:
-        return self._real.wall_ms() + self._wall_offset_ms
-
-    def sleep(self, seconds: float) -> None:
-        self.signal().wait(seconds)
-
-    def signal(self) -> Signal:
-        return _AdjustedSignal(self, self._real.signal())
-
-
-class _AdjustedSignal:
-    """Timeouts follow the skewed clock. Real ones would have a thawed replica renew at once, and
-    learn of its loss before anything but the confirm stood in its way.
-    """
-
-    def __init__(self, runtime: AdjustableRuntime, real: Signal) -> None:
-        self._runtime = runtime
-        self._real = real
-
-    def set(self) -> None:
-        self._real.set()
-
-    def wait(self, timeout: float, /) -> bool:
-        deadline = self._runtime.monotonic() + timeout
-        while (left := deadline - self._runtime.monotonic()) > 0:
-            # Never longer than `left`, as a slow clock may be put right meanwhile.
-            if self._real.wait(max(left / max(self._runtime.rate, 1), _SHORTEST_WAIT_S)):
-                return True
-        return self._real.wait(0)
-
-
-class StoreLink:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._state = LinkState.UP, runtime.signal()
-
-    def switch(self, link: LinkState) -> None:
-        (_, switched), self._state = self._state, (link, self._runtime.signal())
-        switched.set()
-
-    def call(self, call: Callable[[], T]) -> T:
-        link, switched = self._state
-        if link is LinkState.CUT:
-            raise StoreUnavailableError("the drill has cut the line")
-        if link is LinkState.DELAYED:
-            switched.wait(STORE_WAIT_S)
-        answer = call()
-        if link is LinkState.LOSSY and random.random() < _REPLY_LOSS_RATE:
-            raise StoreUnavailableError("the drill has dropped the reply")
-        return answer
-
-
-class LeaseStoreProxy:
-    """It reports from the store's end of the line, so also grants that the router never hears."""
-
-    def __init__(
-        self, store: LeaseStore, link: StoreLink, report: Callable[[FromReplica], None]
-    ) -> None:
-        self._store = store
-        self._call = link.call
-        self._report = report
-
-    def identity(self) -> str:
-        return self._call(self._store.identity)
-
-    def now_ms(self) -> int:
-        return self._call(self._store.now_ms)
-
-    def read(self, name: str) -> LeaseRecord:
-        return self._call(lambda: self._store.read(name))
-
-    def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
-        return self._call(lambda: self._store.list(prefix, after, limit))
-
-    def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
-        def call() -> LeaseRecord:
-            record = self._store.acquire(name, owner, address, ttl_ms)
-            self._report(Granted(tenant_of(name), record.epoch))
-            return record
-
-        return self._call(call)
-
-    def renew(self, renewals: Sequence[Renewal]) -> builtins.list[bool]:
-        return self._call(lambda: self._store.renew(renewals))
-
-    def release(self, name: str, holder: Holder, watermark: Position) -> bool:
-        def call() -> bool:
-            self._report(Releasing(tenant_of(name), holder.epoch))
-            return self._store.release(name, holder, watermark)
-
-        return self._call(call)
-
-    def mark_forgotten(self, name: str, holder: Holder) -> bool:
-        return self._call(lambda: self._store.mark_forgotten(name, holder))
-
-
-class CopyStoreProxy:
-    def __init__(self, store: CopyStore, link: StoreLink) -> None:
-        self._store = store
-        self._call = link.call
-
-    def put_if_absent(self, name: str, data: bytes) -> bool:
-        return self._call(lambda: self._store.put_if_absent(name, data))
-
-    def get(self, name: str) -> bytes | None:
-        return self._call(lambda: self._store.get(name))
-
-    def list(self, prefix: str) -> builtins.list[str]:
-        return self._call(lambda: builtins.list(self._store.list(prefix)))
-
-    def delete(self, name: str) -> None:
-        self._call(lambda: self._store.delete(name))
 
 
 class DrillReplica:
@@ -268,6 +133,139 @@ def _error_report(tenant: int | None, error: BaseException | None, where: str = 
     # Only tenure's own messages are known to hold no secret.
     detail = f": {error}" if isinstance(error, TenureError) else ""
     return ErrorReport(tenant, f"raised {type(error).__name__}{where}{detail}")
+
+
+class AdjustableRuntime(Runtime):
+    def __init__(self, real: Runtime) -> None:
+        self.rate = 1.0
+        self._real = real
+        self._lock = real.lock()
+        self._set_at = self._reading = real.monotonic()
+        self._wall_offset_ms = 0
+
+    def skew(self, rate: float, wall_offset_ms: int) -> None:
+        """The monotonic clock goes on from where it stands: time that it missed stays missed."""
+        with self._lock:
+            now = self._real.monotonic()
+            self._reading += (now - self._set_at) * self.rate
+            self._set_at, self.rate, self._wall_offset_ms = now, rate, wall_offset_ms
+
+    def monotonic(self) -> float:
+        with self._lock:
+            return self._reading + (self._real.monotonic() - self._set_at) * self.rate
+
+    def wall_ms(self) -> int:
+        return self._real.wall_ms() + self._wall_offset_ms
+
+    def sleep(self, seconds: float) -> None:
+        self.signal().wait(seconds)
+
+    def signal(self) -> Signal:
+        return _AdjustedSignal(self, self._real.signal())
+
+
+class _AdjustedSignal:
+    """Timeouts follow the skewed clock. Real ones would have a thawed replica renew at once, and
+    learn of its loss before anything but the confirm stood in its way.
+    """
+
+    def __init__(self, runtime: AdjustableRuntime, real: Signal) -> None:
+        self._runtime = runtime
+        self._real = real
+
+    def set(self) -> None:
+        self._real.set()
+
+    def wait(self, timeout: float, /) -> bool:
+        deadline = self._runtime.monotonic() + timeout
+        while (left := deadline - self._runtime.monotonic()) > 0:
+            # Never longer than `left`, as a slow clock may be put right meanwhile.
+            if self._real.wait(max(left / max(self._runtime.rate, 1), _SHORTEST_WAIT_S)):
+                return True
+        return self._real.wait(0)
+
+
+class StoreLink:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._state = LinkState.UP, runtime.signal()
+
+    def switch(self, state: LinkState) -> None:
+        (_, switched), self._state = self._state, (state, self._runtime.signal())
+        switched.set()
+
+    def call(self, operation: Callable[[], T]) -> T:
+        state, switched = self._state
+        if state is LinkState.CUT:
+            raise StoreUnavailableError("the drill has cut the line")
+        if state is LinkState.DELAYED:
+            switched.wait(STORE_WAIT_S)
+        answer = operation()
+        if state is LinkState.LOSSY and random.random() < _REPLY_LOSS_RATE:
+            raise StoreUnavailableError("the drill has dropped the reply")
+        return answer
+
+
+class LeaseStoreProxy:
+    """It reports from the store's end of the line, so also grants that the router never hears."""
+
+    def __init__(
+        self, store: LeaseStore, link: StoreLink, report: Callable[[FromReplica], None]
+    ) -> None:
+        self._store = store
+        self._call = link.call
+        self._report = report
+
+    def identity(self) -> str:
+        return self._call(self._store.identity)
+
+    def now_ms(self) -> int:
+        return self._call(self._store.now_ms)
+
+    def read(self, name: str) -> LeaseRecord:
+        return self._call(lambda: self._store.read(name))
+
+    def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
+        return self._call(lambda: self._store.list(prefix, after, limit))
+
+    def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
+        def call() -> LeaseRecord:
+            record = self._store.acquire(name, owner, address, ttl_ms)
+            self._report(Granted(tenant_of(name), record.epoch))
+            return record
+
+        return self._call(call)
+
+    def renew(self, renewals: Sequence[Renewal]) -> builtins.list[bool]:
+        return self._call(lambda: self._store.renew(renewals))
+
+    def release(self, name: str, holder: Holder, watermark: Position) -> bool:
+        def call() -> bool:
+            self._report(Releasing(tenant_of(name), holder.epoch))
+            return self._store.release(name, holder, watermark)
+
+        return self._call(call)
+
+    def mark_forgotten(self, name: str, holder: Holder) -> bool:
+        return self._call(lambda: self._store.mark_forgotten(name, holder))
+
+
+class CopyStoreProxy:
+    def __init__(self, store: CopyStore, link: StoreLink) -> None:
+        self._store = store
+        self._call = link.call
+
+    def put_if_absent(self, name: str, data: bytes) -> bool:
+        return self._call(lambda: self._store.put_if_absent(name, data))
+
+    def get(self, name: str) -> bytes | None:
+        return self._call(lambda: self._store.get(name))
+
+    def list(self, prefix: str) -> builtins.list[str]:
+        return self._call(lambda: builtins.list(self._store.list(prefix)))
+
+    def delete(self, name: str) -> None:
+        self._call(lambda: self._store.delete(name))
 
 
 def _die_with_parent() -> None:

@@ -92,14 +92,10 @@ def _failovers(history: DrillHistory) -> list[Failover]:
     found = []
     for kill in (fault for fault in history.faults if fault.kind in _KILLS):
         for lease in kill.held:
-            later = (
-                tenant_epoch
-                for tenant_epoch in writes_by_epoch
-                if tenant_epoch[0] == lease.tenant and tenant_epoch[1] > lease.epoch
-            )
-            if tenant_epoch := next(later, None):
-                granted_at, opened_at = restores[tenant_epoch]
-                total_s = writes_by_epoch[tenant_epoch][0].ended_at - kill.began_at
+            later = ((t, e) for t, e in writes_by_epoch if t == lease.tenant and e > lease.epoch)
+            if successor := next(later, None):
+                granted_at, opened_at = restores[successor]
+                total_s = writes_by_epoch[successor][0].ended_at - kill.began_at
                 found.append(Failover(total_s, opened_at - granted_at))
     return found
 

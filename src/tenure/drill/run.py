@@ -13,7 +13,6 @@ from typing import Protocol
 
 from tenure import (
     CopyDamagedError,
-    OutcomeUnknownError,
     Router,
     Runtime,
     StoreMismatchError,
@@ -26,7 +25,7 @@ from tenure.drill.cluster import REPLICAS, Cluster, ReplicaProcess
 from tenure.drill.faults import FaultInjector, lock_files, schedule
 from tenure.drill.history import Alarm, DrillHistory, LedgerRows
 from tenure.drill.messages import STORE_WAIT_S, TENANTS, ReplicaSetup, id_of, without_urls
-from tenure.drill.workload import REFUSALS, retry_store_errors
+from tenure.drill.workload import RETRYABLE, retry_store_errors
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 
@@ -109,14 +108,13 @@ class DrillAuditor:
         deadline = now() + limit_s
         unread: dict[int, str] = {}
         for tenant in TENANTS:
+            read = partial(read_one, tenant)
             try:
-                ledger = retry_store_errors(
-                    self._runtime, deadline - now(), partial(read_one, tenant)
-                )
+                ledger = retry_store_errors(self._runtime, deadline - now(), read)
             except _DAMAGE as error:
                 history.alarms.append(Alarm(now(), tenant, f"the ledger is ruined: {error}"))
                 ledger = LedgerRows()
-            except (*REFUSALS, OutcomeUnknownError) as error:
+            except RETRYABLE as error:
                 unread[tenant] = without_urls(str(error))
                 continue
             history.ledgers[tenant] = ledger
@@ -150,9 +148,8 @@ class _DrillRun:
         self._first_fault_at: float | None = None
         self._history = DrillHistory()
         self._cluster = Cluster(setup, self._history, self._now, self._show_progress)
-        self._injector = FaultInjector(
-            self._cluster, plan.ttl, lock_files(setup.store, setup.copies)
-        )
+        locks = lock_files(setup.store, setup.copies)
+        self._injector = FaultInjector(self._cluster, plan.ttl, locks)
 
     def run(self, auditor: DrillAuditor) -> DrillHistory:
         auditor.create()

@@ -19,6 +19,8 @@ T = TypeVar("T")
 REFUSALS = FencedError, LeaseHeldError, StoreUnavailableError, BusyError
 """The errors that a fault explains, and that promise that nothing was applied."""
 
+RETRYABLE = *REFUSALS, OutcomeUnknownError
+
 _PAUSE_S = 0.1
 
 
@@ -53,7 +55,7 @@ def retry_store_errors(runtime: Runtime, limit_s: float, attempt: Callable[[], T
     while True:
         try:
             return attempt()
-        except (*REFUSALS, OutcomeUnknownError):
+        except RETRYABLE:
             if runtime.monotonic() >= deadline:
                 raise
         runtime.sleep(_PAUSE_S)
