@@ -1,4 +1,4 @@
-"""Histories made by hand."""
+"""Scripted histories, for the tests of the checker and the report."""
 
 from tenure.drill.history import (
     CallKind,
@@ -13,7 +13,7 @@ from tenure.drill.history import (
 
 
 class HistoryBuilder:
-    """Each step takes a second and follows the last, unless it is given its own times."""
+    """Builds a history. Each step takes a second after the last, unless it is given times."""
 
     def __init__(self):
         self.history = DrillHistory()

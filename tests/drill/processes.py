@@ -15,6 +15,8 @@ PATIENCE_S = 100
 
 
 class DrillProcess:
+    """A running `tenure drill`, whose output goes to files in `folder`."""
+
     def __init__(self, process, folder):
         self.process = process
         self.folder = folder

@@ -1,4 +1,4 @@
-"""The instruments. A fault that did nothing would let every drill pass."""
+"""The parts that inject faults. A fault that did nothing would let every drill pass."""
 
 import fcntl
 import threading

@@ -1,3 +1,5 @@
+"""The `site` fixture of the web tests."""
+
 import pytest
 
 from tenure import Runtime
@@ -6,6 +8,8 @@ from tests.web.harness import Site
 
 
 class OffsetWallClock(Runtime):
+    """A real runtime whose wall clock is `skew` seconds ahead."""
+
     skew = 0
 
     def wall_ms(self):

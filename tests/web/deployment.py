@@ -42,6 +42,8 @@ def wait_for(condition):
 
 
 class Deployment:
+    """The booking service under uvicorn or gunicorn, with several worker processes."""
+
     def __init__(self, server, folder, ttl):
         self.ttl = ttl
         self._log = folder / "log"

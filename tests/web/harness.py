@@ -96,6 +96,8 @@ def new_scope(path="/", tenant_id=ALICE, headers=(), **fields):
 
 
 class Worker:
+    """One middleware with its router, whose lifespan and requests the test drives."""
+
     def __init__(self, site, app, resolve, wrap, settings):
         def make_router():
             self.router = site.fleet.replica(**settings)
@@ -135,6 +137,8 @@ class Worker:
 
 
 class Site:
+    """The workers of one test, which share a pair of stores."""
+
     def __init__(self, fleet):
         self.fleet = fleet
         self.workers = []

@@ -1,4 +1,9 @@
-"""Running the application on a tenant that is open here."""
+"""Running the application on a tenant that is open here, and answering when that fails (WEB-9).
+
+A client may send a request again only if none of it was applied. So each request gets its own
+`RequestTenant`, which notes whether the request may have written. If a transaction fails, the
+answer is 503 when nothing was or can still be applied, and 504 otherwise.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -22,14 +27,16 @@ from tenure.tenant import Tenant
 T = TypeVar("T")
 
 FAILURES = FencedError, BusyError, StoreUnavailableError, LimitError, OutcomeUnknownError
-"""How a transaction fails through no fault of its handler."""
+"""The errors with which a transaction fails through no fault of the application."""
 
 
 class ErrorResponse(NamedTuple):
+    """What the middleware answers to a request that it cannot complete."""
+
     status: int
     outcome: str
     detail: str
-    """Fixed words, so that nothing of a tenant or a store can leak (WEB-11)."""
+    """The text is fixed, so that nothing about a tenant or a store can leak (WEB-11)."""
 
 
 BAD_IDS = ErrorResponse(400, "not-applied", "The request does not name a valid tenant.")
@@ -38,8 +45,9 @@ UNKNOWN = ErrorResponse(504, "unknown", "The request may have been applied.")
 
 
 async def run_request(app: App, shared: Tenant, scope: Scope, receive: Receive, send: Send) -> None:
+    """Run the application, and answer 503 or 504 if a failed transaction ends the request."""
     tenant = RequestTenant(shared)
-    # A copy, as some servers give one state to all the requests of a connection.
+    # The state is copied, because some servers share it among the requests of a connection.
     scope["state"] = {**scope.get("state", {}), "tenant": tenant}
     sender = ResponseSender(scope, send)
     buffer = _ServerErrorBuffer(sender.send)
@@ -54,15 +62,17 @@ async def run_request(app: App, shared: Tenant, scope: Scope, receive: Receive, 
     except FAILURES as failure:
         await fail(failure)
     except Exception:
-        # Ours in a wrapper, or a bug that followed it. Either way the server gets to log it.
+        # After a failed transaction, this is that failure in a wrapper or a bug that followed from
+        # it. The exception is raised again in any case, so that the server logs it.
         await (fail(tenant._failure) if tenant._failure else buffer.release())
         raise
     else:
+        # A 500 that follows a failed transaction is replaced: the framework caught the failure.
         await (fail(tenant._failure) if tenant._failure and buffer.held else buffer.release())
 
 
 class ResponseSender:
-    """A `send` that knows how far its response has come."""
+    """Wraps an ASGI `send`, and tracks whether the response has begun and whether it is over."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
         self._scope = scope
@@ -79,7 +89,10 @@ class ResponseSender:
         await self._send(message)
 
     async def fail(self, response: ErrorResponse, cause: Exception) -> None:
-        """Tell the client, or else raise `cause`, on which a server breaks the response off."""
+        """Send an error response, or close a WebSocket that cannot take one.
+
+        If a response has already begun, raise `cause`, which makes the server break it off.
+        """
         if self._begun or self.complete:
             raise cause
         if self._scope["type"] == "http":
@@ -107,6 +120,8 @@ def _is_last_body(message: Message) -> bool:
 
 
 class RequestTenant(Tenant):
+    """The `Tenant` that one request gets. It tracks whether that request may have written."""
+
     def __init__(self, shared: Tenant) -> None:
         handle = shared._handle
         super().__init__(handle)
@@ -117,7 +132,7 @@ class RequestTenant(Tenant):
         self._may_have_written = False
         self._refusing = False
         self._failure: TenureError | None = None
-        """What the latest transaction failed with, which a framework may have swallowed."""
+        """The latest transaction's failure, if any, kept because a framework may swallow it."""
 
     @contextmanager
     def transaction(self, *, strict: bool = False) -> Iterator[Connection]:  # type: ignore[override]
@@ -135,7 +150,8 @@ class RequestTenant(Tenant):
     def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
         with self._track_writes():
             connection = self._shared.connect(autocommit=autocommit, strict=strict)
-            self._may_have_written = True  # its commits, past and future, are out of sight
+            # The connection's commits do not pass through this object, so assume that it writes.
+            self._may_have_written = True
             return connection
 
     def _refuse_more_work(self) -> bool:
@@ -146,6 +162,7 @@ class RequestTenant(Tenant):
 
     @contextmanager
     def _track_writes(self) -> Iterator[None]:
+        """Wrap one transaction, and note whether it failed and whether it may have written."""
         log = self._shared_handle.log
         with self._lock:
             if self._refusing:
@@ -163,19 +180,24 @@ class RequestTenant(Tenant):
             with self._lock:
                 self._in_flight -= 1
                 self._failure = failure
-                # A commit lands in a segment past those flushed. Whose it was, the log cannot say.
+                # A commit joins a segment that was not yet flushed when this block began. The log
+                # does not say whose commit it was, so any such segment counts as this request's.
                 if not refused and log.committed > flushed:
                     self._may_have_written = True
 
 
 class _ServerErrorBuffer:
-    """Holds a 500 back: a framework sends it before it lets on, if ever, what went wrong."""
+    """Holds a 500 response back, so that a 503 or 504 can take its place.
+
+    A framework sends its 500 before it raises the exception behind it, if it raises at all.
+    """
 
     def __init__(self, send: Send) -> None:
         self._send = send
         self.held: list[Message] = []
 
     async def send(self, message: Message) -> None:
+        """Hold a 500 with a body of one message. Any other message releases what is held."""
         is_error = message.get("status") == HTTPStatus.INTERNAL_SERVER_ERROR
         if is_error or (len(self.held) == 1 and _is_last_body(message)):
             self.held.append(message)

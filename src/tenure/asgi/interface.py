@@ -1,4 +1,4 @@
-"""The shapes that ASGI and `resolve` agree on."""
+"""The types and constants of ASGI, and the call of the user's `resolve` function."""
 
 import inspect
 import logging
@@ -16,6 +16,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 TenantIds = tuple[str, str] | None
 Resolve = Callable[[Scope], TenantIds | Awaitable[TenantIds]]
+"""Gives a request's `(organization, tenant_id)`, or `None` if the request has no tenant."""
 
 DENIAL = "websocket.http.response"
 """The extension that refuses a WebSocket with an HTTP response."""
@@ -26,6 +27,7 @@ log = logging.getLogger("tenure.asgi")
 
 
 async def tenant_of(scope: Scope, resolve: Resolve) -> TenantKey | None:
+    """Call `resolve`, which may be plain or async, and validate what it returns."""
     ids = resolve(scope)
     if inspect.isawaitable(ids):
         ids = await ids

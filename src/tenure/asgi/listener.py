@@ -1,4 +1,4 @@
-"""The owner's side of forwarding: a private listener that takes other workers' offers."""
+"""The owner's side of forwarding: a private listener that runs other workers' requests."""
 
 import asyncio
 import errno
@@ -33,11 +33,12 @@ from tenure.tenant import Tenant
 MAX_LINKS = 10_000
 CLOSE_S = 2.0
 
-# The version in which an application learns of a disconnect from `receive`, not from `send`.
+# In this version of ASGI, an application learns of a disconnect from `receive`, not from `send`.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
 def check_host(host: str) -> None:
+    """Require one specific IP address, because other workers read it from the lease."""
     with suppress(ValueError):
         if isinstance(host, str) and not ipaddress.ip_address(host).is_unspecified:
             return
@@ -45,6 +46,8 @@ def check_host(host: str) -> None:
 
 
 class PeerListener:
+    """A WebSocket server that verifies offers, and runs those whose tenant is open here."""
+
     def __init__(self, app: App, resolve: Resolve, router: Router, tracker: RequestTracker) -> None:
         self._app = app
         self._resolve = resolve
@@ -73,7 +76,7 @@ class PeerListener:
         raise UsageError("all of ports are in use; allow two for each worker, old and new")
 
     async def close(self) -> None:
-        """Handlers that still run see a disconnect, and are then cancelled."""
+        """Stop listening. Handlers that still run see a disconnect, and are then cancelled."""
         server, self._server = self._server, None
         if server:
             server.close()
@@ -94,6 +97,7 @@ class PeerListener:
             self._link_tasks.remove(task)
 
     async def _serve_link(self, link: PeerLink) -> None:
+        """Prove this worker's identity, and then serve one offer after another (WEB-4)."""
         owner, challenge = self._replica.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
         _, theirs = await link.read(IDLE_S, Frame.HELLO)
         proof = self._signer.sign("greeting", owner, theirs)
@@ -103,7 +107,7 @@ class PeerListener:
             _, signed = await link.read(IDLE_S, Frame.OFFER)
             try:
                 offer = offers.verify(*signed)
-            except TypeError:
+            except TypeError:  # the frame is malformed
                 offer = None
             if offer is None:
                 return await link.write(IDLE_S, Frame.REFUSE, "the signature is wrong")
@@ -112,8 +116,10 @@ class PeerListener:
             await self._serve_offer(link, offer)
 
     async def _serve_offer(self, link: PeerLink, offer: Offer) -> None:
+        """Answer a verified offer. If it is accepted, run the request on the front's GO."""
         key = TenantKey(offer.organization, offer.tenant_id)
-        # WEB-6: it neither opens the tenant nor forwards, so no request goes round in circles.
+        # The listener never opens a tenant or forwards a request, so no request can travel in a
+        # circle (WEB-6).
         tenant = self._find(key)
         if tenant is None or self.base_scope is None:
             return await link.write(IDLE_S, Frame.DECLINE)
@@ -124,7 +130,7 @@ class PeerListener:
             if not admitted:
                 return await link.write(IDLE_S, Frame.DECLINE)
             await link.write(IDLE_S, Frame.ACCEPT)
-            # WEB-7: the front may have given up on this worker, and gone elsewhere.
+            # Wait for GO, because the front may have given up and gone elsewhere (WEB-7).
             await link.read(offer.silence_s, Frame.GO)
             async with MessageChannel(link, offer.silence_s) as channel:
                 return await channel.end(failed=not await self._run(tenant, scope, channel))
@@ -135,15 +141,16 @@ class PeerListener:
         return None
 
     async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:
-        """WEB-5."""
+        """Return whether `resolve` names the same tenant here as it did at the front (WEB-5)."""
         try:
             return await tenant_of(scope, self._resolve) == key
         except Exception as error:
+            # Only the type is logged, because the message may quote a header (WEB-11).
             log.warning("resolve raised %s for a forwarded request", type(error).__name__)
             return False
 
     async def _run(self, tenant: Tenant, scope: Scope, channel: MessageChannel) -> bool:
-        """Stand in for the server. Returns whether the application ended without an exception."""
+        """Run the application as a server would. Return whether it ended without raising."""
         kind = scope["type"]
 
         async def receive() -> Message:
@@ -156,7 +163,9 @@ class PeerListener:
             except LinkLostError:
                 if kind == "websocket":
                     raise
-                await asyncio.sleep(0)  # or an endless stream would never let the loop run
+                # An HTTP send after a disconnect does nothing. Yield to the event loop, or an
+                # endless stream would block it.
+                await asyncio.sleep(0)
 
         try:
             await run_request(self._app, tenant, scope, receive, send)
@@ -167,5 +176,6 @@ class PeerListener:
 
 
 def _new_scope(base: Scope, offer: Offer) -> Scope:
+    """Build a forwarded request's scope from the lifespan's scope and the offer."""
     headers, state = list(offer.request["headers"]), dict(base.get("state", {}))
     return {**base, **offer.request, "asgi": dict(_ASGI), "headers": headers, "state": state}

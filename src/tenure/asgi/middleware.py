@@ -1,4 +1,4 @@
-"""The middleware, and the life of the worker behind it."""
+"""The middleware, and the start-up and shutdown of the worker behind it."""
 
 import asyncio
 import traceback
@@ -70,13 +70,18 @@ class TenantMiddleware:
         return await self._dispatcher.dispatch(key, scope, receive, send)
 
     async def _send_closing(self, send: Send, message: Message) -> None:
-        """WEB-10: a client that is told now does not send its next request into a closing door."""
+        """Add `Connection: close` to responses once the worker is stopping (WEB-10).
+
+        The client then sends its next request on a new connection, and not on one that the server
+        is about to close.
+        """
         if self._handing_off and message["type"] == "http.response.start":
             headers = [*message.get("headers", ()), (b"connection", b"close")]
             message = {**message, "headers": headers}
         await send(message)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer the server's startup event and, later, its shutdown event."""
         event = (await receive())["type"]
         try:
             async with self._running(scope):
@@ -89,7 +94,7 @@ class TenantMiddleware:
 
     @asynccontextmanager
     async def _running(self, scope: Scope) -> AsyncIterator[None]:
-        """WEB-1. Each thing ends in the reverse of this order."""
+        """Start the worker's parts, and stop them in the reverse order at the end (WEB-1)."""
         async with AsyncExitStack() as stack:
             router = await stack.enter_async_context(self._make_router())
             tracker, peers = RequestTracker(router), PeerClient(router)
@@ -98,8 +103,10 @@ class TenantMiddleware:
             router.address = await listener.open(self._host, self._ports)
             stack.push_async_callback(listener.close)  # in case the application fails to start
 
-            # A copy, as it writes to its scope. The state inside is shared with the server.
+            # The application gets a copy of the scope, because it may write to it. The state inside
+            # the scope stays shared with the server.
             await stack.enter_async_context(lifespan_of(self.app, dict(scope)))
+            # At shutdown, the tenants are handed off while the listener still runs (WEB-10).
             stack.push_async_callback(listener.close)
             stack.push_async_callback(tracker.hand_off)
             stack.callback(self._stop)
@@ -118,9 +125,10 @@ class TenantMiddleware:
 
 
 def _describe(error: Exception) -> str:
+    """Return the text that the server logs for a failed startup or shutdown."""
     if isinstance(error, LifespanError):
         return str(error)
-    # Without its causes: a driver's error may quote a password.
+    # The error's causes are left out, because a driver's error may quote a password.
     return "".join(traceback.format_exception(error, chain=False))
 
 
@@ -130,6 +138,7 @@ class LifespanError(RuntimeError):
 
 @asynccontextmanager
 async def lifespan_of(app: App, scope: Scope) -> AsyncIterator[None]:
+    """Run the wrapped application's startup and shutdown, as a server would (WEB-1)."""
     events: asyncio.Queue[Message] = asyncio.Queue(2)
     answers: asyncio.Queue[Message | None] = asyncio.Queue()  # one for each event, then the end
 
@@ -148,7 +157,8 @@ async def lifespan_of(app: App, scope: Scope) -> AsyncIterator[None]:
 
     task = asyncio.create_task(run())
     try:
-        # To end without an answer, even by an exception, is how ASGI says "no lifespan here".
+        # An application that has no lifespan returns or raises without an answer. ASGI allows that,
+        # so it is no error.
         has_lifespan = await announce("lifespan.startup")
         try:
             yield

@@ -1,4 +1,18 @@
-"""A connection between two workers, and the frames that it carries."""
+"""The protocol with which a front forwards a request to the owner, over a WebSocket.
+
+    front                       owner
+    HELLO      ──────────────▶                              once for each connection
+               ◀──────────────  GREETING
+    OFFER      ──────────────▶                              for each request
+               ◀──────────────  ACCEPT, DECLINE or REFUSE
+    GO         ──────────────▶
+    MESSAGE, CREDIT, HEARTBEAT  in both directions
+    END                         from each end
+
+The greeting proves that the owner has the router's key, and the offer's signature proves that the
+front has it (WEB-4). The application starts only on GO. Until then the front may give up and try
+elsewhere, and afterwards it never sends the request again (WEB-7).
+"""
 
 import asyncio
 import hmac
@@ -22,9 +36,11 @@ OPTIONS: dict[str, Any] = {
     "compression": None,
     "max_size": MAX_FRAME_BYTES,
     "open_timeout": IDLE_S,
-    # The library's pings wait without limit behind a full buffer; a channel has its own pulse.
+    # The library's pings can wait for ever behind a full buffer, so `MessageChannel` sends
+    # heartbeats of its own.
     "ping_interval": None,
-    # WEB-11: it would log frames. A logger outside the hierarchy cannot be switched on by mistake.
+    # The library logs frames, which hold headers (WEB-11). This logger is outside the logging
+    # hierarchy, so no configuration can switch it on by mistake.
     "logger": logging.Logger(__name__, logging.CRITICAL),
 }
 
@@ -38,6 +54,7 @@ _FORWARDED_KEYS = (
 )
 
 WINDOW = 8
+"""How many messages of one request may be in transit in each direction."""
 MAX_PIECE_BYTES = 256 << 10
 
 _CREDIT_BATCH = WINDOW // 2
@@ -45,7 +62,7 @@ _HEARTBEATS_PER_SILENCE = 5
 
 
 class Frame(IntEnum):
-    """The numbers are on the wire, between old and new workers in a rolling deploy."""
+    """The kinds of frame. Keep the numbers: old and new workers meet in a rolling deploy."""
 
     HELLO = 1  # front: a challenge
     GREETING = 2  # owner: its signature, and a challenge in return
@@ -68,6 +85,8 @@ class LinkLostError(OSError):
 
 
 class PeerLink:
+    """A connection between two workers. Each frame is a msgpack pair of a kind and a value."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -84,6 +103,7 @@ class PeerLink:
             raise LinkLostError("it has closed the connection, or does not read") from None
 
     async def read(self, timeout: float, *expected: Frame) -> tuple[Frame, Any]:
+        """Return the next frame. Raise `LinkLostError` unless it is of an expected kind."""
         try:
             async with asyncio.timeout(timeout):
                 data = await self._connection.recv()
@@ -100,18 +120,18 @@ class PeerLink:
 
 
 class Offer(NamedTuple):
-    """A request without its body, as a front puts it to an owner."""
+    """A request without its body, which a front asks the owner to run."""
 
     organization: str
     tenant_id: str
     expires_ms: int
     silence_s: float
-    """The front's, so that workers with different lease terms keep one rhythm."""
+    """How long either end may be silent. The front sets it, as their lease terms may differ."""
     request: dict[str, Any]
 
 
 def portable_scope(scope: Scope) -> dict[str, Any]:
-    """The part of a scope that means the same in another process."""
+    """Return the part of a scope that means the same in another process."""
     request = {name: scope[name] for name in _FORWARDED_KEYS if name in scope}
     request["headers"] = list(scope["headers"])
     request["extensions"] = {DENIAL: {}} if DENIAL in (scope.get("extensions") or ()) else {}
@@ -119,7 +139,11 @@ def portable_scope(scope: Scope) -> dict[str, Any]:
 
 
 class Signer:
-    """Signs with every key and accepts any, so that one key in common sees a rotation through."""
+    """Makes and checks HMAC signatures, with keys derived from the router's.
+
+    It signs with every key and accepts any. During a key rotation, two workers therefore need only
+    one key in common.
+    """
 
     def __init__(self, router_keys: Sequence[bytes]) -> None:
         self._keys = [hmac.digest(key, _PURPOSE, "sha256") for key in router_keys]
@@ -134,10 +158,10 @@ class Signer:
 
 
 class OfferSigner:
-    """Signs or checks the offers on one connection.
+    """Signs or verifies the offers on one connection.
 
-    Each is bound to the listener's fresh challenge and to its own place in line, so a recorded
-    one is good nowhere, and nobody has to remember it.
+    A signature covers the listener's random challenge and the offer's number on the connection. A
+    recorded offer therefore cannot be replayed, and the listener need not remember past offers.
     """
 
     def __init__(self, signer: Signer, owner: str, challenge: bytes) -> None:
@@ -156,11 +180,19 @@ class OfferSigner:
         return Offer(*msgpack.unpackb(payload, use_list=False))
 
     def _next_fields(self, payload: bytes) -> tuple[object, ...]:
+        """Count one more offer, and return the fields that its signature covers."""
         self._offers += 1
         return "offer", self._owner, self._challenge, self._offers, payload
 
 
 class MessageChannel:
+    """Carries one request's ASGI messages over a link. Both ends use it (WEB-3, WEB-8).
+
+    Back-pressure comes from credit: a sender waits until the receiver has taken earlier messages.
+    Neither end has to stop reading its socket, so heartbeats always arrive. Silence then means a
+    frozen worker, and never a slow handler or a slow client.
+    """
+
     def __init__(self, link: PeerLink, silence_s: float) -> None:
         self._link = link
         self._silence_s = silence_s
@@ -169,7 +201,7 @@ class MessageChannel:
         self._taken = 0
         self._ended = False
         self.peer_failed: bool | None = None
-        """What the other end said in its last frame, once that has come."""
+        """Whether the other end reported a failure in its END frame. `None` until that arrives."""
 
     async def __aenter__(self) -> Self:
         self._reader = asyncio.create_task(self._read())
@@ -179,27 +211,29 @@ class MessageChannel:
     async def __aexit__(self, *_: object) -> None:
         self._reader.cancel()
         self._heartbeats.cancel()
+        # The link can carry another request only if both ends have sent END.
         if not self._ended or self.peer_failed is None:
             self._link.abort()
 
     async def send(self, message: Message) -> None:
-        """Raises `LinkLostError` if the other end will never take the message."""
+        """Send a message. Raise `LinkLostError` if the other end will never take it."""
         for piece in _split_body(message):
             await self._credit.acquire()
             if self._reader.done() or self._ended:
-                self._credit.release()
+                self._credit.release()  # wakes the next waiting sender, which fails too
                 raise LinkLostError("the request is over at the other worker")
             await self._link.write(self._silence_s, Frame.MESSAGE, piece)
 
     async def receive(self) -> Message | None:
-        """The next message, or `None` for good once the other end has ended or is lost."""
-        # Credit goes first: frameworks cancel this call, which must then hold no message.
+        """Return the next message. Once the other end has ended or is lost, return `None`."""
+        # Frameworks cancel this call. Credit is sent before a message is taken from the inbox, so
+        # that a cancellation cannot lose the message.
         if self._taken >= _CREDIT_BATCH and not self._ended:
             self._taken -= _CREDIT_BATCH
             await self._write_control(Frame.CREDIT)
         message = await self._inbox.get()
         if message is None:
-            self._inbox.put_nowait(None)
+            self._inbox.put_nowait(None)  # for later calls
         else:
             self._taken += 1
         return message
@@ -224,6 +258,7 @@ class MessageChannel:
                     elif kind is Frame.END:
                         self.peer_failed = bool(value)
         finally:
+            # Wake whoever waits in `receive` or `send`.
             self._inbox.put_nowait(None)
             self._credit.release()
 
@@ -233,12 +268,13 @@ class MessageChannel:
             await self._write_control(Frame.HEARTBEAT)
 
     async def _write_control(self, kind: Frame, value: object = None) -> None:
-        # The reader reports a lost link, after the messages that did arrive.
+        # A lost link is left for `_read` to report, after the messages that did arrive.
         with suppress(LinkLostError):
             await self._link.write(self._silence_s, kind, value)
 
 
 def _split_body(message: Message) -> Iterator[Message]:
+    """Yield the message in a form that msgpack takes, and in pieces if its body is large."""
     if "headers" in message:
         message = {**message, "headers": list(message["headers"] or ())}
     body = message.get("body", b"")

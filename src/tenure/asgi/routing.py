@@ -1,4 +1,9 @@
-"""WEB-6, WEB-8: finding the one place where a request can run."""
+"""The front's side: finding where a request can run, and forwarding it there (WEB-6, WEB-8).
+
+The front tries to open the tenant. If that works, the request runs here. If another worker holds
+the lease, the front offers the request at the address in that lease. It repeats this until the
+request is admitted somewhere, or its `RetryBudget` is spent.
+"""
 
 from __future__ import annotations
 
@@ -64,7 +69,7 @@ class AuthenticatedLink(NamedTuple):
 
 
 class RetryBudget:
-    """One request's: a lease term for each owner, and only so many owners."""
+    """Limits one request's retries to a lease term for each owner, and to `MAX_OWNERS` owners."""
 
     def __init__(self, ttl: float) -> None:
         self._now = asyncio.get_running_loop().time
@@ -74,7 +79,7 @@ class RetryBudget:
         self._pause_s = _FIRST_PAUSE_S
 
     def offer_timeout(self, epoch: int) -> float:
-        """How long this epoch's owner may take to accept, before the lease is looked at again."""
+        """Return the timeout for one offer. A new epoch moves the deadline to a term from now."""
         if epoch not in self._epochs:
             if len(self._epochs) >= MAX_OWNERS:
                 raise BusyError(f"{MAX_OWNERS} owners in a row did not take the request")
@@ -86,11 +91,14 @@ class RetryBudget:
         return self._now() >= self._deadline
 
     async def pause(self) -> None:
+        """Sleep before the next try, with exponential backoff."""
         await asyncio.sleep(min(self._pause_s, self._deadline - self._now()))
         self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
 
 
 class RequestDispatcher:
+    """Runs each request here if this worker can own its tenant, and forwards it otherwise."""
+
     def __init__(
         self, app: App, router: Router, tracker: RequestTracker, peers: PeerClient
     ) -> None:
@@ -100,7 +108,7 @@ class RequestDispatcher:
         self._tracker = tracker
         self._peers = peers
         self._routes: dict[TenantKey, LeaseRecord] = {}
-        """Spares the store a call for each request. A stale one is harmless: it is declined."""
+        """A cache of leases, which saves a store call. A stale entry costs only a failed offer."""
 
     async def dispatch(self, key: TenantKey, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as admission:
@@ -116,11 +124,15 @@ class RequestDispatcher:
     async def _find_target(
         self, key: TenantKey, scope: Scope, admission: ExitStack
     ) -> Tenant | AuthenticatedLink:
-        """All that is ever repeated is here, before any handler has run or any body is read."""
+        """Return the tenant if it is open here, or a link on which its owner has accepted.
+
+        This is the only retry loop. It is safe because no handler has run and no body has been
+        read. A local tenant stays protected from eviction until `admission` closes.
+        """
         budget = RetryBudget(self._ttl)
         reason = "it is being handed off"
         while True:
-            # One try starts after the deadline, when a dead owner's lease is sure to be over.
+            # The last try starts after the deadline, when a dead owner's lease has surely expired.
             was_spent = budget.is_spent()
             found = self._routes.get(key) or await self._open(key)
             if isinstance(found, Tenant):
@@ -140,6 +152,7 @@ class RequestDispatcher:
             await budget.pause()
 
     async def _open(self, key: TenantKey) -> Tenant | LeaseRecord:
+        """Open the tenant here, or return the lease of the worker that holds it."""
         try:
             return await self._router.open_tenant_async(key.organization, key.tenant_id)
         except LeaseHeldError as held:
@@ -148,6 +161,7 @@ class RequestDispatcher:
     async def _offer(
         self, lease: LeaseRecord, key: TenantKey, scope: Scope, timeout: float
     ) -> AuthenticatedLink:
+        """Offer the request to the lease's owner, and cache the lease only if it accepts."""
         try:
             async with asyncio.timeout(timeout):
                 peer = await self._peers.offer(lease, key, scope)
@@ -161,6 +175,8 @@ class RequestDispatcher:
 
 
 class PeerClient:
+    """Forwards requests to other workers, and keeps idle links to them for reuse."""
+
     def __init__(self, router: Router) -> None:
         replica = Inside(router)
         self._signer = Signer(replica.keys)
@@ -169,7 +185,7 @@ class PeerClient:
         self._idle: deque[AuthenticatedLink] = deque()
 
     async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> AuthenticatedLink:
-        """Get the owner to accept. However this fails, or is cancelled, no handler runs."""
+        """Get the owner to accept. If this fails or is cancelled, no handler runs."""
         expires_ms = self._wall_ms() + OFFER_LIFE_MS
         request = portable_scope(scope)
         offer = Offer(key.organization, key.tenant_id, expires_ms, self._silence_s, request)
@@ -190,7 +206,7 @@ class PeerClient:
     async def relay(
         self, peer: AuthenticatedLink, key: TenantKey, receive: Receive, sender: ResponseSender
     ) -> None:
-        """WEB-7: give the go, after which the request is answered here, one way or another."""
+        """Send GO, and pass messages both ways. The request is never retried after this (WEB-7)."""
         async with MessageChannel(peer.link, self._silence_s) as channel:
             with suppress(LinkLostError):
                 await peer.link.write(self._silence_s, Frame.GO)
@@ -220,7 +236,8 @@ class PeerClient:
     async def _connect(self, lease: LeaseRecord) -> AuthenticatedLink:
         try:
             uri = parse_uri(address := lease.address or "")
-            # With a host and a port it follows no redirect to another, and it uses no proxy.
+            # Given a host and a port, the library follows no redirect to another. Proxy settings
+            # are ignored too (WEB-5).
             connection = await connect(address, host=uri.host, port=uri.port, proxy=None, **OPTIONS)
         except (OSError, ValueError, WebSocketException) as error:
             raise OwnerUnreachableError(f"connecting failed with {type(error).__name__}") from None
@@ -233,7 +250,7 @@ class PeerClient:
             raise
 
     async def _handshake(self, link: PeerLink, owner: str) -> OfferSigner:
-        """WEB-4: a dead owner's port may be anybody's by now."""
+        """Make the listener prove who it is: anybody may have a dead owner's port (WEB-4)."""
         challenge = secrets.token_bytes(CHALLENGE_BYTES)
         await link.write(IDLE_S, Frame.HELLO, challenge)
         _, greeting = await link.read(IDLE_S, Frame.GREETING)
@@ -257,7 +274,10 @@ class PeerClient:
 
 
 async def _upload(receive: Receive, channel: MessageChannel, link: PeerLink) -> Exception | None:
-    """Returns what `receive` raised, as outer middleware does for a body that is too large."""
+    """Pass the client's messages on to the owner, and return the error if `receive` raises.
+
+    Outer middleware raises there, for example, when a body is too large.
+    """
     try:
         while True:
             message = await receive()
@@ -267,5 +287,6 @@ async def _upload(receive: Receive, channel: MessageChannel, link: PeerLink) -> 
     except LinkLostError:
         return None
     except Exception as error:
-        link.abort()  # or the handler would wait for the rest for ever
+        # Drop the link, or the handler would wait for ever for the rest of the body.
+        link.abort()
         return error

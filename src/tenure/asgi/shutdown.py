@@ -1,4 +1,9 @@
-"""The requests under way at each open tenant, and handing tenants off around them."""
+"""Stopping a worker without failing a request (WEB-10).
+
+`on_sigterm` acts on the signal before the server does. The worker then hands its tenants off while
+it still serves. `RequestTracker` knows which requests are running, so it can hand each tenant off
+at a moment when it has none.
+"""
 
 import asyncio
 import signal
@@ -21,12 +26,14 @@ _MAX_CONCURRENT_HANDOFFS = 8
 _PAUSES_PER_TERM = 4
 
 LINGER_S = 1.0
-"""For a busy client to be told `Connection: close`, before the server cuts idle connections."""
+"""How long SIGTERM is kept from the server, so that busy clients get `Connection: close` first."""
 
 _CLOSE_DELAY_S = 0.05
 
 
 class RequestTracker:
+    """Tracks the requests that run on each open tenant, and hands tenants off between them."""
+
     def __init__(self, router: Router) -> None:
         self._replica = Inside(router)
         self._pause_s = min(self._replica.terms.ttl / _PAUSES_PER_TERM, MAX_PAUSE_S)
@@ -37,15 +44,16 @@ class RequestTracker:
 
     @contextmanager
     def admit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
-        """WEB-2: gives whether the request may run, and if so keeps the tenant here for it."""
+        """Yield whether the request may run. If so, the tenant is not evicted meanwhile (WEB-2)."""
         handle = tenant._handle
-        # Counted before the check, or an eviction could begin between the two.
+        # The request is counted before the check, or an eviction could begin between the two.
         handle.door.count_connection(1)
         try:
             if handle in self._paused or not handle.is_usable():
                 yield False
             elif scope["type"] == "websocket":
-                yield True  # a handoff does not wait for what need never end
+                # A WebSocket may stay open for ever, so a handoff does not wait for it.
+                yield True
             else:
                 with self._track_request(handle):
                     yield True
@@ -53,12 +61,16 @@ class RequestTracker:
             handle.door.count_connection(-1)
 
     async def keep_handing_off(self) -> None:
-        """WEB-10. The router is not drained, so a request that finds no owner still runs here."""
+        """Hand off every tenant that is or becomes open here, until cancelled.
+
+        The router is not drained, so a request that finds no other owner can still run here.
+        """
         while True:
             self._start_handoffs()
             await asyncio.sleep(HANDOFF_POLL_S)
 
     async def hand_off(self) -> None:
+        """Hand off the tenants that are open, and wait for all handoffs to end."""
         self._start_handoffs()
         await asyncio.gather(*self._handoffs.values())
 
@@ -84,7 +96,8 @@ class RequestTracker:
         now = asyncio.get_running_loop().time
         deadline = now() + handle.services.settings.drain_timeout
         try:
-            # A slow request must not stall the others, so they are let in again until it ends.
+            # A slow request must not stall the others. After a failed try, new requests are
+            # admitted again while we wait for the slow one.
             while not await self._try_hand_off(handle, force=now() >= deadline):
                 await self._wait_for_requests(handle, deadline - now())
         except TenureError as error:
@@ -93,6 +106,10 @@ class RequestTracker:
             del self._handoffs[handle]
 
     async def _try_hand_off(self, handle: Handle, *, force: bool) -> bool:
+        """Pause new requests, wait briefly for the running ones, and release the tenant.
+
+        Return `False`, without releasing, if some still run. With `force`, do not wait for them.
+        """
         async with self._slots:
             self._paused.add(handle)
             try:
@@ -106,14 +123,17 @@ class RequestTracker:
                 self._paused.remove(handle)
 
     async def _wait_for_requests(self, handle: Handle, timeout: float) -> None:
-        """Wait for the requests that are under way now."""
+        """Wait for the requests that are running at this moment, but not for later ones."""
         if requests := self._in_flight.get(handle):
             await asyncio.wait(list(requests), timeout=timeout)
 
 
 @contextmanager
 def on_sigterm(begin_shutdown: Callable[[], None]) -> Iterator[None]:
-    """Does nothing off the main thread, or under a server that has no handler to chain to."""
+    """At SIGTERM, call `begin_shutdown`, and the server's own handler `LINGER_S` later.
+
+    This does nothing off the main thread, or if the server has no handler to chain to.
+    """
     loop = asyncio.get_running_loop()
     theirs = signal.getsignal(signal.SIGTERM)
     timers: list[asyncio.TimerHandle] = []
@@ -140,13 +160,15 @@ def on_sigterm(begin_shutdown: Callable[[], None]) -> Iterator[None]:
 
 
 def _stop_accepting(handler: object) -> Iterator[asyncio.TimerHandle]:
-    """uvicorn, left alone, accepts to the last and then drops those whose request is yet to come.
+    """Make uvicorn stop accepting connections, and yield the timers that close its sockets.
 
-    ASGI offers no way to its sockets, but its signal handler is a method of its server.
+    Left alone, uvicorn accepts until it stops, and then drops the connections whose request has not
+    yet arrived. ASGI gives no access to its sockets, but its signal handler is a method of its
+    server, which has them.
     """
     loop = asyncio.get_running_loop()
     for server in getattr(getattr(handler, "__self__", None), "servers", ()):
         for socket in server.sockets or ():
             loop.remove_reader(socket.fileno())
-        # Later, because asyncio drops a connection that it is still setting up.
+        # The close is delayed, because it would drop a connection that asyncio is still setting up.
         yield loop.call_later(_CLOSE_DELAY_S, server.close)

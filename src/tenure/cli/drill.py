@@ -1,4 +1,4 @@
-"""The verb that sets faults on real replicas, and checks what they did."""
+"""`tenure drill`: its options, its progress and its output. `tenure.drill` does the work."""
 
 import json
 import os
@@ -125,7 +125,7 @@ def drill(
 
 @contextmanager
 def _sigterm_as_interrupt() -> Iterator[None]:
-    """DRILL-8: SIGTERM unwinds as Ctrl-C does."""
+    """Treat SIGTERM as Ctrl-C, so that the drill cleans up after either (DRILL-8)."""
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -136,7 +136,7 @@ def _sigterm_as_interrupt() -> Iterator[None]:
 
 
 class _StderrObserver:
-    """Progress on stderr: one line that changes in a terminal, and a few lines in a log."""
+    """Shows progress on stderr: one changing line in a terminal, or a line at a time in a log."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -151,7 +151,8 @@ class _StderrObserver:
     def progress(self, elapsed_s: float, history: DrillHistory) -> None:
         if elapsed_s < self._due_s:
             return
-        # Counting takes longer as the history grows, and holds up the clients meanwhile.
+        # Counting holds up the clients and takes longer as the history grows, so a long drill
+        # reports less often.
         interval_s = _TERMINAL_INTERVAL_S if self._in_terminal else _LOG_INTERVAL_S
         self._due_s = elapsed_s + max(interval_s, elapsed_s / 100)
         acknowledged = len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE))

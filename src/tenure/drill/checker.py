@@ -1,7 +1,7 @@
-"""DRILL-5: the model's invariants, as pure functions of a history.
+"""The protocol's invariants, as pure functions of a drill's history (DRILL-5).
 
-One event counts as before another only if the drill heard of the first before it sent the second,
-so a slow pipe or a frozen reporter can hide a violation but never invent one.
+One event counts as before another only if the drill heard of the first before it sent the second. A
+slow pipe or a frozen replica can therefore hide a violation, but never invent one.
 """
 
 from bisect import bisect_left
@@ -17,6 +17,8 @@ _TRANSACTIONS = CallKind.WRITE, CallKind.READ, CallKind.STRICT_READ
 
 
 class ViolationKind(StrEnum):
+    """The ways in which a history can break an invariant."""
+
     LOST = "lost"
     SHOWN_LOST = "shown and lost"
     REFUSED_APPEARS = "refused but applied"
@@ -29,6 +31,8 @@ class ViolationKind(StrEnum):
 
 
 class DrillViolation(NamedTuple):
+    """One broken invariant. The names of the fields are keys in the output of `--json`."""
+
     breach: ViolationKind
     tenant: int | None
     at: float | None
@@ -58,7 +62,8 @@ def _nothing_acknowledged_or_shown_is_lost(history: DrillHistory) -> Iterator[Dr
     kept = _kept_writes(history)
     for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
         if done.tenant not in kept:
-            continue  # DRILL-6: its ledger was out of reach
+            # This tenant's ledger could not be read, which counts as an outage (DRILL-6).
+            continue
         if done.kind is CallKind.WRITE and done.number not in kept[done.tenant]:
             yield _violation(ViolationKind.LOST, done, "was acknowledged, and is not in the ledger")
         elif not _begins_with(history.ledgers[done.tenant].entries, done.tail):
@@ -90,10 +95,11 @@ def _writes_are_whole_or_absent(history: DrillHistory) -> Iterator[DrillViolatio
 
 
 def _writes_and_strict_reads_are_fresh(history: DrillHistory) -> Iterator[DrillViolation]:
-    """Not plain reads: under a frozen clock those may be stale (LIMIT-1)."""
+    """Plain reads are not checked, because under a frozen clock they may be stale (LIMIT-1)."""
     shown = history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS)
     longest = _highest_before((done.tenant, done.ended_at, done.tail.length) for done in shown)
     for done in history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE, CallKind.STRICT_READ):
+        # A write's tail includes the write itself, which it did not find there.
         found = done.tail.length - (done.kind is CallKind.WRITE)
         if found < (known := longest(done.tenant, done.sent_at)):
             text = f"found {found} writes after {known} had been shown"
@@ -127,11 +133,15 @@ def _kept_writes(history: DrillHistory) -> dict[int, set[int]]:
 
 
 def _begins_with(entries: tuple[int, ...], tail: LedgerTail) -> bool:
+    """Return whether the final ledger continues the one that a transaction saw."""
     return not tail.length or entries[tail.length - 1 : tail.length] == (tail.last_write,)
 
 
 def _highest_before(marks: Iterable[tuple[int, float, int]]) -> Callable[[int, float], int]:
-    """From (tenant, time, value) marks: a tenant's highest value before a given time, or 0."""
+    """Index (tenant, time, value) marks, to look up a tenant's highest value before a time.
+
+    The look-up gives 0 if there is no earlier mark.
+    """
     times: dict[int, list[float]] = {}
     values: dict[int, list[int]] = {}
     for tenant, at, value in sorted(marks):

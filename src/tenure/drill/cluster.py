@@ -1,4 +1,8 @@
-"""The replicas and their clients, on one thread that keeps them busy whenever it waits."""
+"""The replica processes and their clients, as the drill's own process sees them.
+
+One thread drives them all. Whenever the drill waits for something, it waits in `Cluster.run_until`,
+which keeps the clients sending and records what the replicas report.
+"""
 
 import math
 import os
@@ -49,16 +53,17 @@ _LONGEST_STEP_S = 0.1
 
 
 class ReplicaProcess:
-    """Messages are far smaller than a pipe's atomic write, so no signal leaves half of one.
+    """One child process and its pipes. Every signal of the drill is sent from here (DRILL-9).
 
-    Few are ever unanswered, so sending to a stopped child never blocks.
+    Messages are far smaller than a pipe's atomic write, so a signal never leaves half of one in the
+    pipe. Few are unanswered at a time, so sending to a frozen child never blocks.
     """
 
     def __init__(self, number: int, setup: ReplicaSetup) -> None:
         self.number = number
         self.has_ended = False
         self._unanswered = 0
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # `close` does
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # closed in `close`
         its_inbox, self._inbox = Pipe(duplex=False)
         self.reports, its_reports = Pipe(duplex=False)
         with its_inbox, its_reports:
@@ -70,21 +75,22 @@ class ReplicaProcess:
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
                 pass_fds=descriptors,
-                process_group=0,  # a terminal's Ctrl-C is for the drill, which then ends it
+                # In its own group, the child does not get a terminal's Ctrl-C. The drill ends it.
+                process_group=0,
             )
         self.send(setup)
 
     def is_ready(self) -> bool:
-        """Whether it has started, and lives under the conditions last sent."""
+        """Return whether the replica has started and has applied the last `Conditions`."""
         return not self._unanswered
 
     def send(self, message: ToReplica) -> None:
         self._unanswered += not isinstance(message, CallRequest)
-        with suppress(OSError):  # it has ended, which `receive` tells
+        with suppress(OSError):  # the child has ended, which `receive` will notice
             self._inbox.send(message)
 
     def receive(self) -> list[FromReplica]:
-        """What it has reported since the last call. It never waits."""
+        """Return what the replica has reported since the last call, without waiting."""
         reports: list[FromReplica] = []
         try:
             while len(reports) < _MAX_REPORTS_AT_ONCE and self.reports.poll():
@@ -95,16 +101,17 @@ class ReplicaProcess:
         return reports
 
     def describe_exit(self) -> str:
-        """Once it has ended: its exit code, and the last line of its stderr."""
+        """Return the exit code of a child that has ended, and the last line of its stderr."""
         with suppress(subprocess.TimeoutExpired):  # its pipe closes a moment before it exits
             self._process.wait(1)
         start = max(0, self._stderr.seek(0, os.SEEK_END) - _STDERR_TAIL_BYTES)
         self._stderr.seek(start)
         lines = self._stderr.read().decode(errors="replace").strip().splitlines()
-        whole = lines[1:] if start else lines  # half a URL would not be known for one
+        # Drop a line whose start was cut off, because `without_urls` would miss half a URL.
+        whole = lines[1:] if start else lines
         return ": ".join([f"code {self._process.returncode}", *whole[-1:]])
 
-    # Popen signals no process that it has reaped, so a reused id is never hit.
+    # Popen never signals a process that it has reaped, so these cannot hit a reused process id.
 
     def freeze(self) -> None:
         self._process.send_signal(signal.SIGSTOP)
@@ -124,12 +131,15 @@ class ReplicaProcess:
 
 
 def _environment() -> dict[str, str]:
-    """The drivers' settings pass. The user's own keys do not."""
+    """Return a child's environment: the drivers' settings, but not the user's tenure keys."""
     return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
 
 
 class DrillClient:
-    """Every replica has one for every tenant, so there is always a rival waiting for a lease."""
+    """One caller, which works on one tenant through one replica.
+
+    Every replica has a client for every tenant, so a rival is always waiting for each lease.
+    """
 
     def __init__(
         self,
@@ -149,11 +159,12 @@ class DrillClient:
         self._next_call_at = 0.0
 
     def due_at(self) -> float:
+        """Return when to send the next call, which is never while one is unanswered."""
         return math.inf if self.in_flight else self._next_call_at
 
     def send_next(self) -> None:
         if self.is_open:
-            # Two at once, so that commits share segments and reads meet unflushed commits.
+            # Two calls go at once, so that commits share segments and reads meet unflushed commits.
             self.request(CallKind.WRITE)
             self.request(random.choice(_SECOND_CALLS))
         else:
@@ -169,7 +180,8 @@ class DrillClient:
         now = self._now()
         has_opened = kind is CallKind.OPEN and reply.outcome is CallOutcome.ACKNOWLEDGED
         self.is_open = has_opened or (self.is_open and not reply.must_reopen)
-        # A rest on either side of a grant would count as failover time.
+        # A client pauses between calls, but not after an open that succeeded or has already waited.
+        # That pause would count as failover time.
         has_waited = kind is CallKind.OPEN and now - sent_at >= PAUSE_S
         self._next_call_at = now if has_opened or has_waited else now + PAUSE_S
         return CallRecord(
@@ -185,12 +197,14 @@ class DrillClient:
         )
 
     def abandon_calls(self) -> list[CallRecord]:
-        """DRILL-4: the replica has died."""
+        """End the unanswered calls as unknown, because their replica has died (DRILL-4)."""
         replies = [CallReply(number, CallOutcome.UNKNOWN) for number in self.in_flight]
         return [self.record_reply(reply) for reply in replies]
 
 
 class Cluster:
+    """Runs the replicas and their clients, and records their calls in the history."""
+
     def __init__(
         self,
         setup: ReplicaSetup,
@@ -224,7 +238,8 @@ class Cluster:
 
     def kill(self, child: ReplicaProcess) -> None:
         child.kill()
-        self._receive(child)  # what it acknowledged with its last breath counts
+        # What the replica acknowledged just before it died still counts.
+        self._receive(child)
         for client in self._clients.pop(child.number):
             self.history.calls += client.abandon_calls()
         self.children.pop(child.number).close()
@@ -239,6 +254,7 @@ class Cluster:
         return [client for client in self._clients.get(child.number, ()) if client.is_open]
 
     def leases_of(self, child: ReplicaProcess) -> tuple[ObservedGrant, ...]:
+        """Return the replica's grants that it has not released and that none has superseded."""
         grants = (grant for grant in self._newest_grants.values() if grant.replica == child.number)
         return tuple(g for g in grants if (g.tenant, g.epoch) not in self.history.released)
 
@@ -246,7 +262,7 @@ class Cluster:
         self.run_until(lambda: False, seconds)
 
     def run_until(self, condition: Callable[[], bool], limit_s: float) -> bool:
-        """Whether the condition came true in time."""
+        """Keep the clients working until the condition holds. Return whether it did in time."""
         deadline = self.now() + limit_s
         while not condition():
             if self.now() >= deadline:
@@ -255,6 +271,7 @@ class Cluster:
         return True
 
     def _step(self, until: float) -> None:
+        """Send the calls that are due, wait for reports until `until` at most, and record them."""
         children = list(self.children.values())
         for child in filter(ReplicaProcess.is_ready, children):
             for client in self._clients[child.number]:

@@ -1,4 +1,4 @@
-"""DRILL-2: the faults. Each strikes an owner, lasts until it has had its effect, and is lifted."""
+"""The faults, their order, and how each is injected into an owner and lifted again (DRILL-2)."""
 
 import fcntl
 import random
@@ -14,11 +14,13 @@ from tenure.stores.urls import embedded_folder
 _TEN_MINUTES_MS = 600_000
 _EVICTION_S = 3.0  # a server takes 2 s to evict a client that froze with a row locked
 
+# These faults cost the victim its leases, and last until other replicas have taken over.
 _UNTIL_TAKEOVER = {
     FaultKind.CUT_LEASES: Conditions(leases=LinkState.CUT),
     FaultKind.DELAY_CALLS: Conditions(leases=LinkState.DELAYED, copies=LinkState.DELAYED),
     FaultKind.SLOW_CLOCK: Conditions(clock_rate=0.1, wall_offset_ms=-_TEN_MINUTES_MS),
 }
+# These faults need not cause a takeover, so they last for a fixed time.
 _FOR_HALF_A_TERM = {
     FaultKind.CUT_COPIES: Conditions(copies=LinkState.CUT),
     FaultKind.DROP_REPLIES: Conditions(leases=LinkState.LOSSY, copies=LinkState.LOSSY),
@@ -30,13 +32,15 @@ STALL_POLLS = 12
 
 
 def schedule(seed: int) -> Iterator[FaultKind]:
-    """Rounds of every fault once, for as long as the caller asks."""
+    """Yield faults without end, in shuffled rounds that hold every kind once."""
     chance = random.Random(seed)
     while True:
         yield from chance.sample(list(FaultKind), len(FaultKind))
 
 
 class FaultInjector:
+    """Injects one fault at a time into a cluster, whose clients keep working meanwhile."""
+
     def __init__(self, cluster: Cluster, ttl: float, lock_files: list[Path]) -> None:
         self._cluster = cluster
         self._ttl = ttl
@@ -44,6 +48,7 @@ class FaultInjector:
         self._lock_files = lock_files
 
     def inject(self, kind: FaultKind, victim: ReplicaProcess) -> None:
+        """Start a fault, wait until it has had its effect, record it, and lift it."""
         cluster = self._cluster
         if kind is FaultKind.KILL_OPENER:
             victim = self._catch_opener(victim)
@@ -68,7 +73,8 @@ class FaultInjector:
         fault = Fault(kind, victim.number, began_at, cluster.now(), held, stalled)
         cluster.history.faults.append(fault)
         if kind in (FaultKind.FREEZE_WITH_CLOCK, FaultKind.SLOW_CLOCK) and not stalled:
-            # Its fence is still open, so that only the confirm can stop it. Let it try.
+            # By its own clock the victim still holds its leases, so only the confirm can stop its
+            # writes. Let it try some before its clock is put right.
             cluster.run_until(lambda: not cluster.open_clients(victim), 2 * self._ttl)
         victim.send(Conditions())
 
@@ -79,7 +85,7 @@ class FaultInjector:
         self._cluster.run_until(lambda: self._have_moved(held), self._limit_s)
 
     def _freeze(self, victim: ReplicaProcess, held: tuple[ObservedGrant, ...]) -> bool:
-        """Whether it ended in a stall."""
+        """Freeze the victim until its tenants have moved. Return whether a stall cut that short."""
         detector = StallDetector(self._lock_files)
         deadline = self._cluster.now() + self._limit_s
         victim.freeze()
@@ -98,7 +104,7 @@ class FaultInjector:
             client.request(CallKind.RELEASE)
 
     def _catch_opener(self, owner: ReplicaProcess) -> ReplicaProcess:
-        """The replica that has just been granted what `owner` hands off."""
+        """Make `owner` hand off, and return the next replica that is granted a lease."""
         grants = self._cluster.history.grants
         known = len(grants)
         self._hand_off(owner)
@@ -107,7 +113,11 @@ class FaultInjector:
         return self._cluster.children.get(grants[-1].replica, owner)
 
     def _stop_clock(self, victim: ReplicaProcess) -> None:
-        """Then let a renewal under way finish, or on thawing it would give the takeover away."""
+        """Stop the victim's clock, and wait for a write on each of its tenants.
+
+        The wait lets a renewal that is under way finish. Otherwise that renewal would tell the
+        victim of the takeover as soon as it thaws, and the confirm would not be tested.
+        """
         cluster = self._cluster
         self._apply(victim, Conditions(clock_rate=0))
         since, writes = cluster.now(), cluster.last_writes.values()
@@ -120,17 +130,22 @@ class FaultInjector:
         self._cluster.run_until(victim.is_ready, self._limit_s)
 
     def _run_into_commit(self, victim: ReplicaProcess) -> None:
-        """Return at some point within a commit. Clients mostly rest, so chance would miss it."""
+        """Send writes, and return at a random moment during their commit.
+
+        Clients are idle most of the time, so a fault would otherwise seldom hit a commit.
+        """
         for client in self._cluster.open_clients(victim):
             client.request(CallKind.WRITE)
         quickest_s = min(w.ended_at - w.sent_at for w in self._cluster.last_writes.values())
         self._cluster.run_for(random.uniform(0, quickest_s))
 
     def _have_moved(self, held: tuple[ObservedGrant, ...]) -> bool:
+        """Return whether a later epoch has acknowledged a write for each of these leases."""
         return all(self._cluster.last_writes[lease.tenant].epoch > lease.epoch for lease in held)
 
 
 def lock_files(store: str, copies: str) -> list[Path]:
+    """Return the lock files of those of the two stores that are embedded."""
     files = []
     for location, name in (store, "leases.db"), (copies, "copies.db"):
         scheme, _, path = location.partition(":")
@@ -142,13 +157,17 @@ def lock_files(store: str, copies: str) -> list[Path]:
 
 
 class StallDetector:
-    """A running process keeps the lock for a moment only, so it is seldom found taken twice."""
+    """Detects that a frozen replica holds an embedded store's file lock (DRILL-3, LIMIT-6).
+
+    That is a *stall*: no other replica can use the store, so none can take over. A running process
+    holds the lock only briefly, so a lock found taken many times in a row means a stall.
+    """
 
     def __init__(self, files: list[Path]) -> None:
         self._found_taken = dict.fromkeys(files, 0)
 
     def is_stalled(self) -> bool:
-        """Look once more."""
+        """Poll each lock once, and return whether one was taken `STALL_POLLS` times in a row."""
         for file, times in self._found_taken.items():
             self._found_taken[file] = times + 1 if _is_taken(file) else 0
         return any(times >= STALL_POLLS for times in self._found_taken.values())

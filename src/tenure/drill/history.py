@@ -1,4 +1,7 @@
-"""DRILL-4: what the drill saw. Times are seconds on its own clock, which no fault touches."""
+"""The record of what the drill saw (DRILL-4).
+
+Times are in seconds on the clock of the drill's own process, which no fault touches.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
@@ -6,6 +9,8 @@ from typing import NamedTuple
 
 
 class CallKind(StrEnum):
+    """What a client can ask a replica to do with a tenant."""
+
     OPEN = "open"
     WRITE = "write"
     READ = "read"
@@ -14,12 +19,16 @@ class CallKind(StrEnum):
 
 
 class CallOutcome(Enum):
+    """How a call ended. A refused call was not applied, and an unknown one may have been."""
+
     ACKNOWLEDGED = "acknowledged"
     REFUSED = "refused"
     UNKNOWN = "unknown"
 
 
 class FaultKind(StrEnum):
+    """The faults that the drill injects. Their order here decides what a seed means."""
+
     KILL = "kill"
     KILL_OPENER = "kill opener"
     FREEZE = "freeze"
@@ -34,7 +43,10 @@ class FaultKind(StrEnum):
 
 
 class LedgerTail(NamedTuple):
-    """The end of a ledger as a transaction left it. A write is sent once, so it names its past."""
+    """The number of writes in a ledger, and the last of them, as a transaction saw it.
+
+    Each write is sent only once, so the last one identifies all that came before it.
+    """
 
     length: int = 0
     last_write: int = 0
@@ -42,6 +54,8 @@ class LedgerTail(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CallRecord:
+    """One finished call. Its number is unique, and is also the value that a write inserts."""
+
     number: int
     kind: CallKind
     tenant: int
@@ -54,7 +68,7 @@ class CallRecord:
 
 
 class ObservedGrant(NamedTuple):
-    """The lease store made it at some time before `heard_at`."""
+    """A lease that the store granted at some time before `observed_at`."""
 
     tenant: int
     epoch: int
@@ -63,17 +77,20 @@ class ObservedGrant(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """One fault that was injected into a replica."""
+
     kind: FaultKind
     replica: int
     began_at: float
     ended_at: float
     held: tuple[ObservedGrant, ...]
-    """The victim's leases when it began."""
+    """The leases that the replica held when the fault began."""
     stalled: bool = False
+    """Whether a freeze was cut short because the replica held a store's file lock."""
 
 
 class Alarm(NamedTuple):
-    """DRILL-6: something that no fault explains."""
+    """Something that no fault explains, such as a replica that ends by itself (DRILL-6)."""
 
     at: float
     tenant: int | None
@@ -81,7 +98,7 @@ class Alarm(NamedTuple):
 
 
 class LedgerRows(NamedTuple):
-    """A tenant as restored at the end. Every write puts its number in both tables."""
+    """A ledger's two tables, as restored at the end. Every write puts its number in both."""
 
     entries: tuple[int, ...] = ()
     twins: frozenset[int] = frozenset()
@@ -89,6 +106,8 @@ class LedgerRows(NamedTuple):
 
 @dataclass(slots=True)
 class DrillHistory:
+    """Everything that one drill recorded."""
+
     calls: list[CallRecord] = field(default_factory=list)
     grants: list[ObservedGrant] = field(default_factory=list)
     released: set[tuple[int, int]] = field(default_factory=set)
@@ -103,14 +122,14 @@ class DrillHistory:
         return [each for each in self.calls if each.outcome is outcome and each.kind in kinds]
 
     def writes_by_epoch(self) -> dict[tuple[int, int], list[CallRecord]]:
-        """The acknowledged writes of each tenant and epoch that has any, in that order."""
+        """Return the acknowledged writes, grouped and sorted by (tenant, epoch)."""
         writes_by_epoch: dict[tuple[int, int], list[CallRecord]] = {}
         for write in self.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
             writes_by_epoch.setdefault((write.tenant, write.epoch), []).append(write)
         return dict(sorted(writes_by_epoch.items()))
 
     def restores(self) -> dict[tuple[int, int], tuple[float, float]]:
-        """For each tenant and epoch that was opened, from its grant to the end of that open."""
+        """Return, for each (tenant, epoch) that was opened, when it was granted and opened."""
         granted = {(grant.tenant, grant.epoch): grant.observed_at for grant in self.grants}
         spans: dict[tuple[int, int], tuple[float, float]] = {}
         for opened in self.select(CallOutcome.ACKNOWLEDGED, CallKind.OPEN):

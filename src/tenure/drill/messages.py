@@ -9,11 +9,11 @@ from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 
 TENANTS = range(1, 5)
 STORE_WAIT_S = 60.0
-"""How long a store may be away, as for a restart, before the drill gives up."""
+"""How long a store may be unavailable, as during a restart, before the drill gives up."""
 
 
 def without_urls(text: str) -> str:
-    """DRILL-8: a store's errors say where it is."""
+    """Remove URLs from a text, because a store's errors may quote its URL (DRILL-8)."""
     return re.sub(r"\w+://\S*", "(its URL)", text)
 
 
@@ -27,7 +27,10 @@ def tenant_of(lease_name: str) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplicaSetup:
-    """The first message. Its secrets are why it is not a list of arguments (DRILL-8)."""
+    """The first message to a replica.
+
+    It holds secrets, so it goes through the pipe and not on the command line (DRILL-8).
+    """
 
     store: str = field(repr=False)
     copies: str = field(repr=False)
@@ -38,7 +41,7 @@ class ReplicaSetup:
 
 
 class LinkState(Enum):
-    """The state of the way from a replica to a store."""
+    """The state of the simulated network between a replica and a store."""
 
     UP = "up"
     CUT = "cut"
@@ -48,7 +51,7 @@ class LinkState(Enum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conditions:
-    """What a replica lives under until further notice. The defaults are no fault."""
+    """The faults that a replica suffers until the next `Conditions`. The defaults mean none."""
 
     leases: LinkState = LinkState.UP
     copies: LinkState = LinkState.UP
@@ -58,6 +61,8 @@ class Conditions:
 
 @dataclass(frozen=True, slots=True)
 class CallRequest:
+    """Asks a replica to make one call on a tenant."""
+
     number: int
     kind: CallKind
     tenant: int
@@ -65,6 +70,8 @@ class CallRequest:
 
 @dataclass(frozen=True, slots=True)
 class CallReply:
+    """A replica's answer to the `CallRequest` with the same number."""
+
     number: int
     outcome: CallOutcome
     epoch: int = 0
@@ -75,23 +82,29 @@ class CallReply:
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    """The answer to a `Setup` or to `Conditions`, once they hold."""
+    """A replica's answer to `ReplicaSetup` or `Conditions`, once it has applied them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Granted:
+    """Reports that the lease store has granted the replica a lease."""
+
     tenant: int
     epoch: int
 
 
 @dataclass(frozen=True, slots=True)
 class Releasing:
+    """Reports that the replica is about to ask the lease store to free a lease."""
+
     tenant: int
     epoch: int
 
 
 @dataclass(frozen=True, slots=True)
 class ErrorReport:
+    """Reports an error that no fault explains. The drill records it as an `Alarm`."""
+
     tenant: int | None
     text: str
 

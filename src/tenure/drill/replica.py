@@ -1,4 +1,9 @@
-"""The program of a replica process: an ordinary router that does as the drill asks."""
+"""The program of a replica process: an ordinary router that does what the drill asks.
+
+The router has no hooks for faults. They come from what it is given: a runtime whose clocks the
+drill can change, and proxies of the stores whose calls the drill can cut, delay or leave
+unanswered.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +65,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class DrillReplica:
+    """Applies the drill's messages to a router, and reports what comes of them."""
+
     def __init__(
         self, setup: ReplicaSetup, real: Runtime, report: Callable[[FromReplica], None]
     ) -> None:
@@ -69,8 +76,10 @@ class DrillReplica:
         self._clock = AdjustableRuntime(real)
         self._to_leases, self._to_copies = StoreLink(real), StoreLink(real)
         self._tenants: dict[int, Tenant] = {}
-        # The stores keep real time: an embedded lease store's clock is every replica's judge.
-        # It outwaits the drill, for which a store that stays away is an outage and no alarm.
+        # The stores are opened on real time, because an embedded lease store's clock decides expiry
+        # for every replica.
+        # The replica waits longer for them than the drill does, so that a store that stays
+        # unavailable is reported as an outage and not as this replica's error.
         limit_s = 2 * STORE_WAIT_S + 10 * setup.ttl
         leases = retry_store_errors(real, limit_s, partial(open_lease_store, setup.store))
         copies = retry_store_errors(real, limit_s, partial(open_copy_store, setup.copies))
@@ -79,7 +88,7 @@ class DrillReplica:
             copies=CopyStoreProxy(copies, self._to_copies),
             key=setup.key,
             ttl=setup.ttl,
-            # So that faults also meet snapshots, prunes and sweeps.
+            # Frequent snapshots and no retention make faults also hit snapshots, prunes and sweeps.
             snapshot_interval=setup.ttl,
             retain=0,
             workdir=setup.workdir,
@@ -88,6 +97,7 @@ class DrillReplica:
         report(Ready())
 
     def handle_message(self, message: Conditions | CallRequest) -> None:
+        """Start a call on a thread of its own, or apply new conditions."""
         if isinstance(message, CallRequest):
             self._real.spawn(lambda: self._report(self._answer(message)))
             return
@@ -117,7 +127,7 @@ class DrillReplica:
             ids = self._setup.organization, id_of(request.tenant)
             opened = self._router.open_tenant(*ids, wait=self._setup.ttl, create=False)
             self._tenants[request.tenant] = opened
-        # The handle is kept until it says that it is over, as a careless caller would keep it.
+        # The tenant is used until it raises, even after a takeover, as a careless caller would.
         tenant, tail = self._tenants[request.tenant], LedgerTail()
         match request.kind:
             case CallKind.WRITE:
@@ -136,6 +146,8 @@ def _error_report(tenant: int | None, error: BaseException | None, where: str = 
 
 
 class AdjustableRuntime(Runtime):
+    """A runtime whose clocks and timers the drill can speed up, slow down, stop and set wrong."""
+
     def __init__(self, real: Runtime) -> None:
         self.rate = 1.0
         self._real = real
@@ -144,7 +156,7 @@ class AdjustableRuntime(Runtime):
         self._wall_offset_ms = 0
 
     def skew(self, rate: float, wall_offset_ms: int) -> None:
-        """The monotonic clock goes on from where it stands: time that it missed stays missed."""
+        """Set the monotonic clock's rate, without a jump, and the wall clock's offset."""
         with self._lock:
             now = self._real.monotonic()
             self._reading += (now - self._set_at) * self.rate
@@ -165,8 +177,10 @@ class AdjustableRuntime(Runtime):
 
 
 class _AdjustedSignal:
-    """Timeouts follow the skewed clock. Real ones would have a thawed replica renew at once, and
-    learn of its loss before anything but the confirm stood in its way.
+    """A signal whose timeouts follow the adjusted clock.
+
+    With real timeouts, a thawed replica would renew at once and so learn that it has lost its
+    lease. The drill would then never test that the confirm alone stops its writes.
     """
 
     def __init__(self, runtime: AdjustableRuntime, real: Signal) -> None:
@@ -179,18 +193,21 @@ class _AdjustedSignal:
     def wait(self, timeout: float, /) -> bool:
         deadline = self._runtime.monotonic() + timeout
         while (left := deadline - self._runtime.monotonic()) > 0:
-            # Never longer than `left`, as a slow clock may be put right meanwhile.
+            # Wait no more than `left` real seconds, as a slow clock may be put right meanwhile.
             if self._real.wait(max(left / max(self._runtime.rate, 1), _SHORTEST_WAIT_S)):
                 return True
         return self._real.wait(0)
 
 
 class StoreLink:
+    """The simulated network between a replica and one store."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._state = LinkState.UP, runtime.signal()
 
     def switch(self, state: LinkState) -> None:
+        """Change the state, and let the calls that were delayed go on."""
         (_, switched), self._state = self._state, (state, self._runtime.signal())
         switched.set()
 
@@ -207,7 +224,11 @@ class StoreLink:
 
 
 class LeaseStoreProxy:
-    """It reports from the store's end of the line, so also grants that the router never hears."""
+    """A lease store behind a `StoreLink`, which reports grants and releases to the drill.
+
+    It reports at the store's end of the link, so the drill also learns of a grant whose reply is
+    lost.
+    """
 
     def __init__(
         self, store: LeaseStore, link: StoreLink, report: Callable[[FromReplica], None]
@@ -251,6 +272,8 @@ class LeaseStoreProxy:
 
 
 class CopyStoreProxy:
+    """A copy store behind a `StoreLink`."""
+
     def __init__(self, store: CopyStore, link: StoreLink) -> None:
         self._store = store
         self._call = link.call
@@ -269,10 +292,11 @@ class CopyStoreProxy:
 
 
 def _die_with_parent() -> None:
-    """DRILL-9: a stopped process cannot notice that its pipe has closed.
+    """Have Linux kill this process when the drill ends (DRILL-9).
 
-    Other systems wake and hang up on a stopped process group that is orphaned. So does Linux,
-    unless the adopter is of the same session, as it can be in a container.
+    A frozen process cannot notice that its pipe has closed. Other systems send SIGHUP and SIGCONT
+    to a stopped process group that is orphaned. Linux does too, but not if the new parent is in the
+    same session, as it can be in a container.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -287,7 +311,8 @@ def main(inbox: Pipe, reports: Pipe) -> None:
         with sending, suppress(BrokenPipeError):
             reports.send(message)
 
-    # DRILL-6: a replica whose renewals or uploads have died would pass for a slow one.
+    # Report a thread that dies. A replica without its renewals or uploads would otherwise look
+    # merely slow (DRILL-6).
     threading.excepthook = lambda died: report(_error_report(None, died.exc_value, " in a thread"))
     try:
         _die_with_parent()
@@ -297,7 +322,8 @@ def main(inbox: Pipe, reports: Pipe) -> None:
     except Exception as error:
         report(_error_report(None, error))
     finally:
-        os._exit(1)  # without the router's handoff at exit, which a fault could hold up
+        # Skip the router's handoff at exit, which a fault could hold up.
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""DRILL-10: a history in numbers."""
+"""A drill's results: its figures (DRILL-10), and a picture of it in SVG (DRILL-11)."""
 
 import math
 from collections import Counter
@@ -13,12 +13,13 @@ from tenure.drill.checker import DrillViolation, ViolationKind
 from tenure.drill.history import CallKind, CallOutcome, DrillHistory, FaultKind
 
 ON_TIME_TERMS = 1.1
-"""A failover is on time if, its restore apart, it takes no more than this many terms."""
+"""A failover is on time if it takes at most this many lease terms, not counting its restore."""
 
 _KILLS = FaultKind.KILL, FaultKind.KILL_OPENER
 
 TERMS_PER_PANEL = 20
 
+# The picture's sizes in pixels, and its colours.
 _WIDTH, _LEFT, _RIGHT = 1200, 76, 24
 _HEADER, _FAULT_LABELS, _ROW, _BAR, _AXIS = 68, 48, 30, 20, 34
 _LABEL_LINES, _LINE_HEIGHT, _LETTER_WIDTH = 3, 14, 6.5
@@ -27,6 +28,8 @@ _REPLICAS = "#1f6fb2", "#2a7f62", "#a85d00", "#7b52ab", "#0b7c8c", "#a8437f", "#
 
 
 class Failover(NamedTuple):
+    """How long one tenant took to accept writes again after its owner was killed."""
+
     total_s: float
     """From a kill to the next owner's first acknowledged write."""
     restore_s: float
@@ -35,6 +38,8 @@ class Failover(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FailoverTimes:
+    """Statistics over all the failovers of a drill."""
+
     count: int
     on_time: int
     median_s: float
@@ -45,6 +50,8 @@ class FailoverTimes:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Figures:
+    """A drill's totals. The names of the fields are keys in the output of `--json`."""
+
     acknowledged: int
     lost: int
     unknown: int
@@ -78,7 +85,11 @@ def summarize(history: DrillHistory, violations: Sequence[DrillViolation], ttl: 
 
 
 def count_changes_of_owner(history: DrillHistory) -> tuple[int, int]:
-    """Takeovers and handoffs. Both replicas must have acknowledged a write for one to count."""
+    """Return the numbers of takeovers and of handoffs.
+
+    A change of owner counts only if both replicas acknowledged a write. It is a handoff if the old
+    owner asked to release the lease, and a takeover otherwise.
+    """
     was_released = [
         (old.tenant, old.epoch) in history.released
         for old, new in pairwise(writes[0] for writes in history.writes_by_epoch().values())
@@ -117,6 +128,10 @@ def _times(failovers: Sequence[Failover], ttl: float) -> FailoverTimes | None:
 def draw(
     history: DrillHistory, violations: Sequence[DrillViolation], ttl: float, title: str
 ) -> str:
+    """Return an SVG picture of the owners, epochs, faults and violations.
+
+    Time runs to the right. A long drill wraps into several panels, one below the other.
+    """
     began_at = min((grant.observed_at for grant in history.grants), default=0)
     times = [each.ended_at for each in history.calls] + [v.at or 0 for v in violations]
     length_s = max(max(times, default=0) - began_at, ttl)
@@ -157,13 +172,14 @@ class _Panel:
         self._scale = (_WIDTH - _LEFT - _RIGHT) / span_s
 
     def place(self, start: float, end: float) -> tuple[float, float] | None:
-        """The left edge and the width of as much of this stretch as lies here."""
+        """Return the left edge and width of the part of a time span that is in this panel."""
         start, end = max(start, self._start), min(end, self._end + 1e-9)
         if start > end:
             return None
         return _LEFT + (start - self._start) * self._scale, max((end - start) * self._scale, 1)
 
     def frame(self, zero: float, step_s: int) -> Iterator[str]:
+        """Draw the tenants' labels and the time axis."""
         for tenant, y in self.rows.items():
             yield _text(_LEFT - 8, y + 14, f"tenant {tenant}", _INK, 'text-anchor="end"')
         yield _box(_LEFT, self.bottom, _WIDTH - _LEFT - _RIGHT, 1, _FAINT)
@@ -177,6 +193,7 @@ class _Panel:
 def _placed(
     panels: Sequence[_Panel], start: float, end: float
 ) -> Iterator[tuple[_Panel, float, float]]:
+    """Yield each panel that a time span touches, with the span's left edge and width in it."""
     return ((panel, *place) for panel in panels if (place := panel.place(start, end)))
 
 
@@ -190,7 +207,8 @@ def _faults(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:
             yield _box(x, y, 1, panel.bottom - y, _RESTORE)
             left = min(x + 4, _WIDTH - _LETTER_WIDTH * len(label))
             labels.append(_text(left, y + 11, label, _INK))
-    yield from labels  # last, or the next band would cover them
+    # The labels are drawn last, or the next fault's band would cover them.
+    yield from labels
 
 
 def _restores(history: DrillHistory, panels: Sequence[_Panel]) -> Iterator[str]:

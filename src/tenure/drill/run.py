@@ -1,4 +1,8 @@
-"""A drill from start to end: set up, strike until time is up, kill everybody, read what is left."""
+"""A drill from start to end.
+
+It creates the tenants, starts the replicas, and injects faults until the time is up. Then it kills
+every replica, reads the ledgers from the stores, and forgets the tenants.
+"""
 
 import random
 import secrets
@@ -36,6 +40,8 @@ _DAMAGE = CopyDamagedError, StoreMismatchError, UnknownTenantError, WrongKeyErro
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DrillPlan:
+    """The user's options. Without a `store`, the drill uses a temporary folder."""
+
     store: str | None = field(repr=False)
     copies: str | None = field(repr=False)
     seconds: float
@@ -44,6 +50,8 @@ class DrillPlan:
 
 
 class DrillObserver(Protocol):
+    """Shows the user what a running drill is doing."""
+
     def note(self, text: str) -> None: ...
 
     def progress(self, elapsed_s: float, history: DrillHistory) -> None:
@@ -51,6 +59,7 @@ class DrillObserver(Protocol):
 
 
 def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
+    """Run one drill under a throwaway organization and key, and return its history."""
     runtime = Runtime()
     with tempfile.TemporaryDirectory(prefix="tenure-drill-") as folder:
         store = str(Path(folder, "store")) if plan.store is None else plan.store
@@ -68,7 +77,9 @@ def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
             forget_within_s = _SHORT_WAIT_S
             try:
                 history = _DrillRun(plan, setup, observer, runtime).run(auditor)
-                if len(history.ledgers) == len(TENANTS):  # or else a store is still away
+                # Wait long for the clean-up only if every ledger was read. Otherwise a store is
+                # still unavailable.
+                if len(history.ledgers) == len(TENANTS):
                     forget_within_s = STORE_WAIT_S
                 return history
             finally:
@@ -80,6 +91,8 @@ def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
 
 
 class DrillAuditor:
+    """Creates, reads and forgets the tenants, through a router that no fault touches."""
+
     def __init__(self, setup: ReplicaSetup, runtime: Runtime) -> None:
         self._organization = setup.organization
         self._runtime = runtime
@@ -94,9 +107,10 @@ class DrillAuditor:
             opened.release()
 
     def read(self, history: DrillHistory, now: Callable[[], float], limit_s: float) -> None:
-        """Restore every ledger from the stores alone. A ruined one has lost everything.
+        """Restore every ledger from the stores alone, and put its rows into the history.
 
-        One that is out of reach is left out, which is an outage: the rest can still be checked.
+        A damaged ledger counts as empty. One that cannot be reached is left out and reported as an
+        outage, so that the others can still be checked.
         """
 
         def read_one(tenant: int) -> LedgerRows:
@@ -132,11 +146,14 @@ class DrillAuditor:
             retry_store_errors(self._runtime, deadline - self._runtime.monotonic(), forget)
 
     def close(self) -> None:
-        with suppress(TenureError):  # only after `forget` has failed, and said so
+        # Closing fails only if `forget` has failed too, which has been reported.
+        with suppress(TenureError):
             self._router.close()
 
 
 class _DrillRun:
+    """The main loop of a drill: inject a fault, wait for service to resume, and repeat."""
+
     def __init__(
         self, plan: DrillPlan, setup: ReplicaSetup, observer: DrillObserver, runtime: Runtime
     ) -> None:
@@ -157,7 +174,8 @@ class _DrillRun:
             cluster.start_replicas()
             if self._wait_for_service(REPLICAS):
                 self._inject_faults()
-            # No handoff: the ledgers must come back from what was stored as it went.
+            # The replicas are killed without a handoff, so the ledgers must be restored from what
+            # was stored during the drill.
             for child in list(cluster.children.values()):
                 cluster.kill(child)
         auditor.read(self._history, self._now, self._wait_s)
@@ -169,12 +187,12 @@ class _DrillRun:
         for kind in schedule(self._plan.seed):
             owner = self._cluster.last_writes[random.choice(TENANTS)].replica
             self._injector.inject(kind, self._cluster.children[owner])
-            # One may still be starting: an owner and a rival are enough.
+            # Two ready replicas, an owner and a rival, are enough. The third may still be starting.
             if not self._wait_for_service(2) or self._now() >= deadline:
                 return
 
     def _wait_for_service(self, replicas: int) -> bool:
-        """DRILL-6: wait until every tenant takes writes again. Returns whether to go on."""
+        """Wait until every tenant takes writes again, and return whether to go on (DRILL-6)."""
         cluster, alarms, since = self._cluster, self._history.alarms, self._now()
         cluster.last_answers.clear()
 

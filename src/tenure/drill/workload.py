@@ -1,4 +1,7 @@
-"""The SQL of the drill. A ledger is a list of write numbers, so any loss or fork shows."""
+"""The SQL that the drill runs on its tenants, and the retrying of calls that a fault can fail.
+
+A ledger is a list of write numbers, so any lost write or forked history shows in it.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -30,7 +33,7 @@ def create(db: Connection) -> None:
 
 
 def write(db: Connection, number: int) -> LedgerTail:
-    """Two tables lie on different pages, so a torn commit would leave one row of the two."""
+    """Insert into two tables. They lie on different pages, so a torn commit would show."""
     db.execute("INSERT INTO entry (number) VALUES (?)", (number,))
     db.execute("INSERT INTO twin VALUES (?, randomblob(100))", (number,))
     return read(db)
@@ -51,6 +54,7 @@ def passes_integrity_check(db: Connection) -> bool:
 
 
 def retry_store_errors(runtime: Runtime, limit_s: float, attempt: Callable[[], T]) -> T:
+    """Retry for up to `limit_s` while a store is unavailable or a lease has yet to expire."""
     deadline = runtime.monotonic() + limit_s
     while True:
         try:
