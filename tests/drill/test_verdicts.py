@@ -64,7 +64,7 @@ LOSES_THE_STORE = """
     import os
     from pathlib import Path
     from tenure import StoreUnavailableError
-    from tenure.drill import messages
+    from tenure.drill import workload
     from tenure.stores.sqlite import SqliteLeaseStore
 
     def transact(self, *args, transact=SqliteLeaseStore.transact):
@@ -72,15 +72,15 @@ LOSES_THE_STORE = """
             raise StoreUnavailableError("mysql://db/x is down")
         return transact(self, *args)
 
-    messages.STORE_WAIT_S = 6
+    workload.STORE_WAIT_S = 6
     SqliteLeaseStore.transact = transact
 """
 
 NEVER_SERVES = """
     import signal, sys
-    from tenure.drill import messages
+    from tenure.drill import workload
 
-    messages.STORE_WAIT_S = 0
+    workload.STORE_WAIT_S = 0
     if "tenure.drill.replica" in sys.orig_argv:
         signal.alarm(60)
         signal.pause()

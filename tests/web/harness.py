@@ -51,7 +51,7 @@ async def books_its_path(scope, receive, send):
     await respond(send)
 
 
-class Call:
+class AsgiCall:
     """One request in progress. It can be awaited for its end."""
 
     def __init__(self, app, scope):
@@ -108,7 +108,7 @@ class Worker:
         """The scope of each request that reached the application here."""
         self.handler = app
         self.app = wrap(self._application, router=make_router, resolve=resolve)
-        self.lifespan = Call(self.app, {"type": "lifespan", "state": self.state})
+        self.lifespan = AsgiCall(self.app, {"type": "lifespan", "state": self.state})
 
     async def _application(self, scope, receive, send):
         if scope["type"] != "lifespan":
@@ -128,7 +128,7 @@ class Worker:
             await self.lifespan
 
     def begin(self, *args, **fields):
-        return Call(self.app, new_scope(*args, **fields) | {"state": dict(self.state)})
+        return AsgiCall(self.app, new_scope(*args, **fields) | {"state": dict(self.state)})
 
     def request(self, *args, **fields):
         call = self.begin(*args, **fields)

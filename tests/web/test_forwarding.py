@@ -7,7 +7,7 @@ import pytest
 from models.defaults import ACME, ALICE, BOB
 from tenure.asgi.protocol import MAX_PIECE_BYTES, WINDOW
 from tests.fleet import seats
-from tests.web.harness import Call, by_header, new_scope, on_a_loop, respond, until
+from tests.web.harness import AsgiCall, by_header, new_scope, on_a_loop, respond, until
 
 pytestmark = pytest.mark.realtime
 
@@ -41,7 +41,7 @@ async def test_requests_keep_their_own_tenants_where_the_server_shares_their_sta
     finish, shared = asyncio.Event(), {"colour": "green"}
     worker = await site.worker(lambda *_: finish.wait())
 
-    calls = [Call(worker.app, new_scope(tenant_id=each, state=shared)) for each in (ALICE, BOB)]
+    calls = [AsgiCall(worker.app, new_scope(tenant_id=each, state=shared)) for each in (ALICE, BOB)]
     await until(lambda: len(worker.ran) == 2)
     finish.set()
     await asyncio.gather(*calls)

@@ -16,7 +16,7 @@ import tenure
 from models.defaults import ACME, ALICE
 from tenure.asgi import TenantMiddleware, shutdown
 from tests.fleet import book, seats
-from tests.web.harness import Call, books_its_path, by_header, new_scope, on_a_loop, until
+from tests.web.harness import AsgiCall, books_its_path, by_header, new_scope, on_a_loop, until
 
 pytestmark = pytest.mark.realtime
 
@@ -119,7 +119,9 @@ def test_a_wrong_setting_is_refused_by_name(wrong):
 @on_a_loop
 async def test_without_a_lifespan_it_says_so(site):
     with pytest.raises(tenure.UsageError, match="needs lifespan events"):
-        await Call(TenantMiddleware(books_its_path, router=list, resolve=by_header), new_scope())
+        await AsgiCall(
+            TenantMiddleware(books_its_path, router=list, resolve=by_header), new_scope()
+        )
 
 
 @pytest.mark.spec("WEB-1")

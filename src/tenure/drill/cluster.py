@@ -17,6 +17,7 @@ from itertools import count
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
+from tenure.drill import messages
 from tenure.drill.history import (
     Alarm,
     CallKind,
@@ -25,19 +26,8 @@ from tenure.drill.history import (
     DrillHistory,
     ObservedGrant,
 )
-from tenure.drill.messages import (
-    TENANTS,
-    CallReply,
-    CallRequest,
-    ErrorReport,
-    FromReplica,
-    Granted,
-    Ready,
-    Releasing,
-    ReplicaSetup,
-    ToReplica,
-    without_urls,
-)
+from tenure.drill.messages import CallReply, CallRequest, FromReplica
+from tenure.drill.workload import TENANTS
 
 _EXIT_WAIT_S = 30
 _STDERR_TAIL_BYTES = 4096
@@ -59,18 +49,20 @@ class ReplicaProcess:
     pipe. Few are unanswered at a time, so sending to a frozen child never blocks.
     """
 
-    def __init__(self, number: int, setup: ReplicaSetup) -> None:
+    def __init__(self, number: int, setup: messages.ReplicaSetup) -> None:
         self.number = number
         self.has_ended = False
         self._unanswered = 0
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  # closed in `close`
+        # The child inherits the drivers' settings, but not the user's tenure keys.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
         its_inbox, self._inbox = Pipe(duplex=False)
         self.reports, its_reports = Pipe(duplex=False)
         with its_inbox, its_reports:
             descriptors = its_inbox.fileno(), its_reports.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tenure.drill.replica", *map(str, descriptors)],
-                env=_environment(),
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
@@ -84,7 +76,7 @@ class ReplicaProcess:
         """Return whether the replica has started and has applied the last `Conditions`."""
         return not self._unanswered
 
-    def send(self, message: ToReplica) -> None:
+    def send(self, message: messages.ToReplica) -> None:
         self._unanswered += not isinstance(message, CallRequest)
         with suppress(OSError):  # the child has ended, which `receive` will notice
             self._inbox.send(message)
@@ -97,7 +89,7 @@ class ReplicaProcess:
                 reports.append(self.reports.recv())
         except EOFError:
             self.has_ended = True
-        self._unanswered -= reports.count(Ready())
+        self._unanswered -= reports.count(messages.Ready())
         return reports
 
     def describe_exit(self) -> str:
@@ -128,11 +120,6 @@ class ReplicaProcess:
         self._inbox.close()
         self.reports.close()
         self._stderr.close()
-
-
-def _environment() -> dict[str, str]:
-    """Return a child's environment: the drivers' settings, but not the user's tenure keys."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
 
 
 class DrillClient:
@@ -207,7 +194,7 @@ class Cluster:
 
     def __init__(
         self,
-        setup: ReplicaSetup,
+        setup: messages.ReplicaSetup,
         history: DrillHistory,
         now: Callable[[], float],
         on_step: Callable[[], None],
@@ -283,7 +270,7 @@ class Cluster:
             if child.reports in readable:
                 self._receive(child)
             if child.has_ended:
-                self._alarm(child, ErrorReport(None, f"ended by itself, {child.describe_exit()}"))
+                self._alarm(child, None, f"ended by itself, {child.describe_exit()}")
                 self.kill(child)
         self._on_step()
 
@@ -293,14 +280,14 @@ class Cluster:
                 case CallReply(number):
                     [client] = (c for c in self._clients[child.number] if number in c.in_flight)
                     self._record(client.record_reply(report), report.cause)
-                case Granted(tenant, epoch):
+                case messages.Granted(tenant, epoch):
                     grant = ObservedGrant(tenant, epoch, child.number, self.now())
                     self.history.grants.append(grant)
                     self._newest_grants[tenant] = max(grant, self._newest_grants.get(tenant, grant))
-                case Releasing(tenant, epoch):
+                case messages.Releasing(tenant, epoch):
                     self.history.released.add((tenant, epoch))
-                case ErrorReport():
-                    self._alarm(child, report)
+                case messages.ErrorReport(tenant, text):
+                    self._alarm(child, tenant, text)
 
     def _record(self, call: CallRecord, cause: str | None) -> None:
         answer = f"{call.kind} {call.outcome.value}" + (f" ({cause})" if cause else "")
@@ -310,6 +297,6 @@ class Cluster:
         if is_write and call.epoch >= self.last_writes.get(call.tenant, call).epoch:
             self.last_writes[call.tenant] = call
 
-    def _alarm(self, child: ReplicaProcess, error: ErrorReport) -> None:
-        text = f"replica {child.number} {without_urls(error.text)}"
-        self.history.alarms.append(Alarm(self.now(), error.tenant, text))
+    def _alarm(self, child: ReplicaProcess, tenant: int | None, text: str) -> None:
+        text = f"replica {child.number} {messages.without_urls(text)}"
+        self.history.alarms.append(Alarm(self.now(), tenant, text))

@@ -4,25 +4,14 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from tenure.drill.history import CallKind, CallOutcome, LedgerTail
-
-TENANTS = range(1, 5)
-STORE_WAIT_S = 60.0
-"""How long a store may be unavailable, as during a restart, before the drill gives up."""
 
 
 def without_urls(text: str) -> str:
     """Remove URLs from a text, because a store's errors may quote its URL (DRILL-8)."""
     return re.sub(r"\w+://\S*", "(its URL)", text)
-
-
-def id_of(tenant: int) -> str:
-    return f"t-{tenant:032d}"
-
-
-def tenant_of(lease_name: str) -> int:
-    return int(lease_name.rpartition("-")[2])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,8 +48,7 @@ class Conditions:
     wall_offset_ms: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class CallRequest:
+class CallRequest(NamedTuple):
     """Asks a replica to make one call on a tenant."""
 
     number: int
@@ -68,14 +56,13 @@ class CallRequest:
     tenant: int
 
 
-@dataclass(frozen=True, slots=True)
-class CallReply:
+class CallReply(NamedTuple):
     """A replica's answer to the `CallRequest` with the same number."""
 
     number: int
     outcome: CallOutcome
     epoch: int = 0
-    tail: LedgerTail = field(default_factory=LedgerTail)
+    tail: LedgerTail = LedgerTail()
     must_reopen: bool = False
     cause: str | None = None
 
@@ -85,24 +72,21 @@ class Ready:
     """A replica's answer to `ReplicaSetup` or `Conditions`, once it has applied them."""
 
 
-@dataclass(frozen=True, slots=True)
-class Granted:
+class Granted(NamedTuple):
     """Reports that the lease store has granted the replica a lease."""
 
     tenant: int
     epoch: int
 
 
-@dataclass(frozen=True, slots=True)
-class Releasing:
+class Releasing(NamedTuple):
     """Reports that the replica is about to ask the lease store to free a lease."""
 
     tenant: int
     epoch: int
 
 
-@dataclass(frozen=True, slots=True)
-class ErrorReport:
+class ErrorReport(NamedTuple):
     """Reports an error that no fault explains. The drill records it as an `Alarm`."""
 
     tenant: int | None

@@ -34,24 +34,10 @@ from tenure import (
     TenantClosedError,
     TenureError,
 )
-from tenure.drill import workload
+from tenure.drill import messages, workload
 from tenure.drill.history import CallKind, CallOutcome, LedgerTail
-from tenure.drill.messages import (
-    STORE_WAIT_S,
-    CallReply,
-    CallRequest,
-    Conditions,
-    ErrorReport,
-    FromReplica,
-    Granted,
-    LinkState,
-    Ready,
-    Releasing,
-    ReplicaSetup,
-    id_of,
-    tenant_of,
-)
-from tenure.drill.workload import REFUSALS, retry_store_errors
+from tenure.drill.messages import CallReply, CallRequest, FromReplica, LinkState
+from tenure.drill.workload import REFUSALS, STORE_WAIT_S, id_of, retry_store_errors, tenant_of
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal
 from tenure.runtime import Signal
@@ -68,7 +54,7 @@ class DrillReplica:
     """Applies the drill's messages to a router, and reports what comes of them."""
 
     def __init__(
-        self, setup: ReplicaSetup, real: Runtime, report: Callable[[FromReplica], None]
+        self, setup: messages.ReplicaSetup, real: Runtime, report: Callable[[FromReplica], None]
     ) -> None:
         self._setup = setup
         self._real = real
@@ -94,9 +80,9 @@ class DrillReplica:
             workdir=setup.workdir,
             runtime=self._clock,
         )
-        report(Ready())
+        report(messages.Ready())
 
-    def handle_message(self, message: Conditions | CallRequest) -> None:
+    def handle_message(self, message: messages.Conditions | CallRequest) -> None:
         """Start a call on a thread of its own, or apply new conditions."""
         if isinstance(message, CallRequest):
             self._real.spawn(lambda: self._report(self._answer(message)))
@@ -104,7 +90,7 @@ class DrillReplica:
         self._clock.skew(message.clock_rate, message.wall_offset_ms)
         self._to_leases.switch(message.leases)
         self._to_copies.switch(message.copies)
-        self._report(Ready())
+        self._report(messages.Ready())
 
     def _answer(self, request: CallRequest) -> CallReply:
         try:
@@ -139,10 +125,12 @@ class DrillReplica:
         return tenant.epoch, tail
 
 
-def _error_report(tenant: int | None, error: BaseException | None, where: str = "") -> ErrorReport:
+def _error_report(
+    tenant: int | None, error: BaseException | None, where: str = ""
+) -> messages.ErrorReport:
     # Only tenure's own messages are known to hold no secret.
     detail = f": {error}" if isinstance(error, TenureError) else ""
-    return ErrorReport(tenant, f"raised {type(error).__name__}{where}{detail}")
+    return messages.ErrorReport(tenant, f"raised {type(error).__name__}{where}{detail}")
 
 
 class AdjustableRuntime(Runtime):
@@ -252,7 +240,7 @@ class LeaseStoreProxy:
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
         def call() -> LeaseRecord:
             record = self._store.acquire(name, owner, address, ttl_ms)
-            self._report(Granted(tenant_of(name), record.epoch))
+            self._report(messages.Granted(tenant_of(name), record.epoch))
             return record
 
         return self._call(call)
@@ -262,7 +250,7 @@ class LeaseStoreProxy:
 
     def release(self, name: str, holder: Holder, watermark: Position) -> bool:
         def call() -> bool:
-            self._report(Releasing(tenant_of(name), holder.epoch))
+            self._report(messages.Releasing(tenant_of(name), holder.epoch))
             return self._store.release(name, holder, watermark)
 
         return self._call(call)

@@ -28,8 +28,8 @@ from tenure.drill import workload
 from tenure.drill.cluster import REPLICAS, Cluster, ReplicaProcess
 from tenure.drill.faults import FaultInjector, lock_files, schedule
 from tenure.drill.history import Alarm, DrillHistory, LedgerRows
-from tenure.drill.messages import STORE_WAIT_S, TENANTS, ReplicaSetup, id_of, without_urls
-from tenure.drill.workload import RETRYABLE, retry_store_errors
+from tenure.drill.messages import ReplicaSetup, without_urls
+from tenure.drill.workload import RETRYABLE, STORE_WAIT_S, TENANTS, id_of, retry_store_errors
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 

@@ -1,4 +1,4 @@
-"""The SQL that the drill runs on its tenants, and the retrying of calls that a fault can fail.
+"""The drill's tenants, the SQL that it runs on them, and retries of the calls that can fail.
 
 A ledger is a list of write numbers, so any lost write or forked history shows in it.
 """
@@ -19,12 +19,25 @@ from tenure.drill.history import LedgerRows, LedgerTail
 
 T = TypeVar("T")
 
+TENANTS = range(1, 5)
+STORE_WAIT_S = 60.0
+"""How long a store may be unavailable, as during a restart, before the drill gives up."""
+
 REFUSALS = FencedError, LeaseHeldError, StoreUnavailableError, BusyError
 """The errors that a fault explains, and that promise that nothing was applied."""
 
 RETRYABLE = *REFUSALS, OutcomeUnknownError
 
 _PAUSE_S = 0.1
+
+
+def id_of(tenant: int) -> str:
+    return f"t-{tenant:032d}"
+
+
+def tenant_of(lease_name: str) -> int:
+    """Return the number of the tenant whose lease has this name."""
+    return int(lease_name.rpartition("-")[2])
 
 
 def create(db: Connection) -> None:
