@@ -14,7 +14,9 @@ from tests.servers.support import eventually
 PATIENCE_S = 100
 
 
-class Drill:
+class DrillProcess:
+    """A running `tenure drill`, whose output goes to files in `folder`."""
+
     def __init__(self, process, folder):
         self.process = process
         self.folder = folder
@@ -68,7 +70,7 @@ def drilling(folder, *options, patch="", **variables):
             process_group=0,
         )
     try:
-        yield Drill(process, folder)
+        yield DrillProcess(process, folder)
     finally:
         process.kill()
         process.wait(PATIENCE_S)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tenure import Router
-from tenure.cli import main, progress
+from tenure.cli import main, output
 from tenure.copies.encoding import key_id
 from tenure.listing import PAGE
 from tenure.stores import open_lease_store
@@ -102,7 +102,7 @@ def test_compact_asks(two):
 
 @pytest.mark.spec("OPS-14")
 def test_recover_and_compact_show_how_far_they_are(two, store, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_S", 0)
+    monkeypatch.setattr(output, "QUIET_S", 0)
     for file in store.glob("leases.db*"):
         file.unlink()
 

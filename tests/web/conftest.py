@@ -1,3 +1,5 @@
+"""The `site` fixture of the web tests."""
+
 import pytest
 
 from tenure import Runtime
@@ -5,7 +7,9 @@ from tests.fleet import Fleet
 from tests.web.harness import Site
 
 
-class SkewedRuntime(Runtime):
+class OffsetWallClock(Runtime):
+    """A real runtime whose wall clock is `skew` seconds ahead."""
+
     skew = 0
 
     def wall_ms(self):
@@ -14,6 +18,6 @@ class SkewedRuntime(Runtime):
 
 @pytest.fixture
 def site(tmp_path):
-    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    fleet = Fleet(tmp_path / "fleet", OffsetWallClock)
     yield Site(fleet)
     fleet.close()

@@ -51,7 +51,7 @@ async def books_its_path(scope, receive, send):
     await respond(send)
 
 
-class Call:
+class AsgiCall:
     """One request in progress. It can be awaited for its end."""
 
     def __init__(self, app, scope):
@@ -96,6 +96,8 @@ def new_scope(path="/", tenant_id=ALICE, headers=(), **fields):
 
 
 class Worker:
+    """One middleware with its router, whose lifespan and requests the test drives."""
+
     def __init__(self, site, app, resolve, wrap, settings):
         def make_router():
             self.router = site.fleet.replica(**settings)
@@ -106,7 +108,7 @@ class Worker:
         """The scope of each request that reached the application here."""
         self.handler = app
         self.app = wrap(self._application, router=make_router, resolve=resolve)
-        self.lifespan = Call(self.app, {"type": "lifespan", "state": self.state})
+        self.lifespan = AsgiCall(self.app, {"type": "lifespan", "state": self.state})
 
     async def _application(self, scope, receive, send):
         if scope["type"] != "lifespan":
@@ -126,7 +128,7 @@ class Worker:
             await self.lifespan
 
     def begin(self, *args, **fields):
-        return Call(self.app, new_scope(*args, **fields) | {"state": dict(self.state)})
+        return AsgiCall(self.app, new_scope(*args, **fields) | {"state": dict(self.state)})
 
     def request(self, *args, **fields):
         call = self.begin(*args, **fields)
@@ -135,6 +137,8 @@ class Worker:
 
 
 class Site:
+    """The workers of one test, which share a pair of stores."""
+
     def __init__(self, fleet):
         self.fleet = fleet
         self.workers = []

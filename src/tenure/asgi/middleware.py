@@ -1,4 +1,4 @@
-"""The middleware, and the life of the worker behind it."""
+"""The middleware, and the start-up and shutdown of the worker behind it."""
 
 import asyncio
 import traceback
@@ -6,14 +6,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from tenure.asgi.handling import BAD_IDS, ResponseSender
 from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, tenant_of
-from tenure.asgi.lifespan import LifespanError, lifespan_of
-from tenure.asgi.listener import Listener, check_host
-from tenure.asgi.lobby import Lobby
-from tenure.asgi.peers import Peers
-from tenure.asgi.replies import BAD_IDS, Reply
-from tenure.asgi.routing import Dispatcher
-from tenure.asgi.sigterm import on_sigterm
+from tenure.asgi.listener import PeerListener, check_host
+from tenure.asgi.routing import PeerClient, RequestDispatcher
+from tenure.asgi.shutdown import RequestTracker, on_sigterm
 from tenure.errors import InvalidIdError, UsageError
 from tenure.router import Router
 
@@ -49,8 +46,8 @@ class TenantMiddleware:
         self._resolve = resolve
         self._host = host
         self._ports = ports
-        self._dispatcher: Dispatcher | None = None
-        self._leaving: asyncio.Task[None] | None = None
+        self._dispatcher: RequestDispatcher | None = None
+        self._handing_off: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -62,7 +59,7 @@ class TenantMiddleware:
         try:
             key = await tenant_of(scope, self._resolve)
         except InvalidIdError as error:
-            return await Reply(scope, send).fail(BAD_IDS, error)
+            return await ResponseSender(scope, send).fail(BAD_IDS, error)
         if key is None:
             return await self.app(scope, receive, send)
         if self._dispatcher is None:
@@ -73,13 +70,18 @@ class TenantMiddleware:
         return await self._dispatcher.dispatch(key, scope, receive, send)
 
     async def _send_closing(self, send: Send, message: Message) -> None:
-        """WEB-10: a client that is told now does not send its next request into a closing door."""
-        if self._leaving and message["type"] == "http.response.start":
+        """Add `Connection: close` to responses once the worker is stopping (WEB-10).
+
+        The client then sends its next request on a new connection, and not on one that the server
+        is about to close.
+        """
+        if self._handing_off and message["type"] == "http.response.start":
             headers = [*message.get("headers", ()), (b"connection", b"close")]
             message = {**message, "headers": headers}
         await send(message)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer the server's startup event and, later, its shutdown event."""
         event = (await receive())["type"]
         try:
             async with self._running(scope):
@@ -92,36 +94,77 @@ class TenantMiddleware:
 
     @asynccontextmanager
     async def _running(self, scope: Scope) -> AsyncIterator[None]:
-        """WEB-1. Each thing ends in the reverse of this order."""
+        """Start the worker's parts, and stop them in the reverse order at the end (WEB-1)."""
         async with AsyncExitStack() as stack:
             router = await stack.enter_async_context(self._make_router())
-            lobby, peers = Lobby(router), Peers(router)
+            tracker, peers = RequestTracker(router), PeerClient(router)
             stack.callback(peers.close)
-            listener = Listener(self.app, self._resolve, router, lobby)
+            listener = PeerListener(self.app, self._resolve, router, tracker)
             router.address = await listener.open(self._host, self._ports)
             stack.push_async_callback(listener.close)  # in case the application fails to start
 
-            # A copy, as it writes to its scope. The state inside is shared with the server.
+            # The application gets a copy of the scope, because it may write to it. The state inside
+            # the scope stays shared with the server.
             await stack.enter_async_context(lifespan_of(self.app, dict(scope)))
+            # At shutdown, the tenants are handed off while the listener still runs (WEB-10).
             stack.push_async_callback(listener.close)
-            stack.push_async_callback(lobby.hand_off)
+            stack.push_async_callback(tracker.hand_off)
             stack.callback(self._stop)
-            stack.enter_context(on_sigterm(partial(self._leave, lobby)))
+            stack.enter_context(on_sigterm(partial(self._begin_handoffs, tracker)))
             listener.base_scope = scope
-            self._dispatcher = Dispatcher(self.app, router, lobby, peers)
+            self._dispatcher = RequestDispatcher(self.app, router, tracker, peers)
             yield
 
-    def _leave(self, lobby: Lobby) -> None:
-        self._leaving = asyncio.create_task(lobby.keep_handing_off())
+    def _begin_handoffs(self, tracker: RequestTracker) -> None:
+        self._handing_off = asyncio.create_task(tracker.keep_handing_off())
 
     def _stop(self) -> None:
-        if self._leaving:
-            self._leaving.cancel()
-        self._dispatcher = self._leaving = None
+        if self._handing_off:
+            self._handing_off.cancel()
+        self._dispatcher = self._handing_off = None
 
 
 def _describe(error: Exception) -> str:
+    """Return the text that the server logs for a failed startup or shutdown."""
     if isinstance(error, LifespanError):
         return str(error)
-    # Without its causes: a driver's error may quote a password.
+    # The error's causes are left out, because a driver's error may quote a password.
     return "".join(traceback.format_exception(error, chain=False))
+
+
+class LifespanError(RuntimeError):
+    """The application's own report that it failed to start or to stop."""
+
+
+@asynccontextmanager
+async def lifespan_of(app: App, scope: Scope) -> AsyncIterator[None]:
+    """Run the wrapped application's startup and shutdown, as a server would (WEB-1)."""
+    events: asyncio.Queue[Message] = asyncio.Queue(2)
+    answers: asyncio.Queue[Message | None] = asyncio.Queue()  # one for each event, then the end
+
+    async def run() -> None:
+        try:
+            await app(scope, events.get, answers.put)
+        finally:
+            answers.put_nowait(None)
+
+    async def announce(event: str) -> bool:
+        events.put_nowait({"type": event})
+        answer = await answers.get()
+        if answer and answer["type"] == f"{event}.failed":
+            raise LifespanError(answer.get("message", ""))
+        return answer is not None
+
+    task = asyncio.create_task(run())
+    try:
+        # An application that has no lifespan returns or raises without an answer. ASGI allows that,
+        # so it is no error.
+        has_lifespan = await announce("lifespan.startup")
+        try:
+            yield
+        finally:
+            if has_lifespan and not await announce("lifespan.shutdown"):
+                await task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

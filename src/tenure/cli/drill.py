@@ -1,4 +1,4 @@
-"""The verb that sets faults on real replicas, and checks what they did."""
+"""`tenure drill`: its options, its progress and its output. `tenure.drill` does the work."""
 
 import json
 import os
@@ -14,11 +14,10 @@ import click
 
 from tenure.cli.failures import Failure
 from tenure.cli.output import ProgressLine, print_error, print_result
-from tenure.drill.checker import Violation, check
-from tenure.drill.figures import Figures, count_changes_of_owner, summarize
-from tenure.drill.history import History, Kind, Outcome
-from tenure.drill.run import Plan, run_drill
-from tenure.drill.timeline import draw
+from tenure.drill.checker import DrillViolation, check
+from tenure.drill.history import CallKind, CallOutcome, DrillHistory
+from tenure.drill.report import Figures, count_changes_of_owner, draw, summarize
+from tenure.drill.run import DrillPlan, run_drill
 
 _SEEDS = 1_000_000
 _EXAMPLES = 3
@@ -96,9 +95,9 @@ def drill(
       tenure drill --seconds 15 --report drill.svg
     """
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
-    plan = Plan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
-    with _stoppable(), _DrillProgress(seconds) as watcher:
-        history = run_drill(plan, watcher)
+    plan = DrillPlan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
+    with _sigterm_as_interrupt(), _DrillProgress(seconds) as observer:
+        history = run_drill(plan, observer)
     violations = check(history)
     figures = summarize(history, violations, ttl)
     if as_json:
@@ -122,8 +121,8 @@ def drill(
 
 
 @contextmanager
-def _stoppable() -> Iterator[None]:
-    """DRILL-8: SIGTERM unwinds as Ctrl-C does."""
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that the drill cleans up after either (DRILL-8)."""
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -134,20 +133,20 @@ def _stoppable() -> Iterator[None]:
 
 
 class _DrillProgress(ProgressLine):
-    """Shows a running drill's counts and remarks on stderr."""
+    """Shows a running drill's counts and notes on stderr."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(first_due_s=0, terminal_interval_s=1)
         self._seconds = seconds
 
-    def remark(self, text: str) -> None:
+    def note(self, text: str) -> None:
         self.clear()
         print_error(text)
 
-    def progress(self, elapsed_s: float, history: History) -> None:
+    def progress(self, elapsed_s: float, history: DrillHistory) -> None:
         if elapsed_s < self.due_s:
             return
-        acknowledged = len(history.select(Outcome.ACKNOWLEDGED, Kind.WRITE))
+        acknowledged = len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE))
         takeovers, _ = count_changes_of_owner(history)
         line = (
             f"{elapsed_s:.0f} of {self._seconds:g} s: {acknowledged:,} acknowledged,"
@@ -174,11 +173,11 @@ def _table(figures: Figures) -> Iterator[str]:
             ("failovers", times.count, f"from a kill to the next write: {spread}"),
             ("on time", times.on_time, "within ttl + 10% + the restore"),
         ]
-    for name, count, remark in rows:
-        yield f"{name:<12} {count:>7,}  {remark}".rstrip()
+    for name, count, note in rows:
+        yield f"{name:<12} {count:>7,}  {note}".rstrip()
 
 
-def _verdict(violations: Sequence[Violation]) -> Iterator[str]:
+def _verdict(violations: Sequence[DrillViolation]) -> Iterator[str]:
     if not violations:
         yield "no violation"
     for breach, count in Counter(violation.breach for violation in violations).items():

@@ -1,11 +1,16 @@
-"""DRILL-4: what the drill saw. Times are seconds on its own clock, which no fault touches."""
+"""The record of what the drill saw (DRILL-4).
+
+Times are in seconds on the clock of the drill's own process, which no fault touches.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import NamedTuple
 
 
-class Kind(StrEnum):
+class CallKind(StrEnum):
+    """What a client can ask a replica to do with a tenant."""
+
     OPEN = "open"
     WRITE = "write"
     READ = "read"
@@ -13,13 +18,17 @@ class Kind(StrEnum):
     RELEASE = "release"
 
 
-class Outcome(Enum):
+class CallOutcome(Enum):
+    """How a call ended. A refused call was not applied, and an unknown one may have been."""
+
     ACKNOWLEDGED = "acknowledged"
     REFUSED = "refused"
     UNKNOWN = "unknown"
 
 
 class FaultKind(StrEnum):
+    """The faults that the drill injects. Their order here decides what a seed means."""
+
     KILL = "kill"
     KILL_OPENER = "kill opener"
     FREEZE = "freeze"
@@ -33,87 +42,97 @@ class FaultKind(StrEnum):
     HANDOFF = "handoff"
 
 
-class View(NamedTuple):
-    """The end of a ledger as a transaction left it. A write is sent once, so it names its past."""
+class LedgerTail(NamedTuple):
+    """The number of writes in a ledger, and the last of them, as a transaction saw it.
+
+    Each write is sent only once, so the last one identifies all that came before it.
+    """
 
     length: int = 0
     last_write: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Operation:
+class CallRecord:
+    """One finished call. Its number is unique, and is also the value that a write inserts."""
+
     number: int
-    kind: Kind
+    kind: CallKind
     tenant: int
     replica: int
     sent_at: float
     ended_at: float
-    outcome: Outcome
+    outcome: CallOutcome
     epoch: int
-    view: View
+    tail: LedgerTail
 
 
-class Grant(NamedTuple):
-    """The lease store made it at some time before `heard_at`."""
+class ObservedGrant(NamedTuple):
+    """A lease that the store granted at some time before `observed_at`."""
 
     tenant: int
     epoch: int
     replica: int
-    heard_at: float
+    observed_at: float
 
 
 class Fault(NamedTuple):
+    """One fault that was injected into a replica."""
+
     kind: FaultKind
     replica: int
     began_at: float
     ended_at: float
-    held: tuple[Grant, ...]
-    """The victim's leases when it began."""
+    held: tuple[ObservedGrant, ...]
+    """The leases that the replica held when the fault began."""
     stalled: bool = False
+    """Whether a freeze was cut short because the replica held a store's file lock."""
 
 
 class Alarm(NamedTuple):
-    """DRILL-6: something that no fault explains."""
+    """Something that no fault explains, such as a replica that ends by itself (DRILL-6)."""
 
     at: float
     tenant: int | None
     text: str
 
 
-class Ledger(NamedTuple):
-    """A tenant as restored at the end. Every write puts its number in both tables."""
+class LedgerRows(NamedTuple):
+    """A ledger's two tables, as restored at the end. Every write puts its number in both."""
 
     entries: tuple[int, ...] = ()
     twins: frozenset[int] = frozenset()
 
 
 @dataclass(slots=True)
-class History:
-    operations: list[Operation] = field(default_factory=list)
-    grants: list[Grant] = field(default_factory=list)
+class DrillHistory:
+    """Everything that one drill recorded."""
+
+    calls: list[CallRecord] = field(default_factory=list)
+    grants: list[ObservedGrant] = field(default_factory=list)
     released: set[tuple[int, int]] = field(default_factory=set)
     """Each tenant and epoch whose owner asked the store to free the lease."""
     faults: list[Fault] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
-    ledgers: dict[int, Ledger] = field(default_factory=dict)
+    ledgers: dict[int, LedgerRows] = field(default_factory=dict)
     outage: str | None = None
     """Why the drill ended early, if service did not resume. A slow machine can cause that."""
 
-    def select(self, outcome: Outcome, *kinds: Kind) -> list[Operation]:
-        return [each for each in self.operations if each.outcome is outcome and each.kind in kinds]
+    def select(self, outcome: CallOutcome, *kinds: CallKind) -> list[CallRecord]:
+        return [each for each in self.calls if each.outcome is outcome and each.kind in kinds]
 
-    def terms(self) -> dict[tuple[int, int], list[Operation]]:
-        """The acknowledged writes of each tenant and epoch that has any, in that order."""
-        terms: dict[tuple[int, int], list[Operation]] = {}
-        for write in self.select(Outcome.ACKNOWLEDGED, Kind.WRITE):
-            terms.setdefault((write.tenant, write.epoch), []).append(write)
-        return dict(sorted(terms.items()))
+    def writes_by_epoch(self) -> dict[tuple[int, int], list[CallRecord]]:
+        """Return the acknowledged writes, grouped and sorted by (tenant, epoch)."""
+        writes_by_epoch: dict[tuple[int, int], list[CallRecord]] = {}
+        for write in self.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
+            writes_by_epoch.setdefault((write.tenant, write.epoch), []).append(write)
+        return dict(sorted(writes_by_epoch.items()))
 
     def restores(self) -> dict[tuple[int, int], tuple[float, float]]:
-        """For each tenant and epoch that was opened, from its grant to the end of that open."""
-        granted = {(grant.tenant, grant.epoch): grant.heard_at for grant in self.grants}
+        """Return, for each (tenant, epoch) that was opened, when it was granted and opened."""
+        granted = {(grant.tenant, grant.epoch): grant.observed_at for grant in self.grants}
         spans: dict[tuple[int, int], tuple[float, float]] = {}
-        for opened in self.select(Outcome.ACKNOWLEDGED, Kind.OPEN):
-            term = opened.tenant, opened.epoch
-            spans.setdefault(term, (granted[term], opened.ended_at))
+        for opened in self.select(CallOutcome.ACKNOWLEDGED, CallKind.OPEN):
+            tenant_epoch = opened.tenant, opened.epoch
+            spans.setdefault(tenant_epoch, (granted[tenant_epoch], opened.ended_at))
         return spans

@@ -4,30 +4,22 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
-from tenure.drill.history import Kind, Outcome, View
-
-TENANTS = range(1, 5)
-PATIENCE_S = 60.0
-"""How long a store may be away, as for a restart, before the drill gives up."""
+from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 
 
 def without_urls(text: str) -> str:
-    """DRILL-8: a store's errors say where it is."""
+    """Remove URLs from a text, because a store's errors may quote its URL (DRILL-8)."""
     return re.sub(r"\w+://\S*", "(its URL)", text)
 
 
-def id_of(tenant: int) -> str:
-    return f"t-{tenant:032d}"
-
-
-def tenant_of(lease_name: str) -> int:
-    return int(lease_name.rpartition("-")[2])
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Setup:
-    """The first message. Its secrets are why it is not a list of arguments (DRILL-8)."""
+class ReplicaSetup:
+    """The first message to a replica.
+
+    It holds secrets, so it goes through the pipe and not on the command line (DRILL-8).
+    """
 
     store: str = field(repr=False)
     copies: str = field(repr=False)
@@ -37,8 +29,8 @@ class Setup:
     workdir: Path
 
 
-class Link(Enum):
-    """The state of the way from a replica to a store."""
+class LinkState(Enum):
+    """The state of the simulated network between a replica and a store."""
 
     UP = "up"
     CUT = "cut"
@@ -48,53 +40,58 @@ class Link(Enum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conditions:
-    """What a replica lives under until further notice. The defaults are no fault."""
+    """The faults that a replica suffers until the next `Conditions`. The defaults mean none."""
 
-    leases: Link = Link.UP
-    copies: Link = Link.UP
+    leases: LinkState = LinkState.UP
+    copies: LinkState = LinkState.UP
     clock_rate: float = 1.0
     wall_offset_ms: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class CallRequest(NamedTuple):
+    """Asks a replica to make one call on a tenant."""
+
     number: int
-    kind: Kind
+    kind: CallKind
     tenant: int
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class CallReply(NamedTuple):
+    """A replica's answer to the `CallRequest` with the same number."""
+
     number: int
-    outcome: Outcome
+    outcome: CallOutcome
     epoch: int = 0
-    view: View = field(default_factory=View)
+    tail: LedgerTail = LedgerTail()
     must_reopen: bool = False
     cause: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    """The answer to a `Setup` or to `Conditions`, once they hold."""
+    """A replica's answer to `ReplicaSetup` or `Conditions`, once it has applied them."""
 
 
-@dataclass(frozen=True, slots=True)
-class Granted:
+class Granted(NamedTuple):
+    """Reports that the lease store has granted the replica a lease."""
+
     tenant: int
     epoch: int
 
 
-@dataclass(frozen=True, slots=True)
-class Releasing:
+class Releasing(NamedTuple):
+    """Reports that the replica is about to ask the lease store to free a lease."""
+
     tenant: int
     epoch: int
 
 
-@dataclass(frozen=True, slots=True)
-class Surprise:
+class ErrorReport(NamedTuple):
+    """Reports an error that no fault explains. The drill records it as an `Alarm`."""
+
     tenant: int | None
     text: str
 
 
-Order = Setup | Conditions | Request
-Report = Reply | Ready | Granted | Releasing | Surprise
+ToReplica = ReplicaSetup | Conditions | CallRequest
+FromReplica = CallReply | Ready | Granted | Releasing | ErrorReport
