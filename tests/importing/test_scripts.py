@@ -157,7 +157,12 @@ def test_statements_end_where_sqlite_says_however_the_text_arrives(fragments, si
 
     found = [statement.comments + statement.sql for statement in read_statements(pieces)]
 
-    assert found == list(split(text + "\n"))
+    expected = [""]
+    for character in text + "\n":
+        expected[-1] += character
+        if character == ";" and sqlite3.complete_statement(expected[-1]):
+            expected.append("")
+    assert found == list(split(text + "\n")) == expected
 
 
 def test_a_long_statement_is_not_scanned_again_for_each_piece_or_semicolon(monkeypatch):

@@ -60,4 +60,5 @@ def test_a_script_splits_only_where_a_statement_ends():
         " select 'open;",
     ]
     assert list(split("".join(statements))) == statements
+    assert list(split("\ufeff" + statements[1])) == ["\ufeff" + statements[1], ""]
     assert list(split("select 1;")) == ["select 1;", ""]

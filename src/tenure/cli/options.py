@@ -1,14 +1,12 @@
 """The arguments and options that several verbs share, each as a decorator."""
 
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import click
 
@@ -19,7 +17,7 @@ from tenure.copies.points import parse_when
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.operations.selection import TenantSelection
-from tenure.stores.urls import copies_beside, embedded_folder
+from tenure.stores.urls import COPIES_FILE, LEASES_FILE, copies_beside, local_path
 
 Verb = Callable[..., None]
 
@@ -27,7 +25,6 @@ DEFAULT_WAIT_S = 30
 MAX_WAIT_S = 86_400
 
 _MAX_ANSWER_CHARS = 80
-_LOCAL_URL = re.compile(r"(?:sqlite|file):(?://(?=/))?(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +36,8 @@ class StoreLocations:
 
     def missing_path(self) -> Path | None:
         """The file of a local store that does not exist yet, and that opening would create."""
-        paths = (_local_path(self.store, "leases.db"), _local_path(self.copies, "copies.db"))
+        files = (self.store, LEASES_FILE), (self.copies, COPIES_FILE)
+        paths = (local_path(location, file) for location, file in files if location is not None)
         return next((path for path in paths if path and not path.exists()), None)
 
     def require_existing(self) -> None:
@@ -49,7 +47,7 @@ class StoreLocations:
 
     def require_copies(self) -> None:
         """Fail if the copy store is local and missing. The lease store need not exist."""
-        path = _local_path(self.copies or str(copies_beside(self.store)), "copies.db")
+        path = local_path(self.copies or copies_beside(self.store), COPIES_FILE)
         if path and not path.exists():
             raise Failure(f"there are no copies at {path}; check where they are")
 
@@ -68,16 +66,6 @@ class StoreLocations:
         except TenureError as error:
             # The work is acknowledged. To report a failure now would invite doing it twice.
             print_error(f"tenure: done, but the lease is left to run out: {error}")
-
-
-def _local_path(location: str | None, file_in_folder: str) -> Path | None:
-    """The path that a local store has on disk, or None for a store on a server."""
-    if location is None:
-        return None
-    if folder := embedded_folder(location):
-        return folder / file_in_folder
-    local = _LOCAL_URL.fullmatch(location)
-    return Path(unquote(local[1])).expanduser() if local else None
 
 
 def stores(verb: Verb) -> Verb:

@@ -4,12 +4,11 @@ import fcntl
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import unquote
 
 from tenure.drill.cluster import Cluster, ReplicaProcess
 from tenure.drill.history import CallKind, Fault, FaultKind, ObservedGrant
 from tenure.drill.messages import Conditions, LinkState
-from tenure.stores.urls import embedded_folder
+from tenure.stores.urls import COPIES_FILE, LEASES_FILE, local_path
 
 _TEN_MINUTES_MS = 600_000
 _EVICTION_S = 3.0  # a server takes 2 s to evict a client that froze with a row locked
@@ -146,14 +145,9 @@ class FaultInjector:
 
 def lock_files(store: str, copies: str) -> list[Path]:
     """Return the lock files of those of the two stores that are embedded."""
-    files = []
-    for location, name in (store, "leases.db"), (copies, "copies.db"):
-        scheme, _, path = location.partition(":")
-        if folder := embedded_folder(location):
-            files.append(folder / f"{name}.lock")
-        elif scheme.lower() == "sqlite":
-            files.append(Path(f"{unquote(path)}.lock").expanduser())
-    return files
+    files = (store, LEASES_FILE), (copies, COPIES_FILE)
+    paths = (local_path(location, file, schemes=["sqlite"]) for location, file in files)
+    return [Path(f"{path}.lock") for path in paths if path]
 
 
 class StallDetector:

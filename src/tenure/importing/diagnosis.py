@@ -10,7 +10,8 @@ import sqlite3
 from bisect import bisect_left
 
 from tenure.errors import InvalidSourceError
-from tenure.importing.scanner import COMMENT, QUOTED, ScriptStatement, error_at
+from tenure.importing.scanner import COMMENT, ScriptStatement, error_at
+from tenure.ledger.statements import QUOTED
 
 _NAME = r"[\w .$-]{1,200}"
 _NAME_TAKEN = rf"""(?:table|index|view|trigger)\ ['"`\[]?{_NAME}['"`\]]?\ already\ exists\Z

@@ -9,8 +9,8 @@ import re
 import sqlite3
 
 from tenure.importing.database import primary_code
-from tenure.importing.scanner import quoted
 from tenure.ledger.callbacks import interruptible
+from tenure.ledger.statements import quoted
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)

@@ -7,24 +7,22 @@ its longest statement. Line ends are never converted, because a string literal m
 import codecs
 import json
 import re
-import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from tenure.errors import InvalidSourceError, LimitError
+from tenure.ledger.statements import QUOTED, split
 
 _CHUNK_BYTES = 1 << 16
 MAX_STATEMENT_CHARS = 1 << 28
 
 COMMENT = r"--[^\r\n]*+\r*+\n|/\*.*?\*/"
-QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
 
 # White space, comments and byte order marks. Files that were joined have a mark in the middle.
 _GAP = rf"(?:[ \t\n\f\r\ufeff]++|{COMMENT})*+"
 _LEAD = re.compile(_GAP, re.DOTALL)
-# This stops at a semicolon, or at the start of a quote or comment whose end has not been read yet.
-_BODY = re.compile(rf"""(?:[^'"`\[;/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
-_TRIGGER_END = re.compile(rf"{_GAP}END{_GAP};", re.DOTALL | re.IGNORECASE)
+# This stops at a quote or comment that is not closed, or at a comment that ends in a lone CR.
+_CLOSED = re.compile(rf"""(?:[^'"`\[/-]++|{QUOTED}|{COMMENT}|-(?=[^-])|/(?=[^*]))*+""", re.DOTALL)
 _COMMENT_PAST_CR = re.compile(r"--[^\r\n]*+\r++[^\n]")
 
 # The first bytes of files that people mistake for a script, and the advice for each.
@@ -118,70 +116,46 @@ class ScriptStatement(NamedTuple):
 def read_statements(pieces: Iterable[str]) -> Iterator[ScriptStatement]:
     """Split text into statements. The last one is whatever follows the last semicolon."""
     pieces = iter(pieces)
-    text, start, line = "", 0, 1
-    while True:
-        end, found = _find_end(text, start)
-        if found:
-            yield _statement(text, start, end, line, terminated=True)
-            line += text.count("\n", start, end)
-            start = end
-            continue
-        if _COMMENT_PAST_CR.match(text, end):
-            line += text.count("\n", start, end)
-            raise error_at(
-                line,
-                "a comment ends in a lone CR, so SQLite would skip what follows;"
-                " save the file with LF or CRLF line ends",
-            )
-        pending = len(text) - start
-        if pending > MAX_STATEMENT_CHARS:
+    pending, line = "", 1
+    # An unfinished statement is scanned again after each read. Doubling the text each time keeps
+    # the total linear.
+    while more := _read(pieces, min(len(pending), MAX_STATEMENT_CHARS - len(pending))):
+        *finished, pending = split(pending + more)
+        for text in finished:
+            _check_line_ends(text, line)
+            yield _statement(text, line, terminated=True)
+            line += text.count("\n")
+        _check_line_ends(pending, line)
+        if len(pending) > MAX_STATEMENT_CHARS:
             raise LimitError(
                 f"the statement after line {line} is over {MAX_STATEMENT_CHARS:,} characters;"
                 " look for an unclosed quote, or import the database file"
             )
-        # An unfinished statement is scanned again after each read. Doubling the text each time
-        # keeps the total linear.
-        more = _read(pieces, min(pending, MAX_STATEMENT_CHARS - pending))
-        if not more:
-            break
-        text, start = text[start:] + more, 0
     # Some Windows tools end a file with Ctrl-Z. The newline closes a last `--` comment.
-    text = text[start:].removesuffix("\x1a") + "\n"
+    text = pending.removesuffix("\x1a") + "\n"
     # SQLite accepts a `/*` that is never closed, but it means that the file was cut short.
-    stop, _ = _find_end(text, 0)
-    if text.startswith("/*", stop):
-        line += text.count("\n", 0, stop)
-        raise error_at(line, "the file is truncated, inside a comment")
-    yield _statement(text, 0, len(text), line, terminated=False)
+    if text.startswith("/*", stop := _skip(_CLOSED, text)):
+        raise error_at(line + text.count("\n", 0, stop), "the file is truncated, inside a comment")
+    yield _statement(text, line, terminated=False)
 
 
-def quoted(name: str) -> str:
-    """`name` as a quoted SQL identifier."""
-    return '"' + name.replace('"', '""') + '"'
+def _check_line_ends(text: str, line: int) -> None:
+    if "\r" in text and _COMMENT_PAST_CR.match(text, stop := _skip(_CLOSED, text)):
+        raise error_at(
+            line + text.count("\n", 0, stop),
+            "a comment ends in a lone CR, so SQLite would skip what follows;"
+            " save the file with LF or CRLF line ends",
+        )
 
 
-def _find_end(text: str, start: int) -> tuple[int, bool]:
-    """Where the statement at `start` ends, and True; or how far the scan got, and False."""
-    at = start
-    while text.startswith(";", stop := _skip(_BODY, text, at)):
-        # A trigger's body holds semicolons, and SQLite can tell whether one ends the statement.
-        # Asking at each would take quadratic time, so ask only at the first, and after an END.
-        may_end = at == start or _TRIGGER_END.match(text, at)
-        at = stop + 1
-        if may_end and sqlite3.complete_statement(text[_skip(_LEAD, text, start) : at]):
-            return at, True
-    return stop, False
+def _statement(text: str, line: int, *, terminated: bool) -> ScriptStatement:
+    comments = text[: _skip(_LEAD, text)]
+    return ScriptStatement(comments, text[len(comments) :], line + comments.count("\n"), terminated)
 
 
-def _statement(text: str, start: int, end: int, line: int, *, terminated: bool) -> ScriptStatement:
-    first = _skip(_LEAD, text, start)
-    comments = text[start:first]
-    return ScriptStatement(comments, text[first:end], line + comments.count("\n"), terminated)
-
-
-def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
-    found = pattern.match(text, start)
-    return found.end() if found else start
+def _skip(pattern: re.Pattern[str], text: str) -> int:
+    found = pattern.match(text)
+    return found.end() if found else 0
 
 
 def _read(pieces: Iterator[str], more_than: int) -> str:

@@ -22,15 +22,8 @@ from tenure.importing.diagnosis import (
     wrong_dialect,
 )
 from tenure.importing.sandbox import Sandbox
-from tenure.importing.scanner import (
-    QUOTED,
-    ScriptStatement,
-    error_at,
-    quoted,
-    read_statements,
-    read_text,
-)
-from tenure.ledger.statements import Kind, kind_of
+from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
+from tenure.ledger.statements import QUOTED, Kind, kind_of, quoted
 from tenure.pages import Progress
 
 # SQLite's own tools start a dump like this, so what follows is not in another dialect.

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import Session
-from tenure.ledger.statements import split
+from tenure.ledger.statements import quoted, split
 
 RowFactory = Callable[[Any, Any], Any]
 
@@ -130,6 +130,6 @@ class Cursor:
 @lru_cache(maxsize=256)
 def _stand_in(description: Any) -> sqlite3.Cursor:
     """`sqlite3.Row` insists on a real cursor. This one has the column names, and no ledger."""
-    columns = ", ".join('0 AS "{}"'.format(name.replace('"', '""')) for name, *_ in description)
+    columns = ", ".join(f"0 AS {quoted(name)}" for name, *_ in description)
     with closing(sqlite3.connect(":memory:")) as db:
         return db.execute(f"SELECT {columns} WHERE 0")

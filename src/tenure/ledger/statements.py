@@ -17,9 +17,13 @@ _FLAGS = re.IGNORECASE | re.DOTALL
 _WORD = re.compile(rf"{_GAP}|({_NAME})", _FLAGS)
 _QUOTES = "\"'`[]"
 
-# A semicolon, or something that may hide one.
-_TOKEN = re.compile(r"""'[^']*+'?|"[^"]*+"?|`[^`]*+`?|\[[^\]]*+\]?|--[^\n]*+|/\*.*?(?:\*/|\Z)|;""",
-                    re.DOTALL)  # fmt: skip
+QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
+# All up to the next semicolon that lies outside quotes and comments.
+_TO_SEMICOLON = re.compile(
+    rf"""(?:[^'"`\[;/-]++|{QUOTED}|--[^\n]*+|/\*.*?\*/|-|/(?!\*))*+;""", re.DOTALL
+)
+_TRIGGER_END = re.compile(rf"{_GAP}*+END{_GAP}*+;", _FLAGS)
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 class Kind(Enum):
@@ -78,10 +82,19 @@ def words_of(sql: str) -> list[str]:
 
 def split(script: str) -> Iterator[str]:
     """A script's statements, which joined give the script. The last may be empty or unfinished."""
-    start = 0
-    for token in _TOKEN.finditer(script):
-        # Only SQLite knows whether a semicolon ends the statement or lies in a trigger's body.
-        if token[0] == ";" and sqlite3.complete_statement(script[start : token.end()]):
-            yield script[start : token.end()]
-            start = token.end()
+    start = end = 0
+    while found := _TO_SEMICOLON.match(script, end):
+        # A trigger's body holds semicolons, and SQLite can tell whether one ends the statement.
+        # Asking at each would take quadratic time, so ask only at the first, and after an END.
+        may_end = end == start or _TRIGGER_END.match(script, end)
+        end = found.end()
+        # SQLite's parser skips a byte order mark, but `complete_statement` takes it for a letter.
+        if may_end and sqlite3.complete_statement(script[start:end].replace(_BYTE_ORDER_MARK, " ")):
+            yield script[start:end]
+            start = end
     yield script[start:]
+
+
+def quoted(name: str) -> str:
+    """`name` as a quoted SQL identifier."""
+    return '"' + name.replace('"', '""') + '"'

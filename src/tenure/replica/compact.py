@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tenure.ledger.connection import Connection
+from tenure.ledger.statements import quoted
 from tenure.replica.handle import Handle
 
 # Found by the two tables that hold an index, as a module's name can be written in many ways.
@@ -24,7 +25,7 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
     step("clearing indexes")
     for (name,) in db.execute(_FULL_TEXT_TABLES).fetchall():
         # An index only notes a deletion, and keeps the words until its parts are merged.
-        table = _quoted(name)
+        table = quoted(name)
         db.execute(f"INSERT INTO main.{table} ({table}) VALUES ('optimize')")
     for (name,) in db.execute(_R_TREES).fetchall():
         db.execute("BEGIN")
@@ -48,21 +49,17 @@ def _clear_unused_cells(db: Connection, name: str) -> None:
     """An R-tree's node keeps deleted ids and coordinates past its last cell, even in a vacuum."""
 
     def columns(table: str) -> int:
-        return len(db.execute(f"SELECT * FROM main.{_quoted(table)} LIMIT 0").description or ())
+        return len(db.execute(f"SELECT * FROM main.{quoted(table)} LIMIT 0").description or ())
 
     # Only then is the layout below certain.
     if db.execute("SELECT rtreecheck('main', ?) = 'ok'", (name,)).fetchall() != [(1,)]:
         return
     auxiliary = columns(f"{name}_rowid") - 2
     cell_bytes = 8 + 4 * (columns(name) - 1 - auxiliary)
-    nodes = _quoted(f"{name}_node")
+    nodes = quoted(f"{name}_node")
     for number, data in db.execute(f"SELECT nodeno, data FROM main.{nodes}").fetchall():
         # Two bytes of depth, two that count the cells, and the cells.
         used = 4 + int.from_bytes(data[2:4]) * cell_bytes
         if any(data[used:]):
             cleared = data[:used].ljust(len(data), b"\0")
             db.execute(f"UPDATE main.{nodes} SET data = ? WHERE nodeno = ?", (cleared, number))
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -14,8 +14,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tenure.errors import MigrationError, TenureError, UsageError
-from tenure.importing.scanner import quoted
 from tenure.ledger.connection import Connection
+from tenure.ledger.statements import quoted
 
 Migration = str | Callable[[Connection], object]
 
