@@ -205,15 +205,15 @@ _RACES = [
     (
         "a holder's own calls take no turn",
         "HOLD-7",
-        "TenantLease._in_turn",
-        "self._calls.acquire(STORE_WAIT_S)",
+        "TenantLease._one_at_a_time",
+        "self._call_lock.acquire(STORE_WAIT_S)",
         "True",
     ),
     (
         "a round of renewals takes no turn",
         "HOLD-7",
         "renew_together",
-        "lease._calls.try_acquire()",
+        "lease._call_lock.try_acquire()",
         "True",
     ),
     (

@@ -17,7 +17,11 @@ ESSENTIAL = (
     *("Commit.begin", "Commit.wait_for_turn", "Commit._start", "Commit._prove", "Commit.commit"),
     *("Commit.settle", "Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
     *("Log._upload", "Log._note_flushed", "AsyncCommitQueue.run", "AsyncCommitQueue._settle"),
-    *("ConnectionSession._statement", "ConnectionSession._commit_by", "ConnectionSession._end"),
+    *(
+        "ConnectionSession._statement",
+        "ConnectionSession._commit_and_wait",
+        "ConnectionSession._end",
+    ),
     # An open (COPY-8, COPY-14).
     *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Snapshotter.sweep"),
     # A prune (COPY-13).

@@ -10,7 +10,7 @@ from tenure.errors import (
     TenantClosedError,
     UsageError,
 )
-from tenure.lease.holder import TenantLease, hand_back
+from tenure.lease.holder import TenantLease, free_unused_grant
 from tenure.lease.rules import LeaseRecord
 from tests.lease.fakes import ACME, ALICE, NAME, START_MS, lose_reply, lose_request, then
 
@@ -131,7 +131,7 @@ def test_a_grant_that_its_round_trip_used_up_is_handed_back(holder, wire, store,
 def test_a_hand_back_that_fails_says_so_in_tenures_own_error(held, wire, store):
     wire.on_next("release", lose_request)
     with pytest.raises(StoreUnavailableError):
-        hand_back(wire, NAME, "me", store.read(NAME))
+        free_unused_grant(wire, NAME, "me", store.read(NAME))
 
 
 @pytest.mark.spec("ROUTE-11")

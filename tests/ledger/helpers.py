@@ -3,10 +3,10 @@
 import sqlite3
 from contextlib import suppress
 
-from tenure.ledger.engine import Engine
+from tenure.ledger.raw_connection import RawConnection
 from tests.ledger.oracle import replay
 
-# Long enough for several of the engine's checks, yet it ends if they all let it go on.
+# Long enough for several calls of the progress handler, yet it ends if they all let it go on.
 LONG = "with recursive n(i) as (select {} union all select i + 1 from n where i < 100000) {}"
 LONG_READ = LONG.format("{}", "select count(*) from n")
 LONG_WRITE = LONG.format("{}", "insert into t select count(*) from n")
@@ -46,7 +46,7 @@ def pages(tenant):
     """The whole ledger as SQLite itself sees it."""
     ledger = ledger_of(tenant)
     if sqlite3.sqlite_version_info >= (3, 36):
-        return ledger.engine.raw.serialize()
+        return ledger.raw.db.serialize()
     # Through the ledger's own descriptors, since closing another would drop its lock.
     return replay(*(file.read(file.look().size, 0) for file in (ledger._main, ledger._wal)))
 
@@ -58,15 +58,15 @@ def files(fleet):
 
 def instead_of(monkeypatch, words, action):
     """Once, call `action(run)` in place of tenure's own statement that holds `words`."""
-    real = Engine.own
+    real = RawConnection.execute_internal
 
-    def own(engine, sql, *parameters):
+    def execute_internal(raw, sql, *parameters):
         if words not in sql:
-            return real(engine, sql, *parameters)
-        monkeypatch.setattr(Engine, "own", real)
-        return action(lambda: real(engine, sql, *parameters))
+            return real(raw, sql, *parameters)
+        monkeypatch.setattr(RawConnection, "execute_internal", real)
+        return action(lambda: real(raw, sql, *parameters))
 
-    monkeypatch.setattr(Engine, "own", own)
+    monkeypatch.setattr(RawConnection, "execute_internal", execute_internal)
 
 
 def after(monkeypatch, words, action):

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.statements import Kind
+from tenure.ledger.statements import StatementKind
 from tenure.ledger.transaction import Transaction
 from tests.ledger.helpers import (
     FOREIGN_KEY,
@@ -73,14 +73,14 @@ def test_the_connection_ends_with_its_block(tenant):
     assert tenant.run(xs) == [2, 3, 4]
 
 
-def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenant):
+def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_as_own_transaction(tenant):
     late = Transaction(ledger_of(tenant), SessionState(), Mock())
     late.finish()
     with tenant.transaction() as db:
         db.create_function("meddle", 0, lambda: late.interrupt() or 1)
         db.execute(LONG_WRITE.format("meddle()"))
         with pytest.raises(sqlite3.ProgrammingError, match="has ended"):
-            late.execute("delete from t", (), Kind.OTHER)
+            late.execute("delete from t", (), StatementKind.OTHER)
         late.rollback()
     assert tenant.run(xs) == [1, 2, 3, 100_000]
 
@@ -89,7 +89,7 @@ def test_a_call_that_comes_just_after_the_commit_is_not_applied(tenant):
     late = Transaction(ledger_of(tenant), SessionState(), Mock())
     late.begin()
     late.commit()
-    late.execute("delete from t", (), Kind.OTHER)
+    late.execute("delete from t", (), StatementKind.OTHER)
     late.finish()
     assert tenant.run(xs) == [1, 2, 3]
 

@@ -51,7 +51,7 @@ def test_a_ledger_that_shrinks_is_restored_at_its_new_size(fleet, tenant, auto):
 
 @pytest.mark.parametrize("undo", ["rollback", "rollback to big"])
 def test_a_transaction_too_big_for_the_cache_leaves_no_frame_behind(fleet, tenant, db, undo):
-    ledger_of(tenant).engine.own("PRAGMA cache_size = 2")
+    ledger_of(tenant).raw.execute_internal("PRAGMA cache_size = 2")
     db.execute("savepoint big")
     add_blobs(db, 50, 4000)
     db.execute(undo)

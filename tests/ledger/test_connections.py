@@ -230,7 +230,7 @@ class TestAutocommit:
             raise OopsError
         assert xs(auto) == [1, 2, 3, 4]
 
-    def test_the_rest_of_an_ended_transaction_does_not_commit_by_itself(self, tenant, auto):
+    def test_the_rest_of_an_ended_transaction_does_not_commit_and_wait_itself(self, tenant, auto):
         auto.execute("begin")
         lose_the_transaction(auto)
         for sql in "insert into t values (4)", "savepoint a":

@@ -12,9 +12,9 @@ import pytest
 
 from tenure import OutcomeUnknownError, TenantClosedError
 from tenure.ledger import authorizer, file
-from tenure.ledger.callbacks import Catcher
+from tenure.ledger.callbacks import ExceptionCatcher
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.statements import Kind
+from tenure.ledger.statements import StatementKind
 from tenure.ledger.transaction import Transaction
 from tenure.replica.commit import Commit
 from tests.ledger.helpers import LONG_READ, OopsError, add, after, ledger_of, one, throw, xs
@@ -49,7 +49,7 @@ def test_a_signal_stops_a_long_query_and_its_exception_reaches_the_caller(db, ra
 
 
 def test_a_signal_that_waits_when_the_first_callback_is_called_is_kept(raised):
-    catcher = Catcher()
+    catcher = ExceptionCatcher()
     steps = [SEND_SIGNAL, catcher.wrap(lambda: sqlite3.SQLITE_OK)]
     assert list(map(operator.call, steps)) == [None, sqlite3.SQLITE_DENY]
     assert catcher.caught is raised
@@ -63,15 +63,15 @@ def test_what_is_raised_inside_the_authorizer_reaches_the_caller(db, monkeypatch
 
 
 def test_what_is_raised_during_tenure_s_own_sql_reaches_the_caller(tenant):
-    engine = ledger_of(tenant).engine
-    engine.raw.set_progress_handler(engine.catcher.wrap(throw(OopsError)), 1)
+    raw = ledger_of(tenant).raw
+    raw.db.set_progress_handler(raw.catcher.wrap(throw(OopsError)), 1)
     with pytest.raises(OopsError):
-        engine.own("select 1")
-    engine.raw.set_progress_handler(None, 0)
+        raw.execute_internal("select 1")
+    raw.db.set_progress_handler(None, 0)
 
 
 def test_an_exception_that_sqlite3_dropped_is_not_guessed(tenant, db):
-    ledger_of(tenant).engine.raw.set_progress_handler(throw(SystemExit), 1000)
+    ledger_of(tenant).raw.db.set_progress_handler(throw(SystemExit), 1000)
     with pytest.raises(sqlite3.OperationalError, match="signal handler"):
         db.execute(LONG_READ.format(1))
 
@@ -104,7 +104,7 @@ def test_a_failure_before_the_commit_leaves_the_tenant_open(tenant, monkeypatch)
 def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant):
     ledger = ledger_of(tenant)
     transaction = Transaction(ledger, SessionState(), Mock(append_to_log=throw(MemoryError)))
-    transaction.execute("delete from t", (), Kind.OTHER)
+    transaction.execute("delete from t", (), StatementKind.OTHER)
     with pytest.raises(MemoryError):
         transaction.commit()
     assert transaction.wrote

@@ -220,7 +220,7 @@ def reachable(value, depth):
 
 @pytest.mark.spec("LEDGER-4")
 def test_nothing_public_leads_to_the_raw_connection(tenant, db):
-    raw = ledger_of(tenant).engine.raw
+    raw = ledger_of(tenant).raw.db
     given = []
 
     class Spy(sqlite3.Row):

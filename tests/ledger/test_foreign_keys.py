@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tenure.ledger.authorizer import FACADE_PRAGMAS
+from tenure.ledger.authorizer import SESSION_PRAGMAS
 from tests.ledger.helpers import FOREIGN_KEY, OopsError, add, one, xs
 
 pytestmark = pytest.mark.spec("LEDGER-11")
@@ -235,7 +235,7 @@ def test_the_caller_s_transaction_ends_with_its_outermost_savepoint(db, script, 
 
 def test_every_other_setting_takes_effect_after_a_write(db):
     add(db, 4)
-    for name in FACADE_PRAGMAS - {"foreign_keys"}:
+    for name in SESSION_PRAGMAS - {"foreign_keys"}:
         before = one(db, f"pragma {name}")
         db.execute(f"pragma {name} = {int(not before)}")
         assert one(db, f"pragma {name}") == int(not before)

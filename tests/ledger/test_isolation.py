@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from tenure import TenantClosedError
-from tenure.ledger.authorizer import FACADE_PRAGMAS
+from tenure.ledger.authorizer import SESSION_PRAGMAS
 from tests.ledger.helpers import OopsError, add, instead_of, one, throw, xs
 from tests.ledger.test_like_sqlite3 import Total
 
@@ -100,10 +100,10 @@ def test_a_definition_that_sqlite3_rejects_is_forgotten(auto):
 
 def test_pragmas_stay_with_their_connection(tenant):
     def settings(db):
-        return {name: one(db, f"pragma {name}") for name in FACADE_PRAGMAS}
+        return {name: one(db, f"pragma {name}") for name in SESSION_PRAGMAS}
 
     usual = tenant.run(settings)
-    for name in FACADE_PRAGMAS:
+    for name in SESSION_PRAGMAS:
         with closing(tenant.connect(autocommit=True)) as db:
             db.execute(f"pragma {name.upper()} = {int(not usual[name])}")
             assert one(db, f"pragma {name}") != usual[name]

@@ -76,7 +76,7 @@ def contents(db):
 
 def check(fleet, open_tenant, script):
     tenant = open_tenant()
-    ledger_of(tenant).engine.own("PRAGMA cache_size = 2")
+    ledger_of(tenant).raw.execute_internal("PRAGMA cache_size = 2")
     with (
         closing(tenant.connect(autocommit=True)) as db,
         closing(sqlite3.connect(":memory:", isolation_level=None)) as model,

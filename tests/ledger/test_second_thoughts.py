@@ -52,9 +52,9 @@ def test_a_commit_with_nothing_open_or_still_open_may_be_retried(replica, tenant
 
 
 def test_a_ctrl_c_just_after_sqlite_commits_ends_the_handle_and_reaches_the_caller(replica, tenant):
-    engine = tenant._handle.ledger.engine
-    own = engine.own
-    engine.own = lambda sql: ctrl_c(own(sql)) if sql == "COMMIT" else own(sql)
+    raw = tenant._handle.ledger.raw
+    own = raw.execute_internal
+    raw.execute_internal = lambda sql: ctrl_c(own(sql)) if sql == "COMMIT" else own(sql)
 
     with pytest.raises(KeyboardInterrupt):
         tenant.run(book("12A"))

@@ -2,29 +2,29 @@ import sys
 
 import pytest
 
-from tenure.ledger.statements import Kind, kind_of, split
+from tenure.ledger.statements import StatementKind, kind_of, split
 
 pytestmark = pytest.mark.spec("LEDGER-5")
 
 KINDS = {
-    Kind.EMPTY: ["", " ;\n;", "-- commit", "/* commit", "\ufeff"],
-    Kind.BEGIN: ["begin", "BEGIN IMMEDIATE TRANSACTION;", "/**/begin/**/deferred -- now"],
-    Kind.COMMIT: ["commit", "End Transaction", ";commit transaction [a b] ;;"],
-    Kind.ROLLBACK: ["rollback", "rollback transaction a"],
-    Kind.SAVEPOINT: ["savepoint a", 'SAVEPOINT"a"'],
-    Kind.SAVEPOINT_END: ["rollback to a", "rollback transaction to a", "release a"],
-    Kind.VACUUM: ["vacuum", "vacuum main;"],
-    Kind.VACUUM_ELSEWHERE: ["vacuum into 'a'", "vacuum temp"],
-    Kind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main . "foreign_keys"'],
-    Kind.READ: [
+    StatementKind.EMPTY: ["", " ;\n;", "-- commit", "/* commit", "\ufeff"],
+    StatementKind.BEGIN: ["begin", "BEGIN IMMEDIATE TRANSACTION;", "/**/begin/**/deferred -- now"],
+    StatementKind.COMMIT: ["commit", "End Transaction", ";commit transaction [a b] ;;"],
+    StatementKind.ROLLBACK: ["rollback", "rollback transaction a"],
+    StatementKind.SAVEPOINT: ["savepoint a", 'SAVEPOINT"a"'],
+    StatementKind.SAVEPOINT_END: ["rollback to a", "rollback transaction to a", "release a"],
+    StatementKind.VACUUM: ["vacuum", "vacuum main;"],
+    StatementKind.VACUUM_ELSEWHERE: ["vacuum into 'a'", "vacuum temp"],
+    StatementKind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main . "foreign_keys"'],
+    StatementKind.READ: [
         *("pragma foreign_key_check", "select 'returning'", "pragma user_version"),
         *("explain commit", "values (1)", "with a as (select 1) select * from a"),
     ],
-    Kind.RETURNING: [
+    StatementKind.RETURNING: [
         "delete from t\nreturning x",
         "with a as (select 1) delete from t returning 1",
     ],
-    Kind.OTHER: [
+    StatementKind.OTHER: [
         *(
             "commit; select 1",
             "commits",

@@ -28,14 +28,20 @@ from tenure.errors import (
 from tenure.ids import TenantKey
 from tenure.importing.diagnosis import check_definition
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
-from tenure.ledger.statements import Kind, kind_of
+from tenure.ledger.statements import StatementKind, kind_of
 from tenure.replica.migrations import far_ahead
 
 # After this many, the other tenants are not tried: each would wait for the same timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
 
 _NUMBER = re.compile(r"[Vv]?([0-9]+)")
-_NOT_IN_A_TRANSACTION = {Kind.BEGIN, Kind.COMMIT, Kind.ROLLBACK, Kind.VACUUM, Kind.VACUUM_ELSEWHERE}
+_NOT_IN_A_TRANSACTION = {
+    StatementKind.BEGIN,
+    StatementKind.COMMIT,
+    StatementKind.ROLLBACK,
+    StatementKind.VACUUM,
+    StatementKind.VACUUM_ELSEWHERE,
+}
 
 
 class MigrationScript(NamedTuple):

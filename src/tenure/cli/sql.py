@@ -31,14 +31,14 @@ from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
 from tenure.ledger.callbacks import interruptible
-from tenure.ledger.statements import Kind, kind_of, split
+from tenure.ledger.statements import StatementKind, kind_of, split
 from tenure.replica.workdir import Workdir
 from tenure.router import replica_of
 
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
 
-_WRITE_NOTHING = Kind.READ, Kind.FOREIGN_KEYS
+_WRITE_NOTHING = StatementKind.READ, StatementKind.FOREIGN_KEYS
 _IS_NOT_EMPTY = """
     SELECT EXISTS (SELECT 1 FROM main.sqlite_master) OR user_version OR application_id
     FROM pragma_user_version, pragma_application_id"""
@@ -103,7 +103,7 @@ def _statements(text: str) -> list[str]:
     if "\0" in script:
         raise click.UsageError("the SQL holds a NUL")
     statements = _without_outer_transaction(
-        [sql for sql in split(script) if kind_of(sql) is not Kind.EMPTY]
+        [sql for sql in split(script) if kind_of(sql) is not StatementKind.EMPTY]
     )
     if not statements:
         raise click.UsageError("there is no SQL statement to run")
@@ -114,7 +114,7 @@ def _without_outer_transaction(statements: list[str]) -> list[str]:
     """Drop a BEGIN and a COMMIT that enclose all the writes: the verb has its own transaction."""
     kinds = [kind_of(sql) for sql in statements]
     work = [index for index, kind in enumerate(kinds) if kind not in _WRITE_NOTHING]
-    if work and kinds[work[0]] is Kind.BEGIN and kinds[work[-1]] is Kind.COMMIT:
+    if work and kinds[work[0]] is StatementKind.BEGIN and kinds[work[-1]] is StatementKind.COMMIT:
         return [sql for index, sql in enumerate(statements) if index not in (work[0], work[-1])]
     return statements
 
@@ -182,7 +182,7 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
 
 def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
     # SQLite cannot run a VACUUM inside a transaction.
-    if len(statements) == 1 and kind_of(statements[0]) is Kind.VACUUM:
+    if len(statements) == 1 and kind_of(statements[0]) is StatementKind.VACUUM:
         with closing(tenant.connect(autocommit=True)) as db:
             return _execute(db, statements)
     return tenant.run(lambda db: _execute(db, statements), strict=True)

@@ -8,7 +8,7 @@ from typing import Self
 from tenure.errors import LimitError
 from tenure.importing.database import pragma, primary_code
 from tenure.importing.scanner import ScriptStatement, error_at
-from tenure.ledger.callbacks import Catcher
+from tenure.ledger.callbacks import ExceptionCatcher
 from tenure.runtime import Runtime
 
 STATEMENT_TIMEOUT_S = 600.0
@@ -41,7 +41,7 @@ class Sandbox:
         self._verb = ""
         self._deadline: float | None = None
         self._refused: str | None = None
-        self._catcher = Catcher()
+        self._catcher = ExceptionCatcher()
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
         db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)

@@ -23,7 +23,7 @@ from tenure.importing.diagnosis import (
 )
 from tenure.importing.sandbox import Sandbox
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
-from tenure.ledger.statements import QUOTED, Kind, kind_of, quoted
+from tenure.ledger.statements import QUOTED, StatementKind, kind_of, quoted
 from tenure.pages import Progress
 
 # SQLite's own tools start a dump like this, so what follows is not in another dialect.
@@ -111,12 +111,12 @@ def _check_ending(db: sqlite3.Connection, last: ScriptStatement, begun_at: int) 
             f"the file is truncated, as the transaction begun in line {begun_at} has no COMMIT",
         )
     kind = kind_of(last.sql)
-    if kind is Kind.ROLLBACK:
+    if kind is StatementKind.ROLLBACK:
         raise error_at(
             last.line, "the file ends in ROLLBACK, as a dump does that errors have truncated"
         )
     # The dump of an empty database creates nothing either, but it does commit.
-    if kind is not Kind.COMMIT and pragma(db, "schema_version") == 0:
+    if kind is not StatementKind.COMMIT and pragma(db, "schema_version") == 0:
         raise error_at(
             last.line, "the file ends before it has created anything, so it may be truncated"
         )

@@ -52,7 +52,7 @@ class TenantLease:
         self._store = store
         self._runtime = runtime or Runtime()
         self._fork_guard = ForkGuard()
-        self._calls = FairLock(self._runtime)
+        self._call_lock = FairLock(self._runtime)
         self._first_use = FairLock(self._runtime)
         self._holder = Holder(self._terms.owner, 0)
         self._deadline = -math.inf
@@ -89,12 +89,12 @@ class TenantLease:
         except StoreUnavailableError:
             # HOLD-3: it may have been granted, but nobody knows from when to count.
             with suppress(StoreUnavailableError):
-                hand_back(
+                free_unused_grant(
                     self._store, self._name, terms.owner, call_store(self._store.read, self._name)
                 )
             raise
         if not rules.is_inside_fence(self._runtime.monotonic(), deadline):
-            hand_back(self._store, self._name, terms.owner, record)
+            free_unused_grant(self._store, self._name, terms.owner, record)
             raise StoreUnavailableError(
                 "the lease store took longer to answer than the lease lasts; raise ttl"
             )
@@ -125,14 +125,14 @@ class TenantLease:
     def renew(self) -> None:
         """Extend the lease. A refusal is a `LeaseLostError`, and final."""
         self._check_granted()
-        self._in_turn(lambda: _renew(self._store, [self]))
+        self._one_at_a_time(lambda: _renew(self._store, [self]))
         self._check_not_over()
 
     def mark_forgotten(self) -> None:
         """Raise the floor to this epoch. This holder is then over, but may still `release`."""
         self._check_granted()
         self._end(TenantClosedError)
-        if not self._in_turn(
+        if not self._one_at_a_time(
             lambda: call_store_retrying(self._store.mark_forgotten, self._name, self._holder)
         ):
             raise LeaseLostError(_MESSAGES[LeaseLostError])
@@ -140,7 +140,7 @@ class TenantLease:
     def release(self) -> None:
         """Stop acknowledging, then free the lease. This holder is over whatever the reply."""
         self.abandon()
-        self._in_turn(
+        self._one_at_a_time(
             lambda: call_store_retrying(
                 self._store.release, self._name, self._holder, self._watermark
             )
@@ -161,14 +161,14 @@ class TenantLease:
     def _next_deadline(self) -> float:
         return rules.fence_deadline(self._runtime.monotonic(), self._terms.ttl, self._terms.margin)
 
-    def _in_turn(self, call: Callable[[], object]) -> object:
+    def _one_at_a_time(self, call: Callable[[], object]) -> object:
         """HOLD-7: one renewal or release at a time."""
-        if not self._calls.acquire(STORE_WAIT_S):
+        if not self._call_lock.acquire(STORE_WAIT_S):
             raise StoreUnavailableError("an earlier call to the lease store has not returned")
         try:
             return call()
         finally:
-            self._calls.release()
+            self._call_lock.release()
 
     def _end(self, ending: type[FencedError]) -> None:
         self._ending = self._ending or ending
@@ -184,7 +184,7 @@ class TenantLease:
             raise self._ending(_MESSAGES[self._ending])
 
 
-def hand_back(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
+def free_unused_grant(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
     """Free the grant in `record` if it is `owner`'s, who has no holder for it."""
     call_store(store.release, name, Holder(owner, record.epoch), ORIGIN)
 
@@ -200,12 +200,12 @@ def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> l
 
 def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:
     """Renew in one call those with no call of their own under way, and return them."""
-    free = [lease for lease in leases if lease._calls.try_acquire()]
+    free = [lease for lease in leases if lease._call_lock.try_acquire()]
     try:
         _renew(store, free)
     finally:
         for lease in free:
-            lease._calls.release()
+            lease._call_lock.release()
     return free
 
 

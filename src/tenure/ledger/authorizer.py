@@ -6,7 +6,7 @@ brings that one into force also expires every cached statement.
 
 import sqlite3
 
-FACADE_PRAGMAS = frozenset(
+SESSION_PRAGMAS = frozenset(
     {
         "analysis_limit",
         "automatic_index",
@@ -24,7 +24,7 @@ FACADE_PRAGMAS = frozenset(
 """Settings that each facade has for itself."""
 
 # With an argument these read, or write through a transaction like any statement.
-_WITH_ARGUMENT = FACADE_PRAGMAS | {
+_WITH_ARGUMENT = SESSION_PRAGMAS | {
     "application_id",
     "defer_foreign_keys",
     "foreign_key_check",
@@ -118,4 +118,4 @@ def leaves_state(action: int, first: str | None, database: str | None) -> bool:
     """LEDGER-7: whether this step may leave something behind on the connection."""
     if database == _TEMPORARY:
         return True
-    return action == sqlite3.SQLITE_PRAGMA and str(first).lower() in FACADE_PRAGMAS
+    return action == sqlite3.SQLITE_PRAGMA and str(first).lower() in SESSION_PRAGMAS

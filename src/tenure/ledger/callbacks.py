@@ -23,7 +23,7 @@ class _CallsItsNextItem(chain[Any]):
     __call__ = property(next)
 
 
-class Catcher:
+class ExceptionCatcher:
     """Keeps what is raised in the callbacks that it wraps, and stops the statement."""
 
     def __init__(self) -> None:
@@ -59,9 +59,9 @@ class Catcher:
 
 
 @contextmanager
-def interruptible(db: sqlite3.Connection) -> Iterator[Catcher]:
+def interruptible(db: sqlite3.Connection) -> Iterator[ExceptionCatcher]:
     """With no callback, no signal handler would run until a long statement had ended."""
-    catcher = Catcher()
+    catcher = ExceptionCatcher()
     db.set_progress_handler(catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
     try:
         yield catcher

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
-from tenure.ledger.engine import Engine
-from tenure.ledger.session_state import Stage
+from tenure.ledger.raw_connection import RawConnection
+from tenure.ledger.session_state import StateSwitcher
 from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
 from tenure.pages import Changes, Image
 from tenure.runtime import Runtime
@@ -44,14 +44,14 @@ class Ledger:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             raise UsageError(f"SQLite {sqlite3.sqlite_version} is too old; tenure needs 3.35")
         with ExitStack() as opened:
-            self.engine = engine = Engine(path, runtime)
-            opened.callback(engine.close)
+            self.raw = raw = RawConnection(path, runtime)
+            opened.callback(raw.close)
             for sql in _SETUP:
-                engine.own(sql)
-            [(self._page_size,)] = engine.own(_PAGE_SIZE)
-            engine.own(_MAX_PAGES.format(max_bytes // self._page_size))
-            engine.own(_FOREIGN_KEYS.format(foreign_keys))
-            self.stage = Stage(engine)
+                raw.execute_internal(sql)
+            [(self._page_size,)] = raw.execute_internal(_PAGE_SIZE)
+            raw.execute_internal(_MAX_PAGES.format(max_bytes // self._page_size))
+            raw.execute_internal(_FOREIGN_KEYS.format(foreign_keys))
+            self.switcher = StateSwitcher(raw)
             self._main = opened.enter_context(closing(WatchedFile(path)))
             self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
             opened.pop_all()
@@ -70,7 +70,7 @@ class Ledger:
             self._check_files()
             in_doubt = True
             try:
-                self.engine.own(sql)
+                self.raw.execute_internal(sql)
             except BaseException:
                 if not read_frames(self._wal, self._wal.look().size):
                     self._wal.cut_back()
@@ -78,11 +78,11 @@ class Ledger:
                 raise
             wrote = self._capture(take_pages)
         except TamperedError:
-            raise self.break_off() from None
+            raise self.stop_as_tampered() from None
         except BaseException:
             if in_doubt:
                 # The live file may hold a commit that the log lacks, so nobody may read it again.
-                self.break_off()
+                self.stop_as_tampered()
             raise
         if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
             # The commit stands whatever happens here; the next one finds any trouble.
@@ -103,11 +103,11 @@ class Ledger:
 
     def pin(self) -> Image:
         """The ledger as of now. Commits may go on; no checkpoint changes it until `unpin`."""
-        with self.engine.lock:
+        with self.raw.lock:
             try:
                 self._checkpoint()
             except TamperedError:
-                raise self.break_off() from None
+                raise self.stop_as_tampered() from None
             except sqlite3.Error as error:
                 raise LimitError(f"the ledger cannot be checkpointed: {error}") from error
             self._pinned = True
@@ -118,14 +118,14 @@ class Ledger:
 
     def stop(self) -> None:
         """Interrupt a running query, and commit no more. It never waits."""
-        self.engine.stopped = True
+        self.raw.stopped = True
 
     def is_stopped(self) -> bool:
-        return self.engine.stopped
+        return self.raw.stopped
 
-    def break_off(self) -> TenantClosedError:
+    def stop_as_tampered(self) -> TenantClosedError:
         """Stop, because the ledger can no longer be trusted. Returns the error to raise."""
-        if not self.engine.stopped:
+        if not self.raw.stopped:
             self.stop()
             self.on_tampered()
         return TenantClosedError(
@@ -134,7 +134,7 @@ class Ledger:
 
     def close(self) -> None:
         self.stop()
-        self.engine.close()
+        self.raw.close()
         self._main.close()
         self._wal.close()
 
@@ -143,21 +143,21 @@ class Ledger:
             data = self._main.read(length, offset)
             self._main.check()
         except TamperedError:
-            raise self.break_off() from None
+            raise self.stop_as_tampered() from None
         # Checked afterwards: once it is closed, the descriptor may be another file's.
-        if self.engine.stopped:
-            raise self.break_off()
+        if self.raw.stopped:
+            raise self.stop_as_tampered()
         return data
 
     def _checkpoint(self) -> None:
         self._check_files()
         try:
-            self.engine.own(_CHECKPOINT)
+            self.raw.execute_internal(_CHECKPOINT)
         finally:
             self._main.known = self._main.look()
         # SQLite now writes the WAL from its start again. If it stays full, the next check fails.
         self._wal.known = self._wal.known._replace(size=0)
-        self.engine.own(_EMPTY_WAL)
+        self.raw.execute_internal(_EMPTY_WAL)
         stamp = self._wal.look()
         if stamp.size != self._wal.known.size or self._main.known.size != self.size_bytes:
             raise TamperedError
@@ -165,7 +165,7 @@ class Ledger:
 
     def _check_files(self) -> None:
         """LEDGER-2."""
-        if self.engine.stopped:
+        if self.raw.stopped:
             raise TamperedError
         self._main.check()
         self._wal.check()

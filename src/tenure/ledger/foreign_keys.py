@@ -10,8 +10,8 @@ SQLite's rule stands.
 import sqlite3
 from contextlib import closing
 
-from tenure.ledger.engine import Engine
-from tenure.ledger.statements import Kind, words_of
+from tenure.ledger.raw_connection import RawConnection
+from tenure.ledger.statements import StatementKind, words_of
 
 WITH_SAVEPOINT = "tenure_with"
 """The savepoint of `with db:` in a block, which is tenure's and not the caller's."""
@@ -24,7 +24,7 @@ _SET_DEFERRED = "PRAGMA defer_foreign_keys = {:d}"
 _BEGIN = "BEGIN"
 _ROLLBACK = "ROLLBACK"
 _SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
-_WRITES = Kind.OTHER, Kind.RETURNING
+_WRITES = StatementKind.OTHER, StatementKind.RETURNING
 _CHILDREN_AND_PARENTS = """SELECT t.name, k."table"
     FROM (SELECT type, name, 'main' AS home FROM main.sqlite_master
         UNION ALL SELECT type, name, 'temp' FROM sqlite_temp_master) t,
@@ -32,40 +32,40 @@ _CHILDREN_AND_PARENTS = """SELECT t.name, k."table"
     WHERE t.type = 'table'"""
 
 
-class KeySwitch:
+class ForeignKeySwitch:
     """The setting of one SQLite transaction, from its BEGIN to its end."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._changes_at_start = engine.raw.total_changes
+    def __init__(self, raw: RawConnection) -> None:
+        self._raw = raw
+        self._changes_at_start = raw.db.total_changes
         self._may_have_written = False
         self._savepoints: list[str] = []
         self._waiting: int | None = None
         self.begun_by_caller = False
 
-    def admit(self, kind: Kind) -> None:
+    def admit(self, kind: StatementKind) -> None:
         """Call it before each statement."""
         if kind in _WRITES:
             self._may_have_written = True
-            self._engine.keyed_tables = set() if self._waiting is None else self._keyed_tables()
+            self._raw.keyed_tables = set() if self._waiting is None else self._keyed_tables()
 
-    def follow(self, sql: str, kind: Kind) -> None:
+    def follow(self, sql: str, kind: StatementKind) -> None:
         """Call it after a pragma or a savepoint's statement that succeeded."""
-        if kind is not Kind.FOREIGN_KEYS:
+        if kind is not StatementKind.FOREIGN_KEYS:
             self._track_savepoint(sql)
         elif not self.begun_by_caller and set(self._savepoints) <= {WITH_SAVEPOINT}:
             self._switch(sql)
 
     def end(self) -> None:
         """Call it once the transaction is over."""
-        self._engine.keyed_tables = set()
+        self._raw.keyed_tables = set()
         if self._waiting is not None:
-            self._engine.own(_SET.format(self._waiting))
+            self._raw.execute_internal(_SET.format(self._waiting))
 
     def _keyed_tables(self) -> set[str]:
-        raw = self._engine.raw
+        raw = self._raw.db
         theirs, raw.text_factory = raw.text_factory, str
-        pairs = self._engine.own(_CHILDREN_AND_PARENTS)
+        pairs = self._raw.execute_internal(_CHILDREN_AND_PARENTS)
         raw.text_factory = theirs
         return {name.lower() for pair in pairs for name in pair}
 
@@ -79,20 +79,20 @@ class KeySwitch:
             self._savepoints.append(name)
 
     def _switch(self, sql: str) -> None:
-        engine = self._engine
-        [(now,)] = engine.own(_GET)
+        raw = self._raw
+        [(now,)] = raw.execute_internal(_GET)
         wanted = _setting_after(sql, now if self._waiting is None else self._waiting)
         # A SELECT can write too, through a function of a virtual table.
-        has_written = self._may_have_written or engine.raw.total_changes != self._changes_at_start
+        has_written = self._may_have_written or raw.db.total_changes != self._changes_at_start
         if wanted == now:
             self._waiting = None
         elif has_written:
             self._waiting = wanted
         else:
-            [(deferred,)] = engine.own(_GET_DEFERRED)
+            [(deferred,)] = raw.execute_internal(_GET_DEFERRED)
             restart = _ROLLBACK, _SET.format(wanted), _BEGIN, _SET_DEFERRED.format(deferred)
             for step in (*restart, *[_SAVE] * len(self._savepoints)):
-                engine.own(step)
+                raw.execute_internal(step)
 
 
 def _setting_after(sql: str, before: int) -> int:

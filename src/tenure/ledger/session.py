@@ -9,48 +9,54 @@ from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.statements import Kind, kind_of
+from tenure.ledger.statements import StatementKind, kind_of
 from tenure.ledger.transaction import ENDED, Transaction
 
 T = TypeVar("T")
 
 VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
-_FOR_SQLITE = Kind.READ, Kind.OTHER, Kind.RETURNING, Kind.SAVEPOINT_END, Kind.FOREIGN_KEYS
+_FOR_SQLITE = (
+    StatementKind.READ,
+    StatementKind.OTHER,
+    StatementKind.RETURNING,
+    StatementKind.SAVEPOINT_END,
+    StatementKind.FOREIGN_KEYS,
+)
 _CLOSED = "this connection is closed, or its block has ended"
 
 
 class Session(ABC):
     autocommit = False
 
-    def __init__(self, state: SessionState, prove: Callable[[], None]) -> None:
+    def __init__(self, state: SessionState, check_fence: Callable[[], None]) -> None:
         self.state = state
         self.transaction: Transaction | None = None
-        self._prove = prove
+        self._check_fence = check_fence
 
     def check(self) -> None:
         """Raise unless the lease holds and the session can be used."""
         if self.transaction:
-            self._within(Transaction.check)
+            self._on_transaction(Transaction.check)
         else:
-            self._prove()
+            self._check_fence()
         if self.state.closed:
             raise sqlite3.ProgrammingError(_CLOSED)
 
     def execute(self, sql: str, parameters: Any) -> Rows:
         kind = kind_of(sql)
-        if kind in _FOR_SQLITE or (kind is Kind.SAVEPOINT and self._takes_savepoints()):
+        if kind in _FOR_SQLITE or (kind is StatementKind.SAVEPOINT and self._takes_savepoints()):
             return self._statement(lambda t: t.execute(sql, parameters, kind))
-        if kind is Kind.ROLLBACK:
+        if kind is StatementKind.ROLLBACK:
             self.rollback()
-        elif kind is Kind.COMMIT:
+        elif kind is StatementKind.COMMIT:
             self.commit()
-        elif kind is Kind.BEGIN:
+        elif kind is StatementKind.BEGIN:
             self._begin()
-        elif kind is Kind.VACUUM:
+        elif kind is StatementKind.VACUUM:
             self._vacuum()
-        elif kind is Kind.VACUUM_ELSEWHERE:
+        elif kind is StatementKind.VACUUM_ELSEWHERE:
             raise sqlite3.NotSupportedError("only plain VACUUM is supported; export to get a file")
-        elif kind is Kind.EMPTY:
+        elif kind is StatementKind.EMPTY:
             self.check()
         else:
             raise sqlite3.NotSupportedError("with autocommit, a SAVEPOINT needs a BEGIN before it")
@@ -61,14 +67,14 @@ class Session(ABC):
 
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
         if rows.cursor:
-            return self._within(lambda t: t.fetch(rows, count))
+            return self._on_transaction(lambda t: t.fetch(rows, count))
         self.check()
         return rows.take(count)
 
     def define(self, definition: Definition) -> None:
         self.check()
         if self.transaction:
-            self._within(lambda t: t.define(definition))
+            self._on_transaction(lambda t: t.define(definition))
         self.state.definitions[definition.key] = definition
 
     def in_transaction(self) -> bool:
@@ -81,7 +87,7 @@ class Session(ABC):
     def _takes_savepoints(self) -> bool:
         return not self.autocommit or self.in_transaction()
 
-    def _within(self, call: Callable[[Transaction], T]) -> T:
+    def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
         if transaction := self.transaction:
             return call(transaction)
         self.check()
@@ -124,9 +130,9 @@ class BlockSession(Session):
     """Its maker begins and ends the one transaction."""
 
     def __init__(
-        self, state: SessionState, prove: Callable[[], None], transaction: Transaction
+        self, state: SessionState, check_fence: Callable[[], None], transaction: Transaction
     ) -> None:
-        super().__init__(state, prove)
+        super().__init__(state, check_fence)
         self.transaction = transaction
         self._savepoints = 0
 
@@ -177,7 +183,7 @@ class BlockSession(Session):
         raise sqlite3.OperationalError(VACUUM_ALONE)
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
-        return self._within(call)
+        return self._on_transaction(call)
 
 
 class CommitSteps(Protocol):
@@ -198,12 +204,12 @@ class ConnectionSession(Session):
 
     def __init__(
         self,
-        prove: Callable[[], None],
+        check_fence: Callable[[], None],
         new_commit: Callable[[], CommitSteps],
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
-        super().__init__(SessionState(), prove)
+        super().__init__(SessionState(), check_fence)
         self.autocommit = autocommit
         self._new_commit = new_commit
         self._on_close = on_close
@@ -226,7 +232,7 @@ class ConnectionSession(Session):
         try:
             self.check()
             if self.transaction:
-                self._commit_by(lambda t: t.commit(Rows.keep_some))
+                self._commit_and_wait(lambda t: t.commit(Rows.keep_some))
         except BaseException as error:
             # A retry would find nothing left to commit, and must not pass for an acknowledgement.
             if was_open and not self.transaction:
@@ -271,39 +277,39 @@ class ConnectionSession(Session):
         if self.transaction and self.transaction.begun:
             raise sqlite3.OperationalError("cannot start a transaction within a transaction")
         self._start()
-        self._within(Transaction.begin)
+        self._on_transaction(Transaction.begin)
 
     def _vacuum(self) -> None:
         self.check()
         if self.transaction or not self.autocommit:
             raise sqlite3.OperationalError(VACUUM_ALONE)
-        self._alone(Transaction.vacuum)
+        self._as_own_transaction(Transaction.vacuum)
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
         if self.transaction or not self.autocommit:
             self._start()
-            return self._within(call)
+            return self._on_transaction(call)
 
         def run(transaction: Transaction) -> Rows:
             rows = call(transaction)
             transaction.commit(Rows.keep_all)
             return rows
 
-        return self._alone(run)
+        return self._as_own_transaction(run)
 
-    def _alone(self, call: Callable[[Transaction], T]) -> T:
+    def _as_own_transaction(self, call: Callable[[Transaction], T]) -> T:
         """One statement as a transaction. Its rows are given out only once it is acknowledged."""
         self._start()
         try:
-            return self._commit_by(call)
+            return self._commit_and_wait(call)
         except BaseException:
             self.rollback()
             raise
 
-    def _commit_by(self, call: Callable[[Transaction], T]) -> T:
+    def _commit_and_wait(self, call: Callable[[Transaction], T]) -> T:
         """Make a call that commits, and wait for the acknowledgement."""
         try:
-            result = self._within(call)
+            result = self._on_transaction(call)
             self._end(committed=True)
         except BaseException as error:
             # LEDGER-12: it is too late for a rollback, and the commit says what is known.
@@ -320,10 +326,10 @@ class ConnectionSession(Session):
             self._commit = commit
             self._unacknowledged = None
 
-    def _within(self, call: Callable[[Transaction], T]) -> T:
+    def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
         transaction = self.transaction
         try:
-            return super()._within(call)
+            return super()._on_transaction(call)
         finally:
             # The rest is refused until a rollback, but other facades need not wait for that.
             if transaction and transaction.failure and not transaction.is_running():

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tenure.ledger.authorizer import FACADE_PRAGMAS
-from tenure.ledger.engine import Engine
+from tenure.ledger.authorizer import SESSION_PRAGMAS
 from tenure.ledger.functions import Definition
+from tenure.ledger.raw_connection import RawConnection
 
 _GET = "PRAGMA {}"
 _SET = "PRAGMA {} = {:d}"
@@ -39,60 +39,60 @@ class SessionState:
         self.closed = False
 
 
-class Stage:
+class StateSwitcher:
     """Puts one state at a time on the connection, outside any transaction or statement."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._usual = _read_pragmas(engine)
+    def __init__(self, raw: RawConnection) -> None:
+        self._raw = raw
+        self._usual = _read_pragmas(raw)
         self._with_state: set[SessionState] = set()
 
     def enter(self, state: SessionState) -> None:
-        engine = self._engine
+        raw = self._raw
         if self._with_state:
             self._free_temporary()
         for definition in state.definitions.values():
-            definition.install(engine.raw)
+            definition.install(raw.db)
         if state.temporary:
-            _show_temporary(engine, state.temporary)
-        _set_pragmas(engine, state.pragmas)
-        engine.has_state = bool(state.temporary or state.pragmas)
+            _show_temporary(raw, state.temporary)
+        _set_pragmas(raw, state.pragmas)
+        raw.has_state = bool(state.temporary or state.pragmas)
 
     def leave(self, state: SessionState) -> None:
-        engine = self._engine
-        engine.raw.text_factory = str
+        raw = self._raw
+        raw.db.text_factory = str
         for definition in state.definitions.values():
-            definition.remove(engine.raw)
-        if not engine.has_state:
+            definition.remove(raw.db)
+        if not raw.has_state:
             return
-        state.pragmas = dict(_read_pragmas(engine).items() - self._usual.items())
-        _set_pragmas(engine, {name: self._usual[name] for name in state.pragmas})
+        state.pragmas = dict(_read_pragmas(raw).items() - self._usual.items())
+        _set_pragmas(raw, {name: self._usual[name] for name in state.pragmas})
         # Only the schema's rows are taken away. The tables' pages stay, out of anybody's reach,
         # until no state has any. This also expires every statement, so none skips the authorizer.
-        state.temporary = engine.own(_READ_TEMPORARY)
-        _show_temporary(engine, [])
+        state.temporary = raw.execute_internal(_READ_TEMPORARY)
+        _show_temporary(raw, [])
         self._with_state.add(state)
 
     def _free_temporary(self) -> None:
         self._with_state = {each for each in self._with_state if each.temporary and not each.closed}
         if not self._with_state:
             for sql in _FREE_TEMPORARY:
-                self._engine.own(sql)
+                self._raw.execute_internal(sql)
 
 
-def _read_pragmas(engine: Engine) -> dict[str, int]:
-    return {name: engine.own(_GET.format(name))[0][0] for name in FACADE_PRAGMAS}
+def _read_pragmas(raw: RawConnection) -> dict[str, int]:
+    return {name: raw.execute_internal(_GET.format(name))[0][0] for name in SESSION_PRAGMAS}
 
 
-def _set_pragmas(engine: Engine, values: dict[str, int]) -> None:
+def _set_pragmas(raw: RawConnection, values: dict[str, int]) -> None:
     for name, value in values.items():
-        engine.own(_SET.format(name, value))
+        raw.execute_internal(_SET.format(name, value))
 
 
-def _show_temporary(engine: Engine, rows: list[Any]) -> None:
-    engine.own(_UNLOCK_SCHEMA)
-    engine.own(_CLEAR_TEMPORARY)
+def _show_temporary(raw: RawConnection, rows: list[Any]) -> None:
+    raw.execute_internal(_UNLOCK_SCHEMA)
+    raw.execute_internal(_CLEAR_TEMPORARY)
     for row in rows:
-        engine.own(_ADD_TEMPORARY, row)
+        raw.execute_internal(_ADD_TEMPORARY, row)
     for sql in _RELOAD_SCHEMA:
-        engine.own(sql)
+        raw.execute_internal(sql)

@@ -26,7 +26,7 @@ _TRIGGER_END = re.compile(rf"{_GAP}*+END{_GAP}*+;", _FLAGS)
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-class Kind(Enum):
+class StatementKind(Enum):
     EMPTY = auto()
     BEGIN = auto()
     COMMIT = auto()
@@ -45,31 +45,31 @@ class Kind(Enum):
 _KINDS = tuple(
     (kind, re.compile(rf"{_LEAD}(?:{pattern})", _FLAGS))
     for kind, pattern in (
-        (Kind.EMPTY, r"\Z"),
-        (Kind.BEGIN, rf"BEGIN(?:{_GAP}++(?:DEFERRED|IMMEDIATE|EXCLUSIVE))?{_TAIL}"),
-        (Kind.COMMIT, rf"(?:COMMIT|END){_TAIL}"),
-        (Kind.ROLLBACK, rf"ROLLBACK{_TAIL}"),
-        (Kind.SAVEPOINT, r"SAVEPOINT\b"),
-        (Kind.SAVEPOINT_END, r"(?:RELEASE|ROLLBACK)\b"),
-        (Kind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
-        (Kind.VACUUM_ELSEWHERE, r"VACUUM\b"),
-        (Kind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+{_SCHEMA}?["'`\[]?foreign_keys\b"""),
-        (Kind.READ, r"WITH\b(?!.*\b(?:INSERT|REPLACE|UPDATE|DELETE)\b)"),
-        (Kind.READ, rf"(?:SELECT|VALUES|EXPLAIN)\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),
-        (Kind.RETURNING, r"(?:WITH|INSERT|REPLACE|UPDATE|DELETE)\b.*\bRETURNING\b"),
+        (StatementKind.EMPTY, r"\Z"),
+        (StatementKind.BEGIN, rf"BEGIN(?:{_GAP}++(?:DEFERRED|IMMEDIATE|EXCLUSIVE))?{_TAIL}"),
+        (StatementKind.COMMIT, rf"(?:COMMIT|END){_TAIL}"),
+        (StatementKind.ROLLBACK, rf"ROLLBACK{_TAIL}"),
+        (StatementKind.SAVEPOINT, r"SAVEPOINT\b"),
+        (StatementKind.SAVEPOINT_END, r"(?:RELEASE|ROLLBACK)\b"),
+        (StatementKind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
+        (StatementKind.VACUUM_ELSEWHERE, r"VACUUM\b"),
+        (StatementKind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+{_SCHEMA}?["'`\[]?foreign_keys\b"""),
+        (StatementKind.READ, r"WITH\b(?!.*\b(?:INSERT|REPLACE|UPDATE|DELETE)\b)"),
+        (StatementKind.READ, rf"(?:SELECT|VALUES|EXPLAIN)\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),
+        (StatementKind.RETURNING, r"(?:WITH|INSERT|REPLACE|UPDATE|DELETE)\b.*\bRETURNING\b"),
     )
 )
 
 _MAX_CACHED_CHARS = 4096
 
 
-def kind_of(sql: str) -> Kind:
+def kind_of(sql: str) -> StatementKind:
     """A statement's kind. Safety does not rest on it: the authorizer has the last word."""
     return _cached_kind(sql) if len(sql) < _MAX_CACHED_CHARS else _match_kind(sql)
 
 
-def _match_kind(sql: str) -> Kind:
-    return next((kind for kind, pattern in _KINDS if pattern.match(sql)), Kind.OTHER)
+def _match_kind(sql: str) -> StatementKind:
+    return next((kind for kind, pattern in _KINDS if pattern.match(sql)), StatementKind.OTHER)
 
 
 _cached_kind = lru_cache(maxsize=1024)(_match_kind)

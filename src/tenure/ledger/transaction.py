@@ -7,22 +7,18 @@ from weakref import ref
 
 from tenure.errors import FencedError, LimitError
 from tenure.ledger.file import Ledger, is_out_of_room
-from tenure.ledger.foreign_keys import KeySwitch
+from tenure.ledger.foreign_keys import ForeignKeySwitch
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.statements import Kind
+from tenure.ledger.statements import StatementKind
 from tenure.pages import Changes
 
 T = TypeVar("T")
 
 ENDED = "this transaction has ended"
 
-_BEGIN = "BEGIN"
-_COMMIT = "COMMIT"
-_ROLLBACK = "ROLLBACK"
-_VACUUM = "VACUUM"
-_FOLLOWED = Kind.FOREIGN_KEYS, Kind.SAVEPOINT, Kind.SAVEPOINT_END
+_FOLLOWED = StatementKind.FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
@@ -46,35 +42,35 @@ class Transaction:
 
     def __init__(self, ledger: Ledger, state: SessionState, hooks: TransactionHooks) -> None:
         self._ledger = ledger
-        self._engine = ledger.engine
+        self._raw = ledger.raw
         self._state = state
         self._hooks = hooks
         # A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
         self._finished = False
-        self._keys: KeySwitch | None = None
+        self._keys: ForeignKeySwitch | None = None
         self.begun = False
         self.wrote = False
         """Whether its commit may be stored. Once it is set, every failure is an unknown outcome."""
         self.failure: Exception | None = None
         """Why the rest of the transaction is refused, if it is."""
-        with self._engine.lock:
-            self._restage(ledger.stage.enter)
+        with self._raw.lock:
+            self._switch_state(ledger.switcher.enter)
 
     def begin(self) -> None:
         """The caller's own BEGIN."""
         self._guarded(self._begin).begun_by_caller = True
 
-    def execute(self, sql: str, parameters: Any, kind: Kind) -> Rows:
+    def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
         def run() -> Rows:
             # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
-            if kind is not Kind.FOREIGN_KEYS:
+            if kind is not StatementKind.FOREIGN_KEYS:
                 self._begin().admit(kind)
-            rows = Rows(self._engine.raw.execute(sql, parameters))
+            rows = Rows(self._raw.db.execute(sql, parameters))
             if kind in _FOLLOWED and self._keys:
                 self._keys.follow(sql, kind)
             # A write's rows are read at once, so that its errors are raised here and not lost.
-            if kind is Kind.RETURNING or rows.description is None:
+            if kind is StatementKind.RETURNING or rows.description is None:
                 rows.keep_all()
             else:
                 self._open_rows.add(ref(rows, self._open_rows.discard))
@@ -89,8 +85,8 @@ class Transaction:
                 yield each
 
         def run() -> Rows:
-            self._begin().admit(Kind.OTHER)
-            rows = Rows(self._engine.raw.executemany(sql, checked()))
+            self._begin().admit(StatementKind.OTHER)
+            rows = Rows(self._raw.db.executemany(sql, checked()))
             rows.keep_all()
             return rows
 
@@ -100,7 +96,7 @@ class Transaction:
         return self._guarded(lambda: rows.take(count))
 
     def define(self, definition: Definition) -> None:
-        self._guarded(lambda: definition.install(self._engine.raw))
+        self._guarded(lambda: definition.install(self._raw.db))
 
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         """Commit locally. If it fails and `failure` is not set, the transaction is still open.
@@ -114,40 +110,40 @@ class Transaction:
 
     def vacuum(self) -> None:
         """It commits by itself, so nothing may have begun."""
-        self._guarded(lambda: self._ledger.commit(_VACUUM, self._take_pages))
+        self._guarded(lambda: self._ledger.commit("VACUUM", self._take_pages))
 
     def rollback(self) -> None:
-        with self._engine.lock:
+        with self._raw.lock:
             if self._finished:
                 return
             self._check_not_nested()
             self.begun = False
             self.failure = None
-            self._restage(self._undo)
+            self._switch_state(self._undo)
 
     def finish(self) -> None:
         """Roll back what is not committed, and leave the connection to the next facade."""
-        with self._engine.lock:
+        with self._raw.lock:
             if not self._finished:
                 self.rollback()
                 self._finished = True
-                self._restage(self._ledger.stage.leave)
+                self._switch_state(self._ledger.switcher.leave)
 
     def is_running(self) -> bool:
         """Whether the caller is inside one of this transaction's statements."""
-        with self._engine.lock:
-            return self._engine.running > 0
+        with self._raw.lock:
+            return self._raw.running > 0
 
     def interrupt(self) -> None:
         if not self._finished:
-            self._engine.interrupted = True
+            self._raw.interrupted = True
 
     def check(self) -> None:
         """LEDGER-3. A refusal says that nothing was applied, so it holds for the rest too."""
         try:
             self._hooks.check_fence()
-            if self._engine.stopped:
-                raise self._ledger.break_off()
+            if self._raw.stopped:
+                raise self._ledger.stop_as_tampered()
         except FencedError as error:
             self.failure = error
             raise
@@ -155,40 +151,40 @@ class Transaction:
             raise self.failure
 
     def _guarded(self, step: Callable[[], T]) -> T:
-        engine = self._engine
-        with engine.lock:
+        raw = self._raw
+        with raw.lock:
             if self._finished:
                 raise sqlite3.ProgrammingError(ENDED)
             # A collation is called during a VACUUM, while the authorizer lets everything through.
-            if engine.trusted:
+            if raw.is_internal:
                 raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
             # Before the check, which a cancelled call must fail if it is to miss the interrupt.
-            if not engine.running:
-                engine.interrupted = False
+            if not raw.running:
+                raw.interrupted = False
             self.check()
-            engine.raw.text_factory = self._state.text_factory
-            changes_before = engine.raw.total_changes - self._state.total_changes
-            engine.running += 1
+            raw.db.text_factory = self._state.text_factory
+            changes_before = raw.db.total_changes - self._state.total_changes
+            raw.running += 1
             try:
                 return step()
             except BaseException as error:
                 self._explain(error)
                 raise
             finally:
-                engine.running -= 1
-                engine.refusal = None
-                self._state.total_changes = engine.raw.total_changes - changes_before
-                if engine.catcher.caught is not None:
-                    engine.catcher.raise_caught()
+                raw.running -= 1
+                raw.refusal = None
+                self._state.total_changes = raw.db.total_changes - changes_before
+                if raw.catcher.caught is not None:
+                    raw.catcher.raise_caught()
 
     def _explain(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
-        engine = self._engine
+        raw = self._raw
         # SQLite reports an interruption, or a user function that was refused, as its own error.
-        is_refused = engine.stopped or isinstance(self.failure, FencedError)
+        is_refused = raw.stopped or isinstance(self.failure, FencedError)
         if is_refused and isinstance(error, sqlite3.Error | FencedError):
             self.check()
-        if self.begun and not engine.raw.in_transaction and not self.wrote:
+        if self.begun and not raw.db.in_transaction and not self.wrote:
             self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
         if isinstance(error, sqlite3.Error) and is_out_of_room(error):
             self.failure = LimitError(
@@ -196,16 +192,16 @@ class Transaction:
             )
             self._hooks.report_no_room(self.failure)
             raise self.failure from error
-        if isinstance(error, sqlite3.Error) and engine.refusal is not None:
-            raise sqlite3.NotSupportedError(engine.refusal) from None
+        if isinstance(error, sqlite3.Error) and raw.refusal is not None:
+            raise sqlite3.NotSupportedError(raw.refusal) from None
         # Only a signal that slipped past the catcher is left. What it raised is not guessed.
-        if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not engine.interrupted:
+        if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not raw.interrupted:
             raise sqlite3.OperationalError(_SIGNAL_LOST) from error
 
-    def _begin(self) -> KeySwitch:
+    def _begin(self) -> ForeignKeySwitch:
         if not (self.begun and self._keys):
-            self._engine.own(_BEGIN)
-            self._keys = KeySwitch(self._engine)
+            self._raw.execute_internal("BEGIN")
+            self._keys = ForeignKeySwitch(self._raw)
             self.begun = True
         return self._keys
 
@@ -218,7 +214,7 @@ class Transaction:
     def _commit(self) -> None:
         self._finish_statements()
         if self.begun:
-            self._ledger.commit(_COMMIT, self._take_pages)
+            self._ledger.commit("COMMIT", self._take_pages)
             self.begun = False
 
     def _take_pages(self, changes: Changes) -> None:
@@ -228,8 +224,8 @@ class Transaction:
 
     def _undo(self, _: SessionState) -> None:
         self._finish_statements()
-        if self._engine.raw.in_transaction:
-            self._engine.own(_ROLLBACK)
+        if self._raw.db.in_transaction:
+            self._raw.execute_internal("ROLLBACK")
         keys, self._keys = self._keys, None
         if keys:
             keys.end()
@@ -238,14 +234,14 @@ class Transaction:
         if self._open_rows:
             self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
 
-    def _restage(self, step: Callable[[SessionState], None]) -> None:
+    def _switch_state(self, step: Callable[[SessionState], None]) -> None:
         """A connection that cannot be put in order must not serve another facade."""
-        if self._engine.stopped:
+        if self._raw.stopped:
             return
         try:
             step(self._state)
         except BaseException as error:
-            self._ledger.break_off()
+            self._ledger.stop_as_tampered()
             if not isinstance(error, sqlite3.Error):
                 raise
 

@@ -19,7 +19,7 @@ class TamperedError(Exception):
     """A live ledger's file is not as tenure left it."""
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     inode: int
     size: int
     modified_ns: int
@@ -34,11 +34,11 @@ class WatchedFile:
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
         self._file = io.FileIO(path, _READ_WRITE)
-        self.known = Stamp(*self._stat())
+        self.known = FileStamp(*self._stat())
 
-    def look(self) -> Stamp:
+    def look(self) -> FileStamp:
         """Its state now, which must be that of the same file."""
-        stamp = Stamp(*self._stat())
+        stamp = FileStamp(*self._stat())
         if stamp.inode != self.known.inode:
             raise TamperedError
         return stamp

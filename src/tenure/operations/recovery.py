@@ -22,7 +22,7 @@ from tenure.copies.storage import CopiesView, require_existing
 from tenure.copies.store import CopyStore
 from tenure.errors import CopyDamagedError, LimitError, StoreMismatchError
 from tenure.ids import TenantKey
-from tenure.lease.holder import hand_back
+from tenure.lease.holder import free_unused_grant
 from tenure.lease.rules import Position, exists
 from tenure.operations.lineage import Lineage
 from tenure.operations.salvage import Salvage, Salvaged
@@ -212,12 +212,12 @@ def _catch_up(replica: Replica, key: TenantKey, progress: Progress) -> None:
         raise LimitError(f"the copies are over {MAX_EPOCH_STEPS:,} epochs ahead of the lease store")
     while row.epoch < stored:
         if row.owner == terms.owner:
-            hand_back(leases, key.name, terms.owner, row)
+            free_unused_grant(leases, key.name, terms.owner, row)
         row = call_store(leases.acquire, key.name, terms.owner, terms.address, terms.ttl_ms())
         try:
             progress(row.epoch, stored)
         except BaseException:
-            hand_back(leases, key.name, terms.owner, row)
+            free_unused_grant(leases, key.name, terms.owner, row)
             raise
 
 

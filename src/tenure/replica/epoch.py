@@ -39,7 +39,7 @@ from tenure.copies.snapshotter import Snapshotter
 from tenure.copies.storage import StoredHistory, newest_base, require_absent, require_existing
 from tenure.errors import CopyDamagedError, LeaseHeldError, StoreMismatchError, TenureError
 from tenure.ids import TenantKey
-from tenure.lease.holder import TenantLease, hand_back
+from tenure.lease.holder import TenantLease, free_unused_grant
 from tenure.lease.rules import ORIGIN, Position, exists
 from tenure.ledger.file import Ledger
 from tenure.pages import Image, Progress, no_progress
@@ -180,7 +180,7 @@ class Epoch:
                 raise
             # HOLD-3: the lease is this replica's own, from a grant that it has abandoned, or
             # that landed after its call had timed out. Nobody uses that grant, so free it.
-            hand_back(self._storage.leases, self.key.name, self.lease.owner, held.record)
+            free_unused_grant(self._storage.leases, self.key.name, self.lease.owner, held.record)
             self.row = self.lease.acquire()
         # A restore may outlast the lease's term. If a renewal is refused, step 5 finds that out.
         self._services.renewer.watch(self.lease, lambda failure: None)

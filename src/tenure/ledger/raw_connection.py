@@ -8,7 +8,7 @@ from typing import Any
 
 from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer
-from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, Catcher
+from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, ExceptionCatcher
 from tenure.runtime import Runtime
 
 # The statement cache is keyed by text, and a hit skips the authorizer. With this mark a tenant's
@@ -16,11 +16,11 @@ from tenure.runtime import Runtime
 _OWN = f" -- {secrets.token_hex(8)}"
 
 
-class Engine:
-    """Use `raw` only with `lock` held: closing it under a running statement would crash."""
+class RawConnection:
+    """Use `db` only with `lock` held: closing it under a running statement would crash."""
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
-        self.raw = ForkSafeConnection(path, isolation_level=None, check_same_thread=False)
+        self.db = ForkSafeConnection(path, isolation_level=None, check_same_thread=False)
         self.lock = runtime.lock()
         self.running = 0
         """How many of the tenant's calls are under way. A user function can nest them."""
@@ -29,22 +29,22 @@ class Engine:
         self.refusal: str | None = None
         self.has_state = False
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
-        self.trusted = False
+        self.is_internal = False
         """Whether tenure's own SQL is running."""
         self.keyed_tables: set[str] = set()
         """While `PRAGMA foreign_keys` waits: the tables on either side of a foreign key."""
-        self.catcher = Catcher()
-        self.raw.set_authorizer(self.catcher.wrap(self._authorize))
+        self.catcher = ExceptionCatcher()
+        self.db.set_authorizer(self.catcher.wrap(self._authorize))
         # Unlike interrupt(), a flag is not missed by a statement that is about to start.
-        self.raw.set_progress_handler(self.catcher.wrap(self._must_halt), STEPS_BETWEEN_CHECKS)
+        self.db.set_progress_handler(self.catcher.wrap(self._must_halt), STEPS_BETWEEN_CHECKS)
 
-    def own(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+    def execute_internal(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         """Run tenure's own SQL, which the authorizer lets through."""
-        self.trusted = True
+        self.is_internal = True
         try:
-            return self.raw.execute(sql + _OWN, parameters).fetchall()
+            return self.db.execute(sql + _OWN, parameters).fetchall()
         finally:
-            self.trusted = False
+            self.is_internal = False
             if self.catcher.caught is not None:
                 self.catcher.raise_caught()
 
@@ -52,12 +52,12 @@ class Engine:
         with self.lock:
             # From inside a user function it is left to the garbage collector.
             if not self.running:
-                self.raw.close()
+                self.db.close()
 
     def _authorize(
         self, action: int, first: str | None, second: str | None, database: str | None, _: object
     ) -> int:
-        if self.trusted:
+        if self.is_internal:
             return sqlite3.SQLITE_OK
         reason = authorizer.refusal(action, first, second)
         if self.keyed_tables:
@@ -70,4 +70,4 @@ class Engine:
         return sqlite3.SQLITE_OK
 
     def _must_halt(self) -> bool:
-        return self.stopped or (self.interrupted and not self.trusted)
+        return self.stopped or (self.interrupted and not self.is_internal)
