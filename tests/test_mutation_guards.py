@@ -23,16 +23,16 @@ trials = with_tests([guards[0].check], lambda tests: try_guards(guards, tests))
 print(json.dumps([trial.verdict for trial in trials]))
 """
 CHECK = "tests/copies/test_log.py::test_a_takeover_just_before_the_upload_fails_the_flush"
-GUARD = Guard("g", "COPY-3", "Log._flush_next", "self._lease.confirm()", "pass", CHECK)
+GUARD = Guard("g", "COPY-3", "SingleCalls.confirm", "segment.lease.confirm()", "pass", CHECK)
 
 
 @pytest.mark.realtime
 def test_a_crash_is_no_catch_even_where_the_package_wraps_it():
     expected = {
         GUARD: "caught",
-        GUARD._replace(new="self._lease.confirm(); 0"): "SURVIVED",
-        GUARD._replace(new="self._lease.missing()"): "ONLY CRASHES",
-        GUARD._replace(new="self._lease.confirm(1)"): "ONLY CRASHES",
+        GUARD._replace(new="segment.lease.confirm(); 0"): "SURVIVED",
+        GUARD._replace(new="segment.lease.missing()"): "ONLY CRASHES",
+        GUARD._replace(new="segment.lease.confirm(1)"): "ONLY CRASHES",
         GUARD._replace(new="import missing"): "ONLY CRASHES",
         GUARD._replace(new="missing()"): "ONLY CRASHES",
         GUARD._replace(new="("): "DOES NOT APPLY",
@@ -96,5 +96,5 @@ def test_each_confirm_that_is_no_statement_has_a_guard_that_the_models_must_catc
     needed = {each.name for each in shipped if "confirm" in each.text and has_one(each.node)}
     guards = [guard for guard in all_guards() if guard.name.endswith("does not confirm")]
 
-    assert "Vault._prepare" in needed
+    assert "Epoch.find_history" in needed
     assert needed <= {guard.function for guard in guards if guard.check.startswith("models/")}

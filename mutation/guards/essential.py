@@ -3,6 +3,7 @@
 from mutation.guard import Guard
 
 _EXPLORE = "models/test_exploration.py::test_no_interleaving_breaks_a_promise_or_leaves_the_model"
+_WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
 _STEPS = "models/test_steps.py"
 
 
@@ -11,7 +12,7 @@ def _greedy(what: str, old: str, new: str, scenario: str) -> Guard:
 
 
 def _unconfirmed(what: str, function: str, check: str) -> Guard:
-    edit = "confirmed(", "(lambda grant, step: step())("
+    edit = ".confirming_before_errors()", " and __import__('contextlib').nullcontext()"
     return Guard(f"{what} does not confirm", "COPY-12", function, *edit, check)
 
 
@@ -21,11 +22,21 @@ GUARDS = [
     _greedy("all of this epoch and later", "return is_superseded(copy)", "return True", "a prune"),
     _greedy("all before the newest snapshot", "[0]", "[-1]", "damage and a prune"),
     _unconfirmed(
-        "an open whose find_history fails", "Vault._prepare", f"{_EXPLORE}[two first opens]"
+        "an open whose search for its history fails",
+        "Epoch.find_history",
+        f"{_EXPLORE}[two first opens]",
     ),
-    _unconfirmed("an open whose restore fails", "Vault.open", _STEPS),
+    _unconfirmed("an open whose restore fails", "Epoch.restore", _STEPS),
     _unconfirmed(
-        "a forget that meets a mismatch", "Vault.forget", f"{_EXPLORE}[a forget and an opener]"
+        "a forget that meets a mismatch", "forget_tenant", f"{_EXPLORE}[a forget and an opener]"
     ),
     _unconfirmed("a recovery that fails", "recover", _STEPS),
+    Guard(
+        "a flush of either kind does not confirm",
+        "COPY-3",
+        "upload_then_confirm",
+        "calls.confirm(pending)",
+        "stored",
+        _WALKS,
+    ),
 ]

@@ -40,8 +40,8 @@ GUARDS = [
     _guard(
         "a verb hands off before it looks for damage",
         "COPY-25",
-        "Router._alone",
-        "self._release_whole, work",
+        "Replica.run_alone",
+        "self._check_copies_and_release, work",
         "Handle.release, work",
         "router/healing::a_refused_rollback_leaves_the_ledger_whole",
     ),

@@ -536,17 +536,17 @@ _EXCEPTION_GUARDS = [
     _guard(
         "exception: a write is noted only once it is in the log",
         12,
-        "Ledger._capture",
-        "note_write()\nself.observer.committed(changes)",
-        "self.observer.committed(changes)\nnote_write()",
+        "Transaction._take_pages",
+        "self.wrote = True\nself._hooks.append_to_log(changes)",
+        "self._hooks.append_to_log(changes)\nself.wrote = True",
         "test_exceptions.py::test_a_commit_that_the_log_may_have_taken_counts_as_written",
     ),
     _guard(
         "exception: a connection rolls back what it has committed",
         12,
         "ConnectionSession._commit_and_wait",
-        "commit.fail(error)",
-        "commit.end(committed=False)",
+        "commit.end(error, committed=False)",
+        "commit.end(None, committed=False)",
         "test_exceptions.py::test_a_connection_tells_the_protocol_what_failed_after_the_commit",
     ),
 ]

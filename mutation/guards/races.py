@@ -13,9 +13,9 @@ _SWEEPS = [
     (
         "a cancelled call keeps its place in flight",
         "ROUTE-10",
-        "AsyncCommitQueue.run",
-        "finally:\nvisit.dismiss()",
-        "finally:\n    if not asyncio.current_task().cancelling():\n        commit.dismiss()",
+        "Commit.ending",
+        "finally:\nself._leave()",
+        'finally:\n    if type(error).__name__ != "CancelledError":\n        self._leave()',
     ),
     (
         "a merge forgets the pages of a commit that joined a segment",
@@ -27,33 +27,36 @@ _SWEEPS = [
     (
         "a flush reports what is only committed",
         "COPY-10",
-        "Log._note_flushed",
+        "Log._mark_flushed",
         "report_stored(segment.sequence)",
         "report_stored(self.committed)",
     ),
     (
-        "a snapshot is pinned after its turn",
+        "a snapshot is pinned after the transaction lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "image = self._ledger.pin()\ncut = self._log.cut()\nfinally:\nself._door.give_turn()",
-        "cut = self._log.cut()\nfinally:\n    self._door.give_turn()\nimage = self._ledger.pin()",
+        "image = self._ledger.pin()\n"
+        "boundary = self._log.cut()\n"
+        "finally:\n"
+        "self._transaction_lock.release()",
+        "boundary = self._log.cut()\n"
+        "finally:\n"
+        "    self._transaction_lock.release()\n"
+        "image = self._ledger.pin()",
     ),
     (
         "a segment is closed only after its upload",
         "COPY-3",
         "Log._flush_next",
-        "self._end_next(), self._runtime.monotonic()\ntry:\nself._upload(segment)",
-        "self._unflushed[0], self._runtime.monotonic()\n"
-        "try:\n"
-        "    self._upload(segment)\n"
-        "    self._end_next()",
+        "[self._seal(self._end_next())])",
+        "[self._seal(self._unflushed[0])])\nself._growing = None",
     ),
     (
         "a read waits for nothing",
         "COPY-5",
         "Commit.must_flush",
-        "self._seen > log.flushed",
-        "self._wrote and self._seen > log.flushed",
+        "self._newest_segment_seen >",
+        "self._wrote and self._newest_segment_seen >",
     ),
     (
         "a waiter takes the flush before it for its own",
@@ -65,37 +68,41 @@ _SWEEPS = [
     (
         "a batch lets go of its logs before its confirm",
         "COPY-22",
-        "_flush",
-        "held = confirm",
-        "turns.close()\nheld = confirm",
+        "BatchCalls.flush",
+        "upload_then_confirm(self, pending)",
+        "calls = BatchCalls(self._leases, self._copies)\n"
+        "calls.confirm = lambda sent: (until.close(), self.confirm(sent))[1]\n"
+        "upload_then_confirm(calls, pending)",
     ),
     (
         "a segment is sealed before it is closed",
         "COPY-3",
         "Log._flush_next",
-        "segment, began_at =",
-        "self._seal(self._unflushed[0])\nsegment, began_at =",
+        "try:",
+        "self._seal(self._unflushed[0])\ntry:",
     ),
     (
-        "a lent segment is sealed before it is closed",
+        "a shared segment is sealed before it is closed",
         "COPY-22",
-        "Log.lend",
+        "Log.start_shared_flush",
         "with self._lock:",
         "for first in list(self._unflushed)[:1]:\n    self._seal(first)\nwith self._lock:",
     ),
     (
         "a flush counts for all that is committed by its end",
         "COPY-3",
-        "Log._note_flushed",
+        "Log._mark_flushed",
         "self.flushed = self._unflushed.popleft().sequence",
         "self._unflushed.popleft()\nself.flushed = self.committed",
     ),
     (
         "a segment counts as flushed during its confirm",
         "COPY-3",
-        "Log._flush_next",
-        "self._lease.confirm()",
-        "self.flushed = segment.sequence\nself._lease.confirm()",
+        "SingleCalls.confirm",
+        "segment.lease.confirm()",
+        "log, (own, _) = segment.mark_flushed.func.__self__, segment.mark_flushed.args\n"
+        "log.flushed = own.sequence\n"
+        "segment.lease.confirm()",
     ),
     (
         "two callers flush at once",
@@ -107,16 +114,16 @@ _SWEEPS = [
     (
         "a transaction waits only for the segment under way",
         "COPY-5",
-        "Commit.leave",
-        "self._seen = self._handle.log.committed",
-        "self._seen = min(self._handle.log.committed, self._handle.log.flushed + 1)",
+        "Commit.unlock",
+        "= self._handle.log.committed",
+        "= min(self._handle.log.committed, self._handle.log.flushed + 1)",
     ),
     (
-        "the turn is given up before the rollback",
+        "the transaction lock is released before the rollback",
         "ROUTE-3",
-        "Commit.leave",
-        "transaction.finish()\nfinally:\nself._handle.door.give_turn()",
-        "self._handle.door.give_turn()\nfinally:\n    transaction.finish()",
+        "Commit.unlock",
+        "transaction.finish()",
+        "had_lock = False\nself._handle.transaction_lock.release()\ntransaction.finish()",
     ),
     (
         "a strict read shares a confirm that is under way",
@@ -134,34 +141,35 @@ _SWEEPS = [
     (
         "a strict read relies on the confirm of a writer's flush",
         "COPY-5",
-        "Commit.settle",
+        "Commit.wait_durable",
         "if self._must_confirm:",
         "elif self._must_confirm:",
     ),
     (
         "a strict read confirms only if nothing is unflushed",
         "COPY-5",
-        "Commit.leave",
+        "Commit.unlock",
         "and not self._wrote",
-        "and self._seen <= self._handle.log.flushed",
+        "and self._newest_segment_seen <= self._handle.log.flushed",
     ),
     (
-        "a snapshot is cut after its turn",
+        "a snapshot is cut after the transaction lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "self._door.give_turn()",
-        "self._door.give_turn()\ncut = cut._replace(position=self._log.cut().position)",
+        "self._transaction_lock.release()",
+        "self._transaction_lock.release()\n"
+        "boundary = boundary._replace(position=self._log.cut().position)",
     ),
     (
-        "a snapshot is cut before its turn",
+        "a snapshot is cut before the transaction lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "self._door.take_turn(self._settings.busy_timeout)\n"
+        "self._transaction_lock.acquire(self._settings.busy_timeout)\n"
         "try:\n"
         "image = self._ledger.pin()\n"
-        "cut = self._log.cut()",
-        "cut = self._log.cut()\n"
-        "self._door.take_turn(self._settings.busy_timeout)\n"
+        "boundary = self._log.cut()",
+        "boundary = self._log.cut()\n"
+        "self._transaction_lock.acquire(self._settings.busy_timeout)\n"
         "try:\n"
         "    image = self._ledger.pin()",
     ),
@@ -172,8 +180,8 @@ _SWEEPS = [
         "self._growing = None",
         "",
     ),
-    _unlocked("Door.admit", "ROUTE-4", "self.lock"),
-    _unlocked("Door.dismiss", "ROUTE-4", "self.lock"),
+    _unlocked("Handle.admit", "ROUTE-4", "self._mutex"),
+    _unlocked("Handle.leave", "ROUTE-4", "self._mutex"),
     _unlocked("FairLock.acquire", "ROUTE-3"),
     _unlocked("FairLock.release", "ROUTE-3"),
     _unlocked("CoalescingTask._run", "COPY-7"),
@@ -189,8 +197,8 @@ _SLOW_SWEEPS = [
     (
         "a periodic snapshot overlaps a caller's",
         "ROUTE-8",
-        "SnapshotScheduler._catch_up_if_free",
-        "self._turn.try_acquire()",
+        "SnapshotScheduler._run_due_if_free",
+        "self._lock.try_acquire()",
         "True",
     ),
 ]
@@ -229,12 +237,9 @@ _LAGGING = [
         "a handoff flushes before its drain only",
         "ROUTE-4",
         "Handle._hand_off",
-        "self._drain(emptied)\n"
-        "# Once ended this raises, if acknowledged writes went with the handle.\n"
-        "if not self._ended or self.services.settings.rpo:",
-        "self.log.flush_all()\n"
-        "    self._drain(emptied)\n"
-        "if self._ended and self.services.settings.rpo:",
+        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):",
+        "if self.state is not ENDED:\n    self.log.flush_all()\n    self.log.flush_all = list\n"
+        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):",
     ),
     (
         "rpo counts from the newest unflushed segment",
@@ -267,16 +272,18 @@ _LAGGING = [
 ]
 _BATCHES = [
     (
-        "a batch credits logs that lent nothing",
+        "a batch credits logs that took no part",
         "COPY-22",
-        "_flush",
-        "[parcel.lease for parcel in parcels]",
-        "[log._lease for log in logs][: len(parcels)]",
+        "BatchCalls.flush",
+        "upload_then_confirm(self, pending)",
+        "pairs = zip(pending, batch)\n"
+        "pending = [each._replace(lease=log._lease) for each, log in pairs]\n"
+        "upload_then_confirm(self, pending)",
     ),
     (
         "a batch confirm credits the wrong tenant",
         "COPY-22",
-        "_flush",
+        "upload_then_confirm",
         "stored, held, strict",
         "stored, reversed(held), strict",
     ),
@@ -290,22 +297,28 @@ _BATCHES = [
     (
         "one tenant's confirm counts for its whole batch",
         "COPY-22",
-        "_flush",
+        "upload_then_confirm",
         "and is_held:",
         "and any(held):",
     ),
-    ("a batch confirms only its first tenant", "COPY-22", "_flush", "and is_held:", "and held[0]:"),
+    (
+        "a batch confirms only its first tenant",
+        "COPY-22",
+        "upload_then_confirm",
+        "and is_held:",
+        "and held[0]:",
+    ),
     (
         "a batch stores only its first segment",
         "COPY-22",
-        "_flush",
-        "[parcel.copy for parcel in parcels])",
-        "[parcels[0].copy]) * len(parcels)",
+        "BatchCalls.upload",
+        "put_all, parts)",
+        "put_all, parts[:1]) * len(parts)",
     ),
     (
         "an async caller takes its batch's end for its flush",
         "COPY-22",
-        "AsyncCommitQueue._settle",
+        "AsyncCommitQueue._wait_durable",
         "if commit.must_wait():",
         "    return None\nif commit.must_wait():",
     ),
@@ -343,9 +356,9 @@ _AGEING = [
     (
         "an open ignores retain",
         "COPY-14",
-        "Vault._begin",
-        "start.time_ms, start.retain_ms",
-        "start.time_ms, 0",
+        "Epoch.write_base_and_renew",
+        "draft.time_ms, draft.retain_ms",
+        "draft.time_ms, 0",
     ),
     (
         "a snapshot goes while the time after it is retained",
@@ -371,30 +384,30 @@ _AGEING = [
     (
         "a rollback drops earlier branches",
         "OPS-6",
-        "start_afresh",
-        "*start.history.branches, Branch(start.history.timeline, start.time_ms)",
-        "Branch(start.history.timeline, start.time_ms),",
+        "Epoch.restart_from_file",
+        "*branches, Branch(timeline, now_ms)",
+        "Branch(timeline, now_ms),",
     ),
     (
         "an open drops branches",
         "OPS-6",
-        "Vault.open",
-        "HistoryTree(timeline, branches)",
-        "HistoryTree(timeline)",
+        "open_tenant",
+        "write_base_and_renew(start, history,",
+        "write_base_and_renew(start, HistoryTree(history.timeline),",
     ),
     (
         "an import keeps no branch",
         "COPY-18",
-        "Vault.replace",
-        "if opening.previous_base:",
+        "import_image",
+        "if start.previous_base:",
         "if False:",
     ),
     (
         "an undo goes to the last snapshot",
         "OPS-6",
         "rollback",
-        "points.end(start.history.timeline)",
-        "start.history.timeline.snapshots[-1].position",
+        "points.end(base.history.timeline)",
+        "base.history.timeline.snapshots[-1].position",
     ),
     (
         "a branch is kept for ever",
@@ -457,7 +470,7 @@ _RECOVERIES = [
     (
         "recover reports the diagnosis that it was given",
         "OPS-9",
-        "_mend",
+        "_restart_from_salvage",
         "_require_accepted(diagnosis, accept)",
         "diagnosis = accept or diagnosis\n_require_accepted(diagnosis, accept)",
     ),
@@ -465,12 +478,13 @@ _RECOVERIES = [
         "recover checks the diagnosis before it has the lease",
         "OPS-9",
         "recover",
-        "def work(grant: Grant) -> Diagnosis:\n"
-        "return confirmed(grant, lambda: _mend(replica, grant, problem, accept, watch))",
+        "_catch_up(replica, key, report_epochs)",
         "look = partial(diagnose, router, organization, tenant_id)\n"
         "is_accepted = accept and look() == accept\n"
-        "def work(grant):\n"
-        "    return _mend(replica, grant, problem, look() if is_accepted else accept, watch)",
+        "_catch_up(replica, key, report_epochs)\n"
+        "with replica.new_epoch(key) as epoch:\n"
+        "    given = look() if is_accepted else accept\n"
+        "    return _restart_from_salvage(replica, epoch, problem, given, report)",
     ),
     (
         "a salvage stops one flush early",

@@ -8,7 +8,7 @@ GUARDS = [
     Guard(
         "a shared flush takes another's bytes for its own",
         "COPY-22",
-        "_flush",
+        "upload_then_confirm",
         "if is_stored and ",
         "if ",
         CHECK + "other_bytes_under_the_name_do_not_count_as_stored",
@@ -16,7 +16,7 @@ GUARDS = [
     Guard(
         "a shared flush overlaps the log's own",
         "COPY-22",
-        "Log.lend",
+        "Log.start_shared_flush",
         " and self._flushing.try_acquire()",
         "",
         CHECK + "a_segment_is_never_flushed_by_two_at_once",
@@ -24,7 +24,7 @@ GUARDS = [
     Guard(
         "a shared flush is waited for by callers whose own has failed",
         "COPY-22",
-        "AsyncCommitQueue._settle",
+        "AsyncCommitQueue._wait_durable",
         " and log.can_share_flush()",
         "",
         "tests/router/test_convoy.py"
@@ -33,7 +33,7 @@ GUARDS = [
     Guard(
         "a shared flush goes around a user's wrapper",
         "COPY-22",
-        "shared_flush",
+        "Services.__init__",
         "isinstance(copies, BatchCopyStore)",
         "hasattr(copies, 'put_all')",
         "tests/router/test_convoy.py::test_a_wrapper_around_either_store_is_not_gone_around",
