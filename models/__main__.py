@@ -5,7 +5,7 @@ import sys
 
 from models.counterexamples import counterexamples
 from models.report import evidence, page
-from models.simulation.stories import stories
+from models.simulation.counterexamples import stories
 from mutation.guard import ROOT, all_guards
 
 PAGE = ROOT / "docs" / "evidence.md"

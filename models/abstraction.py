@@ -15,8 +15,8 @@ from typing import Self
 
 from models.protocol import SERVING, Protocol
 from models.proving import NotEnabledError, require
-from models.story import Call
 from models.symbolic import Table
+from models.traces import Call
 from tenure.copies import base, names, plan
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import Snapshot, Timeline

@@ -2,7 +2,7 @@
 
 from models import lease_fence, lease_row, protocol_removals
 from models.removal import counterexample
-from models.story import Story
+from models.traces import Story
 
 REMOVALS = [*lease_row.REMOVALS, *lease_fence.REMOVALS, *protocol_removals.REMOVALS]
 

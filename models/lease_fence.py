@@ -16,7 +16,7 @@ from typing import NamedTuple
 from models.lease_row import STORE
 from models.proving import Model, action, invariant, require
 from models.removal import Edit, Removal
-from models.story import Step
+from models.traces import Step
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from models.proving import Model, action, invariant
 from models.removal import Edit, Removal
-from models.story import Step
+from models.traces import Step
 from tenure.lease import rules
 from tenure.lease.rules import Holder, LeaseRecord, Position, Refusal
 

@@ -28,8 +28,8 @@ from typing import NewType
 
 from models.lease_row import STORE
 from models.proving import Model, action, require
-from models.story import Step
 from models.symbolic import Grid, Table, one_branch
+from models.traces import Step
 from tenure.copies import plan
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal

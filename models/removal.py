@@ -10,7 +10,7 @@ import pytest
 
 from models.proving import Model, parameters
 from models.search import find_run, replay
-from models.story import Story
+from models.traces import Story
 from mutation.source import apply, find, replaced
 
 

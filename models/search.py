@@ -20,8 +20,8 @@ from models.proving import (
     rewrite,
     transition,
 )
-from models.story import Step
 from models.symbolic import keys_within, terms, truth, unknown
+from models.traces import Step
 
 
 class Move(NamedTuple):

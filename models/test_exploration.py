@@ -7,8 +7,7 @@ import pytest
 from models.abstraction import TraceError
 from models.exploration.conformance import Conformance
 from models.exploration.promises import Violation
-from models.exploration.scenario import Scenario
-from models.exploration.scenarios import SMALL
+from models.exploration.scenarios import SMALL, Scenario
 from models.exploration.search import explore
 from models.removal import Edit, edited
 from tenure.copies import plan, vault

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase
 from hypothesis.stateful import run_state_machine_as_test
 
-from models.examples import quick
+from models.hypothesis_settings import quick
 from models.lease_machine import STATES_THAT_MATTER, Binding, machine_for
 from models.removal import Edit, edited
 from tenure.lease import rules

@@ -7,7 +7,7 @@ import pytest
 
 from models.abstraction import TraceError, check_trace
 from models.removal import Edit, edited
-from models.story import Call
+from models.traces import Call
 from tenure.copies import plan
 from tenure.errors import OutcomeUnknownError
 from tenure.lease.holder import TenantLease

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import pytest
 
-from models.simulation.ageing import Ageing
-from models.simulation.landmarks import OF_BATCHES, OF_THE_PAST
-from models.simulation.moves import Moves
+from models.simulation.coverage import OF_BATCHES, OF_THE_PAST
+from models.simulation.fault_moves import Moves
+from models.simulation.operator_moves import Ageing, Recovering
 from models.simulation.operators import OF_DIAGNOSES
-from models.simulation.racing import Batching, Lagging, Racing
-from models.simulation.recovering import Recovering
+from models.simulation.race_moves import Batching, Lagging, Racing
+from models.simulation.race_pairs import QUICK, SLOW, sweep, sweep_a_batch
 from models.simulation.runs import Tally, walk
-from models.simulation.sweeps import QUICK, SLOW, sweep, sweep_a_batch
 from models.simulation.system import TENANTS
 
 _LONG = 2

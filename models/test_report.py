@@ -11,7 +11,7 @@ from models.protocol import Protocol
 from models.proving import action, members
 from models.report import evidence, page
 from models.report.evidence import Check
-from models.story import Step, Story
+from models.traces import Step, Story
 from mutation.guard import Guard
 from mutation.source import ROOT, definitions_in
 

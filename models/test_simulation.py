@@ -5,12 +5,12 @@ import functools
 import pytest
 
 from models.simulation import operators
-from models.simulation.ending import finish
-from models.simulation.landmarks import LANDMARKS
-from models.simulation.machine import run_machine
-from models.simulation.operating import Operating
+from models.simulation.coverage import LANDMARKS
+from models.simulation.final_checks import finish
+from models.simulation.operator_moves import Operating
 from models.simulation.pinned import PINNED
 from models.simulation.runs import Tally, walk
+from models.simulation.state_machine import run_machine
 from models.simulation.system import Simulation
 from mutation.guards.simulation import GUARDS, STORIES
 

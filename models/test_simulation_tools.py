@@ -6,11 +6,11 @@ import weakref
 import pytest
 
 from models.simulation import pinned, runs
-from models.simulation.ending import finish
-from models.simulation.machine import run_machine
-from models.simulation.narration import narrate
-from models.simulation.reference import Reference, Violation
+from models.simulation.counterexamples import narrate
+from models.simulation.final_checks import finish
+from models.simulation.ledger_reference import Reference, Violation
 from models.simulation.runs import Tally, walk
+from models.simulation.state_machine import run_machine
 from models.simulation.system import Simulation
 from mutation.guards.simulation import STORIES
 from tenure import TenantLease

@@ -14,7 +14,7 @@ import pytest
 
 from models.defaults import ALICE, FENCE, TTL
 from models.simulation.clients import IN_TRANSACTION
-from models.simulation.ending import finish
+from models.simulation.final_checks import finish
 from models.simulation.system import Simulation
 from tenure import (
     FencedError,

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from models import proving
 from models.counterexamples import REMOVALS
-from models.examples import quick
+from models.hypothesis_settings import quick
 from models.induction import prove_invariants
 from models.proving import Model, NotEnabledError, UndecidedError, action, invariant, require
 from models.removal import Edit, Removal, counterexample, edited
 from models.search import Move, find_run, replay, tour
-from models.story import Step
 from models.symbolic import equal, explore, keys_within, kinds, map_leaves, terms, truth, unknown
+from models.traces import Step
 from tenure.copies import plan
 from tenure.lease import rules
 from tenure.lease.rules import Holder, LeaseRecord, Position, Refusal

@@ -7,9 +7,9 @@ from models.abstraction import Reading, follow
 from models.exploration.client import MOMENTS
 from models.exploration.promises import OutsideModel, Promise, Read, Written
 from models.exploration.replica import NO_ANSWER, Node, Sent
-from models.exploration.scenario import KEY, OLD_KEY, Scenario
+from models.exploration.scenarios import KEY, OLD_KEY, Scenario
 from models.exploration.stores import COPY_METHODS, Held, Request, Stores
-from models.story import Call
+from models.traces import Call
 
 
 class Conformance:

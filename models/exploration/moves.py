@@ -6,9 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 from models.exploration.client import ERASE, MOMENTS, OBSERVE
-from models.exploration.judge import erased_by, promises_of
+from models.exploration.invariants import erased_by, promises_of
 from models.exploration.replica import NO_ANSWER, Node, Sent
-from models.exploration.scenario import Scenario
+from models.exploration.scenarios import Scenario
 from models.exploration.stores import Request, Stores
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from models.report.evidence import NEEDED, STRONGEST_FIRST, TESTED, Check
-from models.story import Story
+from models.traces import Story
 from mutation.guard import Guard
 
 _ASSUMPTION = re.compile(r"ASSUME-")

@@ -8,9 +8,9 @@ import sys
 import time
 
 from models.simulation import operators
-from models.simulation.landmarks import LANDMARKS, OF_BATCHES, OF_THE_PAST
-from models.simulation.machine import run_machine
+from models.simulation.coverage import LANDMARKS, OF_BATCHES, OF_THE_PAST
 from models.simulation.runs import FAMILIES, Tally, walk
+from models.simulation.state_machine import run_machine
 
 _MOST_FAILURES = 10
 _REPORT_EVERY_S = 60

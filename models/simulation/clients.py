@@ -10,12 +10,12 @@ from pathlib import Path
 from greenlet import getcurrent
 
 from models.defaults import ACME, ALICE
-from models.simulation import ledger
-from models.simulation.loop import Loop
-from models.simulation.reference import Reference, State, Violation, demand, show
+from models.simulation import workload
+from models.simulation.event_loop import Loop
+from models.simulation.ledger_reference import Reference, State, Violation, demand, show
+from models.simulation.observer import Operation, Witness
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
-from models.simulation.witness import Operation, Witness
 from models.world import Task, World
 from tenure import (
     CopyDamagedError,
@@ -139,7 +139,7 @@ class Clients:
 
         def work(db) -> None:
             nonlocal state
-            state = ledger.read(db)
+            state = workload.read(db)
             reference.saw(grant, state)
             if via != "coroutine":  # nothing may block the loop
                 with holders.at_work(epoch):
@@ -211,7 +211,7 @@ class Clients:
     def _write(self, operation: Operation, db, epoch: int, on: State, raises: bool) -> State:
         replica = operation.replica
         operation.label = label = f"w{next(self._numbers)}"
-        ledger.append(db, on, label)
+        workload.append(db, on, label)
         self._reference.wrote(
             label, operation.holding.grants[epoch], on, replica.process.monotonic()
         )
@@ -247,7 +247,7 @@ class Clients:
         operation.label = label = f"i{next(self._numbers)}"
         operation.replaces = replace
         path = self._folder / f"{label}.db"
-        ledger.make_file(path, label)
+        workload.make_file(path, label)
         operation.replica.router.import_ledger(*self._ids, path, replace=replace)
         if not operation.replica.has_crashed:
             if any(promise.kept for promise in self._reference.promises.values()):
@@ -259,7 +259,7 @@ class Clients:
         path = self._folder / f"export-{next(self._numbers)}.db"
         promises = dict(self._reference.promises)
         operation.replica.router.export(*self._ids, path)
-        state = ledger.read_file(path)
+        state = workload.read_file(path)
         self._reference.check_export(state, promises, operation.unnoticed)
         return show(state)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from models import format_reader
 from models.defaults import ACME
-from models.simulation import ledger
-from models.simulation.audit import offered_points
+from models.simulation import workload
+from models.simulation.ledger_reference import Reference, State, demand, show
 from models.simulation.network import Request
-from models.simulation.reference import Reference, State, demand, show
+from models.simulation.observer import Operation, Witness
+from models.simulation.retention_audit import offered_points
 from models.simulation.stores import Stores
-from models.simulation.witness import Operation, Witness
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.sealing import key_id
@@ -266,7 +266,7 @@ class Operators:
         path = self._folder / f"past-{next(self._numbers)}.db"
         with self._demanding(at):
             operation.replica.router.export(*self._ids, path, at=at)
-        state = ledger.read_file(path)
+        state = workload.read_file(path)
         self._past.check_export(at, state)
         # Once epochs are handed out twice, a position no longer says whose it is.
         sent = None if self._stores.expected else self._witness.kept_before.get(at)
@@ -290,7 +290,7 @@ class Operators:
                 )
                 path = self._folder / f"pinned-{next(self._numbers)}.db"
                 path.write_bytes(pages)
-                return ledger.read_file(path)
+                return workload.read_file(path)
         return None
 
     @contextmanager

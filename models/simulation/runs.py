@@ -9,10 +9,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from models.simulation import ageing, moves, operating, racing, recovering
-from models.simulation.ending import finish
-from models.simulation.moves import Moves
-from models.simulation.reference import Violation
+from models.simulation.fault_moves import FAULT_WEIGHTS, Moves
+from models.simulation.final_checks import finish
+from models.simulation.ledger_reference import Violation
+from models.simulation.operator_moves import (
+    OPERATOR_WEIGHTS,
+    RECOVERY_WEIGHTS,
+    RETENTION_WEIGHTS,
+    Ageing,
+    Operating,
+    Recovering,
+)
+from models.simulation.race_moves import (
+    BATCH_WEIGHTS,
+    RACE_WEIGHTS,
+    RPO_WEIGHTS,
+    Batching,
+    Lagging,
+    Racing,
+)
 from models.simulation.system import Line, Simulation
 
 MOVES = 10
@@ -26,13 +41,13 @@ def story(sim):
     {}
 """
 _WEIGHTS = {
-    Moves: moves.WEIGHTS,
-    operating.Operating: operating.WEIGHTS,
-    racing.Racing: racing.WEIGHTS,
-    racing.Lagging: racing.LAGGING_WEIGHTS,
-    racing.Batching: racing.BATCHING_WEIGHTS,
-    ageing.Ageing: ageing.WEIGHTS,
-    recovering.Recovering: recovering.WEIGHTS,
+    Moves: FAULT_WEIGHTS,
+    Operating: OPERATOR_WEIGHTS,
+    Racing: RACE_WEIGHTS,
+    Lagging: RPO_WEIGHTS,
+    Batching: BATCH_WEIGHTS,
+    Ageing: RETENTION_WEIGHTS,
+    Recovering: RECOVERY_WEIGHTS,
 }
 FAMILIES = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]

@@ -16,19 +16,19 @@ from typing import NamedTuple, Self
 from unittest.mock import patch
 
 from models.defaults import ACME, ALICE, BOB, CAROL, FENCE, TTL
-from models.simulation.audit import Auditor
 from models.simulation.clients import Clients
-from models.simulation.landmarks import follow_batch
-from models.simulation.loop import Loop
+from models.simulation.coverage import follow_batch
+from models.simulation.event_loop import Loop
+from models.simulation.ledger_reference import Reference, Violation
 from models.simulation.network import Fate, Network, Request
+from models.simulation.observer import Witness
 from models.simulation.operators import Operators
-from models.simulation.past import Past
 from models.simulation.preemption import Scheduler
 from models.simulation.process import Process
-from models.simulation.reference import Reference, Violation
 from models.simulation.replica import Replica
+from models.simulation.retention_audit import Auditor
+from models.simulation.retention_reference import Past
 from models.simulation.stores import Stores
-from models.simulation.witness import Witness
 from models.world import Signal, Stuck, Task, VirtualRuntime, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
 from tenure.copies import merges, parts

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.benchmarks import crowd, growth, litestream, plot, transactions
+from tests.benchmarks import growth, litestream, many_tenants, plot, transactions
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        crowd.open_tenants,  # first, while the heap has no free memory to hide its cost
+        many_tenants.open_tenants,  # first, while the heap has no free memory to hide its cost
         transactions.commit,
         transactions.read,
         transactions.tenants,
@@ -23,7 +23,7 @@ BENCHMARKS = {
         growth.known_tenants,
         growth.age,
         growth.tiny_commits,
-        crowd.requests,
+        many_tenants.requests,
     )
 }
 

@@ -9,7 +9,7 @@ import tenure
 from models.defaults import ACME
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores import open_copy_store, open_lease_store
-from tests.benchmarks.crowd import metered
+from tests.benchmarks.many_tenants import metered
 from tests.benchmarks.measure import (
     Figure,
     alternate,

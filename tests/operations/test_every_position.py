@@ -11,7 +11,7 @@ from hypothesis import Phase, given
 from hypothesis import strategies as st
 
 from models.defaults import TTL
-from models.examples import quick
+from models.hypothesis_settings import quick
 from tenure import UsageError, operations
 from tenure.copies import merges
 from tests.copies.support import Copies, Leases, ledger_file

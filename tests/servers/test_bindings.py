@@ -10,7 +10,7 @@ from hypothesis import Phase
 from hypothesis.stateful import run_state_machine_as_test
 
 import tenure
-from models.examples import quick
+from models.hypothesis_settings import quick
 from models.lease_machine import STATES_THAT_MATTER, Binding, machine_for
 from tenure.errors import LimitError, StoreUnavailableError
 from tenure.lease.rules import Holder, LeaseRecord, Position

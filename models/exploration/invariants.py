@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from models.exploration.client import ERASERS
 from models.exploration.promises import Ended, Promises, Read, Rows, Violation
 from models.exploration.replica import Node, Replica, Sent
-from models.exploration.scenario import OLD_KEY, Scenario
+from models.exploration.scenarios import OLD_KEY, Scenario
 from models.exploration.stores import Request, Stores, parse
 from tenure import (
     CopyDamagedError,

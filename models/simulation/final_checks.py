@@ -2,9 +2,9 @@
 
 from models.abstraction import TraceError, check_trace
 from models.defaults import TTL
-from models.simulation.reference import Violation, demand
+from models.simulation.ledger_reference import Violation, demand
 from models.simulation.system import Simulation
-from models.story import Call
+from models.traces import Call
 from models.world import Task
 from tenure import CopyDamagedError, StoreMismatchError, TenureError
 

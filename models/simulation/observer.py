@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from greenlet import greenlet
 
-from models.simulation.holders import Holders
-from models.simulation.landmarks import Landmarks
+from models.simulation.coverage import Landmarks
+from models.simulation.holder_reference import Holders
+from models.simulation.ledger_reference import Promise, Reference, State, Violation, demand
 from models.simulation.network import Request, parse
-from models.simulation.past import Past
-from models.simulation.reference import Promise, Reference, State, Violation, demand
 from models.simulation.replica import Holding, Replica
+from models.simulation.retention_reference import Past
 from models.simulation.stores import Stores, end_of
-from models.story import Call
+from models.traces import Call
 from tenure import Event
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from models.defaults import FENCE, TTL
+from models.simulation.base_moves import NAMES, Pick
 from models.simulation.clients import IN_TRANSACTION
-from models.simulation.moves import Moves
-from models.simulation.player import NAMES, Pick
+from models.simulation.fault_moves import Moves
 from models.simulation.system import TENANTS, Simulation
 
 _SEEDS = range(1000)
@@ -259,7 +259,7 @@ class Batching(Racing):
         return [left.pop(self.pick(range(len(left)))) for _ in TENANTS]
 
 
-WEIGHTS = {
+RACE_WEIGHTS = {
     Racing.throng: 8,
     Racing.throng_at_a_tick: 2,
     Racing.throng_at_an_ending: 4,
@@ -269,7 +269,7 @@ WEIGHTS = {
     Racing.renew_slowly: 1,
     Racing.outlast_the_fence: 1,
 }
-LAGGING_WEIGHTS = {
+RPO_WEIGHTS = {
     Lagging.stall_twice: 4,
     Lagging.outage: 4,
     Racing.hand_off_beside_work: 3,
@@ -277,7 +277,7 @@ LAGGING_WEIGHTS = {
     Racing.throng_at_an_ending: 1,
     Racing.throng_at_a_takeover: 1,
 }
-BATCHING_WEIGHTS = {
+BATCH_WEIGHTS = {
     Batching.batch: 2,
     Batching.depose_part_of_a_batch: 6,
     Batching.depose_part_of_a_renewal: 2,

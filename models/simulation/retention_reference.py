@@ -11,9 +11,9 @@ is *owed* until a replica opens or prunes `retain` or more after it was replaced
 import math
 
 from models import format_reader
-from models.simulation import ledger
+from models.simulation import workload
+from models.simulation.ledger_reference import State, Violation, demand, extends, show
 from models.simulation.network import Request
-from models.simulation.reference import State, Violation, demand, extends, show
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from models.world import World
@@ -115,9 +115,9 @@ class Past:
         if copy.kind is Kind.SEGMENT:
             self._state(follows)
             self._images[point] = _applied(part, self._images[follows])
-            self.states[point] = ledger.read_image(self._images[point])
+            self.states[point] = workload.read_image(self._images[point])
         elif copy.kind is Kind.SNAPSHOT:
-            state, held = ledger.read_image(_applied(part, b"")), self._state(point)
+            state, held = workload.read_image(_applied(part, b"")), self._state(point)
             text = f"{position_text(point)} held {show(held)}, but its snapshot has {show(state)}"
             demand(state == held, "OPS-2", text)
         elif (parent := self._images.get(part.parent)) is not None:
@@ -136,7 +136,7 @@ class Past:
             image = format_reader.read_ledger(
                 self._objects, prefix, base.data_key, base.body["line"]
             )
-            self._images[point], self.states[point] = image, ledger.read_image(image)
+            self._images[point], self.states[point] = image, workload.read_image(image)
         return self.states[point]
 
 

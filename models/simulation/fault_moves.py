@@ -1,7 +1,7 @@
 """What a random run does next. Most moves take several steps, and aim at a race."""
 
 from models.defaults import TTL
-from models.simulation.player import NAMES, NEED_THE_LEASE, Player
+from models.simulation.base_moves import NAMES, NEED_THE_LEASE, Player
 
 _LATE_CALLS = [
     ("open", "acquire"),
@@ -182,7 +182,7 @@ class Moves(Player):
         self.pick([self.wait, self.fault, self.nudge, self.work, self.call])()
 
 
-WEIGHTS = {
+FAULT_WEIGHTS = {
     Moves.work: 3,
     Moves.call: 2,
     Moves.interrupt: 7,

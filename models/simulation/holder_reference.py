@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from models.defaults import FENCE
+from models.simulation.ledger_reference import demand
 from models.simulation.network import Request
-from models.simulation.reference import demand
 from models.simulation.replica import Replica
 from models.simulation.stores import Stores
 from tenure import Event

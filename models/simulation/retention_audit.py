@@ -5,11 +5,11 @@ from datetime import datetime
 from pathlib import Path
 
 from models.defaults import ACME, KEY
-from models.simulation import ledger
-from models.simulation.reference import Reference, State, Violation, demand, extends, show
+from models.simulation import workload
+from models.simulation.ledger_reference import Reference, State, Violation, demand, extends, show
+from models.simulation.observer import Witness
 from models.simulation.replica import NEW_KEY
 from models.simulation.stores import Stores
-from models.simulation.witness import Witness
 from models.world import START_MS, VirtualRuntime, World
 from tenure import CopyStore, LeaseStore, Router, TenureError, operations
 from tenure.lease.rules import Position, exists
@@ -69,7 +69,7 @@ class Auditor:
 
     def _export(self, stores: Stores, at: Position | datetime) -> State:
         self._router.export(ACME, stores.tenant_id, self._path, at=at, replace=True)
-        return ledger.read_file(self._path)
+        return workload.read_file(self._path)
 
 
 def offered_points(history: operations.History) -> list[Position]:

@@ -8,11 +8,11 @@ from hypothesis import Phase, Verbosity, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from models.examples import quick
-from models.simulation.ending import finish
-from models.simulation.moves import Moves
-from models.simulation.operating import Operating
-from models.simulation.reference import Violation
+from models.hypothesis_settings import quick
+from models.simulation.fault_moves import Moves
+from models.simulation.final_checks import finish
+from models.simulation.ledger_reference import Violation
+from models.simulation.operator_moves import Operating
 from models.simulation.runs import Tally, tell
 from models.simulation.system import Simulation
 

@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from models.simulation.reference import State, Violation, demand, show
+from models.simulation.ledger_reference import State, Violation, demand, show
 
 _SCHEMA = (
     "create table entry (label text, padding text)",

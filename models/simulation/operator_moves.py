@@ -1,0 +1,226 @@
+"""Runs in which operators are at work too: their verbs join every move, and have their own."""
+
+from models.defaults import TTL
+from models.simulation.base_moves import NAMES, OPERATOR_CALLS, Pick
+from models.simulation.fault_moves import FAULT_WEIGHTS, Moves
+from models.simulation.system import Simulation
+
+
+class Operating(Moves):
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        super().__init__(sim, pick)
+        self._focus = pick(list(OPERATOR_CALLS))
+        self._verbs += [self._focus, *self._some(*OPERATOR_CALLS)]
+        for name in self._some(*NAMES):
+            sim.prefer_the_new_key(name)
+
+    def operate(self) -> None:
+        """An operator's call, with nothing in its way."""
+        self.work()
+        verb = self.pick([self._focus, *OPERATOR_CALLS])
+        name = self._owner() if verb == "compact" or self._chance(2) else self._operator()
+        for _ in range(self.pick([1, 2])):
+            self._call(name, verb)
+
+    def roll_back_beside_a_prune(self) -> None:
+        """A deposed owner deletes the history that a rollback is about to go on from."""
+        sim, owner = self.sim, self._server()
+        for _ in range(2):
+            sim.write(owner)
+            sim.snapshot(owner)
+        sim.write(owner)
+        sim.hold(owner, self.pick(["after read", "before delete"]), skip=self.pick([0, 1]))
+        self._call(owner, self.pick(["snapshot", "compact"]))
+        sim.jump_store_clock(TTL)
+        other = self._other(owner)
+        sim.hold(other, self.pick(["before put base", "after acquire", "after list"]))
+        sim.rollback(other, back=self.pick([2, 1, 3]))
+        if self._chance(2):  # between its listing under the lease and its restore
+            sim.hold(other, "after list")
+            sim.resume(other)
+        self._free(owner)
+        self._free(other)
+
+    def mend_harm(self) -> None:
+        """Harm, and then a recovery that may itself be interrupted."""
+        self._harms = self._harms or ("damage", "delete", "roll_back")
+        self.harm()
+        name = self._operator()
+        if self._chance(2):
+            self._hold_in(name, "recover")
+        self.sim.recover(name)
+        if self._chance(3):
+            self._oust(name)
+        self._free(name)
+
+    def lose_a_base_above_a_stray(self) -> None:
+        """A deposed opener's base lands late, and then its successor's base is harmed."""
+        sim = self.sim
+        self.work()
+        verb = self.pick(["import_ledger", "import_ledger", "rollback", "open"])
+        stalled = "base" if verb == "open" else self.pick(["snapshot", "snapshot", "base"])
+        late = self._begin_and_hold(verb, f"before put {stalled}")
+        sim.jump_store_clock(TTL)
+        self._revive(successor := self._other(late))
+        sim.open(successor)
+        self._call(successor, self.pick(["read", "read", "write"]))
+        sim.resume(late)
+        sim.release(successor)
+        self.pick([sim.damage, sim.damage, sim.delete])("base")
+        sim.recover(self._operator())
+
+    def recover_at_the_owner(self) -> None:
+        """The copies are harmed while the live ledger is whole."""
+        sim, owner = self.sim, self._server()
+        for _ in range(2):
+            sim.write(owner)
+        self.pick([sim.damage, sim.delete])(self.pick(["segment", "segment", "base"]))
+        if self._chance(3):
+            self._hold_in(owner, "recover")
+        sim.recover(owner)
+        self._free(owner)
+
+    def _operator(self) -> str:
+        """A replica that can have the lease."""
+        owner = self._owner()
+        self._end_lease(owner)
+        self._revive(name := self._other(owner))
+        return name
+
+
+OPERATOR_WEIGHTS = FAULT_WEIGHTS | {
+    Operating.operate: 8,
+    Operating.roll_back_beside_a_prune: 3,
+    Operating.mend_harm: 3,
+    Operating.lose_a_base_above_a_stray: 2,
+    Operating.recover_at_the_owner: 2,
+}
+
+
+class Recovering(Operating):
+    """Each move ends with a tenant that opens, so that the next starts from a known loss."""
+
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        super().__init__(sim, pick)
+        self._harms, self._faults = (), self._some("crash", "jump")
+
+    def settings(self) -> dict[str, list[float]]:
+        return {"retain": self.pick([[0], [86_400]])}
+
+    def recover_later(self) -> None:
+        """Meanwhile the owner writes on, or more harm comes, or both, or neither."""
+        sim, owner = self.sim, self._server()
+        for _ in range(self.pick([3, 4])):
+            sim.write(owner)
+        sim.wait(2)  # a renewal reports what is stored
+        self._harm_a_segment(back=self.pick([0, 1]))
+        sim.diagnose(self._other(owner))
+        meanwhile = self.pick(["harm", "harm", "write", "write", "both", "neither"])
+        if meanwhile in ("harm", "both"):
+            self._harm_a_segment(back=2)
+        if meanwhile in ("write", "both"):
+            sim.write(owner)
+        name = self._operator()
+        if self._chance(2):
+            sim.recover(name, accept="nothing")
+        sim.recover(name, accept="earlier")
+        sim.recover(name)
+
+    def overtake_a_recovery(self) -> None:
+        """The loss grows after `recover` has looked for itself, and before it has the lease."""
+        sim, owner = self.sim, self._server()
+        for _ in range(3):
+            sim.write(owner)
+        self._harm_a_segment(back=1)
+        name = self._other(owner)
+        sim.hold(name, "before acquire")
+        sim.recover(name)
+        if self._chance(2):
+            sim.write(owner)
+        else:
+            self._harm_a_segment(back=2)
+        self._end_lease(owner)
+        sim.mend(name)
+        sim.recover(name)
+
+    def _harm_a_segment(self, back: int) -> None:
+        self.pick([self.sim.damage, self.sim.damage, self.sim.delete])("segment", back=back)
+
+
+RECOVERY_WEIGHTS = {
+    Recovering.recover_later: 4,
+    Recovering.overtake_a_recovery: 2,
+    Operating.lose_a_base_above_a_stray: 1,
+    Operating.recover_at_the_owner: 1,
+}
+
+
+class Ageing(Moves):
+    """Every calendar is right and no copy comes to harm, so nothing is excused."""
+
+    def __init__(self, sim: Simulation, pick: Pick) -> None:
+        super().__init__(sim, pick)
+        self._harms, self._faults = (), self._some("cut", "crash", "jump")
+
+    def settings(self) -> dict[str, list[float]]:
+        return {"rpo": self.pick([[0], [0], [2]]), "retain": self.pick([[3], [5], [5], [3, 8]])}
+
+    def grow(self) -> None:
+        name = self._server()
+        for _ in range(self.pick([2, 3, 4])):
+            self.sim.write(name)
+            self._let_time_pass()
+            if not self._chance(3):
+                self.sim.snapshot(name)
+        self.sim.audit()
+
+    def branch(self) -> None:
+        """A rollback or an import, a life after it, and perhaps its undoing."""
+        sim, name = self.sim, self._server()
+        sim.write(name)
+        self._let_time_pass()
+        self._call(name, self.pick(["rollback", "rollback", "import_ledger"]))
+        for _ in range(self.pick([1, 2])):
+            self._let_time_pass()
+            name = self._server()
+            sim.write(name)
+            sim.snapshot(name)
+        sim.audit()
+        if self._chance(2):
+            sim.rollback(name, undo=True)
+            sim.audit()
+        if self._chance(3):
+            self.outlast()
+
+    def share_a_flush(self) -> None:
+        """Commits of different times wait behind one upload, and go in one segment."""
+        sim, name = self.sim, self._server()
+        sim.hold(name, "before put segment")
+        for _ in range(3):
+            sim.wait(self.pick([0.25, 0.5]))
+            sim.write(name)
+        sim.resume(name)
+        sim.audit()
+
+    def move_on(self) -> None:
+        """The next owner trims the history too, by its own `retain`."""
+        self._let_time_pass()
+        self._oust(self._owner())
+        self.sim.audit()
+
+    def outlast(self) -> None:
+        name = self._server()
+        self.sim.outlast_retain(name)
+        self.sim.wait(self.sim.replicas[name].retain + 1)
+
+    def _let_time_pass(self) -> None:
+        self.sim.wait(self.pick([0, 0.5, 1, 1, 2, 3]))
+
+
+RETENTION_WEIGHTS = {
+    Ageing.grow: 3,
+    Ageing.branch: 5,
+    Ageing.share_a_flush: 3,
+    Ageing.move_on: 2,
+    Ageing.outlast: 2,
+}
