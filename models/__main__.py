@@ -5,7 +5,7 @@ import sys
 
 from models.counterexamples import counterexamples
 from models.report import evidence, page
-from models.simulation.counterexamples import stories
+from models.simulation.counterexamples import simulated_counterexamples
 from mutation.guard import ROOT, all_guards
 
 PAGE = ROOT / "docs" / "evidence.md"
@@ -21,7 +21,7 @@ def main() -> None:
         sys.exit("\n".join(problems))
     runs = {
         "The solver's run without each guard": counterexamples(),
-        "The simulation's run with each broken guard": stories(),
+        "The simulation's run with each broken guard": simulated_counterexamples(),
     }
     text = page.render(*found, runs)
     if not check_only:

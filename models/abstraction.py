@@ -13,10 +13,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from models.protocol import SERVING, Protocol
+from models.protocol import SERVING, ProtocolModel
 from models.proving import NotEnabledError, require
 from models.symbolic import Table
-from models.traces import Call
+from models.traces import TraceEvent
 from tenure.copies import base, names, plan
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import Snapshot, Timeline
@@ -27,19 +27,19 @@ class TraceError(AssertionError):
     """The trace is no run of the model."""
 
 
-def check_trace(calls: Iterable[Call]) -> Protocol:
+def check_trace(calls: Iterable[TraceEvent]) -> ProtocolModel:
     """The model's state after the trace. Raises `TraceError` at the first call it forbids."""
-    readings = [Reading()]
+    interpretations = [Interpretation()]
     for call in calls:
-        readings = follow(readings, call)
-    return readings[0].model
+        interpretations = follow(interpretations, call)
+    return interpretations[0].model
 
 
-def follow(readings: list["Reading"], call: Call) -> list["Reading"]:
+def follow(interpretations: list["Interpretation"], call: TraceEvent) -> list["Interpretation"]:
     """Those of the readings that allow the call, each moved on by it."""
     survivors, reason = [], None
-    for reading in readings:
-        for branch in reading.branches(call):
+    for interpretation in interpretations:
+        for branch in interpretation.branches(call):
             try:
                 branch.follow(call)
                 survivors.append(branch)
@@ -51,14 +51,14 @@ def follow(readings: list["Reading"], call: Call) -> list["Reading"]:
     return survivors
 
 
-class Reading:
+class Interpretation:
     """One way to read the trace so far. There are several if an opener's listing is in doubt.
 
     Given the wrapping keys, it also checks what each base says.
     """
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
-        self.model = Protocol()
+        self.model = ProtocolModel()
         self.keys = keys
         self.name = ""
         self.owners: dict[int, str] = {}
@@ -76,7 +76,7 @@ class Reading:
         """Equal for two readings that will allow the same calls."""
         return _value(self)
 
-    def branches(self, call: Call) -> list[Self]:
+    def branches(self, call: TraceEvent) -> list[Self]:
         """While a replica opens, its export or an earlier epoch's prune may list too."""
         is_put = (call.method, call.phase) == ("put_if_absent", "sent")
         copy = self._parse(call.args[0]) if is_put else None
@@ -90,11 +90,11 @@ class Reading:
         return branches
 
     @classmethod
-    def heeds(cls, call: Call) -> bool:
+    def is_relevant(cls, call: TraceEvent) -> bool:
         return hasattr(cls, _handler(call)) and not isinstance(call.result, BaseException)
 
-    def follow(self, call: Call) -> None:
-        if self.heeds(call):
+    def follow(self, call: TraceEvent) -> None:
+        if self.is_relevant(call):
             getattr(self, _handler(call))(call.replica, call.result, *call.args)
 
     def require_row(self, real: LeaseRecord) -> None:
@@ -250,13 +250,13 @@ class Reading:
         self._do("acknowledge", self._own(replica, epoch), self.writes[epoch, label])
 
 
-def _handler(call: Call) -> str:
+def _handler(call: TraceEvent) -> str:
     return f"_{call.store}_{call.method}_{call.phase}"
 
 
 def _copied(part):
     """A deep copy, several times faster than `deepcopy`: all else in a reading is immutable."""
-    if isinstance(part, Reading | Protocol | Table):
+    if isinstance(part, Interpretation | ProtocolModel | Table):
         twin = object.__new__(type(part))
         twin.__dict__ = {name: _copied(each) for name, each in vars(part).items()}
         return twin
@@ -266,7 +266,7 @@ def _copied(part):
 def _value(part):
     if isinstance(part, Table):
         return frozenset(cell for cell in part.cells.items() if cell[1])
-    if isinstance(part, Reading | Protocol):
+    if isinstance(part, Interpretation | ProtocolModel):
         return tuple(map(_value, vars(part).values()))
     return frozenset(part.items()) if isinstance(part, dict) else part
 

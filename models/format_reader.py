@@ -18,13 +18,13 @@ else:
 START = b"TNR\x01"
 
 
-class Base(NamedTuple):
+class DecodedBase(NamedTuple):
     header: dict
     data_key: bytes
     body: dict
 
 
-class Copy(NamedTuple):
+class DecodedCopy(NamedTuple):
     parent: tuple
     time_ms: int
     page_size: int
@@ -49,7 +49,7 @@ def read_base(objects, name, wrapping_key):
     header = json.loads(clear)
     assert header["key"] == hmac.digest(wrapping_key, b"tenure key id", "sha256")[:8].hex()
     data_key = unseal(wrapping_key, name, bytes.fromhex(header["data_key"]))
-    return Base(header, data_key, json.loads(unseal(data_key, name, stream.read(), clear)))
+    return DecodedBase(header, data_key, json.loads(unseal(data_key, name, stream.read(), clear)))
 
 
 def read_copy(objects, name, data_key):
@@ -71,7 +71,7 @@ def _read_part(objects, name, data_key):
         count, odd = divmod(int.from_bytes(stream.read(4)), page_size)
         assert not odd
         pages.update({first + n: stream.read(page_size) for n in range(count)})
-    return Copy((epoch, sequence), time_ms, page_size, page_count, pages), chunks
+    return DecodedCopy((epoch, sequence), time_ms, page_size, page_count, pages), chunks
 
 
 def newest_line(objects, prefix, wrapping_key):

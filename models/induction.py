@@ -50,7 +50,7 @@ class Fact:
         return self._instances[key][0]
 
 
-class Claim(NamedTuple):
+class ProofGoal(NamedTuple):
     """An invariant, at an arbitrary case and as a fact."""
 
     name: str
@@ -83,16 +83,16 @@ def prove_invariants(model: type[Model], *, only: str = "") -> None:
                 raise AssertionError(f"{claim.name} can be false after {name}")
 
 
-def _claim(name: str, method, state) -> Claim:
+def _claim(name: str, method, state) -> ProofGoal:
     sorts = kinds(method)
     case = [(kind, z3.Int(f"{kind} {sorts[:i].count(kind)}")) for i, kind in enumerate(sorts)]
     formula = truth(method, state, *(constant for _, constant in case))
     variables = [(kind, z3.FreshInt()) for kind in sorts]
     renaming = [(old, new) for (_, old), (_, new) in zip(case, variables, strict=True)]
-    return Claim(name, case, formula, Fact(z3.substitute(formula, *renaming), variables))
+    return ProofGoal(name, case, formula, Fact(z3.substitute(formula, *renaming), variables))
 
 
-def _hypotheses(claim: Claim, facts: list[Fact], state, at_hand) -> Iterator[list[z3.BoolRef]]:
+def _hypotheses(claim: ProofGoal, facts: list[Fact], state, at_hand) -> Iterator[list[z3.BoolRef]]:
     """Ever larger sets of instances, as most steps need few."""
     yield [claim.formula]
     values: Values = defaultdict(tuple)
@@ -100,14 +100,16 @@ def _hypotheses(claim: Claim, facts: list[Fact], state, at_hand) -> Iterator[lis
         values[kind] += (term,)
     yield [fact.instances(values) for fact in facts]
 
-    def landmarks(kind):
+    def instantiation_hints(kind):
         def of(world, *symbols):
-            return world.landmarks(kind, defaultdict(tuple, zip(values, symbols, strict=True)))
+            return world.instantiation_hints(
+                kind, defaultdict(tuple, zip(values, symbols, strict=True))
+            )
 
         return value(of, state, *values.values())
 
     wanted = {kind for fact in facts for kind, _ in fact.variables}
-    more = {kind: values.get(kind, ()) + landmarks(kind) for kind in sorted(wanted)}
+    more = {kind: values.get(kind, ()) + instantiation_hints(kind) for kind in sorted(wanted)}
     yield [fact.instances(more) for fact in facts]
 
 

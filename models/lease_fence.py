@@ -16,7 +16,7 @@ from typing import NamedTuple
 from models.lease_row import STORE
 from models.proving import Model, action, invariant, require
 from models.removal import Edit, Removal
-from models.traces import Step
+from models.traces import Arrow
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal
 
@@ -26,7 +26,7 @@ REPLICA = f"replica {ME + 1}"
 IDLE, SENT, GRANTED = range(3)
 
 
-class Grant(NamedTuple):
+class FenceGrant(NamedTuple):
     """What a successful acquire or renewal promised, and when on both clocks it was made."""
 
     epoch: int = 0
@@ -35,11 +35,11 @@ class Grant(NamedTuple):
     at_ms: int = 0
 
 
-NO_GRANT = Grant()
+NO_GRANT = FenceGrant()
 
 
 @dataclass
-class Fence(Model):
+class FenceModel(Model):
     SETTINGS = "ttl", "margin", "ttl_ms"
     TOUR = """send give_up hand_back stray_acquire stray_renew stray_mark_forgotten stray_release
         send grant receive send_release start_again pass_time send grant receive send grant"""
@@ -52,10 +52,10 @@ class Fence(Model):
     now_ms: int = 0
 
     now: int = 0
-    held: Grant = NO_GRANT
+    held: FenceGrant = NO_GRANT
     is_over: bool = False
     call: int = IDLE
-    awaited: Grant = NO_GRANT
+    awaited: FenceGrant = NO_GRANT
     released: int = 0
     """The highest epoch for which this replica has sent a release, which may land at any time."""
 
@@ -67,9 +67,9 @@ class Fence(Model):
     def send(self):
         require(self.call == IDLE and not self.is_over)
         self.call = SENT
-        self.awaited = Grant(deadline=rules.fence_deadline(self.now, self.ttl, self.margin))
+        self.awaited = FenceGrant(deadline=rules.fence_deadline(self.now, self.ttl, self.margin))
         request = f"renew epoch {self.held.epoch}" if self.held.epoch else "acquire"
-        yield Step(REPLICA, STORE, f"{request} for {self.ttl_ms} ms")
+        yield Arrow(REPLICA, STORE, f"{request} for {self.ttl_ms} ms")
 
     @action
     def grant(self):
@@ -81,47 +81,47 @@ class Fence(Model):
             answer = rules.acquire(self.row, ME, None, self.now_ms, self.ttl_ms)
         require(not isinstance(answer, Refusal))
         self.row, self.call = answer, GRANTED
-        self.awaited = Grant(answer.epoch, self.awaited.deadline, self.now, self.now_ms)
-        yield Step(STORE, STORE, f"grants epoch {answer.epoch} until {answer.expires_ms} ms")
+        self.awaited = FenceGrant(answer.epoch, self.awaited.deadline, self.now, self.now_ms)
+        yield Arrow(STORE, STORE, f"grants epoch {answer.epoch} until {answer.expires_ms} ms")
 
     @action
     def receive(self):
         require(self.call == GRANTED)
         self.call, self.held = IDLE, self.awaited
-        yield Step(STORE, REPLICA, f"done; the fence is at {self.held.deadline} ms")
+        yield Arrow(STORE, REPLICA, f"done; the fence is at {self.held.deadline} ms")
 
     @action
     def give_up(self):
         """A refusal, or a request or reply that was lost."""
         require(self.call != IDLE)
         self.call = IDLE
-        yield Step(REPLICA, REPLICA, "stops waiting for the reply")
+        yield Arrow(REPLICA, REPLICA, "stops waiting for the reply")
 
     @action
     def send_release(self):
         require(self.call == IDLE and self.held.epoch)
         self.is_over = True
         self.released = self.held.epoch
-        yield Step(REPLICA, STORE, f"release epoch {self.released}, which is slow to arrive")
+        yield Arrow(REPLICA, STORE, f"release epoch {self.released}, which is slow to arrive")
 
     @action
     def hand_back(self):
         require(self.call == IDLE and not self.held.epoch)
         self.released = self.row.epoch
-        yield Step(REPLICA, STORE, f"hand back epoch {self.released}, which is slow to arrive")
+        yield Arrow(REPLICA, STORE, f"hand back epoch {self.released}, which is slow to arrive")
 
     @action
     def start_again(self):
         require(self.call == IDLE)
         self.held, self.is_over = NO_GRANT, False
-        yield Step(REPLICA, REPLICA, "makes a new holder")
+        yield Arrow(REPLICA, REPLICA, "makes a new holder")
 
     @action
     def pass_time(self, ticks, now_ms):
         self.now, self.now_ms = self.now + ticks, now_ms
         require(self._clocks_agree(self.held) and self._clocks_agree(self.awaited))
-        yield Step(REPLICA, REPLICA, f"its clock reads {self.now} ms")
-        yield Step(STORE, STORE, f"its clock reads {now_ms} ms")
+        yield Arrow(REPLICA, REPLICA, f"its clock reads {self.now} ms")
+        yield Arrow(STORE, STORE, f"its clock reads {now_ms} ms")
 
     def _clocks_agree(self, since):
         """ASSUME-3, which is needed only for the time since a grant."""
@@ -132,25 +132,25 @@ class Fence(Model):
     @action
     def stray_acquire(self, owner, ttl_ms):
         self._apply(rules.acquire(self.row, owner, None, self.now_ms, ttl_ms))
-        yield Step(f"replica {owner + 1}", STORE, "acquire")
-        yield Step(STORE, f"replica {owner + 1}", f"the row is in epoch {self.row.epoch}")
+        yield Arrow(f"replica {owner + 1}", STORE, "acquire")
+        yield Arrow(STORE, f"replica {owner + 1}", f"the row is in epoch {self.row.epoch}")
 
     @action
     def stray_renew(self, owner, epoch, stored_epoch, stored, ttl_ms):
         watermark = Position(stored_epoch, stored)
         self._apply(rules.renew(self.row, Holder(owner, epoch), watermark, self.now_ms, ttl_ms))
-        yield Step(STORE, STORE, f"replica {owner + 1}'s renewal of epoch {epoch} arrives")
+        yield Arrow(STORE, STORE, f"replica {owner + 1}'s renewal of epoch {epoch} arrives")
 
     @action
     def stray_release(self, owner, epoch, stored_epoch, stored):
         require(owner != ME or epoch <= self.released)
         self._apply(rules.release(self.row, Holder(owner, epoch), Position(stored_epoch, stored)))
-        yield Step(STORE, STORE, f"replica {owner + 1}'s release of epoch {epoch} arrives")
+        yield Arrow(STORE, STORE, f"replica {owner + 1}'s release of epoch {epoch} arrives")
 
     @action
     def stray_mark_forgotten(self, owner, epoch):
         self._apply(rules.mark_forgotten(self.row, Holder(owner, epoch), self.now_ms))
-        yield Step(STORE, STORE, f"replica {owner + 1} marks epoch {epoch} forgotten")
+        yield Arrow(STORE, STORE, f"replica {owner + 1} marks epoch {epoch} forgotten")
 
     def _is_inside(self, grant):
         return grant.epoch and not self.is_over and rules.is_inside_fence(self.now, grant.deadline)
@@ -206,7 +206,7 @@ class Fence(Model):
 def _removal(guard: str, requirement: str, edit: Edit) -> Removal:
     broken = "nobody_comes_after_a_holder_inside_its_fence"
     violation = f"The lease has been granted again while {REPLICA} is still inside its fence."
-    return Removal(guard, requirement, edit, Fence, broken, violation)
+    return Removal(guard, requirement, edit, FenceModel, broken, violation)
 
 
 REMOVALS = [
@@ -239,7 +239,7 @@ REMOVALS = [
         "the fence counts from before the request",
         "HOLD-1",
         Edit(
-            Fence,
+            FenceModel,
             "receive",
             "IDLE, self.awaited",
             "IDLE, self.awaited._replace(deadline=self.now + self.ttl - self.margin)",
@@ -248,6 +248,6 @@ REMOVALS = [
     _removal(
         "a holder is over before it sends its release",
         "HOLD-6",
-        Edit(Fence, "send_release", "self.is_over = True", "pass"),
+        Edit(FenceModel, "send_release", "self.is_over = True", "pass"),
     ),
 ]

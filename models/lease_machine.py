@@ -30,7 +30,7 @@ from tenure.runtime import Runtime
 
 # Every span is a multiple of a quarter second, which floats hold exactly.
 TTL_MS, MARGIN_MS = 2000, 500
-OWNERS = "replica", "Replica", "replica "
+OWNERS = "replica", "HolderUnderTest", "replica "
 
 
 class Binding(NamedTuple):
@@ -40,7 +40,7 @@ class Binding(NamedTuple):
     advance: Callable[[int], None]
 
 
-class Fate(Enum):
+class CallFault(Enum):
     ARRIVES = auto()
     IS_SLOW = auto()
     TAKES_THE_WHOLE_FENCE = auto()
@@ -49,7 +49,7 @@ class Fate(Enum):
     LANDS_LATE = auto()
 
 
-_DELAYS_MS = {Fate.IS_SLOW: 250, Fate.TAKES_THE_WHOLE_FENCE: TTL_MS - MARGIN_MS}
+_DELAYS_MS = {CallFault.IS_SLOW: 250, CallFault.TAKES_THE_WHOLE_FENCE: TTL_MS - MARGIN_MS}
 
 
 class ReferenceRow:
@@ -93,7 +93,7 @@ class ReferenceRow:
         return allowed
 
 
-class Replica(Runtime):
+class HolderUnderTest(Runtime):
     """A real holder, its clock, its line to the store, and what the reference expects of it."""
 
     def __init__(self, machine, owner):
@@ -101,7 +101,7 @@ class Replica(Runtime):
         self.now_ms = self.deadline_ms = self.epoch = self.stored = 0
         self.ending = None
         self.was_frozen = False
-        self.fates = []
+        self.faults = []
         self.answers = []
         self.lease = TenantLease(
             self,
@@ -123,15 +123,15 @@ class Replica(Runtime):
         self.ending = self.ending or ending
 
     def _send(self, method, *args):
-        machine, fate = self._machine, self.fates.pop(0) if self.fates else Fate.ARRIVES
-        if fate is Fate.LANDS_LATE:
+        machine, fault = self._machine, self.faults.pop(0) if self.faults else CallFault.ARRIVES
+        if fault is CallFault.LANDS_LATE:
             machine.late.append((method, args))
-        if fate in (Fate.LANDS_LATE, Fate.REQUEST_IS_LOST):
+        if fault in (CallFault.LANDS_LATE, CallFault.REQUEST_IS_LOST):
             raise TimeoutError
         answer = machine.apply(method, args)
-        if fate is Fate.REPLY_IS_LOST:
+        if fault is CallFault.REPLY_IS_LOST:
             raise TimeoutError
-        machine.pass_time(_DELAYS_MS.get(fate, 0))
+        machine.pass_time(_DELAYS_MS.get(fault, 0))
         self.answers.append(answer)
         if isinstance(answer, LeaseHeldError):
             raise answer
@@ -182,9 +182,9 @@ def refusal_of(call):
 
 _OWNERS = st.sampled_from(OWNERS)
 _PICKS = st.integers(0, 10)
-_CURABLE = [], [Fate.REPLY_IS_LOST], [Fate.TAKES_THE_WHOLE_FENCE]
-_COMMON = *_CURABLE, [Fate.LANDS_LATE]
-_FATES = st.sampled_from(_COMMON) | st.lists(st.sampled_from(Fate), max_size=3)
+_CURABLE = [], [CallFault.REPLY_IS_LOST], [CallFault.TAKES_THE_WHOLE_FENCE]
+_COMMON = *_CURABLE, [CallFault.LANDS_LATE]
+_FAULTS = st.sampled_from(_COMMON) | st.lists(st.sampled_from(CallFault), max_size=3)
 _SPANS_MS = st.sampled_from([250, 1250, TTL_MS - MARGIN_MS, 1750, TTL_MS])
 
 
@@ -200,7 +200,7 @@ class LeaseMachine(RuleBasedStateMachine):
         self.row = ReferenceRow(self.store.now_ms())
         self.replicas = []
         self.late = []
-        self.surprises = []
+        self.mismatches = []
 
     def teardown(self):
         self._resources.close()
@@ -208,7 +208,7 @@ class LeaseMachine(RuleBasedStateMachine):
     def expect(self, what, found, expected):
         """Noted for an invariant, because a holder would take a failed assert for an outage."""
         if found != expected:
-            self.surprises.append(f"{what}: {found!r}, not {expected!r}")
+            self.mismatches.append(f"{what}: {found!r}, not {expected!r}")
 
     def apply(self, method, args):
         """Make one call on the store and on the reference, which must answer alike."""
@@ -223,12 +223,12 @@ class LeaseMachine(RuleBasedStateMachine):
             self.expect(method, plain, getattr(self.row, method)(*args[1:]))
         return answer
 
-    def _pick(self, pick, fates):
+    def _pick(self, pick, faults):
         """Mostly one that has not ended, as that is where things happen."""
         granted = [replica for replica in self.replicas if replica.epoch]
         choices = 3 * [replica for replica in granted if not replica.ending] + granted[-2:]
         replica = choices[pick % len(choices)]
-        replica.fates, replica.answers = list(fates), []
+        replica.faults, replica.answers = list(faults), []
         return replica
 
     @initialize(owner=_OWNERS)
@@ -252,57 +252,59 @@ class LeaseMachine(RuleBasedStateMachine):
         self._advance(ms)
         self.row.now_ms += ms
 
-    @rule(owner=_OWNERS, fates=_FATES)
-    def acquire(self, owner, fates):
+    @rule(owner=_OWNERS, faults=_FAULTS)
+    def acquire(self, owner, faults):
         if any(old.lease.owner == owner and not old.ending for old in self.replicas if old.epoch):
             return  # one owner has one holder at a time
-        replica = Replica(self, owner)
-        replica.fates = list(fates)
+        replica = HolderUnderTest(self, owner)
+        replica.faults = list(faults)
         self.replicas.append(replica)
         was_free = not self.row.is_live()
         refusal = refusal_of(replica.lease.acquire)
         assert refusal in ([None] if replica.epoch else [LeaseHeldError, StoreUnavailableError])
-        if was_free and fates in _CURABLE:
+        if was_free and faults in _CURABLE:
             assert refusal is None, "a grant that cannot be used is handed back, and tried again"
 
-    @rule(owner=_OWNERS, fates=_FATES, unseen=st.booleans())
-    def take_over(self, owner, fates, unseen):
+    @rule(owner=_OWNERS, faults=_FAULTS, unseen=st.booleans())
+    def take_over(self, owner, faults, unseen):
         (self.step_the_store_clock if unseen else self.pass_time)(TTL_MS)
-        self.acquire(owner, fates)
+        self.acquire(owner, faults)
 
-    @rule(fates=_FATES)
-    def take_over_and_confirm(self, fates):
+    @rule(faults=_FAULTS)
+    def take_over_and_confirm(self, faults):
         self.take_over(f"newcomer {len(self.replicas)}", [], unseen=True)
-        self.confirm(0, fates)
+        self.confirm(0, faults)
 
-    @rule(pick=_PICKS, fates=_FATES, stored=st.integers(0, 3))
-    def renew(self, pick, fates, stored):
-        replica = self._pick(pick, fates)
+    @rule(pick=_PICKS, faults=_FAULTS, stored=st.integers(0, 3))
+    def renew(self, pick, faults, stored):
+        replica = self._pick(pick, faults)
         if stored:
             replica.lease.report_stored(stored)
             replica.stored = max(replica.stored, stored)
         refusal = refusal_of(replica.lease.renew)
         assert refusal is (replica.ending or (None if replica.answers else StoreUnavailableError))
 
-    @rule(pick=_PICKS, fates=_FATES)
-    def renew_after_the_fence(self, pick, fates):
+    @rule(pick=_PICKS, faults=_FAULTS)
+    def renew_after_the_fence(self, pick, faults):
         self.pass_time(TTL_MS - MARGIN_MS)
-        self.renew(pick, fates, 0)
+        self.renew(pick, faults, 0)
         if self.late:
             self.land_a_late_call(pick)
 
-    @rule(pick=_PICKS, fates=_FATES)
-    def confirm(self, pick, fates):
-        replica = self._pick(pick, fates)
+    @rule(pick=_PICKS, faults=_FAULTS)
+    def confirm(self, pick, faults):
+        replica = self._pick(pick, faults)
         refusal = refusal_of(replica.lease.confirm)
         if replica.answers and not self.row.names((replica.lease.owner, replica.epoch)):
             self.seen["a confirm failed"] += 1
             replica.end(LeaseLostError)
         assert refusal is (replica.ending or (None if replica.answers else StoreUnavailableError))
 
-    @rule(pick=_PICKS, fates=_FATES, how=st.sampled_from(["release", "mark_forgotten", "abandon"]))
-    def end(self, pick, fates, how):
-        replica = self._pick(pick, fates)
+    @rule(
+        pick=_PICKS, faults=_FAULTS, how=st.sampled_from(["release", "mark_forgotten", "abandon"])
+    )
+    def end(self, pick, faults, how):
+        replica = self._pick(pick, faults)
         refusal = refusal_of(getattr(replica.lease, how))
         if how == "release":
             assert refusal is (None if replica.answers else StoreUnavailableError)
@@ -319,7 +321,7 @@ class LeaseMachine(RuleBasedStateMachine):
 
     @invariant()
     def the_store_is_the_reference(self):
-        assert not self.surprises
+        assert not self.mismatches
         assert astuple(self.store.read(self.name)) == self.row.read()
 
     @invariant()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from models.proving import Model, action, invariant
 from models.removal import Edit, Removal
-from models.traces import Step
+from models.traces import Arrow
 from tenure.lease import rules
 from tenure.lease.rules import Holder, LeaseRecord, Position, Refusal
 
@@ -17,14 +17,14 @@ STORE = "lease store"
 NOBODY = None
 
 
-def reply(to: str, answer: LeaseRecord | Refusal) -> Step:
+def reply(to: str, answer: LeaseRecord | Refusal) -> Arrow:
     if isinstance(answer, Refusal):
-        return Step(STORE, to, f"refused: {answer.value}")
-    return Step(STORE, to, f"done: epoch {answer.epoch}, expiry {answer.expires_ms} ms")
+        return Arrow(STORE, to, f"refused: {answer.value}")
+    return Arrow(STORE, to, f"done: epoch {answer.epoch}, expiry {answer.expires_ms} ms")
 
 
 @dataclass
-class Row(Model):
+class RowModel(Model):
     TOUR = "acquire renew mark_forgotten set_clock release"
 
     row: LeaseRecord = field(default_factory=LeaseRecord)
@@ -43,7 +43,7 @@ class Row(Model):
         self.turned_away = answer is Refusal.HELD
         if not isinstance(answer, Refusal):
             self.row = answer
-        yield Step(f"replica {caller.owner + 1}", STORE, request)
+        yield Arrow(f"replica {caller.owner + 1}", STORE, request)
         yield reply(f"replica {caller.owner + 1}", answer)
 
     @action
@@ -77,7 +77,7 @@ class Row(Model):
     @action
     def set_clock(self, now_ms):
         self.now_ms = now_ms
-        yield Step(STORE, STORE, f"its clock reads {now_ms} ms")
+        yield Arrow(STORE, STORE, f"its clock reads {now_ms} ms")
 
     def _was_changed_in_its_epoch(self):
         return self.row.epoch == self.before.epoch and self.row != self.before
@@ -135,7 +135,7 @@ REMOVALS = [
         "a lease is over at its expiry, not after it",
         "LEASE-2",
         Edit(rules, "has_expired", "<= now_ms", "< now_ms"),
-        Row,
+        RowModel,
         "a_lease_that_is_over_can_be_taken",
         "A lease that is over cannot be taken.",
     ),
@@ -143,7 +143,7 @@ REMOVALS = [
         "acquire raises the epoch",
         "LEASE-7",
         Edit(rules, "acquire", "lease.epoch + 1", "1"),
-        Row,
+        RowModel,
         "an_epoch_has_one_grant_and_one_owner",
         "One epoch is granted twice.",
     ),
@@ -151,7 +151,7 @@ REMOVALS = [
         "renew checks the holder",
         "LEASE-4",
         Edit(rules, "renew", _HOLDER_CHECK, "False"),
-        Row,
+        RowModel,
         "only_its_holder_changes_a_lease",
         "A request that does not name the grant changes it.",
     ),
@@ -159,7 +159,7 @@ REMOVALS = [
         "renew checks the expiry",
         "LEASE-4",
         Edit(rules, "renew", _EXPIRY_CHECK, "False"),
-        Row,
+        RowModel,
         "a_lease_that_is_over_can_only_be_released",
         "A lease that was over is live again.",
     ),
@@ -167,7 +167,7 @@ REMOVALS = [
         "renew keeps the later expiry",
         "LEASE-4",
         Edit(rules, "renew", "max(lease.expires_ms, now_ms + ttl_ms)", "now_ms + ttl_ms"),
-        Row,
+        RowModel,
         "only_a_release_shortens_a_lease",
         "A renewal shortens a term that was already promised.",
     ),
@@ -175,7 +175,7 @@ REMOVALS = [
         "renew keeps the higher watermark",
         "LEASE-7",
         Edit(rules, "renew", _WATERMARK, "watermark"),
-        Row,
+        RowModel,
         "the_watermark_never_falls",
         "A late renewal lowers the watermark.",
     ),
@@ -183,7 +183,7 @@ REMOVALS = [
         "release checks the holder",
         "LEASE-5",
         Edit(rules, "release", _HOLDER_CHECK, "False"),
-        Row,
+        RowModel,
         "only_its_holder_changes_a_lease",
         "A request that does not name the grant changes it.",
     ),
@@ -191,7 +191,7 @@ REMOVALS = [
         "release keeps the higher watermark",
         "LEASE-7",
         Edit(rules, "release", _WATERMARK, "watermark"),
-        Row,
+        RowModel,
         "the_watermark_never_falls",
         "A release lowers the watermark.",
     ),
@@ -199,7 +199,7 @@ REMOVALS = [
         "mark_forgotten checks the holder",
         "LEASE-6",
         Edit(rules, "mark_forgotten", _HOLDER_CHECK, "False"),
-        Row,
+        RowModel,
         "only_its_holder_changes_a_lease",
         "A request that does not name the grant forgets the tenant.",
     ),
@@ -207,7 +207,7 @@ REMOVALS = [
         "mark_forgotten checks the expiry",
         "LEASE-6",
         Edit(rules, "mark_forgotten", _EXPIRY_CHECK, "False"),
-        Row,
+        RowModel,
         "a_lease_that_is_over_can_only_be_released",
         "A holder whose lease is over forgets the tenant.",
     ),

@@ -29,14 +29,14 @@ from typing import NewType
 from models.lease_row import STORE
 from models.proving import Model, action, require
 from models.symbolic import Grid, Table, one_branch
-from models.traces import Step
+from models.traces import Arrow
 from tenure.copies import plan
 from tenure.lease import rules
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal
 
-Epoch = NewType("Epoch", int)
+EpochId = NewType("EpochId", int)
 Sequence = NewType("Sequence", int)
-Number = NewType("Number", int)
+SnapshotId = NewType("SnapshotId", int)
 """Of a snapshot."""
 
 COPIES = "copy store"
@@ -51,7 +51,7 @@ def _owner(epoch) -> str:
 
 
 @dataclass
-class Protocol(Model):
+class ProtocolModel(Model):
     row: LeaseRecord = field(default_factory=LeaseRecord)
 
     # By object: the row's epoch when it was first stored, and whether it was ever deleted.
@@ -101,7 +101,7 @@ class Protocol(Model):
 
     def _confirm(self, epoch):
         require(rules.is_held_by(self.row, Holder(_OWNER, epoch)), "the row names another grant")
-        yield Step(_owner(epoch), STORE, "confirm")
+        yield Arrow(_owner(epoch), STORE, "confirm")
 
     # Opening.
 
@@ -109,10 +109,12 @@ class Protocol(Model):
     def acquire(self):
         self._apply(rules.acquire(self.row, _OWNER, None, self.row.expires_ms, _TTL_MS))
         self.floor_at_grant[self.row.epoch] = self.row.floor
-        yield Step(_owner(self.row.epoch), STORE, f"acquire: epoch {self.row.epoch}")
+        yield Arrow(_owner(self.row.epoch), STORE, f"acquire: epoch {self.row.epoch}")
 
     @action
-    def restore(self, epoch: Epoch, parent: Epoch, head: Sequence, older: Number, newer: Number):
+    def restore(
+        self, epoch: EpochId, parent: EpochId, head: Sequence, older: SnapshotId, newer: SnapshotId
+    ):
         """Continue `parent`, or nothing if that is 0, up to its segment `head`."""
         require(1 <= epoch <= self.row.epoch, "an opener lists only after its grant")
         require(self.phase[epoch] == NEW, "an epoch is opened once")
@@ -120,10 +122,12 @@ class Protocol(Model):
         require(self._is_head(head, parent, epoch, newer), "that is not the highest segment")
         require(self._are_newest(older, newer, parent, epoch), "those are not the newest snapshots")
         found = f"epoch {parent} up to segment {head}" if parent else "nothing to continue"
-        yield Step(_owner(epoch), COPIES, f"list: finds {found}")
+        yield Arrow(_owner(epoch), COPIES, f"list: finds {found}")
         if self._reports_damage(epoch, Position(parent, head)):
             self.false_alarm = True
-            yield Step(_owner(epoch), _owner(epoch), "refuses: the copies end before the watermark")
+            yield Arrow(
+                _owner(epoch), _owner(epoch), "refuses: the copies end before the watermark"
+            )
             return
         self.phase[epoch] = RESTORED
         self.life[epoch] = self.life[parent] if parent else epoch
@@ -137,7 +141,7 @@ class Protocol(Model):
         def counts(other):
             return not plan.is_forgotten(other, self.floor_at_grant[epoch])
 
-        def is_not_higher(other: Epoch):
+        def is_not_higher(other: EpochId):
             is_listed = self.base[other] < epoch and not self.base_deleted[other]
             return not is_listed or not counts(other) or other <= parent
 
@@ -146,7 +150,7 @@ class Protocol(Model):
 
     @one_branch
     def _is_head(self, head, parent, epoch, newer):
-        def is_not_higher(other: Epoch, sequence: Sequence):
+        def is_not_higher(other: EpochId, sequence: Sequence):
             segment = other, sequence
             is_listed = self.segment[segment] < epoch and not self.segment_deleted[segment]
             return other != parent or not is_listed or sequence <= head
@@ -157,7 +161,7 @@ class Protocol(Model):
 
     @one_branch
     def _are_newest(self, older, newer, parent, epoch):
-        def is_not_newer(other: Number):
+        def is_not_newer(other: SnapshotId):
             is_listed = self.snapshot[other] < epoch and not self.snapshot_deleted[other]
             is_known = self.snapshot_epoch[other] == parent and is_listed
             return not is_known or other <= older or other == newer
@@ -177,10 +181,10 @@ class Protocol(Model):
         return self.row.floor < epoch == self.row.epoch and plan.falls_short(head, self.row)
 
     @action
-    def put_base(self, epoch: Epoch):
+    def put_base(self, epoch: EpochId):
         require(self.phase[epoch] != NEW and not self.base[epoch], "a base follows a restore")
         self.base[epoch] = self.row.epoch
-        yield Step(_owner(epoch), COPIES, "put its base")
+        yield Arrow(_owner(epoch), COPIES, "put its base")
 
     def _stored(self, epoch, sequence):
         require(self.base[epoch], "an epoch is reported only once its base is stored")
@@ -188,47 +192,47 @@ class Protocol(Model):
         return Position(epoch, sequence)
 
     @action
-    def renew(self, epoch: Epoch, sequence: Sequence):
+    def renew(self, epoch: EpochId, sequence: Sequence):
         require(not self.forgot[epoch], "a holder that has forgotten is over")
         holder, stored = Holder(_OWNER, epoch), self._stored(epoch, sequence)
         self._apply(rules.renew(self.row, holder, stored, self.row.expires_ms - 1, _TTL_MS))
         self.phase[epoch] = SERVING
-        yield Step(_owner(epoch), STORE, f"renew, with watermark ({epoch}, {sequence})")
+        yield Arrow(_owner(epoch), STORE, f"renew, with watermark ({epoch}, {sequence})")
 
     @action
-    def release(self, epoch: Epoch, reports, sequence: Sequence):
+    def release(self, epoch: EpochId, reports, sequence: Sequence):
         stored = self._stored(epoch, sequence) if reports else ORIGIN
         self._apply(rules.release(self.row, Holder(_OWNER, epoch), stored))
-        yield Step(_owner(epoch), STORE, "release")
+        yield Arrow(_owner(epoch), STORE, "release")
 
     # Committing.
 
     @action
-    def put_segment(self, epoch: Epoch, previous: Sequence):
+    def put_segment(self, epoch: EpochId, previous: Sequence):
         sequence = previous + 1
         require(self.phase[epoch] == SERVING, "a segment follows the renewal of its open")
         require(not self.segment[epoch, sequence])
         require(not previous or self.segment[epoch, previous], "the one before is not stored")
         self.segment[epoch, sequence] = self.row.epoch
-        yield Step(_owner(epoch), COPIES, f"put segment ({epoch}, {sequence})")
+        yield Arrow(_owner(epoch), COPIES, f"put segment ({epoch}, {sequence})")
 
     @action
-    def confirm(self, epoch: Epoch, sequence: Sequence):
+    def confirm(self, epoch: EpochId, sequence: Sequence):
         require(self.segment[epoch, sequence], "a confirm counts only after its upload")
         yield from self._confirm(epoch)
         self.confirmed[epoch] = max(self.confirmed[epoch], sequence)
 
     @action
-    def acknowledge(self, epoch: Epoch, sequence: Sequence):
+    def acknowledge(self, epoch: EpochId, sequence: Sequence):
         require(self.segment[epoch, sequence], "its segment is not stored")
         require(sequence <= self.confirmed[epoch], "no confirm has followed its upload")
         self.acknowledged[epoch] = max(self.acknowledged[epoch], sequence)
-        yield Step(_owner(epoch), "client", f"acknowledge segment ({epoch}, {sequence})")
+        yield Arrow(_owner(epoch), "client", f"acknowledge segment ({epoch}, {sequence})")
 
     # Snapshots, and deleting.
 
     @action
-    def take_snapshot(self, epoch: Epoch, sequence: Sequence):
+    def take_snapshot(self, epoch: EpochId, sequence: Sequence):
         """Safety needs only a restore before this, not the renewal: see test_protocol.py."""
         require(self.phase[epoch] == SERVING, "a snapshot follows the renewal of its open")
         require(sequence >= self.last_cut[epoch], "snapshots are taken in order")
@@ -236,24 +240,24 @@ class Protocol(Model):
         number = self.snapshots_taken = self.snapshots_taken + 1
         self.snapshot_epoch[number] = epoch
         self.snapshot_sequence[number] = self.last_cut[epoch] = sequence
-        yield Step(
+        yield Arrow(
             _owner(epoch), _owner(epoch), f"takes snapshot {number} at ({epoch}, {sequence})"
         )
 
     @action
-    def put_snapshot(self, epoch: Epoch, number: Number):
+    def put_snapshot(self, epoch: EpochId, number: SnapshotId):
         require(self.snapshot_epoch[number] == epoch > 0 and not self.snapshot[number])
         self.snapshot[number] = self.row.epoch
-        yield Step(_owner(epoch), COPIES, f"put snapshot {number}")
+        yield Arrow(_owner(epoch), COPIES, f"put snapshot {number}")
 
     @action
-    def trim(self, epoch: Epoch, older: Number, newer: Number):
+    def trim(self, epoch: EpochId, older: SnapshotId, newer: SnapshotId):
         """Decide to keep only these two snapshots, and what follows the older."""
         require(self.phase[epoch] == SERVING and self.oldest_kept[epoch] <= older < newer)
         require(self.is_in_line(older, epoch) and self.is_in_line(newer, epoch))
         yield from self._confirm(epoch)
         self.oldest_kept[epoch], self.next_kept[epoch] = older, newer
-        yield Step(_owner(epoch), _owner(epoch), f"keeps snapshots {older} and {newer}")
+        yield Arrow(_owner(epoch), _owner(epoch), f"keeps snapshots {older} and {newer}")
 
     @one_branch
     def _may_delete(self, epoch, of_epoch, is_named, is_superseded):
@@ -264,15 +268,15 @@ class Protocol(Model):
         return is_superseded() or (plan.is_earlier(of_epoch, epoch) and not is_named())
 
     @action
-    def delete_base(self, epoch: Epoch, of_epoch: Epoch):
+    def delete_base(self, epoch: EpochId, of_epoch: EpochId):
         require(self.base[of_epoch])
         allowed = self._may_delete(epoch, of_epoch, lambda: False, lambda: False)
         require(allowed, "that base is neither earlier nor forgotten")
         self.base_deleted[of_epoch] = 1
-        yield Step(_owner(epoch), COPIES, f"delete the base of epoch {of_epoch}")
+        yield Arrow(_owner(epoch), COPIES, f"delete the base of epoch {of_epoch}")
 
     @action
-    def delete_segment(self, epoch: Epoch, of_epoch: Epoch, sequence: Sequence):
+    def delete_segment(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
         segment = Position(of_epoch, sequence)
         require(self.segment[segment])
         allowed = self._may_delete(
@@ -283,10 +287,10 @@ class Protocol(Model):
         )
         require(allowed, "that segment is still needed")
         self.segment_deleted[segment] = 1
-        yield Step(_owner(epoch), COPIES, f"delete segment ({of_epoch}, {sequence})")
+        yield Arrow(_owner(epoch), COPIES, f"delete segment ({of_epoch}, {sequence})")
 
     @action
-    def delete_snapshot(self, epoch: Epoch, number: Number):
+    def delete_snapshot(self, epoch: EpochId, number: SnapshotId):
         require(self.snapshot[number])
         allowed = self._may_delete(
             epoch,
@@ -296,10 +300,10 @@ class Protocol(Model):
         )
         require(allowed, "that snapshot is still needed")
         self.snapshot_deleted[number] = 1
-        yield Step(_owner(epoch), COPIES, f"delete snapshot {number}")
+        yield Arrow(_owner(epoch), COPIES, f"delete snapshot {number}")
 
     @action
-    def mark_forgotten(self, epoch: Epoch):
+    def mark_forgotten(self, epoch: EpochId):
         self._apply(rules.mark_forgotten(self.row, Holder(_OWNER, epoch), self.row.expires_ms - 1))
         self.forgot[epoch] = 1
-        yield Step(_owner(epoch), STORE, f"raise the floor to {epoch}")
+        yield Arrow(_owner(epoch), STORE, f"raise the floor to {epoch}")

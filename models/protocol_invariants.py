@@ -8,14 +8,14 @@ candidate descends from every epoch that has served since the last forget.
 from dataclasses import dataclass
 
 from models.lease_row import NOBODY
-from models.protocol import NEW, RESTORED, SERVING, Epoch, Number, Protocol, Sequence
+from models.protocol import NEW, RESTORED, SERVING, EpochId, ProtocolModel, Sequence, SnapshotId
 from models.proving import invariant
 from models.symbolic import one_branch
 from tenure.copies import plan
 
 
 @dataclass
-class Promises(Protocol):
+class ProtocolInvariants(ProtocolModel):
     SEARCH_DOMAIN = range(4)
     TOUR = """acquire restore put_base renew put_segment confirm acknowledge
         take_snapshot put_snapshot take_snapshot put_snapshot take_snapshot put_snapshot
@@ -44,9 +44,9 @@ class Promises(Protocol):
     def _follows(self, epoch, served):
         return self.is_candidate(epoch) and served < epoch and self.phase[served] == SERVING
 
-    def landmarks(self, kind, at_hand):
-        epochs = at_hand["Epoch"]
-        if kind == "Epoch":
+    def instantiation_hints(self, kind, at_hand):
+        epochs = at_hand["EpochId"]
+        if kind == "EpochId":
             return self.row.watermark.epoch, self.row.floor
         if kind == "Sequence":
             return tuple(self.confirmed[e] for e in epochs)
@@ -56,13 +56,13 @@ class Promises(Protocol):
     # The promises.
 
     @invariant
-    def every_later_owner_has_every_acknowledged_write(self, epoch: Epoch, earlier: Epoch):
+    def every_later_owner_has_every_acknowledged_write(self, epoch: EpochId, earlier: EpochId):
         """COPY-3, COPY-8."""
         is_later = self._counts(epoch) and self.floor_at_grant[epoch] < earlier < epoch
         return not is_later or self.acknowledged[earlier] <= self.inherited[epoch, earlier]
 
     @invariant
-    def needed_segments_are_stored(self, epoch: Epoch, of_epoch: Epoch, sequence: Sequence):
+    def needed_segments_are_stored(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
         """COPY-13, COPY-14: all since the older snapshot, so that a fallback works too."""
         segment = of_epoch, sequence
         if not self.is_candidate(epoch) or not self._has_segment(epoch, *segment):
@@ -71,7 +71,7 @@ class Promises(Protocol):
         return is_stored or segment <= self.position(self.oldest_kept[epoch])
 
     @invariant
-    def needed_snapshots_are_stored(self, epoch: Epoch, number: Number):
+    def needed_snapshots_are_stored(self, epoch: EpochId, number: SnapshotId):
         """COPY-13, COPY-14."""
         is_needed = self.is_candidate(epoch) and self.is_in_line(number, epoch)
         if not is_needed or number == 0 or number < self.oldest_kept[epoch]:
@@ -79,18 +79,18 @@ class Promises(Protocol):
         return self.snapshot[number] and not self.snapshot_deleted[number]
 
     @invariant
-    def needed_bases_are_stored(self, epoch: Epoch):
+    def needed_bases_are_stored(self, epoch: EpochId):
         """COPY-14."""
         return not self.is_candidate(epoch) or not self.base_deleted[epoch]
 
     @invariant
-    def a_forgotten_life_never_returns(self, epoch: Epoch, forgetter: Epoch):
+    def a_forgotten_life_never_returns(self, epoch: EpochId, forgetter: EpochId):
         """COPY-15: not even to a deposed opener. The next invariant says what a life holds."""
         is_later = self.phase[epoch] != NEW and self.forgot[forgetter] and forgetter < epoch
         return not is_later or self.life[epoch] > forgetter
 
     @invariant
-    def a_history_holds_only_its_own_life(self, epoch: Epoch, of_epoch: Epoch):
+    def a_history_holds_only_its_own_life(self, epoch: EpochId, of_epoch: EpochId):
         def is_own(number):
             return number == 0 or self.life[epoch] <= self.snapshot_epoch[number] < epoch
 
@@ -109,7 +109,7 @@ class Promises(Protocol):
         return not self.false_alarm
 
     @invariant
-    def sound_stores_are_never_called_mismatched(self, epoch: Epoch, sequence: Sequence):
+    def sound_stores_are_never_called_mismatched(self, epoch: EpochId, sequence: Sequence):
         """COPY-11."""
         return not self.segment[epoch, sequence] or not plan.is_unreported(epoch, self.row)
 
@@ -131,13 +131,13 @@ class Promises(Protocol):
         return 0 <= sequence <= self.confirmed[epoch] and (not epoch or self.base[epoch] == epoch)
 
     @invariant
-    def a_grant_has_the_floor_of_its_time(self, epoch: Epoch):
+    def a_grant_has_the_floor_of_its_time(self, epoch: EpochId):
         is_unchanged = self.row.floor < epoch <= self.row.epoch
         floor = self.floor_at_grant[epoch]
         return floor >= 0 and (not is_unchanged or floor == self.row.floor)
 
     @invariant
-    def later_grants_know_of_a_forget(self, forgetter: Epoch, epoch: Epoch):
+    def later_grants_know_of_a_forget(self, forgetter: EpochId, epoch: EpochId):
         if not self.forgot[forgetter]:
             return True
         is_later = forgetter < epoch <= self.row.epoch
@@ -148,7 +148,7 @@ class Promises(Protocol):
     # Lemmas: each epoch by itself.
 
     @invariant
-    def an_epoch_opens_in_order(self, epoch: Epoch):
+    def an_epoch_opens_in_order(self, epoch: EpochId):
         phase, base = self.phase[epoch], self.base[epoch]
         if phase == NEW:
             return not base and self.older[epoch] == self.newer[epoch] == 0
@@ -159,19 +159,19 @@ class Promises(Protocol):
         )
 
     @invariant
-    def only_a_stored_base_is_deleted(self, epoch: Epoch):
+    def only_a_stored_base_is_deleted(self, epoch: EpochId):
         return self.base[epoch] or not self.base_deleted[epoch]
 
     @invariant
-    def only_a_stored_segment_is_deleted(self, epoch: Epoch, sequence: Sequence):
+    def only_a_stored_segment_is_deleted(self, epoch: EpochId, sequence: Sequence):
         return self.segment[epoch, sequence] or not self.segment_deleted[epoch, sequence]
 
     @invariant
-    def only_a_stored_snapshot_is_deleted(self, number: Number):
+    def only_a_stored_snapshot_is_deleted(self, number: SnapshotId):
         return self.snapshot[number] or not self.snapshot_deleted[number]
 
     @invariant
-    def segments_are_stored_in_order(self, epoch: Epoch, sequence: Sequence, before: Sequence):
+    def segments_are_stored_in_order(self, epoch: EpochId, sequence: Sequence, before: Sequence):
         stored = self.segment[epoch, sequence]
         return not stored or (
             self.phase[epoch] == SERVING
@@ -181,14 +181,14 @@ class Promises(Protocol):
         )
 
     @invariant
-    def what_is_confirmed_was_stored_before_the_next_grant(self, epoch: Epoch):
+    def what_is_confirmed_was_stored_before_the_next_grant(self, epoch: EpochId):
         confirmed = self.confirmed[epoch]
         return 0 <= self.acknowledged[epoch] <= confirmed and (
             not confirmed or (epoch > 0 and self.segment[epoch, confirmed] == epoch)
         )
 
     @invariant
-    def a_snapshot_follows_its_segment(self, number: Number):
+    def a_snapshot_follows_its_segment(self, number: SnapshotId):
         epoch, sequence = self.position(number)
         stored = self.snapshot[number]
         if not 1 <= number <= self.snapshots_taken:
@@ -202,18 +202,18 @@ class Promises(Protocol):
         )
 
     @invariant
-    def snapshots_are_taken_in_order(self, first: Number, second: Number):
+    def snapshots_are_taken_in_order(self, first: SnapshotId, second: SnapshotId):
         is_pair = first < second and self.snapshot_epoch[first] == self.snapshot_epoch[second] > 0
         return not is_pair or self.snapshot_sequence[first] <= self.snapshot_sequence[second]
 
     @invariant
-    def a_base_names_snapshots_in_order(self, epoch: Epoch):
+    def a_base_names_snapshots_in_order(self, epoch: EpochId):
         older, newer = self.older[epoch], self.newer[epoch]
         is_in_order = 0 <= older < newer <= self.snapshots_taken or older == newer == 0
         return is_in_order and self.position(older) <= self.position(newer)
 
     @invariant
-    def the_kept_snapshots_were_stored_before_the_next_grant(self, epoch: Epoch):
+    def the_kept_snapshots_were_stored_before_the_next_grant(self, epoch: EpochId):
         @one_branch
         def is_sure(number):
             is_own = self.snapshot_epoch[number] == epoch == self.snapshot[number]
@@ -226,18 +226,20 @@ class Promises(Protocol):
     # Lemmas: a candidate descends from all that have served.
 
     @invariant
-    def it_has_what_they_confirmed(self, epoch: Epoch, earlier: Epoch):
+    def it_has_what_they_confirmed(self, epoch: EpochId, earlier: EpochId):
         is_later = self._counts(epoch) and self.floor_at_grant[epoch] < earlier < epoch
         return not is_later or self.confirmed[earlier] <= self.inherited[epoch, earlier]
 
     @invariant
-    def it_has_no_segment_that_they_left_out(self, epoch: Epoch, served: Epoch, earlier: Epoch):
+    def it_has_no_segment_that_they_left_out(
+        self, epoch: EpochId, served: EpochId, earlier: EpochId
+    ):
         inherited = self.inherited[epoch, earlier]
         applies = self._follows(epoch, served) and earlier < served
         return inherited >= 0 and (not applies or inherited <= self.inherited[served, earlier])
 
     @invariant
-    def it_has_no_snapshot_that_they_left_out(self, epoch: Epoch, served: Epoch):
+    def it_has_no_snapshot_that_they_left_out(self, epoch: EpochId, served: EpochId):
         @one_branch
         def is_theirs_too(number):
             is_earlier = 0 < self.snapshot_epoch[number] < served
@@ -248,7 +250,7 @@ class Promises(Protocol):
         return is_theirs_too(self.older[epoch]) and is_theirs_too(self.newer[epoch])
 
     @invariant
-    def it_needs_nothing_that_they_trimmed(self, epoch: Epoch, served: Epoch):
+    def it_needs_nothing_that_they_trimmed(self, epoch: EpochId, served: EpochId):
         if not self._follows(epoch, served) or served <= self.row.floor:
             return True
         theirs, own = self.oldest_kept[served], self.older[epoch]

@@ -4,8 +4,8 @@ These runs are up to fifteen actions long, too long for a blind search on every 
 names its first actions. The solver finds their arguments, and the steps that follow.
 """
 
-from models.protocol import Protocol
-from models.protocol_invariants import Promises
+from models.protocol import ProtocolModel
+from models.protocol_invariants import ProtocolInvariants
 from models.removal import Edit, Removal
 from tenure.copies import plan
 
@@ -32,11 +32,11 @@ _SERVES_FORGOTTEN = (
 
 
 def _removal(guard: str, requirement: str, edit: Edit, harm: tuple, opening: str) -> Removal:
-    return Removal(guard, requirement, edit, Promises, *harm, opening)
+    return Removal(guard, requirement, edit, ProtocolInvariants, *harm, opening)
 
 
 def _edit(method: str, old: str, new: str = "True") -> Edit:
-    return Edit(Protocol, method, old, new)
+    return Edit(ProtocolModel, method, old, new)
 
 
 REMOVALS = [

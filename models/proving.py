@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 import z3
 
-from models.symbolic import Path, explore, kinds, merge, terms
+from models.symbolic import ExecutionPath, explore, kinds, merge, terms
 
 _TIMEOUT_MS = 60_000
 
@@ -34,7 +34,7 @@ class Model:
     TOUR: ClassVar[str]
     """The actions of one run that uses them all."""
 
-    def landmarks(self, kind: str, at_hand: dict[str, tuple]) -> tuple:
+    def instantiation_hints(self, kind: str, at_hand: dict[str, tuple]) -> tuple:
         """More values of this kind for which a proof may need the invariants. Only a hint."""
         return ()
 
@@ -113,5 +113,5 @@ def transition(method: Callable, state) -> Transition:
     arguments = parameters(method, "argument")
     paths = [path for path in explore(run, state, *arguments) if path.result is not None]
     enabled = z3.And(z3.Or([path.condition for path in paths]), *(a >= 0 for a in arguments))
-    *others, last = paths or [Path(enabled, state)]
+    *others, last = paths or [ExecutionPath(enabled, state)]
     return Transition(arguments, enabled, terms(merge(others, last.result)))

@@ -10,7 +10,7 @@ import pytest
 
 from models.proving import Model, parameters
 from models.search import find_run, replay
-from models.traces import Story
+from models.traces import Counterexample
 from mutation.source import apply, find, replaced
 
 
@@ -44,7 +44,7 @@ class Removal(NamedTuple):
     opening: str = ""
 
 
-def counterexample(removal: Removal) -> Story:
+def counterexample(removal: Removal) -> Counterexample:
     """The solver's run, told by replaying it on plain numbers."""
     model = removal.model
     claim = getattr(model, removal.broken)
@@ -57,7 +57,7 @@ def counterexample(removal: Removal) -> Story:
         cases = product(model.SEARCH_DOMAIN, repeat=len(parameters(claim, "case")))
         if all(claim(world, *case) for case in cases):
             raise AssertionError(f"the solver's run is harmless when replayed: {moves}")
-    return Story(removal.guard, removal.requirement, removal.violation, steps)
+    return Counterexample(removal.guard, removal.requirement, removal.violation, steps)
 
 
 def cases(removals: list[Removal]) -> list:

@@ -21,17 +21,17 @@ from models.proving import (
     transition,
 )
 from models.symbolic import keys_within, terms, truth, unknown
-from models.traces import Step
+from models.traces import Arrow
 
 
-class Move(NamedTuple):
+class ActionCall(NamedTuple):
     action: str
     arguments: tuple[int, ...]
 
 
 def find_run(
     model: type[Model], claim: Callable, opening: Sequence[str] = (), most_steps: int = 8
-) -> list[Move] | None:
+) -> list[ActionCall] | None:
     """A run from the initial state after which `claim` is false, if the bounds allow one.
 
     It begins with the actions named in `opening`, and goes on for at most `most_steps` more.
@@ -80,7 +80,9 @@ def _any_of(steps: list[Transition], before: list[z3.ExprRef]) -> Transition:
     return Transition([which, *arguments], z3.Or(enabled), after)
 
 
-def _least_run(solver: z3.Solver, steps: dict[str, Transition], choices: list[list]) -> list[Move]:
+def _least_run(
+    solver: z3.Solver, steps: dict[str, Transition], choices: list[list]
+) -> list[ActionCall]:
     found = solver.model()
 
     def pin_least(variable: z3.ArithRef) -> int:
@@ -98,16 +100,18 @@ def _least_run(solver: z3.Solver, steps: dict[str, Transition], choices: list[li
     moves = []
     for which, *arguments in choices:
         name = list(steps)[pin_least(which)]
-        moves.append(Move(name, tuple(map(pin_least, arguments[: len(steps[name].arguments)]))))
+        moves.append(
+            ActionCall(name, tuple(map(pin_least, arguments[: len(steps[name].arguments)])))
+        )
     return moves
 
 
-def replay(world, moves: Sequence[Move]) -> list[Step]:
+def replay(world, moves: Sequence[ActionCall]) -> list[Arrow]:
     """Make the moves on plain numbers, and tell of them."""
     return [step for name, arguments in moves for step in getattr(world, name)(*arguments)]
 
 
-def tour(model: type[Model]) -> list[Move]:
+def tour(model: type[Model]) -> list[ActionCall]:
     """The run that `model.TOUR` names. It shows that a proof's premises can all be met."""
     names = model.TOUR.split()
     if left_out := set(members(model, action)) - set(names):

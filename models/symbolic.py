@@ -24,22 +24,22 @@ NONE = -1
 MAX_BRANCHES = 64
 
 
-class Path(NamedTuple):
+class ExecutionPath(NamedTuple):
     condition: z3.BoolRef
     result: Any
 
 
-class _Branch(NamedTuple):
+class _Decision(NamedTuple):
     condition: z3.BoolRef
     side: bool
 
 
-class _Run:
+class _Execution:
     """One run of a function: it follows `script`, and then takes the true side of each branch."""
 
-    def __init__(self, script: list[_Branch]) -> None:
+    def __init__(self, script: list[_Decision]) -> None:
         self.script = script
-        self.untaken: list[list[_Branch]] = []
+        self.untaken: list[list[_Decision]] = []
         self._step = 0
         self._known = {branch.condition.get_id(): branch for branch in script}
 
@@ -53,15 +53,15 @@ class _Run:
         if len(self.script) == MAX_BRANCHES:
             raise RecursionError("a loop depends on a symbol, so its paths never end")
         if condition.get_id() not in self._known:
-            self._known[condition.get_id()] = _Branch(condition, True)
-            self.untaken.append([*self.script, _Branch(condition, False)])
+            self._known[condition.get_id()] = _Decision(condition, True)
+            self.untaken.append([*self.script, _Decision(condition, False)])
         self.script.append(self._known[condition.get_id()])
 
     def condition(self) -> z3.BoolRef:
         return z3.And([c if side else z3.Not(c) for c, side in self._known.values()])
 
 
-_runs: list[_Run] = []
+_runs: list[_Execution] = []
 _domains: list[range] = []
 
 
@@ -229,17 +229,17 @@ def equal(left, right) -> z3.BoolRef:
     return z3.And([a == b for a, b in zip(terms(left), terms(right), strict=True)])
 
 
-def explore(function: Callable, *args) -> list[Path]:
+def explore(function: Callable, *args) -> list[ExecutionPath]:
     """Every path through `function(*args)`. For any values, exactly one condition is true."""
     paths, scripts = [], [[]]
     while scripts:
-        run = _Run(scripts.pop())
+        run = _Execution(scripts.pop())
         _runs.append(run)
         try:
             result = function(*map_leaves(_wrap, args))
         finally:
             _runs.pop()
-        paths.append(Path(run.condition(), result))
+        paths.append(ExecutionPath(run.condition(), result))
         scripts += run.untaken
     return paths
 
@@ -250,7 +250,7 @@ def _wrap(leaf):
     return leaf
 
 
-def merge(paths: list[Path], otherwise):
+def merge(paths: list[ExecutionPath], otherwise):
     """The result of whichever path is taken, or `otherwise` if none is."""
 
     def choose(last, *leaves):

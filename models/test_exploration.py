@@ -6,7 +6,7 @@ import pytest
 
 from models.abstraction import TraceError
 from models.exploration.conformance import Conformance
-from models.exploration.promises import Violation
+from models.exploration.promises import InvariantViolation
 from models.exploration.scenarios import SMALL, Scenario
 from models.exploration.search import explore
 from models.removal import Edit, edited
@@ -37,7 +37,9 @@ def without_the_model(monkeypatch):
 def test_a_failure_tells_the_shortest_trace(monkeypatch, without_the_model):
     monkeypatch.setattr(TenantLease, "confirm", lambda lease: None)
 
-    with pytest.raises(Violation, match=r"COPY-3: .* reads \[\], but epoch 1 promised") as caught:
+    with pytest.raises(
+        InvariantViolation, match=r"COPY-3: .* reads \[\], but epoch 1 promised"
+    ) as caught:
         explore(Scenario("a commit", {"a": "open / write", "b": "open"}))
 
     assert caught.value.__notes__[0].splitlines()[3:] == [
@@ -70,17 +72,17 @@ def test_a_step_that_the_model_lacks_fails_even_if_nothing_is_lost(monkeypatch):
     ids=lambda value: getattr(value, "function", ""),
 )
 def test_the_promises_alone_catch_broken_code(edit, scenario, objection, without_the_model):
-    with edited(edit), pytest.raises(Violation, match=objection):
+    with edited(edit), pytest.raises(InvariantViolation, match=objection):
         explore(BY_NAME[scenario])
 
 
 def test_a_script_that_can_never_succeed_fails():
-    with pytest.raises(Violation, match="a's write succeeds in no state"):
+    with pytest.raises(InvariantViolation, match="a's write succeeds in no state"):
         explore(Scenario("no open", {"a": "write"}))
 
 
 def test_a_scenario_about_merges_that_stores_none_fails():
-    with pytest.raises(Violation, match="no state has the kind of copy"):
+    with pytest.raises(InvariantViolation, match="no state has the kind of copy"):
         explore(replace(BY_NAME["damage and a merge"], constants={}))
 
 

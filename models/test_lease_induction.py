@@ -4,8 +4,8 @@ import pytest
 
 from models import lease_fence, lease_row
 from models.induction import prove_invariants
-from models.lease_fence import Fence
-from models.lease_row import Row
+from models.lease_fence import FenceModel
+from models.lease_row import RowModel
 from models.removal import Edit, cases, counterexample, edited
 from models.search import find_run, replay, tour
 from tenure.lease import rules
@@ -13,16 +13,16 @@ from tenure.lease import rules
 
 @pytest.mark.spec("LEASE-7")
 def test_epochs_floor_and_watermark_only_rise_and_an_epoch_has_one_owner():
-    prove_invariants(Row)
-    tour(Row)
+    prove_invariants(RowModel)
+    tour(RowModel)
 
 
 @pytest.mark.spec("HOLD-2")
 def test_at_most_one_holder_is_inside_its_fence():
-    prove_invariants(Fence)
+    prove_invariants(FenceModel)
 
-    world = Fence()
-    replay(world, tour(Fence))
+    world = FenceModel()
+    replay(world, tour(FenceModel))
     assert world.held.epoch == world.row.epoch > 1
     assert rules.is_inside_fence(world.now, world.held.deadline)
 
@@ -35,6 +35,8 @@ def test_without_its_guard_a_run_breaks_an_invariant(removal):
 @pytest.mark.spec("HOLD-2")
 @pytest.mark.parametrize("loosened", ["True", "self.now_ms - since.at_ms <= self.ttl_ms"])
 def test_the_assumption_about_clocks_is_needed_to_the_millisecond(loosened):
-    edit = Edit(Fence, "_clocks_agree", "self.now_ms - since.at_ms <= self.ttl_ms - 1", loosened)
+    edit = Edit(
+        FenceModel, "_clocks_agree", "self.now_ms - since.at_ms <= self.ttl_ms - 1", loosened
+    )
     with edited(edit):
-        assert find_run(Fence, Fence.nobody_comes_after_a_holder_inside_its_fence)
+        assert find_run(FenceModel, FenceModel.nobody_comes_after_a_holder_inside_its_fence)

@@ -3,8 +3,8 @@
 import pytest
 
 from models.induction import prove_invariants
-from models.protocol import Protocol
-from models.protocol_invariants import Promises
+from models.protocol import ProtocolModel
+from models.protocol_invariants import ProtocolInvariants
 from models.protocol_removals import REMOVALS
 from models.removal import Edit, cases, counterexample, edited
 from models.search import replay, tour
@@ -12,25 +12,25 @@ from models.search import replay, tour
 
 @pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15")
 def test_no_write_is_lost_nothing_needed_is_deleted_and_nothing_forgotten_returns():
-    prove_invariants(Promises)
+    prove_invariants(ProtocolInvariants)
 
 
 def test_the_proof_fails_if_a_listing_may_miss_the_last_segment():
-    edit = Edit(Protocol, "_is_head", "sequence <= head", "sequence <= head + 1")
+    edit = Edit(ProtocolModel, "_is_head", "sequence <= head", "sequence <= head + 1")
     with edited(edit), pytest.raises(AssertionError, match="acknowledged_write can be false"):
-        prove_invariants(Promises, only="restore")
+        prove_invariants(ProtocolInvariants, only="restore")
 
 
 def test_the_promises_hold_even_if_a_snapshot_comes_before_the_renewal():
     """Safety does not need that guard. There only has to be a restored ledger to copy."""
-    edit = Edit(Protocol, "take_snapshot", "== SERVING", "!= NEW")
+    edit = Edit(ProtocolModel, "take_snapshot", "== SERVING", "!= NEW")
     with edited(edit):
-        prove_invariants(Promises, only="take_snapshot")
+        prove_invariants(ProtocolInvariants, only="take_snapshot")
 
 
 def test_the_promises_are_about_states_that_can_be_reached():
-    world = Promises()
-    moves = tour(Promises)
+    world = ProtocolInvariants()
+    moves = tour(ProtocolInvariants)
     replay(world, moves[:-3])
     assert world.is_candidate(2)
     assert world.acknowledged[1] == world.inherited[2, 1] == 1

@@ -7,7 +7,7 @@ import pytest
 
 from models.abstraction import TraceError, check_trace
 from models.removal import Edit, edited
-from models.traces import Call
+from models.traces import TraceEvent
 from tenure.copies import plan
 from tenure.errors import OutcomeUnknownError
 from tenure.lease.holder import TenantLease
@@ -35,7 +35,7 @@ class Recorded:
 
         def call(*args):
             def note(phase, result=None):
-                self._fleet.trace.append(Call(*self._caller, method, args, result, phase))
+                self._fleet.trace.append(TraceEvent(*self._caller, method, args, result, phase))
 
             with self._fleet.one_at_a_time:
                 note("sent")
@@ -72,7 +72,7 @@ class Fleet:
 
     def write(self, tenant):
         args = tenant.epoch, len(self.trace)
-        call = Call(self._replicas[tenant], "client", "acknowledge", args, None, "sent")
+        call = TraceEvent(self._replicas[tenant], "client", "acknowledge", args, None, "sent")
         with tenant.transaction() as db:
             db.execute("create table if not exists t (x)")
             db.execute("insert into t values (1)")

@@ -5,70 +5,69 @@ from typing import NamedTuple
 
 import pytest
 
-from models.simulation.coverage import OF_BATCHES, OF_THE_PAST
-from models.simulation.fault_moves import Moves
-from models.simulation.operator_moves import Ageing, Recovering
-from models.simulation.operators import OF_DIAGNOSES
-from models.simulation.race_moves import Batching, Lagging, Racing
-from models.simulation.race_pairs import QUICK, SLOW, sweep, sweep_a_batch
-from models.simulation.runs import Tally, walk
+from models.simulation.coverage import BATCH_GOALS, DIAGNOSIS_GOALS, RETENTION_GOALS
+from models.simulation.fault_moves import FaultMoves
+from models.simulation.operator_moves import RecoveryMoves, RetentionMoves
+from models.simulation.race_moves import BatchMoves, RaceMoves, RpoMoves
+from models.simulation.race_pairs import QUICK, SLOW, try_batch_order, try_each_stop
+from models.simulation.runs import RunStats, walk
 from models.simulation.system import TENANTS
 
 _LONG = 2
 """The long run takes this many times as many walks, from other seeds."""
-_SPARE = 60
+_EXTRA_WALKS = 60
 """Any change to the code changes the walks, so up to this many more may look for a landmark."""
 
 
 class Walks(NamedTuple):
-    kind: type[Moves]
+    kind: type[FaultMoves]
     count: int
     moves: int
-    landmarks: tuple[str, ...]
+    goals: tuple[str, ...]
 
 
 WALKS = {
-    "races": Walks(Racing, 12, 6, ("a strict read finds its lease lost",)),
-    "rpo": Walks(Lagging, 16, 4, ("LIMIT-2: an acknowledged write is lost within rpo",)),
-    "batches": Walks(Batching, 4, 4, ("an async call is cancelled",)),
-    "ageing": Walks(Ageing, 12, 5, OF_THE_PAST),
-    "recoveries": Walks(Recovering, 14, 2, OF_DIAGNOSES),
+    "races": Walks(RaceMoves, 12, 6, ("a strict read finds its lease lost",)),
+    "rpo": Walks(RpoMoves, 16, 4, ("LIMIT-2: an acknowledged write is lost within rpo",)),
+    "batches": Walks(BatchMoves, 4, 4, ("an async call is cancelled",)),
+    "ageing": Walks(RetentionMoves, 12, 5, RETENTION_GOALS),
+    "recoveries": Walks(RecoveryMoves, 14, 2, DIAGNOSIS_GOALS),
 }
 
 
 @pytest.mark.spec("COPY-3", "COPY-5", "ROUTE-3")
 @pytest.mark.parametrize("race", QUICK, ids=str)
 def test_no_stop_in_a_call_breaks_a_promise(race):
-    sweep(race, tally := Tally())
+    try_each_stop(race, stats := RunStats())
 
-    assert tally.switches
+    assert stats.switches
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("race", [*QUICK, *SLOW], ids=str)
 def test_no_stop_anywhere_breaks_a_promise(race):
-    sweep(race._replace(inside_locks=True), tally := Tally())
+    try_each_stop(race._replace(inside_locks=True), stats := RunStats())
 
-    assert tally.switches
+    assert stats.switches
 
 
 @pytest.mark.spec("COPY-22", "HOLD-5")
 @pytest.mark.parametrize("order", list(permutations(TENANTS)), ids="-".join)
 def test_a_batch_in_any_order_credits_the_right_tenants(order):
-    sweep_a_batch(order, tally := Tally())
+    try_batch_order(order, stats := RunStats())
 
-    assert all(tally.landmarks[landmark] == len(order) for landmark in OF_BATCHES)
+    assert all(stats.coverage[goal] == len(order) for goal in BATCH_GOALS)
 
 
 def _take(family: str, numbers: range) -> None:
-    tally, (kind, _, moves, landmarks) = Tally(), WALKS[family]
-    for number in range(numbers.start, numbers.stop + _SPARE):
-        if number not in numbers and set(landmarks) <= set(tally.landmarks):
+    stats, (kind, _, moves, goals) = RunStats(), WALKS[family]
+    for number in range(numbers.start, numbers.stop + _EXTRA_WALKS):
+        if number not in numbers and set(goals) <= set(stats.coverage):
             break
-        walk(f"{family}-{number}", tally, moves, kind)
+        walk(f"{family}-{number}", stats, moves, kind)
 
-    assert set(landmarks) <= set(tally.landmarks)
-    assert tally.switches or not issubclass(kind, Racing)
+    assert set(goals) <= set(stats.coverage)
+    assert stats.switches or not issubclass(kind, RaceMoves)
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,17 @@ from models import test_lease_drift as drift
 from models import test_lease_induction as induction
 from models import test_lease_rules as lease_rules
 from models import test_simulation as simulation
-from models.protocol import Protocol
+from models.protocol import ProtocolModel
 from models.proving import action, members
 from models.report import evidence, page
-from models.report.evidence import Check
-from models.traces import Step, Story
+from models.report.evidence import TaggedTest
+from models.traces import Arrow, Counterexample
 from mutation.guard import Guard
 from mutation.source import ROOT, definitions_in
 
 STATEMENTS = {"A-1": "First.", "A-2": "See [format](format.md).", "ASSUME-1": "Taken on trust."}
-PROOF = Check("proved of the code", "models/test_p.py", "test_it_holds")
-TEST = Check("tested", "tests/test_t.py", "test_it_works")
+PROOF = TaggedTest("proved of the code", "models/test_p.py", "test_it_holds")
+TEST = TaggedTest("tested", "tests/test_t.py", "test_it_works")
 GUARD = Guard("no check", "A-2", "tenant_id", "hex", "", "tests/test_t.py::test_it_works[1]")
 
 
@@ -71,9 +71,9 @@ def test_a_requirement_is_listed_under_its_strongest_evidence():
 
 
 def test_a_story_becomes_a_sequence_diagram():
-    steps = [Step("owner 1", "store", "put; late"), Step("store", "store", "x < 1")]
+    steps = [Arrow("owner 1", "store", "put; late"), Arrow("store", "store", "x < 1")]
 
-    assert list(page.diagram(Story("the confirm", "A-1", "lost", steps)))[3:] == [
+    assert list(page.diagram(Counterexample("the confirm", "A-1", "lost", steps)))[3:] == [
         "    participant p0 as owner 1",
         "    participant p1 as store",
         "    p0->>p1: put#59; late",
@@ -98,6 +98,6 @@ def test_the_design_review_links_each_action_to_a_function_that_exists():
     links = [link for _, cell in rows for link in re.findall(r"\[`(.+?)`\]\((.+?)\)", cell)]
 
     listed = [name.strip("`") for names, _ in rows for name in names.split(", ")]
-    assert sorted(listed) == sorted(members(Protocol, action))
+    assert sorted(listed) == sorted(members(ProtocolModel, action))
     for function, path in links:
         assert function in [each.name for each in definitions_in(page.parent / path)]

@@ -4,12 +4,11 @@ import functools
 
 import pytest
 
-from models.simulation import operators
-from models.simulation.coverage import LANDMARKS
+from models.simulation.coverage import FAULT_GOALS, OPERATOR_GOALS
 from models.simulation.final_checks import finish
-from models.simulation.operator_moves import Operating
+from models.simulation.operator_moves import OperatorMoves
 from models.simulation.pinned import PINNED
-from models.simulation.runs import Tally, walk
+from models.simulation.runs import RunStats, walk
 from models.simulation.state_machine import run_machine
 from models.simulation.system import Simulation
 from mutation.guards.simulation import GUARDS, STORIES
@@ -20,23 +19,25 @@ OPERATOR_WALKS = 20
 MOST_OPERATOR_WALKS = 200
 
 
-def _pinned(story: str):
+def _pinned(script: str):
     """A story vouches only for the requirements of the guards without which it goes wrong."""
-    ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == story]
-    return pytest.param(story, marks=[pytest.mark.spec(each) for each in ids])
+    ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == script]
+    return pytest.param(script, marks=[pytest.mark.spec(each) for each in ids])
 
 
 def test_the_machine_breaks_no_promise():
-    run_machine(0, examples=20, moves=16, tally=Tally())
+    run_machine(0, examples=20, moves=16, stats=RunStats())
 
 
 @functools.cache
-def _walks() -> Tally:
+def _walks() -> RunStats:
     """Any change to the code changes the walks, so take more if a landmark is still missing."""
-    tally = Tally()
-    while tally.runs < WALKS or (tally.runs < MOST_WALKS and set(LANDMARKS) - set(tally.landmarks)):
-        walk(tally.runs, tally)
-    return tally
+    stats = RunStats()
+    while stats.runs < WALKS or (
+        stats.runs < MOST_WALKS and set(FAULT_GOALS) - set(stats.coverage)
+    ):
+        walk(stats.runs, stats)
+    return stats
 
 
 # The walks catch a broken guard of each of these,
@@ -50,22 +51,22 @@ def test_seeded_walks_break_no_promise():
 
 @pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
-    assert set(_walks().landmarks) - set(operators.LANDMARKS) == set(LANDMARKS)
+    assert set(_walks().coverage) - set(OPERATOR_GOALS) == set(FAULT_GOALS)
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 17)), "COPY-25")
 def test_walks_with_operators_break_no_promise():
-    tally, wanted = Tally(), set(operators.LANDMARKS)
-    while tally.runs < OPERATOR_WALKS or (
-        tally.runs < MOST_OPERATOR_WALKS and wanted - set(tally.landmarks)
+    stats, wanted = RunStats(), set(OPERATOR_GOALS)
+    while stats.runs < OPERATOR_WALKS or (
+        stats.runs < MOST_OPERATOR_WALKS and wanted - set(stats.coverage)
     ):
-        walk(f"operators-{tally.runs}", tally, kind=Operating)
+        walk(f"operators-{stats.runs}", stats, kind=OperatorMoves)
 
-    assert wanted <= set(tally.landmarks)
+    assert wanted <= set(stats.coverage)
 
 
-@pytest.mark.parametrize("story", [_pinned(story) for story in PINNED])
-def test_a_pinned_story_breaks_no_promise(story):
+@pytest.mark.parametrize("script", [_pinned(script) for script in PINNED])
+def test_a_pinned_story_breaks_no_promise(script):
     with Simulation() as sim:
-        PINNED[story](sim)
+        PINNED[script](sim)
         finish(sim)

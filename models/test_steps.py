@@ -51,7 +51,7 @@ def _depose_and(sim, step, name):
 
 @pytest.mark.spec("COPY-3", "HOLD-1")
 def test_a_commit_is_fenced_at_its_arrival_at_its_turn_and_after_its_work(sim):
-    tenant, called = sim.replicas["a"].holdings[ALICE].tenant, []
+    tenant, called = sim.replicas["a"].tenants[ALICE].tenant, []
     sim.hold("a", "after renew")
     sim.wait(FENCE - 1)
     sim.hold("a", IN_TRANSACTION)
@@ -76,7 +76,7 @@ def test_a_commit_that_is_fenced_after_its_last_statement_gives_up_its_turn(sim)
 
     sim.hold("a", "after renew")
     with pytest.raises(FencedError):
-        sim.replicas["a"].holdings[ALICE].tenant.run(work)
+        sim.replicas["a"].tenants[ALICE].tenant.run(work)
     sim.mend("a")
 
     assert sim.write("a").result() is None
@@ -98,19 +98,19 @@ def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, via):
 @pytest.mark.spec("COPY-3")
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_a_connection_commits_at_the_end_of_a_block_or_statement(sim, autocommit):
-    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    tenant = sim.replicas["a"].tenants[ALICE].tenant
     with closing(tenant.connect(autocommit=autocommit)) as db, db:
         db.execute("create table once as select 1")
     sim.crash("a")
     _depose_and(sim, sim.open, "b")
 
-    successor = sim.replicas["b"].holdings[ALICE].tenant
+    successor = sim.replicas["b"].tenants[ALICE].tenant
     assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
 
 
 @pytest.mark.spec("LEDGER-5", "COPY-5")
 def test_the_rest_of_a_lost_transaction_is_refused_even_if_its_flush_fails(sim):
-    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    tenant = sim.replicas["a"].tenants[ALICE].tenant
     tenant.run(lambda db: db.execute("create table once (x unique)"))
     with closing(tenant.connect(strict=True)) as db:
         db.execute("insert into once values (1)")
@@ -176,7 +176,7 @@ def test_nothing_is_acknowledged_after_an_abandon(sim):
 @pytest.mark.parametrize("failing", ["pin", "flush"])
 def test_a_merge_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
     sim.merge_early()
-    tenant = sim.replicas["a"].holdings[ALICE].tenant
+    tenant = sim.replicas["a"].tenants[ALICE].tenant
     tenant.run(lambda db: db.execute("create table once as select 1"))
     with patch.object(Ledger if failing == "pin" else Log, failing, side_effect=LimitError("")):
         sim.snapshot("a")
@@ -186,7 +186,7 @@ def test_a_merge_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
     assert any(copy.kind is Kind.MERGE for copy in sim.stores.listing())
     _depose_and(sim, sim.open, "b")
 
-    successor = sim.replicas["b"].holdings[ALICE].tenant
+    successor = sim.replicas["b"].tenants[ALICE].tenant
     assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
 
 
@@ -229,7 +229,7 @@ def test_the_fence_counts_from_before_the_acquire_left(sim):
     sim.wait(FENCE)
     sim.resume("b")
 
-    assert sim.witness.rows[-1].epoch == 3
+    assert sim.observer.rows[-1].epoch == 3
 
 
 @pytest.mark.spec("COPY-8")
@@ -309,7 +309,7 @@ def test_a_verb_that_waits_for_its_own_routers_open_ends_that_handle(sim, verb):
 @pytest.mark.spec("COPY-15")
 def test_a_forget_through_a_lease_store_that_is_behind_deletes_nothing(sim):
     _depose_and(sim, sim.open, "b")
-    sim.roll_back(len(sim.witness.rows))
+    sim.rewind_lease_store(len(sim.observer.rows))
     before = sim.stores.listing()
     sim.forget("c")
 

@@ -16,9 +16,9 @@ from models.hypothesis_settings import quick
 from models.induction import prove_invariants
 from models.proving import Model, NotEnabledError, UndecidedError, action, invariant, require
 from models.removal import Edit, Removal, counterexample, edited
-from models.search import Move, find_run, replay, tour
+from models.search import ActionCall, find_run, replay, tour
 from models.symbolic import equal, explore, keys_within, kinds, map_leaves, terms, truth, unknown
-from models.traces import Step
+from models.traces import Arrow
 from tenure.copies import plan
 from tenure.lease import rules
 from tenure.lease.rules import Holder, LeaseRecord, Position, Refusal
@@ -123,7 +123,7 @@ def test_a_model_does_the_same_on_symbols_as_on_numbers(model):
     @quick(max_examples=60)
     @given(st.integers(0, len(moves)), st.sampled_from(list(actions)), st.tuples(*[SMALL] * 5))
     def check(stop, name, arguments):
-        after(Move(name, arguments[: len(steps[name].arguments)]), worlds[stop])
+        after(ActionCall(name, arguments[: len(steps[name].arguments)]), worlds[stop])
 
     check()
 
@@ -176,7 +176,7 @@ class Jar(Model):
         require(beans <= 3)
         require(self.beans + beans <= 6)
         self.beans += beans
-        yield Step("hand", "jar", f"{beans} beans")
+        yield Arrow("hand", "jar", f"{beans} beans")
 
     @invariant
     def never_overflows(self):

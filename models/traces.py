@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 
-class Step(NamedTuple):
+class Arrow(NamedTuple):
     """One arrow of a sequence diagram. With `source == target` it is a note on that party."""
 
     source: str
@@ -11,16 +11,16 @@ class Step(NamedTuple):
     text: str
 
 
-class Story(NamedTuple):
+class Counterexample(NamedTuple):
     """A run from the initial state that breaks `requirement` once `guard` is taken away."""
 
     guard: str
     requirement: str
     violation: str
-    steps: list[Step]
+    steps: list[Arrow]
 
 
-class Call(NamedTuple):
+class TraceEvent(NamedTuple):
     """One moment of one call. A trace lists them for one tenant, in the order they happened.
 
     A store call is `sent`, then `returned` or `failed`. It is `applied` at most once, which may

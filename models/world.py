@@ -46,7 +46,7 @@ class World:
 
     def sleep(self, seconds):
         """Let time pass, and everything happen that is due by then."""
-        Signal(self).wait(seconds)
+        VirtualSignal(self).wait(seconds)
         self.settle()
 
     def settle(self):
@@ -56,7 +56,7 @@ class World:
 
     def start(self, call, *args, **kwargs):
         """Run a call beside the test, until it ends or waits."""
-        task = Task(self, lambda: call(*args, **kwargs))
+        task = VirtualTask(self, lambda: call(*args, **kwargs))
         self.settle()
         return task
 
@@ -119,7 +119,7 @@ class World:
         return self._ready.popleft()
 
 
-class Signal:
+class VirtualSignal:
     def __init__(self, world):
         self._world = world
         self._waiters = []
@@ -139,9 +139,9 @@ class Signal:
         return self.is_set
 
 
-class Task:
+class VirtualTask:
     def __init__(self, world, call):
-        self._ended = Signal(world)
+        self._ended = VirtualSignal(world)
         self._value = self.error = None
         world.spawn(lambda: self._run(call))
 
@@ -163,7 +163,7 @@ class Task:
         return self._value
 
 
-class _Lock:
+class _VirtualLock:
     """A reentrant mutex. Only a holder that was preempted makes anybody wait for it."""
 
     def __init__(self, world):
@@ -210,13 +210,13 @@ class VirtualRuntime(Runtime):
         return START_MS + round(self.monotonic() * 1000)
 
     def sleep(self, seconds):
-        Signal(self.world).wait(seconds)
+        VirtualSignal(self.world).wait(seconds)
 
     def lock(self):
-        return _Lock(self.world)
+        return _VirtualLock(self.world)
 
     def signal(self):
-        return Signal(self.world)
+        return VirtualSignal(self.world)
 
     def spawn(self, task):
         self.world.spawn(task)

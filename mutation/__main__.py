@@ -13,7 +13,7 @@ from mutation.session import with_tests
 _ROW = "{:28} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8} {:>8}"
 
 
-def _try_all(guards: list[Guard]) -> tuple[list[str], report.Report]:
+def _try_all(guards: list[Guard]) -> tuple[list[str], report.OrderReport]:
     trials, order = with_tests(
         ["tests", "models"],
         lambda tests: (try_guards(guards, tests), report.run(all_mutants(), tests)),
@@ -33,7 +33,7 @@ def main() -> int:
 
     rows = {}
     for path in sorted({*outcomes, *(guard.path for guard in guards)}):
-        found = outcomes.get(path, results.Outcome(0, 0, Counter(), []))
+        found = outcomes.get(path, results.FileOutcome(0, 0, Counter(), []))
         named = [verdict for guard, verdict in verdicts.items() if guard.path == path]
         excused = (found.survivors & listed).total()
         bad = found.survivors.total() - excused + len(found.untested)

@@ -5,7 +5,7 @@ import pkgutil
 from typing import NamedTuple
 
 from mutation import guards
-from mutation.source import ROOT, SOURCE, Definition, find, replaced
+from mutation.source import ROOT, SOURCE, SourceDefinition, find, replaced
 
 __all__ = ["ROOT", "SOURCE", "Guard", "all_guards"]
 
@@ -22,7 +22,7 @@ class Guard(NamedTuple):
     """A pytest node id, which must pass on the shipped code and fail on the broken."""
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> SourceDefinition:
         return find(self.function, self.old)
 
     @property

@@ -16,9 +16,16 @@ import pytest
 
 from mutation.catchers import last_catchers, save_catchers
 from mutation.guard import Guard, all_guards
-from mutation.session import PATIENT_S, VIRTUAL, in_parallel, notes, run_clean, with_tests
+from mutation.session import (
+    GENEROUS_DURATION_S,
+    VIRTUAL_TIME_TESTS,
+    child_messages,
+    in_parallel,
+    run_baseline,
+    with_tests,
+)
 from mutation.source import SOURCE, apply, recompute
-from mutation.verdict import Verdict, judge
+from mutation.verdict import RunVerdict, run_mutant
 
 ACCOUNTED_FOR = CAUGHT, HUNG = "caught", "hung"
 
@@ -27,14 +34,14 @@ _CRASHES = AttributeError, TypeError, ImportError, NameError
 _CRASH_NAME = re.compile(r"\b(Attribute|Type|Import|ModuleNotFound|Name|UnboundLocal)Error\b")
 
 
-class Trial(NamedTuple):
+class GuardTrial(NamedTuple):
     verdict: str
     ran: tuple[str, ...] = ()
     """The node ids of the checks, if the last of them did not pass."""
     crashes: frozenset[str] = frozenset()
 
 
-def try_guards(guards: list[Guard], tests: list[pytest.Item]) -> list[Trial]:
+def try_guards(guards: list[Guard], tests: list[pytest.Item]) -> list[GuardTrial]:
     """Exits if a check that objects does so to the shipped code too."""
     try_one = partial(_try, tests, last_catchers())
     waiting = [guard for guard in guards if guard.check.startswith(_MOSTLY_WAIT)]
@@ -46,15 +53,17 @@ def try_guards(guards: list[Guard], tests: list[pytest.Item]) -> list[Trial]:
     # Some checks provoke a crash on purpose. Watching is slow, so only these are watched.
     watched = {check for trial in trials if trial.crashes for check in trial.ran}
     others = {trial.ran[-1] for trial in trials if trial.ran} - watched
-    run_clean([test for test in tests if test.nodeid in others])
-    clean = run_clean(
+    run_baseline([test for test in tests if test.nodeid in others])
+    baseline = run_baseline(
         [test for test in tests if test.nodeid in watched],
         lambda seen: _watch_for_crashes(seen.add),
     )
 
-    def judged(trial: Trial) -> Trial:
-        new = trial.crashes.difference(*(clean[each].seen for each in trial.ran if each in clean))
-        return Trial(f"ONLY CRASHES: {min(new)}") if new else trial
+    def judged(trial: GuardTrial) -> GuardTrial:
+        new = trial.crashes.difference(
+            *(baseline[each].seen for each in trial.ran if each in baseline)
+        )
+        return GuardTrial(f"ONLY CRASHES: {min(new)}") if new else trial
 
     return list(map(judged, trials))
 
@@ -63,13 +72,13 @@ def _is_check(guard: Guard, test: pytest.Item) -> bool:
     return f"{test.nodeid}[".startswith((f"{guard.check}[", f"{guard.check}::"))
 
 
-def _try(tests: list[pytest.Item], catchers: Mapping[str, str], guard: Guard) -> Trial:
+def _try(tests: list[pytest.Item], catchers: Mapping[str, str], guard: Guard) -> GuardTrial:
     try:
         broken = guard.broken_source()
     except (LookupError, SyntaxError) as error:
-        return Trial(f"DOES NOT APPLY: {error}")
+        return GuardTrial(f"DOES NOT APPLY: {error}")
     if not (checks := [test for test in tests if _is_check(guard, test)]):
-        return Trial(f"NO SUCH CHECK: {guard.check}")
+        return GuardTrial(f"NO SUCH CHECK: {guard.check}")
     checks.sort(key=lambda check: check.nodeid != catchers.get(guard.name))
     ids = tuple(check.nodeid for check in checks)
 
@@ -83,19 +92,21 @@ def _try(tests: list[pytest.Item], catchers: Mapping[str, str], guard: Guard) ->
             os.environ["PYTHONPATH"] = folder
         _watch_for_crashes(crashes.write)
 
-    with tempfile.TemporaryDirectory() as folder, notes() as crashes:
+    with tempfile.TemporaryDirectory() as folder, child_messages() as crashes:
         os.chmod(folder, 0o755)  # a check may run them as another user
-        result = judge(checks, mutate, dict.fromkeys(ids, PATIENT_S), VIRTUAL)
+        result = run_mutant(
+            checks, mutate, dict.fromkeys(ids, GENEROUS_DURATION_S), VIRTUAL_TIME_TESTS
+        )
         crashed = frozenset(crashes.read())
-    if result.verdict == Verdict.PASSED:
-        return Trial("SURVIVED")
-    if result.verdict == Verdict.ERROR:
-        return Trial(f"NO VERDICT: {result.test} {result.cause} {result.message}")
+    if result.verdict == RunVerdict.PASSED:
+        return GuardTrial("SURVIVED")
+    if result.verdict == RunVerdict.ERROR:
+        return GuardTrial(f"NO VERDICT: {result.test} {result.cause} {result.message}")
     # A crash fails any check that comes by, and so shows nothing about this one.
     if _CRASH_NAME.search(f"{result.cause} {result.message}"):
-        return Trial(f"ONLY CRASHES: {result.cause}: {result.message}")
-    verdict = HUNG if result.verdict == Verdict.HUNG else CAUGHT
-    return Trial(verdict, ids[: ids.index(result.test) + 1], crashed)
+        return GuardTrial(f"ONLY CRASHES: {result.cause}: {result.message}")
+    verdict = HUNG if result.verdict == RunVerdict.HUNG else CAUGHT
+    return GuardTrial(verdict, ids[: ids.index(result.test) + 1], crashed)
 
 
 def _watch_for_crashes(note: Callable[[str], None]) -> None:

@@ -32,7 +32,7 @@ from mutmut.utils.file_utils import change_cwd, walk_source_files
 from mutmut.workers.isolation import ForkRunner, MutantResult
 
 from mutation.results import EXIT_CODES, STAMP, fingerprint
-from mutation.verdict import Result, Verdict, judge, scratch_folder
+from mutation.verdict import RunResult, RunVerdict, run_mutant, scratch_folder
 
 AREAS = {
     "tenure.ids.": "tests/test_ids.py",
@@ -101,14 +101,16 @@ class _Runner:
         gc.collect()
         gc.freeze()  # or each child's first collection copies all of this process's memory
         self.pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
-        results = [*self.pool.map(_judge, [""] * count, [names[n::count] for n in range(count)])]
+        results = [
+            *self.pool.map(_run_mutant, [""] * count, [names[n::count] for n in range(count)])
+        ]
         print(*results, sep="\n")
         return max(EXIT_CODES[result.verdict] for result in results)
 
     def run_forced_fail(self) -> int:
         """mutmut checks that a test fails if every function does."""
-        result = self.pool.submit(_judge, get_mutant_under_test(), [*_collected()]).result()
-        return int(result.verdict == Verdict.FAILED)
+        result = self.pool.submit(_run_mutant, get_mutant_under_test(), [*_collected()]).result()
+        return int(result.verdict == RunVerdict.FAILED)
 
     def startup(self) -> None:
         self.running: set[Future[MutantResult]] = set()
@@ -142,7 +144,7 @@ class _Runner:
 def _collected() -> dict[str, pytest.Item]:
     """The tests of a session that stays open: it is paused for good where it would run them."""
 
-    class Pause:
+    class PauseBeforeTests:
         def pytest_runtestloop(self, session: pytest.Session) -> None:
             shutil.rmtree(session.config.option.basetemp)
             session.paused = getcurrent()  # a greenlet that nothing refers to is ended
@@ -150,7 +152,7 @@ def _collected() -> dict[str, pytest.Item]:
 
     caller = getcurrent()
     arguments = ["-s", "-qq", *configuration.config().pytest_add_cli_args_test_selection]
-    run = greenlet(lambda: PytestRunner().execute_pytest(arguments, plugins=[Pause()]))
+    run = greenlet(lambda: PytestRunner().execute_pytest(arguments, plugins=[PauseBeforeTests()]))
     with change_cwd(configuration.get_mutants_dir()):
         items = run.switch()
     if run.dead:
@@ -158,7 +160,7 @@ def _collected() -> dict[str, pytest.Item]:
     return {item.nodeid: item for item in items}
 
 
-def _judge(mutant: str, names: Iterable[str]) -> Result:
+def _run_mutant(mutant: str, names: Iterable[str]) -> RunResult:
     def mutate() -> None:
         set_mutant_under_test(mutant)
         del os.environ["MUTANT_UNDER_TEST"]  # in a program that a test starts, it could connect
@@ -167,7 +169,7 @@ def _judge(mutant: str, names: Iterable[str]) -> Result:
 
     tests = [_collected()[name] for name in names]
     with change_cwd(configuration.get_mutants_dir()):
-        return judge(tests, mutate, state().duration_by_test)
+        return run_mutant(tests, mutate, state().duration_by_test)
 
 
 def _try(mutant: str) -> MutantResult:
@@ -180,10 +182,10 @@ def _try(mutant: str) -> MutantResult:
     log.touch()
     ordered = likeliest_first(mutant, own, log.read_text(), state().duration_by_test)
     hint = _hints().get(mutant)
-    result = _judge(mutant, sorted(ordered, key=lambda test: test != hint))
+    result = _run_mutant(mutant, sorted(ordered, key=lambda test: test != hint))
     seconds = time.monotonic() - began
     _append(log, mutant, *result[:3])
-    if result.verdict == Verdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
+    if result.verdict == RunVerdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
         _append(log.with_name(HINTS.name), mutant, result.test)
     return MutantResult(mutant, EXIT_CODES[result.verdict], seconds)
 
@@ -207,7 +209,7 @@ def likeliest_first(
     for line in log.split("\n")[:-1]:  # another worker may be writing the last
         other, verdict, test, _ = line.split("\t")
         other_function, _, other_number = other.rpartition("__mutmut_")
-        if verdict == Verdict.FAILED:
+        if verdict == RunVerdict.FAILED:
             distance = abs(int(number) - int(other_number))
             chances[test] += 10 + 100 / (1 + distance) if other_function == function else 2
     ranks, cases = {}, Counter[str]()

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mutation.guard import ROOT
-from mutation.verdict import Verdict
+from mutation.verdict import RunVerdict
 
 WORK = ROOT / ".mutants"
 STAMP = "fingerprint"
 KINDS = ("equivalent", "tuning")
 
-EXIT_CODES = {Verdict.PASSED: 0, Verdict.FAILED: 1, Verdict.HUNG: 36, Verdict.ERROR: 35}
+EXIT_CODES = {RunVerdict.PASSED: 0, RunVerdict.FAILED: 1, RunVerdict.HUNG: 36, RunVerdict.ERROR: 35}
 """What mutmut shows as survived, killed, timeout and suspicious."""
 
 _VERDICTS = {code: verdict for verdict, code in EXIT_CODES.items()}
@@ -34,7 +34,7 @@ class Change(NamedTuple):
     new: str
 
 
-class Outcome(NamedTuple):
+class FileOutcome(NamedTuple):
     killed: int
     hung: int
     survivors: Counter[Change]
@@ -59,20 +59,22 @@ def staleness() -> str | None:
     return None
 
 
-def outcomes() -> dict[str, Outcome]:
+def outcomes() -> dict[str, FileOutcome]:
     """By source file."""
     found = {}
     for meta in sorted(WORK.glob("src/tenure/**/*.py.meta")):
         codes = json.loads(meta.read_text())["exit_code_by_key"]
-        names = {verdict: [] for verdict in Verdict}
+        names = {verdict: [] for verdict in RunVerdict}
         for name, code in codes.items():
-            names[_VERDICTS.get(code, Verdict.ERROR)].append(name)
+            names[_VERDICTS.get(code, RunVerdict.ERROR)].append(name)
         if codes:
-            found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = Outcome(
-                killed=len(names[Verdict.FAILED]),
-                hung=len(names[Verdict.HUNG]),
-                survivors=Counter(_changes(meta.with_suffix(""), names[Verdict.PASSED])),
-                untested=names[Verdict.ERROR],
+            found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = (
+                FileOutcome(
+                    killed=len(names[RunVerdict.FAILED]),
+                    hung=len(names[RunVerdict.HUNG]),
+                    survivors=Counter(_changes(meta.with_suffix(""), names[RunVerdict.PASSED])),
+                    untested=names[RunVerdict.ERROR],
+                )
             )
     return found
 

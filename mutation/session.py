@@ -16,15 +16,15 @@ from typing import NamedTuple, TypeVar
 import pytest
 
 from mutation.source import ROOT
-from mutation.verdict import Verdict, judge
+from mutation.verdict import RunVerdict, run_mutant
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENT_S = 30
-"""Given to `judge` as a test's usual duration, where a hang is not expected."""
+GENEROUS_DURATION_S = 30
+"""Given to `run_mutant` as a test's usual duration, where a hang is not expected."""
 
-VIRTUAL = tuple(
+VIRTUAL_TIME_TESTS = tuple(
     f"models/test_{each}.py" for each in ("exploration", "races", "simulation", "steps")
 )
 """These run on one thread and in virtual time."""
@@ -39,7 +39,7 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
     """Call `work` inside a pytest session that has collected `paths`, the slow tests included."""
     results = []
 
-    class Loop:
+    class RunInsteadOfTests:
         def pytest_runtestloop(self, session: pytest.Session) -> bool:
             if session.testsfailed:
                 raise SystemExit("The tests cannot be collected: run `pytest --collect-only`.")
@@ -48,7 +48,9 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
             return True
 
     os.environ["TENURE_MUTATION"] = "1"  # a failure need not be shrunk
-    code = pytest.main([*_OPTIONS, *(str(ROOT / path) for path in paths)], plugins=[Loop()])
+    code = pytest.main(
+        [*_OPTIONS, *(str(ROOT / path) for path in paths)], plugins=[RunInsteadOfTests()]
+    )
     if not results:
         raise SystemExit(f"pytest exited with {code}")
     return results[0]
@@ -67,7 +69,7 @@ def _do(index: int) -> object:
     return _work(index)
 
 
-class Notes:
+class ChildMessages:
     """What a forked child tells its parent, even if it is killed afterwards."""
 
     def __init__(self, descriptor: int) -> None:
@@ -82,21 +84,21 @@ class Notes:
 
 
 @contextmanager
-def notes() -> Iterator[Notes]:
+def child_messages() -> Iterator[ChildMessages]:
     with tempfile.TemporaryFile("a+b") as file:
-        yield Notes(file.fileno())
+        yield ChildMessages(file.fileno())
 
 
-class Clean(NamedTuple):
+class BaselineRun(NamedTuple):
     """A test's run on the shipped code."""
 
     seconds: float
     seen: set[str]
 
 
-def run_clean(
+def run_baseline(
     tests: Sequence[pytest.Item], watch: Callable[[set[str]], object] = lambda _: None
-) -> dict[str, Clean]:
+) -> dict[str, BaselineRun]:
     """By node id. Exits unless all pass, as a test that always fails would catch every mutant.
 
     `watch` is called in the child, and arranges for the set to hear of whatever is to be seen.
@@ -106,7 +108,7 @@ def run_clean(
     for failure, runs in in_parallel(partial(_run_file, watch), files):
         if failure:
             raise SystemExit(f"This must pass before anything is broken: {failure}")
-        found |= {test: Clean(seconds, set(seen)) for test, seconds, seen in runs}
+        found |= {test: BaselineRun(seconds, set(seen)) for test, seconds, seen in runs}
     return found
 
 
@@ -126,6 +128,6 @@ def _run_file(watch: Callable[[set[str]], object], tests: list[pytest.Item]) -> 
         tests[0].config.pluginmanager.register(Recorder())
         watch(seen)
 
-    with notes() as runs:
-        result = judge(tests, prepare, {test.nodeid: PATIENT_S for test in tests})
-        return "" if result.verdict == Verdict.PASSED else " ".join(result), runs.read()
+    with child_messages() as runs:
+        result = run_mutant(tests, prepare, {test.nodeid: GENEROUS_DURATION_S for test in tests})
+        return "" if result.verdict == RunVerdict.PASSED else " ".join(result), runs.read()

@@ -22,7 +22,7 @@ SOURCE = ROOT / "src" / "tenure"
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
-class Definition(NamedTuple):
+class SourceDefinition(NamedTuple):
     name: str
     file: Path
     node: ast.stmt
@@ -36,13 +36,13 @@ class Definition(NamedTuple):
 
 
 @functools.cache
-def definitions_in(file: Path) -> list[Definition]:
+def definitions_in(file: Path) -> list[SourceDefinition]:
     lines = file.read_text().splitlines(keepends=True)
     found = []
     for name, node in _named(ast.parse("".join(lines)).body):
         start = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]) - 1
         parts = lines[:start], lines[start : node.end_lineno], lines[node.end_lineno :]
-        found.append(Definition(name, file, node, *map("".join, parts)))
+        found.append(SourceDefinition(name, file, node, *map("".join, parts)))
     return found
 
 
@@ -58,11 +58,11 @@ def _named(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, ast.st
 
 
 @functools.cache
-def _shipped() -> list[Definition]:
+def _shipped() -> list[SourceDefinition]:
     return [each for file in sorted(SOURCE.rglob("*.py")) for each in definitions_in(file)]
 
 
-def find(name: str, text: str, file: Path | None = None) -> Definition:
+def find(name: str, text: str, file: Path | None = None) -> SourceDefinition:
     """The one definition of this name that holds the text, in `file` or else in the package."""
     named = [each for each in (definitions_in(file) if file else _shipped()) if each.name == name]
     if not named:
@@ -86,7 +86,7 @@ def replaced(text: str, old: str, new: str) -> str:
     return text[:start] + new.replace("\n", "\n" + " " * depth) + text[end:]
 
 
-def apply(definition: Definition, text: str) -> ExitStack:
+def apply(definition: SourceDefinition, text: str) -> ExitStack:
     """Put `text` in the definition's place in this process, until the result is closed.
 
     A function gets new code, and not a new binding, so the change also reaches whoever has
@@ -112,7 +112,7 @@ def apply(definition: Definition, text: str) -> ExitStack:
     return undo
 
 
-def recompute(changed: Definition) -> None:
+def recompute(changed: SourceDefinition) -> None:
     """Bind anew each of the package's constants that was computed from this, for good."""
     for each in _shipped():
         if each is not changed and not isinstance(each.node, FUNCTIONS):
@@ -122,12 +122,12 @@ def recompute(changed: Definition) -> None:
                 recompute(each)
 
 
-def _module_name(definition: Definition) -> str:
+def _module_name(definition: SourceDefinition) -> str:
     root = SOURCE.parent if definition.file.is_relative_to(SOURCE) else ROOT
     return ".".join(definition.file.relative_to(root).with_suffix("").parts)
 
 
-def _code(definition: Definition, text: str) -> CodeType:
+def _code(definition: SourceDefinition, text: str) -> CodeType:
     """Compiled within its file, so that `super()` and line numbers work."""
     module = compile(definition.file_with(text), definition.file, "exec", dont_inherit=True)
     return next(code for code in _within(module) if code.co_qualname == definition.name)

@@ -37,12 +37,12 @@ MAX_BYTES = {resource.RLIMIT_DATA: 4 << 30, resource.RLIMIT_FSIZE: 1 << 30}
 _MAX_OFF_CORE_S = 0.01
 _POLL_S = 0.02
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT
-_OF_THE_SYSTEM = OSError, MemoryError, sqlite3.OperationalError
+_SYSTEM_ERRORS = OSError, MemoryError, sqlite3.OperationalError
 _MEMORY = "/dev/shm"
 _MIN_FREE_BYTES = 1 << 30  # a container often has only 64 MiB there
 
 
-class Verdict(StrEnum):
+class RunVerdict(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
     HUNG = "hung"
@@ -50,8 +50,8 @@ class Verdict(StrEnum):
     """The run says nothing about the mutant."""
 
 
-class Result(NamedTuple):
-    verdict: Verdict
+class RunResult(NamedTuple):
+    verdict: RunVerdict
     test: str = ""
     """The node id of the test that did not pass."""
     cause: str = ""
@@ -60,55 +60,60 @@ class Result(NamedTuple):
     """The start of the exception's text."""
 
 
-class _Run(NamedTuple):
-    result: Result
+class _Attempt(NamedTuple):
+    result: RunResult
     passed: int
     """How many tests passed before the one that did not."""
     is_sure: bool
     seconds: float
 
 
-def judge(
+def run_mutant(
     tests: Sequence[pytest.Item],
     mutate: Callable[[], object],
-    clean_s: Mapping[str, float],
+    baseline_s: Mapping[str, float],
     virtual: tuple[str, ...] = (),
-) -> Result:
+) -> RunResult:
     """Run `tests` in order, until one does not pass.
 
     Their session must be open, and this process must hold the shipped code: each child calls
-    `mutate` to break its own. `clean_s` has the tests' usual durations, by node id. One that is
+    `mutate` to break its own. `baseline_s` has the tests' usual durations, by node id. One that is
     missing or wrong costs time, but changes no verdict. The tests must be known to pass: judge
     them once with a `mutate` that does nothing. Tests under the paths in `virtual` read no real
     clock, so a wait for a core casts no doubt on their failures.
     """
     while tests:
-        limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
+        limits = [_limit(FIRST_LIMIT, baseline_s.get(test.nodeid, 0)) for test in tests]
         first = _run(tests, mutate, limits, virtual)
-        if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.is_sure:
+        if first.result.verdict in (RunVerdict.PASSED, RunVerdict.ERROR) or first.is_sure:
             return first.result
         second = _confirm(tests[first.passed], mutate, first.result)
-        if second.verdict != Verdict.PASSED:
+        if second.verdict != RunVerdict.PASSED:
             return second
         tests = tests[first.passed + 1 :]
-    return Result(Verdict.PASSED)
+    return RunResult(RunVerdict.PASSED)
 
 
-def _confirm(test: pytest.Item, mutate: Callable[[], object], first: Result) -> Result:
-    clean = _run([test], lambda: None, [MAX_TEST_S])
-    if clean.result.verdict != Verdict.PASSED:
-        return Result(Verdict.ERROR, test.nodeid, "it does not pass without the mutant either")
-    limits = [_limit(SECOND_LIMIT, clean.seconds)]
+def _confirm(test: pytest.Item, mutate: Callable[[], object], first: RunResult) -> RunResult:
+    baseline = _run([test], lambda: None, [MAX_TEST_S])
+    if baseline.result.verdict != RunVerdict.PASSED:
+        return RunResult(
+            RunVerdict.ERROR, test.nodeid, "it does not pass without the mutant either"
+        )
+    limits = [_limit(SECOND_LIMIT, baseline.seconds)]
     second = _run([test], mutate, limits)
-    if second.result.verdict in (first.verdict, Verdict.PASSED, Verdict.ERROR) or second.is_sure:
+    if (
+        second.result.verdict in (first.verdict, RunVerdict.PASSED, RunVerdict.ERROR)
+        or second.is_sure
+    ):
         return second.result
     # It hung once and failed once, so neither has been seen twice.
     return _run([test], mutate, limits).result
 
 
-def _limit(rule: tuple[float, int], clean_s: float) -> float:
+def _limit(rule: tuple[float, int], baseline_s: float) -> float:
     base_s, factor = rule
-    return base_s + factor * clean_s
+    return base_s + factor * baseline_s
 
 
 def scratch_folder() -> Path:
@@ -123,12 +128,12 @@ def _run(
     mutate: Callable[[], object],
     limits: Sequence[float],
     virtual: tuple[str, ...] = (),
-) -> _Run:
+) -> _Attempt:
     scratch, began = scratch_folder(), time.monotonic()
     scratch.chmod(0o755)  # a test's server may run as another user
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        _Child(writer, virtual).run(tests, mutate, limits, scratch)
+        _ForkedRunner(writer, virtual).run(tests, mutate, limits, scratch)
     os.close(writer)
     try:
         passed, ending = _watch(child, reader, limits)
@@ -140,31 +145,31 @@ def _run(
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.close(reader)
         shutil.rmtree(scratch, ignore_errors=True)
-    verdict, cause, message, is_sure = ending or _death(status)
+    verdict, cause, message, is_sure = ending or _report_from_status(status)
     test = tests[passed].nodeid if passed < len(tests) else ""
-    result = Result(Verdict(verdict), test, cause, message)
-    return _Run(result, passed, is_sure, time.monotonic() - began)
+    result = RunResult(RunVerdict(verdict), test, cause, message)
+    return _Attempt(result, passed, is_sure, time.monotonic() - began)
 
 
-class _Ending(NamedTuple):
-    verdict: Verdict
+class _ChildReport(NamedTuple):
+    verdict: RunVerdict
     cause: str = ""
     message: str = ""
     is_sure: bool = False
 
 
-def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Ending | None]:
+def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _ChildReport | None]:
     """The child writes an empty line for each test that passes, and then its ending."""
     heard, slept_s = b"", 0.0
     while True:
         ending = heard.lstrip(b"\n")
         passed = len(heard) - len(ending)
         if ending.endswith(b"\n"):
-            return passed, _Ending(*json.loads(ending))
+            return passed, _ChildReport(*json.loads(ending))
         if passed == len(limits):
-            return passed, _Ending(Verdict.PASSED)
+            return passed, _ChildReport(RunVerdict.PASSED)
         if slept_s > limits[passed]:
-            return passed, _Ending(Verdict.HUNG)
+            return passed, _ChildReport(RunVerdict.HUNG)
         if select.select([reader], [], [], _POLL_S)[0]:
             if not (more := os.read(reader, 4096)):
                 return passed, None
@@ -182,15 +187,15 @@ def _is_asleep(process: int) -> bool:
     return all(stat.rpartition(") ")[2][0] in "SZ" for stat in stats)
 
 
-def _death(status: int) -> _Ending:
+def _report_from_status(status: int) -> _ChildReport:
     if status == -signal.SIGPROF:
-        return _Ending(Verdict.HUNG)
+        return _ChildReport(RunVerdict.HUNG)
     if -status in _CRASHES:
-        return _Ending(Verdict.FAILED, signal.Signals(-status).name)
-    return _Ending(Verdict.ERROR, f"its process ended with status {status}")
+        return _ChildReport(RunVerdict.FAILED, signal.Signals(-status).name)
+    return _ChildReport(RunVerdict.ERROR, f"its process ended with status {status}")
 
 
-class _Child:
+class _ForkedRunner:
     """It ends at the first failure, as tearing down broken code can hang."""
 
     def __init__(self, writer: int, virtual: tuple[str, ...]) -> None:
@@ -220,7 +225,7 @@ class _Child:
                 self._run_one(test, following, limit_s)
                 os.write(self._writer, b"\n")
         except BaseException as error:
-            self._end(_Ending(Verdict.ERROR, type(error).__name__, str(error)[:200]))
+            self._end(_ChildReport(RunVerdict.ERROR, type(error).__name__, str(error)[:200]))
         finally:
             os._exit(0)
 
@@ -247,24 +252,24 @@ class _Child:
 
     def _fail(self, error: BaseException) -> NoReturn:
         had_a_core = _off_core_s() - self._off_core_before_s < _MAX_OFF_CORE_S
-        is_sure = (had_a_core or self._is_virtual) and not _is_the_systems(error)
+        is_sure = (had_a_core or self._is_virtual) and not _is_system_error(error)
         message = ""
         with suppress(Exception):  # the mutant may have broken this too
             message = str(error)[:200]
-        self._end(_Ending(Verdict.FAILED, type(error).__name__, message, is_sure))
+        self._end(_ChildReport(RunVerdict.FAILED, type(error).__name__, message, is_sure))
 
-    def _end(self, ending: _Ending) -> NoReturn:
+    def _end(self, ending: _ChildReport) -> NoReturn:
         os.write(self._writer, json.dumps(ending).encode() + b"\n")
         os._exit(0)
 
 
-def _is_the_systems(error: BaseException | None) -> bool:
+def _is_system_error(error: BaseException | None) -> bool:
     """Whether it, or an error that led to it, may come of too little memory, disk or the like."""
     chain = []
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__cause__ or error.__context__
-    return any(isinstance(each, _OF_THE_SYSTEM) for each in chain)
+    return any(isinstance(each, _SYSTEM_ERRORS) for each in chain)
 
 
 def _off_core_s() -> float:

@@ -27,7 +27,7 @@ def seats(db):
     return [seat for (seat,) in db.execute("select seat from booking order by rowid")]
 
 
-class Call(NamedTuple):
+class SentCall(NamedTuple):
     method: str
     args: tuple
 
@@ -47,7 +47,7 @@ class Hold:
         self._released.set()
 
 
-class Link:
+class FleetLink:
     """One replica's way to a store."""
 
     def __init__(self, store, runtime, calls):
@@ -78,7 +78,7 @@ class Link:
         target = getattr(self._store, method)
 
         def call(*args):
-            self._calls.append(Call(method, args))
+            self._calls.append(SentCall(method, args))
             self._run_hooks(method, args, after=False)
             if self.down:
                 _refuse()
@@ -97,7 +97,7 @@ class Link:
 
 @BatchCopyStore.register
 @BatchLeaseStore.register
-class BatchLink(Link):
+class BatchLink(FleetLink):
     """A link over which the router flushes together, as it does with its own stores."""
 
 
@@ -105,10 +105,10 @@ def _refuse():
     raise ConnectionError("the link is down")
 
 
-class Replica(tenure.Router):
+class FleetReplica(tenure.Router):
     """A router, with what a test needs beside it."""
 
-    def __init__(self, fleet, links=(Link, Link), **settings):
+    def __init__(self, fleet, links=(FleetLink, FleetLink), **settings):
         self.runtime = fleet.new_runtime()
         self.calls = []
         """Every call to either store, in the order sent."""
@@ -144,7 +144,7 @@ class Fleet:
         self.objects()
 
     def replica(self, **settings):
-        self.replicas.append(Replica(self, **settings))
+        self.replicas.append(FleetReplica(self, **settings))
         return self.replicas[-1]
 
     def sleep(self, seconds):

@@ -7,7 +7,7 @@ import pytest
 from mutation import __main__ as gate
 from mutation import named, results
 from mutation.guard import Guard
-from mutation.order.report import Report
+from mutation.order.report import OrderReport
 
 GUARD = Guard("g", "ID-1", "tenant_id", "[:_ID_BYTES]", "", "tests/test_ids.py")
 MUTATED = "def x_f__mutmut_orig():\n    return 1\ndef x_f__mutmut_1():\n    return 2\n"
@@ -37,7 +37,7 @@ def run_gate(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         (work / results.STAMP).write_text(stamp or results.fingerprint(tmp_path))
-        monkeypatch.setattr(gate, "_try_all", lambda _: ([verdict], Report({}, of_order, {})))
+        monkeypatch.setattr(gate, "_try_all", lambda _: ([verdict], OrderReport({}, of_order, {})))
         return gate.main()
 
     return run

@@ -10,7 +10,7 @@ from mutation.order import report
 from mutation.order.excuses import SURVIVES, TESTED, Excuse, excuses
 from mutation.order.mutants import all_mutants, mutants_of
 from mutation.source import ROOT, definitions_in
-from mutation.verdict import Result, Verdict
+from mutation.verdict import RunResult, RunVerdict
 
 SOURCE = """
 def f(self, done):
@@ -92,21 +92,21 @@ def test_an_essential_function_cannot_be_renamed_out_of_the_rule(tmp_path, names
 @pytest.mark.parametrize(
     ("kind", "verdict", "column"),
     [
-        (None, Verdict.FAILED, report.BY_MODELS),
-        (None, Verdict.HUNG, report.HUNG),
-        (None, Verdict.PASSED, report.MISSED),
-        (None, Verdict.ERROR, report.MISSED),
-        (TESTED, Verdict.FAILED, report.BY_TESTS),
-        (TESTED, Verdict.PASSED, report.MISSED),
-        (SURVIVES, Verdict.PASSED, report.LISTED),
-        (SURVIVES, Verdict.FAILED, report.MISSED),
-        (SURVIVES, Verdict.ERROR, report.MISSED),
+        (None, RunVerdict.FAILED, report.BY_MODELS),
+        (None, RunVerdict.HUNG, report.HUNG),
+        (None, RunVerdict.PASSED, report.MISSED),
+        (None, RunVerdict.ERROR, report.MISSED),
+        (TESTED, RunVerdict.FAILED, report.BY_TESTS),
+        (TESTED, RunVerdict.PASSED, report.MISSED),
+        (SURVIVES, RunVerdict.PASSED, report.LISTED),
+        (SURVIVES, RunVerdict.FAILED, report.MISSED),
+        (SURVIVES, RunVerdict.ERROR, report.MISSED),
     ],
 )
 def test_each_verdict_is_counted_in_its_column(kind, verdict, column):
     mutant = all_mutants(("copies/together.py",))[0]
     listed = {mutant.name: Excuse(kind, "why")} if kind else {}
-    found = report.account([mutant], listed, {mutant.name: Result(verdict)})
+    found = report.account([mutant], listed, {mutant.name: RunResult(verdict)})
 
     assert found.counts == {"copies/together.py": {column: 1}}
     assert bool(found.problems) == (column == report.MISSED)

@@ -12,7 +12,7 @@ import pytest
 from mutation.guard import ROOT
 from mutation.plugin import forbid_connections, likeliest_first
 from mutation.results import EXIT_CODES
-from mutation.verdict import Verdict
+from mutation.verdict import RunVerdict
 
 pytestmark = pytest.mark.realtime
 
@@ -89,10 +89,10 @@ def test_mutmut_keeps_each_verdict_under_its_own_code(run_mutmut, tmp_path):
         name: results["exit_code_by_key"][f"tenure.small.x_{name}__mutmut_1"]
         for name in ("checked", "unchecked", "ends", "stays_here")
     } == {
-        "checked": EXIT_CODES[Verdict.FAILED],
-        "unchecked": EXIT_CODES[Verdict.PASSED],
-        "ends": EXIT_CODES[Verdict.HUNG],
-        "stays_here": EXIT_CODES[Verdict.FAILED],
+        "checked": EXIT_CODES[RunVerdict.FAILED],
+        "unchecked": EXIT_CODES[RunVerdict.PASSED],
+        "ends": EXIT_CODES[RunVerdict.HUNG],
+        "stays_here": EXIT_CODES[RunVerdict.FAILED],
     }
 
 

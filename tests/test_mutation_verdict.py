@@ -25,7 +25,7 @@ def pytest_runtestloop(session):
     verdict.FIRST_LIMIT, verdict.SECOND_LIMIT = (0.1, 0), (0.1, 3)
     tests = {item.name.removeprefix("test_"): item for item in session.items}
     results = {
-        case: verdict.judge([tests[name] for name in case.split()], mutate, {})
+        case: verdict.run_mutant([tests[name] for name in case.split()], mutate, {})
         for case in json.loads(os.environ["CASES"])
     }
     with open("results.json", "w") as file:

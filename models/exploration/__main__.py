@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from models.exploration.scenarios import LARGE
-from models.exploration.search import Counts, explore
+from models.exploration.search import SearchCounts, explore
 
 MIN_STATES = 1_000_000
 
@@ -24,13 +24,13 @@ def main() -> None:
         for scenario, counts in zip(scenarios, pool.map(explore, scenarios), strict=True):
             print(_row(scenario.name, counts), flush=True)
             found.append(counts)
-    total = Counts(*map(sum, zip(*found, strict=True)))
+    total = SearchCounts(*map(sum, zip(*found, strict=True)))
     print(_row(f"all {len(found)}", total))
     if not part and total.states < MIN_STATES:
         sys.exit(f"That is under the {MIN_STATES:,} states that the docs claim. Add a scenario.")
 
 
-def _row(name: str, counts: Counts) -> str:
+def _row(name: str, counts: SearchCounts) -> str:
     outside = 1 - counts.steps_in_model / counts.steps
     return f"{name:32}{counts.states:11,}{counts.steps:11,}{outside:19.1%}"
 

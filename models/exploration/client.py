@@ -2,7 +2,7 @@
 
 A script is words. `/` ends the part that runs before any race. `&verb` runs beside the rest, and
 starts at any later moment. During `verb!` no call reaches the copy store. `rollback:2.1` takes a
-position. `Client` has a method for each verb.
+position. `ScriptRunner` has a method for each verb.
 """
 
 import sqlite3
@@ -15,22 +15,22 @@ from typing import Protocol
 
 from models.exploration.promises import (
     Ended,
+    EpochPromise,
     Forgotten,
     OutsideModel,
-    Promise,
     Read,
     Refused,
     Replacement,
-    Rows,
+    RowLabels,
     Settled,
     Written,
 )
-from models.exploration.stores import TENANT, WRITES, Request, parse
+from models.exploration.stores import TENANT, WRITES, PortCall, parse
 from tenure import OutcomeUnknownError, Router, TenureError, operations
 from tenure.copies.names import Kind
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
-MOMENTS = RACE, START, OBSERVE, ERASE = "race", "start", "observe", "erase"
+MARKERS = RACE, START, OBSERVE, ERASE = "race", "start", "observe", "erase"
 """Moments that the search orders among the store calls. OBSERVE gives the promises made so far."""
 
 ERASERS = "forget", "compact", "prune", "rekey"
@@ -44,7 +44,7 @@ class NotRekeyedError(TenureError):
     """`rekey` has reported a problem, which it does in place of raising."""
 
 
-class Machine(Protocol):
+class ScriptHost(Protocol):
     """What a script runs on."""
 
     now: float
@@ -61,10 +61,10 @@ class Machine(Protocol):
     def set_date_forward(self, seconds: float) -> None: ...
 
 
-class Client:
-    def __init__(self, name: str, machine: Machine, router: Router, rpo: float) -> None:
+class ScriptRunner:
+    def __init__(self, name: str, host: ScriptHost, router: Router, rpo: float) -> None:
         self._name = name
-        self._machine = machine
+        self._host = host
         self._router = router
         self._rpo = rpo
         self.tenant = None
@@ -72,7 +72,7 @@ class Client:
         self._epoch = 0
         self._segments_sent: dict[int, int] = {}
         self._written_at: dict[str, float] = {}
-        self._shown: Rows = ()
+        self._shown: RowLabels = ()
         self._diagnosis = self._undo = None
         self._on_first_write: Callable[[], None] | None = None
         self._verb = ""
@@ -82,16 +82,16 @@ class Client:
     def play(self, script: str) -> None:
         for number, word in enumerate(script.split()):
             if word == "/":
-                self._machine.call(RACE)
+                self._host.call(RACE)
             elif word.startswith("&"):
-                self._machine.spawn(partial(self._step_later, number, word[1:]))
+                self._host.spawn(partial(self._step_later, number, word[1:]))
             elif word.endswith("!"):
                 self._step_cut_off(number, word[:-1])
             else:
                 self._verb, self._is_granted = word.partition(":")[0], False
                 self._step(number, word)
 
-    def sending(self, request: Request) -> None:
+    def sending(self, request: PortCall) -> None:
         if request.method == "put_if_absent":
             copy = parse(request.args[0])
             if copy.kind is Kind.SEGMENT:
@@ -101,26 +101,26 @@ class Client:
         elif request.method in WRITES and request.method != "acquire":
             self._writing(request)
 
-    def _writing(self, request: Request) -> None:
+    def _writing(self, request: PortCall) -> None:
         starts_afresh = self._verb in _START_AFRESH and self._is_granted
         if starts_afresh or (self._verb == "rekey" and not self._is_granted):
-            self._machine.report(OutsideModel())
+            self._host.report(OutsideModel())
         if self._is_granted and self._on_first_write:
             self._on_first_write()
             self._on_first_write = None
 
-    def answered(self, request: Request, answer: object) -> None:
+    def answered(self, request: PortCall, answer: object) -> None:
         if request.method == "acquire" and isinstance(answer, LeaseRecord):
             self._epoch, self._is_granted = answer.epoch, True
 
     def _step_later(self, number: int, word: str) -> None:
-        self._machine.call(START, word)
+        self._host.call(START, word)
         self._step(number, word)
 
     def _step_cut_off(self, number: int, word: str) -> None:
         self.is_cut_off = True
         self._step(number, word)
-        self._machine.pass_time(0)  # so that what it began in the background fails too
+        self._host.pass_time(0)  # so that what it began in the background fails too
         self.is_cut_off = False
 
     def _step(self, number: int, word: str) -> None:
@@ -128,14 +128,14 @@ class Client:
         if verb in _NEED_A_TENANT and not self.tenant:
             return
         if verb in ERASERS:
-            self._machine.call(ERASE, verb)
+            self._host.call(ERASE, verb)
         arguments = [Position(*map(int, point.split(".")))] if point else []
         try:
             getattr(self, f"_{verb}")(*arguments)
         except TenureError as error:
-            self._machine.report(Ended(number, verb, type(error)))
+            self._host.report(Ended(number, verb, type(error)))
         else:
-            self._machine.report(Ended(number, verb, None))
+            self._host.report(Ended(number, verb, None))
 
     # An application's verbs.
 
@@ -148,7 +148,7 @@ class Client:
         self._acknowledged(self.tenant.run(_rows), strict=False)
 
     def _strict_read(self) -> None:
-        promised = self._machine.call(OBSERVE)
+        promised = self._host.call(OBSERVE)
         self._acknowledged(self.tenant.run(_rows, strict=True), True, promised)
 
     def _write(self, strict: bool = False) -> None:
@@ -156,13 +156,13 @@ class Client:
         try:
             with self.tenant.transaction(strict=strict) as db:
                 rows = _append(db, label)
-                self._written_at[label] = self._machine.now
+                self._written_at[label] = self._host.now
                 position = Position(epoch, self._segments_sent.get(epoch, 0) + 1)
-                self._machine.report(Written(label, position, rows))
+                self._host.report(Written(label, position, rows))
         except OutcomeUnknownError:
             raise
         except TenureError:
-            self._machine.report(Refused(label))
+            self._host.report(Refused(label))
             raise
         self._acknowledged(rows, strict)
 
@@ -176,37 +176,37 @@ class Client:
         """Two snapshots, further apart than any `retain`, leave nothing older."""
         self._snapshot()
         # Further than an earlier owner's prune went, or its snapshots would still be young.
-        self._machine.set_date_forward(2 * DAY_S * self.tenant.epoch)
+        self._host.set_date_forward(2 * DAY_S * self.tenant.epoch)
         self._snapshot()
 
     def _release(self) -> None:
         shown = self._shown
         self.tenant.release()
-        self._machine.report(Promise(self.tenant.epoch, shown))
+        self._host.report(EpochPromise(self.tenant.epoch, shown))
 
     def _close(self) -> None:
         shown = self._shown
         self._router.close()
-        self._machine.report(Promise(self.tenant.epoch, shown))
+        self._host.report(EpochPromise(self.tenant.epoch, shown))
 
     def _abandon(self) -> None:
         self.tenant.abandon()
 
     def _tick(self) -> None:
         """The timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
-        self._machine.pass_time(TICK_S)
+        self._host.pass_time(TICK_S)
 
-    def _acknowledged(self, rows: Rows, strict: bool, promised=frozenset()) -> None:
+    def _acknowledged(self, rows: RowLabels, strict: bool, promised=frozenset()) -> None:
         """COPY-7: all the rows are promised, but for own writes younger than `rpo`."""
-        now, rpo, epoch = self._machine.now, 0 if strict else self._rpo, self.tenant.epoch
+        now, rpo, epoch = self._host.now, 0 if strict else self._rpo, self.tenant.epoch
         kept = tuple(row for row in rows if now - self._written_at.get(row, -DAY_S) >= rpo)
         self._shown = rows
-        self._machine.report(Read(epoch, rows, promised))
-        self._machine.report(Promise(epoch, kept))
+        self._host.report(Read(epoch, rows, promised))
+        self._host.report(EpochPromise(epoch, kept))
 
     def _new_label(self) -> str:
         label = f"{self._name}{len(self._written_at) + 1}"
-        self._written_at[label] = self._machine.now
+        self._written_at[label] = self._host.now
         return label
 
     # An operator's verbs.
@@ -214,14 +214,14 @@ class Client:
     def _forget(self) -> None:
         with self._replacing(lambda: Replacement(self._epoch, ORIGIN)):
             self._router.forget(*TENANT)
-        self._machine.report(Forgotten(self._epoch))
+        self._host.report(Forgotten(self._epoch))
 
     def _import(self, replace: bool = False) -> None:
         label = self._new_label()
 
         def replacement() -> Replacement:
             position = Position(self._epoch, 0)
-            self._machine.report(Written(label, position, (label,)))
+            self._host.report(Written(label, position, (label,)))
             # Unless told to replace, it may drop nothing.
             whole = Replacement(self._epoch, position)
             return whole if replace else whole._replace(through=ORIGIN)
@@ -235,11 +235,11 @@ class Client:
         self._import(replace=True)
 
     def _export(self) -> None:
-        promised = self._machine.call(OBSERVE)
+        promised = self._host.call(OBSERVE)
         with self._scratch() as path:
             self._router.export(*TENANT, path)
             with closing(sqlite3.connect(path)) as db:
-                self._machine.report(Read(0, _rows(db), promised))
+                self._host.report(Read(0, _rows(db), promised))
 
     def _rollback(self, to: Position) -> None:
         with self._replacing(lambda: Replacement(self._epoch, to)):
@@ -262,7 +262,7 @@ class Client:
         with self._replacing(lambda: Replacement(self._epoch, saved, accept.lost_through)):
             found = operations.recover(self._router, *TENANT, accept=accept)
             if found and not found.lost_through:
-                self._machine.report(Settled(self._epoch, took_effect=False))
+                self._host.report(Settled(self._epoch, took_effect=False))
 
     def _rekey(self) -> None:
         if any(result.problem for result in list(operations.rekey(self._router, *TENANT))):
@@ -274,7 +274,7 @@ class Client:
     @contextmanager
     def _replacing(self, describe: Callable[[], Replacement]) -> Iterator[None]:
         """From its first write under a new grant, the block may have replaced the ledger."""
-        self._on_first_write = lambda: self._machine.report(describe())
+        self._on_first_write = lambda: self._host.report(describe())
         took_effect = None
         try:
             yield
@@ -287,11 +287,11 @@ class Client:
         finally:
             has_written, self._on_first_write = not self._on_first_write, None
             if has_written and took_effect is not None:
-                self._machine.report(Settled(self._epoch, took_effect))
+                self._host.report(Settled(self._epoch, took_effect))
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
-        with TemporaryDirectory(dir=self._machine.folder) as folder:
+        with TemporaryDirectory(dir=self._host.folder) as folder:
             yield Path(folder, "ledger.db")
 
 
@@ -302,7 +302,7 @@ _NEED_A_TENANT = {
 }
 
 
-def _rows(db) -> Rows:
+def _rows(db) -> RowLabels:
     if not db.execute("select 1 from sqlite_master").fetchall():
         return ()
     tables = db.execute("select name from sqlite_master order by rowid").fetchall()
@@ -314,7 +314,7 @@ def _only_row(db, table: str) -> str:
     return table if rows == [(table,)] else f"{table} (torn)"
 
 
-def _append(db, label: str) -> Rows:
+def _append(db, label: str) -> RowLabels:
     """A table for each row, so that no later commit writes this one's page again."""
     db.execute(f"create table {label} (label text)")
     db.execute(f"insert into {label} values (?)", (label,))

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from models.abstraction import Reading, follow
-from models.exploration.client import MOMENTS
-from models.exploration.promises import OutsideModel, Promise, Read, Written
-from models.exploration.replica import NO_ANSWER, Node, Sent
+from models.abstraction import Interpretation, follow
+from models.exploration.client import MARKERS
+from models.exploration.promises import EpochPromise, OutsideModel, Read, Written
+from models.exploration.replica import NO_ANSWER, NumberedCall, ReplicaNode
 from models.exploration.scenarios import KEY, OLD_KEY, Scenario
-from models.exploration.stores import COPY_METHODS, Held, Request, Stores
-from models.traces import Call
+from models.exploration.stores import COPY_METHODS, LeaseHeld, PortCall, StoreState
+from models.traces import TraceEvent
 
 
 class Conformance:
@@ -19,24 +19,24 @@ class Conformance:
 
     def __init__(self, scenario: Scenario) -> None:
         self._names = list(scenario.scripts)
-        self._readings = [[Reading(keys=(KEY, OLD_KEY))]]
+        self._interpretations = [[Interpretation(keys=(KEY, OLD_KEY))]]
         self._numbers: dict[tuple, int] = {}
         self.applied = cache(self.applied)
         self.entered = cache(self.entered)
         self._after = cache(self._after)
 
     def applied(
-        self, model: int | None, index: int, request: Request, answer: object, stores: Stores
+        self, model: int | None, index: int, request: PortCall, answer: object, stores: StoreState
     ) -> int | None:
         """The model's state once a store has applied the call."""
-        if model is None or request.method in MOMENTS or isinstance(answer, Held):
+        if model is None or request.method in MARKERS or isinstance(answer, LeaseHeld):
             return model
         model = self._after(model, self._call(index, request, answer, "applied"))
-        for reading in self._readings[model]:
-            reading.require_row(stores.row)
+        for interpretation in self._interpretations[model]:
+            interpretation.require_row(stores.row)
         return model
 
-    def entered(self, model: int | None, index: int, node: Node) -> int | None:
+    def entered(self, model: int | None, index: int, node: ReplicaNode) -> int | None:
         """The model's state once the replica has had an answer, and acted on it."""
         if model is None or OutsideModel() in node.facts:
             return None
@@ -44,37 +44,43 @@ class Conformance:
             model = self._after(model, call)
         return model
 
-    def _calls(self, index: int, node: Node) -> Iterator[Call]:
+    def _calls(self, index: int, node: ReplicaNode) -> Iterator[TraceEvent]:
         if node.step and node.step[1] != NO_ANSWER:
             yield self._call(index, node.step[0].request, node.step[1], "returned")
         written = {fact.label: fact for fact in node.facts if isinstance(fact, Written)}
         for event in node.events:
-            if isinstance(event, Sent):
+            if isinstance(event, NumberedCall):
                 yield self._call(index, event.request, None, "sent")
             elif isinstance(event, Written):
                 yield from self._acknowledge(index, [event], "sent")
             elif isinstance(event, Read) and event.epoch:
-                yield Call(self._names[index], "client", "serve", (event.epoch,), None, "returned")
-            elif isinstance(event, Promise):
+                yield TraceEvent(
+                    self._names[index], "client", "serve", (event.epoch,), None, "returned"
+                )
+            elif isinstance(event, EpochPromise):
                 own = (written[row] for row in event.rows if row in written)
                 now = (each for each in own if each.position.epoch == event.epoch)
                 yield from self._acknowledge(index, now, "returned")
 
-    def _call(self, index: int, request: Request, answer: object, phase: str) -> Call:
+    def _call(self, index: int, request: PortCall, answer: object, phase: str) -> TraceEvent:
         store = "copies" if request.method in COPY_METHODS else "leases"
-        return Call(self._names[index], store, *request, answer, phase)
+        return TraceEvent(self._names[index], store, *request, answer, phase)
 
-    def _acknowledge(self, index: int, writes: Iterable[Written], phase: str) -> Iterator[Call]:
+    def _acknowledge(
+        self, index: int, writes: Iterable[Written], phase: str
+    ) -> Iterator[TraceEvent]:
         for write in writes:
             args = write.position.epoch, write.label
-            yield Call(self._names[index], "client", "acknowledge", args, None, phase)
+            yield TraceEvent(self._names[index], "client", "acknowledge", args, None, phase)
 
-    def _after(self, model: int, call: Call) -> int:
-        if not Reading.heeds(call):
+    def _after(self, model: int, call: TraceEvent) -> int:
+        if not Interpretation.is_relevant(call):
             return model
-        readings = follow([reading.copy() for reading in self._readings[model]], call)
-        key = tuple(reading.value() for reading in readings)
+        interpretations = follow(
+            [interpretation.copy() for interpretation in self._interpretations[model]], call
+        )
+        key = tuple(interpretation.value() for interpretation in interpretations)
         if key not in self._numbers:
-            self._numbers[key] = len(self._readings)
-            self._readings.append(readings)
+            self._numbers[key] = len(self._interpretations)
+            self._interpretations.append(interpretations)
         return self._numbers[key]

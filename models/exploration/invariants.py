@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 from models.exploration.client import ERASERS
-from models.exploration.promises import Ended, Promises, Read, Rows, Violation
-from models.exploration.replica import Node, Replica, Sent
+from models.exploration.promises import Ended, InvariantViolation, PromiseChecker, Read, RowLabels
+from models.exploration.replica import NumberedCall, ReplicaNode, ReplicaTree
 from models.exploration.scenarios import OLD_KEY, Scenario
-from models.exploration.stores import Request, Stores, parse
+from models.exploration.stores import PortCall, StoreState, parse
 from tenure import (
     CopyDamagedError,
     FencedError,
@@ -24,16 +24,16 @@ from tenure.copies.sealing import key_id
 _USUAL_ERRORS = FencedError, LeaseHeldError, OutcomeUnknownError, StoreUnavailableError
 
 
-def promises_of(nodes: tuple[Node, ...]) -> Promises:
+def promises_of(nodes: tuple[ReplicaNode, ...]) -> PromiseChecker:
     return _promises(tuple(node.facts for node in nodes))
 
 
 @lru_cache(4096)
-def _promises(facts: tuple[frozenset, ...]) -> Promises:
-    return Promises(frozenset().union(*facts))
+def _promises(facts: tuple[frozenset, ...]) -> PromiseChecker:
+    return PromiseChecker(frozenset().union(*facts))
 
 
-def erased_by(verb: str, stores: Stores, in_flight: list[Request]) -> frozenset[str]:
+def erased_by(verb: str, stores: StoreState, in_flight: list[PortCall]) -> frozenset[str]:
     """COPY-13, COPY-15, OPS-11, OPS-12: what must be gone once this verb has succeeded."""
     # A compact waits for its own replica's uploads, so it answers for those too.
     own = {call.args for call in in_flight if (verb, call.method) == ("compact", "put_if_absent")}
@@ -47,8 +47,8 @@ def erased_by(verb: str, stores: Stores, in_flight: list[Request]) -> frozenset[
     return frozenset(name for name, data in stores.objects | own if must_go(name, data))
 
 
-class Judge:
-    def __init__(self, scenario: Scenario, new_replica: Callable[[str, str], Replica]) -> None:
+class InvariantChecker:
+    def __init__(self, scenario: Scenario, new_replica: Callable[[str, str], ReplicaTree]) -> None:
         self._scenario = scenario
         self._opener = new_replica("newcomer", "open")
         self._recoverer = new_replica("newcomer", "recover open") if scenario.damage else None
@@ -59,36 +59,38 @@ class Judge:
         self._endings = cache(self._endings)
         self._put_back = cache(self._put_back)
 
-    def check_state(self, stores: Stores, nodes: tuple[Node, ...]) -> None:
+    def check_state(self, stores: StoreState, nodes: tuple[ReplicaNode, ...]) -> None:
         """If every replica stops here, a newcomer reads all that was promised."""
         rows = self._newcomer_reads(stores)
         base_is_lost = stores.damaged_kind() is Kind.BASE
         self._check_ledger(rows, tuple([node.facts for node in nodes]), base_is_lost)
 
-    def check_step(self, index: int, node: Node, stores: Stores) -> None:
+    def check_step(self, index: int, node: ReplicaNode, stores: StoreState) -> None:
         """A replica has just reached this node."""
         for name in self._put_back(node):
             if not stores.damaged or stores.damaged[0] != name:
-                raise Violation(f"COPY-25: {parse(name).name} is put back, but was never damaged")
+                raise InvariantViolation(
+                    f"COPY-25: {parse(name).name} is put back, but was never damaged"
+                )
         for _, verb, error in self._endings(index, node):
             if error is None and verb in ERASERS:
                 left = [name for name, _ in stores.objects if (index, name) in stores.to_erase]
                 if left:
-                    raise Violation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
+                    raise InvariantViolation(f"{verb} succeeds, but leaves {parse(min(left)).name}")
             if error and not issubclass(error, self._allowed_errors(stores)):
-                raise Violation(f"{verb} fails with {error.__name__}, for no reason")
+                raise InvariantViolation(f"{verb} fails with {error.__name__}, for no reason")
 
     def check_it_all_happened(self) -> None:
         """Or else the scenario would show nothing about that step or that kind of copy."""
         wanted = self._scenario.must_store
         if wanted and not any(wanted(parse(name)) for name in self._stored):
-            raise Violation("no state has the kind of copy that the scenario is about")
+            raise InvariantViolation("no state has the kind of copy that the scenario is about")
         for index, (name, script) in enumerate(self._scenario.scripts.items()):
             for number, word in enumerate(script.split()):
                 if not word.endswith(("/", "!")) and (index, number) not in self._succeeded:
-                    raise Violation(f"{name}'s {word} succeeds in no state")
+                    raise InvariantViolation(f"{name}'s {word} succeeds in no state")
 
-    def _allowed_errors(self, stores: Stores) -> tuple[type[Exception], ...]:
+    def _allowed_errors(self, stores: StoreState) -> tuple[type[Exception], ...]:
         allowed = *_USUAL_ERRORS, *self._scenario.refusals
         if stores.damaged:
             allowed += (CopyDamagedError,)
@@ -97,45 +99,49 @@ class Judge:
             allowed += (StoreMismatchError,)
         return allowed
 
-    def _endings(self, index: int, node: Node) -> list[Ended]:
+    def _endings(self, index: int, node: ReplicaNode) -> list[Ended]:
         if _puts([node]) and len(dict(sent := _puts(node.history()))) < len(sent):
-            raise Violation("COPY-2: two contents are sent under one name")
+            raise InvariantViolation("COPY-2: two contents are sent under one name")
         endings = [event for event in node.events if isinstance(event, Ended)]
         self._succeeded |= {(index, each.number) for each in endings if each.error is None}
         return endings
 
-    def _put_back(self, node: Node) -> list[str]:
+    def _put_back(self, node: ReplicaNode) -> list[str]:
         """The bases that it sends now, although it has heard before that they were stored."""
         bases = [put for put in _puts([node]) if parse(put[0]).kind is Kind.BASE]
         steps = (each.step for each in node.history() if each.step) if bases else ()
         stored = {sent.request.args for sent, answer in steps if answer is True}
         return [name for name, data in bases if (name, data) in stored]
 
-    def _check_ledger(self, rows: Rows | None, facts: tuple, base_is_lost: bool) -> None:
+    def _check_ledger(self, rows: RowLabels | None, facts: tuple, base_is_lost: bool) -> None:
         promises = _promises(facts)
         promises.check_reads(base_is_lost)
         if rows is not None:
             promises.check(rows, math.inf, "a newcomer", base_is_lost)
 
-    def _newcomer_reads(self, stores: Stores) -> Rows | None:
+    def _newcomer_reads(self, stores: StoreState) -> RowLabels | None:
         """None if spec/ allows both the open's refusal and that of `recover`."""
         self._stored.update(name for name, _ in stores.objects)
-        rows, error = _alone(self._opener, stores)
+        rows, error = _run_alone(self._opener, stores)
         if error is CopyDamagedError and _may_refuse(stores):
-            rows, error = _alone(self._recoverer, stores)
+            rows, error = _run_alone(self._recoverer, stores)
             if error is CopyDamagedError:
                 return None
         if error:
-            raise Violation(f"COPY-3: a newcomer is refused with {error.__name__}")
+            raise InvariantViolation(f"COPY-3: a newcomer is refused with {error.__name__}")
         return rows
 
 
-def _puts(nodes: list[Node]) -> set[tuple[str, bytes]]:
-    calls = (event.request for node in nodes for event in node.events if isinstance(event, Sent))
+def _puts(nodes: list[ReplicaNode]) -> set[tuple[str, bytes]]:
+    calls = (
+        event.request for node in nodes for event in node.events if isinstance(event, NumberedCall)
+    )
     return {call.args for call in calls if call.method == "put_if_absent"}
 
 
-def _alone(replica: Replica, stores: Stores) -> tuple[Rows | None, type[Exception] | None]:
+def _run_alone(
+    replica: ReplicaTree, stores: StoreState
+) -> tuple[RowLabels | None, type[Exception] | None]:
     """What the script reads, or its first error, with no fault and nobody else at work."""
     node = replica.root
     while node.waiting:
@@ -147,7 +153,7 @@ def _alone(replica: Replica, stores: Stores) -> tuple[Rows | None, type[Exceptio
     return next(rows, None), next((each.error for each in endings if each.error), None)
 
 
-def _may_refuse(stores: Stores) -> bool:
+def _may_refuse(stores: StoreState) -> bool:
     """COPY-9, COPY-10, COPY-21: only for the newest base, or a segment that may be needed."""
     if not stores.damaged:
         return False

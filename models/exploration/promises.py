@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tenure.lease.rules import ORIGIN, Position
 
-Rows = tuple[str, ...]
+RowLabels = tuple[str, ...]
 
 
-class Violation(AssertionError):  # noqa: N818
+class InvariantViolation(AssertionError):  # noqa: N818
     """The shipped code has broken a requirement of spec/."""
 
 
@@ -20,7 +20,7 @@ class Written(NamedTuple):
 
     label: str
     position: Position
-    ledger: Rows
+    ledger: RowLabels
 
 
 class Refused(NamedTuple):
@@ -29,19 +29,19 @@ class Refused(NamedTuple):
     label: str
 
 
-class Promise(NamedTuple):
+class EpochPromise(NamedTuple):
     """Every later ledger starts with these rows, and has no other from before this epoch."""
 
     epoch: int
-    rows: Rows
+    rows: RowLabels
 
 
 class Read(NamedTuple):
     """A ledger that somebody was shown. `epoch` is 0 for an export."""
 
     epoch: int
-    rows: Rows
-    must_keep: frozenset[Promise] = frozenset()
+    rows: RowLabels
+    must_keep: frozenset[EpochPromise] = frozenset()
     """For a strict read or an export: all that was promised before it began."""
 
 
@@ -80,7 +80,7 @@ class Ended(NamedTuple):
     error: type[Exception] | None
 
 
-class Promises:
+class PromiseChecker:
     """All that follows from the facts that the clients have reported so far."""
 
     def __init__(self, facts: frozenset) -> None:
@@ -91,10 +91,12 @@ class Promises:
         self._refused = {fact.label for fact in of(Refused)}
         self._reads = of(Read)
         possible = (each for each in of(Replacement) if Settled(each.epoch, False) not in facts)
-        self._replacements = {each: Promise(each.epoch, self._at(each.to)) for each in possible}
+        self._replacements = {
+            each: EpochPromise(each.epoch, self._at(each.to)) for each in possible
+        }
         certain = (new for new in self._replacements.values() if Settled(new.epoch, True) in facts)
         self._floors = [each.epoch for each in of(Forgotten)]
-        self.made = frozenset({*of(Promise), *certain})
+        self.made = frozenset({*of(EpochPromise), *certain})
 
     def check_reads(self, base_is_lost: bool) -> None:
         for read in self._reads:
@@ -103,21 +105,23 @@ class Promises:
             for promise in sorted(read.must_keep):
                 self._check_kept(promise, read.rows, math.inf, f"COPY-5: {who}", base_is_lost)
 
-    def check(self, rows: Rows, epoch: float, who: str, base_is_lost: bool) -> None:
+    def check(self, rows: RowLabels, epoch: float, who: str, base_is_lost: bool) -> None:
         """Raise unless the owner of `epoch` may find these rows."""
         if refused := self._refused.intersection(rows):
-            raise Violation(f"COPY-6: {who} reads {show(rows)}, but {min(refused)} was refused")
+            raise InvariantViolation(
+                f"COPY-6: {who} reads {show(rows)}, but {min(refused)} was refused"
+            )
         if rows and (rows[-1] not in self._written or self._written[rows[-1]].ledger != rows):
-            raise Violation(f"COPY-8: {who} reads {show(rows)}, which no owner ever had")
+            raise InvariantViolation(f"COPY-8: {who} reads {show(rows)}, which no owner ever had")
         floor = max((each for each in self._floors if each < epoch), default=0)
         if rows and self._written[rows[0]].position.epoch < floor:
-            raise Violation(f"COPY-15: {who} reads {show(rows)}, which was forgotten")
+            raise InvariantViolation(f"COPY-15: {who} reads {show(rows)}, which was forgotten")
         for promise in sorted(self.made):
             if promise.epoch < epoch:
                 self._check_kept(promise, rows, epoch, f"COPY-3: {who}", base_is_lost)
 
     def _check_kept(
-        self, promise: Promise, rows: Rows, epoch: float, subject: str, base_is_lost: bool
+        self, promise: EpochPromise, rows: RowLabels, epoch: float, subject: str, base_is_lost: bool
     ) -> None:
         end = self._written[promise.rows[-1]].position if promise.rows else ORIGIN
         excuses = [
@@ -126,19 +130,19 @@ class Promises:
             if promise.epoch < new.epoch < epoch and end <= replacement.through
         ]
         if not any(self._keeps(rows, each, base_is_lost) for each in (promise, *excuses)):
-            raise Violation(
+            raise InvariantViolation(
                 f"{subject} reads {show(rows)}, but epoch {promise.epoch} promised"
                 f" {show(promise.rows)}"
             )
 
-    def _keeps(self, rows: Rows, promise: Promise, base_is_lost: bool) -> bool:
+    def _keeps(self, rows: RowLabels, promise: EpochPromise, base_is_lost: bool) -> bool:
         count = len(promise.rows)
         # OPS-L10: without an epoch's base, a commit of unknown outcome before it may appear.
         is_excused = base_is_lost and promise not in self._replacements.values()
         older = (self._written[label].position.epoch < promise.epoch for label in rows[count:])
         return rows[:count] == promise.rows and (is_excused or not any(older))
 
-    def _at(self, position: Position) -> Rows:
+    def _at(self, position: Position) -> RowLabels:
         """The ledger as of a position: that epoch's last write by then, or else what it found."""
         own = [w for w in self._written.values() if w.position.epoch == position.epoch]
         ledgers = [w.ledger for w in own if w.position <= position]
@@ -146,5 +150,5 @@ class Promises:
         return max(ledgers, key=len, default=min(found, key=len, default=()))
 
 
-def show(rows: Rows) -> str:
+def show(rows: RowLabels) -> str:
     return f"[{', '.join(rows)}]"

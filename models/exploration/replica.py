@@ -12,10 +12,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from models.exploration.client import TICK_S, Client
-from models.exploration.promises import Violation
-from models.exploration.stores import COPY_METHODS, LEASE_METHODS, Held, Request
-from models.world import Signal, VirtualRuntime, World
+from models.exploration.client import TICK_S, ScriptRunner
+from models.exploration.promises import InvariantViolation
+from models.exploration.stores import COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
+from models.world import VirtualRuntime, VirtualSignal, World
 from tenure import LeaseHeldError, Router, TenureError
 
 NO_ANSWER = "no answer"
@@ -25,65 +25,67 @@ MAX_CALLS = 500
 _TTL_S = 5 * TICK_S
 
 
-class Sent(NamedTuple):
+class NumberedCall(NamedTuple):
     """A call, numbered within its replica."""
 
     number: int
-    request: Request
+    request: PortCall
 
 
-class Node:
-    def __init__(self, events: tuple, waiting: tuple[Sent, ...], parent=None, step=None) -> None:
+class ReplicaNode:
+    def __init__(
+        self, events: tuple, waiting: tuple[NumberedCall, ...], parent=None, step=None
+    ) -> None:
         self.events = events
         """The calls sent and the facts reported since the parent, in order."""
         self.waiting = waiting
         """The calls that may be answered next."""
-        self.parent: Node | None = parent
-        self.step: tuple[Sent, object] | None = step
-        self.children: dict[tuple[int, object], Node] = {}
-        reported = {event for event in events if not isinstance(event, Sent)}
+        self.parent: ReplicaNode | None = parent
+        self.step: tuple[NumberedCall, object] | None = step
+        self.children: dict[tuple[int, object], ReplicaNode] = {}
+        reported = {event for event in events if not isinstance(event, NumberedCall)}
         earlier = parent.facts if parent else frozenset()
         self.facts: frozenset = earlier | reported if reported else earlier
 
-    def has_child(self, sent: Sent, answer: object) -> bool:
+    def has_child(self, sent: NumberedCall, answer: object) -> bool:
         return (sent.number, answer) in self.children
 
-    def history(self) -> list["Node"]:
+    def history(self) -> list["ReplicaNode"]:
         return [*self.parent.history(), self] if self.parent else [self]
 
-    def is_retry(self, request: Request) -> bool:
+    def is_retry(self, request: PortCall) -> bool:
         """Whether this very call has just gone unanswered, for the first time."""
         if not self.step or self.step[1] != NO_ANSWER or self.step[0].request != request:
             return False
         return not self.parent.is_retry(request)
 
 
-class Replica:
+class ReplicaTree:
     """Grows the tree on demand. A run is kept alive, so that a path costs one run."""
 
     def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
         self.name = name
         self.script = script
         self.runs = 1
-        self._new_run = partial(_Run, name, script, settings, folder)
+        self._new_run = partial(_RouterRun, name, script, settings, folder)
         self._run = self._new_run()
-        self.root = self._at = Node(*self._run.progress())
+        self.root = self._at = ReplicaNode(*self._run.progress())
 
-    def child(self, node: Node, sent: Sent, answer: object) -> Node:
+    def child(self, node: ReplicaNode, sent: NumberedCall, answer: object) -> ReplicaNode:
         child = node.children.get((sent.number, answer))
         if child is None:
             if self._at is not node:
                 self._replay(node)
             self._at = None
             self._run.answer(sent, answer)
-            child = Node(*self._run.progress(), node, (sent, answer))
+            child = ReplicaNode(*self._run.progress(), node, (sent, answer))
             self._at = node.children[sent.number, answer] = child
         return child
 
     def close(self) -> None:
         self._run.close()
 
-    def _replay(self, target: Node) -> None:
+    def _replay(self, target: ReplicaNode) -> None:
         self._run.close()
         self._run = self._new_run()
         self.runs += 1
@@ -94,24 +96,24 @@ class Replica:
                 raise AssertionError(f"{self.name} acts differently on the same answers")
 
 
-class _Runtime(VirtualRuntime):
+class _DatedRuntime(VirtualRuntime):
     date_offset_ms = 0
 
     def wall_ms(self) -> int:
         return super().wall_ms() + self.date_offset_ms
 
 
-class _Run:
+class _RouterRun:
     """A router and its script, on tasks that stop at every store call."""
 
     def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
         self.folder = folder
         self._name = name
         self._world = World()
-        self._runtime = _Runtime(self._world)
+        self._runtime = _DatedRuntime(self._world)
         self._draws, self._numbers = itertools.count(), itertools.count()
         self._events: list[tuple] = []
-        self._waiting: dict[Sent, Callable[[object], None]] = {}
+        self._waiting: dict[NumberedCall, Callable[[object], None]] = {}
         self._tasks = 0
         self._is_closed = False
         with self._running():
@@ -121,21 +123,23 @@ class _Run:
             own = {"copies": copies, "ttl": _TTL_S, "workdir": folder, "runtime": self._runtime}
             self._router = Router(leases, **own, **settings)
             self._world.settle()
-            self._client = Client(name, self, self._router, settings.get("rpo", 0))
+            self._client = ScriptRunner(name, self, self._router, settings.get("rpo", 0))
             self.spawn(partial(self._client.play, script))
 
-    def progress(self) -> tuple[tuple, tuple[Sent, ...]]:
+    def progress(self) -> tuple[tuple, tuple[NumberedCall, ...]]:
         """What has happened since the last answer, and which calls may be answered next."""
         if self._world.crashes:
             raise self._world.crashes[0]
         if self._tasks and not self._waiting:
-            raise Violation(f"ASSUME-7: {self._name} waits for something, but not for a store")
+            raise InvariantViolation(
+                f"ASSUME-7: {self._name} waits for something, but not for a store"
+            )
         events, self._events = tuple(self._events), []
         # A restore fetches several objects at once. They are answered in the order sent.
         later_gets = [sent for sent in self._waiting if sent.request.method == "get"][1:]
         return events, tuple(sent for sent in self._waiting if sent not in later_gets)
 
-    def answer(self, sent: Sent, answer: object) -> None:
+    def answer(self, sent: NumberedCall, answer: object) -> None:
         with self._running():
             self._waiting.pop(sent)(answer)
 
@@ -163,11 +167,17 @@ class _Run:
     def call(self, method: str, *args: object) -> object:
         if self._is_closed:
             raise ConnectionError
-        request = Request(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))
+        request = PortCall(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))
         self._client.sending(request)
-        sent, answered, answers = Sent(next(self._numbers), request), Signal(self._world), []
+        sent, answered, answers = (
+            NumberedCall(next(self._numbers), request),
+            VirtualSignal(self._world),
+            [],
+        )
         if sent.number == MAX_CALLS:
-            self._world.crashes.append(Violation(f"ASSUME-7: {self._name} never stops calling"))
+            self._world.crashes.append(
+                InvariantViolation(f"ASSUME-7: {self._name} never stops calling")
+            )
         self._events.append(sent)
         if self._client.is_cut_off and method in COPY_METHODS:
             raise ConnectionError
@@ -177,7 +187,7 @@ class _Run:
         self._client.answered(request, answer)
         if answer == NO_ANSWER:
             raise ConnectionError
-        if isinstance(answer, Held):
+        if isinstance(answer, LeaseHeld):
             raise LeaseHeldError(answer.record)
         return answer
 

@@ -9,25 +9,25 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest import mock
 
-from models.exploration.client import MOMENTS, RACE
+from models.exploration.client import MARKERS, RACE
 from models.exploration.conformance import Conformance
-from models.exploration.invariants import Judge
-from models.exploration.moves import How, Move, Moves, State
-from models.exploration.promises import Ended, Promise, Written, show
-from models.exploration.replica import Node, Replica
+from models.exploration.invariants import InvariantChecker
+from models.exploration.moves import GlobalState, Move, MoveGenerator, MoveKind
+from models.exploration.promises import Ended, EpochPromise, Written, show
+from models.exploration.replica import ReplicaNode, ReplicaTree
 from models.exploration.scenarios import Scenario
-from models.exploration.stores import WRITES, Held, Request, Stores, parse
+from models.exploration.stores import WRITES, LeaseHeld, PortCall, StoreState, parse
 from tenure.lease.rules import LeaseRecord
 
 MAX_STATES = 5_000_000
 
 _MEMORY = Path("/dev/shm")
-_REACH_THE_STORE = How.ANSWERED, How.APPLIED, How.LANDED
-_FAILURES = How.FAILED, How.FAILED_AGAIN
-_REACH_THE_REPLICA = How.ANSWERED, How.RETURNED, *_FAILURES
+_REACH_THE_STORE = MoveKind.ANSWERED, MoveKind.APPLIED, MoveKind.LANDED
+_FAILURES = MoveKind.FAILED, MoveKind.FAILED_AGAIN
+_REACH_THE_REPLICA = MoveKind.ANSWERED, MoveKind.RETURNED, *_FAILURES
 
 
-class Counts(NamedTuple):
+class SearchCounts(NamedTuple):
     states: int
     steps: int
     steps_in_model: int
@@ -35,7 +35,7 @@ class Counts(NamedTuple):
     """Of a real router."""
 
 
-def explore(scenario: Scenario) -> Counts:
+def explore(scenario: Scenario) -> SearchCounts:
     """Commit every state, or raise an error whose note tells the shortest way to it."""
     with ExitStack() as stack:
         parent = _MEMORY if _MEMORY.is_dir() else None
@@ -43,26 +43,28 @@ def explore(scenario: Scenario) -> Counts:
         stack.enter_context(mock.patch.object(logging.getLogger("tenure.events"), "disabled", True))
         for constant, value in scenario.constants.items():
             stack.enter_context(mock.patch(constant, value))
-        made: list[Replica] = []
+        made: list[ReplicaTree] = []
 
-        def new_replica(name: str, script: str) -> Replica:
-            replica = Replica(name, script, scenario.settings_of(name), folder)
+        def new_replica(name: str, script: str) -> ReplicaTree:
+            replica = ReplicaTree(name, script, scenario.settings_of(name), folder)
             made.append(stack.enter_context(closing(replica)))
             return replica
 
         replicas = [new_replica(*each) for each in scenario.scripts.items()]
-        counts = _Search(scenario, replicas, Judge(scenario, new_replica)).run()
-        return Counts(*counts, runs=sum(replica.runs for replica in made))
+        counts = _Search(scenario, replicas, InvariantChecker(scenario, new_replica)).run()
+        return SearchCounts(*counts, runs=sum(replica.runs for replica in made))
 
 
 class _Search:
-    def __init__(self, scenario: Scenario, replicas: list[Replica], judge: Judge) -> None:
+    def __init__(
+        self, scenario: Scenario, replicas: list[ReplicaTree], invariants: InvariantChecker
+    ) -> None:
         self._scenario = scenario
         self._replicas = replicas
-        self._judge = judge
-        self._moves = Moves(scenario)
+        self._invariants = invariants
+        self._moves = MoveGenerator(scenario)
         self._conformance = Conformance(scenario)
-        self._came_from: dict[State, tuple[State, Move] | None] = {}
+        self._came_from: dict[GlobalState, tuple[GlobalState, Move] | None] = {}
 
     def run(self) -> tuple[int, int, int]:
         queue = deque([self._start()])
@@ -78,13 +80,15 @@ class _Search:
                     queue.append(following)
             if len(self._came_from) > MAX_STATES:
                 raise AssertionError(f"there are over {MAX_STATES:,} states; shorten the scripts")
-        self._judge.check_it_all_happened()
+        self._invariants.check_it_all_happened()
         return len(self._came_from) - before_the_race, steps, steps_in_model
 
-    def _start(self) -> State:
+    def _start(self) -> GlobalState:
         """Each replica in turn runs alone up to its `/`."""
         nodes, model = tuple(each.root for each in self._replicas), Conformance.START
-        state = State(Stores(), nodes, frozenset(), frozenset(), self._scenario.faults, model)
+        state = GlobalState(
+            StoreState(), nodes, frozenset(), frozenset(), self._scenario.faults, model
+        )
         for index, node in enumerate(nodes):
             state = state._replace(model=self._enter(state.model, index, node, state.stores))
         self._came_from[state] = None
@@ -93,51 +97,53 @@ class _Search:
             while is_early:
                 # The replica's background work ends first.
                 sent = min(state.nodes[index].waiting, key=lambda s: s.request.method == RACE)
-                state, _ = self._visit(state, self._moves.hoped(state, index, sent))
+                state, _ = self._visit(state, self._moves.without_fault(state, index, sent))
                 is_early = sent.request.method != RACE
         return state
 
-    def _visit(self, state: State, move: Move) -> tuple[State, bool]:
+    def _visit(self, state: GlobalState, move: Move) -> tuple[GlobalState, bool]:
         """The state after the move, and whether it is new."""
         following = None
         try:
             following = self._after(state, move)
             if following in self._came_from:
                 return following, False
-            self._judge.check_state(following.stores, following.nodes)
+            self._invariants.check_state(following.stores, following.nodes)
         except Exception as error:
-            error.add_note(tell(self._scenario, self._path(state, move, following)))
+            error.add_note(format_trace(self._scenario, self._path(state, move, following)))
             raise
         self._came_from[following] = state, move
         return following, True
 
-    def _after(self, state: State, move: Move) -> State:
-        how, stores, index, sent, answer = move
+    def _after(self, state: GlobalState, move: Move) -> GlobalState:
+        kind, stores, index, sent, answer = move
         _, nodes, replies, late, faults_left, model = state
-        if how in _REACH_THE_STORE:
+        if kind in _REACH_THE_STORE:
             model = self._conformance.applied(model, index, sent.request, answer, stores)
-        if how in _REACH_THE_REPLICA:
+        if kind in _REACH_THE_REPLICA:
             nodes = (*nodes[:index], self._child(state, move), *nodes[index + 1 :])
             model = self._enter(model, index, nodes[index], stores)
-        if how is How.APPLIED:
+        if kind is MoveKind.APPLIED:
             replies |= {(index, sent, answer)}
-        elif how is How.RETURNED:
+        elif kind is MoveKind.RETURNED:
             replies -= {(index, sent, answer)}
-        elif how is How.LANDED:
+        elif kind is MoveKind.LANDED:
             late -= {(index, sent)}
-        elif how is How.DAMAGED:
+        elif kind is MoveKind.DAMAGED:
             model = None
-        elif how in _FAILURES:
-            faults_left -= how is How.FAILED
+        elif kind in _FAILURES:
+            faults_left -= kind is MoveKind.FAILED
             if sent.request.method in WRITES:
                 late |= {(index, sent)}
-        return State(stores, nodes, replies, late, faults_left, model)
+        return GlobalState(stores, nodes, replies, late, faults_left, model)
 
-    def _enter(self, model: int | None, index: int, node: Node, stores: Stores) -> int | None:
-        self._judge.check_step(index, node, stores)
+    def _enter(
+        self, model: int | None, index: int, node: ReplicaNode, stores: StoreState
+    ) -> int | None:
+        self._invariants.check_step(index, node, stores)
         return self._conformance.entered(model, index, node)
 
-    def _child(self, state: State, move: Move) -> Node:
+    def _child(self, state: GlobalState, move: Move) -> ReplicaNode:
         replica, node = self._replicas[move.replica], state.nodes[move.replica]
         is_known = node.has_child(move.sent, move.answer)
         child = replica.child(node, move.sent, move.answer)
@@ -147,15 +153,15 @@ class _Search:
                 self._run_ahead(state._replace(stores=move.stores), move.replica, child)
         return child
 
-    def _run_ahead(self, state: State, index: int, node: Node) -> None:
+    def _run_ahead(self, state: GlobalState, index: int, node: ReplicaNode) -> None:
         """While the router is at this node, learn one way on from it. It only saves replays."""
         while node.waiting:
             state = state._replace(nodes=(*state.nodes[:index], node, *state.nodes[index + 1 :]))
-            move = self._moves.hoped(state, index, node.waiting[0])
+            move = self._moves.without_fault(state, index, node.waiting[0])
             node = self._replicas[index].child(node, move.sent, move.answer)
             state = state._replace(stores=move.stores)
 
-    def _path(self, state: State, move: Move, following: State | None) -> list:
+    def _path(self, state: GlobalState, move: Move, following: GlobalState | None) -> list:
         """Each move from the start, with the state after it where that is known."""
         path = [(move, following)]
         while step := self._came_from[state]:
@@ -164,27 +170,27 @@ class _Search:
         return path[::-1]
 
 
-def tell(scenario: Scenario, path: list[tuple[Move, State | None]]) -> str:
+def format_trace(scenario: Scenario, path: list[tuple[Move, GlobalState | None]]) -> str:
     names = list(scenario.scripts)
     lines = [f"{name}: {script}" for name, script in scenario.scripts.items()]
     is_race = [bool(move.sent) and move.sent.request.method == RACE for move, _ in path]
     start = max((i + 1 for i, found in enumerate(is_race) if found), default=0)
     lines.append("The shortest trace, from the last `/` on:" if start else "The shortest trace:")
     for number, (move, state) in enumerate(path[start:], 1):
-        if move.how is How.DAMAGED:
+        if move.kind is MoveKind.DAMAGED:
             lines.append(f"{number:4}  {_name(move.stores.damaged[0])} is damaged")
             continue
-        how = "" if move.how is How.ANSWERED else f" {move.how.value}"
-        call = f"{_call(move.sent.request)}{how}{_answer(move)}"
+        kind = "" if move.kind is MoveKind.ANSWERED else f" {move.kind.value}"
+        call = f"{_call(move.sent.request)}{kind}{_answer(move)}"
         lines.append(f"{number:4}  {names[move.replica]}: {call}")
-        if state and move.how not in (How.APPLIED, How.LANDED):
+        if state and move.kind not in (MoveKind.APPLIED, MoveKind.LANDED):
             lines += (f"{'':11}{fact}" for fact in _facts(state.nodes[move.replica].events))
     return "\n".join(lines)
 
 
-def _call(request: Request) -> str:
+def _call(request: PortCall) -> str:
     method, args = request
-    if method in MOMENTS:
+    if method in MARKERS:
         return f"begins {args[0]}" if args else "begins to read"
     if method in ("put_if_absent", "get", "delete"):
         return f"{method.partition('_')[0]} {_name(args[0])}"
@@ -202,7 +208,7 @@ def _answer(move: Move) -> str:
         return f": epoch {answer.epoch}"
     if move.sent.request.method == "list" and isinstance(answer, tuple):
         return f": {', '.join(map(_name, answer)) or 'nothing'}"
-    is_refused = isinstance(answer, Held) or answer is False or answer == (False,)
+    is_refused = isinstance(answer, LeaseHeld) or answer is False or answer == (False,)
     return ": refused" if is_refused else ""
 
 
@@ -210,7 +216,7 @@ def _facts(events: tuple) -> Iterator[str]:
     for event in events:
         if isinstance(event, Written):
             yield f"writes {event.label}"
-        elif isinstance(event, Promise):
+        elif isinstance(event, EpochPromise):
             yield f"promises {show(event.rows)}"
         elif isinstance(event, Ended):
             yield f"{event.verb} " + (

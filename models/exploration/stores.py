@@ -19,18 +19,18 @@ COPY_METHODS = "put_if_absent", "get", "list", "delete"
 WRITES = "acquire", "renew", "release", "mark_forgotten", "put_if_absent", "delete"
 
 
-class Request(NamedTuple):
+class PortCall(NamedTuple):
     method: str
     args: tuple = ()
 
 
-class Held(NamedTuple):
+class LeaseHeld(NamedTuple):
     """The answer to an acquire while the lease is live."""
 
     record: LeaseRecord
 
 
-class Stores(NamedTuple):
+class StoreState(NamedTuple):
     row: LeaseRecord = LeaseRecord()
     objects: frozenset[tuple[str, bytes]] = frozenset()
     damaged: tuple[str, bytes] | None = None
@@ -38,28 +38,30 @@ class Stores(NamedTuple):
     to_erase: frozenset[tuple[int, str]] = frozenset()
     """(replica, name) of each object that a forget, prune, compact or rekey has yet to delete."""
 
-    def outcomes(self, request: Request) -> list[tuple["Stores", object]]:
+    def outcomes(self, request: PortCall) -> list[tuple["StoreState", object]]:
         """Each state and answer that the call may lead to. The first is the one hoped for."""
         if request.method in COPY_METHODS:
             return [getattr(self, f"_{request.method}")(*request.args)]
         # No promise about data rests on a clock, so any call may find the lease live or over.
-        hoped = request.method == "acquire"
-        rows = (_OneRow(self.row, has_expired) for has_expired in (hoped, not hoped))
+        expired_first = request.method == "acquire"
+        rows = (
+            _OneRow(self.row, has_expired) for has_expired in (expired_first, not expired_first)
+        )
         answers = dict.fromkeys(row.answer(request) for row in rows)
         return [(self._replace(row=row), answer) for row, answer in answers]
 
-    def excusing(self, failed: Request) -> "Stores":
+    def excusing(self, failed: PortCall) -> "StoreState":
         """OPS-L8: no verb answers for an upload that may land later."""
         if failed.method != "put_if_absent" or failed.args[0] in dict(self.objects):
             return self
         to_erase = frozenset(each for each in self.to_erase if each[1] != failed.args[0])
         return self._replace(to_erase=to_erase)
 
-    def damages(self) -> Iterator["Stores"]:
+    def damages(self) -> Iterator["StoreState"]:
         """For each object, the stores with its last byte changed."""
         for name, data in sorted(self.objects):
-            spoilt = name, data[:-1] + bytes([data[-1] ^ 1])
-            yield self._replace(objects=self.objects - {(name, data)} | {spoilt}, damaged=spoilt)
+            changed = name, data[:-1] + bytes([data[-1] ^ 1])
+            yield self._replace(objects=self.objects - {(name, data)} | {changed}, damaged=changed)
 
     def damaged_kind(self) -> Kind | None:
         return parse(self.damaged[0]).kind if self.damaged else None
@@ -93,11 +95,11 @@ class _OneRow(RuledLeaseStore):
         self._row = row
         self._has_expired = has_expired
 
-    def answer(self, request: Request) -> tuple[LeaseRecord, object]:
+    def answer(self, request: PortCall) -> tuple[LeaseRecord, object]:
         try:
             answer = getattr(self, request.method)(*request.args)
         except LeaseHeldError as held:
-            answer = Held(held.record)
+            answer = LeaseHeld(held.record)
         return self._row, tuple(answer) if isinstance(answer, list) else answer
 
     def now_ms(self) -> int:

@@ -21,7 +21,7 @@ _ROW = re.compile(r"^\| ([A-Z][A-Z\d]*-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.
 _KIND_BY_CALLS = {
     NEEDED: {"counterexample", "find_run"},
     # These hold nothing but shipped functions. Any other proof has a part written by hand.
-    OF_CODE: {"prove_contract", "truth", "Row"},
+    OF_CODE: {"prove_contract", "truth", "RowModel"},
     OF_DESIGN: {"prove", "prove_invariants"},
     EXPLORED: {"explore"},
     SIMULATED: {
@@ -30,13 +30,13 @@ _KIND_BY_CALLS = {
         "walk",
         "_walks",
         "_take",
-        "sweep",
-        "sweep_a_batch",
+        "try_each_stop",
+        "try_batch_order",
     },
 }
 
 
-class Check(NamedTuple):
+class TaggedTest(NamedTuple):
     kind: str
     path: str
     name: str
@@ -51,7 +51,7 @@ def statements() -> dict[str, str]:
     return dict(rows)
 
 
-def checks() -> dict[str, list[Check]]:
+def checks() -> dict[str, list[TaggedTest]]:
     """By id, as pytest collects them, the slow ones included."""
     found = defaultdict(set)
 
@@ -62,7 +62,7 @@ def checks() -> dict[str, list[Check]]:
             for mark in item.iter_markers("spec"):
                 name = item.callspec.id if kind == EXPLORED else item.originalname
                 for requirement in mark.args:
-                    found[requirement].add(Check(kind, path, name))
+                    found[requirement].add(TaggedTest(kind, path, name))
 
     arguments = ["--collect-only", "-q", "-m", "", str(ROOT / "tests"), str(ROOT / "models")]
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from models.report.evidence import NEEDED, STRONGEST_FIRST, TESTED, Check
-from models.traces import Story
+from models.report.evidence import NEEDED, STRONGEST_FIRST, TESTED, TaggedTest
+from models.traces import Counterexample
 from mutation.guard import Guard
 
 _ASSUMPTION = re.compile(r"ASSUME-")
@@ -13,7 +13,7 @@ _LIMIT = re.compile(r"LIMIT-|[A-Z][A-Z\d]*-L\d")
 
 
 def problems(
-    statements: dict[str, str], checks: dict[str, list[Check]], guards: list[Guard]
+    statements: dict[str, str], checks: dict[str, list[TaggedTest]], guards: list[Guard]
 ) -> list[str]:
     named = {*checks, *(guard.requirement for guard in guards)}
     checked = {name for name, each in checks.items() if any(c.kind != NEEDED for c in each)}
@@ -25,9 +25,9 @@ def problems(
 
 def render(
     statements: dict[str, str],
-    checks: dict[str, list[Check]],
+    checks: dict[str, list[TaggedTest]],
     guards: list[Guard],
-    stories: dict[str, list[Story]],
+    counterexamples: dict[str, list[Counterexample]],
 ) -> str:
     def kinds(name: str) -> list[str]:
         found = {check.kind for check in checks.get(name, ())}
@@ -53,22 +53,22 @@ def render(
         for kind in kinds(name):
             lines.append(f"- **{kind}**: {_links([c for c in checks[name] if c.kind == kind])}")
         lines += [_guard(guard) for guard in guards if guard.requirement == name]
-    for source, found in stories.items():
+    for source, found in counterexamples.items():
         lines += ["", f"## {source}"]
-        for story in found:
-            lines += ["", *diagram(story)]
+        for example in found:
+            lines += ["", *diagram(example)]
     return "\n".join(lines) + "\n"
 
 
-def diagram(story: Story) -> Iterator[str]:
-    parties = list(dict.fromkeys(party for step in story.steps for party in step[:2]))
+def diagram(example: Counterexample) -> Iterator[str]:
+    parties = list(dict.fromkeys(party for step in example.steps for party in step[:2]))
     alias = {party: f"p{number}" for number, party in enumerate(parties)}
-    yield f"### {story.guard[0].upper()}{story.guard[1:]}\n"
-    yield f"Breaks [{story.requirement}](#{story.requirement.lower()}): {story.violation}\n"
+    yield f"### {example.guard[0].upper()}{example.guard[1:]}\n"
+    yield f"Breaks [{example.requirement}](#{example.requirement.lower()}): {example.violation}\n"
     yield "```mermaid\nsequenceDiagram"
     for party in parties:
         yield f"    participant {alias[party]} as {_plain(party)}"
-    for source, target, text in story.steps:
+    for source, target, text in example.steps:
         arrow = "Note over " if source == target else f"{alias[source]}->>"
         yield f"    {arrow}{alias[target]}: {_plain(text)}"
     yield "```"
@@ -78,13 +78,13 @@ def _requirements(statements: dict[str, str]) -> list[str]:
     return [name for name in statements if not (_ASSUMPTION.match(name) or _LIMIT.match(name))]
 
 
-def _links(checks: list[Check]) -> str:
+def _links(checks: list[TaggedTest]) -> str:
     if checks[0].kind == TESTED:
         return _files(checks)
     return ", ".join(f"[{_words(check.name)}](../{check.path})" for check in checks)
 
 
-def _files(checks: list[Check]) -> str:
+def _files(checks: list[TaggedTest]) -> str:
     return ", ".join(f"[{path}](../{path})" for path in sorted({c.path for c in checks}))
 
 

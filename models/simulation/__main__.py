@@ -7,9 +7,14 @@ import secrets
 import sys
 import time
 
-from models.simulation import operators
-from models.simulation.coverage import LANDMARKS, OF_BATCHES, OF_THE_PAST
-from models.simulation.runs import FAMILIES, Tally, walk
+from models.simulation.coverage import (
+    BATCH_GOALS,
+    DIAGNOSIS_GOALS,
+    FAULT_GOALS,
+    OPERATOR_GOALS,
+    RETENTION_GOALS,
+)
+from models.simulation.runs import FAMILIES, RunStats, walk
 from models.simulation.state_machine import run_machine
 
 _MOST_FAILURES = 10
@@ -17,7 +22,7 @@ _REPORT_EVERY_S = 60
 _BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
+def run_round(seed: int, number: int, machine: RunStats, walks: RunStats) -> None:
     """Each round starts afresh, so memory stays flat however many there are."""
     moves = (8, 16, 32)[number % 3]
     run_machine(f"{seed}-{number}", 25, 2 * moves, machine)
@@ -25,7 +30,7 @@ def play_round(seed: int, number: int, machine: Tally, walks: Tally) -> None:
         walk(f"{seed}-{number}-{index}", walks, moves, kind)
 
 
-def report(seconds: float, machine: Tally, walks: Tally) -> None:
+def report(seconds: float, machine: RunStats, walks: RunStats) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _BYTES_PER_RSS_UNIT
     print(
         f"{seconds:.0f} s ({time.process_time():.0f} s of CPU):"
@@ -45,23 +50,22 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="default: random")
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
-    machine, walks = Tally(), Tally()
+    machine, walks = RunStats(), RunStats()
     began, reported, failures = time.monotonic(), 0.0, 0
     for number in itertools.count():
         try:
-            play_round(options.seed, number, machine, walks)
-        except AssertionError as story:
+            run_round(options.seed, number, machine, walks)
+        except AssertionError as failure:
             failures += 1
-            print(f"round {number}: {story}", flush=True)
+            print(f"round {number}: {failure}", flush=True)
         seconds = time.monotonic() - began
         if seconds >= options.seconds or failures == _MOST_FAILURES:
             break
         if seconds - reported >= _REPORT_EVERY_S:
             report(reported := seconds, machine, walks)
     report(seconds, machine, walks)
-    of_operators = *operators.LANDMARKS, *operators.OF_DIAGNOSES
-    for landmark in (*LANDMARKS, *of_operators, *OF_BATCHES, *OF_THE_PAST):
-        print(f"{machine.landmarks[landmark] + walks.landmarks[landmark]:8,}  {landmark}")
+    for goal in (*FAULT_GOALS, *OPERATOR_GOALS, *DIAGNOSIS_GOALS, *BATCH_GOALS, *RETENTION_GOALS):
+        print(f"{machine.coverage[goal] + walks.coverage[goal]:8,}  {goal}")
     sys.exit(f"{failures} rounds failed" if failures else 0)
 
 

@@ -34,11 +34,11 @@ OPERATOR_CALLS = {
     "rekey": ("acquire", "list", "put base", "renew", "delete"),
     "compact": ("put segment", "put snapshot", "read", "list", "delete"),
 }
-_HARMS = ("damage", "delete", "delete", "roll_back")
+_HARMS = ("damage", "delete", "delete", "rewind_lease_store")
 NEED_THE_LEASE = ("open", "forget", "import_ledger", "rollback", "recover", "rekey")
 
 
-class Player:
+class BaseMoves:
     """Each run leaves some kinds of call and fault out, so that the others meet more often."""
 
     SMALL_CHUNKS_ONE_IN = 4
@@ -46,21 +46,21 @@ class Player:
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         self.sim = sim
         self.pick = pick
-        self._verbs = ["write", "write", "write", "read", "snapshot", "snapshot", "open"]
-        self._verbs += self._some("release", "forget", "export", "vacuum")
-        self._verbs += self._some("import_ledger", "abandon", "crowd", "close", one_in=3)
-        self._focus = pick(list(_STORE_CALLS))
-        self._verbs.append(self._focus)
-        self._ways = ["run", "run", "run", "connect"]
-        self._faults = self._some("cut", "lag", "pause", "crash", "drift", "misdate", "jump")
-        self._harms = pick([(), (), (), ("damage",), ("delete",), ("roll_back",), _HARMS])
+        self.verbs = ["write", "write", "write", "read", "snapshot", "snapshot", "open"]
+        self.verbs += self.some("release", "forget", "export", "vacuum")
+        self.verbs += self.some("import_ledger", "abandon", "evict", "close", one_in=3)
+        self.focus = pick(list(_STORE_CALLS))
+        self.verbs.append(self.focus)
+        self.apis = ["run", "run", "run", "connect"]
+        self.faults = self.some("cut", "lag", "pause", "crash", "drift", "misdate", "jump")
+        self.harms = pick([(), (), (), ("damage",), ("delete",), ("rewind_lease_store",), _HARMS])
         settings = self.settings()
         for name in NAMES:
             sim.configure(name, **{setting: pick(values) for setting, values in settings.items()})
-        if self._chance(self.SMALL_CHUNKS_ONE_IN):
+        if self.chance(self.SMALL_CHUNKS_ONE_IN):
             sim.use_small_chunks()
-        self._merges = self._chance(4)
-        if self._merges:
+        self.merges_early = self.chance(4)
+        if self.merges_early:
             sim.merge_early()
 
     def settings(self) -> dict[str, list[float]]:
@@ -68,53 +68,53 @@ class Player:
         rpos = self.pick([[0], [0], [0], [0], [2], [0, 0.5, 4]])
         retains = self.pick([[0], [0], [0, 3, 86_400], [86_400]])
         timers = {"snapshot_interval": 2, "idle_timeout": 6, "max_open": 1, "drain_timeout": 2}
-        chosen = {name: [timers[name]] for name in self._some(*timers, one_in=4)}
-        if "crowd" in self._verbs:
+        chosen = {name: [timers[name]] for name in self.some(*timers, one_in=4)}
+        if "evict" in self.verbs:
             chosen |= {"max_open": [1], "busy_timeout": [1]}
         return {"rpo": rpos, "retain": retains, **chosen}
 
-    def _call(self, name: str, verb: str, **given: object) -> None:
+    def random_call(self, name: str, verb: str, **given: object) -> None:
         options = {}
         if verb in ("write", "read"):
-            options = {"strict": self._chance(4 if verb == "write" else 2)}
-            options |= {"via": self.pick(self._ways), "raises": self._chance(5)}
+            options = {"strict": self.chance(4 if verb == "write" else 2)}
+            options |= {"via": self.pick(self.apis), "raises": self.chance(5)}
         elif verb == "import_ledger":
-            options = {"replace": not self._chance(4)}
+            options = {"replace": not self.chance(4)}
         elif verb == "rollback":
-            options = {"back": self.pick([1, 2, 0, 5]), "undo": self._chance(3)}
+            options = {"back": self.pick([1, 2, 0, 5]), "undo": self.chance(3)}
         getattr(self.sim, verb)(name, **options | given)
 
-    def _begin_and_hold(self, verb: str, point: str | None = None) -> str:
+    def begin_and_hold(self, verb: str, point: str | None = None) -> str:
         if verb in NEED_THE_LEASE:
-            owner = self._owner()
-            name = self._other(owner) if verb == "open" else self.pick(NAMES)
-            self._revive(name)
+            owner = self.owner()
+            name = self.other_than(owner) if verb == "open" else self.pick(NAMES)
+            self.maybe_mend(name)
             if name != owner:
-                self._end_lease(owner)
+                self.end_lease(owner)
         else:
-            name = self._server()
-        if verb == "snapshot" and self._chance(2):  # so that there is something to prune
+            name = self.serving_owner()
+        if verb == "snapshot" and self.chance(2):  # so that there is something to prune
             self.sim.write(name)
             self.sim.snapshot(name)
         if point:
             self.sim.hold(name, point)
         else:
-            self._hold_in(name, verb)
-        self._call(name, verb)
+            self.hold_inside(name, verb)
+        self.random_call(name, verb)
         return name
 
-    def _hold_in(self, name: str, verb: str) -> None:
+    def hold_inside(self, name: str, verb: str) -> None:
         calls = (_STORE_CALLS | OPERATOR_CALLS).get(verb, ())
-        if not calls or self._chance(5):
+        if not calls or self.chance(5):
             self.sim.hold(
                 name, ANYWHERE, skip=self.pick(range(16 if verb in NEED_THE_LEASE else 5))
             )
-        elif verb in ("write", "read") and self._chance(5):
+        elif verb in ("write", "read") and self.chance(5):
             self.sim.hold(name, IN_TRANSACTION)
         else:
             self.sim.hold(name, f"{self.pick(['before', 'after'])} {self.pick(calls)}")
 
-    def _free(self, name: str) -> None:
+    def resolve_held_call(self, name: str) -> None:
         sim, replica = self.sim, self.sim.replicas.get(name)
         if not replica:
             return
@@ -129,27 +129,27 @@ class Player:
         free(name, nth=nth)
         if replica.link.down:
             sim.cut(name)
-        if sim.network.late and self._chance(2):
+        if sim.network.late and self.chance(2):
             sim.land()
 
-    def _oust(self, name: str) -> None:
-        self._end_lease(name)
-        self._succeed(self._other(name))
+    def depose(self, name: str) -> None:
+        self.end_lease(name)
+        self.open_as_successor(self.other_than(name))
 
-    def _succeed(self, name: str) -> None:
-        self._revive(name)
-        first = self.pick(["open", *(verb for verb in self._verbs if verb in NEED_THE_LEASE)])
+    def open_as_successor(self, name: str) -> None:
+        self.maybe_mend(name)
+        first = self.pick(["open", *(verb for verb in self.verbs if verb in NEED_THE_LEASE)])
         if first != "open":
-            self._call(name, first)
+            self.random_call(name, first)
         self.sim.open(name)
         for _ in range(self.pick([1, 1, 2, 3, 0])):
-            self._call(name, self.pick(["write", "write", "read", "snapshot"]))
+            self.random_call(name, self.pick(["write", "write", "read", "snapshot"]))
 
-    def _end_lease(self, name: str) -> None:
+    def end_lease(self, name: str) -> None:
         sim = self.sim
         if sim.stores.row().expires_ms <= sim.clock.wall_ms():
             return
-        how = self.pick(["jump", "jump", "release", *self._faults])
+        how = self.pick(["jump", "jump", "release", *self.faults])
         if how == "release":
             sim.release(name)
         elif how == "cut":
@@ -161,37 +161,37 @@ class Player:
         else:
             sim.jump_store_clock(TTL)
 
-    def _go_on_beside(self, name: str) -> None:
+    def call_beside(self, name: str) -> None:
         for _ in range(self.pick([1, 2])):
-            self._call(name, self.pick(["read", "read", "write", *self._verbs]))
+            self.random_call(name, self.pick(["read", "read", "write", *self.verbs]))
 
-    def _owner(self) -> str:
+    def owner(self) -> str:
         owner = self.sim.stores.row().owner
         named = (name for name, r in self.sim.replicas.items() if r.router.owner == owner)
         return next(named, None) or self.pick(NAMES)
 
-    def _server(self) -> str:
+    def serving_owner(self) -> str:
         """The owner, which opens the tenant if it must."""
-        name = self._owner()
-        self._revive(name)
+        name = self.owner()
+        self.maybe_mend(name)
         replica = self.sim.replicas.get(name)
-        if not (replica and self.sim.witness.holding(replica).is_serving):
+        if not (replica and self.sim.observer.tenant_of(replica).is_serving):
             if not replica or replica.router.owner != self.sim.stores.row().owner:
-                self._end_lease(name)
+                self.end_lease(name)
             self.sim.open(name)
         return name
 
-    def _revive(self, name: str) -> None:
+    def maybe_mend(self, name: str) -> None:
         """Mostly, or the faults would pile up until nothing happens."""
         replica = self.sim.replicas.get(name)
-        if replica and replica.is_impaired and not self._chance(4):
+        if replica and replica.is_impaired and not self.chance(4):
             self.sim.mend(name)
 
-    def _other(self, name: str) -> str:
+    def other_than(self, name: str) -> str:
         return self.pick([other for other in NAMES if other != name])
 
-    def _chance(self, one_in: int) -> bool:
+    def chance(self, one_in: int) -> bool:
         return self.pick(range(one_in)) == one_in - 1
 
-    def _some(self, *options: str, one_in: int = 2) -> list[str]:
-        return [option for option in options if self._chance(one_in)]
+    def some(self, *options: str, one_in: int = 2) -> list[str]:
+        return [option for option in options if self.chance(one_in)]

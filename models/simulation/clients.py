@@ -11,12 +11,18 @@ from greenlet import getcurrent
 
 from models.defaults import ACME, ALICE
 from models.simulation import workload
-from models.simulation.event_loop import Loop
-from models.simulation.ledger_reference import Reference, State, Violation, demand, show
-from models.simulation.observer import Operation, Witness
-from models.simulation.replica import Replica
-from models.simulation.stores import Stores
-from models.world import Task, World
+from models.simulation.event_loop import VirtualEventLoop
+from models.simulation.ledger_reference import (
+    LedgerReference,
+    LedgerState,
+    SpecViolation,
+    demand,
+    show,
+)
+from models.simulation.observer import ClientCall, TenantObserver
+from models.simulation.replica import SimulatedReplica
+from models.simulation.stores import TenantStores
+from models.world import VirtualTask, World
 from tenure import (
     CopyDamagedError,
     LeaseLostError,
@@ -30,7 +36,7 @@ from tenure import (
 IN_TRANSACTION = "in transaction"
 
 
-class _OwnError(Exception):
+class _ApplicationError(Exception):
     """Raised by a client inside its transaction."""
 
 
@@ -38,11 +44,11 @@ class Clients:
     def __init__(
         self,
         world: World,
-        loop: Loop,
+        loop: VirtualEventLoop,
         folder: Path,
-        stores: Stores,
-        reference: Reference,
-        witness: Witness,
+        stores: TenantStores,
+        reference: LedgerReference,
+        observer: TenantObserver,
     ) -> None:
         self._world = world
         self._loop = loop
@@ -50,92 +56,101 @@ class Clients:
         self._folder = folder
         self._stores = stores
         self._reference = reference
-        self._witness = witness
-        self._landmarks = witness.landmarks
+        self._observer = observer
+        self._coverage = observer.coverage
         self._numbers = itertools.count(1)
-        self._judged: set[TenureError] = set()
+        self._checked_errors: set[TenureError] = set()
         self.unknown: set[str] = set()
-        self.doubted = 0
+        self.clock_broken_through = 0
         """The lease store's clock has broken ASSUME-3 for the grants up to this one."""
 
     def start(
-        self, replica: Replica, verb: str, call: Callable[..., object], *args, strict=False
-    ) -> Task:
+        self, replica: SimulatedReplica, verb: str, call: Callable[..., object], *args, strict=False
+    ) -> VirtualTask:
         """The task's result is the call's, or the `TenureError` that it raised."""
-        witness = self._witness
-        operation = Operation(
-            verb, replica, witness.holding(replica), witness.rows[-1].floor, strict
+        observer = self._observer
+        operation = ClientCall(
+            verb, replica, observer.tenant_of(replica), observer.rows[-1].floor, strict
         )
 
         def run() -> object:
-            replica.process.sit_out_pause()
-            self._witness.operations[getcurrent()] = operation
+            replica.process.wait_while_paused()
+            self._observer.operations[getcurrent()] = operation
             try:
-                return self._judge(operation, call, args)
-            except Violation as violation:
-                self._witness.violations.append(violation)
+                return self._call_and_check(operation, call, args)
+            except SpecViolation as violation:
+                self._observer.violations.append(violation)
             except Exception as error:
                 self._world.crashes.append(error)
             finally:
-                del self._witness.operations[getcurrent()]
-                self._landmarks.call_ended(replica.name, verb)
+                del self._observer.operations[getcurrent()]
+                self._coverage.call_ended(replica.name, verb)
 
-        return Task(self._world, run)
+        return VirtualTask(self._world, run)
 
-    def _judge(self, operation: Operation, call: Callable[..., object], args: tuple) -> object:
+    def _call_and_check(
+        self, operation: ClientCall, call: Callable[..., object], args: tuple
+    ) -> object:
         replica, verb = operation.replica, operation.verb
-        self._witness.tell(replica, verb, ("strict",) if operation.strict else (), "sent")
+        self._observer.record_client_event(
+            replica, verb, ("strict",) if operation.strict else (), "sent"
+        )
         try:
             outcome = call(operation, *args)
         except TenureError as error:
             if not replica.has_crashed:
-                self._witness.tell(replica, verb, (), "failed", error)
-                self._judge_refusal(operation, error)
+                self._observer.record_client_event(replica, verb, (), "failed", error)
+                self._check_refusal(operation, error)
             return error
         if not replica.has_crashed:
-            self._witness.tell(replica, verb, (), "returned", outcome)
+            self._observer.record_client_event(replica, verb, (), "returned", outcome)
         return outcome
 
-    def _judge_refusal(self, operation: Operation, error: TenureError) -> None:
+    def _check_refusal(self, operation: ClientCall, error: TenureError) -> None:
         if isinstance(error, LeaseLostError | TenantClosedError):
-            operation.holding.is_serving = False
+            operation.replica_tenant.is_serving = False
         if isinstance(error, OutcomeUnknownError):
             self.unknown.add(operation.label)
         elif operation.label:
             self._reference.refused(operation.label)
         # Opens that share one attempt share its error, and the one that made it comes first.
-        if isinstance(error, CopyDamagedError | StoreMismatchError) and error not in self._judged:
-            self._judged.add(error)
+        if (
+            isinstance(error, CopyDamagedError | StoreMismatchError)
+            and error not in self._checked_errors
+        ):
+            self._checked_errors.add(error)
             kind = type(error).__name__
             excused = self._stores.excuses(error, operation.floor, operation.fell_short)
             demand(excused, "COPY-12", f"{operation.verb} raises {kind}, and no harm explains it")
             if operation.verb == "open":
-                self._landmarks.add(f"an open is refused: {kind}")
+                self._coverage.add(f"an open is refused: {kind}")
             if isinstance(error, CopyDamagedError):
                 demand(not operation.changed_copies, "COPY-12", "a refused call changed a copy")
 
-    def open(self, operation: Operation, wait: float) -> None:
-        holding = operation.holding
-        earlier = holding.tenant
-        holding.tenant = tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
-        holding.is_serving = True
+    def open(self, operation: ClientCall, wait: float) -> None:
+        replica_tenant = operation.replica_tenant
+        earlier = replica_tenant.tenant
+        replica_tenant.tenant = tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
+        replica_tenant.is_serving = True
         if earlier and earlier is not tenant:
-            holding.former = earlier
+            replica_tenant.former = earlier
             with suppress(TenureError):
                 earlier.run(lambda _: None)
-                raise Violation("ROUTE-1", f"epoch {earlier.epoch} serves beside {tenant.epoch}")
+                raise SpecViolation(
+                    "ROUTE-1", f"epoch {earlier.epoch} serves beside {tenant.epoch}"
+                )
 
-    def crowd(self, operation: Operation) -> None:
+    def evict(self, operation: ClientCall) -> None:
         replica = operation.replica
         replica.router.open_tenant(f"of-{replica.name}", ALICE)
 
-    def transact(self, operation: Operation, tenant: Tenant, via: str, raises: bool) -> None:
+    def transact(self, operation: ClientCall, tenant: Tenant, via: str, raises: bool) -> None:
         replica, reference, strict = operation.replica, self._reference, operation.strict
-        epoch, holders = tenant.epoch, self._witness.holders
-        grant, newest_writer = operation.holding.grants[epoch], reference.newest_writer
+        epoch, holders = tenant.epoch, self._observer.holders
+        grant, newest_writer = operation.replica_tenant.grants[epoch], reference.newest_writer
         was_deposed = holders.is_deposed(epoch, replica.router.owner)
         began_after = holders.newest_call
-        state: State = ()
+        state: LedgerState = ()
 
         def work(db) -> None:
             nonlocal state
@@ -143,34 +158,36 @@ class Clients:
             reference.saw(grant, state)
             if via != "coroutine":  # nothing may block the loop
                 with holders.at_work(epoch):
-                    replica.link.gate(IN_TRANSACTION)
+                    replica.link.pass_point(IN_TRANSACTION)
             if operation.verb == "write":
                 state = self._write(operation, db, epoch, state, raises)
             if raises:
                 if state != reference.shown.get(grant, reference.restored[grant]):
-                    self._landmarks.add("a transaction raises after it saw an unflushed write")
-                raise _OwnError
+                    self._coverage.add("a transaction raises after it saw an unflushed write")
+                raise _ApplicationError
 
         try:
-            with suppress(_OwnError):
+            with suppress(_ApplicationError):
                 self._run(tenant, work, strict, "run" if raises and via == "connect" else via)
         except LeaseLostError:
             if strict and operation.verb == "read" and state:
-                self._landmarks.add("a strict read finds its lease lost")
+                self._coverage.add("a strict read finds its lease lost")
             raise
         except CancelledError:  # it promises nothing, and its write is whole or absent
-            self._landmarks.add("an async call is cancelled")
+            self._coverage.add("an async call is cancelled")
             return
         if replica.has_crashed:
             return
         if operation.label and not raises:
-            self._witness.tell(replica, "acknowledge", (epoch, state[-1]), "returned")
-        self._witness.tell(replica, "answer", (), "returned", show(state))
+            self._observer.record_client_event(
+                replica, "acknowledge", (epoch, state[-1]), "returned"
+            )
+        self._observer.record_client_event(replica, "answer", (), "returned", show(state))
         # A handoff that has overtaken the reply promised all that was committed.
-        rpo = 0 if strict or grant in self._witness.handoffs else replica.rpo
+        rpo = 0 if strict or grant in self._observer.handoffs else replica.rpo
         reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
-        self._judge_freshness(operation, grant, newest_writer, raises)
-        self._witness.check_durable(grant, epoch, "COPY-7" if rpo else "COPY-3")
+        self._check_freshness(operation, grant, newest_writer, raises)
+        self._observer.check_durable(grant, epoch, "COPY-7" if rpo else "COPY-3")
         demand(not (strict and was_deposed), "COPY-5", f"owner {grant} confirms after its time")
         if strict:
             holders.check_confirmed(epoch, began_after)
@@ -194,43 +211,47 @@ class Clients:
             case _:
                 raise ValueError(via)
 
-    def _judge_freshness(self, operation: Operation, grant: int, newest: int, raised: bool) -> None:
+    def _check_freshness(
+        self, operation: ClientCall, grant: int, newest: int, raised: bool
+    ) -> None:
         """`newest` is the newest grant that had written when the transaction began."""
         reference = self._reference
         if operation.strict:
             reference.check_fresh(grant, newest, "COPY-5")
-        elif not operation.replica.was_slow and grant > self.doubted:
+        elif not operation.replica.was_slow and grant > self.clock_broken_through:
             # A rollback is not fenced, so it proves the lease only as of its start. And a reply
             # that is preempted on its way can be overtaken by a whole handoff.
             is_as_of_start = raised or operation.replica.process.scheduler.is_on
             newest = newest if is_as_of_start else reference.newest_writer
             reference.check_fresh(grant, newest, "HOLD-2")
         elif newest > grant and operation.verb == "read":
-            self._landmarks.add("LIMIT-1: a plain read is stale")
+            self._coverage.add("LIMIT-1: a plain read is stale")
 
-    def _write(self, operation: Operation, db, epoch: int, on: State, raises: bool) -> State:
+    def _write(
+        self, operation: ClientCall, db, epoch: int, on: LedgerState, raises: bool
+    ) -> LedgerState:
         replica = operation.replica
         operation.label = label = f"w{next(self._numbers)}"
         workload.append(db, on, label)
         self._reference.wrote(
-            label, operation.holding.grants[epoch], on, replica.process.monotonic()
+            label, operation.replica_tenant.grants[epoch], on, replica.process.monotonic()
         )
         if raises:
             self._reference.refused(label)
             return on
-        self._witness.tell(replica, "acknowledge", (epoch, label), "sent")
+        self._observer.record_client_event(replica, "acknowledge", (epoch, label), "sent")
         return (*on, label)
 
-    def vacuum(self, operation: Operation, tenant: Tenant) -> None:
+    def vacuum(self, operation: ClientCall, tenant: Tenant) -> None:
         with closing(tenant.connect(autocommit=True)) as db:
             db.execute("vacuum")
 
-    def release(self, operation: Operation, tenant: Tenant) -> None:
+    def release(self, operation: ClientCall, tenant: Tenant) -> None:
         tenant.release()
         if not operation.replica.has_crashed:
-            self._witness.handed_off(operation.holding.grants[tenant.epoch], tenant.epoch)
+            self._observer.handed_off(operation.replica_tenant.grants[tenant.epoch], tenant.epoch)
 
-    def forget(self, operation: Operation) -> None:
+    def forget(self, operation: ClientCall) -> None:
         replica = operation.replica
         before = set(self._stores.listing())
         replica.router.forget(*self._ids)
@@ -240,10 +261,10 @@ class Clients:
             self._reference.started_afresh(operation.grant, ())
         left = before.intersection(self._stores.listing())
         # A put that was sent twice may land again.
-        left = [copy.name for copy in left if not self._witness.deletions[copy.name]]
+        left = [copy.name for copy in left if not self._observer.deletions[copy.name]]
         demand(not left, "COPY-15", f"forget leaves {sorted(left)}")
 
-    def import_ledger(self, operation: Operation, replace: bool) -> str:
+    def import_ledger(self, operation: ClientCall, replace: bool) -> str:
         operation.label = label = f"i{next(self._numbers)}"
         operation.replaces = replace
         path = self._folder / f"{label}.db"
@@ -251,11 +272,11 @@ class Clients:
         operation.replica.router.import_ledger(*self._ids, path, replace=replace)
         if not operation.replica.has_crashed:
             if any(promise.kept for promise in self._reference.promises.values()):
-                self._landmarks.add("an import replaces a ledger")
+                self._coverage.add("an import replaces a ledger")
             self._reference.started_afresh(operation.grant, (label,))
         return show((label,))
 
-    def export(self, operation: Operation) -> str:
+    def export(self, operation: ClientCall) -> str:
         path = self._folder / f"export-{next(self._numbers)}.db"
         promises = dict(self._reference.promises)
         operation.replica.router.export(*self._ids, path)

@@ -10,23 +10,23 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from models.simulation.ledger_reference import Violation
+from models.simulation.ledger_reference import SpecViolation
 from models.simulation.network import parse
 from models.simulation.pinned import PINNED
 from models.simulation.system import Simulation
-from models.traces import Call, Step, Story
+from models.traces import Arrow, Counterexample, TraceEvent
 from mutation.guard import ROOT, SOURCE, Guard
 from mutation.guards.simulation import GUARDS, STORIES
 from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord
 
 
-def stories() -> list[Story]:
+def simulated_counterexamples() -> list[Counterexample]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(_story, GUARDS))
+        return list(pool.map(_counterexample, GUARDS))
 
 
-def _story(guard: Guard) -> Story:
+def _counterexample(guard: Guard) -> Counterexample:
     with tempfile.TemporaryDirectory() as folder:
         source = shutil.copytree(SOURCE, Path(folder) / "tenure")
         (source / guard.path).write_text(guard.broken_source())
@@ -36,7 +36,7 @@ def _story(guard: Guard) -> Story:
     if run.returncode:
         raise AssertionError(f"{guard.name}: {run.stderr}")
     requirement, violation, steps = json.loads(run.stdout)
-    return Story(guard.name, requirement, violation, [Step(*step) for step in steps])
+    return Counterexample(guard.name, requirement, violation, [Arrow(*step) for step in steps])
 
 
 CLIENT, LEASES, COPIES = "client", "lease store", "copy store"
@@ -44,38 +44,38 @@ CLIENT, LEASES, COPIES = "client", "lease store", "copy store"
 _PARTIES = {"leases": LEASES, "copies": COPIES}
 
 
-def narrate(trace: Iterable[Call]) -> list[Step]:
-    steps: list[Step] = []
+def narrate(trace: Iterable[TraceEvent]) -> list[Arrow]:
+    steps: list[Arrow] = []
     for step in (step for call in trace for step in _steps(call)):
         if step not in steps[-1:]:  # renewals in a row
             steps.append(step)
     return steps
 
 
-def _steps(call: Call) -> Iterator[Step]:
+def _steps(call: TraceEvent) -> Iterator[Arrow]:
     if call.store == "client":
         yield from _client_steps(call)
     elif call.phase == "failed":
-        yield Step(call.replica, _PARTIES[call.store], f"{call.method} fails")
+        yield Arrow(call.replica, _PARTIES[call.store], f"{call.method} fails")
     elif call.phase == "applied" and (text := _effect(call)):
-        yield Step(call.replica, _PARTIES[call.store], text)
+        yield Arrow(call.replica, _PARTIES[call.store], text)
 
 
-def _client_steps(call: Call) -> Iterator[Step]:
+def _client_steps(call: TraceEvent) -> Iterator[Arrow]:
     if call.method == "note":
         party, (text, *copies) = _PARTIES.get(call.replica, call.replica), call.args
-        yield Step(party, party, " ".join([*map(_name, copies), text]))
+        yield Arrow(party, party, " ".join([*map(_name, copies), text]))
     elif call.method == "acknowledge":
         return
     elif call.phase == "sent":
-        yield Step(CLIENT, call.replica, " ".join([*call.args, call.method]))
+        yield Arrow(CLIENT, call.replica, " ".join([*call.args, call.method]))
     elif call.phase == "failed":
-        yield Step(call.replica, CLIENT, type(call.result).__name__)
+        yield Arrow(call.replica, CLIENT, type(call.result).__name__)
     elif call.result:
-        yield Step(call.replica, CLIENT, f"ok: {call.result}")
+        yield Arrow(call.replica, CLIENT, f"ok: {call.result}")
 
 
-def _effect(call: Call) -> str | None:
+def _effect(call: TraceEvent) -> str | None:
     """None for a call that tells a reader nothing."""
     match call.method, call.result:
         case "acquire", LeaseRecord(epoch=epoch):
@@ -106,16 +106,16 @@ def _name(copy: ObjectName) -> str:
     )
 
 
-def main(story: str) -> None:
+def main(script: str) -> None:
     with Simulation() as sim:
         try:
-            PINNED[story](sim)
-        except Violation as violation:
+            PINNED[script](sim)
+        except SpecViolation as violation:
             if violation.__cause__:
                 raise  # a crash shows a faulty edit, not a missing guard
-            print(json.dumps([violation.requirement, violation.text, narrate(sim.witness.trace)]))
+            print(json.dumps([violation.requirement, violation.text, narrate(sim.observer.trace)]))
         else:
-            sys.exit(f"nothing goes wrong in {story}")
+            sys.exit(f"nothing goes wrong in {script}")
 
 
 if __name__ == "__main__":

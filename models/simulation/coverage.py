@@ -1,11 +1,11 @@
 """The states that matter. A run that never reaches them shows nothing, however long it is."""
 
-from models.simulation.network import Request
-from models.simulation.replica import Replica
+from models.simulation.network import StoreRequest
+from models.simulation.replica import SimulatedReplica
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord
 
-LANDMARKS = (
+FAULT_GOALS = (
     "a takeover comes between an upload and its confirm",
     "a segment lands after a successor's listing",
     "a base lands after a successor's listing",
@@ -29,12 +29,28 @@ LANDMARKS = (
     "LIMIT-2: an acknowledged write is lost within rpo",
     "LIMIT-3: last copies are deleted unnoticed",
 )
-OF_BATCHES = (
+OPERATOR_GOALS = (
+    "a rollback gives up an acknowledged write",
+    "a rollback is undone",
+    "a recovery loses nothing",
+    "a recovery loses what it said it would",
+    "a recovery asks which history to go on from",
+    "an owner heals its copies",
+    "a rekey runs beside an owner",
+    "a rekey takes the lease",
+    "a compact ends a history",
+)
+DIAGNOSIS_GOALS = (
+    "a recovery refuses a loss that was not accepted",
+    "a recovery refuses a diagnosis that has gone stale",
+    "a recovery goes by an earlier diagnosis",
+)
+BATCH_GOALS = (
     "one upload carries several tenants",
     "one confirm finds some tenants deposed, and others not",
     "one renewal is granted to some tenants, and not to others",
 )
-OF_THE_PAST = (
+RETENTION_GOALS = (
     "a point is exported after a prune of older ones",
     "a point of an abandoned branch is exported",
     "a point is exported by its time",
@@ -42,7 +58,7 @@ OF_THE_PAST = (
 )
 
 
-def follow_batch(batch: Request, replica: Replica) -> list[str]:
+def goals_of_batch(batch: StoreRequest, replica: SimulatedReplica) -> list[str]:
     """The landmark that a batch of several tenants has reached, if any."""
     if batch.method == "put_all":
         return ["one upload carries several tenants"]
@@ -53,7 +69,7 @@ def follow_batch(batch: Request, replica: Replica) -> list[str]:
     return ["one confirm finds some tenants deposed, and others not"] * is_mixed
 
 
-class Landmarks(set):
+class Coverage(set):
     """Those that one run has reached. `follow` finds the ones that show in store calls."""
 
     def __init__(self) -> None:
@@ -63,7 +79,7 @@ class Landmarks(set):
         self._opening: set[str] = set()
         self._exporting: set[str] = set()
 
-    def follow(self, request: Request, verb: str, row: LeaseRecord) -> None:
+    def follow(self, request: StoreRequest, verb: str, row: LeaseRecord) -> None:
         what, replica = request.what, request.replica
         if what == "acquire" and request.result == row and self._unconfirmed - {replica}:
             self.add("a takeover comes between an upload and its confirm")
@@ -74,7 +90,7 @@ class Landmarks(set):
             self._opening.add(replica)
         elif what == "list" and verb == "export":
             self._exporting.add(replica)
-        elif what == "release" and verb == "crowd":
+        elif what == "release" and verb == "evict":
             self.add("a tenant is evicted")
         elif what == "get" and request.copy.kind is Kind.MERGE:
             self.add("a restore fetches a merge")
@@ -99,7 +115,7 @@ class Landmarks(set):
         if verb == "snapshot" and self._exporting:
             self.add("a prune runs beside an export")
 
-    def _follow_put(self, request: Request, row: LeaseRecord) -> None:
+    def _follow_put(self, request: StoreRequest, row: LeaseRecord) -> None:
         kind, epoch = request.what.removeprefix("put "), request.copy.position.epoch
         if not request.result:
             self.add("a retried put finds its own bytes")

@@ -5,24 +5,24 @@ from collections.abc import Coroutine
 from typing import Any
 
 from models.simulation.process import FOREVER
-from models.world import Signal, World
+from models.world import VirtualSignal, World
 
 
-class Loop(asyncio.BaseEventLoop):
+class VirtualEventLoop(asyncio.BaseEventLoop):
     """All replicas share it. It runs only while it has a call to serve."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
         self._world = world
         self._selector = self
-        self._woken = Signal(world)
+        self._woken = VirtualSignal(world)
         self._calls = 0
         self._cancellable: list[asyncio.Task[object]] = []
         self._has_a_task = False
 
     def call(self, coroutine: Coroutine[Any, Any, object]) -> object:
         """From another task: run this on the loop, and wait for its outcome."""
-        ended = Signal(self._world)
+        ended = VirtualSignal(self._world)
         future = asyncio.run_coroutine_threadsafe(self._listed(coroutine), self)
         future.add_done_callback(lambda _: ended.set())
         self._calls += 1
@@ -61,7 +61,7 @@ class Loop(asyncio.BaseEventLoop):
             self.stop()
         else:
             self._woken.wait(FOREVER if timeout is None else timeout)
-            self._woken = Signal(self._world)
+            self._woken = VirtualSignal(self._world)
         return []
 
     def _process_events(self, events: list[object]) -> None:

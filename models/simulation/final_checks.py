@@ -2,15 +2,15 @@
 
 from models.abstraction import TraceError, check_trace
 from models.defaults import TTL
-from models.simulation.ledger_reference import Violation, demand
+from models.simulation.ledger_reference import SpecViolation, demand
 from models.simulation.system import Simulation
-from models.traces import Call
-from models.world import Task
+from models.traces import TraceEvent
+from models.world import VirtualTask
 from tenure import CopyDamagedError, StoreMismatchError, TenureError
 
 NEWCOMER = "z"
 
-_PATIENCE_S = 12 * TTL
+_WAIT_LIMIT_S = 12 * TTL
 
 
 def finish(sim: Simulation) -> None:
@@ -19,8 +19,8 @@ def finish(sim: Simulation) -> None:
         _recover(sim)
     finally:
         del sim.script[steps:]  # they follow from the rest
-    for tenant, subject in sim.subjects.items():
-        _check_abstraction(subject.witness.trace[: sim.abstracted.get(tenant)])
+    for tenant, simulated in sim.tenants.items():
+        _check_abstraction(simulated.observer.trace[: sim.left_model_at.get(tenant)])
     _note_outcomes(sim)
 
 
@@ -28,18 +28,18 @@ def _recover(sim: Simulation) -> None:
     sim.settle()
     sim.stop_faults()
     _await_all(sim)
-    sim.rest()  # a round of renewals tells each replica whether it is still the owner
+    sim.check_idle_flush()  # a round of renewals tells each replica whether it is still the owner
     _await_all(sim)
-    for tenant, subject in sim.subjects.items():
-        if subject is not sim.subjects["alice"] and subject.witness.grants:
-            _hand_round(sim, tenant)
+    for tenant, simulated in sim.tenants.items():
+        if simulated is not sim.tenants["alice"] and simulated.observer.grants:
+            _check_newcomer_reads(sim, tenant)
     owner = sim.stores.row().owner
     survivors = sorted(
         sim.replicas.keys() - {NEWCOMER},
         key=lambda name: (sim.replicas[name].router.owner != owner, name),
     )
     for name in (*survivors, NEWCOMER):
-        opened = _outcome(sim, sim.open(name, wait=_PATIENCE_S))
+        opened = _outcome(sim, sim.open(name, wait=_WAIT_LIMIT_S))
         # Clients have judged these two already.
         is_refused = isinstance(opened, CopyDamagedError | StoreMismatchError)
         if is_refused and name == NEWCOMER and sim.stores.listing():  # OPS-8: the way out
@@ -54,24 +54,24 @@ def _recover(sim: Simulation) -> None:
     demand(not any(sim.folder.glob("work/*/*/*")), "ROUTE-2", "a live ledger is left behind")
 
 
-def _hand_round(sim: Simulation, tenant: str) -> None:
+def _check_newcomer_reads(sim: Simulation, tenant: str) -> None:
     """Only the first tenant comes to harm, so for the others there is no excuse."""
     for name in list(sim.replicas):
         sim.release(name, tenant=tenant)
-    _demand_success(_outcome(sim, sim.open(NEWCOMER, tenant=tenant, wait=_PATIENCE_S)), "open")
+    _demand_success(_outcome(sim, sim.open(NEWCOMER, tenant=tenant, wait=_WAIT_LIMIT_S)), "open")
     _demand_success(_outcome(sim, sim.read(NEWCOMER, tenant=tenant, strict=True)), "read")
     _demand_success(_outcome(sim, sim.release(NEWCOMER, tenant=tenant)), "release")
 
 
 def _await_all(sim: Simulation) -> None:
-    deadline = sim.world.now + _PATIENCE_S
-    under_way = [subject.witness.operations for subject in sim.subjects.values()]
+    deadline = sim.world.now + _WAIT_LIMIT_S
+    under_way = [simulated.observer.operations for simulated in sim.tenants.values()]
     while waiting := [operation.verb for each in under_way for operation in each.values()]:
         demand(sim.world.now < deadline, "ASSUME-7", f"with no fault left, {waiting[0]} never ends")
         sim.wait(1)
 
 
-def _outcome(sim: Simulation, task: Task) -> object:
+def _outcome(sim: Simulation, task: VirtualTask) -> object:
     _await_all(sim)
     return task.result()
 
@@ -79,24 +79,24 @@ def _outcome(sim: Simulation, task: Task) -> object:
 def _demand_success(outcome: object, verb: str) -> None:
     if isinstance(outcome, TenureError):
         text = f"with no fault left, {verb} raises {type(outcome).__name__}"
-        raise Violation("ROUTE-1", text) from outcome
+        raise SpecViolation("ROUTE-1", text) from outcome
 
 
-def _check_abstraction(trace: list[Call]) -> None:
+def _check_abstraction(trace: list[TraceEvent]) -> None:
     try:
         check_trace(trace)
     except TraceError as error:
-        raise Violation("abstraction", str(error)) from error
+        raise SpecViolation("abstraction", str(error)) from error
 
 
 def _note_outcomes(sim: Simulation) -> None:
-    reference, landmarks = sim.reference, sim.witness.landmarks
+    reference, coverage = sim.reference, sim.observer.coverage
     for grant, state in reference.restored.items():
         if grant - 1 not in reference.restored:
             continue
         shown, promise = reference.shown.get(grant - 1, ()), reference.promises.get(grant - 1)
         if reference.binding and promise and len(promise.kept) <= len(state) < len(shown):
-            landmarks.add("LIMIT-2: an acknowledged write is lost within rpo")
+            coverage.add("LIMIT-2: an acknowledged write is lost within rpo")
         for label in sim.clients.unknown:
             if label in reference.writes and reference.writes[label].grant == grant - 1:
-                landmarks.add(f"an unknown outcome {'survives' if label in state else 'vanishes'}")
+                coverage.add(f"an unknown outcome {'survives' if label in state else 'vanishes'}")

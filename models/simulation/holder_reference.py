@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 from models.defaults import FENCE
 from models.simulation.ledger_reference import demand
-from models.simulation.network import Request
-from models.simulation.replica import Replica
-from models.simulation.stores import Stores
+from models.simulation.network import StoreRequest
+from models.simulation.replica import SimulatedReplica
+from models.simulation.stores import TenantStores
 from tenure import Event
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 
-class Holders:
+class HolderReference:
     """It knows a holder by its epoch, so it demands nothing once the store was rolled back."""
 
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: TenantStores) -> None:
         self._stores = stores
         self._proved_at: dict[int, float] = {}
         """When its last successful acquire or renewal left, on its own clock."""
@@ -33,7 +33,7 @@ class Holders:
         self._uploads: dict[Position, int] = {}
         """By segment, `newest_call` when its put first returned."""
 
-    def see(self, request: Request, phase: str, replica: Replica) -> None:
+    def observe(self, request: StoreRequest, phase: str, replica: SimulatedReplica) -> None:
         owner = replica.router.owner
         self.newest_call = max(self.newest_call, request.number)
         match request.method, request.args, request.result:

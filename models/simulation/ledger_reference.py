@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-State = tuple[str, ...]
+LedgerState = tuple[str, ...]
 
 
-class Violation(AssertionError):  # noqa: N818
+class SpecViolation(AssertionError):  # noqa: N818
     def __init__(self, requirement: str, text: str) -> None:
         super().__init__(f"{requirement}: {text}")
         self.requirement = requirement
@@ -20,16 +20,16 @@ class Violation(AssertionError):  # noqa: N818
 
 def demand(holds: object, requirement: str, text: str) -> None:
     if not holds:
-        raise Violation(requirement, text)
+        raise SpecViolation(requirement, text)
 
 
-def show(state: State) -> str:
+def show(state: LedgerState) -> str:
     return f"[{', '.join(state)}]"
 
 
 class Write(NamedTuple):
     grant: float
-    on: State
+    on: LedgerState
     clock: float
 
 
@@ -37,15 +37,15 @@ class Promise(NamedTuple):
     """Later owners start with `kept`, and hold nothing older than `grant` but `inherited`."""
 
     grant: int
-    inherited: State
-    kept: State
+    inherited: LedgerState
+    kept: LedgerState
 
 
-class Reference:
+class LedgerReference:
     def __init__(self) -> None:
         self.writes: dict[str, Write] = {}
-        self.restored: dict[int, State] = {}
-        self.shown: dict[int, State] = {}
+        self.restored: dict[int, LedgerState] = {}
+        self.shown: dict[int, LedgerState] = {}
         self.promises: dict[int, Promise] = {}
         self.fresh_starts: dict[int, Promise] = {}
         """Forgets, imports, rollbacks and lossy recoveries that may have taken effect. Each ends
@@ -58,7 +58,7 @@ class Reference:
         self._seen: set[str] = set()
         self._refused: set[str] = set()
 
-    def saw(self, grant: int, state: State) -> None:
+    def saw(self, grant: int, state: LedgerState) -> None:
         """A transaction has read `state`, provisionally."""
         self._check_real(state)
         shown = self.shown.get(grant, ())
@@ -67,14 +67,14 @@ class Reference:
             self.restored[grant] = state
             self._check_restore(grant, self.promises.values())
 
-    def wrote(self, label: str, grant: int, on: State, clock: float) -> None:
+    def wrote(self, label: str, grant: int, on: LedgerState, clock: float) -> None:
         self.writes[label] = Write(grant, on, clock)
 
     def refused(self, label: str) -> None:
         demand(label not in self._seen, "COPY-6", f"{label} is refused, but has been read")
         self._refused.add(label)
 
-    def acknowledged(self, grant: int, state: State, clock: float, rpo: float) -> None:
+    def acknowledged(self, grant: int, state: LedgerState, clock: float, rpo: float) -> None:
         """A transaction has ended with `state`. Only writes younger than `rpo` may still go."""
         self.shown[grant] = max(self.shown.get(grant, ()), state, key=len)
         young = (w for w in map(self.writes.get, state) if w.grant == grant)
@@ -87,10 +87,10 @@ class Reference:
         if grant in self.shown:
             self._promise(Promise(grant, self.restored[grant], self.shown[grant]))
 
-    def may_start_afresh(self, grant: int, state: State, inherited: State = ()) -> None:
+    def may_start_afresh(self, grant: int, state: LedgerState, inherited: LedgerState = ()) -> None:
         self.fresh_starts[grant] = Promise(grant, inherited, state)
 
-    def started_afresh(self, grant: int, state: State, inherited: State = ()) -> None:
+    def started_afresh(self, grant: int, state: LedgerState, inherited: LedgerState = ()) -> None:
         self._promise(Promise(grant, inherited, state))
         self.newest_writer = max(self.newest_writer, grant)
 
@@ -99,7 +99,7 @@ class Reference:
         demand(not stale, requirement, f"owner {grant} answers after owner {newest_writer} wrote")
 
     def check_export(
-        self, state: State, promises: Mapping[int, Promise], unnoticed: Promise | None
+        self, state: LedgerState, promises: Mapping[int, Promise], unnoticed: Promise | None
     ) -> None:
         """`promises` are those made before the export began."""
         self._check_real(state)
@@ -107,14 +107,14 @@ class Reference:
             if promise.grant in self.promises:
                 self._check_kept(promise, state, math.inf, unnoticed, "COPY-17", "an export has")
 
-    def check_past(self, state: State, sent: tuple[int, State] | None) -> None:
+    def check_past(self, state: LedgerState, sent: tuple[int, LedgerState] | None) -> None:
         """`sent` is who sent that segment, and what they had promised by then."""
         self._check_real(state)
         grant, kept = sent or (math.inf, ())
         is_then = extends(state, kept) and all(self.writes[w].grant <= grant for w in state)
         demand(is_then, "OPS-2", f"a flush of owner {grant} is exported as {show(state)}")
 
-    def check_undo(self, grant: int, state: State) -> None:
+    def check_undo(self, grant: int, state: LedgerState) -> None:
         """What would undo this grant's rollback is as good as what an open would have restored."""
         for promise in self.promises.values():
             if promise.grant < grant:
@@ -132,7 +132,7 @@ class Reference:
             for grant in self.restored:
                 self._check_restore(grant, [promise])
 
-    def _check_real(self, state: State) -> None:
+    def _check_real(self, state: LedgerState) -> None:
         for index, label in enumerate(state):
             demand(label not in self._refused, "COPY-6", f"{label} was refused, but appears")
             made_so = self.writes[label].on == state[:index]
@@ -148,7 +148,7 @@ class Reference:
     def _check_kept(
         self,
         promise: Promise,
-        state: State,
+        state: LedgerState,
         grant: float,
         unnoticed: Promise | None,
         requirement: str,
@@ -162,12 +162,12 @@ class Reference:
         subject = f"{subject} {show(state)}, but owner {promise.grant}"
         demand(extends(state, promise.kept), requirement, f"{subject} showed {show(promise.kept)}")
         demand(promise.grant not in self.fresh_starts, "COPY-15", f"{subject} started afresh")
-        raise Violation("COPY-8", f"{subject} had gone on from {show(promise.inherited)}")
+        raise SpecViolation("COPY-8", f"{subject} had gone on from {show(promise.inherited)}")
 
-    def _keeps(self, state: State, promise: Promise) -> bool:
+    def _keeps(self, state: LedgerState, promise: Promise) -> bool:
         older = tuple(label for label in state if self.writes[label].grant < promise.grant)
         return older == promise.inherited and extends(state, promise.kept)
 
 
-def extends(state: State, prefix: State) -> bool:
+def extends(state: LedgerState, prefix: LedgerState) -> bool:
     return state[: len(prefix)] == prefix

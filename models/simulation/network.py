@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 from greenlet import getcurrent, greenlet
 
-from models.simulation.preemption import Scheduler
-from models.simulation.process import FOREVER, Process
-from models.world import Signal
+from models.simulation.preemption import PreemptionScheduler
+from models.simulation.process import FOREVER, SimulatedProcess
+from models.world import VirtualSignal
 from tenure import CopyStore, LeaseHeldError, LeaseStore
 from tenure.copies import names
 from tenure.copies.names import ObjectName
@@ -32,7 +32,7 @@ def parse(name: str) -> ObjectName | None:
 
 
 @dataclass(eq=False)
-class Request:
+class StoreRequest:
     replica: str
     store: str
     method: str
@@ -63,14 +63,14 @@ class Request:
         name = self.args[0][0].name if self.method == "renew" else "".join(self.args[:1])
         return "/".join(name.split("/")[:2])
 
-    def parts(self) -> list["Request"]:
+    def parts(self) -> list["StoreRequest"]:
         """A batch as the request that each of its tenants would have sent alone."""
         if self.method not in ("put_all", "read_all", "renew"):
             return [self]
         [items] = self.args
         return list(map(self._part, items, self.result or [None] * len(items)))
 
-    def _part(self, item: object, result: object) -> "Request":
+    def _part(self, item: object, result: object) -> "StoreRequest":
         if self.method == "put_all":
             return replace(self, method="put_if_absent", args=item, result=result)
         if self.method == "read_all":
@@ -82,16 +82,19 @@ class Network:
     """`watch(request, phase)` hears of every call."""
 
     def __init__(
-        self, stores: dict[str, object], scheduler: Scheduler, watch: Callable[[Request, str], None]
+        self,
+        stores: dict[str, object],
+        scheduler: PreemptionScheduler,
+        watch: Callable[[StoreRequest, str], None],
     ) -> None:
         self._stores = stores
         self._scheduler = scheduler
         self.note = watch
         self.numbers = itertools.count(1)
-        self.late: list[Request] = []
+        self.late: list[StoreRequest] = []
         """Calls that have failed, and may still land."""
 
-    def apply(self, request: Request) -> None:
+    def apply(self, request: StoreRequest) -> None:
         method = getattr(self._stores[request.store], request.method)
         try:
             with self._scheduler.atomically():
@@ -103,93 +106,93 @@ class Network:
 
 @BatchCopyStore.register
 @BatchLeaseStore.register
-class _Port(SimpleNamespace):
+class _StoreProxy(SimpleNamespace):
     """A store as a router sees it, which takes batches as the embedded stores do."""
 
 
-class Fate(Enum):
+class Resolution(Enum):
     GO_ON = auto()
     FAIL = auto()
     LAND_LATE = auto()
 
 
 @dataclass(eq=False)
-class Held:
-    freed: Signal
-    fate: Fate = Fate.GO_ON
+class HeldCall:
+    freed: VirtualSignal
+    resolution: Resolution = Resolution.GO_ON
 
 
-class Link:
+class NetworkLink:
     """One replica's end of the network."""
 
-    def __init__(self, network: Network, replica: str, process: Process) -> None:
+    def __init__(self, network: Network, replica: str, process: SimulatedProcess) -> None:
         self._network = network
         self._replica = replica
         self._process = process
-        self._trap: tuple[str, int] | None = None
-        self.held: list[Held] = []
+        self._breakpoint: tuple[str, int] | None = None
+        self.held: list[HeldCall] = []
         self.down: set[str] = set()
         self.lag = 0.0
         self.severed = False
 
-    def port(self, store: str) -> _Port:
+    def port(self, store: str) -> _StoreProxy:
         methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
-        return _Port(**{name: partial(self._call, store, name) for name in methods})
+        return _StoreProxy(**{name: partial(self._call, store, name) for name in methods})
 
-    def set_trap(self, point: str, skip: int) -> None:
-        self._trap = point, skip
+    def set_breakpoint(self, point: str, skip: int) -> None:
+        self._breakpoint = point, skip
 
-    def free(self, index: int, fate: Fate) -> None:
+    def free(self, index: int, resolution: Resolution) -> None:
         if index < len(self.held):
             held = self.held.pop(index)
-            held.fate = fate
+            held.resolution = resolution
             held.freed.set()
 
-    def mend(self, fate: Fate = Fate.GO_ON) -> None:
-        self._trap, self.lag = None, 0.0
+    def mend(self, resolution: Resolution = Resolution.GO_ON) -> None:
+        self._breakpoint, self.lag = None, 0.0
         self.down.clear()
         while self.held:
-            self.free(0, fate)
+            self.free(0, resolution)
 
     def sever(self) -> None:
         """As at a crash: nothing more leaves, but what is on its way may still land."""
         self.severed = True
-        self.mend(Fate.LAND_LATE)
+        self.mend(Resolution.LAND_LATE)
 
-    def gate(self, point: str) -> Fate:
+    def pass_point(self, point: str) -> Resolution:
         """Let other tasks run, and stay here if the trap is set for this point."""
         self._process.scheduler.at_a_store_call(point)
         self._process.sleep(self.lag)
-        if not self._trap or self._trap[0] not in (point, ANYWHERE):
-            return Fate.GO_ON
-        wanted, skip = self._trap
+        if not self._breakpoint or self._breakpoint[0] not in (point, ANYWHERE):
+            return Resolution.GO_ON
+        wanted, skip = self._breakpoint
         if skip:
-            self._trap = wanted, skip - 1
-            return Fate.GO_ON
-        self._trap = None
-        self.held.append(held := Held(self._process.signal()))
+            self._breakpoint = wanted, skip - 1
+            return Resolution.GO_ON
+        self._breakpoint = None
+        self.held.append(held := HeldCall(self._process.signal()))
         held.freed.wait(FOREVER)
-        return held.fate
+        return held.resolution
 
     def _call(self, store: str, method: str, *args: object) -> object:
         if self.severed:
             raise ConnectionError
         network = self._network
         sent = self._process.monotonic(), next(network.numbers)
-        request = Request(self._replica, store, method, args, getcurrent(), *sent)
+        request = StoreRequest(self._replica, store, method, args, getcurrent(), *sent)
         network.note(request, "sent")
-        fate = self.gate(f"before {request.what}")
-        if fate is Fate.LAND_LATE and method not in _READS:
+        resolution = self.pass_point(f"before {request.what}")
+        if resolution is Resolution.LAND_LATE and method not in _READS:
             network.late.append(request)
-        self._check_passed(request, fate)
+        self._check_passed(request, resolution)
         network.apply(request)
-        self._check_passed(request, self.gate(f"after {request.what}"))
+        self._check_passed(request, self.pass_point(f"after {request.what}"))
         network.note(request, "returned")
         if isinstance(request.result, LeaseHeldError):
             raise request.result
         return request.result
 
-    def _check_passed(self, request: Request, fate: Fate) -> None:
-        if fate is not Fate.GO_ON or self.severed or request.store in self.down:
+    def _check_passed(self, request: StoreRequest, resolution: Resolution) -> None:
+        if resolution is not Resolution.GO_ON or self.severed or request.store in self.down:
             self._network.note(request, "failed")
             raise ConnectionError

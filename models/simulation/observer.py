@@ -6,14 +6,20 @@ from dataclasses import dataclass, field
 
 from greenlet import greenlet
 
-from models.simulation.coverage import Landmarks
-from models.simulation.holder_reference import Holders
-from models.simulation.ledger_reference import Promise, Reference, State, Violation, demand
-from models.simulation.network import Request, parse
-from models.simulation.replica import Holding, Replica
-from models.simulation.retention_reference import Past
-from models.simulation.stores import Stores, end_of
-from models.traces import Call
+from models.simulation.coverage import Coverage
+from models.simulation.holder_reference import HolderReference
+from models.simulation.ledger_reference import (
+    LedgerReference,
+    LedgerState,
+    Promise,
+    SpecViolation,
+    demand,
+)
+from models.simulation.network import StoreRequest, parse
+from models.simulation.replica import ReplicaTenant, SimulatedReplica
+from models.simulation.retention_reference import RetentionReference
+from models.simulation.stores import TenantStores, end_of
+from models.traces import TraceEvent
 from tenure import Event
 from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position
@@ -22,12 +28,12 @@ _CONTINUE = "open", "rekey", "recover"
 
 
 @dataclass(eq=False)
-class Operation:
+class ClientCall:
     """One client call, and what the stores have told it."""
 
     verb: str
-    replica: Replica
-    holding: Holding
+    replica: SimulatedReplica
+    replica_tenant: ReplicaTenant
     floor: int
     """When it began."""
     strict: bool
@@ -40,24 +46,28 @@ class Operation:
     changed_copies: bool = False
     label: str = ""
     replaces: bool = False
-    on_base: Callable[[Request], None] | None = None
+    on_base: Callable[[StoreRequest], None] | None = None
     """Called as it sends a base."""
 
 
-class Witness:
+class TenantObserver:
     def __init__(
-        self, stores: Stores, reference: Reference, past: Past, replicas: dict[str, Replica]
+        self,
+        stores: TenantStores,
+        reference: LedgerReference,
+        retention: RetentionReference,
+        replicas: dict[str, SimulatedReplica],
     ) -> None:
         self._stores = stores
         self._reference = reference
         self._replicas = replicas
-        self.past = past
-        self.holders = Holders(stores)
-        self.operations: dict[greenlet, Operation] = {}
-        self.trace: list[Call] = []
+        self.retention = retention
+        self.holders = HolderReference(stores)
+        self.operations: dict[greenlet, ClientCall] = {}
+        self.trace: list[TraceEvent] = []
         self.violations: list[Exception] = []
         """Kept for later: one raised inside a store call would pass for the store's failure."""
-        self.landmarks = Landmarks()
+        self.coverage = Coverage()
         self.grants = 0
         self.rows = [LeaseRecord()]
         """Every state that the tenant's row has had."""
@@ -69,24 +79,24 @@ class Witness:
         """By epoch, the newest base that its opener listed."""
         self.deletions: Counter[str] = Counter()
         self._contents: dict[tuple[int, str], bytes] = {}
-        self.kept_before: dict[Position, tuple[int, State]] = {}
+        self.kept_before: dict[Position, tuple[int, LedgerState]] = {}
         """By segment: who sent it, and what they had promised by then."""
 
-    def holding(self, replica: Replica) -> Holding:
-        return replica.holdings[self._stores.tenant_id]
+    def tenant_of(self, replica: SimulatedReplica) -> ReplicaTenant:
+        return replica.tenants[self._stores.tenant_id]
 
-    def see(self, request: Request, phase: str) -> None:
+    def observe(self, request: StoreRequest, phase: str) -> None:
         replica = self._replicas[request.replica]
         try:
-            self._follow(request, phase, self.holding(replica).grants)
-            self.holders.see(request, phase, replica)
-            self.past.see(request, phase, replica, self.rows[-1])
+            self._follow(request, phase, self.tenant_of(replica).grants)
+            self.holders.observe(request, phase, replica)
+            self.retention.observe(request, phase, replica, self.rows[-1])
         except Exception as error:
             self.violations.append(error)
 
-    def _follow(self, request: Request, phase: str, grants: dict[int, int]) -> None:
+    def _follow(self, request: StoreRequest, phase: str, grants: dict[int, int]) -> None:
         self.trace.append(
-            Call(
+            TraceEvent(
                 request.replica, request.store, request.method, request.args, request.result, phase
             )
         )
@@ -96,7 +106,7 @@ class Witness:
             if request.what == "put base" and operation and operation.on_base:
                 operation.on_base(request)
         if phase == "sent" and operation and (operation.verb, request.what) == ("compact", "list"):
-            self.past.give_up(retain=0)
+            self.retention.give_up(retain=0)
         if phase == "returned" and request.method == "acquire":
             self._acquire_returned(request, operation)
         if phase == "applied":
@@ -112,35 +122,37 @@ class Witness:
                 if is_own_base and copy in self._stores.damaged:
                     self._stores.deleted.add(copy)
             verb = operation.verb if operation else ""
-            self.landmarks.follow(request, verb, self.rows[-1])
+            self.coverage.follow(request, verb, self.rows[-1])
 
     def lineage(self, epoch: int) -> set[int]:
         """This epoch, and those that it really went on from."""
         return {epoch, *self.lineage(self.parents[epoch])} if epoch in self.parents else {epoch}
 
-    def tell(self, replica: Replica, method: str, args: tuple, phase: str, result=None) -> None:
-        self.trace.append(Call(replica.name, "client", method, args, result, phase))
+    def record_client_event(
+        self, replica: SimulatedReplica, method: str, args: tuple, phase: str, result=None
+    ) -> None:
+        self.trace.append(TraceEvent(replica.name, "client", method, args, result, phase))
 
     def note(self, party: str, text: str, *subject: object) -> None:
         """A fault, for those who read the trace."""
-        self.trace.append(Call(party, "client", "note", (text, *subject), None, "applied"))
+        self.trace.append(TraceEvent(party, "client", "note", (text, *subject), None, "applied"))
 
-    def hear(self, replica: Replica, event: Event) -> None:
+    def on_event(self, replica: SimulatedReplica, event: Event) -> None:
         if event.skipped:
-            self.landmarks.add("a restore falls back to an older snapshot")
+            self.coverage.add("a restore falls back to an older snapshot")
         if event.kind not in ("released", "release_failed", "lost"):
             return
-        holding = self.holding(replica)
-        holding.is_serving = False
+        replica_tenant = self.tenant_of(replica)
+        replica_tenant.is_serving = False
         try:
             self.holders.ended(event, replica.router.owner)
             if event.kind != "lost":
-                self.handoffs.add(holding.grants[event.epoch])
-                self.handed_off(holding.grants[event.epoch], event.epoch)
+                self.handoffs.add(replica_tenant.grants[event.epoch])
+                self.handed_off(replica_tenant.grants[event.epoch], event.epoch)
             if event.kind == "released":
-                shown = self._reference.shown.get(holding.grants[event.epoch], ())
+                shown = self._reference.shown.get(replica_tenant.grants[event.epoch], ())
                 self.check_reported(event.epoch, shown)
-        except Violation as violation:
+        except SpecViolation as violation:
             self.violations.append(violation)
 
     def handed_off(self, grant: int, epoch: int) -> None:
@@ -151,18 +163,18 @@ class Witness:
     def check_durable(self, grant: int, epoch: int, requirement: str) -> None:
         """A crash at this instant must lose nothing that this owner has promised."""
         if promise := self._reference.promises.get(grant):
-            self.past.check_stored(epoch, promise.kept, requirement)
-            self.past.check_within(
+            self.retention.check_stored(epoch, promise.kept, requirement)
+            self.retention.check_within(
                 self.holders.confirmed(epoch), promise.kept, "COPY-3", "confirmed"
             )
 
-    def check_reported(self, epoch: int, state: State) -> None:
+    def check_reported(self, epoch: int, state: LedgerState) -> None:
         """`state` lies within the watermark, so that its loss would be noticed."""
         row = self.rows[-1]
         if row.epoch == epoch == row.watermark.epoch:
-            self.past.check_within(row.watermark, state, "COPY-10", "reported")
+            self.retention.check_within(row.watermark, state, "COPY-10", "reported")
 
-    def _put_sent(self, request: Request, grants: dict[int, int]) -> None:
+    def _put_sent(self, request: StoreRequest, grants: dict[int, int]) -> None:
         copy, data = request.copy, request.args[1]
         grant = grants.get(copy.position.epoch)
         demand(grant, "COPY-2", f"{copy.name} is in another's epoch")
@@ -174,7 +186,7 @@ class Witness:
             self.kept_before.setdefault(copy.position, (grant, kept))
 
     def _lease_applied(
-        self, request: Request, operation: Operation | None, grants: dict[int, int]
+        self, request: StoreRequest, operation: ClientCall | None, grants: dict[int, int]
     ) -> None:
         row = self.rows[-1] if request.method == "read" else self._stores.row()
         if row != self.rows[-1]:
@@ -188,10 +200,10 @@ class Witness:
             self.forgets[grants[row.epoch]] = row.epoch
             self._reference.may_start_afresh(grants[row.epoch], ())
 
-    def _acquire_returned(self, request: Request, operation: Operation) -> None:
+    def _acquire_returned(self, request: StoreRequest, operation: ClientCall) -> None:
         if not isinstance(request.result, LeaseRecord):
             return
-        operation.grant = grant = operation.holding.grants[request.result.epoch]
+        operation.grant = grant = operation.replica_tenant.grants[request.result.epoch]
         operation.epoch = request.result.epoch
         operation.changed_copies = False  # what came before was a handoff
         if operation.verb == "import":
@@ -200,7 +212,7 @@ class Witness:
             if operation.replaces:
                 self._reference.may_start_afresh(grant, (operation.label,))
 
-    def _copy_applied(self, request: Request, operation: Operation) -> None:
+    def _copy_applied(self, request: StoreRequest, operation: ClientCall) -> None:
         if request.method in ("put_if_absent", "delete"):
             operation.changed_copies = True
         if request.method == "list" and operation.grant and not operation.changed_copies:
@@ -214,10 +226,10 @@ class Witness:
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None
             # COPY-25: the owner itself can tell.
-            operation.fell_short |= is_blind and end.epoch in operation.holding.grants
+            operation.fell_short |= is_blind and end.epoch in operation.replica_tenant.grants
             if operation.unnoticed and operation.grant and operation.verb in _CONTINUE:
                 self._reference.unnoticed[operation.grant] = operation.unnoticed
-                self.landmarks.add("LIMIT-3: last copies are deleted unnoticed")
+                self.coverage.add("LIMIT-3: last copies are deleted unnoticed")
 
     def _remains(self, end: Position) -> Promise | None:
         """What had been promised before the first segment past `end` was sent."""

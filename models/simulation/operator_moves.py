@@ -2,144 +2,144 @@
 
 from models.defaults import TTL
 from models.simulation.base_moves import NAMES, OPERATOR_CALLS, Pick
-from models.simulation.fault_moves import FAULT_WEIGHTS, Moves
+from models.simulation.fault_moves import FAULT_WEIGHTS, FaultMoves
 from models.simulation.system import Simulation
 
 
-class Operating(Moves):
+class OperatorMoves(FaultMoves):
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
-        self._focus = pick(list(OPERATOR_CALLS))
-        self._verbs += [self._focus, *self._some(*OPERATOR_CALLS)]
-        for name in self._some(*NAMES):
+        self.focus = pick(list(OPERATOR_CALLS))
+        self.verbs += [self.focus, *self.some(*OPERATOR_CALLS)]
+        for name in self.some(*NAMES):
             sim.prefer_the_new_key(name)
 
     def operate(self) -> None:
         """An operator's call, with nothing in its way."""
         self.work()
-        verb = self.pick([self._focus, *OPERATOR_CALLS])
-        name = self._owner() if verb == "compact" or self._chance(2) else self._operator()
+        verb = self.pick([self.focus, *OPERATOR_CALLS])
+        name = self.owner() if verb == "compact" or self.chance(2) else self.free_operator()
         for _ in range(self.pick([1, 2])):
-            self._call(name, verb)
+            self.random_call(name, verb)
 
     def roll_back_beside_a_prune(self) -> None:
         """A deposed owner deletes the history that a rollback is about to go on from."""
-        sim, owner = self.sim, self._server()
+        sim, owner = self.sim, self.serving_owner()
         for _ in range(2):
             sim.write(owner)
             sim.snapshot(owner)
         sim.write(owner)
         sim.hold(owner, self.pick(["after read", "before delete"]), skip=self.pick([0, 1]))
-        self._call(owner, self.pick(["snapshot", "compact"]))
+        self.random_call(owner, self.pick(["snapshot", "compact"]))
         sim.jump_store_clock(TTL)
-        other = self._other(owner)
+        other = self.other_than(owner)
         sim.hold(other, self.pick(["before put base", "after acquire", "after list"]))
         sim.rollback(other, back=self.pick([2, 1, 3]))
-        if self._chance(2):  # between its listing under the lease and its restore
+        if self.chance(2):  # between its listing under the lease and its restore
             sim.hold(other, "after list")
             sim.resume(other)
-        self._free(owner)
-        self._free(other)
+        self.resolve_held_call(owner)
+        self.resolve_held_call(other)
 
-    def mend_harm(self) -> None:
+    def harm_and_recover(self) -> None:
         """Harm, and then a recovery that may itself be interrupted."""
-        self._harms = self._harms or ("damage", "delete", "roll_back")
+        self.harms = self.harms or ("damage", "delete", "rewind_lease_store")
         self.harm()
-        name = self._operator()
-        if self._chance(2):
-            self._hold_in(name, "recover")
+        name = self.free_operator()
+        if self.chance(2):
+            self.hold_inside(name, "recover")
         self.sim.recover(name)
-        if self._chance(3):
-            self._oust(name)
-        self._free(name)
+        if self.chance(3):
+            self.depose(name)
+        self.resolve_held_call(name)
 
-    def lose_a_base_above_a_stray(self) -> None:
+    def lose_a_base_above_a_late_one(self) -> None:
         """A deposed opener's base lands late, and then its successor's base is harmed."""
         sim = self.sim
         self.work()
         verb = self.pick(["import_ledger", "import_ledger", "rollback", "open"])
         stalled = "base" if verb == "open" else self.pick(["snapshot", "snapshot", "base"])
-        late = self._begin_and_hold(verb, f"before put {stalled}")
+        late = self.begin_and_hold(verb, f"before put {stalled}")
         sim.jump_store_clock(TTL)
-        self._revive(successor := self._other(late))
+        self.maybe_mend(successor := self.other_than(late))
         sim.open(successor)
-        self._call(successor, self.pick(["read", "read", "write"]))
+        self.random_call(successor, self.pick(["read", "read", "write"]))
         sim.resume(late)
         sim.release(successor)
         self.pick([sim.damage, sim.damage, sim.delete])("base")
-        sim.recover(self._operator())
+        sim.recover(self.free_operator())
 
     def recover_at_the_owner(self) -> None:
         """The copies are harmed while the live ledger is whole."""
-        sim, owner = self.sim, self._server()
+        sim, owner = self.sim, self.serving_owner()
         for _ in range(2):
             sim.write(owner)
         self.pick([sim.damage, sim.delete])(self.pick(["segment", "segment", "base"]))
-        if self._chance(3):
-            self._hold_in(owner, "recover")
+        if self.chance(3):
+            self.hold_inside(owner, "recover")
         sim.recover(owner)
-        self._free(owner)
+        self.resolve_held_call(owner)
 
-    def _operator(self) -> str:
+    def free_operator(self) -> str:
         """A replica that can have the lease."""
-        owner = self._owner()
-        self._end_lease(owner)
-        self._revive(name := self._other(owner))
+        owner = self.owner()
+        self.end_lease(owner)
+        self.maybe_mend(name := self.other_than(owner))
         return name
 
 
 OPERATOR_WEIGHTS = FAULT_WEIGHTS | {
-    Operating.operate: 8,
-    Operating.roll_back_beside_a_prune: 3,
-    Operating.mend_harm: 3,
-    Operating.lose_a_base_above_a_stray: 2,
-    Operating.recover_at_the_owner: 2,
+    OperatorMoves.operate: 8,
+    OperatorMoves.roll_back_beside_a_prune: 3,
+    OperatorMoves.harm_and_recover: 3,
+    OperatorMoves.lose_a_base_above_a_late_one: 2,
+    OperatorMoves.recover_at_the_owner: 2,
 }
 
 
-class Recovering(Operating):
+class RecoveryMoves(OperatorMoves):
     """Each move ends with a tenant that opens, so that the next starts from a known loss."""
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
-        self._harms, self._faults = (), self._some("crash", "jump")
+        self.harms, self.faults = (), self.some("crash", "jump")
 
     def settings(self) -> dict[str, list[float]]:
         return {"retain": self.pick([[0], [86_400]])}
 
     def recover_later(self) -> None:
         """Meanwhile the owner writes on, or more harm comes, or both, or neither."""
-        sim, owner = self.sim, self._server()
+        sim, owner = self.sim, self.serving_owner()
         for _ in range(self.pick([3, 4])):
             sim.write(owner)
         sim.wait(2)  # a renewal reports what is stored
         self._harm_a_segment(back=self.pick([0, 1]))
-        sim.diagnose(self._other(owner))
+        sim.diagnose(self.other_than(owner))
         meanwhile = self.pick(["harm", "harm", "write", "write", "both", "neither"])
         if meanwhile in ("harm", "both"):
             self._harm_a_segment(back=2)
         if meanwhile in ("write", "both"):
             sim.write(owner)
-        name = self._operator()
-        if self._chance(2):
+        name = self.free_operator()
+        if self.chance(2):
             sim.recover(name, accept="nothing")
         sim.recover(name, accept="earlier")
         sim.recover(name)
 
     def overtake_a_recovery(self) -> None:
         """The loss grows after `recover` has looked for itself, and before it has the lease."""
-        sim, owner = self.sim, self._server()
+        sim, owner = self.sim, self.serving_owner()
         for _ in range(3):
             sim.write(owner)
         self._harm_a_segment(back=1)
-        name = self._other(owner)
+        name = self.other_than(owner)
         sim.hold(name, "before acquire")
         sim.recover(name)
-        if self._chance(2):
+        if self.chance(2):
             sim.write(owner)
         else:
             self._harm_a_segment(back=2)
-        self._end_lease(owner)
+        self.end_lease(owner)
         sim.mend(name)
         sim.recover(name)
 
@@ -148,53 +148,53 @@ class Recovering(Operating):
 
 
 RECOVERY_WEIGHTS = {
-    Recovering.recover_later: 4,
-    Recovering.overtake_a_recovery: 2,
-    Operating.lose_a_base_above_a_stray: 1,
-    Operating.recover_at_the_owner: 1,
+    RecoveryMoves.recover_later: 4,
+    RecoveryMoves.overtake_a_recovery: 2,
+    OperatorMoves.lose_a_base_above_a_late_one: 1,
+    OperatorMoves.recover_at_the_owner: 1,
 }
 
 
-class Ageing(Moves):
+class RetentionMoves(FaultMoves):
     """Every calendar is right and no copy comes to harm, so nothing is excused."""
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
-        self._harms, self._faults = (), self._some("cut", "crash", "jump")
+        self.harms, self.faults = (), self.some("cut", "crash", "jump")
 
     def settings(self) -> dict[str, list[float]]:
         return {"rpo": self.pick([[0], [0], [2]]), "retain": self.pick([[3], [5], [5], [3, 8]])}
 
     def grow(self) -> None:
-        name = self._server()
+        name = self.serving_owner()
         for _ in range(self.pick([2, 3, 4])):
             self.sim.write(name)
             self._let_time_pass()
-            if not self._chance(3):
+            if not self.chance(3):
                 self.sim.snapshot(name)
         self.sim.audit()
 
     def branch(self) -> None:
         """A rollback or an import, a life after it, and perhaps its undoing."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.write(name)
         self._let_time_pass()
-        self._call(name, self.pick(["rollback", "rollback", "import_ledger"]))
+        self.random_call(name, self.pick(["rollback", "rollback", "import_ledger"]))
         for _ in range(self.pick([1, 2])):
             self._let_time_pass()
-            name = self._server()
+            name = self.serving_owner()
             sim.write(name)
             sim.snapshot(name)
         sim.audit()
-        if self._chance(2):
+        if self.chance(2):
             sim.rollback(name, undo=True)
             sim.audit()
-        if self._chance(3):
+        if self.chance(3):
             self.outlast()
 
     def share_a_flush(self) -> None:
         """Commits of different times wait behind one upload, and go in one segment."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.hold(name, "before put segment")
         for _ in range(3):
             sim.wait(self.pick([0.25, 0.5]))
@@ -202,14 +202,14 @@ class Ageing(Moves):
         sim.resume(name)
         sim.audit()
 
-    def move_on(self) -> None:
+    def change_owner(self) -> None:
         """The next owner trims the history too, by its own `retain`."""
         self._let_time_pass()
-        self._oust(self._owner())
+        self.depose(self.owner())
         self.sim.audit()
 
     def outlast(self) -> None:
-        name = self._server()
+        name = self.serving_owner()
         self.sim.outlast_retain(name)
         self.sim.wait(self.sim.replicas[name].retain + 1)
 
@@ -218,9 +218,9 @@ class Ageing(Moves):
 
 
 RETENTION_WEIGHTS = {
-    Ageing.grow: 3,
-    Ageing.branch: 5,
-    Ageing.share_a_flush: 3,
-    Ageing.move_on: 2,
-    Ageing.outlast: 2,
+    RetentionMoves.grow: 3,
+    RetentionMoves.branch: 5,
+    RetentionMoves.share_a_flush: 3,
+    RetentionMoves.change_owner: 2,
+    RetentionMoves.outlast: 2,
 }

@@ -9,56 +9,43 @@ from pathlib import Path
 from models import format_reader
 from models.defaults import ACME
 from models.simulation import workload
-from models.simulation.ledger_reference import Reference, State, demand, show
-from models.simulation.network import Request
-from models.simulation.observer import Operation, Witness
+from models.simulation.ledger_reference import LedgerReference, LedgerState, demand, show
+from models.simulation.network import StoreRequest
+from models.simulation.observer import ClientCall, TenantObserver
 from models.simulation.retention_audit import offered_points
-from models.simulation.stores import Stores
+from models.simulation.stores import TenantStores
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.sealing import key_id
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.when import position_text
 
-LANDMARKS = (
-    "a rollback gives up an acknowledged write",
-    "a rollback is undone",
-    "a recovery loses nothing",
-    "a recovery loses what it said it would",
-    "a recovery asks which history to go on from",
-    "an owner heals its copies",
-    "a rekey runs beside an owner",
-    "a rekey takes the lease",
-    "a compact ends a history",
-)
-OF_DIAGNOSES = (
-    "a recovery refuses a loss that was not accepted",
-    "a recovery refuses a diagnosis that has gone stale",
-    "a recovery goes by an earlier diagnosis",
-)
 
-
-def _check_not_forgotten(point: Position, operation: Operation) -> None:
+def _check_not_forgotten(point: Position, operation: ClientCall) -> None:
     is_alive = point == ORIGIN or point.epoch > operation.row.floor
     demand(is_alive, "COPY-15", f"a {operation.verb} goes back to a forgotten life")
 
 
 class Operators:
     def __init__(
-        self, folder: Path, stores: Stores, reference: Reference, witness: Witness
+        self,
+        folder: Path,
+        stores: TenantStores,
+        reference: LedgerReference,
+        observer: TenantObserver,
     ) -> None:
         self._folder = folder
         self._ids = ACME, stores.tenant_id
-        self._past = witness.past
+        self._retention = observer.retention
         self._stores = stores
         self._reference = reference
-        self._witness = witness
-        self._landmarks = witness.landmarks
+        self._observer = observer
+        self._coverage = observer.coverage
         self._numbers = itertools.count(1)
         self._undo: Position | None = None
         self._earlier: operations.Diagnosis | None = None
 
-    def rollback(self, operation: Operation, back: int, undo: bool) -> str | None:
+    def rollback(self, operation: ClientCall, back: int, undo: bool) -> str | None:
         """To the point `back` before the newest that is offered, or to undo the last rollback."""
         router, reference = operation.replica.router, self._reference
         with self._excusing_harm(operation):
@@ -68,7 +55,7 @@ class Operators:
             target = (undo and self._undo) or offered[max(0, len(offered) - 1 - back)]
             state = self._export(operation, target)
 
-            def base_sent(request: Request) -> None:
+            def base_sent(request: StoreRequest) -> None:
                 _check_not_forgotten(target, operation)
                 if (stored := self._pinned(operation, request)) is not None:
                     demand(stored == state, "OPS-5", f"{show(state)} is stored as {show(stored)}")
@@ -80,27 +67,27 @@ class Operators:
             if operation.replica.has_crashed:
                 return None
             if any(len(promise.kept) > len(state) for promise in reference.promises.values()):
-                self._landmarks.add("a rollback gives up an acknowledged write")
+                self._coverage.add("a rollback gives up an acknowledged write")
             if target == self._undo:
-                self._landmarks.add("a rollback is undone")
+                self._coverage.add("a rollback is undone")
             reference.started_afresh(operation.grant, state, inherited=state)
             self._undo = done.undo
             self._check_undo(operation, done.undo)
             return show(state)
         return None
 
-    def _check_undo(self, operation: Operation, undo: Position | None) -> None:
+    def _check_undo(self, operation: ClientCall, undo: Position | None) -> None:
         """OPS-6: unless it has been pruned already, it holds all that was promised before."""
         demand(undo or not operation.replica.retain, "OPS-6", "a rollback offers no undo")
         if undo and not self._stores.deleted:
             with suppress(TenureError):
                 self._reference.check_undo(operation.grant, self._export(operation, undo))
 
-    def diagnose(self, operation: Operation) -> None:
+    def diagnose(self, operation: ClientCall) -> None:
         with self._excusing_harm(operation):
             self._earlier = self._diagnose(operation)
 
-    def recover(self, operation: Operation, accept: str) -> str | None:
+    def recover(self, operation: ClientCall, accept: str) -> str | None:
         with self._excusing_harm(operation):
             if accept != "fresh":
                 return self._recover(operation, {"earlier": self._earlier, "nothing": None}[accept])
@@ -109,17 +96,17 @@ class Operators:
         return None
 
     def _recover(
-        self, operation: Operation, accepted: operations.Diagnosis | None, knows_of_damage=False
+        self, operation: ClientCall, accepted: operations.Diagnosis | None, knows_of_damage=False
     ) -> str | None:
-        served = operation.holding.is_serving and operation.holding.tenant.epoch
+        served = operation.replica_tenant.is_serving and operation.replica_tenant.tenant.epoch
         harms = self._stores.harms
 
-        def base_sent(request: Request) -> None:
+        def base_sent(request: StoreRequest) -> None:
             if not operation.grant:  # its own handle heals before the handoff
                 return
             state = self._pinned(operation, request)
             if state is not None and (
-                self._was_foretold(accepted, state, operation.row) or self._adds_late_upload(state)
+                self._was_accepted(accepted, state, operation.row) or self._adds_late_upload(state)
             ):
                 self._reference.may_start_afresh(operation.grant, state, inherited=state)
 
@@ -131,7 +118,7 @@ class Operators:
             demand(not has_changed, "OPS-9", "a refused recovery changed a copy")
             if "not accepted" in str(error):
                 what = "diagnosis that has gone stale" if accepted else "loss that was not accepted"
-                self._landmarks.add(f"a recovery refuses a {what}")
+                self._coverage.add(f"a recovery refuses a {what}")
             raise
         if not done:
             return None
@@ -139,16 +126,16 @@ class Operators:
             told = accepted and (accepted.saved, accepted.lost_through)
             demand(told == (done.saved, done.lost_through), "OPS-9", f"nobody accepted that {done}")
             if accepted is self._earlier:
-                self._landmarks.add("a recovery goes by an earlier diagnosis")
+                self._coverage.add("a recovery goes by an earlier diagnosis")
         loss = "what it said it would" if done.lost_through else "nothing"
-        self._landmarks.add(f"a recovery loses {loss}")
+        self._coverage.add(f"a recovery loses {loss}")
         is_at_stake = knows_of_damage and accepted.lost_through
         if is_at_stake and self._follows_handoff(operation, served, harms):
             demand(not done.lost_through, "COPY-25", "a whole live ledger is given up")
-            self._landmarks.add("an owner heals its copies")
+            self._coverage.add("an owner heals its copies")
         return f"recovered, losing {loss}"
 
-    def _diagnose(self, operation: Operation) -> operations.Diagnosis | None:
+    def _diagnose(self, operation: ClientCall) -> operations.Diagnosis | None:
         found = operations.diagnose(operation.replica.router, *self._ids)
         if not found:
             return None
@@ -173,13 +160,13 @@ class Operators:
             is_next = any(at == (epoch, sequence + 1) or at[0] > epoch for at in places)
             demand(is_next, "OPS-8", f"a whole flush after {found.saved} is given up")
 
-    def _was_foretold(
-        self, accepted: operations.Diagnosis | None, state: State, row: LeaseRecord
+    def _was_accepted(
+        self, accepted: operations.Diagnosis | None, state: LedgerState, row: LeaseRecord
     ) -> bool:
         """OPS-9: only the loss that the operator has accepted earns an excuse."""
         if not accepted or not accepted.lost_through:
             return False
-        saved = self._past.held(accepted.saved.position) if accepted.saved else ()
+        saved = self._retention.held(accepted.saved.position) if accepted.saved else ()
         return saved in (state, None) and not (
             exists(row) and row.watermark > accepted.lost_through
         )
@@ -188,8 +175,8 @@ class Operators:
         """OPS-17: as an operator who knows which opens succeeded."""
         if not found.choices:
             return found
-        self._landmarks.add("a recovery asks which history to go on from")
-        lineage = self._witness.lineage(found.choices[0].epochs[-1])
+        self._coverage.add("a recovery asks which history to go on from")
+        lineage = self._observer.lineage(found.choices[0].epochs[-1])
         return max(found.choices, key=lambda c: (set(c.epochs) <= lineage, c.epochs))
 
     def _only_a_base_is_damaged(self) -> bool:
@@ -199,9 +186,9 @@ class Operators:
         bases = {copy.position.epoch: copy for copy in kept if copy.kind is Kind.BASE}
         newest = max(bases, default=0)
         is_only_harm = stores.damaged == {bases.get(newest)} and not stores.deleted
-        return is_only_harm and not stores.expected and self._witness.parents.get(newest) in bases
+        return is_only_harm and not stores.expected and self._observer.parents.get(newest) in bases
 
-    def _adds_late_upload(self, state: State) -> bool:
+    def _adds_late_upload(self, state: LedgerState) -> bool:
         """OPS-L10: all that a reading owner showed, and then what an earlier one uploaded late."""
         reference, stores = self._reference, self._stores
         if not any(copy.kind is Kind.BASE for copy in stores.damaged | stores.deleted):
@@ -211,13 +198,13 @@ class Operators:
         is_late = all(w.startswith("w") and reference.writes[w].grant < grant for w in added)
         return bool(added) and is_late and inherited == kept == state[: len(kept)]
 
-    def _follows_handoff(self, operation: Operation, epoch: int, harms: int) -> bool:
+    def _follows_handoff(self, operation: ClientCall, epoch: int, harms: int) -> bool:
         """Whether it took the lease straight from its own handle, with no new harm meanwhile."""
-        grants = operation.holding.grants
-        is_next = grants.get(epoch) in self._witness.handoffs & {operation.grant - 1}
+        grants = operation.replica_tenant.grants
+        is_next = grants.get(epoch) in self._observer.handoffs & {operation.grant - 1}
         return is_next and harms == self._stores.harms and not self._stores.expected
 
-    def rekey(self, operation: Operation) -> None:
+    def rekey(self, operation: ClientCall) -> None:
         replica = operation.replica
         before = self._stores.listing()
         outcomes = list(operations.rekey(replica.router, ACME))
@@ -225,7 +212,7 @@ class Operators:
             return
         if any(outcome.changed for outcome in outcomes):
             how = "takes the lease" if operation.grant else "runs beside an owner"
-            self._landmarks.add(f"a rekey {how}")
+            self._coverage.add(f"a rekey {how}")
         for copy in self._left_of(before):
             if copy.kind is Kind.BASE and copy not in self._stores.damaged:
                 data = self._stores.copies.get(f"{self._stores.name}/{copy.name}")
@@ -233,47 +220,47 @@ class Operators:
                 is_new = header["key"] == key_id(replica.keys[0])
                 demand(is_new, "OPS-11", f"rekey leaves {copy.name} under the old key")
 
-    def compact(self, operation: Operation, tenant: Tenant) -> None:
+    def compact(self, operation: ClientCall, tenant: Tenant) -> None:
         before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
         tenant.compact()
         if not operation.replica.has_crashed:
             left = [copy.name for copy in self._left_of(before)]
             demand(not left, "OPS-12", f"compact leaves {left}")
             if before:
-                self._landmarks.add("a compact ends a history")
+                self._coverage.add("a compact ends a history")
 
-    def outlast_retain(self, operation: Operation, tenant: Tenant) -> None:
+    def outlast_retain(self, operation: ClientCall, tenant: Tenant) -> None:
         """COPY-13: what a snapshot has replaced goes at the first one that is `retain` later."""
         replica = operation.replica
         before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
         tenant.snapshot()
         replica.process.sleep(replica.retain + 1)
         tenant.snapshot()
-        if not replica.has_crashed and self._past.has_true_dates:
+        if not replica.has_crashed and self._retention.has_true_dates:
             left = [copy.name for copy in self._left_of(before)]
             demand(not left, "COPY-13", f"retain is over, and a prune leaves {left}")
             if before and replica.retain:
-                self._landmarks.add("a history outlasts retain, and is deleted")
+                self._coverage.add("a history outlasts retain, and is deleted")
 
     def _left_of(self, before: list[ObjectName]) -> list[ObjectName]:
         if self._stores.expected:
             return []  # a lease store that was rolled back hands out epochs twice
         left = set(before).intersection(self._stores.listing())
         # A put that was sent twice may land again.
-        return sorted(copy for copy in left if not self._witness.deletions[copy.name])
+        return sorted(copy for copy in left if not self._observer.deletions[copy.name])
 
-    def _export(self, operation: Operation, at: Position) -> State:
+    def _export(self, operation: ClientCall, at: Position) -> LedgerState:
         path = self._folder / f"past-{next(self._numbers)}.db"
         with self._demanding(at):
             operation.replica.router.export(*self._ids, path, at=at)
         state = workload.read_file(path)
-        self._past.check_export(at, state)
+        self._retention.check_export(at, state)
         # Once epochs are handed out twice, a position no longer says whose it is.
-        sent = None if self._stores.expected else self._witness.kept_before.get(at)
+        sent = None if self._stores.expected else self._observer.kept_before.get(at)
         self._reference.check_past(state, sent)
         return state
 
-    def _pinned(self, operation: Operation, request: Request) -> State | None:
+    def _pinned(self, operation: ClientCall, request: StoreRequest) -> LedgerState | None:
         """The ledger that a base starts from, by the second reader; None if that is gone."""
         name, data = request.args
         _, data_key, body = format_reader.read_base({name: data}, name, operation.replica.keys[0])
@@ -299,18 +286,18 @@ class Operators:
             yield
         except UsageError:
             text = f"{position_text(point)} is refused within retain"
-            demand(point not in self._past.owed(), "OPS-6", text)
+            demand(point not in self._retention.owed(), "OPS-6", text)
             raise
 
     @contextmanager
-    def _excusing_harm(self, operation: Operation) -> Iterator[None]:
+    def _excusing_harm(self, operation: ClientCall) -> Iterator[None]:
         """An old point has no fallback, so here any harm is a reason to refuse."""
         try:
             yield
         except (CopyDamagedError, StoreMismatchError) as error:
             listed = self._stores.listing()
             # A manifest that lands again after a prune has no chunks.
-            is_haunted = any(self._witness.deletions[copy.name] for copy in listed)
-            excused = self._stores.is_harmed() or is_haunted or operation.replica.has_crashed
+            has_relanded = any(self._observer.deletions[copy.name] for copy in listed)
+            excused = self._stores.is_harmed() or has_relanded or operation.replica.has_crashed
             text = f"{operation.verb} raises {type(error).__name__}, and no harm explains it"
             demand(excused, "OPS-4", text)

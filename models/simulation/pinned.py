@@ -9,8 +9,8 @@ from models.simulation.system import Simulation
 PINNED: dict[str, Callable[[Simulation], None]] = {}
 
 
-def pinned(story: Callable[[Simulation], None]) -> None:
-    PINNED[story.__name__] = story
+def pinned(script: Callable[[Simulation], None]) -> None:
+    PINNED[script.__name__] = script
 
 
 # Each of these goes wrong without one guard of mutation/guards/simulation.py.
@@ -282,7 +282,7 @@ def epoch_granted_again_below_a_late_base(sim):
     sim.jump_store_clock(10)
     sim.hold("b", "before put base")
     sim.open("b")
-    sim.roll_back(2, running=True)
+    sim.rewind_lease_store(2, running=True)
     sim.open("c")
     sim.write("c")
     sim.release("c")

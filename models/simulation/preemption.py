@@ -37,7 +37,7 @@ _CHANCES_AT_A_STORE_CALL = 0.1, 0.5, 0.5
 _RANKS_OF_THE_SCRIPT = 0, 0.5, 0.8
 
 
-class Scheduler:
+class PreemptionScheduler:
     """Between `start` and `stop`, the seed alone decides where tasks are switched."""
 
     def __init__(self, world: World) -> None:
@@ -52,7 +52,7 @@ class Scheduler:
         self.switches = 0
         self.passed: dict[str, bool] | None = None
         """Since `stop_at`, the sites that tasks came to, and whether they held a lock there."""
-        self._trap: str | None = None
+        self._breakpoint: str | None = None
         self._stopped: list[greenlet] = []
 
     def start(self, seed: int) -> None:
@@ -67,12 +67,12 @@ class Scheduler:
 
     def stop_at(self, site: str) -> None:
         self.stop()
-        self._trap, self.passed = site, {}
+        self._breakpoint, self.passed = site, {}
         self._script_rank = math.inf
         self._watch()
 
     def go_on(self) -> None:
-        self._trap = None
+        self._breakpoint = None
         self._world.wake(self._stopped)
 
     def stop(self) -> None:
@@ -86,7 +86,7 @@ class Scheduler:
     def at_a_site(self, action: str, weight: float = 1) -> None:
         """The site lies in the caller's caller."""
         if self.passed is not None:
-            if self._trap is not None and weight == 1:
+            if self._breakpoint is not None and weight == 1:
                 frame = sys._getframe(2)
                 self._pass(
                     f"{frame.f_back.f_code.co_qualname} > {frame.f_code.co_qualname}: {action}"
@@ -103,7 +103,7 @@ class Scheduler:
     def at_a_store_call(self, point: str) -> None:
         if self.passed is None:
             self._maybe_switch(self._at_a_store_call)
-        elif self._trap is not None:
+        elif self._breakpoint is not None:
             self._pass(point)
 
     @contextmanager
@@ -126,8 +126,8 @@ class Scheduler:
         if not self._may_switch():
             return
         self.passed.setdefault(site, self._world.locks_held > 0)
-        if site == self._trap:
-            self._trap = None
+        if site == self._breakpoint:
+            self._breakpoint = None
             self.switches += 1
             self._stopped.append(getcurrent())
             self._world.suspend()
@@ -143,7 +143,9 @@ class Scheduler:
 
 
 class PreemptibleLock:
-    def __init__(self, lock: AbstractContextManager[object], scheduler: Scheduler) -> None:
+    def __init__(
+        self, lock: AbstractContextManager[object], scheduler: PreemptionScheduler
+    ) -> None:
         self._lock = lock
         self._scheduler = scheduler
 

@@ -2,19 +2,19 @@
 
 from contextlib import AbstractContextManager
 
-from models.simulation.preemption import PreemptibleLock, Scheduler
-from models.world import Signal, VirtualRuntime, World
+from models.simulation.preemption import PreemptibleLock, PreemptionScheduler
+from models.world import VirtualRuntime, VirtualSignal, World
 
 FOREVER = 1e9
 
 
-class Process(VirtualRuntime):
-    def __init__(self, world: World, scheduler: Scheduler) -> None:
+class SimulatedProcess(VirtualRuntime):
+    def __init__(self, world: World, scheduler: PreemptionScheduler) -> None:
         super().__init__(world)
         self.scheduler = scheduler
         self.date_offset = 0.0
         self._rate = 1.0
-        self._continued: Signal | None = None
+        self._continued: VirtualSignal | None = None
 
     def monotonic(self) -> float:
         return self.world.now * self._rate + self.skew
@@ -29,7 +29,7 @@ class Process(VirtualRuntime):
     def lock(self) -> AbstractContextManager[object]:
         return PreemptibleLock(super().lock(), self.scheduler)
 
-    def signal(self) -> Signal:
+    def signal(self) -> VirtualSignal:
         return _PausableSignal(self)
 
     def sleep(self, seconds: float) -> None:
@@ -40,26 +40,26 @@ class Process(VirtualRuntime):
         return self._continued is not None
 
     def pause(self) -> None:
-        self._continued = self._continued or Signal(self.world)
+        self._continued = self._continued or VirtualSignal(self.world)
 
     def unpause(self) -> None:
         continued, self._continued = self._continued, None
         if continued:
             continued.set()
 
-    def sit_out_pause(self) -> None:
+    def wait_while_paused(self) -> None:
         while self._continued:
             self._continued.wait(FOREVER)
 
 
-class _PausableSignal(Signal):
+class _PausableSignal(VirtualSignal):
     """Every wait of a router ends here, so a pause holds all of its tasks."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: SimulatedProcess) -> None:
         super().__init__(process.world)
         self._process = process
 
     def wait(self, timeout: float) -> bool:
         was_set = super().wait(timeout)
-        self._process.sit_out_pause()
+        self._process.wait_while_paused()
         return was_set

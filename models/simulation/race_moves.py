@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from models.defaults import FENCE, TTL
 from models.simulation.base_moves import NAMES, Pick
 from models.simulation.clients import IN_TRANSACTION
-from models.simulation.fault_moves import Moves
+from models.simulation.fault_moves import FaultMoves
 from models.simulation.system import TENANTS, Simulation
 
 _SEEDS = range(1000)
-_ENDINGS = "release", "release", "abandon", "crowd", "close", "crash", "forget"
+_ENDINGS = "release", "release", "abandon", "evict", "close", "crash", "forget"
 _BESIDE = "export", "export", "compact", "vacuum", "import_ledger", "rollback", "rekey", "forget"
 _PLACES = "before put segment", "after put segment", "before read", "after read"
 
 
-class Racing(Moves):
+class RaceMoves(FaultMoves):
     """No copy comes to harm, so nothing is excused."""
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
-        self._harms = ()
-        self._ways = pick([["run"], ["run", "run", "connect"], ["run", "run_async", "coroutine"]])
+        self.harms = ()
+        self.apis = pick([["run"], ["run", "run", "connect"], ["run", "run_async", "coroutine"]])
 
     def settings(self) -> dict[str, list[float]]:
         return {
@@ -33,31 +33,31 @@ class Racing(Moves):
             "busy_timeout": [4],
         }
 
-    def throng(self) -> None:
+    def burst(self) -> None:
         """Writers, readers and snapshots, all at once."""
-        name = self._server()
+        name = self.serving_owner()
         with self._interleaved():
             self._traffic(name, self.pick([4, 6, 8]))
 
-    def throng_at_a_tick(self) -> None:
+    def burst_beside_timers(self) -> None:
         """The same, as renewals, merges, periodic snapshots and evictions fall due."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.write(name)
         sim.write(name)
         with self._interleaved():
             for _ in range(2):
                 sim.wait(self.pick([1, 2, 4]) - sim.world.now % 1)
                 self._traffic(name, 2)
-                if self._chance(3):
-                    self._call(name, self.pick(["release", "open"]))
+                if self.chance(3):
+                    self.random_call(name, self.pick(["release", "open"]))
 
-    def throng_at_an_ending(self) -> None:
+    def burst_beside_a_handoff(self) -> None:
         """The same, while the tenant is given up in one way or two, and opened again."""
-        name = self._server()
+        name = self.serving_owner()
         with self._interleaved():
             self._traffic(name, self.pick([0, 1, 2]))
             for _ in range(self.pick([1, 2, 2])):
-                self._call(name, self.pick(_ENDINGS))
+                self.random_call(name, self.pick(_ENDINGS))
                 self._traffic(name, self.pick([0, 1, 2]))
             for _ in range(self.pick([0, 2])):
                 self.sim.open(name)
@@ -65,53 +65,53 @@ class Racing(Moves):
 
     def hand_off_beside_work(self) -> None:
         """The handoff begins while one caller is inside its transaction and others queue."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.hold(name, IN_TRANSACTION)
         sim.write(name)
         with self._interleaved():
             self._traffic(name, self.pick([0, 1, 2]))
             for _ in range(self.pick([1, 2])):
-                self._call(name, self.pick(["release", "release", "crowd"]))
+                self.random_call(name, self.pick(["release", "release", "evict"]))
         with self._interleaved():
-            if self._chance(2):
+            if self.chance(2):
                 sim.hold(name, "before put segment")
             sim.resume(name)
         sim.mend(name)
 
-    def throng_at_an_operation(self) -> None:
+    def burst_beside_an_operation(self) -> None:
         """The same, while the owner's own router exports, compacts or replaces the ledger."""
-        name = self._server()
+        name = self.serving_owner()
         self.sim.write(name)
         with self._interleaved():
             self._traffic(name, self.pick([0, 1, 2]))
-            self._call(name, self.pick(_BESIDE))
+            self.random_call(name, self.pick(_BESIDE))
             self._traffic(name, self.pick([1, 2]))
             for _ in range(self.pick([0, 1, 2])):
                 self.sim.open(name)
 
-    def throng_at_a_takeover(self) -> None:
+    def burst_beside_a_takeover(self) -> None:
         """One caller's store call is held, and others come before and after a successor."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         verb = self.pick(["write", "read"])
         sim.hold(name, self.pick(_PLACES if verb == "write" else ["after read", IN_TRANSACTION]))
-        self._call(name, verb, strict=True)
+        self.random_call(name, verb, strict=True)
         with self._interleaved():
             self._traffic(name, self.pick([0, 1, 2]))
         sim.jump_store_clock(TTL)
-        sim.open(self._other(name))
+        sim.open(self.other_than(name))
         with self._interleaved():
-            self._call(name, "read", strict=True)
+            self.random_call(name, "read", strict=True)
             self._traffic(name, self.pick([0, 1, 2]))
-            self._free(name)
+            self.resolve_held_call(name)
 
     def renew_slowly(self) -> None:
         """Calls come while a renewal is under way, and when the fence has closed."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.hold(name, self.pick(["before renew", "after renew"]))
         sim.wait(self.pick([2, 4, FENCE]))
         with self._interleaved():
             for _ in range(2):
-                self._call(name, self.pick(["open", "release", "read", "write"]))
+                self.random_call(name, self.pick(["open", "release", "read", "write"]))
             sim.hold(name, "before renew")
             sim.resume(name)
         sim.wait(self.pick([0, 6]))
@@ -120,7 +120,7 @@ class Racing(Moves):
 
     def outlast_the_fence(self) -> None:
         """A flush that began inside the fence ends outside it."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.hold(name, self.pick(_PLACES))
         sim.write(name, strict=True)
         self._traffic(name, self.pick([0, 1]))
@@ -137,8 +137,8 @@ class Racing(Moves):
     def _traffic(self, name: str, calls: int, **given: object) -> None:
         for _ in range(calls):
             verb = self.pick(["write", "write", "write", "write", "read", "read", "snapshot"])
-            self._call(name, verb, **given)
-            if "run_async" in self._ways and self._chance(8):
+            self.random_call(name, verb, **given)
+            if "run_async" in self.apis and self.chance(8):
                 self.sim.cancel(nth=self.pick([0, 0, 1]))
 
     @contextmanager
@@ -146,11 +146,11 @@ class Racing(Moves):
         self.sim.interleave(self.pick(_SEEDS))
         yield
         self.sim.settle()
-        if self._chance(3):
-            self.sim.rest()
+        if self.chance(3):
+            self.sim.check_idle_flush()
 
 
-class Lagging(Racing):
+class RpoMoves(RaceMoves):
     """Every replica has `rpo > 0`, and its flushes fall behind."""
 
     def settings(self) -> dict[str, list[float]]:
@@ -158,45 +158,45 @@ class Lagging(Racing):
 
     def stall_twice(self) -> None:
         """Commits pile up behind one flush, and then behind the flush that carries them."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         for _ in range(2):
             sim.hold(name, self.pick(["before put segment", *_PLACES]))
             sim.resume(name)
             sim.write(name)
             for _ in range(self.pick([1, 2, 3])):
                 sim.wait(self.pick([0.25, 0.25, 0.5]) * sim.replicas[name].rpo)
-                self._call(name, self.pick(["write", "write", "read"]), strict=False)
+                self.random_call(name, self.pick(["write", "write", "read"]), strict=False)
         with self._interleaved():
-            self._free(name)
+            self.resolve_held_call(name)
             self._traffic(name, self.pick([0, 0, 2]))
         sim.mend(name)
-        sim.rest()
+        sim.check_idle_flush()
 
     def outage(self) -> None:
         """A background flush fails, and no caller may come to try it again."""
-        sim, name = self.sim, self._server()
+        sim, name = self.sim, self.serving_owner()
         sim.cut(name, self.pick(["copies", "leases"]))
         for _ in range(self.pick([1, 2])):
             sim.write(name)
-            if self._chance(2):
+            if self.chance(2):
                 sim.snapshot(name)
             sim.wait(self.pick([0.25, 1, 2]))
-        if self._chance(3):
+        if self.chance(3):
             sim.crash(name)
         sim.mend(name)
-        if self._chance(3):
+        if self.chance(3):
             sim.release(name)
-        sim.rest()
+        sim.check_idle_flush()
 
 
-class Batching(Racing):
+class BatchMoves(RaceMoves):
     """Async callers on three tenants, whose flushes and renewals travel together."""
 
     SMALL_CHUNKS_ONE_IN = 12  # a segment in chunks travels alone
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
-        self._ways = ["run_async", "run_async", "coroutine", *self._some("run")]
+        self.apis = ["run_async", "run_async", "coroutine", *self.some("run")]
 
     def settings(self) -> dict[str, list[float]]:
         return {"rpo": self.pick([[0], [0], [0], [0], [0], [2]]), "retain": [0, 86_400]}
@@ -214,15 +214,15 @@ class Batching(Racing):
         sim.hold(name, "after read")
         sim.write(name, tenant=self.pick(list(TENANTS)), strict=True, via="run_async")
         for tenant in self._in_any_order():
-            self._call(name, "write", tenant=tenant, strict=True, raises=False)
-        if self._chance(3):  # it takes that tenant's segment out of the batch
+            self.random_call(name, "write", tenant=tenant, strict=True, raises=False)
+        if self.chance(3):  # it takes that tenant's segment out of the batch
             sim.write(name, tenant=self.pick(list(TENANTS)))
         sim.hold(name, self.pick([*_PLACES[:3], *_PLACES]))
         sim.resume(name)
         self._take_some(name)
         with self._interleaved():
             self._traffic(name, self.pick([0, 1]), tenant=self.pick(list(TENANTS)))
-            self._free(name)
+            self.resolve_held_call(name)
 
     def depose_part_of_a_renewal(self) -> None:
         """Every lease runs out, and the owner takes some again before its next renewal."""
@@ -242,17 +242,17 @@ class Batching(Racing):
         sim.wait(2)  # a renewal ends the handles whose leases have run out
         for tenant in self._in_any_order():
             for other in [other for other in sim.replicas if other != name]:
-                if sim.replicas[other].holdings[TENANTS[tenant]].is_serving:
+                if sim.replicas[other].tenants[TENANTS[tenant]].is_serving:
                     sim.release(other, tenant=tenant)
             sim.open(name, tenant=tenant)
         return name
 
     def _take_some(self, name: str) -> None:
         self.sim.jump_store_clock(TTL)
-        successor = self._other(name)
+        successor = self.other_than(name)
         for tenant in self._in_any_order()[: self.pick([1, 1, 2])]:
             self.sim.open(successor, tenant=tenant)
-            self._call(successor, self.pick(["read", "write"]), tenant=tenant)
+            self.random_call(successor, self.pick(["read", "write"]), tenant=tenant)
 
     def _in_any_order(self) -> list[str]:
         left = list(TENANTS)
@@ -260,26 +260,26 @@ class Batching(Racing):
 
 
 RACE_WEIGHTS = {
-    Racing.throng: 8,
-    Racing.throng_at_a_tick: 2,
-    Racing.throng_at_an_ending: 4,
-    Racing.throng_at_an_operation: 2,
-    Racing.throng_at_a_takeover: 3,
-    Racing.hand_off_beside_work: 1,
-    Racing.renew_slowly: 1,
-    Racing.outlast_the_fence: 1,
+    RaceMoves.burst: 8,
+    RaceMoves.burst_beside_timers: 2,
+    RaceMoves.burst_beside_a_handoff: 4,
+    RaceMoves.burst_beside_an_operation: 2,
+    RaceMoves.burst_beside_a_takeover: 3,
+    RaceMoves.hand_off_beside_work: 1,
+    RaceMoves.renew_slowly: 1,
+    RaceMoves.outlast_the_fence: 1,
 }
 RPO_WEIGHTS = {
-    Lagging.stall_twice: 4,
-    Lagging.outage: 4,
-    Racing.hand_off_beside_work: 3,
-    Racing.throng: 2,
-    Racing.throng_at_an_ending: 1,
-    Racing.throng_at_a_takeover: 1,
+    RpoMoves.stall_twice: 4,
+    RpoMoves.outage: 4,
+    RaceMoves.hand_off_beside_work: 3,
+    RaceMoves.burst: 2,
+    RaceMoves.burst_beside_a_handoff: 1,
+    RaceMoves.burst_beside_a_takeover: 1,
 }
 BATCH_WEIGHTS = {
-    Batching.batch: 2,
-    Batching.depose_part_of_a_batch: 6,
-    Batching.depose_part_of_a_renewal: 2,
-    Moves.interrupt: 1,
+    BatchMoves.batch: 2,
+    BatchMoves.depose_part_of_a_batch: 6,
+    BatchMoves.depose_part_of_a_renewal: 2,
+    FaultMoves.interrupt: 1,
 }

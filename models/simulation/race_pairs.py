@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from models.defaults import TTL
 from models.simulation.clients import IN_TRANSACTION
-from models.simulation.runs import Tally, run
+from models.simulation.runs import RunStats, run
 from models.simulation.system import Simulation
 
 _NOWHERE = ""
 _TRIALS_PER_RUN = 20
 """A ledger grows with each, and a new simulation costs as much as several."""
 
-_STEPS: dict[str, Callable[[Simulation], object]] = {
+_ACTIONS: dict[str, Callable[[Simulation], object]] = {
     "write": lambda sim: sim.write("a"),
     "strict write": lambda sim: sim.write("a", strict=True),
     "failing write": lambda sim: sim.write("a", raises=True),
@@ -38,8 +38,8 @@ _STEPS: dict[str, Callable[[Simulation], object]] = {
 }
 
 
-class Race(NamedTuple):
-    """Each part names steps of `_STEPS`, with commas between them."""
+class RacePair(NamedTuple):
+    """Each part names steps of `_ACTIONS`, with commas between them."""
 
     stopped: str
     meanwhile: str
@@ -53,26 +53,26 @@ class Race(NamedTuple):
         return text + f" after {self.before}" * bool(self.before) + " with rpo" * bool(self.rpo)
 
 
-def sweep(race: Race, tally: Tally) -> None:
-    with run(tally) as sim:
+def try_each_stop(race: RacePair, stats: RunStats) -> None:
+    with run(stats) as sim:
         _set_up(sim, race)
         passed = _try(sim, race, _NOWHERE)
     sites = [site for site, is_locked in passed.items() if race.inside_locks or not is_locked]
     for start in range(0, len(sites), _TRIALS_PER_RUN):
-        with run(tally) as sim:
+        with run(stats) as sim:
             _set_up(sim, race)
             for site in sites[start : start + _TRIALS_PER_RUN]:
                 _try(sim, race, site)
 
 
-def _set_up(sim: Simulation, race: Race) -> None:
+def _set_up(sim: Simulation, race: RacePair) -> None:
     sim.configure("a", rpo=race.rpo, retain=0)
     if "tick" in race.stopped + race.meanwhile:
         sim.merge_early()
     _take(sim, "open, write")
 
 
-def _try(sim: Simulation, race: Race, site: str) -> dict[str, bool]:
+def _try(sim: Simulation, race: RacePair, site: str) -> dict[str, bool]:
     """Returns the sites that the stopped steps came to."""
     _take(sim, "open")
     _take(sim, race.before)
@@ -82,22 +82,22 @@ def _try(sim: Simulation, race: Race, site: str) -> dict[str, bool]:
     _take(sim, race.meanwhile)
     sim.settle()
     sim.mend("a")
-    sim.demand_quiet()
+    sim.check_no_call_waits()
     sim.read("a")  # a handle that should have ended may still answer
     if race.rpo:
-        sim.rest()
+        sim.check_idle_flush()
     return passed
 
 
 def _take(sim: Simulation, steps: str) -> None:
     for name in filter(None, steps.split(", ")):
-        _STEPS[name](sim)
+        _ACTIONS[name](sim)
 
 
-def sweep_a_batch(order: Sequence[str], tally: Tally) -> None:
+def try_batch_order(order: Sequence[str], stats: RunStats) -> None:
     """Tenants flush together in this order, and each in turn is the one that is deposed."""
     for deposed, regained in zip(order, [*order[1:], order[0]], strict=True):
-        with run(tally) as sim:
+        with run(stats) as sim:
             for tenant in order:
                 sim.open("a", tenant=tenant)
             sim.hold("a", "before put segment")
@@ -131,34 +131,34 @@ _QUEUE = "stall, write, write"
 """One segment is on its way, and the next still takes commits."""
 
 QUICK = [
-    Race("write", "write"),
-    Race("write", "strict read"),
-    Race("write", "linger, write"),
-    Race("async write", "cancel"),
-    Race("failing write", "write"),
-    Race("strict read", "strict read"),
-    Race("async write", "write"),
-    Race("snapshot", "write, snapshot", before="write"),
-    Race("snapshot", "strict write", before=_QUEUE, rpo=2),
-    Race("write", "resume", before=_QUEUE, inside_locks=True),
-    Race("resume", "write, tick", before=_QUEUE),
-    Race("write", "write", rpo=2),
-    Race("release", "write, release, open", before="write"),
-    Race("abandon", "abandon, open"),
-    Race("late end", "open, write", before="abandon, open"),
+    RacePair("write", "write"),
+    RacePair("write", "strict read"),
+    RacePair("write", "linger, write"),
+    RacePair("async write", "cancel"),
+    RacePair("failing write", "write"),
+    RacePair("strict read", "strict read"),
+    RacePair("async write", "write"),
+    RacePair("snapshot", "write, snapshot", before="write"),
+    RacePair("snapshot", "strict write", before=_QUEUE, rpo=2),
+    RacePair("write", "resume", before=_QUEUE, inside_locks=True),
+    RacePair("resume", "write, tick", before=_QUEUE),
+    RacePair("write", "write", rpo=2),
+    RacePair("release", "write, release, open", before="write"),
+    RacePair("abandon", "abandon, open"),
+    RacePair("late end", "open, write", before="abandon, open"),
 ]
 SLOW = [
-    Race("write", "snapshot"),
-    Race("snapshot", "write", before=_QUEUE),
-    Race("write", "release", rpo=2),
-    Race("write", "abandon, open, write"),
-    Race("strict read", "write"),
-    Race("strict read", "release"),
-    Race("async write", "async strict read"),
-    Race("resume", "read, strict write", before=_QUEUE, rpo=2),
-    Race("tick", "write, snapshot", before="write, write"),
-    Race("open", "open, write", before="release"),
-    Race("resume", "open, write", before="stall, write, abandon, open"),
-    Race("open", "forget", before="write, release"),
-    Race("forget", "open, write", before="write"),
+    RacePair("write", "snapshot"),
+    RacePair("snapshot", "write", before=_QUEUE),
+    RacePair("write", "release", rpo=2),
+    RacePair("write", "abandon, open, write"),
+    RacePair("strict read", "write"),
+    RacePair("strict read", "release"),
+    RacePair("async write", "async strict read"),
+    RacePair("resume", "read, strict write", before=_QUEUE, rpo=2),
+    RacePair("tick", "write, snapshot", before="write, write"),
+    RacePair("open", "open, write", before="release"),
+    RacePair("resume", "open, write", before="stall, write, abandon, open"),
+    RacePair("open", "forget", before="write, release"),
+    RacePair("forget", "open, write", before="write"),
 ]

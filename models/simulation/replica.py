@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from models.defaults import KEY
-from models.simulation.network import Link, Network
-from models.simulation.process import Process
+from models.simulation.network import Network, NetworkLink
+from models.simulation.process import SimulatedProcess
 from tenure import Event, Router, Tenant
 from tenure.copies.vault import DEFAULT_RETAIN_S
 
@@ -15,7 +15,7 @@ NEW_KEY = KEY[::-1]
 
 
 @dataclass
-class Holding:
+class ReplicaTenant:
     """What one replica has of one tenant."""
 
     tenant: Tenant | None = None
@@ -28,14 +28,14 @@ class Holding:
     """By epoch."""
 
 
-class Replica:
+class SimulatedReplica:
     def __init__(
         self,
         name: str,
-        process: Process,
+        process: SimulatedProcess,
         network: Network,
         workdir: Path,
-        hear: Callable[["Replica", Event], None],
+        on_event: Callable[["SimulatedReplica", Event], None],
         settings: dict[str, float],
         prefers_new_key: bool,
     ) -> None:
@@ -44,17 +44,17 @@ class Replica:
         self.retain = settings.get("retain", DEFAULT_RETAIN_S)
         self.keys = [NEW_KEY, KEY] if prefers_new_key else [KEY, NEW_KEY]
         self.process = process
-        self.link = Link(network, name, self.process)
+        self.link = NetworkLink(network, name, self.process)
         self.router = Router(
             self.link.port("leases"),
             copies=self.link.port("copies"),
             key=self.keys,
             workdir=workdir,
             runtime=self.process,
-            on_event=lambda event: hear(self, event),
+            on_event=lambda event: on_event(self, event),
             **settings,
         )
-        self.holdings: dict[str, Holding] = defaultdict(Holding)
+        self.tenants: dict[str, ReplicaTenant] = defaultdict(ReplicaTenant)
         """By tenant id."""
         self.was_slow = False
         """Whether its clock has ever broken ASSUME-3."""

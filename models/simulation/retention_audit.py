@@ -6,10 +6,17 @@ from pathlib import Path
 
 from models.defaults import ACME, KEY
 from models.simulation import workload
-from models.simulation.ledger_reference import Reference, State, Violation, demand, extends, show
-from models.simulation.observer import Witness
+from models.simulation.ledger_reference import (
+    LedgerReference,
+    LedgerState,
+    SpecViolation,
+    demand,
+    extends,
+    show,
+)
+from models.simulation.observer import TenantObserver
 from models.simulation.replica import NEW_KEY
-from models.simulation.stores import Stores
+from models.simulation.stores import TenantStores
 from models.world import START_MS, VirtualRuntime, World
 from tenure import CopyStore, LeaseStore, Router, TenureError, operations
 from tenure.lease.rules import Position, exists
@@ -18,7 +25,7 @@ from tenure.operations.when import position_text, to_time
 _MILLISECOND = 0.001
 
 
-class Auditor:
+class RetentionAuditor:
     def __init__(self, world: World, folder: Path, leases: LeaseStore, copies: CopyStore) -> None:
         self._world = world
         self._path = folder / "audit.db"
@@ -31,43 +38,51 @@ class Auditor:
         if self._router:
             self._router.close()
 
-    def audit(self, stores: Stores, reference: Reference, witness: Witness) -> None:
-        owed = witness.past.owed()
+    def audit(
+        self, stores: TenantStores, reference: LedgerReference, observer: TenantObserver
+    ) -> None:
+        owed = observer.retention.owed()
         if not owed or not exists(stores.row()):
             return
         self._router = self._router or self._start()
         try:
-            self._check_positions(owed, stores, witness)
-            self._check_times(owed, stores, reference, witness)
+            self._check_positions(owed, stores, observer)
+            self._check_times(owed, stores, reference, observer)
         except TenureError as error:
-            raise Violation("OPS-2", f"an audit raises {type(error).__name__}") from error
+            raise SpecViolation("OPS-2", f"an audit raises {type(error).__name__}") from error
 
-    def _check_positions(self, owed: list[Position], stores: Stores, witness: Witness) -> None:
+    def _check_positions(
+        self, owed: list[Position], stores: TenantStores, observer: TenantObserver
+    ) -> None:
         history = operations.history(self._router, ACME, stores.tenant_id)
         offered = offered_points(history)
         for point in owed:
             demand(point in offered, "COPY-13", f"{position_text(point)} is gone within retain")
-            witness.past.check_export(point, self._export(stores, point))
+            observer.retention.check_export(point, self._export(stores, point))
         if any(period.until and period.last.position in owed for period in history.periods):
-            witness.landmarks.add("a point of an abandoned branch is exported")
-        if len(owed) > 1 and min(witness.past.sent_at) < offered[0]:
-            witness.landmarks.add("a point is exported after a prune of older ones")
+            observer.coverage.add("a point of an abandoned branch is exported")
+        if len(owed) > 1 and min(observer.retention.sent_at) < offered[0]:
+            observer.coverage.add("a point is exported after a prune of older ones")
 
     def _check_times(
-        self, owed: list[Position], stores: Stores, reference: Reference, witness: Witness
+        self,
+        owed: list[Position],
+        stores: TenantStores,
+        reference: LedgerReference,
+        observer: TenantObserver,
     ) -> None:
         """OPS-3: up to the last instant before it is replaced, a time gives at least that flush."""
-        past = witness.past
-        for point in owed if past.has_true_dates else ():
-            time = min(past.replaced_at(point) - _MILLISECOND, self._world.now)
-            if point.sequence and time >= past.sent_at[point] and time > past.horizon:
+        retention = observer.retention
+        for point in owed if retention.has_true_dates else ():
+            time = min(retention.replaced_at(point) - _MILLISECOND, self._world.now)
+            if point.sequence and time >= retention.sent_at[point] and time > retention.horizon:
                 state = self._export(stores, to_time(START_MS + round(time * 1000)))
                 is_then = all(reference.writes[label].clock <= time for label in state)
                 text = f"the ledger of {time:g} s is exported as {show(state)}"
-                demand(is_then and extends(state, past.states[point]), "OPS-3", text)
-                witness.landmarks.add("a point is exported by its time")
+                demand(is_then and extends(state, retention.states[point]), "OPS-3", text)
+                observer.coverage.add("a point is exported by its time")
 
-    def _export(self, stores: Stores, at: Position | datetime) -> State:
+    def _export(self, stores: TenantStores, at: Position | datetime) -> LedgerState:
         self._router.export(ACME, stores.tenant_id, self._path, at=at, replace=True)
         return workload.read_file(self._path)
 

@@ -12,37 +12,39 @@ import math
 
 from models import format_reader
 from models.simulation import workload
-from models.simulation.ledger_reference import State, Violation, demand, extends, show
-from models.simulation.network import Request
-from models.simulation.replica import Replica
-from models.simulation.stores import Stores
+from models.simulation.ledger_reference import LedgerState, SpecViolation, demand, extends, show
+from models.simulation.network import StoreRequest
+from models.simulation.replica import SimulatedReplica
+from models.simulation.stores import TenantStores
 from models.world import World
 from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.operations.when import position_text
 
 
-class Past:
+class RetentionReference:
     """It knows a point by its position, so it demands nothing once the store was rolled back."""
 
-    def __init__(self, world: World, stores: Stores) -> None:
+    def __init__(self, world: World, stores: TenantStores) -> None:
         self._world = world
         self._stores = stores
         self._objects: dict[str, bytes] = {}
         """All that was ever sent, as it was sent."""
-        self._bases: dict[int, format_reader.Base] = {}
+        self._bases: dict[int, format_reader.DecodedBase] = {}
         self._images: dict[Position, bytes] = {}
         self._granted_at: dict[int, float] = {}
         self._stored: set[Position] = set()
         self._safe: set[Position] = set()
-        self.states: dict[Position, State] = {}
+        self.states: dict[Position, LedgerState] = {}
         self.sent_at: dict[Position, float] = {}
         self.horizon = -math.inf
         """What was replaced by this time may be gone."""
         self.has_true_dates = True
         """OPS-L1: whether every replica's calendar has been right."""
 
-    def see(self, request: Request, phase: str, replica: Replica, row: LeaseRecord) -> None:
+    def observe(
+        self, request: StoreRequest, phase: str, replica: SimulatedReplica, row: LeaseRecord
+    ) -> None:
         if self._stores.was_rolled_back:
             return
         if phase == "sent" and request.what in ("put base", "delete"):
@@ -69,27 +71,31 @@ class Past:
             return sorted(point for point in alive if self.replaced_at(point) == math.inf)
         return sorted(point for point in alive if self.replaced_at(point) > self.horizon)
 
-    def held(self, point: Position) -> State | None:
+    def held(self, point: Position) -> LedgerState | None:
         is_known = point in self._stored and not self._stores.was_rolled_back
         return self._state(point) if is_known else None
 
-    def check_within(self, point: Position, state: State, requirement: str, verb: str) -> None:
+    def check_within(
+        self, point: Position, state: LedgerState, requirement: str, verb: str
+    ) -> None:
         if (held := self.held(point)) is not None:
             text = f"epoch {point.epoch} has promised {show(state)}, but {verb} only {show(held)}"
             demand(extends(held, state), requirement, text)
 
-    def check_stored(self, epoch: int, state: State, requirement: str) -> None:
+    def check_stored(self, epoch: int, state: LedgerState, requirement: str) -> None:
         """`state` is in what this epoch has made safe."""
         safe = (point for point in self._safe if point.epoch == epoch)
         self.check_within(max(safe, default=Position(epoch, 0)), state, requirement, "stored")
 
-    def check_export(self, point: Position, state: State) -> None:
+    def check_export(self, point: Position, state: LedgerState) -> None:
         if point in self._safe and not self._stores.was_rolled_back:
             held = self._state(point)
             text = f"{position_text(point)} held {show(held)}, but is exported as {show(state)}"
             demand(state == held, "OPS-2", text)
 
-    def _put_sent(self, copy: ObjectName, name: str, data: bytes, replica: Replica) -> None:
+    def _put_sent(
+        self, copy: ObjectName, name: str, data: bytes, replica: SimulatedReplica
+    ) -> None:
         if name in self._objects:
             return
         self._objects[name] = data
@@ -111,7 +117,7 @@ class Past:
         try:
             part = format_reader.read_copy(self._objects, name, self._bases[epoch].data_key)
         except KeyError:
-            raise Violation("COPY-2", f"{copy.name} is sent before its chunks") from None
+            raise SpecViolation("COPY-2", f"{copy.name} is sent before its chunks") from None
         if copy.kind is Kind.SEGMENT:
             self._state(follows)
             self._images[point] = _applied(part, self._images[follows])
@@ -130,7 +136,7 @@ class Past:
             if copy.position.epoch == row.epoch:
                 self._safe.add(copy.position)
 
-    def _state(self, point: Position) -> State:
+    def _state(self, point: Position) -> LedgerState:
         if point not in self.states:  # the ledger as its epoch found it
             base, prefix = self._bases[point.epoch], f"{self._stores.name}/"
             image = format_reader.read_ledger(
@@ -140,7 +146,7 @@ class Past:
         return self.states[point]
 
 
-def _applied(copy: format_reader.Copy, image: bytes) -> bytes:
+def _applied(copy: format_reader.DecodedCopy, image: bytes) -> bytes:
     size = copy.page_size
     pages = (
         copy.pages.get(n + 1) or image[n * size : (n + 1) * size] for n in range(copy.page_count)

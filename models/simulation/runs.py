@@ -9,45 +9,45 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from models.simulation.fault_moves import FAULT_WEIGHTS, Moves
+from models.simulation.fault_moves import FAULT_WEIGHTS, FaultMoves
 from models.simulation.final_checks import finish
-from models.simulation.ledger_reference import Violation
+from models.simulation.ledger_reference import SpecViolation
 from models.simulation.operator_moves import (
     OPERATOR_WEIGHTS,
     RECOVERY_WEIGHTS,
     RETENTION_WEIGHTS,
-    Ageing,
-    Operating,
-    Recovering,
+    OperatorMoves,
+    RecoveryMoves,
+    RetentionMoves,
 )
 from models.simulation.race_moves import (
     BATCH_WEIGHTS,
     RACE_WEIGHTS,
     RPO_WEIGHTS,
-    Batching,
-    Lagging,
-    Racing,
+    BatchMoves,
+    RaceMoves,
+    RpoMoves,
 )
-from models.simulation.system import Line, Simulation
+from models.simulation.system import ScriptStep, Simulation
 
 MOVES = 10
 MOST_REPLAYS = 600
 
-_STORY = """{}
+_FAILURE_REPORT = """{}
 To replay it, add this to models/simulation/pinned.py:
 
 @pinned
-def story(sim):
+def regression(sim):
     {}
 """
 _WEIGHTS = {
-    Moves: FAULT_WEIGHTS,
-    Operating: OPERATOR_WEIGHTS,
-    Racing: RACE_WEIGHTS,
-    Lagging: RPO_WEIGHTS,
-    Batching: BATCH_WEIGHTS,
-    Ageing: RETENTION_WEIGHTS,
-    Recovering: RECOVERY_WEIGHTS,
+    FaultMoves: FAULT_WEIGHTS,
+    OperatorMoves: OPERATOR_WEIGHTS,
+    RaceMoves: RACE_WEIGHTS,
+    RpoMoves: RPO_WEIGHTS,
+    BatchMoves: BATCH_WEIGHTS,
+    RetentionMoves: RETENTION_WEIGHTS,
+    RecoveryMoves: RECOVERY_WEIGHTS,
 }
 FAMILIES = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]
@@ -57,45 +57,47 @@ FAMILIES = {
 
 
 @dataclass
-class Tally:
+class RunStats:
     runs: int = 0
     steps: int = 0
     switches: int = 0
     store_calls: int = 0
     abstracted_calls: int = 0
-    landmarks: Counter[str] = field(default_factory=Counter)
+    coverage: Counter[str] = field(default_factory=Counter)
 
     def add(self, sim: Simulation) -> None:
         self.runs += 1
         self.steps += len(sim.script)
         self.switches += sim.scheduler.switches
-        for tenant, subject in sim.subjects.items():
-            trace = subject.witness.trace
+        for tenant, simulated in sim.tenants.items():
+            trace = simulated.observer.trace
             sent = [call.phase == "sent" and call.store != "client" for call in trace]
             self.store_calls += sum(sent)
-            self.abstracted_calls += sum(sent[: sim.abstracted.get(tenant)])
-            self.landmarks.update(subject.witness.landmarks)
+            self.abstracted_calls += sum(sent[: sim.left_model_at.get(tenant)])
+            self.coverage.update(simulated.observer.coverage)
 
 
-def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = Moves) -> None:
+def walk(
+    seed: int | str, stats: RunStats, moves: int = MOVES, kind: type[FaultMoves] = FaultMoves
+) -> None:
     """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
     pick = partial(_pick, random.Random(seed))
-    with run(tally) as sim:
-        player = kind(sim, pick)
+    with run(stats) as sim:
+        family = kind(sim, pick)
         for _ in range(moves):
-            pick(FAMILIES[kind])(player)
+            pick(FAMILIES[kind])(family)
 
 
 @contextmanager
-def run(tally: Tally) -> Iterator[Simulation]:
+def run(stats: RunStats) -> Iterator[Simulation]:
     """The block's steps and then the ending. A violation is raised as its story."""
     try:
         with Simulation() as sim:
             yield sim
             finish(sim)
-    except Violation as violation:
-        raise AssertionError(tell(sim.script, violation)) from violation
-    tally.add(sim)
+    except SpecViolation as violation:
+        raise AssertionError(format_failure(sim.script, violation)) from violation
+    stats.add(sim)
 
 
 def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
@@ -103,22 +105,24 @@ def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
     return options[int(chance.random() * len(options))]
 
 
-def replay(script: Sequence[Line]) -> Violation | None:
+def replay(script: Sequence[ScriptStep]) -> SpecViolation | None:
     try:
         with Simulation() as sim:
             for line in script:
                 getattr(sim, line.step)(*line.args, **line.options)
             finish(sim)
-    except Violation as violation:
+    except SpecViolation as violation:
         return violation
     return None
 
 
-def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violation]:
+def shrink(
+    script: list[ScriptStep], violation: SpecViolation
+) -> tuple[list[ScriptStep], SpecViolation]:
     """Drop steps and options for as long as the same requirement is broken."""
     replays = 0
 
-    def adopt(candidate: list[Line]) -> bool:
+    def adopt(candidate: list[ScriptStep]) -> bool:
         nonlocal script, violation, replays
         if (replays := replays + 1) > MOST_REPLAYS:
             return False
@@ -142,7 +146,7 @@ def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violat
     return script, violation
 
 
-def tell(script: list[Line], violation: Violation) -> str:
+def format_failure(script: list[ScriptStep], violation: SpecViolation) -> str:
     if not os.environ.get("TENURE_MUTATION"):  # there, nobody reads the story
         script, violation = shrink(script, violation)
-    return _STORY.format(violation, "\n    ".join(map(str, script)) or "pass")
+    return _FAILURE_REPORT.format(violation, "\n    ".join(map(str, script)) or "pass")

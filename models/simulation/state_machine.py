@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from models.hypothesis_settings import quick
-from models.simulation.fault_moves import Moves
+from models.simulation.fault_moves import FaultMoves
 from models.simulation.final_checks import finish
-from models.simulation.ledger_reference import Violation
-from models.simulation.operator_moves import Operating
-from models.simulation.runs import Tally, tell
+from models.simulation.ledger_reference import SpecViolation
+from models.simulation.operator_moves import OperatorMoves
+from models.simulation.runs import RunStats, format_failure
 from models.simulation.system import Simulation
 
 
-def _rule(move: Callable[[Moves], None]):
-    def play(self: "Machine", data: st.DataObject) -> None:
+def _rule(move: Callable[[FaultMoves], None]):
+    def play(self: "SimulationMachine", data: st.DataObject) -> None:
         with self.drawing(data):
             move(self.moves)
 
@@ -26,44 +26,44 @@ def _rule(move: Callable[[Moves], None]):
     return rule(data=st.data())(play)
 
 
-class Machine(RuleBasedStateMachine):
+class SimulationMachine(RuleBasedStateMachine):
     """The invariants are checked after every step of a move, by the simulation itself."""
 
-    work = _rule(Moves.work)
-    call = _rule(Moves.call)
-    interrupt = _rule(Moves.interrupt)
-    overlap = _rule(Moves.overlap)
-    haunt = _rule(Moves.haunt)
-    stall = _rule(Moves.stall)
-    race_a_prune = _rule(Moves.race_a_prune)
-    race_a_forget = _rule(Moves.race_a_forget)
-    time_out = _rule(Moves.time_out)
-    take_over = _rule(Moves.take_over)
-    nudge = _rule(Moves.nudge)
-    wait = _rule(Moves.wait)
-    fault = _rule(Moves.fault)
-    calm = _rule(Moves.calm)
-    harm = _rule(Moves.harm)
-    operate = _rule(Operating.operate)
-    roll_back_beside_a_prune = _rule(Operating.roll_back_beside_a_prune)
-    mend_harm = _rule(Operating.mend_harm)
+    work = _rule(FaultMoves.work)
+    call = _rule(FaultMoves.call)
+    interrupt = _rule(FaultMoves.interrupt)
+    overlap = _rule(FaultMoves.overlap)
+    continue_when_deposed = _rule(FaultMoves.continue_when_deposed)
+    stall = _rule(FaultMoves.stall)
+    race_a_prune = _rule(FaultMoves.race_a_prune)
+    race_a_forget = _rule(FaultMoves.race_a_forget)
+    time_out = _rule(FaultMoves.time_out)
+    take_over = _rule(FaultMoves.take_over)
+    resolve_pending_call = _rule(FaultMoves.resolve_pending_call)
+    wait = _rule(FaultMoves.wait)
+    fault = _rule(FaultMoves.fault)
+    stop_faults = _rule(FaultMoves.stop_faults)
+    harm = _rule(FaultMoves.harm)
+    operate = _rule(OperatorMoves.operate)
+    roll_back_beside_a_prune = _rule(OperatorMoves.roll_back_beside_a_prune)
+    harm_and_recover = _rule(OperatorMoves.harm_and_recover)
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, stats: RunStats) -> None:
         super().__init__()
         self.sim = Simulation()
-        self._tally = tally
+        self._stats = stats
         self._can_finish = False
 
     @initialize(data=st.data())
     def choose_faults(self, data: st.DataObject) -> None:
         with self.drawing(data):
-            self.moves = Operating(self.sim, self._pick)
+            self.moves = OperatorMoves(self.sim, self._pick)
 
     def teardown(self) -> None:
         with self.sim:
             if self._can_finish:
                 finish(self.sim)
-                self._tally.add(self.sim)
+                self._stats.add(self.sim)
 
     @contextmanager
     def drawing(self, data: st.DataObject) -> Iterator[None]:
@@ -75,13 +75,13 @@ class Machine(RuleBasedStateMachine):
         return options[self._data.draw(st.sampled_from(range(len(options))))]
 
 
-def run_machine(start: int | str, examples: int, moves: int, tally: Tally) -> None:
+def run_machine(start: int | str, examples: int, moves: int, stats: RunStats) -> None:
     """Run the machine from the seed `start`."""
-    latest: list[Machine] = []
+    latest: list[SimulationMachine] = []
 
     @seed(start)
-    def make() -> Machine:
-        latest[:] = [Machine(tally)]
+    def make() -> SimulationMachine:
+        latest[:] = [SimulationMachine(stats)]
         return latest[0]
 
     # A script shrinks faster than the choices behind it, and needs no hypothesis to replay.
@@ -93,5 +93,5 @@ def run_machine(start: int | str, examples: int, moves: int, tally: Tally) -> No
     chosen = quick(max_examples=examples, stateful_step_count=moves, **plain)
     try:
         run_state_machine_as_test(make, settings=settings(chosen, derandomize=False))
-    except Violation as violation:
-        raise AssertionError(tell(latest[0].sim.script, violation)) from violation
+    except SpecViolation as violation:
+        raise AssertionError(format_failure(latest[0].sim.script, violation)) from violation

@@ -12,7 +12,7 @@ from tenure.lease.rules import LeaseRecord, Position
 from tenure.stores.rows import to_row
 
 
-class Stores:
+class TenantStores:
     def __init__(self, folder: Path, leases: LeaseStore, copies: CopyStore, tenant_id: str) -> None:
         self.leases = leases
         self.copies = copies
@@ -76,7 +76,7 @@ class Stores:
             return bool(named)  # its writer tried again, and found other bytes
         snapshots = {(c.position, c.time_ms) for c in harmed if c.kind is Kind.SNAPSHOT}
         # COPY-9: one bad snapshot is no reason to refuse.
-        if len(snapshots) > 1 or any(map(self._has_no_stand_in, named)):
+        if len(snapshots) > 1 or any(map(self._has_no_fallback, named)):
             return True
         return fell_short and not self.deleted.isdisjoint(harmed)
 
@@ -88,7 +88,7 @@ class Stores:
         whole = (copy.position for copy in self.deleted if not copy.is_chunk)
         return any(end < position and end.epoch == position.epoch for position in whole)
 
-    def _has_no_stand_in(self, copy: ObjectName) -> bool:
+    def _has_no_fallback(self, copy: ObjectName) -> bool:
         epoch, sequence = copy.position
         if copy.kind is Kind.SNAPSHOT:
             return epoch in self.only_snapshots and not sequence

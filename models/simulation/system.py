@@ -17,19 +17,19 @@ from unittest.mock import patch
 
 from models.defaults import ACME, ALICE, BOB, CAROL, FENCE, TTL
 from models.simulation.clients import Clients
-from models.simulation.coverage import follow_batch
-from models.simulation.event_loop import Loop
-from models.simulation.ledger_reference import Reference, Violation
-from models.simulation.network import Fate, Network, Request
-from models.simulation.observer import Witness
+from models.simulation.coverage import goals_of_batch
+from models.simulation.event_loop import VirtualEventLoop
+from models.simulation.ledger_reference import LedgerReference, SpecViolation
+from models.simulation.network import Network, Resolution, StoreRequest
+from models.simulation.observer import TenantObserver
 from models.simulation.operators import Operators
-from models.simulation.preemption import Scheduler
-from models.simulation.process import Process
-from models.simulation.replica import Replica
-from models.simulation.retention_audit import Auditor
-from models.simulation.retention_reference import Past
-from models.simulation.stores import Stores
-from models.world import Signal, Stuck, Task, VirtualRuntime, World
+from models.simulation.preemption import PreemptionScheduler
+from models.simulation.process import SimulatedProcess
+from models.simulation.replica import SimulatedReplica
+from models.simulation.retention_audit import RetentionAuditor
+from models.simulation.retention_reference import RetentionReference
+from models.simulation.stores import TenantStores
+from models.world import Stuck, VirtualRuntime, VirtualSignal, VirtualTask, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
 from tenure.copies import merges, parts
 from tenure.stores import open_copy_store, open_lease_store
@@ -43,7 +43,7 @@ _SMALL_PART_BYTES = 8192
 _SWITCHES_PER_STEP = 20_000
 
 
-class Line(NamedTuple):
+class ScriptStep(NamedTuple):
     """One step of a script, which prints as the Python that takes it."""
 
     step: str
@@ -55,12 +55,12 @@ class Line(NamedTuple):
         return f"sim.{self.step}({', '.join([*map(repr, self.args), *options])})".replace("'", '"')
 
 
-class Subject(NamedTuple):
+class SimulatedTenant(NamedTuple):
     """One tenant, with its own clients and its own reference models."""
 
-    stores: Stores
-    reference: Reference
-    witness: Witness
+    stores: TenantStores
+    reference: LedgerReference
+    observer: TenantObserver
     clients: Clients
     operators: Operators
 
@@ -70,7 +70,7 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
     def take(self: "Simulation", *args: object, **options: object) -> object:
         defaults = method.__kwdefaults__ or {}
         unusual = {name: value for name, value in options.items() if value != defaults.get(name)}
-        self.script.append(Line(method.__name__, args, unusual))
+        self.script.append(ScriptStep(method.__name__, args, unusual))
         self.world.allow(_SWITCHES_PER_STEP)
         try:
             result = method(self, *args, **options)
@@ -79,7 +79,7 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
             else:
                 self.world.settle()
         except Stuck as error:
-            raise Violation("ASSUME-7", str(error)) from error
+            raise SpecViolation("ASSUME-7", str(error)) from error
         self.check()
         return result
 
@@ -95,25 +95,25 @@ class Simulation:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)  # one warning for each fault would bury the story
         self.world = World()
-        self.scheduler = Scheduler(self.world)
+        self.scheduler = PreemptionScheduler(self.world)
         self.clock = clock = VirtualRuntime(self.world)
         """The lease store's."""
         self._leases = stack.enter_context(closing(open_lease_store(self.folder, runtime=clock)))
         self._copies = stack.enter_context(closing(open_copy_store(self.folder, runtime=clock)))
         stores = {"leases": self._leases, "copies": self._copies}
-        self.network = Network(stores, self.scheduler, self._see)
-        self._loop = Loop(self.world)
-        self._auditor = Auditor(self.world, self.folder, self._leases, self._copies)
-        self.replicas: dict[str, Replica] = {}
-        self._started: dict[str, Replica] = {}
+        self.network = Network(stores, self.scheduler, self._observe)
+        self._loop = VirtualEventLoop(self.world)
+        self._auditor = RetentionAuditor(self.world, self.folder, self._leases, self._copies)
+        self.replicas: dict[str, SimulatedReplica] = {}
+        self._started: dict[str, SimulatedReplica] = {}
         """Those that have ended too, each under a name of its own."""
-        self.subjects = {tenant: self._subject(tenant) for tenant in TENANTS}
-        self._by_name = {subject.stores.name: subject for subject in self.subjects.values()}
-        self.stores, self.reference, self.witness, self.clients, self.operators = self.subjects[
+        self.tenants = {tenant: self._new_tenant(tenant) for tenant in TENANTS}
+        self._by_name = {simulated.stores.name: simulated for simulated in self.tenants.values()}
+        self.stores, self.reference, self.observer, self.clients, self.operators = self.tenants[
             "alice"
         ]
-        self.script: list[Line] = []
-        self.abstracted: dict[str, int] = {}
+        self.script: list[ScriptStep] = []
+        self.left_model_at: dict[str, int] = {}
         """By tenant, where its trace leaves what models/abstraction.py covers, if it does."""
         self._settings: dict[str, dict[str, float]] = {}
         self._rekeyed: set[str] = set()
@@ -127,9 +127,9 @@ class Simulation:
 
     def check(self) -> None:
         for error in self.world.crashes:
-            raise Violation("ROUTE-12", f"{type(error).__name__} escapes") from error
-        for subject in self.subjects.values():
-            for violation in subject.witness.violations:
+            raise SpecViolation("ROUTE-12", f"{type(error).__name__} escapes") from error
+        for simulated in self.tenants.values():
+            for violation in simulated.observer.violations:
                 raise violation
 
     # Settings
@@ -146,7 +146,7 @@ class Simulation:
     @step
     def merge_early(self) -> None:
         """Merge every two segments, and every two merges."""
-        self._leave_abstraction()
+        self._leave_the_model()
         self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
 
     @step
@@ -174,23 +174,23 @@ class Simulation:
     # Clients
 
     @step
-    def open(self, name: str, *, tenant="alice", wait: float = 0) -> Task:
-        clients = self.subjects[tenant].clients
+    def open(self, name: str, *, tenant="alice", wait: float = 0) -> VirtualTask:
+        clients = self.tenants[tenant].clients
         return clients.start(self._replica(name), "open", clients.open, wait)
 
     @step
     def write(
         self, name: str, *, tenant="alice", strict=False, via="run", raises=False
-    ) -> Task | None:
+    ) -> VirtualTask | None:
         """`via` is `run`, `connect`, `run_async`, or `coroutine` for work that runs on the loop."""
-        transact = self.subjects[tenant].clients.transact
+        transact = self.tenants[tenant].clients.transact
         return self._on_tenant(name, "write", transact, via, raises, tenant=tenant, strict=strict)
 
     @step
     def read(
         self, name: str, *, tenant="alice", strict=False, via="run", raises=False
-    ) -> Task | None:
-        transact = self.subjects[tenant].clients.transact
+    ) -> VirtualTask | None:
+        transact = self.tenants[tenant].clients.transact
         return self._on_tenant(name, "read", transact, via, raises, tenant=tenant, strict=strict)
 
     @step
@@ -207,20 +207,20 @@ class Simulation:
         self._on_tenant(name, "snapshot", lambda _, handle: handle.snapshot(), tenant=tenant)
 
     @step
-    def release(self, name: str, *, tenant="alice") -> Task | None:
-        release = self.subjects[tenant].clients.release
+    def release(self, name: str, *, tenant="alice") -> VirtualTask | None:
+        release = self.tenants[tenant].clients.release
         return self._on_tenant(name, "release", release, tenant=tenant)
 
     @step
     def abandon(self, name: str, *, tenant="alice") -> None:
-        self._replica(name).holdings[TENANTS[tenant]].is_serving = False
+        self._replica(name).tenants[TENANTS[tenant]].is_serving = False
         self._on_tenant(name, "abandon", lambda _, handle: handle.abandon(), tenant=tenant)
 
     @step
     def end_the_former_handle(self, name: str) -> None:
         """A caller that still has it gives it up once more, in both ways."""
         replica = self._replica(name)
-        if former := replica.holdings[ALICE].former:
+        if former := replica.tenants[ALICE].former:
             self.clients.start(replica, "release", lambda _: former.release())
             self.clients.start(replica, "abandon", lambda _: former.abandon())
 
@@ -230,7 +230,7 @@ class Simulation:
 
     @step
     def import_ledger(self, name: str, *, replace: bool = False) -> None:
-        self._leave_abstraction()
+        self._leave_the_model()
         self.clients.start(self._replica(name), "import", self.clients.import_ledger, replace)
 
     @step
@@ -238,9 +238,9 @@ class Simulation:
         self.clients.start(self._replica(name), "export", self.clients.export)
 
     @step
-    def crowd(self, name: str) -> None:
+    def evict(self, name: str) -> None:
         """Open another tenant, which at `max_open=1` evicts this one."""
-        self.clients.start(self._replica(name), "crowd", self.clients.crowd)
+        self.clients.start(self._replica(name), "evict", self.clients.evict)
 
     @step
     def close(self, name: str) -> None:
@@ -251,7 +251,7 @@ class Simulation:
 
     @step
     def rollback(self, name: str, *, back: int = 1, undo: bool = False) -> None:
-        """Of the ledger. `roll_back` is what befalls the lease store."""
+        """Of the ledger. `rewind_lease_store` is what befalls the lease store."""
         self._operate(name, self.operators.rollback, back, undo)
 
     @step
@@ -259,7 +259,7 @@ class Simulation:
         self._operate(name, self.operators.diagnose)
 
     @step
-    def recover(self, name: str, *, accept="fresh") -> Task:
+    def recover(self, name: str, *, accept="fresh") -> VirtualTask:
         """It accepts a `fresh` diagnosis, the `earlier` one of `diagnose`, or `nothing`."""
         return self._operate(name, self.operators.recover, accept)
 
@@ -269,7 +269,7 @@ class Simulation:
 
     @step
     def compact(self, name: str) -> None:
-        self._leave_abstraction()
+        self._leave_the_model()
         self._on_tenant(name, "compact", self.operators.compact)
 
     @step
@@ -283,56 +283,60 @@ class Simulation:
     def audit(self) -> None:
         """Export every point that `retain` still promises."""
         self._stop_interleaving()
-        for subject in self.subjects.values():
-            self._auditor.audit(subject.stores, subject.reference, subject.witness)
+        for simulated in self.tenants.values():
+            self._auditor.audit(simulated.stores, simulated.reference, simulated.observer)
 
     @step
-    def demand_quiet(self) -> None:
+    def check_no_call_waits(self) -> None:
         """If nothing is held or stopped, a call that still waits has missed its wake-up."""
         if self.scheduler.is_on or any(replica.is_impaired for replica in self.replicas.values()):
             return
-        for operation in self.witness.operations.values():
-            raise Violation("ROUTE-3", f"{operation.verb} waits, with nothing in its way")
+        for operation in self.observer.operations.values():
+            raise SpecViolation("ROUTE-3", f"{operation.verb} waits, with nothing in its way")
 
     @step
-    def rest(self) -> None:
+    def check_idle_flush(self) -> None:
         """In a round of renewals, an owner that nothing hinders flushes and reports by itself."""
         self._stop_interleaving()
         began = {name: replica.process.monotonic() for name, replica in self.replicas.items()}
         before = [
-            (subject, dict(subject.reference.shown), dict(subject.reference.promises))
-            for subject in self.subjects.values()
+            (simulated, dict(simulated.reference.shown), dict(simulated.reference.promises))
+            for simulated in self.tenants.values()
         ]
         self.world.sleep(TTL / 4)
-        for (subject, shown, promises), name in itertools.product(before, self.replicas):
-            witness, replica = subject.witness, self.replicas[name]
-            epoch = witness.rows[-1].epoch
-            grant = witness.holding(replica).grants.get(epoch)
-            is_free = not replica.is_impaired and not subject.stores.is_harmed()
-            if grant in shown and is_free and witness.holders.has_renewed(epoch, since=began[name]):
-                witness.past.check_stored(epoch, shown[grant], "COPY-7")
-                witness.check_reported(epoch, promises[grant].kept)
+        for (simulated, shown, promises), name in itertools.product(before, self.replicas):
+            observer, replica = simulated.observer, self.replicas[name]
+            epoch = observer.rows[-1].epoch
+            grant = observer.tenant_of(replica).grants.get(epoch)
+            is_free = not replica.is_impaired and not simulated.stores.is_harmed()
+            if (
+                grant in shown
+                and is_free
+                and observer.holders.has_renewed(epoch, since=began[name])
+            ):
+                observer.retention.check_stored(epoch, shown[grant], "COPY-7")
+                observer.check_reported(epoch, promises[grant].kept)
 
     # The network
 
     @step
     def hold(self, name: str, point: str, *, skip: int = 0) -> None:
         """Stop the replica's next task to reach a point, such as `after put segment`."""
-        self._replica(name).link.set_trap(point, skip)
+        self._replica(name).link.set_breakpoint(point, skip)
 
     @step
     def resume(self, name: str, *, nth: int = 0) -> None:
-        self._replica(name).link.free(nth, Fate.GO_ON)
+        self._replica(name).link.free(nth, Resolution.GO_ON)
 
     @step
     def fail(self, name: str, *, nth: int = 0) -> None:
         """Fail a held call. If it was held after it was applied, its reply is lost."""
-        self._replica(name).link.free(nth, Fate.FAIL)
+        self._replica(name).link.free(nth, Resolution.FAIL)
 
     @step
     def time_out(self, name: str, *, nth: int = 0) -> None:
         """Fail a held call, and keep it for `land`."""
-        self._replica(name).link.free(nth, Fate.LAND_LATE)
+        self._replica(name).link.free(nth, Resolution.LAND_LATE)
 
     @step
     def land(self, *, nth: int = 0) -> None:
@@ -340,7 +344,7 @@ class Simulation:
             request = self.network.late.pop(nth)
             self.network.apply(request)
             if request.method == "acquire" and request.result == self.stores.row():
-                self.witness.landmarks.add("an acquire lands after it has failed")
+                self.observer.coverage.add("an acquire lands after it has failed")
 
     @step
     def cut(self, name: str, *stores: str) -> None:
@@ -356,7 +360,7 @@ class Simulation:
     @step
     def wait(self, seconds: float) -> None:
         # Not `sleep`: if steps overlap, the next one meets the timers that are due at the end.
-        Signal(self.world).wait(seconds)
+        VirtualSignal(self.world).wait(seconds)
 
     @step
     def pause(self, name: str) -> None:
@@ -371,7 +375,7 @@ class Simulation:
     @step
     def crash(self, name: str) -> None:
         if replica := self.replicas.pop(name, None):
-            self.witness.note(replica.name, "crashes")
+            self.observer.note(replica.name, "crashes")
             self._crash(replica)
 
     @step
@@ -380,21 +384,21 @@ class Simulation:
         self._note(name, f"its clock runs at {rate:g} times the store's")
         replica = self._replica(name)
         replica.process.set_rate(rate)
-        self._doubt_dates()
+        self._distrust_dates()
         replica.was_slow |= rate <= FENCE / TTL
 
     @step
     def misdate(self, name: str, seconds: float) -> None:
         """Put the replica's calendar, which dates its copies, off by this much."""
         self._replica(name).process.date_offset = seconds
-        self._doubt_dates()
+        self._distrust_dates()
 
     @step
     def jump_store_clock(self, seconds: float) -> None:
-        self.witness.note("leases", f"its clock jumps by {seconds:g} s")
+        self.observer.note("leases", f"its clock jumps by {seconds:g} s")
         self.clock.skew += seconds
-        for subject in self.subjects.values() if seconds > 0 else ():
-            subject.clients.doubted = subject.witness.grants
+        for simulated in self.tenants.values() if seconds > 0 else ():
+            simulated.clients.clock_broken_through = simulated.observer.grants
 
     # Harm
 
@@ -408,20 +412,20 @@ class Simulation:
         self._harm(self.stores.delete, "is deleted", kind, back)
 
     @step
-    def roll_back(self, changes: int, *, running: bool = False) -> None:
+    def rewind_lease_store(self, changes: int, *, running: bool = False) -> None:
         """Undo the row's last changes. Unless `running`, stop the replicas first."""
-        self._leave_abstraction()
+        self._leave_the_model()
         if not running:
             self._crash_all()
             self.network.late.clear()
-        rows = self.witness.rows
+        rows = self.observer.rows
         now, then = rows[-1], rows[max(0, len(rows) - 1 - changes)]
         self.stores.put_row_back(then)
         rows.append(then)
-        self.clients.doubted = self.witness.grants
+        self.clients.clock_broken_through = self.observer.grants
         if then.epoch < now.epoch or then.watermark.epoch < now.watermark.epoch:
             self.stores.expected.add(StoreMismatchError)
-        for grant, epoch in self.witness.forgets.items():
+        for grant, epoch in self.observer.forgets.items():
             if then.floor < epoch <= now.floor:  # LIMIT-4
                 self.reference.void_through(grant)
                 self.stores.expected |= {CopyDamagedError, StoreMismatchError}
@@ -443,80 +447,82 @@ class Simulation:
         while self.network.late:
             self.network.apply(self.network.late.pop(0))
 
-    def _replica(self, name: str) -> Replica:
+    def _replica(self, name: str) -> SimulatedReplica:
         if name not in self.replicas:
             started = self._started
             earlier = sum(other.startswith(name) for other in started)
             unique = f"{name}{earlier + 1}" if earlier else name
             settings = self._settings.get(name, {})
             if settings.get("rpo"):
-                self._leave_abstraction()
-            process = Process(self.world, self.scheduler)
-            place = process, self.network, self.folder / "work", self._hear
-            replica = Replica(unique, *place, settings, name in self._rekeyed)
+                self._leave_the_model()
+            process = SimulatedProcess(self.world, self.scheduler)
+            place = process, self.network, self.folder / "work", self._on_event
+            replica = SimulatedReplica(unique, *place, settings, name in self._rekeyed)
             self.replicas[name] = started[unique] = replica
         return self.replicas[name]
 
-    def _subject(self, tenant: str) -> Subject:
+    def _new_tenant(self, tenant: str) -> SimulatedTenant:
         (folder := self.folder / tenant).mkdir()
-        stores = Stores(self.folder, self._leases, self._copies, TENANTS[tenant])
-        reference = Reference()
-        witness = Witness(stores, reference, Past(self.world, stores), self._started)
-        models = stores, reference, witness
+        stores = TenantStores(self.folder, self._leases, self._copies, TENANTS[tenant])
+        reference = LedgerReference()
+        observer = TenantObserver(
+            stores, reference, RetentionReference(self.world, stores), self._started
+        )
+        models = stores, reference, observer
         clients = Clients(self.world, self._loop, folder, *models)
-        return Subject(*models, clients, Operators(folder, *models))
+        return SimulatedTenant(*models, clients, Operators(folder, *models))
 
-    def _see(self, request: Request, phase: str) -> None:
+    def _observe(self, request: StoreRequest, phase: str) -> None:
         requests = request.parts()
         if phase == "applied" and len(requests) > 1:
-            self.witness.landmarks.update(follow_batch(request, self._started[request.replica]))
+            self.observer.coverage.update(goals_of_batch(request, self._started[request.replica]))
         for part in requests:
-            if subject := self._by_name.get(part.tenant):
-                subject.witness.see(part, phase)
+            if simulated := self._by_name.get(part.tenant):
+                simulated.observer.observe(part, phase)
 
-    def _hear(self, replica: Replica, event: Event) -> None:
+    def _on_event(self, replica: SimulatedReplica, event: Event) -> None:
         if event.organization == ACME and not replica.has_crashed:
-            self._by_name[f"{ACME}/{event.tenant_id}"].witness.hear(replica, event)
+            self._by_name[f"{ACME}/{event.tenant_id}"].observer.on_event(replica, event)
 
     def _on_tenant(
         self, name: str, verb: str, call: Callable[..., object], *args, tenant="alice", **how
-    ) -> Task | None:
-        replica, clients = self._replica(name), self.subjects[tenant].clients
-        handle = replica.holdings[TENANTS[tenant]].tenant
+    ) -> VirtualTask | None:
+        replica, clients = self._replica(name), self.tenants[tenant].clients
+        handle = replica.tenants[TENANTS[tenant]].tenant
         return handle and clients.start(replica, verb, call, handle, *args, **how)
 
-    def _operate(self, name: str, call: Callable[..., object], *args) -> Task:
-        self._leave_abstraction()
+    def _operate(self, name: str, call: Callable[..., object], *args) -> VirtualTask:
+        self._leave_the_model()
         return self.clients.start(self._replica(name), call.__name__, call, *args)
 
     def _note(self, name: str, text: str) -> None:
-        self.witness.note(self._replica(name).name, text)
+        self.observer.note(self._replica(name).name, text)
 
     def _harm(self, harm: Callable[..., None], text: str, kind: str, back: int) -> None:
         found = [copy for copy in self.stores.listing() if copy.kind.name.lower() == kind]
         if back < len(found):
-            self._leave_abstraction()
-            self.witness.note("copies", text, found[-1 - back])
+            self._leave_the_model()
+            self.observer.note("copies", text, found[-1 - back])
             harm(found[-1 - back])
 
-    def _leave_abstraction(self) -> None:
-        for tenant, subject in self.subjects.items():
-            self.abstracted.setdefault(tenant, len(subject.witness.trace))
+    def _leave_the_model(self) -> None:
+        for tenant, simulated in self.tenants.items():
+            self.left_model_at.setdefault(tenant, len(simulated.observer.trace))
 
-    def _doubt_dates(self) -> None:
-        for subject in self.subjects.values():
-            subject.witness.past.has_true_dates = False
+    def _distrust_dates(self) -> None:
+        for simulated in self.tenants.values():
+            simulated.observer.retention.has_true_dates = False
 
     def _stop_interleaving(self) -> None:
         self.scheduler.go_on()
         self.world.settle()
         self.scheduler.stop()
 
-    def _crash(self, replica: Replica) -> None:
+    def _crash(self, replica: SimulatedReplica) -> None:
         """Cut off first, so that nothing it does while it unwinds can be seen."""
         replica.link.sever()
         replica.mend()
-        Task(self.world, replica.router.close)
+        VirtualTask(self.world, replica.router.close)
 
     def _crash_all(self) -> None:
         for replica in self._started.values():
@@ -535,4 +541,4 @@ class Simulation:
                 self.world.sleep(TTL)
             self._loop.close()
             return
-        raise Violation("ROUTE-6", "a task outlives its router")
+        raise SpecViolation("ROUTE-6", "a task outlives its router")

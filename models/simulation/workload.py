@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from models.simulation.ledger_reference import State, Violation, demand, show
+from models.simulation.ledger_reference import LedgerState, SpecViolation, demand, show
 
 _SCHEMA = (
     "create table entry (label text, padding text)",
@@ -15,7 +15,7 @@ _PADDING = 400
 _BALLAST_BYTES = 5000
 
 
-def append(db, state: State, label: str) -> None:
+def append(db, state: LedgerState, label: str) -> None:
     if not state:
         for sql in _SCHEMA:
             db.execute(sql)
@@ -26,16 +26,16 @@ def append(db, state: State, label: str) -> None:
     db.execute("insert into summary values (?, zeroblob(?))", (show((*state, label)), ballast))
 
 
-def read(db) -> State:
+def read(db) -> LedgerState:
     try:
         return _read(db)
     except sqlite3.DatabaseError as error:
         if getattr(error, "sqlite_errorcode", None) in _CORRUPT:
-            raise Violation("LEDGER-1", f"the ledger is corrupt: {error}") from error
+            raise SpecViolation("LEDGER-1", f"the ledger is corrupt: {error}") from error
         raise
 
 
-def _read(db) -> State:
+def _read(db) -> LedgerState:
     [(verdict,), *_] = db.execute("pragma integrity_check").fetchall()
     demand(verdict == "ok", "LEDGER-1", f"the ledger is corrupt: {verdict}")
     if not db.execute("select 1 from sqlite_master").fetchall():
@@ -53,7 +53,7 @@ def make_file(path: Path, label: str) -> None:
         append(db, (), label)
 
 
-def read_image(image: bytes) -> State:
+def read_image(image: bytes) -> LedgerState:
     if not image:
         return ()
     with closing(sqlite3.connect(":memory:")) as db:
@@ -62,6 +62,6 @@ def read_image(image: bytes) -> State:
         return read(db)
 
 
-def read_file(path: Path) -> State:
+def read_file(path: Path) -> LedgerState:
     with closing(sqlite3.connect(path)) as db:
         return read(db)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from mutation.source import FUNCTIONS, SOURCE, Definition, definitions_in
+from mutation.source import FUNCTIONS, SOURCE, SourceDefinition, definitions_in
 
 PROTOCOL = (
     "lease/holder.py",
@@ -44,7 +44,7 @@ _NO_STEPS = ast.Return, ast.Raise, *FUNCTIONS
 
 
 class Mutant(NamedTuple):
-    definition: Definition
+    definition: SourceDefinition
     change: str
     """`without a()`, or `b() before a()`."""
     block: int
@@ -88,7 +88,7 @@ def all_mutants(patterns: tuple[str, ...] = PROTOCOL) -> list[Mutant]:
     return list(_numbered(found))
 
 
-def mutants_of(definition: Definition) -> Iterator[Mutant]:
+def mutants_of(definition: SourceDefinition) -> Iterator[Mutant]:
     function = definition.node
     if not isinstance(function, FUNCTIONS) or function.name == "__init__":
         return

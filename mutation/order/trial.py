@@ -13,9 +13,9 @@ from itertools import groupby, zip_longest
 import pytest
 
 from mutation.order.mutants import Mutant, probed_text
-from mutation.session import VIRTUAL, Clean, in_parallel, run_clean
+from mutation.session import VIRTUAL_TIME_TESTS, BaselineRun, in_parallel, run_baseline
 from mutation.source import apply
-from mutation.verdict import Result, Verdict, judge
+from mutation.verdict import RunResult, RunVerdict, run_mutant
 
 MODELS = (
     "models/test_exploration.py::test_no_interleaving_breaks_a_promise_or_leaves_the_model",
@@ -36,7 +36,7 @@ def try_mutants(
     suites: Mapping[str, tuple[str, ...]],
     catchers: Mapping[str, str],
     tests: list[pytest.Item],
-) -> dict[str, Result]:
+) -> dict[str, RunResult]:
     """By name. `suites` has the paths of the checks that each mutant is to meet."""
     by_id = {test.nodeid: test for test in tests if _is_quick(test)}
     known = {
@@ -45,52 +45,56 @@ def try_mutants(
         if (catcher := catchers.get(mutant.name)) in by_id
         and catcher.startswith(suites[mutant.name])
     }
-    clean = run_clean([test for test in tests if test in known.values()])
+    baseline = run_baseline([test for test in tests if test in known.values()])
     hinted = [mutant for mutant in mutants if mutant.name in known]
-    first = in_parallel(lambda mutant: try_one(mutant, [known[mutant.name]], clean), hinted)
+    first = in_parallel(lambda mutant: try_one(mutant, [known[mutant.name]], baseline), hinted)
     results = {mutant.name: result for mutant, result in zip(hinted, first, strict=True)}
 
-    passed = Result(Verdict.PASSED)
+    passed = RunResult(RunVerdict.PASSED)
     if rest := [mutant for mutant in mutants if results.get(mutant.name, passed) == passed]:
         paths = tuple({path for mutant in rest for path in suites[mutant.name]})
         checks = [test for test in by_id.values() if test.nodeid.startswith(paths)]
-        search = partial(_search, suites, checks, run_clean(checks, partial(probe, rest)))
+        search = partial(_search, suites, checks, run_baseline(checks, partial(probe, rest)))
         for found in in_parallel(search, list(by_function(rest))):
             results |= found
     return results
 
 
-def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, Result]:
+def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, RunResult]:
     """By name. Each must meet all the tests, so they go together, one from each function."""
     checks = [test for test in tests if test.nodeid.startswith(TESTS) and _is_quick(test)]
-    teams = [[each for each in team if each] for team in zip_longest(*by_function(mutants))]
-    found = in_parallel(partial(_try_together, checks), teams)
+    groups = [[each for each in group if each] for group in zip_longest(*by_function(mutants))]
+    found = in_parallel(partial(_try_together, checks), groups)
     return {name: result for results in found for name, result in results.items()}
 
 
-def _try_together(checks: list[pytest.Item], team: list[Mutant]) -> dict[str, Result]:
-    def run(mutants: list[Mutant], tests: list[pytest.Item]) -> Result:
+def _try_together(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunResult]:
+    def run(mutants: list[Mutant], tests: list[pytest.Item]) -> RunResult:
         def mutate() -> None:
             for mutant in mutants:
                 apply(mutant.definition, mutant.broken_text())
 
-        return judge(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
+        return run_mutant(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
 
-    result = run(team, checks)
-    if result.verdict in (Verdict.FAILED, Verdict.HUNG):
+    result = run(group, checks)
+    if result.verdict in (RunVerdict.FAILED, RunVerdict.HUNG):
         catcher = [check for check in checks if check.nodeid == result.test]
-        alone = {mutant.name: run([mutant], catcher) for mutant in team}
-        rest = [mutant for mutant in team if alone[mutant.name].verdict == Verdict.PASSED]
-        if rest != team:
+        alone = {mutant.name: run([mutant], catcher) for mutant in group}
+        rest = [mutant for mutant in group if alone[mutant.name].verdict == RunVerdict.PASSED]
+        if rest != group:
             return alone | _try_together(checks, rest)
-        result = Result(Verdict.ERROR, result.test, "fails only on several survivors together")
-    return {mutant.name: result for mutant in team}
+        result = RunResult(
+            RunVerdict.ERROR, result.test, "fails only on several survivors together"
+        )
+    return {mutant.name: result for mutant in group}
 
 
-def try_one(mutant: Mutant, checks: list[pytest.Item], clean: Mapping[str, Clean]) -> Result:
+def try_one(
+    mutant: Mutant, checks: list[pytest.Item], baseline: Mapping[str, BaselineRun]
+) -> RunResult:
     mutate = partial(apply, mutant.definition, mutant.broken_text())
-    seconds = {check.nodeid: clean[check.nodeid].seconds for check in checks}
-    return judge(checks, mutate, seconds, VIRTUAL)
+    seconds = {check.nodeid: baseline[check.nodeid].seconds for check in checks}
+    return run_mutant(checks, mutate, seconds, VIRTUAL_TIME_TESTS)
 
 
 def by_function(mutants: list[Mutant]) -> Iterator[list[Mutant]]:
@@ -111,9 +115,9 @@ def _is_quick(test: pytest.Item) -> bool:
 def _search(
     suites: Mapping[str, tuple[str, ...]],
     checks: list[pytest.Item],
-    clean: Mapping[str, Clean],
+    baseline: Mapping[str, BaselineRun],
     siblings: list[Mutant],
-) -> dict[str, Result]:
+) -> dict[str, RunResult]:
     """First the checks that caught the function's other mutants, and then the quickest."""
     results, catches = {}, Counter()
     for mutant in siblings:
@@ -121,9 +125,9 @@ def _search(
             check
             for check in checks
             if check.nodeid.startswith(suites[mutant.name])
-            and mutant.name in clean[check.nodeid].seen
+            and mutant.name in baseline[check.nodeid].seen
         ]
-        reaching.sort(key=lambda check: (-catches[check.nodeid], clean[check.nodeid].seconds))
-        results[mutant.name] = result = try_one(mutant, reaching, clean)
+        reaching.sort(key=lambda check: (-catches[check.nodeid], baseline[check.nodeid].seconds))
+        results[mutant.name] = result = try_one(mutant, reaching, baseline)
         catches[result.test] += 1
     return results

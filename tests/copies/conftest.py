@@ -1,15 +1,15 @@
 import pytest
 
 from tenure.copies import parts
-from tests.copies.support import PAGE, Copies, Leases
+from tests.copies.support import PAGE, EditableLeases, UnorderedCopies
 from tests.fleet import Fleet
 
 
 @pytest.fixture
 def fleet(tmp_path, monkeypatch):
     """The usual fleet, on stores in memory, which a test can damage, save and put back."""
-    monkeypatch.setattr("tests.fleet.open_lease_store", lambda _, runtime: Leases(runtime))
-    monkeypatch.setattr("tests.fleet.open_copy_store", lambda _, runtime: Copies())
+    monkeypatch.setattr("tests.fleet.open_lease_store", lambda _, runtime: EditableLeases(runtime))
+    monkeypatch.setattr("tests.fleet.open_copy_store", lambda _, runtime: UnorderedCopies())
     fleet = Fleet(tmp_path / "fleet")
     yield fleet
     fleet.close()

@@ -20,7 +20,7 @@ _LEASE_CALLS = "identity", "read", "acquire", "renew", "release", "mark_forgotte
 _COPY_CALLS = "put_if_absent", "get", "list", "delete"
 
 
-class Leases(MemoryLeaseStore):
+class EditableLeases(MemoryLeaseStore):
     def read_all(self, names):
         return [self.read(name) for name in names]
 
@@ -32,7 +32,7 @@ class Leases(MemoryLeaseStore):
         pass
 
 
-class Copies(MemoryCopyStore):
+class UnorderedCopies(MemoryCopyStore):
     def put_all(self, objects):
         return [self.put_if_absent(*each) for each in objects]
 

@@ -5,7 +5,7 @@ from tenure import LeaseLostError, OutcomeUnknownError, StoreMismatchError
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
-    Leases,
+    EditableLeases,
     base_of,
     deaths,
     flip,
@@ -163,7 +163,7 @@ def test_an_opener_whose_snapshot_a_forget_took_puts_nothing_back(fleet, replica
 @pytest.mark.spec("COPY-11")
 def test_forget_through_another_lease_store_is_refused(fleet):
     serve(fleet)
-    fleet.leases = Leases(fleet.store_runtime)
+    fleet.leases = EditableLeases(fleet.store_runtime)
 
     for told in "is newer than the lease store", "was written under another":
         with pytest.raises(StoreMismatchError, match=f"{PREFIX}e0+1/base {told}"):

@@ -3,7 +3,7 @@
 import pytest
 
 from tenure import LeaseLostError, StoreMismatchError
-from tests.copies.support import PREFIX, SNAPSHOT, Leases, exported, refusal, serve, write
+from tests.copies.support import PREFIX, SNAPSHOT, EditableLeases, exported, refusal, serve, write
 from tests.fleet import seats
 
 pytestmark = pytest.mark.spec("COPY-11", "COPY-12")
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.spec("COPY-11", "COPY-12")
 
 def test_a_replaced_lease_store_is_refused_on_every_try(fleet):
     serve(fleet)
-    own, fleet.leases = fleet.leases, Leases(fleet.store_runtime)
+    own, fleet.leases = fleet.leases, EditableLeases(fleet.store_runtime)
 
     name = f"{PREFIX}e{1:016}/base"
     assert f"{name} is newer than the lease store" in refusal(fleet, StoreMismatchError)

@@ -4,18 +4,18 @@ import pytest
 
 from tenure.lease.holder import TenantLease
 from tenure.stores.sqlite import SqliteLeaseStore
-from tests.lease.fakes import ACME, ALICE, Clock, Wire
+from tests.lease.fakes import ACME, ALICE, FaultyStore, ManualClock
 
 
 @pytest.fixture
 def clock():
     """The holders' clock."""
-    return Clock()
+    return ManualClock()
 
 
 @pytest.fixture
 def store_clock():
-    return Clock()
+    return ManualClock()
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def store(tmp_path, store_clock):
 
 @pytest.fixture
 def wire(store):
-    return Wire(store)
+    return FaultyStore(store)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ NAME = f"{ACME}/{ALICE}"
 START_MS = 1_000_000
 
 
-class Clock(Runtime):
+class ManualClock(Runtime):
     """With no other thread to end it, a wait on this runtime times out at once."""
 
     def __init__(self):
@@ -34,7 +34,7 @@ class Clock(Runtime):
         return signal
 
 
-class Wire:
+class FaultyStore:
     """Passes calls on to a store. A fault is given the call, and makes it or not."""
 
     def __init__(self, store):

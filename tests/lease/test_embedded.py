@@ -11,7 +11,7 @@ from tenure.lease.rules import ORIGIN, Holder
 from tenure.lease.store import Renewal
 from tenure.runtime import Runtime
 from tenure.stores.sqlite import SqliteLeaseStore
-from tests.lease.fakes import NAME, Clock
+from tests.lease.fakes import NAME, ManualClock
 
 
 @pytest.mark.spec("LEASE-9")
@@ -29,7 +29,7 @@ def test_owners_that_look_alike_are_different(store, owner, lookalike):
 
 @pytest.mark.spec("LEASE-2")
 def test_a_contender_whose_clocks_are_ahead_waits_for_the_stores(held, holder, store_clock):
-    ahead = Clock()
+    ahead = ManualClock()
     ahead.advance(600)
     contender = holder("you", runtime=ahead)
     store_clock.advance(9.999)

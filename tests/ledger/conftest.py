@@ -4,12 +4,12 @@ from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 from tests import fleet as fleets
 
 
-class _Leases(MemoryLeaseStore):
+class _ClosableLeases(MemoryLeaseStore):
     def close(self):
         pass
 
 
-class _Copies(MemoryCopyStore):
+class _ClosableCopies(MemoryCopyStore):
     def close(self):
         pass
 
@@ -17,8 +17,8 @@ class _Copies(MemoryCopyStore):
 @pytest.fixture
 def fleet(tmp_path, monkeypatch):
     """On stores in memory: they are faster, and leave the live ledger as the only file."""
-    monkeypatch.setattr(fleets, "open_lease_store", lambda _, runtime: _Leases(runtime))
-    monkeypatch.setattr(fleets, "open_copy_store", lambda _, runtime: _Copies())
+    monkeypatch.setattr(fleets, "open_lease_store", lambda _, runtime: _ClosableLeases(runtime))
+    monkeypatch.setattr(fleets, "open_copy_store", lambda _, runtime: _ClosableCopies())
     fleet = fleets.Fleet(tmp_path)
     yield fleet
     fleet.close()

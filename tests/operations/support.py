@@ -7,7 +7,7 @@ from models.defaults import ACME, ALICE
 from models.world import START_MS
 from tenure import operations
 from tenure.operations.when import position_text, to_time
-from tests.copies.support import Leases, flipped
+from tests.copies.support import EditableLeases, flipped
 
 IDS = ACME, ALICE
 NEW_KEY = bytes(range(1, 33))
@@ -30,7 +30,7 @@ def problems(replica):
 
 def lose_the_lease_store(fleet):
     """Replicas made from now on use a new one."""
-    fleet.leases = Leases(fleet.store_runtime)
+    fleet.leases = EditableLeases(fleet.store_runtime)
 
 
 def damage(folder, pattern):

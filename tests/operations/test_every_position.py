@@ -14,7 +14,7 @@ from models.defaults import TTL
 from models.hypothesis_settings import quick
 from tenure import UsageError, operations
 from tenure.copies import merges
-from tests.copies.support import Copies, Leases, ledger_file
+from tests.copies.support import EditableLeases, UnorderedCopies, ledger_file
 from tests.fleet import Fleet, book
 from tests.operations.support import IDS, at
 
@@ -32,8 +32,8 @@ class Story:
     def __init__(self, folder):
         self.folder = folder
         with (
-            patch("tests.fleet.open_lease_store", lambda _, runtime: Leases(runtime)),
-            patch("tests.fleet.open_copy_store", lambda _, runtime: Copies()),
+            patch("tests.fleet.open_lease_store", lambda _, runtime: EditableLeases(runtime)),
+            patch("tests.fleet.open_copy_store", lambda _, runtime: UnorderedCopies()),
         ):
             self.fleet = Fleet(folder / "fleet")
         self.replica = self.fleet.replica(retain=RETAIN, ttl=10 * TTL)

@@ -6,7 +6,16 @@ import pytest
 
 from models.defaults import KEY
 from tenure import CopyDamagedError, OutcomeUnknownError, StoreMismatchError, operations
-from tests.copies.support import SNAPSHOT, Copies, deaths, exported, flip, saved, serve, stored
+from tests.copies.support import (
+    SNAPSHOT,
+    UnorderedCopies,
+    deaths,
+    exported,
+    flip,
+    saved,
+    serve,
+    stored,
+)
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, problems
 from tests.operations.test_rekey import BOTH, bases
 
@@ -83,7 +92,7 @@ def test_recover(fleet, trouble):
 
 @pytest.mark.spec("OPS-10")
 def test_copying_in(fleet):
-    source, fleet.copies = fleet.copies, Copies()
+    source, fleet.copies = fleet.copies, UnorderedCopies()
     lose_the_lease_store(fleet)
 
     def act(replica):

@@ -18,7 +18,7 @@ from tenure.operations.desk import Desk
 from tenure.operations.salvage import Salvage
 from tests.copies.support import (
     SNAPSHOT,
-    Copies,
+    UnorderedCopies,
     exported,
     flip,
     ledger_file,
@@ -284,7 +284,7 @@ def test_a_stray_name_far_ahead_does_not_make_it_count_for_ever(fleet, replica):
 @pytest.mark.spec("OPS-10")
 def test_a_tenant_is_copied_in_once_and_never_over_a_later_life(fleet):
     serve(fleet, "1A")
-    source, fleet.copies = fleet.copies, Copies()
+    source, fleet.copies = fleet.copies, UnorderedCopies()
     lose_the_lease_store(fleet)
     replica = fleet.replica()
 
@@ -302,7 +302,7 @@ def test_a_tenant_is_copied_in_once_and_never_over_a_later_life(fleet):
 def test_the_bases_are_copied_last_so_that_half_a_copy_cannot_pass_for_a_whole(fleet):
     serve(fleet, "1A")
     serve(fleet, "2B")
-    source, fleet.copies = fleet.copies, Copies()
+    source, fleet.copies = fleet.copies, UnorderedCopies()
     lose_the_lease_store(fleet)
 
     operations.copy_in(fleet.replica(), *IDS, source)

@@ -14,7 +14,7 @@ from tests.fleet import Fleet
 LIMIT_S = 1.5 if "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "") else 10
 
 
-class SkewedRuntime(Runtime):
+class ShiftedClockRuntime(Runtime):
     skew = 0
 
     def monotonic(self):
@@ -26,7 +26,7 @@ class SkewedRuntime(Runtime):
 
 @pytest.fixture
 def fleet(tmp_path):
-    fleet = Fleet(tmp_path / "fleet", SkewedRuntime)
+    fleet = Fleet(tmp_path / "fleet", ShiftedClockRuntime)
     yield fleet
     fleet.close()
 
@@ -39,7 +39,7 @@ def on_a_loop(test):
     return run
 
 
-class Gate:
+class ThreadGate:
     """Stops a thread until the loop opens it."""
 
     def __init__(self):

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 import tenure
 from tenure.stores import open_copy_store
-from tests.fleet import Link
+from tests.fleet import FleetLink
 from tests.web.deployment import EXAMPLE, ROOT, SECRET, book, logins
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("WEB-12")]
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.realtime, pytest.mark.spec("WEB-12")]
 @pytest.fixture
 def copies(tmp_path, monkeypatch):
     store = open_copy_store(tmp_path / "copies")
-    link, make = Link(store, tenure.Runtime(), []), tenure.Router
+    link, make = FleetLink(store, tenure.Runtime(), []), tenure.Router
     monkeypatch.setattr(tenure, "Router", lambda store, **more: make(store, copies=link, **more))
     yield link
     store.close()
