@@ -50,7 +50,7 @@ def main() -> int:
     survivors = sum((found.survivors for found in outcomes.values()), Counter())
     problems = [
         *(f"Survived:\n{results.as_toml(change)}" for change in survivors - listed),
-        *(f"ObjectName, but did not survive:\n{results.as_toml(c)}" for c in listed - survivors),
+        *(f"Listed, but did not survive:\n{results.as_toml(c)}" for c in listed - survivors),
         *(f"Not tested: {name}" for found in outcomes.values() for name in found.untested),
         *(f"{guard.name}: {told}" for guard, told in verdicts.items() if told not in ACCOUNTED_FOR),
         *order.problems,
