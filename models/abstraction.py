@@ -36,7 +36,7 @@ def check_trace(calls: Iterable[TraceEvent]) -> ProtocolModel:
 
 
 def follow(interpretations: list["Interpretation"], call: TraceEvent) -> list["Interpretation"]:
-    """Those of the readings that allow the call, each moved on by it."""
+    """Advance each interpretation by the call, and return those that allow it."""
     survivors, reason = [], None
     for interpretation in interpretations:
         for branch in interpretation.branches(call):
@@ -52,9 +52,11 @@ def follow(interpretations: list["Interpretation"], call: TraceEvent) -> list["I
 
 
 class Interpretation:
-    """One way to read the trace so far. There are several if an opener's listing is in doubt.
+    """One way to map the trace so far onto the model.
 
-    Given the wrapping keys, it also checks what each base says.
+    There are several when it is unclear which of a replica's listings its open used. A method named
+    `_<store>_<method>_<phase>` turns that event into actions of the model. Given the wrapping keys,
+    it also checks what each base says.
     """
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
@@ -73,11 +75,14 @@ class Interpretation:
         return _copied(self)
 
     def value(self) -> tuple:
-        """Equal for two readings that will allow the same calls."""
+        """A hashable value, equal for two interpretations that will allow the same calls."""
         return _value(self)
 
     def branches(self, call: TraceEvent) -> list[Self]:
-        """While a replica opens, its export or an earlier epoch's prune may list too."""
+        """Split into one interpretation for each listing that a new base may have been built on.
+
+        While a replica opens, its export or an earlier epoch's prune may list the copies too.
+        """
         is_put = (call.method, call.phase) == ("put_if_absent", "sent")
         copy = self._parse(call.args[0]) if is_put else None
         listings = self.listings.get(copy.position.epoch, ()) if copy else ()
@@ -134,17 +139,19 @@ class Interpretation:
             self._do("mark_forgotten", self._own(replica, holder.epoch))
 
     def _leases_read_applied(self, replica, *_):
-        """Nothing tells what a read is for, so it confirms whatever the model lets it confirm."""
+        """A trace does not say what a read is for, so take it as every confirm that is possible."""
         model, epoch = self.model, self.model.row.epoch
         if self.owners.get(epoch) != replica:
             return
         sent = self.segments_sent.get(epoch, 0)
         with suppress(NotEnabledError):
             self._do("confirm", epoch, sent if model.segment[epoch, sent] else sent - 1)
-        line = [number for number in range(len(self.snapshots)) if model.is_in_line(number, epoch)]
-        if len(line) > 1:
+        timeline = [
+            number for number in range(len(self.snapshots)) if model.is_in_timeline(number, epoch)
+        ]
+        if len(timeline) > 1:
             with suppress(NotEnabledError):
-                self._do("trim", epoch, *line[-2:])
+                self._do("trim", epoch, *timeline[-2:])
 
     def _copies_list_returned(self, replica, listed, _):
         listing = frozenset(filter(None, map(self._parse, listed)))
@@ -179,8 +186,8 @@ class Interpretation:
             return
         head = plan.head_of(listing, parent)
         named = Timeline((self.snapshots[model.older[parent]], self.snapshots[model.newer[parent]]))
-        line = [self._number(s) for s in plan.continued(named, listing, head).snapshots[-2:]]
-        self._do("restore", epoch, parent, head.sequence, line[0], line[-1])
+        timeline = [self._number(s) for s in plan.continued(named, listing, head).snapshots[-2:]]
+        self._do("restore", epoch, parent, head.sequence, timeline[0], timeline[-1])
 
     def _require_restored(self, epoch: int, name: str, data: bytes) -> None:
         """The base names the snapshots and segments that the model's opener took."""
@@ -255,7 +262,7 @@ def _handler(call: TraceEvent) -> str:
 
 
 def _copied(part):
-    """A deep copy, several times faster than `deepcopy`: all else in a reading is immutable."""
+    """A deep copy. It skips the immutable parts, and so is several times faster than `deepcopy`."""
     if isinstance(part, Interpretation | ProtocolModel | Table):
         twin = object.__new__(type(part))
         twin.__dict__ = {name: _copied(each) for name, each in vars(part).items()}

@@ -19,12 +19,16 @@ START = b"TNR\x01"
 
 
 class DecodedBase(NamedTuple):
+    """A base: its clear header, the tenant's data key, and its decrypted body."""
+
     header: dict
     data_key: bytes
     body: dict
 
 
 class DecodedCopy(NamedTuple):
+    """A segment, snapshot or merge, with its pages by number."""
+
     parent: tuple
     time_ms: int
     page_size: int
@@ -75,7 +79,7 @@ def _read_part(objects, name, data_key):
 
 
 def newest_line(objects, prefix, wrapping_key):
-    """The highest base, and its line with what its own epoch has added."""
+    """The highest base, and its timeline with what its own epoch has added."""
     name = max(name for name in objects if re.fullmatch(rf"{prefix}e\d{{16}}/base", name))
     folder = name.removesuffix("base")
     epoch = int(folder[-17:-1])
@@ -90,9 +94,9 @@ def newest_line(objects, prefix, wrapping_key):
     return base, [sorted(snapshots), [*spans, [epoch, 1, last]]]
 
 
-def read_ledger(objects, prefix, data_key, line, start=-1):
-    """The file at the end of a line, built from its snapshot number `start`."""
-    snapshots, spans = line
+def read_ledger(objects, prefix, data_key, timeline, start=-1):
+    """The file at the end of a timeline, built from its snapshot number `start`."""
+    snapshots, spans = timeline
     epoch, sequence, time_ms = snapshots[start]
     pages, tip, copy = {}, (0, 0), None
     if epoch:

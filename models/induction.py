@@ -51,7 +51,7 @@ class Fact:
 
 
 class ProofGoal(NamedTuple):
-    """An invariant, at an arbitrary case and as a fact."""
+    """An invariant in two forms: `formula` to prove at an arbitrary case, and `fact` to assume."""
 
     name: str
     case: list[tuple[str, z3.ArithRef]]
@@ -60,7 +60,10 @@ class ProofGoal(NamedTuple):
 
 
 def prove_invariants(model: type[Model], *, only: str = "") -> None:
-    """`only` names one action, for a model that differs in nothing else from a proved one."""
+    """Prove that every invariant holds at the start, and is kept by every action.
+
+    `only` limits the proof to one action, for a model that is otherwise the same as a proved one.
+    """
     state = unknown(model())
     claims = [_claim(name, method, state) for name, method in members(model, invariant).items()]
     formulas = [claim.formula for claim in claims]
@@ -93,7 +96,7 @@ def _claim(name: str, method, state) -> ProofGoal:
 
 
 def _hypotheses(claim: ProofGoal, facts: list[Fact], state, at_hand) -> Iterator[list[z3.BoolRef]]:
-    """Ever larger sets of instances, as most steps need few."""
+    """Yield ever larger sets of instances to assume, since most steps need only a few."""
     yield [claim.formula]
     values: Values = defaultdict(tuple)
     for kind, term in at_hand:

@@ -40,6 +40,8 @@ NO_GRANT = FenceGrant()
 
 @dataclass
 class FenceModel(Model):
+    """The lease row, the store's clock, and one replica's holder with its own clock."""
+
     SETTINGS = "ttl", "margin", "ttl_ms"
     TOUR = """send give_up hand_back stray_acquire stray_renew stray_mark_forgotten stray_release
         send grant receive send_release start_again pass_time send grant receive send grant"""

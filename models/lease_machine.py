@@ -41,6 +41,8 @@ class Binding(NamedTuple):
 
 
 class CallFault(Enum):
+    """What the network does to one call."""
+
     ARRIVES = auto()
     IS_SLOW = auto()
     TAKES_THE_WHOLE_FENCE = auto()
@@ -53,6 +55,8 @@ _DELAYS_MS = {CallFault.IS_SLOW: 250, CallFault.TAKES_THE_WHOLE_FENCE: TTL_MS - 
 
 
 class ReferenceRow:
+    """The lease row as the specification describes it."""
+
     def __init__(self, now_ms):
         self.now_ms = now_ms
         self.epoch = self.expiry = self.floor = 0
@@ -94,7 +98,10 @@ class ReferenceRow:
 
 
 class HolderUnderTest(Runtime):
-    """A real holder, its clock, its line to the store, and what the reference expects of it."""
+    """A real `TenantLease`, and what the reference expects of it.
+
+    It also acts as that lease's clock and store, so that it can inject a fault into each call.
+    """
 
     def __init__(self, machine, owner):
         self._machine = machine
@@ -189,6 +196,8 @@ _SPANS_MS = st.sampled_from([250, 1250, TTL_MS - MARGIN_MS, 1750, TTL_MS])
 
 
 class LeaseMachine(RuleBasedStateMachine):
+    """The hypothesis state machine. `machine_for` makes a subclass for each store."""
+
     connect: Callable[[], AbstractContextManager[Binding]]
     seen: Counter[str]
 
@@ -206,7 +215,7 @@ class LeaseMachine(RuleBasedStateMachine):
         self._resources.close()
 
     def expect(self, what, found, expected):
-        """Noted for an invariant, because a holder would take a failed assert for an outage."""
+        """Record a mismatch for an invariant. A holder would take a failed assert for an outage."""
         if found != expected:
             self.mismatches.append(f"{what}: {found!r}, not {expected!r}")
 
@@ -224,7 +233,7 @@ class LeaseMachine(RuleBasedStateMachine):
         return answer
 
     def _pick(self, pick, faults):
-        """Mostly one that has not ended, as that is where things happen."""
+        """Choose a holder, mostly one that has not ended, and set the faults of its next calls."""
         granted = [replica for replica in self.replicas if replica.epoch]
         choices = 3 * [replica for replica in granted if not replica.ending] + granted[-2:]
         replica = choices[pick % len(choices)]

@@ -25,6 +25,8 @@ def reply(to: str, answer: LeaseRecord | Refusal) -> Arrow:
 
 @dataclass
 class RowModel(Model):
+    """The row and the store's clock, with a record of the last request for the invariants."""
+
     TOUR = "acquire renew mark_forgotten set_clock release"
 
     row: LeaseRecord = field(default_factory=LeaseRecord)

@@ -37,7 +37,7 @@ from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal
 EpochId = NewType("EpochId", int)
 Sequence = NewType("Sequence", int)
 SnapshotId = NewType("SnapshotId", int)
-"""Of a snapshot."""
+"""Snapshots are numbered in the order in which they are taken."""
 
 COPIES = "copy store"
 NEW, RESTORED, SERVING = range(3)
@@ -52,6 +52,8 @@ def _owner(epoch) -> str:
 
 @dataclass
 class ProtocolModel(Model):
+    """The lease row, the stored objects and each owner's knowledge, with the protocol's actions."""
+
     row: LeaseRecord = field(default_factory=LeaseRecord)
 
     # By object: the row's epoch when it was first stored, and whether it was ever deleted.
@@ -89,7 +91,7 @@ class ProtocolModel(Model):
         return Position(self.snapshot_epoch[snapshot], self.snapshot_sequence[snapshot])
 
     @one_branch
-    def is_in_line(self, snapshot, epoch):
+    def is_in_timeline(self, snapshot, epoch):
         """Whether that epoch's base names the snapshot, or that epoch has stored it."""
         if snapshot in (self.older[epoch], self.newer[epoch]):
             return True
@@ -167,8 +169,8 @@ class ProtocolModel(Model):
             return not is_known or other <= older or other == newer
 
         return (
-            self.is_in_line(older, parent)
-            and self.is_in_line(newer, parent)
+            self.is_in_timeline(older, parent)
+            and self.is_in_timeline(newer, parent)
             and (older < newer or older == newer == 0)
             and self.older[parent] <= older
             and (self.newer[parent] <= older or self.newer[parent] == newer)
@@ -254,7 +256,7 @@ class ProtocolModel(Model):
     def trim(self, epoch: EpochId, older: SnapshotId, newer: SnapshotId):
         """Decide to keep only these two snapshots, and what follows the older."""
         require(self.phase[epoch] == SERVING and self.oldest_kept[epoch] <= older < newer)
-        require(self.is_in_line(older, epoch) and self.is_in_line(newer, epoch))
+        require(self.is_in_timeline(older, epoch) and self.is_in_timeline(newer, epoch))
         yield from self._confirm(epoch)
         self.oldest_kept[epoch], self.next_kept[epoch] = older, newer
         yield Arrow(_owner(epoch), _owner(epoch), f"keeps snapshots {older} and {newer}")

@@ -16,6 +16,8 @@ from tenure.copies import plan
 
 @dataclass
 class ProtocolInvariants(ProtocolModel):
+    """The protocol's model together with the invariants that are proved of it."""
+
     SEARCH_DOMAIN = range(4)
     TOUR = """acquire restore put_base renew put_segment confirm acknowledge
         take_snapshot put_snapshot take_snapshot put_snapshot take_snapshot put_snapshot
@@ -73,7 +75,7 @@ class ProtocolInvariants(ProtocolModel):
     @invariant
     def needed_snapshots_are_stored(self, epoch: EpochId, number: SnapshotId):
         """COPY-13, COPY-14."""
-        is_needed = self.is_candidate(epoch) and self.is_in_line(number, epoch)
+        is_needed = self.is_candidate(epoch) and self.is_in_timeline(number, epoch)
         if not is_needed or number == 0 or number < self.oldest_kept[epoch]:
             return True
         return self.snapshot[number] and not self.snapshot_deleted[number]

@@ -1,7 +1,7 @@
 """Models that are written as plain Python, and the calls to z3 that all proofs go through.
 
 A model is a dataclass whose defaults are its initial state. An `@action` takes natural numbers,
-changes the state, and yields the steps that tell of it; `require` says when it can happen. An
+changes the state, and yields the arrows that describe it; `require` says when it can happen. An
 `@invariant` must hold for all integers that it is given. The same methods run on z3 terms in a
 proof, and on numbers in a replay or a check of a trace.
 """
@@ -25,6 +25,8 @@ class UndecidedError(AssertionError):
 
 
 class Model:
+    """The base class of the models, with the settings that guide a proof or a search."""
+
     SETTINGS: ClassVar[tuple[str, ...]] = ()
     """Fields that a proof lets start with any value."""
 
@@ -32,10 +34,10 @@ class Model:
     """If there are tables: the arguments and keys that a search tries. No proof uses it."""
 
     TOUR: ClassVar[str]
-    """The actions of one run that uses them all."""
+    """The actions of one run that uses them all, which shows that the model is not vacuous."""
 
     def instantiation_hints(self, kind: str, at_hand: dict[str, tuple]) -> tuple:
-        """More values of this kind for which a proof may need the invariants. Only a hint."""
+        """More values of this kind at which a proof may need to assume the invariants."""
         return ()
 
 

@@ -24,6 +24,7 @@ class Edit(NamedTuple):
 
 
 def edited(edit: Edit) -> ExitStack:
+    """Apply the edit in this process, until the result is closed."""
     function = inspect.unwrap(getattr(edit.home, edit.function))
     definition = find(function.__qualname__, edit.old, Path(inspect.getfile(function)))
     return apply(definition, replaced(definition.text, edit.old, edit.new))
@@ -45,7 +46,7 @@ class Removal(NamedTuple):
 
 
 def counterexample(removal: Removal) -> Counterexample:
-    """The solver's run, told by replaying it on plain numbers."""
+    """Have the solver find a run that breaks the invariant, and confirm it on plain numbers."""
     model = removal.model
     claim = getattr(model, removal.broken)
     with edited(removal.edit):

@@ -25,6 +25,8 @@ from models.traces import Arrow
 
 
 class ActionCall(NamedTuple):
+    """One step of a run: an action's name and its arguments."""
+
     action: str
     arguments: tuple[int, ...]
 
@@ -107,7 +109,7 @@ def _least_run(
 
 
 def replay(world, moves: Sequence[ActionCall]) -> list[Arrow]:
-    """Make the moves on plain numbers, and tell of them."""
+    """Run the actions on plain numbers, and return the arrows that describe them."""
     return [step for name, arguments in moves for step in getattr(world, name)(*arguments)]
 
 

@@ -25,11 +25,15 @@ MAX_BRANCHES = 64
 
 
 class ExecutionPath(NamedTuple):
+    """One way through a function: the condition under which it is taken, and its result."""
+
     condition: z3.BoolRef
     result: Any
 
 
 class _Decision(NamedTuple):
+    """The side that a run took at one branch."""
+
     condition: z3.BoolRef
     side: bool
 
@@ -113,6 +117,8 @@ class Table:
 
 
 class Grid(Table):
+    """A `Table` whose keys are pairs."""
+
     width = 2
 
     def copy_row(self, target, source) -> None:

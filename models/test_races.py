@@ -16,7 +16,7 @@ from models.simulation.system import TENANTS
 _LONG = 2
 """The long run takes this many times as many walks, from other seeds."""
 _EXTRA_WALKS = 60
-"""Any change to the code changes the walks, so up to this many more may look for a landmark."""
+"""Any change to the code changes the walks, so up to this many more may look for a missing goal."""
 
 
 class Walks(NamedTuple):

@@ -20,7 +20,7 @@ MOST_OPERATOR_WALKS = 200
 
 
 def _pinned(script: str):
-    """A story vouches only for the requirements of the guards without which it goes wrong."""
+    """A script vouches only for the requirements of the guards without which it goes wrong."""
     ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == script]
     return pytest.param(script, marks=[pytest.mark.spec(each) for each in ids])
 
@@ -31,7 +31,7 @@ def test_the_machine_breaks_no_promise():
 
 @functools.cache
 def _walks() -> RunStats:
-    """Any change to the code changes the walks, so take more if a landmark is still missing."""
+    """Any change to the code changes the walks, so take more if a coverage goal is missing."""
     stats = RunStats()
     while stats.runs < WALKS or (
         stats.runs < MOST_WALKS and set(FAULT_GOALS) - set(stats.coverage)

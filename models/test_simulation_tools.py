@@ -1,4 +1,4 @@
-"""The simulation's own parts: it repeats itself, its stories replay, and its excuses are narrow."""
+"""The simulation's own parts: it repeats itself, its scripts replay, and its excuses are narrow."""
 
 import gc
 import weakref

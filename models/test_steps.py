@@ -1,7 +1,8 @@
-"""Simulated stories, each of which needs one step that no scenario or walk misses when it is gone.
+"""Simulated scripts, each of which fails without one particular step of the protocol.
 
-Another step usually stands behind it, or it shows only in what a caller is told. So beside the
-simulation's own checks, most stories say what must have happened.
+No scenario or walk notices when these steps are gone, because another step usually covers for them,
+or because they show only in what a caller is told. So beside the simulation's own checks, most
+scripts assert what must have happened.
 """
 
 import shutil

@@ -201,8 +201,8 @@ def test_induction_fails_on_a_start_that_breaks_an_invariant(monkeypatch):
 
 
 def test_a_counterexample_is_the_least_of_the_shortest():
-    story = counterexample(overflow("self.beans + beans <= 6"))
-    assert [step.text for step in story.steps] == ["1 beans", "3 beans", "3 beans"]
+    found = counterexample(overflow("self.beans + beans <= 6"))
+    assert [step.text for step in found.steps] == ["1 beans", "3 beans", "3 beans"]
 
 
 def test_a_guard_that_is_not_needed_has_no_counterexample():

@@ -1,4 +1,4 @@
-"""What the models hand to one another: counterexamples, and traces of store calls."""
+"""The records that the models share: traces of store calls, and counterexamples."""
 
 from typing import Literal, NamedTuple
 
@@ -21,14 +21,15 @@ class Counterexample(NamedTuple):
 
 
 class TraceEvent(NamedTuple):
-    """One moment of one call. A trace lists them for one tenant, in the order they happened.
+    """One phase of one call. A trace lists these for one tenant, in the order they happened.
 
-    A store call is `sent`, then `returned` or `failed`. It is `applied` at most once, which may
-    be after it failed. `method` and `args` are the port's own, and `result` is the store's answer
-    or exception, or None while there is none.
+    A store call is `sent`, and then `returned` or `failed`. It is `applied` at most once, which may
+    be after it failed. `method` and `args` are those of the store's own method. `result` is the
+    store's answer or exception, or None while there is none.
 
-    A write is `("client", "acknowledge")` with `args == (epoch, a label of its own)`: `sent` from
-    inside its transaction, once it has changed the ledger, and `returned` when acknowledged.
+    A client's write has the store `client`, the method `acknowledge`, and `args == (epoch, label)`.
+    It is `sent` from inside its transaction, once it has changed the ledger, and `returned` when it
+    is acknowledged.
     """
 
     replica: str

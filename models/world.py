@@ -23,10 +23,12 @@ class Stuck(BaseException):
 
 
 class World:
+    """The virtual clock and the scheduler of all tasks. The greenlet that makes it is the test."""
+
     def __init__(self):
         self.now = 0.0
         self.locks_held = 0
-        """By the task that is running."""
+        """How many mutexes the running task holds."""
         self.tasks = set()
         self.crashes = []
         self._main = getcurrent()
@@ -41,7 +43,7 @@ class World:
         return getcurrent() in self.tasks
 
     def allow(self, switches):
-        """From now on, take more switches than this for a spin."""
+        """Raise `Stuck` after this many more task switches, since the code must then be spinning."""
         self._switches = MAX_SWITCHES - switches
 
     def sleep(self, seconds):
@@ -74,13 +76,17 @@ class World:
         self._ready.append(task)
 
     def park(self, waiter, timeout):
+        """Suspend this task until `wake(waiter)` or the timeout.
+
+        A waiter is a list of that task.
+        """
         if self.locks_held:
             raise Stuck("waiting with a mutex held")
         heapq.heappush(self._timers, (self.now + max(timeout, 0), next(self._order), waiter))
         self.suspend()
 
     def preempt(self, rank):
-        """Stand back until every other task waits, or is preempted with a higher rank."""
+        """Suspend this task until every other one waits, or is preempted with a higher rank."""
         heapq.heappush(self._preempted, (rank, next(self._order), getcurrent()))
         self.suspend()
 
@@ -120,6 +126,8 @@ class World:
 
 
 class VirtualSignal:
+    """Like `threading.Event`, in virtual time."""
+
     def __init__(self, world):
         self._world = world
         self._waiters = []
@@ -140,6 +148,8 @@ class VirtualSignal:
 
 
 class VirtualTask:
+    """A call that runs as a task of the world, and keeps its result or its error."""
+
     def __init__(self, world, call):
         self._ended = VirtualSignal(world)
         self._value = self.error = None
@@ -191,7 +201,7 @@ class _VirtualLock:
 
 
 class VirtualRuntime(Runtime):
-    """One machine's view of a world."""
+    """The `Runtime` of one machine in a world. Its clocks can be shifted or frozen."""
 
     def __init__(self, world):
         self.world = world

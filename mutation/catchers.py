@@ -1,6 +1,6 @@
-"""The check that caught each named guard and mutant of order last time, to be tried first.
+"""Remembers which check last caught each named guard and mutant of order, to try that one first.
 
-It saves time and decides nothing: if that check passes, the others are run.
+This only saves time. If the remembered check passes, all the others are still run.
 """
 
 import json
@@ -18,7 +18,7 @@ def last_catchers() -> dict[str, str]:
 
 
 def save_catchers(found: Mapping[str, str]) -> None:
-    """Keeps the lines of those that were not tried. One whose check is "" is dropped."""
+    """Update the file. Entries that are not in `found` stay, and a check of "" drops its entry."""
     names = {each.name for each in [*all_guards(), *all_mutants()]}
     merged = {**last_catchers(), **found}
     kept = {name: check for name, check in merged.items() if check and name in names}

@@ -11,10 +11,13 @@ __all__ = ["ROOT", "SOURCE", "Guard", "all_guards"]
 
 
 class Guard(NamedTuple):
+    """A safeguard in the code, given as the edit that breaks it: `old` becomes `new`."""
+
     name: str
     requirement: str
     function: str
-    """Or a constant: `Log.flush_all`, `PART_BYTES`. It is found in whichever file it is."""
+    """A function or a constant, such as `Log.flush_all` or `PART_BYTES`, in whichever file it
+    is."""
     old: str
     """Must occur once in the function. Any white space in it matches any other."""
     new: str
@@ -27,14 +30,14 @@ class Guard(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Relative to src/tenure."""
+        """The file that holds the guard, relative to src/tenure."""
         return self.definition.file.relative_to(SOURCE).as_posix()
 
     def broken_text(self) -> str:
         return replaced(self.definition.text, self.old, self.new)
 
     def broken_source(self) -> str:
-        """Of the whole file."""
+        """The text of the whole file, with the guard broken."""
         broken = self.definition.file_with(self.broken_text())
         compile(broken, self.path, "exec")
         return broken

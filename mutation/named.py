@@ -35,14 +35,17 @@ _CRASH_NAME = re.compile(r"\b(Attribute|Type|Import|ModuleNotFound|Name|UnboundL
 
 
 class GuardTrial(NamedTuple):
+    """What came of breaking one guard. A verdict in capitals is a problem."""
+
     verdict: str
     ran: tuple[str, ...] = ()
-    """The node ids of the checks, if the last of them did not pass."""
+    """The node ids of the checks that ran, up to the one that caught it. Empty if none did."""
     crashes: frozenset[str] = frozenset()
+    """The programming errors, such as `TypeError`, that were raised inside tenure meanwhile."""
 
 
 def try_guards(guards: list[Guard], tests: list[pytest.Item]) -> list[GuardTrial]:
-    """Exits if a check that objects does so to the shipped code too."""
+    """Break each guard and run its check. Exits if such a check fails on the unbroken code too."""
     try_one = partial(_try, tests, last_catchers())
     waiting = [guard for guard in guards if guard.check.startswith(_MOSTLY_WAIT)]
     computing = [guard for guard in guards if guard not in waiting]
@@ -110,7 +113,7 @@ def _try(tests: list[pytest.Item], catchers: Mapping[str, str], guard: Guard) ->
 
 
 def _watch_for_crashes(note: Callable[[str], None]) -> None:
-    """Note each as it passes through the package, where it may be wrapped, logged or swallowed."""
+    """Report each programming error as it passes through tenure, which may wrap or swallow it."""
     package = str(SOURCE)
 
     def on_call(frame: FrameType, *_: object) -> Callable | None:

@@ -45,14 +45,16 @@ AREAS = {
     "tenure.": "tests/router/",
 }
 HINTS = Path(__file__).with_name("killers.tsv")
-"""From an earlier run: the test to try first, for each mutant whose killer took long to find."""
+"""For each mutant that was slow to kill in an earlier run, the test to try first."""
 
 _SLOW_KILL_S = 0.15
 _FIXTURES_S = 0.005  # mutmut's durations leave out a test's set-up
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """mutmut first runs pytest in its own process, in its folder of mutants, to gather stats."""
+    """Take over mutmut's runner. mutmut loads this plugin when it runs pytest in its own process,
+    in its folder of mutants, to gather stats.
+    """
     project = config.rootpath.parent
     with change_cwd(project):
         check_patterns(configuration.config().only_mutate, walk_source_files())
@@ -67,14 +69,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def check_patterns(patterns: Iterable[str], files: Iterable[Path]) -> None:
-    """mutmut would quietly stop mutating a file that has moved."""
+    """Exit if a pattern matches no file, as mutmut would quietly skip a file that has moved."""
     names = [str(path) for path in files]
     if idle := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
         pytest.exit(f"in only_mutate, no file matches {', '.join(idle)}", returncode=1)
 
 
 def forbid_connections(patch: pytest.MonkeyPatch) -> None:
-    """A mutant of a server binding may lose its host, and so reach for a default one."""
+    """Fail any test that connects: a mutant may lose its host, and reach for a default one."""
 
     def refuse(*_: object, **__: object) -> None:
         pytest.fail("no test may open a connection under mutmut")
@@ -88,7 +90,7 @@ def forbid_connections(patch: pytest.MonkeyPatch) -> None:
 
 
 class _Runner:
-    """Methods for mutmut's runner, which exists before a plugin is loaded.
+    """Methods that are patched onto mutmut's runner, which exists before any plugin is loaded.
 
     Its workers last for the whole run, as a fork of this large process costs more than most tests.
     """
@@ -142,9 +144,11 @@ class _Runner:
 
 @functools.cache
 def _collected() -> dict[str, pytest.Item]:
-    """The tests of a session that stays open: it is paused for good where it would run them."""
+    """Collect the tests once, by node id, in a pytest session that stays open."""
 
     class PauseBeforeTests:
+        """A pytest plugin that hands over the collected tests, and never resumes its session."""
+
         def pytest_runtestloop(self, session: pytest.Session) -> None:
             shutil.rmtree(session.config.option.basetemp)
             session.paused = getcurrent()  # a greenlet that nothing refers to is ended
@@ -173,6 +177,7 @@ def _run_mutant(mutant: str, names: Iterable[str]) -> RunResult:
 
 
 def _try(mutant: str) -> MutantResult:
+    """Run the tests of a mutant's area that reach its function, the likeliest killer first."""
     began = time.monotonic()
     function = mutant.rpartition("__mutmut_")[0]
     tests = state().tests_by_mangled_function_name[function]
@@ -203,7 +208,10 @@ def _append(path: Path, *fields: str) -> None:
 def likeliest_first(
     mutant: str, tests: Iterable[str], log: str, seconds: dict[str, float]
 ) -> Sequence[str]:
-    """By chance of failing for each second spent. A test that killed a neighbour has the best."""
+    """Sort tests by their chance of killing the mutant, for each second that they take.
+
+    The chance is highest for a test that has killed a nearby mutant of the same function.
+    """
     function, _, number = mutant.rpartition("__mutmut_")
     chances = Counter[str]()
     for line in log.split("\n")[:-1]:  # another worker may be writing the last

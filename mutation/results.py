@@ -1,6 +1,6 @@
-"""Read what `mutmut run` left, and set it against the survivors that are listed with a reason.
+"""Reads the results of `mutmut run`, and the list of survivors that are accepted with a reason.
 
-`python -m mutation.results` prints the unlisted ones, in the form of that list.
+`python -m mutation.results` prints the survivors that are not listed, in the form of that list.
 """
 
 import difflib
@@ -27,7 +27,7 @@ _VERDICTS = {code: verdict for verdict, code in EXIT_CODES.items()}
 
 
 class Change(NamedTuple):
-    """A mutant, named by what it does: its number shifts whenever its function is edited."""
+    """A mutant, identified by its edit, since mutmut's numbers shift when a function changes."""
 
     function: str
     old: str
@@ -35,6 +35,8 @@ class Change(NamedTuple):
 
 
 class FileOutcome(NamedTuple):
+    """What became of mutmut's mutants of one source file."""
+
     killed: int
     hung: int
     survivors: Counter[Change]
@@ -42,7 +44,7 @@ class FileOutcome(NamedTuple):
 
 
 def fingerprint(root: Path) -> str:
-    """Of all that can change a verdict."""
+    """A hash of every file that can change a verdict, by which stale results are noticed."""
     digest = hashlib.sha256()
     files = [*root.glob("src/**/*.py"), *root.glob("tests/**/*.py"), root / "pyproject.toml"]
     files += [*root.glob("mutation/plugin.py"), *root.glob("mutation/verdict.py")]
@@ -60,7 +62,7 @@ def staleness() -> str | None:
 
 
 def outcomes() -> dict[str, FileOutcome]:
-    """By source file."""
+    """The results, by source file."""
     found = {}
     for meta in sorted(WORK.glob("src/tenure/**/*.py.meta")):
         codes = json.loads(meta.read_text())["exit_code_by_key"]
@@ -80,6 +82,7 @@ def outcomes() -> dict[str, FileOutcome]:
 
 
 def listed() -> Counter[Change]:
+    """The survivors that mutation/survivors/ accepts."""
     entries: Counter[Change] = Counter()
     for path in sorted((ROOT / "mutation" / "survivors").glob("*.toml")):
         for entry in tomllib.loads(path.read_text()).get("mutant", []):

@@ -22,12 +22,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 GENEROUS_DURATION_S = 30
-"""Given to `run_mutant` as a test's usual duration, where a hang is not expected."""
+"""Given to `run_mutant` as a test's usual duration, where no hang is expected."""
 
 VIRTUAL_TIME_TESTS = tuple(
     f"models/test_{each}.py" for each in ("exploration", "races", "simulation", "steps")
 )
-"""These run on one thread and in virtual time."""
+"""These run on one thread and in virtual time, so a busy machine cannot make them fail."""
 
 _OPTIONS = "-qq", "--no-header", "--no-summary", "-m", "", "-n", "0", "-p", "no:cacheprovider"
 
@@ -40,6 +40,8 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
     results = []
 
     class RunInsteadOfTests:
+        """A pytest plugin that calls `work` where pytest would run the tests."""
+
         def pytest_runtestloop(self, session: pytest.Session) -> bool:
             if session.testsfailed:
                 raise SystemExit("The tests cannot be collected: run `pytest --collect-only`.")
@@ -57,7 +59,7 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
 
 
 def in_parallel(function: Callable[[T], R], cases: Sequence[T], per_core: int = 1) -> list[R]:
-    """On every core, or on as many as $TENURE_JOBS says."""
+    """Map the function over the cases in forked workers, on every core or on $TENURE_JOBS."""
     global _work
     _work = lambda index: function(cases[index])  # noqa: E731
     jobs = per_core * (int(os.environ.get("TENURE_JOBS", 0)) or os.cpu_count())
@@ -70,7 +72,7 @@ def _do(index: int) -> object:
 
 
 class ChildMessages:
-    """What a forked child tells its parent, even if it is killed afterwards."""
+    """JSON lines from a forked child to its parent, in a file, so that they survive a kill."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -90,7 +92,7 @@ def child_messages() -> Iterator[ChildMessages]:
 
 
 class BaselineRun(NamedTuple):
-    """A test's run on the shipped code."""
+    """One test's run on the unbroken code: how long it took, and what `watch` saw in it."""
 
     seconds: float
     seen: set[str]
@@ -99,9 +101,10 @@ class BaselineRun(NamedTuple):
 def run_baseline(
     tests: Sequence[pytest.Item], watch: Callable[[set[str]], object] = lambda _: None
 ) -> dict[str, BaselineRun]:
-    """By node id. Exits unless all pass, as a test that always fails would catch every mutant.
+    """Run the tests on the unbroken code, and return each run by node id.
 
-    `watch` is called in the child, and arranges for the set to hear of whatever is to be seen.
+    Exits unless all pass, as a test that always fails would seem to catch every mutant. `watch` is
+    called in the child with a set. Whatever is added to that set during a test becomes its `seen`.
     """
     files = [list(group) for _, group in groupby(tests, lambda test: test.path)]
     found = {}
@@ -116,6 +119,8 @@ def _run_file(watch: Callable[[set[str]], object], tests: list[pytest.Item]) -> 
     seen: set[str] = set()
 
     class Recorder:
+        """A pytest plugin that sends each test's duration and `seen` to the parent."""
+
         def pytest_runtest_setup(self) -> None:
             self._began = time.monotonic()
 

@@ -23,6 +23,8 @@ FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 class SourceDefinition(NamedTuple):
+    """A function, method or constant, with its text and its place in its file."""
+
     name: str
     file: Path
     node: ast.stmt
@@ -79,7 +81,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def replaced(text: str, old: str, new: str) -> str:
-    """The later lines of `new` are indented from the outermost line that `old` touches."""
+    """Replace `old` by `new`, whose later lines are indented like the outermost line of `old`."""
     start, end = _pattern(old).search(text).span()
     touched = text[text.rfind("\n", 0, start) + 1 : end].splitlines()
     depth = min(len(line) - len(line.lstrip()) for line in touched if line.strip())
@@ -113,7 +115,7 @@ def apply(definition: SourceDefinition, text: str) -> ExitStack:
 
 
 def recompute(changed: SourceDefinition) -> None:
-    """Bind anew each of the package's constants that was computed from this, for good."""
+    """Evaluate again each of tenure's constants that depends on this. That cannot be undone."""
     for each in _shipped():
         if each is not changed and not isinstance(each.node, FUNCTIONS):
             names = (node.id for node in ast.walk(each.node.value) if isinstance(node, ast.Name))
@@ -128,7 +130,7 @@ def _module_name(definition: SourceDefinition) -> str:
 
 
 def _code(definition: SourceDefinition, text: str) -> CodeType:
-    """Compiled within its file, so that `super()` and line numbers work."""
+    """Compile the new text within its whole file, so that `super()` and line numbers work."""
     module = compile(definition.file_with(text), definition.file, "exec", dont_inherit=True)
     return next(code for code in _within(module) if code.co_qualname == definition.name)
 

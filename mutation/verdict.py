@@ -1,10 +1,13 @@
-"""Run collected tests against a mutant in a forked child: passed, failed, hung or error.
+"""Runs collected tests against a mutant in a forked child: passed, failed, hung or error.
 
-A busy machine must not sway that. A test hangs when it has *computed* for too long, or *slept*
-for too long; the time in which it waits for a core counts as neither. A test that had a core from
-its start to its failure cannot blame the machine, so that failure stands, unless it is an error of
-the system's. Any other failure, and every hang, is in doubt: the test must then pass without the
-mutant, and go wrong with it again.
+A busy machine must not change the verdict, so:
+
+- A test hangs when it has *computed* for too long, or *slept* for too long. Time in which it waits
+  for a core counts as neither.
+- A failure stands at once if the test had a core from its start to its failure, unless the error
+  could come from the system, such as a full disk.
+- Any other failure, and every hang, must be confirmed: the test must pass without the mutant, and
+  then go wrong with it again.
 """
 
 import json
@@ -43,6 +46,8 @@ _MIN_FREE_BYTES = 1 << 30  # a container often has only 64 MiB there
 
 
 class RunVerdict(StrEnum):
+    """How a run of tests against a mutant ended. `FAILED` and `HUNG` mean that it was caught."""
+
     PASSED = "passed"
     FAILED = "failed"
     HUNG = "hung"
@@ -51,6 +56,8 @@ class RunVerdict(StrEnum):
 
 
 class RunResult(NamedTuple):
+    """A verdict, with the test and the error that led to it."""
+
     verdict: RunVerdict
     test: str = ""
     """The node id of the test that did not pass."""
@@ -61,10 +68,13 @@ class RunResult(NamedTuple):
 
 
 class _Attempt(NamedTuple):
+    """One child's run through the tests."""
+
     result: RunResult
     passed: int
     """How many tests passed before the one that did not."""
     is_sure: bool
+    """Whether the failure stands without being confirmed."""
     seconds: float
 
 
@@ -95,6 +105,7 @@ def run_mutant(
 
 
 def _confirm(test: pytest.Item, mutate: Callable[[], object], first: RunResult) -> RunResult:
+    """Run a test that went wrong again: first without the mutant, and then with it."""
     baseline = _run([test], lambda: None, [MAX_TEST_S])
     if baseline.result.verdict != RunVerdict.PASSED:
         return RunResult(
@@ -117,7 +128,7 @@ def _limit(rule: tuple[float, int], baseline_s: float) -> float:
 
 
 def scratch_folder() -> Path:
-    """A new one, in memory where that is possible: a mutant has no use for real fsyncs."""
+    """Make a temporary folder, in memory if there is room, since a mutant needs no real fsyncs."""
     has_room = os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > _MIN_FREE_BYTES
     parent = _MEMORY if has_room else None
     return Path(tempfile.mkdtemp(prefix="tenure-mutant-", dir=parent))
@@ -152,6 +163,8 @@ def _run(
 
 
 class _ChildReport(NamedTuple):
+    """How the child's run ended, as it reports that or as its parent infers it."""
+
     verdict: RunVerdict
     cause: str = ""
     message: str = ""
@@ -159,7 +172,12 @@ class _ChildReport(NamedTuple):
 
 
 def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _ChildReport | None]:
-    """The child writes an empty line for each test that passes, and then its ending."""
+    """Follow the child until it ends or sleeps too long. Returns how many tests passed, and why it
+    ended.
+
+    The child writes an empty line for each test that passes, and then its report. The report is
+    None here if the child died without one.
+    """
     heard, slept_s = b"", 0.0
     while True:
         ending = heard.lstrip(b"\n")
@@ -179,7 +197,7 @@ def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Chil
 
 
 def _is_asleep(process: int) -> bool:
-    """No thread runs, or waits for a core or the disk. Without /proc it always seems so."""
+    """Whether no thread runs or waits for a core or the disk. Without /proc, always true."""
     try:
         stats = [path.read_text() for path in Path(f"/proc/{process}/task").glob("*/stat")]
     except OSError:  # a thread has just ended
@@ -196,7 +214,7 @@ def _report_from_status(status: int) -> _ChildReport:
 
 
 class _ForkedRunner:
-    """It ends at the first failure, as tearing down broken code can hang."""
+    """Runs the tests in the child. It exits at the first failure, as a teardown could hang."""
 
     def __init__(self, writer: int, virtual: tuple[str, ...]) -> None:
         self._writer = writer
@@ -264,7 +282,7 @@ class _ForkedRunner:
 
 
 def _is_system_error(error: BaseException | None) -> bool:
-    """Whether it, or an error that led to it, may come of too little memory, disk or the like."""
+    """Whether the error, or one that led to it, may come from a lack of memory or disk."""
     chain = []
     while error is not None and error not in chain:
         chain.append(error)

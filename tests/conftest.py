@@ -1,3 +1,5 @@
+"""The fixtures that every test may use, and the default of running on every core."""
+
 import pytest
 
 from tenure import Runtime

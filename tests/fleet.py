@@ -28,12 +28,14 @@ def seats(db):
 
 
 class SentCall(NamedTuple):
+    """One call that a replica has sent to a store."""
+
     method: str
     args: tuple
 
 
 class Hold:
-    """Calls wait here until `release`."""
+    """A hook that makes calls wait until `release`. `reached` is set when the first arrives."""
 
     def __init__(self, runtime):
         self.reached = runtime.signal()
@@ -48,7 +50,7 @@ class Hold:
 
 
 class FleetLink:
-    """One replica's way to a store."""
+    """One replica's connection to a store. It records each call, and can fail or hold it."""
 
     def __init__(self, store, runtime, calls):
         self._store = store
@@ -106,7 +108,7 @@ def _refuse():
 
 
 class FleetReplica(tenure.Router):
-    """A router, with what a test needs beside it."""
+    """A real router with its own runtime and links, which records its store calls and events."""
 
     def __init__(self, fleet, links=(FleetLink, FleetLink), **settings):
         self.runtime = fleet.new_runtime()
@@ -129,7 +131,10 @@ class FleetReplica(tenure.Router):
 
 
 class Fleet:
-    """In virtual time, unless given a maker of runtimes."""
+    """The shared stores and their replicas.
+
+    They run in virtual time, unless given `new_runtime`.
+    """
 
     def __init__(self, folder, new_runtime=None):
         self.world = World()

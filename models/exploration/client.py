@@ -1,8 +1,12 @@
-"""Plays one script on a real router, through its public calls, and reports what it is told.
+"""Runs one script on a real router, through its public calls, and reports the outcomes as facts.
 
-A script is words. `/` ends the part that runs before any race. `&verb` runs beside the rest, and
-starts at any later moment. During `verb!` no call reaches the copy store. `rollback:2.1` takes a
-position. `ScriptRunner` has a method for each verb.
+A script is a list of verbs, such as `open write / &tick release`. `ScriptRunner` has a method for
+each verb, and promises.py defines the facts.
+
+- `/` ends the set-up, which runs before any race.
+- `&verb` runs beside the rest of the script, and starts at any later moment.
+- `verb!` runs while no call can reach the copy store.
+- `rollback:2.1` passes a position to its verb.
 """
 
 import sqlite3
@@ -31,7 +35,11 @@ from tenure.copies.names import Kind
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 MARKERS = RACE, START, OBSERVE, ERASE = "race", "start", "observe", "erase"
-"""Moments that the search orders among the store calls. OBSERVE gives the promises made so far."""
+"""Markers are sent like store calls, so that the search orders them among the real ones.
+
+RACE stands for `/`, and START begins an `&verb`. OBSERVE is answered with the promises made so far.
+ERASE notes which objects the coming verb must delete.
+"""
 
 ERASERS = "forget", "compact", "prune", "rekey"
 """The verbs that promise that certain objects are gone."""
@@ -45,7 +53,7 @@ class NotRekeyedError(TenureError):
 
 
 class ScriptHost(Protocol):
-    """What a script runs on."""
+    """What a script needs from the run that it is part of."""
 
     now: float
     folder: Path
@@ -62,6 +70,8 @@ class ScriptHost(Protocol):
 
 
 class ScriptRunner:
+    """Takes a script's verbs in turn, as an application or an operator would."""
+
     def __init__(self, name: str, host: ScriptHost, router: Router, rpo: float) -> None:
         self._name = name
         self._host = host
@@ -77,7 +87,7 @@ class ScriptRunner:
         self._on_first_write: Callable[[], None] | None = None
         self._verb = ""
         self._is_granted = False
-        """Whether the current verb holds a grant of its own."""
+        """Whether the current verb has acquired the lease itself."""
 
     def play(self, script: str) -> None:
         for number, word in enumerate(script.split()):
@@ -92,6 +102,7 @@ class ScriptRunner:
                 self._step(number, word)
 
     def sending(self, request: PortCall) -> None:
+        """Take note of a store call that the router is about to send."""
         if request.method == "put_if_absent":
             copy = parse(request.args[0])
             if copy.kind is Kind.SEGMENT:
@@ -110,6 +121,7 @@ class ScriptRunner:
             self._on_first_write = None
 
     def answered(self, request: PortCall, answer: object) -> None:
+        """Take note of a store's answer."""
         if request.method == "acquire" and isinstance(answer, LeaseRecord):
             self._epoch, self._is_granted = answer.epoch, True
 
@@ -173,7 +185,7 @@ class ScriptRunner:
         self.tenant.snapshot()
 
     def _prune(self) -> None:
-        """Two snapshots, further apart than any `retain`, leave nothing older."""
+        """Take two snapshots further apart than any `retain`, so that all older copies must go."""
         self._snapshot()
         # Further than an earlier owner's prune went, or its snapshots would still be young.
         self._host.set_date_forward(2 * DAY_S * self.tenant.epoch)
@@ -193,11 +205,11 @@ class ScriptRunner:
         self.tenant.abandon()
 
     def _tick(self) -> None:
-        """The timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
+        """Let the timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
         self._host.pass_time(TICK_S)
 
     def _acknowledged(self, rows: RowLabels, strict: bool, promised=frozenset()) -> None:
-        """COPY-7: all the rows are promised, but for own writes younger than `rpo`."""
+        """Report a read, and promise its rows except own writes younger than `rpo` (COPY-7)."""
         now, rpo, epoch = self._host.now, 0 if strict else self._rpo, self.tenant.epoch
         kept = tuple(row for row in rows if now - self._written_at.get(row, -DAY_S) >= rpo)
         self._shown = rows
@@ -253,7 +265,7 @@ class ScriptRunner:
         self._diagnosis = operations.diagnose(self._router, *TENANT)
 
     def _recover(self) -> None:
-        """It accepts the loss that `diagnose` foretold, if any. It chooses no history."""
+        """Recover, accepting any loss that `diagnose` reported. Never choose among histories."""
         accept = self._diagnosis
         if not accept or not accept.lost_through or accept.choices:
             operations.recover(self._router, *TENANT)
@@ -273,7 +285,10 @@ class ScriptRunner:
 
     @contextmanager
     def _replacing(self, describe: Callable[[], Replacement]) -> Iterator[None]:
-        """From its first write under a new grant, the block may have replaced the ledger."""
+        """Report that the block may have replaced the ledger, once it writes under a new grant.
+
+        Then report whether it did, unless its outcome is unknown.
+        """
         self._on_first_write = lambda: self._host.report(describe())
         took_effect = None
         try:
@@ -315,7 +330,7 @@ def _only_row(db, table: str) -> str:
 
 
 def _append(db, label: str) -> RowLabels:
-    """A table for each row, so that no later commit writes this one's page again."""
+    """Add a row in a table of its own, so that no later commit writes its page again."""
     db.execute(f"create table {label} (label text)")
     db.execute(f"insert into {label} values (?)", (label,))
     return _rows(db)

@@ -13,7 +13,12 @@ from models.traces import TraceEvent
 
 
 class Conformance:
-    """Numbers the model's states. A trace may have several readings, so each is a list of those."""
+    """Follows the proved model along each path of the search.
+
+    One trace may have several interpretations in the model, so a model state is a list of those.
+    Each distinct list gets a number, which is all that a search state needs to hold. None stands
+    for a path that has left the model's scope.
+    """
 
     START = 0
 

@@ -1,4 +1,4 @@
-"""What must hold in every state, and at every step."""
+"""The invariants: what must hold in every explored state, and at every step."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def _promises(facts: tuple[frozenset, ...]) -> PromiseChecker:
 
 
 def erased_by(verb: str, stores: StoreState, in_flight: list[PortCall]) -> frozenset[str]:
-    """COPY-13, COPY-15, OPS-11, OPS-12: what must be gone once this verb has succeeded."""
+    """The objects that must be gone once this verb succeeds (COPY-13, COPY-15, OPS-11, OPS-12)."""
     # A compact waits for its own replica's uploads, so it answers for those too.
     own = {call.args for call in in_flight if (verb, call.method) == ("compact", "put_if_absent")}
 
@@ -48,6 +48,11 @@ def erased_by(verb: str, stores: StoreState, in_flight: list[PortCall]) -> froze
 
 
 class InvariantChecker:
+    """Checks the states and steps of one scenario, and remembers which verbs have succeeded.
+
+    It judges the stores by letting a *newcomer*, a fresh real router, open the tenant from them.
+    """
+
     def __init__(self, scenario: Scenario, new_replica: Callable[[str, str], ReplicaTree]) -> None:
         self._scenario = scenario
         self._opener = new_replica("newcomer", "open")
@@ -60,13 +65,13 @@ class InvariantChecker:
         self._put_back = cache(self._put_back)
 
     def check_state(self, stores: StoreState, nodes: tuple[ReplicaNode, ...]) -> None:
-        """If every replica stops here, a newcomer reads all that was promised."""
+        """Check that a newcomer would read all that was promised, if every replica stopped here."""
         rows = self._newcomer_reads(stores)
         base_is_lost = stores.damaged_kind() is Kind.BASE
         self._check_ledger(rows, tuple([node.facts for node in nodes]), base_is_lost)
 
     def check_step(self, index: int, node: ReplicaNode, stores: StoreState) -> None:
-        """A replica has just reached this node."""
+        """Check the puts and the outcomes of a replica that has just reached this node."""
         for name in self._put_back(node):
             if not stores.damaged or stores.damaged[0] != name:
                 raise InvariantViolation(
@@ -81,7 +86,10 @@ class InvariantChecker:
                 raise InvariantViolation(f"{verb} fails with {error.__name__}, for no reason")
 
     def check_it_all_happened(self) -> None:
-        """Or else the scenario would show nothing about that step or that kind of copy."""
+        """Check that every verb succeeded somewhere, and that the wanted kind of copy was stored.
+
+        Otherwise the scenario would pass without showing anything about them.
+        """
         wanted = self._scenario.must_store
         if wanted and not any(wanted(parse(name)) for name in self._stored):
             raise InvariantViolation("no state has the kind of copy that the scenario is about")
@@ -120,7 +128,7 @@ class InvariantChecker:
             promises.check(rows, math.inf, "a newcomer", base_is_lost)
 
     def _newcomer_reads(self, stores: StoreState) -> RowLabels | None:
-        """None if spec/ allows both the open's refusal and that of `recover`."""
+        """The rows that a newcomer reads, or None if both its open and `recover` rightly refuse."""
         self._stored.update(name for name, _ in stores.objects)
         rows, error = _run_alone(self._opener, stores)
         if error is CopyDamagedError and _may_refuse(stores):
@@ -142,7 +150,7 @@ def _puts(nodes: list[ReplicaNode]) -> set[tuple[str, bytes]]:
 def _run_alone(
     replica: ReplicaTree, stores: StoreState
 ) -> tuple[RowLabels | None, type[Exception] | None]:
-    """What the script reads, or its first error, with no fault and nobody else at work."""
+    """Run a script with no fault and no rival. Returns what it reads, and its first error."""
     node = replica.root
     while node.waiting:
         sent = node.waiting[0]
@@ -154,7 +162,10 @@ def _run_alone(
 
 
 def _may_refuse(stores: StoreState) -> bool:
-    """COPY-9, COPY-10, COPY-21: only for the newest base, or a segment that may be needed."""
+    """Whether the damage may make an open fail (COPY-9, COPY-10, COPY-21).
+
+    Only damage to the newest base may, or to a segment that a restore could need.
+    """
     if not stores.damaged:
         return False
     damaged, stored = parse(stores.damaged[0]), [parse(name) for name, _ in stores.objects]

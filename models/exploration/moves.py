@@ -13,6 +13,8 @@ from models.exploration.stores import PortCall, StoreState
 
 
 class GlobalState(NamedTuple):
+    """One state of the search: both stores, each replica's node, and the calls in flight."""
+
     stores: StoreState
     nodes: tuple[ReplicaNode, ...]
     replies: frozenset[tuple[int, NumberedCall, object]]
@@ -25,6 +27,8 @@ class GlobalState(NamedTuple):
 
 
 class MoveKind(Enum):
+    """What happens to a call or an object in one move. The value is how a trace words it."""
+
     ANSWERED = "is applied and answered"
     APPLIED = "is applied"
     RETURNED = "is answered"
@@ -35,15 +39,19 @@ class MoveKind(Enum):
 
 
 class Move(NamedTuple):
+    """One transition between two states."""
+
     kind: MoveKind
     stores: StoreState
-    """Afterwards."""
+    """The stores after the move."""
     replica: int | None = None
     sent: NumberedCall | None = None
     answer: object = None
 
 
 class MoveGenerator:
+    """Lists the moves that are possible in a state, within a scenario's bounds."""
+
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         self._known: dict[StoreState, StoreState] = {}
@@ -69,7 +77,7 @@ class MoveGenerator:
             yield from self._damages(stores)
 
     def without_fault(self, state: GlobalState, index: int, sent: NumberedCall) -> Move:
-        """The call is answered at once, with no fault."""
+        """The move in which this call is applied and answered at once."""
         return next(self._of_call(state, index, sent))._replace(kind=MoveKind.ANSWERED)
 
     def _of_call(self, state: GlobalState, index: int, sent: NumberedCall) -> Iterator[Move]:
@@ -105,5 +113,5 @@ class MoveGenerator:
         return [Move(MoveKind.DAMAGED, self._intern(after)) for after in stores.damages()]
 
     def _intern(self, stores: StoreState) -> StoreState:
-        """Equal values become one object, which saves memory and is compared at once."""
+        """Make equal values one object, which saves memory and speeds up comparisons."""
         return self._known.setdefault(stores, stores)

@@ -1,6 +1,7 @@
-"""What clients have been told, and whether a ledger that somebody reads bears it out.
+"""The facts that scripts report, and the check that every ledger read agrees with them.
 
-A ledger is the labels of its rows, in the order written. Nothing here knows how tenure works.
+A ledger is represented by the labels of its rows, in the order written. Nothing here depends on how
+tenure works.
 """
 
 import math
@@ -81,7 +82,7 @@ class Ended(NamedTuple):
 
 
 class PromiseChecker:
-    """All that follows from the facts that the clients have reported so far."""
+    """Works out from a set of facts what has been promised, and checks ledgers against that."""
 
     def __init__(self, facts: frozenset) -> None:
         def of(kind):
@@ -97,6 +98,7 @@ class PromiseChecker:
         certain = (new for new in self._replacements.values() if Settled(new.epoch, True) in facts)
         self._floors = [each.epoch for each in of(Forgotten)]
         self.made = frozenset({*of(EpochPromise), *certain})
+        """Every promise so far, including those of replacements that surely took effect."""
 
     def check_reads(self, base_is_lost: bool) -> None:
         for read in self._reads:
@@ -123,6 +125,7 @@ class PromiseChecker:
     def _check_kept(
         self, promise: EpochPromise, rows: RowLabels, epoch: float, subject: str, base_is_lost: bool
     ) -> None:
+        """Check that the rows keep the promise, or a later replacement that may have ended it."""
         end = self._written[promise.rows[-1]].position if promise.rows else ORIGIN
         excuses = [
             new

@@ -26,13 +26,15 @@ _TTL_S = 5 * TICK_S
 
 
 class NumberedCall(NamedTuple):
-    """A call, numbered within its replica."""
+    """A call that a replica has sent, numbered in that replica's order of sending."""
 
     number: int
     request: PortCall
 
 
 class ReplicaNode:
+    """A replica's state after one history of answers. It has a child for each next answer."""
+
     def __init__(
         self, events: tuple, waiting: tuple[NumberedCall, ...], parent=None, step=None
     ) -> None:
@@ -42,6 +44,7 @@ class ReplicaNode:
         """The calls that may be answered next."""
         self.parent: ReplicaNode | None = parent
         self.step: tuple[NumberedCall, object] | None = step
+        """The call and the answer that led here from the parent."""
         self.children: dict[tuple[int, object], ReplicaNode] = {}
         reported = {event for event in events if not isinstance(event, NumberedCall)}
         earlier = parent.facts if parent else frozenset()
@@ -61,7 +64,11 @@ class ReplicaNode:
 
 
 class ReplicaTree:
-    """Grows the tree on demand. A run is kept alive, so that a path costs one run."""
+    """Grows one replica's tree on demand, by running the real router.
+
+    The latest run is kept alive, so going down a path costs one run. To grow any other node, a new
+    router must first replay that node's history.
+    """
 
     def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
         self.name = name
@@ -97,6 +104,8 @@ class ReplicaTree:
 
 
 class _DatedRuntime(VirtualRuntime):
+    """A runtime whose date can be moved forward without firing any timer."""
+
     date_offset_ms = 0
 
     def wall_ms(self) -> int:
@@ -104,7 +113,7 @@ class _DatedRuntime(VirtualRuntime):
 
 
 class _RouterRun:
-    """A router and its script, on tasks that stop at every store call."""
+    """One real router running its script. Each store call waits until `answer` is called for it."""
 
     def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
         self.folder = folder
@@ -158,13 +167,14 @@ class _RouterRun:
                 self._client.tenant.abandon()
         self._router.close()
 
-    # The machine, as the client sees it.
+    # The methods of `ScriptHost`.
 
     @property
     def now(self) -> float:
         return self._world.now
 
     def call(self, method: str, *args: object) -> object:
+        """Record a call, wait for the search to answer it, and return or raise as a store would."""
         if self._is_closed:
             raise ConnectionError
         request = PortCall(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))

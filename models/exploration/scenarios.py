@@ -1,4 +1,4 @@
-"""The bounds of one exploration."""
+"""The scenarios: `SMALL` is explored by `pytest`, and `LARGE` by `python -m models.exploration`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,11 @@ _BEYOND_THE_MODEL = "import", "replace", "rollback", "recover", "rekey"
 
 @dataclass(frozen=True)
 class Scenario:
+    """The bounds of one exploration: a script for each replica, and the faults that may happen."""
+
     name: str
     scripts: Mapping[str, str]
-    """By replica. client.py has the words. The replica named "old" has only the old key."""
+    """By replica, in the language of client.py. A replica named "old" has only the old key."""
     faults: int = 0
     """How many calls may get no answer. A call's immediate retry may then fail too."""
     damage: bool = False
@@ -31,12 +33,12 @@ class Scenario:
     constants: Mapping[str, int] = field(default_factory=dict)
     """Shipped thresholds that are lowered, so that a short script reaches them."""
     must_store: Callable[[ObjectName], bool] | None = None
-    """What those thresholds are lowered for. Some state must have such a copy."""
+    """Tells the kind of copy that the thresholds are lowered for. Some state must have one."""
     checks: tuple[str, ...] = ()
     """The requirements in spec/ that it bears on."""
 
     def is_within_model(self) -> bool:
-        """Whether z3's model must have every step."""
+        """Whether every step of this scenario must be a step of the proved model."""
         scripts = " ".join(self.scripts.values())
         return not self.damage and not any(verb in scripts for verb in _BEYOND_THE_MODEL)
 

@@ -28,15 +28,17 @@ _REACH_THE_REPLICA = MoveKind.ANSWERED, MoveKind.RETURNED, *_FAILURES
 
 
 class SearchCounts(NamedTuple):
+    """The size of one exploration."""
+
     states: int
     steps: int
     steps_in_model: int
     runs: int
-    """Of a real router."""
+    """How many times a real router was started."""
 
 
 def explore(scenario: Scenario) -> SearchCounts:
-    """Commit every state, or raise an error whose note tells the shortest way to it."""
+    """Check every state. On a violation, raise an error whose note is the shortest trace to it."""
     with ExitStack() as stack:
         parent = _MEMORY if _MEMORY.is_dir() else None
         folder = Path(stack.enter_context(TemporaryDirectory(dir=parent)))
@@ -56,6 +58,8 @@ def explore(scenario: Scenario) -> SearchCounts:
 
 
 class _Search:
+    """The search of one scenario. `_came_from` has every state visited, and the way to it."""
+
     def __init__(
         self, scenario: Scenario, replicas: list[ReplicaTree], invariants: InvariantChecker
     ) -> None:
@@ -84,7 +88,7 @@ class _Search:
         return len(self._came_from) - before_the_race, steps, steps_in_model
 
     def _start(self) -> GlobalState:
-        """Each replica in turn runs alone up to its `/`."""
+        """Build the first state, by running each replica alone up to its `/`."""
         nodes, model = tuple(each.root for each in self._replicas), Conformance.START
         state = GlobalState(
             StoreState(), nodes, frozenset(), frozenset(), self._scenario.faults, model
@@ -154,7 +158,7 @@ class _Search:
         return child
 
     def _run_ahead(self, state: GlobalState, index: int, node: ReplicaNode) -> None:
-        """While the router is at this node, learn one way on from it. It only saves replays."""
+        """Extend the tree along one path while the router is here, which saves later replays."""
         while node.waiting:
             state = state._replace(nodes=(*state.nodes[:index], node, *state.nodes[index + 1 :]))
             move = self._moves.without_fault(state, index, node.waiting[0])
@@ -171,6 +175,7 @@ class _Search:
 
 
 def format_trace(scenario: Scenario, path: list[tuple[Move, GlobalState | None]]) -> str:
+    """The scripts and the moves of a path, as numbered lines."""
     names = list(scenario.scripts)
     lines = [f"{name}: {script}" for name, script in scenario.scripts.items()]
     is_race = [bool(move.sent) and move.sent.request.method == RACE for move, _ in path]

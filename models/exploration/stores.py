@@ -20,6 +20,8 @@ WRITES = "acquire", "renew", "release", "mark_forgotten", "put_if_absent", "dele
 
 
 class PortCall(NamedTuple):
+    """A call on either store, as a value that can be hashed."""
+
     method: str
     args: tuple = ()
 
@@ -31,6 +33,8 @@ class LeaseHeld(NamedTuple):
 
 
 class StoreState(NamedTuple):
+    """The lease row and the stored objects. It never changes: a call gives a new state."""
+
     row: LeaseRecord = LeaseRecord()
     objects: frozenset[tuple[str, bytes]] = frozenset()
     damaged: tuple[str, bytes] | None = None
@@ -39,7 +43,10 @@ class StoreState(NamedTuple):
     """(replica, name) of each object that a forget, prune, compact or rekey has yet to delete."""
 
     def outcomes(self, request: PortCall) -> list[tuple["StoreState", object]]:
-        """Each state and answer that the call may lead to. The first is the one hoped for."""
+        """Each state and answer that the call may lead to.
+
+        The first is the usual, successful one.
+        """
         if request.method in COPY_METHODS:
             return [getattr(self, f"_{request.method}")(*request.args)]
         # No promise about data rests on a clock, so any call may find the lease live or over.
@@ -51,7 +58,7 @@ class StoreState(NamedTuple):
         return [(self._replace(row=row), answer) for row, answer in answers]
 
     def excusing(self, failed: PortCall) -> "StoreState":
-        """OPS-L8: no verb answers for an upload that may land later."""
+        """Stop expecting a failed upload to be erased, since it may still land (OPS-L8)."""
         if failed.method != "put_if_absent" or failed.args[0] in dict(self.objects):
             return self
         to_erase = frozenset(each for each in self.to_erase if each[1] != failed.args[0])
@@ -89,7 +96,7 @@ def parse(name: str) -> ObjectName:
 
 
 class _OneRow(RuledLeaseStore):
-    """The shipped half of every lease store, on one row, with a clock that stays at 0."""
+    """The shipped lease rules, applied to one row that is either live or expired."""
 
     def __init__(self, row: LeaseRecord, has_expired: bool) -> None:
         self._row = row

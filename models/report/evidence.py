@@ -37,6 +37,8 @@ _KIND_BY_CALLS = {
 
 
 class TaggedTest(NamedTuple):
+    """A test that names a requirement, with the kind of evidence that it gives."""
+
     kind: str
     path: str
     name: str
@@ -56,6 +58,8 @@ def checks() -> dict[str, list[TaggedTest]]:
     found = defaultdict(set)
 
     class Collector:
+        """A pytest plugin that notes each test's `spec` marks."""
+
         def pytest_itemcollected(self, item):
             path = item.path.relative_to(ROOT).as_posix()
             kind = kind_of(path, item.function)

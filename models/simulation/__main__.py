@@ -23,7 +23,10 @@ _BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def run_round(seed: int, number: int, machine: RunStats, walks: RunStats) -> None:
-    """Each round starts afresh, so memory stays flat however many there are."""
+    """Run the state machine and ten walks of each family.
+
+    A round keeps nothing from the one before, so memory stays flat however many there are.
+    """
     moves = (8, 16, 32)[number % 3]
     run_machine(f"{seed}-{number}", 25, 2 * moves, machine)
     for index, kind in enumerate([*FAMILIES] * 10):

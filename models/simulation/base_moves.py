@@ -1,6 +1,7 @@
-"""The choices of a random run, and the parts that its moves are made of.
+"""The random settings of a run, and the parts from which every family builds its moves.
 
-Chance comes only through `pick(options)`, so hypothesis and a seeded walk make the same moves.
+A *move* is a short, randomly chosen series of simulation steps. Every choice goes through
+`pick(options)`, so the same moves can be driven by hypothesis or by a seeded random walk.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ _STORE_CALLS = {
     "forget": ("acquire", "list", "mark_forgotten", "mark_forgotten", "mark_forgotten", "delete"),
     "export": ("read", "list", "get"),
 }
+"""For each client call, the store calls at which it can be held. A repeat adds weight."""
 _AFRESH = ("acquire", "list", "put snapshot", "put base", "put base", "renew", "delete")
 OPERATOR_CALLS = {
     "rollback": _AFRESH,
@@ -39,7 +41,11 @@ NEED_THE_LEASE = ("open", "forget", "import_ledger", "rollback", "recover", "rek
 
 
 class BaseMoves:
-    """Each run leaves some kinds of call and fault out, so that the others meet more often."""
+    """Draws a run's settings, and offers the helpers that moves share.
+
+    Each run leaves out some kinds of call and fault, so that the remaining ones meet more often
+    (swarm testing). Replicas are referred to by their names in `NAMES`.
+    """
 
     SMALL_CHUNKS_ONE_IN = 4
 
@@ -50,8 +56,10 @@ class BaseMoves:
         self.verbs += self.some("release", "forget", "export", "vacuum")
         self.verbs += self.some("import_ledger", "abandon", "evict", "close", one_in=3)
         self.focus = pick(list(_STORE_CALLS))
+        """A call that this run makes and interrupts more often than the others."""
         self.verbs.append(self.focus)
         self.apis = ["run", "run", "run", "connect"]
+        """The values of `via` that this run's transactions draw from."""
         self.faults = self.some("cut", "lag", "pause", "crash", "drift", "misdate", "jump")
         self.harms = pick([(), (), (), ("damage",), ("delete",), ("rewind_lease_store",), _HARMS])
         settings = self.settings()
@@ -74,6 +82,7 @@ class BaseMoves:
         return {"rpo": rpos, "retain": retains, **chosen}
 
     def random_call(self, name: str, verb: str, **given: object) -> None:
+        """Take the step `verb` on a replica, with random options except for those given."""
         options = {}
         if verb in ("write", "read"):
             options = {"strict": self.chance(4 if verb == "write" else 2)}
@@ -85,6 +94,10 @@ class BaseMoves:
         getattr(self.sim, verb)(name, **options | given)
 
     def begin_and_hold(self, verb: str, point: str | None = None) -> str:
+        """Start a call on a replica that can make it, and hold it at `point` or at a random one.
+
+        Returns the replica's name.
+        """
         if verb in NEED_THE_LEASE:
             owner = self.owner()
             name = self.other_than(owner) if verb == "open" else self.pick(NAMES)
@@ -104,6 +117,7 @@ class BaseMoves:
         return name
 
     def hold_inside(self, name: str, verb: str) -> None:
+        """Set a breakpoint at a random point that the replica's next `verb` may reach."""
         calls = (_STORE_CALLS | OPERATOR_CALLS).get(verb, ())
         if not calls or self.chance(5):
             self.sim.hold(
@@ -115,6 +129,7 @@ class BaseMoves:
             self.sim.hold(name, f"{self.pick(['before', 'after'])} {self.pick(calls)}")
 
     def resolve_held_call(self, name: str) -> None:
+        """Let one of the replica's held calls go on, fail or time out."""
         sim, replica = self.sim, self.sim.replicas.get(name)
         if not replica:
             return
@@ -133,10 +148,12 @@ class BaseMoves:
             sim.land()
 
     def depose(self, name: str) -> None:
+        """End this replica's lease, and let another one take over."""
         self.end_lease(name)
         self.open_as_successor(self.other_than(name))
 
     def open_as_successor(self, name: str) -> None:
+        """Open the tenant on this replica, perhaps after an operation, and use it a little."""
         self.maybe_mend(name)
         first = self.pick(["open", *(verb for verb in self.verbs if verb in NEED_THE_LEASE)])
         if first != "open":
@@ -146,6 +163,7 @@ class BaseMoves:
             self.random_call(name, self.pick(["write", "write", "read", "snapshot"]))
 
     def end_lease(self, name: str) -> None:
+        """End the lease, if it is live: by a release, a fault or a jump of the store's clock."""
         sim = self.sim
         if sim.stores.row().expires_ms <= sim.clock.wall_ms():
             return
@@ -162,16 +180,18 @@ class BaseMoves:
             sim.jump_store_clock(TTL)
 
     def call_beside(self, name: str) -> None:
+        """Make one or two more calls on a replica, beside the one that is held."""
         for _ in range(self.pick([1, 2])):
             self.random_call(name, self.pick(["read", "read", "write", *self.verbs]))
 
     def owner(self) -> str:
+        """The replica that the lease row names, or a random one if it names none."""
         owner = self.sim.stores.row().owner
         named = (name for name, r in self.sim.replicas.items() if r.router.owner == owner)
         return next(named, None) or self.pick(NAMES)
 
     def serving_owner(self) -> str:
-        """The owner, which opens the tenant if it must."""
+        """Like `owner`, but the replica first opens the tenant if it does not seem to serve it."""
         name = self.owner()
         self.maybe_mend(name)
         replica = self.sim.replicas.get(name)
@@ -182,7 +202,7 @@ class BaseMoves:
         return name
 
     def maybe_mend(self, name: str) -> None:
-        """Mostly, or the faults would pile up until nothing happens."""
+        """End the replica's faults three times in four, or they would pile up and stop all work."""
         replica = self.sim.replicas.get(name)
         if replica and replica.is_impaired and not self.chance(4):
             self.sim.mend(name)
@@ -194,4 +214,5 @@ class BaseMoves:
         return self.pick(range(one_in)) == one_in - 1
 
     def some(self, *options: str, one_in: int = 2) -> list[str]:
+        """A random subset of the options."""
         return [option for option in options if self.chance(one_in)]

@@ -1,4 +1,7 @@
-"""What users do with a router. Each call is a task of its own, and its outcome is judged."""
+"""The calls that an application makes on a router, and the checks on their outcomes.
+
+Each call runs as a task of its own, so that it can be held or preempted while others go on.
+"""
 
 import asyncio
 import itertools
@@ -41,6 +44,11 @@ class _ApplicationError(Exception):
 
 
 class Clients:
+    """Makes one tenant's calls on any replica, and reports each outcome to the reference models.
+
+    `start` runs a call. The other public methods are calls that can be passed to it.
+    """
+
     def __init__(
         self,
         world: World,
@@ -61,13 +69,14 @@ class Clients:
         self._numbers = itertools.count(1)
         self._checked_errors: set[TenureError] = set()
         self.unknown: set[str] = set()
+        """The labels of the writes that ended in `OutcomeUnknownError`."""
         self.clock_broken_through = 0
         """The lease store's clock has broken ASSUME-3 for the grants up to this one."""
 
     def start(
         self, replica: SimulatedReplica, verb: str, call: Callable[..., object], *args, strict=False
     ) -> VirtualTask:
-        """The task's result is the call's, or the `TenureError` that it raised."""
+        """Run `call` as a new task, whose result is the call's or the `TenureError` it raised."""
         observer = self._observer
         operation = ClientCall(
             verb, replica, observer.tenant_of(replica), observer.rows[-1].floor, strict
@@ -107,13 +116,14 @@ class Clients:
         return outcome
 
     def _check_refusal(self, operation: ClientCall, error: TenureError) -> None:
+        """Record a failed call, and check that harm explains a damaged or mismatched store."""
         if isinstance(error, LeaseLostError | TenantClosedError):
             operation.replica_tenant.is_serving = False
         if isinstance(error, OutcomeUnknownError):
             self.unknown.add(operation.label)
         elif operation.label:
             self._reference.refused(operation.label)
-        # Opens that share one attempt share its error, and the one that made it comes first.
+        # Concurrent opens share one attempt and its error. Check only the first, which made it.
         if (
             isinstance(error, CopyDamagedError | StoreMismatchError)
             and error not in self._checked_errors
@@ -128,6 +138,7 @@ class Clients:
                 demand(not operation.changed_copies, "COPY-12", "a refused call changed a copy")
 
     def open(self, operation: ClientCall, wait: float) -> None:
+        """Open the tenant. If that gives a new handle, the earlier one must have ended."""
         replica_tenant = operation.replica_tenant
         earlier = replica_tenant.tenant
         replica_tenant.tenant = tenant = operation.replica.router.open_tenant(*self._ids, wait=wait)
@@ -141,10 +152,15 @@ class Clients:
                 )
 
     def evict(self, operation: ClientCall) -> None:
+        """Open an unrelated tenant, which evicts this one at `max_open=1`."""
         replica = operation.replica
         replica.router.open_tenant(f"of-{replica.name}", ALICE)
 
     def transact(self, operation: ClientCall, tenant: Tenant, via: str, raises: bool) -> None:
+        """Run a read or a write, and check all that its acknowledgement promises.
+
+        `via` chooses the API. With `raises`, the application raises inside the transaction.
+        """
         replica, reference, strict = operation.replica, self._reference, operation.strict
         epoch, holders = tenant.epoch, self._observer.holders
         grant, newest_writer = operation.replica_tenant.grants[epoch], reference.newest_writer
@@ -156,7 +172,7 @@ class Clients:
             nonlocal state
             state = workload.read(db)
             reference.saw(grant, state)
-            if via != "coroutine":  # nothing may block the loop
+            if via != "coroutine":  # a coroutine must not block the loop
                 with holders.at_work(epoch):
                     replica.link.pass_point(IN_TRANSACTION)
             if operation.verb == "write":
@@ -214,7 +230,10 @@ class Clients:
     def _check_freshness(
         self, operation: ClientCall, grant: int, newest: int, raised: bool
     ) -> None:
-        """`newest` is the newest grant that had written when the transaction began."""
+        """Check that a later owner had not already written, where the spec promises that.
+
+        `newest` is the newest grant that had written when the transaction began.
+        """
         reference = self._reference
         if operation.strict:
             reference.check_fresh(grant, newest, "COPY-5")
@@ -252,6 +271,7 @@ class Clients:
             self._observer.handed_off(operation.replica_tenant.grants[tenant.epoch], tenant.epoch)
 
     def forget(self, operation: ClientCall) -> None:
+        """Forget the tenant, and check that the objects stored before are gone (COPY-15)."""
         replica = operation.replica
         before = set(self._stores.listing())
         replica.router.forget(*self._ids)

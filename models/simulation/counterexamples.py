@@ -1,4 +1,9 @@
-"""What goes wrong without each guard: its pinned story, replayed against the broken source."""
+"""What goes wrong without each guard: its pinned script, replayed against the broken source.
+
+Each replay needs a process of its own, which imports a broken copy of tenure. That process is
+`python -m models.simulation.counterexamples SCRIPT`. It prints the violation as JSON, with the
+trace as the arrows of a sequence diagram. The arrows leave out whatever differs between runs.
+"""
 
 import json
 import os
@@ -45,6 +50,7 @@ _PARTIES = {"leases": LEASES, "copies": COPIES}
 
 
 def narrate(trace: Iterable[TraceEvent]) -> list[Arrow]:
+    """Turn a trace into the arrows of a sequence diagram."""
     steps: list[Arrow] = []
     for step in (step for call in trace for step in _steps(call)):
         if step not in steps[-1:]:  # renewals in a row
@@ -76,7 +82,7 @@ def _client_steps(call: TraceEvent) -> Iterator[Arrow]:
 
 
 def _effect(call: TraceEvent) -> str | None:
-    """None for a call that tells a reader nothing."""
+    """Describe what a store call did, or return None if it would tell a reader nothing."""
     match call.method, call.result:
         case "acquire", LeaseRecord(epoch=epoch):
             return f"acquire: epoch {epoch}"

@@ -1,4 +1,8 @@
-"""The states that matter. A run that never reaches them shows nothing, however long it is."""
+"""Coverage goals: the rare states that the runs must reach, or their passing would show little.
+
+A goal is a sentence. Whatever part of the simulation notices one adds it to the run's `Coverage`,
+and the tests fail if a goal of these lists is never reached.
+"""
 
 from models.simulation.network import StoreRequest
 from models.simulation.replica import SimulatedReplica
@@ -59,7 +63,7 @@ RETENTION_GOALS = (
 
 
 def goals_of_batch(batch: StoreRequest, replica: SimulatedReplica) -> list[str]:
-    """The landmark that a batch of several tenants has reached, if any."""
+    """The goal that a shared call for several tenants has reached, if any."""
     if batch.method == "put_all":
         return ["one upload carries several tenants"]
     if batch.method == "renew":
@@ -70,12 +74,14 @@ def goals_of_batch(batch: StoreRequest, replica: SimulatedReplica) -> list[str]:
 
 
 class Coverage(set):
-    """Those that one run has reached. `follow` finds the ones that show in store calls."""
+    """The goals that one tenant has reached in a run. `follow` finds those in its store calls."""
 
     def __init__(self) -> None:
         super().__init__()
         self._unconfirmed: set[str] = set()
+        """The replicas that have uploaded a segment and not yet confirmed."""
         self._listed_in = 0
+        """The row's epoch when an opener last listed the copies."""
         self._opening: set[str] = set()
         self._exporting: set[str] = set()
 

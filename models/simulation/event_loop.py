@@ -1,4 +1,4 @@
-"""A real asyncio event loop as one more task in virtual time, so that `run_async` runs as it is."""
+"""A real asyncio event loop, run as one more task in virtual time, for calls of `run_async`."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -9,7 +9,7 @@ from models.world import VirtualSignal, World
 
 
 class VirtualEventLoop(asyncio.BaseEventLoop):
-    """All replicas share it. It runs only while it has a call to serve."""
+    """The one loop that all replicas share. It runs only while it has a call to serve."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         self._has_a_task = False
 
     def call(self, coroutine: Coroutine[Any, Any, object]) -> object:
-        """From another task: run this on the loop, and wait for its outcome."""
+        """Run a coroutine on the loop, from another task, and wait for its outcome."""
         ended = VirtualSignal(self._world)
         future = asyncio.run_coroutine_threadsafe(self._listed(coroutine), self)
         future.add_done_callback(lambda _: ended.set())
@@ -35,7 +35,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         return future.result()
 
     def cancel(self, nth: int) -> None:
-        """That call, counted from the oldest, then raises `concurrent.futures.CancelledError`."""
+        """Cancel the nth oldest call, which then raises `concurrent.futures.CancelledError`."""
         if nth < len(self._cancellable):
             self.call_soon_threadsafe(self._cancellable[nth].cancel)
 
@@ -51,7 +51,7 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
             self.run_forever()
         self._has_a_task = False
 
-    # What asyncio asks of a subclass. There are no sockets, so a select is a plain wait.
+    # The hooks that asyncio calls. There are no sockets, so `select` only waits.
 
     def time(self) -> float:
         return self._world.now

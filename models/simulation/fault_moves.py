@@ -1,4 +1,4 @@
-"""What a random run does next. Most moves take several steps, and aim at a race."""
+"""The basic family of moves: client calls that meet faults, harm and takeovers."""
 
 from models.defaults import TTL
 from models.simulation.base_moves import NAMES, NEED_THE_LEASE, BaseMoves
@@ -15,11 +15,14 @@ _LATE_CALLS = [
     ("forget", "mark_forgotten"),
     ("forget", "delete"),
 ]
+"""Pairs of a client call and a write of its own that may time out and land later."""
 
 
 class FaultMoves(BaseMoves):
+    """Each public method is a move. Most take several steps, and aim at one race."""
+
     def work(self) -> None:
-        """A few calls by whoever serves."""
+        """Make a few calls on the replica that serves the tenant."""
         name = self.serving_owner()
         for _ in range(self.pick([1, 2, 3])):
             self.random_call(name, self.pick(["write", "write", "snapshot", "read"]))
@@ -31,11 +34,11 @@ class FaultMoves(BaseMoves):
             self.sim.wait(1)
 
     def call(self) -> None:
-        """Any call, by a replica that may have no right to it."""
+        """Make any call on any replica, even one that does not hold the lease."""
         self.random_call(self.pick(NAMES), self.pick(self.verbs))
 
     def interrupt(self) -> None:
-        """Stop a call halfway, let something else happen, and then decide its fate."""
+        """Hold a call halfway, let something else happen, and then resume or fail it."""
         name = self.begin_and_hold(self.pick([self.focus, self.pick(self.verbs)]))
         for _ in range(self.pick([1, 1, 2, 0])):
             self.pick([self.depose, self.depose, self.call_beside, self._meanwhile])(name)
@@ -55,7 +58,7 @@ class FaultMoves(BaseMoves):
             self.resolve_held_call(name)
 
     def continue_when_deposed(self) -> None:
-        """An owner that has not noticed its successor carries on."""
+        """An owner goes on making calls, because it has not noticed its successor."""
         sim, deposed = self.sim, self.serving_owner()
         if self.chance(2):
             sim.cut(deposed, "leases")
@@ -91,7 +94,7 @@ class FaultMoves(BaseMoves):
         sim.write(owner)
         sim.snapshot(owner)
         sim.write(owner)
-        if verb == "open":  # only a confirm that came first lets it prune
+        if verb == "open":  # a deposed owner prunes only if it confirmed before the takeover
             sim.hold(owner, self.pick(["after read", "before delete"]))
             sim.snapshot(owner)
             sim.jump_store_clock(TTL)
@@ -103,7 +106,7 @@ class FaultMoves(BaseMoves):
         self.resolve_held_call(other)
 
     def race_a_forget(self) -> None:
-        """A forget loses its lease halfway, and a successor begins a new life."""
+        """A forget loses its lease halfway, and a successor starts the tenant anew."""
         sim, name = self.sim, self.serving_owner()
         sim.write(name)
         sim.hold(name, self.pick(["after mark_forgotten", "before delete", "after delete"]))
@@ -127,7 +130,7 @@ class FaultMoves(BaseMoves):
         self.depose(self.owner())
 
     def resolve_pending_call(self) -> None:
-        """Decide the fate of a call that is held, or land one that has failed."""
+        """Resume or fail a held call. If there is none, apply a write that has timed out."""
         if holding := [name for name, replica in self.sim.replicas.items() if replica.link.held]:
             self.resolve_held_call(self.pick(holding))
         elif self.sim.network.late:
@@ -137,6 +140,7 @@ class FaultMoves(BaseMoves):
         self.sim.wait(self.pick([0.25, 1, 2, 2, 4, 8, TTL, TTL, 4 * TTL]))
 
     def fault(self) -> None:
+        """Inject one fault of the network, a process or a clock, or stall a renewal."""
         sim, pick, name = self.sim, self.pick, self.pick([self.owner(), *NAMES])
         match pick([*self.faults, "renewal"]):
             case "cut":
@@ -161,6 +165,7 @@ class FaultMoves(BaseMoves):
         self.sim.stop_faults()
 
     def harm(self) -> None:
+        """Damage or delete a copy, or rewind the lease store. A takeover usually follows."""
         sim, pick = self.sim, self.pick
         if not self.harms:
             return

@@ -1,4 +1,4 @@
-"""How every run ends: the faults stop, and the system must come back by itself."""
+"""The checks at the end of every run: once the faults stop, the system must come back by itself."""
 
 from models.abstraction import TraceError, check_trace
 from models.defaults import TTL
@@ -14,17 +14,19 @@ _WAIT_LIMIT_S = 12 * TTL
 
 
 def finish(sim: Simulation) -> None:
+    """Check that the system comes back, and that each trace is a run of the proved model."""
     steps = len(sim.script)
     try:
         _recover(sim)
     finally:
-        del sim.script[steps:]  # they follow from the rest
+        del sim.script[steps:]  # a replay adds the final steps by itself
     for tenant, simulated in sim.tenants.items():
         _check_abstraction(simulated.observer.trace[: sim.left_model_at.get(tenant)])
     _note_outcomes(sim)
 
 
 def _recover(sim: Simulation) -> None:
+    """Stop the faults. Then each replica in turn, and a new one, must open, write and release."""
     sim.settle()
     sim.stop_faults()
     _await_all(sim)
@@ -40,9 +42,9 @@ def _recover(sim: Simulation) -> None:
     )
     for name in (*survivors, NEWCOMER):
         opened = _outcome(sim, sim.open(name, wait=_WAIT_LIMIT_S))
-        # Clients have judged these two already.
+        # `Clients` has already checked that harm explains these two errors.
         is_refused = isinstance(opened, CopyDamagedError | StoreMismatchError)
-        if is_refused and name == NEWCOMER and sim.stores.listing():  # OPS-8: the way out
+        if is_refused and name == NEWCOMER and sim.stores.listing():  # recover must help (OPS-8)
             _demand_success(_outcome(sim, sim.recover(name)), "recover")
             opened, is_refused = _outcome(sim, sim.open(name)), False
         if not is_refused:
@@ -55,7 +57,7 @@ def _recover(sim: Simulation) -> None:
 
 
 def _check_newcomer_reads(sim: Simulation, tenant: str) -> None:
-    """Only the first tenant comes to harm, so for the others there is no excuse."""
+    """A new replica must read this tenant. It is never harmed, so no refusal is excused."""
     for name in list(sim.replicas):
         sim.release(name, tenant=tenant)
     _demand_success(_outcome(sim, sim.open(NEWCOMER, tenant=tenant, wait=_WAIT_LIMIT_S)), "open")
@@ -90,6 +92,7 @@ def _check_abstraction(trace: list[TraceEvent]) -> None:
 
 
 def _note_outcomes(sim: Simulation) -> None:
+    """Record the coverage goals that show only by comparing one owner's ledger with the next."""
     reference, coverage = sim.reference, sim.observer.coverage
     for grant, state in reference.restored.items():
         if grant - 1 not in reference.restored:

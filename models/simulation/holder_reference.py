@@ -1,4 +1,4 @@
-"""The reference model of one tenant's lease holders: what the store's answers entitle each to."""
+"""The reference model of one tenant's lease holders: what the store's answers allow each to do."""
 
 import math
 from collections import Counter
@@ -15,17 +15,24 @@ from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 
 class HolderReference:
-    """It knows a holder by its epoch, so it demands nothing once the store was rolled back."""
+    """Follows each holder's acquires, renewals, uploads and confirms, and checks its conduct.
+
+    It identifies a holder by its epoch. A lease store that was rewound may grant an epoch twice, so
+    after that it checks nothing.
+    """
 
     def __init__(self, stores: TenantStores) -> None:
         self._stores = stores
         self._proved_at: dict[int, float] = {}
-        """When its last successful acquire or renewal left, on its own clock."""
+        """By epoch, when its last successful acquire or renewal was sent, on the holder's clock."""
         self._refused_at: dict[int, float] = {}
+        """By epoch, when it first heard that a renewal was refused."""
         self._calls: Counter[int] = Counter()
+        """By epoch, how many renewals and releases are under way."""
         self._ends: Counter[int] = Counter()
+        """By epoch, how many events have reported its end."""
         self._working: Counter[int] = Counter()
-        """By epoch, the transactions that a client is inside."""
+        """By epoch, how many transactions a client is inside."""
         self.newest_call = 0
         """The number of the tenant's newest request so far."""
         self._confirms: Counter[int] = Counter()
@@ -51,7 +58,7 @@ class HolderReference:
                     self._proved_at[epoch] = request.sent_at
                 elif phase == "returned":
                     self._refused_at.setdefault(epoch, replica.process.monotonic())
-            # One with no watermark may hand back a grant that has no holder (HOLD-3).
+            # A release with no watermark may hand back a grant that was never used (HOLD-3).
             case "release", (_, holder, watermark), _ if watermark != ORIGIN:
                 self._count_call(holder.epoch, phase)
                 self._check_watermark(watermark)
@@ -76,6 +83,7 @@ class HolderReference:
 
     @contextmanager
     def at_work(self, epoch: int) -> Iterator[None]:
+        """Count the block as a transaction, of which a holder may run only one at a time."""
         self._demand(not self._working[epoch], "ROUTE-3", f"epoch {epoch} runs two transactions")
         self._working[epoch] += 1
         try:
@@ -84,6 +92,7 @@ class HolderReference:
             self._working[epoch] -= 1
 
     def check_fence(self, epoch: int, clock: float) -> None:
+        """Check that the holder may acknowledge when its own clock reads `clock`."""
         is_inside = self.has_renewed(epoch, since=clock - FENCE)
         self._demand(is_inside, "HOLD-1", f"epoch {epoch} acknowledges past its fence")
         # Within the instant of the refusal, its holder may not have got to it yet.
@@ -91,6 +100,7 @@ class HolderReference:
         self._demand(not is_over, "HOLD-5", f"epoch {epoch} acknowledges after a refused renewal")
 
     def ended(self, event: Event, owner: str) -> None:
+        """Check an event that reports a handle's end: it comes once, and a loss is real."""
         epoch = event.epoch
         self._ends[epoch] += 1
         self._demand(self._ends[epoch] == 1, "ROUTE-12", f"epoch {epoch} is said to end twice")

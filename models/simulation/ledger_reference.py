@@ -1,7 +1,8 @@
-"""What clients may rely on, in terms that owe nothing to the code under test.
+"""The reference model of one tenant's ledger: what clients were told, and so may rely on.
 
-A ledger's *state* is the labels of its writes, in order. A *grant* is one successful acquire,
-numbered as they happen; it equals the epoch until the lease store is rolled back.
+It shares no code with tenure. A ledger's *state* is the labels of its writes, in order. A *grant*
+is one successful acquire. Grants are numbered as they happen, so a grant's number equals its epoch
+until the lease store is rewound.
 """
 
 import math
@@ -12,6 +13,8 @@ LedgerState = tuple[str, ...]
 
 
 class SpecViolation(AssertionError):  # noqa: N818
+    """The simulated system has broken the requirement of spec/ with this id."""
+
     def __init__(self, requirement: str, text: str) -> None:
         super().__init__(f"{requirement}: {text}")
         self.requirement = requirement
@@ -28,13 +31,18 @@ def show(state: LedgerState) -> str:
 
 
 class Write(NamedTuple):
+    """One write: the grant that made it, the state that it was made on, and its owner's time."""
+
     grant: float
     on: LedgerState
     clock: float
 
 
 class Promise(NamedTuple):
-    """Later owners start with `kept`, and hold nothing older than `grant` but `inherited`."""
+    """What the owner of `grant` has promised about every later ledger.
+
+    That ledger starts with `kept`, and its writes from earlier grants are exactly `inherited`.
+    """
 
     grant: int
     inherited: LedgerState
@@ -42,24 +50,28 @@ class Promise(NamedTuple):
 
 
 class LedgerReference:
+    """Hears of every read, write and acknowledgement, and raises if one breaks a promise."""
+
     def __init__(self) -> None:
         self.writes: dict[str, Write] = {}
         self.restored: dict[int, LedgerState] = {}
+        """By grant, the state that its owner read first."""
         self.shown: dict[int, LedgerState] = {}
+        """By grant, the longest state that its owner has acknowledged."""
         self.promises: dict[int, Promise] = {}
         self.fresh_starts: dict[int, Promise] = {}
-        """Forgets, imports, rollbacks and lossy recoveries that may have taken effect. Each ends
-        the promises before it."""
+        """By grant, the forgets, imports, rollbacks and lossy recoveries that may have taken
+        effect. Each of them ends the promises made before it."""
         self.unnoticed: dict[int, Promise] = {}
-        """LIMIT-3: by the grant that could not notice a deletion, what is left of a promise."""
+        """By a grant that could not notice deleted copies, what is left of a promise (LIMIT-3)."""
         self.newest_writer = 0
         self.binding = True
-        """LIMIT-5: whether an acknowledgement still promises anything."""
+        """False once a rewound lease store has voided later acknowledgements (LIMIT-5)."""
         self._seen: set[str] = set()
         self._refused: set[str] = set()
 
     def saw(self, grant: int, state: LedgerState) -> None:
-        """A transaction has read `state`, provisionally."""
+        """A transaction has read `state`, but has not yet been acknowledged."""
         self._check_real(state)
         shown = self.shown.get(grant, ())
         demand(extends(state, shown), "LEDGER-1", f"{show(state)} is read after {show(shown)}")
@@ -84,6 +96,7 @@ class LedgerReference:
             self.newest_writer = max(self.newest_writer, grant)
 
     def handed_off(self, grant: int) -> None:
+        """A handoff has ended, which promises all that the owner has shown, whatever `rpo` is."""
         if grant in self.shown:
             self._promise(Promise(grant, self.restored[grant], self.shown[grant]))
 
@@ -101,27 +114,30 @@ class LedgerReference:
     def check_export(
         self, state: LedgerState, promises: Mapping[int, Promise], unnoticed: Promise | None
     ) -> None:
-        """`promises` are those made before the export began."""
+        """Check that an export keeps `promises`, which are those made before it began."""
         self._check_real(state)
         for promise in promises.values():
             if promise.grant in self.promises:
                 self._check_kept(promise, state, math.inf, unnoticed, "COPY-17", "an export has")
 
     def check_past(self, state: LedgerState, sent: tuple[int, LedgerState] | None) -> None:
-        """`sent` is who sent that segment, and what they had promised by then."""
+        """Check an export of an earlier point.
+
+        `sent` is the grant that sent the point's segment, and what it had promised by then.
+        """
         self._check_real(state)
         grant, kept = sent or (math.inf, ())
         is_then = extends(state, kept) and all(self.writes[w].grant <= grant for w in state)
         demand(is_then, "OPS-2", f"a flush of owner {grant} is exported as {show(state)}")
 
     def check_undo(self, grant: int, state: LedgerState) -> None:
-        """What would undo this grant's rollback is as good as what an open would have restored."""
+        """Check that the undo point of this grant's rollback keeps every earlier promise."""
         for promise in self.promises.values():
             if promise.grant < grant:
                 self._check_kept(promise, state, grant, None, "OPS-6", "an undo would give")
 
     def void_through(self, grant: int) -> None:
-        """LIMIT-4: this grant's forget is undone, and what it left may be any part of the past."""
+        """Drop the promises up to this grant, whose forget a rewound store has undone (LIMIT-4)."""
         self.promises = {g: promise for g, promise in self.promises.items() if g > grant}
 
     def _promise(self, promise: Promise) -> None:
@@ -133,6 +149,7 @@ class LedgerReference:
                 self._check_restore(grant, [promise])
 
     def _check_real(self, state: LedgerState) -> None:
+        """Check that some owner really had this state, and that no write in it was refused."""
         for index, label in enumerate(state):
             demand(label not in self._refused, "COPY-6", f"{label} was refused, but appears")
             made_so = self.writes[label].on == state[:index]
@@ -154,6 +171,7 @@ class LedgerReference:
         requirement: str,
         subject: str,
     ) -> None:
+        """Check that `state`, as `grant` sees it, keeps the promise or one that has replaced it."""
         excuses = [p for g, p in self.fresh_starts.items() if promise.grant < g < grant]
         remains = [unnoticed, *(p for g, p in self.unnoticed.items() if g <= grant)]
         excuses += [p for p in remains if p and p.grant == promise.grant]

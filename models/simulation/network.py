@@ -1,4 +1,8 @@
-"""The way from the replicas to the stores. Every call is parked before and after it is applied."""
+"""The network between the replicas and the stores.
+
+Every store call passes two *points*: one before it is applied and one after, such as `before put
+segment` and `after read`. At either, it can be delayed, held or failed.
+"""
 
 import functools
 import itertools
@@ -27,21 +31,23 @@ _READS = "identity", "read", "read_all", "list", "get"
 
 @functools.lru_cache(maxsize=4096)
 def parse(name: str) -> ObjectName | None:
-    """None unless it is the whole name of a copy."""
+    """Parse an object's full name, tenant included. Returns None if it names no copy."""
     return names.parse(name.split("/", 2)[-1])
 
 
 @dataclass(eq=False)
 class StoreRequest:
+    """One call from a replica to a store, with its result once it has been applied."""
+
     replica: str
     store: str
     method: str
     args: tuple
     task: greenlet
     sent_at: float
-    """On its replica's clock."""
+    """The time on its replica's clock."""
     number: int
-    """In the order of sending."""
+    """Its place in the order in which all requests were sent."""
     result: object = None
 
     @property
@@ -59,12 +65,12 @@ class StoreRequest:
 
     @property
     def tenant(self) -> str:
-        """Of a request that is no batch: `organization/tenant`, or less if it is about none."""
+        """`organization/tenant`, or less if it concerns no tenant. A batch must be split first."""
         name = self.args[0][0].name if self.method == "renew" else "".join(self.args[:1])
         return "/".join(name.split("/")[:2])
 
     def parts(self) -> list["StoreRequest"]:
-        """A batch as the request that each of its tenants would have sent alone."""
+        """Split a batch into the requests that its tenants would have sent alone."""
         if self.method not in ("put_all", "read_all", "renew"):
             return [self]
         [items] = self.args
@@ -79,7 +85,10 @@ class StoreRequest:
 
 
 class Network:
-    """`watch(request, phase)` hears of every call."""
+    """Applies requests to the real stores, and reports each phase to `watch(request, phase)`.
+
+    The phases are `sent`, `applied`, and `returned` or `failed`.
+    """
 
     def __init__(
         self,
@@ -92,7 +101,7 @@ class Network:
         self.note = watch
         self.numbers = itertools.count(1)
         self.late: list[StoreRequest] = []
-        """Calls that have failed, and may still land."""
+        """Writes that their senders saw fail, and that may still be applied."""
 
     def apply(self, request: StoreRequest) -> None:
         method = getattr(self._stores[request.store], request.method)
@@ -111,6 +120,8 @@ class _StoreProxy(SimpleNamespace):
 
 
 class Resolution(Enum):
+    """How a held call ends. With `LAND_LATE` it fails, but a write may still be applied later."""
+
     GO_ON = auto()
     FAIL = auto()
     LAND_LATE = auto()
@@ -118,12 +129,14 @@ class Resolution(Enum):
 
 @dataclass(eq=False)
 class HeldCall:
+    """A task that waits at a breakpoint until `freed` is set."""
+
     freed: VirtualSignal
     resolution: Resolution = Resolution.GO_ON
 
 
 class NetworkLink:
-    """One replica's end of the network."""
+    """One replica's end of the network, with that replica's faults and held calls."""
 
     def __init__(self, network: Network, replica: str, process: SimulatedProcess) -> None:
         self._network = network
@@ -132,14 +145,17 @@ class NetworkLink:
         self._breakpoint: tuple[str, int] | None = None
         self.held: list[HeldCall] = []
         self.down: set[str] = set()
+        """The stores that the replica cannot reach."""
         self.lag = 0.0
         self.severed = False
 
     def port(self, store: str) -> _StoreProxy:
+        """The object to give a router as its `leases` or `copies` store."""
         methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
         return _StoreProxy(**{name: partial(self._call, store, name) for name in methods})
 
     def set_breakpoint(self, point: str, skip: int) -> None:
+        """Hold the next task that reaches this point, after letting `skip` arrivals pass."""
         self._breakpoint = point, skip
 
     def free(self, index: int, resolution: Resolution) -> None:
@@ -149,18 +165,19 @@ class NetworkLink:
             held.freed.set()
 
     def mend(self, resolution: Resolution = Resolution.GO_ON) -> None:
+        """End the link's faults, and free every held call."""
         self._breakpoint, self.lag = None, 0.0
         self.down.clear()
         while self.held:
             self.free(0, resolution)
 
     def sever(self) -> None:
-        """As at a crash: nothing more leaves, but what is on its way may still land."""
+        """Cut the link as a crash does: nothing more is sent, but a held write may still land."""
         self.severed = True
         self.mend(Resolution.LAND_LATE)
 
     def pass_point(self, point: str) -> Resolution:
-        """Let other tasks run, and stay here if the trap is set for this point."""
+        """Let other tasks run, and wait here if the breakpoint is set for this point."""
         self._process.scheduler.at_a_store_call(point)
         self._process.sleep(self.lag)
         if not self._breakpoint or self._breakpoint[0] not in (point, ANYWHERE):

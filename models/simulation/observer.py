@@ -1,4 +1,7 @@
-"""Watches one tenant: keeps its trace, and tells the reference models what clients cannot."""
+"""Watches one tenant's store calls and events, and tells the reference models what they show.
+
+Clients see only outcomes. What was stored, confirmed or granted, and when, is learnt here.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -25,32 +28,39 @@ from tenure.copies.names import Kind
 from tenure.lease.rules import LeaseRecord, Position
 
 _CONTINUE = "open", "rekey", "recover"
+"""The calls that go on from the stored history, and do not replace it."""
 
 
 @dataclass(eq=False)
 class ClientCall:
-    """One client call, and what the stores have told it."""
+    """One call by a client or an operator, and what its store calls have shown so far."""
 
     verb: str
     replica: SimulatedReplica
     replica_tenant: ReplicaTenant
     floor: int
-    """When it began."""
+    """The row's floor when the call began."""
     strict: bool
     grant: int = 0
+    """The grant that the call has acquired, or 0."""
     epoch: int = 0
     row: LeaseRecord = field(default_factory=LeaseRecord)
+    """The lease row as of its latest acquire or read."""
     unnoticed: Promise | None = None
+    """What is left of a promise, if copies were deleted and its listing could not show that."""
     fell_short: bool = False
     """Whether its listing ended before the watermark."""
     changed_copies: bool = False
     label: str = ""
+    """The label of the write or import that it makes."""
     replaces: bool = False
     on_base: Callable[[StoreRequest], None] | None = None
-    """Called as it sends a base."""
+    """Called when it sends a base."""
 
 
 class TenantObserver:
+    """Keeps one tenant's trace, feeds its reference models, and collects their violations."""
+
     def __init__(
         self,
         stores: TenantStores,
@@ -64,9 +74,10 @@ class TenantObserver:
         self.retention = retention
         self.holders = HolderReference(stores)
         self.operations: dict[greenlet, ClientCall] = {}
+        """The calls under way, by the task that runs each."""
         self.trace: list[TraceEvent] = []
         self.violations: list[Exception] = []
-        """Kept for later: one raised inside a store call would pass for the store's failure."""
+        """Raised after the step. Inside a store call, a router would take one for an outage."""
         self.coverage = Coverage()
         self.grants = 0
         self.rows = [LeaseRecord()]
@@ -78,14 +89,16 @@ class TenantObserver:
         self.parents: dict[int, int] = {}
         """By epoch, the newest base that its opener listed."""
         self.deletions: Counter[str] = Counter()
+        """By object name, how many deletes have been applied."""
         self._contents: dict[tuple[int, str], bytes] = {}
         self.kept_before: dict[Position, tuple[int, LedgerState]] = {}
-        """By segment: who sent it, and what they had promised by then."""
+        """By segment, the grant that sent it and what that grant had promised by then."""
 
     def tenant_of(self, replica: SimulatedReplica) -> ReplicaTenant:
         return replica.tenants[self._stores.tenant_id]
 
     def observe(self, request: StoreRequest, phase: str) -> None:
+        """Take note of one phase of a store call."""
         replica = self._replicas[request.replica]
         try:
             self._follow(request, phase, self.tenant_of(replica).grants)
@@ -116,7 +129,7 @@ class TenantObserver:
                 self._copy_applied(request, operation)
             if request.method == "delete":
                 self.deletions[request.copy.name] += 1
-                # COPY-25: a damaged base is missing for a moment, or for good if healing fails.
+                # An owner deletes its damaged base to put it back (COPY-25), and the put may fail.
                 copy, newest = request.copy, max(grants, default=0)
                 is_own_base = copy.kind is Kind.BASE and copy.position.epoch == newest
                 if is_own_base and copy in self._stores.damaged:
@@ -134,10 +147,11 @@ class TenantObserver:
         self.trace.append(TraceEvent(replica.name, "client", method, args, result, phase))
 
     def note(self, party: str, text: str, *subject: object) -> None:
-        """A fault, for those who read the trace."""
+        """Add a fault to the trace, so that a diagram can show it."""
         self.trace.append(TraceEvent(party, "client", "note", (text, *subject), None, "applied"))
 
     def on_event(self, replica: SimulatedReplica, event: Event) -> None:
+        """Take note of a router's event, and check what the end of a handle promises."""
         if event.skipped:
             self.coverage.add("a restore falls back to an older snapshot")
         if event.kind not in ("released", "release_failed", "lost"):
@@ -169,7 +183,7 @@ class TenantObserver:
             )
 
     def check_reported(self, epoch: int, state: LedgerState) -> None:
-        """`state` lies within the watermark, so that its loss would be noticed."""
+        """Check that the watermark covers `state`, so that its loss would be noticed."""
         row = self.rows[-1]
         if row.epoch == epoch == row.watermark.epoch:
             self.retention.check_within(row.watermark, state, "COPY-10", "reported")
@@ -225,7 +239,7 @@ class TenantObserver:
             operation.fell_short = end < operation.row.watermark
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None
-            # COPY-25: the owner itself can tell.
+            # The epoch's own owner knows how far it wrote, so it does notice (COPY-25).
             operation.fell_short |= is_blind and end.epoch in operation.replica_tenant.grants
             if operation.unnoticed and operation.grant and operation.verb in _CONTINUE:
                 self._reference.unnoticed[operation.grant] = operation.unnoticed

@@ -1,4 +1,4 @@
-"""Runs in which operators are at work too: their verbs join every move, and have their own."""
+"""The families of moves with operators' calls: in general, around a recovery, and over `retain`."""
 
 from models.defaults import TTL
 from models.simulation.base_moves import NAMES, OPERATOR_CALLS, Pick
@@ -7,6 +7,8 @@ from models.simulation.system import Simulation
 
 
 class OperatorMoves(FaultMoves):
+    """Adds rollback, recover, rekey and compact to the basic moves, and has moves about them."""
+
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
         self.focus = pick(list(OPERATOR_CALLS))
@@ -15,7 +17,7 @@ class OperatorMoves(FaultMoves):
             sim.prefer_the_new_key(name)
 
     def operate(self) -> None:
-        """An operator's call, with nothing in its way."""
+        """Make an operator's call, and hold none of its store calls."""
         self.work()
         verb = self.pick([self.focus, *OPERATOR_CALLS])
         name = self.owner() if verb == "compact" or self.chance(2) else self.free_operator()
@@ -42,7 +44,7 @@ class OperatorMoves(FaultMoves):
         self.resolve_held_call(other)
 
     def harm_and_recover(self) -> None:
-        """Harm, and then a recovery that may itself be interrupted."""
+        """Do some harm, and then run a recovery that may itself be interrupted."""
         self.harms = self.harms or ("damage", "delete", "rewind_lease_store")
         self.harm()
         name = self.free_operator()
@@ -81,7 +83,7 @@ class OperatorMoves(FaultMoves):
         self.resolve_held_call(owner)
 
     def free_operator(self) -> str:
-        """A replica that can have the lease."""
+        """End the owner's lease, and return another replica, which can then acquire it."""
         owner = self.owner()
         self.end_lease(owner)
         self.maybe_mend(name := self.other_than(owner))
@@ -98,7 +100,10 @@ OPERATOR_WEIGHTS = FAULT_WEIGHTS | {
 
 
 class RecoveryMoves(OperatorMoves):
-    """Each move ends with a tenant that opens, so that the next starts from a known loss."""
+    """Things happen between a diagnosis and the recovery that accepts it.
+
+    Each move ends with a tenant that opens, so that the next one starts from a known loss.
+    """
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
@@ -108,7 +113,7 @@ class RecoveryMoves(OperatorMoves):
         return {"retain": self.pick([[0], [86_400]])}
 
     def recover_later(self) -> None:
-        """Meanwhile the owner writes on, or more harm comes, or both, or neither."""
+        """After the diagnosis the owner writes on, or more harm comes, or both, or neither."""
         sim, owner = self.sim, self.serving_owner()
         for _ in range(self.pick([3, 4])):
             sim.write(owner)
@@ -127,7 +132,7 @@ class RecoveryMoves(OperatorMoves):
         sim.recover(name)
 
     def overtake_a_recovery(self) -> None:
-        """The loss grows after `recover` has looked for itself, and before it has the lease."""
+        """The loss grows after `recover` has made its own diagnosis, before it has the lease."""
         sim, owner = self.sim, self.serving_owner()
         for _ in range(3):
             sim.write(owner)
@@ -156,7 +161,10 @@ RECOVERY_WEIGHTS = {
 
 
 class RetentionMoves(FaultMoves):
-    """Every calendar is right and no copy comes to harm, so nothing is excused."""
+    """Histories grow older than `retain`, and audits ask for the points that it still promises.
+
+    Every replica's date is right and no copy is harmed, so nothing excuses a missing point.
+    """
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
@@ -166,6 +174,7 @@ class RetentionMoves(FaultMoves):
         return {"rpo": self.pick([[0], [0], [2]]), "retain": self.pick([[3], [5], [5], [3, 8]])}
 
     def grow(self) -> None:
+        """Write and take snapshots while time passes."""
         name = self.serving_owner()
         for _ in range(self.pick([2, 3, 4])):
             self.sim.write(name)
@@ -175,7 +184,7 @@ class RetentionMoves(FaultMoves):
         self.sim.audit()
 
     def branch(self) -> None:
-        """A rollback or an import, a life after it, and perhaps its undoing."""
+        """Start a branch by a rollback or an import, write to it, and perhaps undo the rollback."""
         sim, name = self.sim, self.serving_owner()
         sim.write(name)
         self._let_time_pass()
@@ -203,12 +212,13 @@ class RetentionMoves(FaultMoves):
         sim.audit()
 
     def change_owner(self) -> None:
-        """The next owner trims the history too, by its own `retain`."""
+        """Let another replica take over, which prunes the history by its own `retain`."""
         self._let_time_pass()
         self.depose(self.owner())
         self.sim.audit()
 
     def outlast(self) -> None:
+        """Let all of `retain` pass between two snapshots, so that the older history must go."""
         name = self.serving_owner()
         self.sim.outlast_retain(name)
         self.sim.wait(self.sim.replicas[name].retain + 1)

@@ -1,4 +1,4 @@
-"""What operators do with a router, and what the reference may rely on after it."""
+"""The calls that an operator makes on a router, and the checks on their outcomes."""
 
 import itertools
 import json
@@ -27,6 +27,11 @@ def _check_not_forgotten(point: Position, operation: ClientCall) -> None:
 
 
 class Operators:
+    """Makes one tenant's operator calls, and tells the reference what may be lost by each.
+
+    Each public method is a call for `Clients.start`.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -44,9 +49,10 @@ class Operators:
         self._numbers = itertools.count(1)
         self._undo: Position | None = None
         self._earlier: operations.Diagnosis | None = None
+        """The result of the last `diagnose`, for a later recovery to accept."""
 
     def rollback(self, operation: ClientCall, back: int, undo: bool) -> str | None:
-        """To the point `back` before the newest that is offered, or to undo the last rollback."""
+        """Roll back to `back` points before the newest on offer, or undo the last rollback."""
         router, reference = operation.replica.router, self._reference
         with self._excusing_harm(operation):
             offered = offered_points(operations.history(router, *self._ids))
@@ -77,7 +83,7 @@ class Operators:
         return None
 
     def _check_undo(self, operation: ClientCall, undo: Position | None) -> None:
-        """OPS-6: unless it has been pruned already, it holds all that was promised before."""
+        """Check that the undo point holds all earlier promises, unless it is pruned (OPS-6)."""
         demand(undo or not operation.replica.retain, "OPS-6", "a rollback offers no undo")
         if undo and not self._stores.deleted:
             with suppress(TenureError):
@@ -136,6 +142,9 @@ class Operators:
         return f"recovered, losing {loss}"
 
     def _diagnose(self, operation: ClientCall) -> operations.Diagnosis | None:
+        """Run a diagnosis, and check that harm explains it and that it gives up no more than
+        needed.
+        """
         found = operations.diagnose(operation.replica.router, *self._ids)
         if not found:
             return None
@@ -151,7 +160,7 @@ class Operators:
         return found
 
     def _check_saves_most(self, found: operations.Diagnosis) -> None:
-        """OPS-8: where only segments came to harm, what is saved ends just before one of them."""
+        """If only segments were harmed, the saved history must end just before one (OPS-8)."""
         harmed = self._stores.damaged | self._stores.deleted
         is_plain = not self._stores.was_rolled_back and {c.kind for c in harmed} == {Kind.SEGMENT}
         if is_plain and found.saved and found.lost_through:
@@ -163,7 +172,7 @@ class Operators:
     def _was_accepted(
         self, accepted: operations.Diagnosis | None, state: LedgerState, row: LeaseRecord
     ) -> bool:
-        """OPS-9: only the loss that the operator has accepted earns an excuse."""
+        """Whether `state` is the loss that the operator accepted. No other is excused (OPS-9)."""
         if not accepted or not accepted.lost_through:
             return False
         saved = self._retention.held(accepted.saved.position) if accepted.saved else ()
@@ -172,7 +181,7 @@ class Operators:
         )
 
     def _choose(self, found: operations.Diagnosis) -> operations.Diagnosis:
-        """OPS-17: as an operator who knows which opens succeeded."""
+        """Choose among the offered histories, as one who knows which opens succeeded (OPS-17)."""
         if not found.choices:
             return found
         self._coverage.add("a recovery asks which history to go on from")
@@ -180,7 +189,7 @@ class Operators:
         return max(found.choices, key=lambda c: (set(c.epochs) <= lineage, c.epochs))
 
     def _only_a_base_is_damaged(self) -> bool:
-        """And the base that its epoch really went on from is still stored, and not forgotten."""
+        """Whether only the newest base is damaged, and its parent is stored and not forgotten."""
         stores = self._stores
         kept = (copy for copy in stores.listing() if copy.position.epoch > stores.row().floor)
         bases = {copy.position.epoch: copy for copy in kept if copy.kind is Kind.BASE}
@@ -189,7 +198,10 @@ class Operators:
         return is_only_harm and not stores.expected and self._observer.parents.get(newest) in bases
 
     def _adds_late_upload(self, state: LedgerState) -> bool:
-        """OPS-L10: all that a reading owner showed, and then what an earlier one uploaded late."""
+        """Whether `state` is what a read-only owner showed, plus an earlier owner's late upload.
+
+        OPS-L10 allows that once a base is lost.
+        """
         reference, stores = self._reference, self._stores
         if not any(copy.kind is Kind.BASE for copy in stores.damaged | stores.deleted):
             return False
@@ -199,7 +211,7 @@ class Operators:
         return bool(added) and is_late and inherited == kept == state[: len(kept)]
 
     def _follows_handoff(self, operation: ClientCall, epoch: int, harms: int) -> bool:
-        """Whether it took the lease straight from its own handle, with no new harm meanwhile."""
+        """Whether the recovery took the lease straight from its own handle, with no new harm."""
         grants = operation.replica_tenant.grants
         is_next = grants.get(epoch) in self._observer.handoffs & {operation.grant - 1}
         return is_next and harms == self._stores.harms and not self._stores.expected
@@ -230,7 +242,7 @@ class Operators:
                 self._coverage.add("a compact ends a history")
 
     def outlast_retain(self, operation: ClientCall, tenant: Tenant) -> None:
-        """COPY-13: what a snapshot has replaced goes at the first one that is `retain` later."""
+        """Take two snapshots over `retain` apart, and check that older copies go (COPY-13)."""
         replica = operation.replica
         before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
         tenant.snapshot()
@@ -243,6 +255,7 @@ class Operators:
                 self._coverage.add("a history outlasts retain, and is deleted")
 
     def _left_of(self, before: list[ObjectName]) -> list[ObjectName]:
+        """Those of the copies that are still stored, and were never deleted."""
         if self._stores.expected:
             return []  # a lease store that was rolled back hands out epochs twice
         left = set(before).intersection(self._stores.listing())
@@ -261,7 +274,7 @@ class Operators:
         return state
 
     def _pinned(self, operation: ClientCall, request: StoreRequest) -> LedgerState | None:
-        """The ledger that a base starts from, by the second reader; None if that is gone."""
+        """The ledger that this base starts from, by format_reader.py, or None if that is gone."""
         name, data = request.args
         _, data_key, body = format_reader.read_base({name: data}, name, operation.replica.keys[0])
         copies = self._stores.copies
@@ -282,6 +295,7 @@ class Operators:
 
     @contextmanager
     def _demanding(self, point: Position) -> Iterator[None]:
+        """Let the block refuse this point only if `retain` no longer promises it."""
         try:
             yield
         except UsageError:
@@ -291,7 +305,7 @@ class Operators:
 
     @contextmanager
     def _excusing_harm(self, operation: ClientCall) -> Iterator[None]:
-        """An old point has no fallback, so here any harm is a reason to refuse."""
+        """Swallow a refusal that any harm explains, since an old point has no fallback."""
         try:
             yield
         except (CopyDamagedError, StoreMismatchError) as error:

@@ -1,5 +1,7 @@
-"""Stories that every quick run replays. Each is followed by the usual ending: the faults stop,
-and every replica that is left, then a newcomer, opens the tenant and writes.
+"""Pinned scripts: fixed series of steps that every quick run replays as regression tests.
+
+The final checks follow each of them: the faults stop, and then every remaining replica and a new
+one must open the tenant and write.
 """
 
 from collections.abc import Callable

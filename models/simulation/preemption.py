@@ -8,7 +8,7 @@ A race needs a task to stop at one particular site while others get far. So a se
 its switches evenly: it picks a few sites, and stops tasks at those often. A task that stops draws a
 rank, and the lowest rank goes on first, so some tasks stay stopped through whole calls of others.
 
-With no seed, `stop_at` stops one task at one site, which is how `sweeps.py` tries each in turn.
+With no seed, `stop_at` stops one task at one site, which is how race_pairs.py tries each in turn.
 """
 
 import dis
@@ -31,14 +31,17 @@ _ONE_CALLERS_OWN = "Commit", "Block"
 _CONTAINERS = deque, dict, list, set
 _SHARES_OF_SITES = 0.1, 0.2, 0.4
 _WEIGHT_OF_A_CONSTANT = 0.1
-"""Reading one is no race, but it may lie between two steps that are."""
+"""Reading an attribute that never changes is no race, but may lie between two steps that race."""
 _CHANCES_AT_A_SITE = 0.5, 0.5, 1
 _CHANCES_AT_A_STORE_CALL = 0.1, 0.5, 0.5
 _RANKS_OF_THE_SCRIPT = 0, 0.5, 0.8
 
 
 class PreemptionScheduler:
-    """Between `start` and `stop`, the seed alone decides where tasks are switched."""
+    """Decides at each switch point whether the running task is switched out.
+
+    It is off until `start` lets a seed decide, or `stop_at` names one site. `stop` turns it off.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -51,7 +54,7 @@ class PreemptionScheduler:
         self.is_on = False
         self.switches = 0
         self.passed: dict[str, bool] | None = None
-        """Since `stop_at`, the sites that tasks came to, and whether they held a lock there."""
+        """The sites that tasks have reached since `stop_at`, and whether they held a lock there."""
         self._breakpoint: str | None = None
         self._stopped: list[greenlet] = []
 
@@ -72,6 +75,7 @@ class PreemptionScheduler:
         self._watch()
 
     def go_on(self) -> None:
+        """Wake the task that `stop_at` has stopped, and stop no other."""
         self._breakpoint = None
         self._world.wake(self._stopped)
 
@@ -80,11 +84,14 @@ class PreemptionScheduler:
         self.is_on, self.passed = False, None
 
     def between_steps(self) -> None:
-        """The lower the script's rank, the more of its calls are under way at once."""
+        """Let other tasks run before the script's next step.
+
+        The lower the script's rank, the sooner it goes on, and so the more of its calls overlap.
+        """
         self._world.preempt(self._script_rank)
 
     def at_a_site(self, action: str, weight: float = 1) -> None:
-        """The site lies in the caller's caller."""
+        """Perhaps switch tasks. The site is two frames up, in the code that a hook has watched."""
         if self.passed is not None:
             if self._breakpoint is not None and weight == 1:
                 frame = sys._getframe(2)
@@ -143,6 +150,8 @@ class PreemptionScheduler:
 
 
 class PreemptibleLock:
+    """A mutex with a switch point before it is taken, and another after it is given up."""
+
     def __init__(
         self, lock: AbstractContextManager[object], scheduler: PreemptionScheduler
     ) -> None:
@@ -162,7 +171,10 @@ class PreemptibleLock:
 
 @functools.cache
 def _shared_classes() -> list[type]:
-    """The plain classes. Tuples never change, and an abstract class is a store's."""
+    """The classes whose attributes are switch points.
+
+    Tuples are left out as they never change, and abstract classes as they belong to the stores.
+    """
     return [
         kind
         for name, module in list(sys.modules.items())
@@ -191,6 +203,7 @@ def _variables() -> set[str]:
 
 @contextmanager
 def _watching(kind: type, at_a_site: Callable[..., None]) -> Iterator[None]:
+    """Make each read and write of an attribute of this class a switch point, for the block."""
     variables, get = _variables(), object.__getattribute__
 
     def read(instance: object, name: str) -> object:

@@ -9,6 +9,8 @@ FOREVER = 1e9
 
 
 class SimulatedProcess(VirtualRuntime):
+    """The `Runtime` of one replica. Its clock's rate and date can be set, and it can be paused."""
+
     def __init__(self, world: World, scheduler: PreemptionScheduler) -> None:
         super().__init__(world)
         self.scheduler = scheduler
@@ -53,7 +55,7 @@ class SimulatedProcess(VirtualRuntime):
 
 
 class _PausableSignal(VirtualSignal):
-    """Every wait of a router ends here, so a pause holds all of its tasks."""
+    """A signal whose waiters stay put during a pause. A router waits on nothing else."""
 
     def __init__(self, process: SimulatedProcess) -> None:
         super().__init__(process.world)

@@ -1,4 +1,4 @@
-"""Runs in which one replica's tasks race: over one tenant, and in batches of several."""
+"""The families of moves in which one replica's tasks race, on one tenant or in shared flushes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,10 @@ _PLACES = "before put segment", "after put segment", "before read", "after read"
 
 
 class RaceMoves(FaultMoves):
-    """No copy comes to harm, so nothing is excused."""
+    """Bursts of concurrent calls, with tasks preempted at random.
+
+    No copy is harmed, so nothing excuses a loss or a refusal.
+    """
 
     def __init__(self, sim: Simulation, pick: Pick) -> None:
         super().__init__(sim, pick)
@@ -34,13 +37,13 @@ class RaceMoves(FaultMoves):
         }
 
     def burst(self) -> None:
-        """Writers, readers and snapshots, all at once."""
+        """Run writers, readers and snapshots, all at once."""
         name = self.serving_owner()
         with self._interleaved():
             self._traffic(name, self.pick([4, 6, 8]))
 
     def burst_beside_timers(self) -> None:
-        """The same, as renewals, merges, periodic snapshots and evictions fall due."""
+        """Run a burst just as renewals, merges, periodic snapshots and evictions fall due."""
         sim, name = self.sim, self.serving_owner()
         sim.write(name)
         sim.write(name)
@@ -52,7 +55,7 @@ class RaceMoves(FaultMoves):
                     self.random_call(name, self.pick(["release", "open"]))
 
     def burst_beside_a_handoff(self) -> None:
-        """The same, while the tenant is given up in one way or two, and opened again."""
+        """Run a burst while the tenant is given up, in one way or two, and opened again."""
         name = self.serving_owner()
         with self._interleaved():
             self._traffic(name, self.pick([0, 1, 2]))
@@ -79,7 +82,7 @@ class RaceMoves(FaultMoves):
         sim.mend(name)
 
     def burst_beside_an_operation(self) -> None:
-        """The same, while the owner's own router exports, compacts or replaces the ledger."""
+        """Run a burst while the owner's own router exports, compacts or replaces the ledger."""
         name = self.serving_owner()
         self.sim.write(name)
         with self._interleaved():
@@ -90,7 +93,7 @@ class RaceMoves(FaultMoves):
                 self.sim.open(name)
 
     def burst_beside_a_takeover(self) -> None:
-        """One caller's store call is held, and others come before and after a successor."""
+        """Hold one caller's store call, while others call before and after a takeover."""
         sim, name = self.sim, self.serving_owner()
         verb = self.pick(["write", "read"])
         sim.hold(name, self.pick(_PLACES if verb == "write" else ["after read", IN_TRANSACTION]))
@@ -143,6 +146,7 @@ class RaceMoves(FaultMoves):
 
     @contextmanager
     def _interleaved(self) -> Iterator[None]:
+        """Let the block's steps overlap, with task switches chosen by a random seed."""
         self.sim.interleave(self.pick(_SEEDS))
         yield
         self.sim.settle()
@@ -190,7 +194,7 @@ class RpoMoves(RaceMoves):
 
 
 class BatchMoves(RaceMoves):
-    """Async callers on three tenants, whose flushes and renewals travel together."""
+    """Async callers on three tenants, which share their flushes and renewals."""
 
     SMALL_CHUNKS_ONE_IN = 12  # a segment in chunks travels alone
 
@@ -209,7 +213,7 @@ class BatchMoves(RaceMoves):
                 self._traffic(name, 1, tenant=self.pick(busy))
 
     def depose_part_of_a_batch(self) -> None:
-        """Callers gather behind one batch, and some of their tenants are taken at some point."""
+        """Callers queue behind a shared flush, and another replica takes some of their tenants."""
         sim, name = self.sim, self._server_of_all()
         sim.hold(name, "after read")
         sim.write(name, tenant=self.pick(list(TENANTS)), strict=True, via="run_async")
@@ -237,6 +241,7 @@ class BatchMoves(RaceMoves):
                 self._traffic(name, 1, tenant=tenant)
 
     def _server_of_all(self) -> str:
+        """Return a replica that has opened all three tenants."""
         sim, name = self.sim, self.pick(NAMES[:2])
         sim.stop_faults()
         sim.wait(2)  # a renewal ends the handles whose leases have run out
@@ -248,6 +253,7 @@ class BatchMoves(RaceMoves):
         return name
 
     def _take_some(self, name: str) -> None:
+        """End this replica's leases, and let another replica open one or two of its tenants."""
         self.sim.jump_store_clock(TTL)
         successor = self.other_than(name)
         for tenant in self._in_any_order()[: self.pick([1, 1, 2])]:

@@ -1,7 +1,8 @@
-"""Races with no chance in them: one call is stopped at each of its sites in turn, while others run.
+"""Systematic races: one call is stopped at each of its sites in turn, while other calls run.
 
-Most races need only one task to be stopped at the wrong place. A random walk draws that place now
-and then, and a sweep always comes to it.
+A *site* is a place where a task can be switched out (see preemption.py). Most races need only one
+task to be stopped at the wrong site. A random walk draws that site now and then, but this search
+always comes to it.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from models.simulation.system import Simulation
 
 _NOWHERE = ""
 _TRIALS_PER_RUN = 20
-"""A ledger grows with each, and a new simulation costs as much as several."""
+"""A compromise: the ledger grows with each trial, but a new simulation costs several trials."""
 
 _ACTIONS: dict[str, Callable[[Simulation], object]] = {
     "write": lambda sim: sim.write("a"),
@@ -39,14 +40,17 @@ _ACTIONS: dict[str, Callable[[Simulation], object]] = {
 
 
 class RacePair(NamedTuple):
-    """Each part names steps of `_ACTIONS`, with commas between them."""
+    """The calls to stop, the calls to run meanwhile, and the calls that set the scene before.
+
+    Each of the three is a list of keys of `_ACTIONS`, with commas between them.
+    """
 
     stopped: str
     meanwhile: str
     before: str = ""
     rpo: float = 0
     inside_locks: bool = False
-    """A stop there shows only those who fail to take that lock."""
+    """Whether to stop under a lock too, which shows only code that fails to take that lock."""
 
     def __str__(self) -> str:
         text = f"{self.stopped} beside {self.meanwhile}"
@@ -54,6 +58,7 @@ class RacePair(NamedTuple):
 
 
 def try_each_stop(race: RacePair, stats: RunStats) -> None:
+    """Run the pair once to find the sites that it passes, and then once for each site."""
     with run(stats) as sim:
         _set_up(sim, race)
         passed = _try(sim, race, _NOWHERE)
@@ -73,7 +78,10 @@ def _set_up(sim: Simulation, race: RacePair) -> None:
 
 
 def _try(sim: Simulation, race: RacePair, site: str) -> dict[str, bool]:
-    """Returns the sites that the stopped steps came to."""
+    """Run the pair with a stop at `site`.
+
+    Returns each site that the stopped calls passed, and whether they held a lock there.
+    """
     _take(sim, "open")
     _take(sim, race.before)
     sim.stop_at(site)

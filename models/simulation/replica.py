@@ -16,19 +16,21 @@ NEW_KEY = KEY[::-1]
 
 @dataclass
 class ReplicaTenant:
-    """What one replica has of one tenant."""
+    """One replica's handles and grants for one tenant."""
 
     tenant: Tenant | None = None
     """The latest handle. Clients go on using it after it has ended."""
     former: Tenant | None = None
     """The handle before that."""
     is_serving: bool = False
-    """A guess, for choosing moves that do something."""
+    """Only a guess, which helps to choose moves that have an effect."""
     grants: dict[int, int] = field(default_factory=dict)
-    """By epoch."""
+    """The number of each grant, by its epoch."""
 
 
 class SimulatedReplica:
+    """A real router with its own simulated process and network link."""
+
     def __init__(
         self,
         name: str,

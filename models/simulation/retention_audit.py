@@ -1,4 +1,4 @@
-"""An operator whom no fault reaches asks for every point that `retain` still promises."""
+"""The audit of `retain`: export every point that is still promised, and check its contents."""
 
 import functools
 from datetime import datetime
@@ -26,6 +26,8 @@ _MILLISECOND = 0.001
 
 
 class RetentionAuditor:
+    """Exports through a router of its own, which no fault of the network reaches."""
+
     def __init__(self, world: World, folder: Path, leases: LeaseStore, copies: CopyStore) -> None:
         self._world = world
         self._path = folder / "audit.db"
@@ -71,7 +73,10 @@ class RetentionAuditor:
         reference: LedgerReference,
         observer: TenantObserver,
     ) -> None:
-        """OPS-3: up to the last instant before it is replaced, a time gives at least that flush."""
+        """Export each point by the last instant before it was replaced (OPS-3).
+
+        The result must have that flush, and nothing written after that instant.
+        """
         retention = observer.retention
         for point in owed if retention.has_true_dates else ():
             time = min(retention.replaced_at(point) - _MILLISECOND, self._world.now)
@@ -88,6 +93,7 @@ class RetentionAuditor:
 
 
 def offered_points(history: operations.History) -> list[Position]:
+    """Every position that a history offers for an export or a rollback."""
     found = set()
     for period in history.periods:
         found |= {snapshot.position for snapshot in period.snapshots}

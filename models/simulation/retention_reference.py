@@ -1,11 +1,12 @@
-"""The reference model of one tenant's past: what each point holds, and until when it is promised.
+"""The reference model of one tenant's history: what each point holds, and how long it must stay.
 
-A *point* is the position of a segment or a snapshot. What it holds is read from the bytes as they
-are sent, by the second reader, which shares no code with a restore.
+A *point* is the position of a segment or a snapshot. Its contents are read from the bytes as they
+are sent, by format_reader.py, which shares no code with a restore.
 
-A point is *safe* once it is stored while the row still has its epoch, as every successor then lists
-it. It is *replaced* when a higher point is sent, be that the next flush or a rollback. A safe point
-is *owed* until a replica opens or prunes `retain` or more after it was replaced.
+- A point is *safe* once it is stored while the row still has its epoch, because every successor
+  then lists it.
+- It is *replaced* when a higher point is sent, be that by the next flush or by a rollback.
+- A safe point is *owed* until a replica opens or prunes at least `retain` after it was replaced.
 """
 
 import math
@@ -23,7 +24,11 @@ from tenure.operations.when import position_text
 
 
 class RetentionReference:
-    """It knows a point by its position, so it demands nothing once the store was rolled back."""
+    """Decodes every upload, and knows which points an export must still be able to give.
+
+    It identifies a point by its position. A lease store that was rewound may grant an epoch twice,
+    so after that it checks nothing.
+    """
 
     def __init__(self, world: World, stores: TenantStores) -> None:
         self._world = world
@@ -38,9 +43,9 @@ class RetentionReference:
         self.states: dict[Position, LedgerState] = {}
         self.sent_at: dict[Position, float] = {}
         self.horizon = -math.inf
-        """What was replaced by this time may be gone."""
+        """A point that was replaced by this time may have been deleted."""
         self.has_true_dates = True
-        """OPS-L1: whether every replica's calendar has been right."""
+        """Whether every replica's date has always been right, which `retain` needs (OPS-L1)."""
 
     def observe(
         self, request: StoreRequest, phase: str, replica: SimulatedReplica, row: LeaseRecord
@@ -57,6 +62,7 @@ class RetentionReference:
             self._put_applied(request.copy, row)
 
     def give_up(self, retain: float) -> None:
+        """Stop owing the points that were replaced `retain` or more ago."""
         self.horizon = max(self.horizon, self._world.now - retain)
 
     def replaced_at(self, point: Position) -> float:
@@ -72,6 +78,7 @@ class RetentionReference:
         return sorted(point for point in alive if self.replaced_at(point) > self.horizon)
 
     def held(self, point: Position) -> LedgerState | None:
+        """The ledger at a point, or None if that point was never stored or is in doubt."""
         is_known = point in self._stored and not self._stores.was_rolled_back
         return self._state(point) if is_known else None
 
@@ -83,7 +90,7 @@ class RetentionReference:
             demand(extends(held, state), requirement, text)
 
     def check_stored(self, epoch: int, state: LedgerState, requirement: str) -> None:
-        """`state` is in what this epoch has made safe."""
+        """Check that `state` lies within what this epoch has made safe."""
         safe = (point for point in self._safe if point.epoch == epoch)
         self.check_within(max(safe, default=Position(epoch, 0)), state, requirement, "stored")
 
@@ -110,6 +117,7 @@ class RetentionReference:
             self._read(copy, name)
 
     def _read(self, copy: ObjectName, name: str) -> None:
+        """Decode an upload. A snapshot or merge must hold the same as the segments before it."""
         point, (epoch, sequence) = copy.position, copy.position
         follows = Position(epoch, sequence - 1) if copy.kind is Kind.SEGMENT else point
         text = f"{copy.name} is sent before {position_text(follows)} is stored"

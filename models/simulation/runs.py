@@ -1,4 +1,4 @@
-"""Whole runs: a seeded walk, the replay of a script, and a failure cut down to a short story."""
+"""Whole runs: a seeded random walk, the replay of a script, and the shrinking of a failure."""
 
 import os
 import random
@@ -53,16 +53,19 @@ FAMILIES = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]
     for kind, weights in _WEIGHTS.items()
 }
-"""Each kind of walk, with the moves that it draws from."""
+"""For each family of moves, the list that a walk draws from. A move repeats by its weight."""
 
 
 @dataclass
 class RunStats:
+    """Totals over many runs, and how often they reached each coverage goal."""
+
     runs: int = 0
     steps: int = 0
     switches: int = 0
     store_calls: int = 0
     abstracted_calls: int = 0
+    """The store calls that were also checked against the proved model."""
     coverage: Counter[str] = field(default_factory=Counter)
 
     def add(self, sim: Simulation) -> None:
@@ -80,7 +83,10 @@ class RunStats:
 def walk(
     seed: int | str, stats: RunStats, moves: int = MOVES, kind: type[FaultMoves] = FaultMoves
 ) -> None:
-    """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
+    """Make random moves of one family.
+
+    The run depends on the seed alone, and not on the version of Python or hypothesis.
+    """
     pick = partial(_pick, random.Random(seed))
     with run(stats) as sim:
         family = kind(sim, pick)
@@ -90,7 +96,10 @@ def walk(
 
 @contextmanager
 def run(stats: RunStats) -> Iterator[Simulation]:
-    """The block's steps and then the ending. A violation is raised as its story."""
+    """Give the block a new simulation, and end it with the final checks.
+
+    A violation is raised as an `AssertionError` that holds the shrunk script.
+    """
     try:
         with Simulation() as sim:
             yield sim
@@ -108,8 +117,8 @@ def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
 def replay(script: Sequence[ScriptStep]) -> SpecViolation | None:
     try:
         with Simulation() as sim:
-            for line in script:
-                getattr(sim, line.step)(*line.args, **line.options)
+            for step in script:
+                getattr(sim, step.name)(*step.args, **step.options)
             finish(sim)
     except SpecViolation as violation:
         return violation
@@ -140,13 +149,14 @@ def shrink(
                     adopt(script[:start] + script[start + size :])
     for index in range(len(script)):
         for option in script[index].options:
-            line = script[index]
-            fewer = {name: value for name, value in line.options.items() if name != option}
-            adopt([*script[:index], line._replace(options=fewer), *script[index + 1 :]])
+            step = script[index]
+            fewer = {name: value for name, value in step.options.items() if name != option}
+            adopt([*script[:index], step._replace(options=fewer), *script[index + 1 :]])
     return script, violation
 
 
 def format_failure(script: list[ScriptStep], violation: SpecViolation) -> str:
-    if not os.environ.get("TENURE_MUTATION"):  # there, nobody reads the story
+    """Shrink a failing script, and print it as Python that can be pinned."""
+    if not os.environ.get("TENURE_MUTATION"):  # mutation testing needs only the verdict
         script, violation = shrink(script, violation)
     return _FAILURE_REPORT.format(violation, "\n    ".join(map(str, script)) or "pass")

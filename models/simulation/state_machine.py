@@ -27,7 +27,7 @@ def _rule(move: Callable[[FaultMoves], None]):
 
 
 class SimulationMachine(RuleBasedStateMachine):
-    """The invariants are checked after every step of a move, by the simulation itself."""
+    """It has no `@invariant`, because the simulation checks itself after every step."""
 
     work = _rule(FaultMoves.work)
     call = _rule(FaultMoves.call)
@@ -67,6 +67,7 @@ class SimulationMachine(RuleBasedStateMachine):
 
     @contextmanager
     def drawing(self, data: st.DataObject) -> Iterator[None]:
+        """Draw the block's choices from `data`. If it raises, the final checks are skipped."""
         self._data, self._can_finish = data, False
         yield
         self._can_finish = True

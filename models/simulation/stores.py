@@ -1,4 +1,7 @@
-"""One tenant's part of both stores, the harm that outsiders do to it, and what that excuses."""
+"""One tenant's part of both stores, the harm that is done to it, and the errors that harm excuses.
+
+*Harm* is a change from outside tenure: a damaged copy, a deleted copy, or a rewound lease row.
+"""
 
 import sqlite3
 from contextlib import closing
@@ -13,6 +16,8 @@ from tenure.stores.rows import to_row
 
 
 class TenantStores:
+    """Reads and harms one tenant's row and copies directly, without the simulated network."""
+
     def __init__(self, folder: Path, leases: LeaseStore, copies: CopyStore, tenant_id: str) -> None:
         self.leases = leases
         self.copies = copies
@@ -25,7 +30,7 @@ class TenantStores:
         self.only_snapshots: set[int] = set()
         """The epochs of imports, whose first snapshot has nothing to fall back to."""
         self.expected: set[type[TenureError]] = set()
-        """The refusals that a rollback has earned."""
+        """The errors that are excused because the lease store was rewound."""
         self.was_rolled_back = False
         """If so, an epoch may have been granted twice."""
 
@@ -50,7 +55,7 @@ class TenantStores:
         self.harms += 1
 
     def put_row_back(self, row: LeaseRecord) -> None:
-        """As a restore from a backup would, which no trigger sees."""
+        """Overwrite the lease row as a restore from a backup would, without its triggers."""
         self.was_rolled_back = True
         with closing(sqlite3.connect(self._folder / "leases.db")) as db, db:
             found = db.execute("select name, sql from sqlite_master where type = 'trigger'")
@@ -67,13 +72,13 @@ class TenantStores:
                 db.execute(sql)
 
     def excuses(self, error: TenureError, floor: int, fell_short: bool) -> bool:
-        """Whether harm accounts for this refusal. What a forget has left behind never does."""
+        """Whether harm explains this error. Harm to copies at or below the floor never does."""
         if type(error) in self.expected:
             return True
         harmed = [copy for copy in self.damaged | self.deleted if copy.position.epoch > floor]
         named = [copy for copy in harmed if copy.name in str(error)]
         if isinstance(error, StoreMismatchError):
-            return bool(named)  # its writer tried again, and found other bytes
+            return bool(named)  # a retried put found its own object damaged
         snapshots = {(c.position, c.time_ms) for c in harmed if c.kind is Kind.SNAPSHOT}
         # COPY-9: one bad snapshot is no reason to refuse.
         if len(snapshots) > 1 or any(map(self._has_no_fallback, named)):
@@ -84,7 +89,7 @@ class TenantStores:
         return bool(self.damaged or self.deleted or self.expected)
 
     def was_deleted_past(self, end: Position) -> bool:
-        """LIMIT-3: whether that epoch's history would go further but for a deletion."""
+        """Whether the history of `end`'s epoch would go further but for a deletion (LIMIT-3)."""
         whole = (copy.position for copy in self.deleted if not copy.is_chunk)
         return any(end < position and end.epoch == position.epoch for position in whole)
 

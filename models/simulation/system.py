@@ -1,7 +1,8 @@
-"""The steps of a simulation. Each runs the system until every task waits, then checks it.
+"""The simulated system, and the steps that a script can take on it.
 
-Between `interleave` and `settle` steps overlap instead. A step that does not apply does nothing, so
-any part of a script is a script.
+Each step runs the system until every task waits, and then checks it. Only between `interleave` and
+`settle` do steps overlap. A step that does not apply does nothing, so a failing script can be
+shrunk by dropping any of its steps.
 """
 
 import functools
@@ -46,13 +47,13 @@ _SWITCHES_PER_STEP = 20_000
 class ScriptStep(NamedTuple):
     """One step of a script, which prints as the Python that takes it."""
 
-    step: str
+    name: str
     args: tuple
     options: dict[str, object]
 
     def __str__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.options.items())
-        return f"sim.{self.step}({', '.join([*map(repr, self.args), *options])})".replace("'", '"')
+        return f"sim.{self.name}({', '.join([*map(repr, self.args), *options])})".replace("'", '"')
 
 
 class SimulatedTenant(NamedTuple):
@@ -66,6 +67,8 @@ class SimulatedTenant(NamedTuple):
 
 
 def step(method: Callable[..., object]) -> Callable[..., object]:
+    """Make a method a step: record it in the script, let the tasks run, and check the result."""
+
     @functools.wraps(method)
     def take(self: "Simulation", *args: object, **options: object) -> object:
         defaults = method.__kwdefaults__ or {}
@@ -87,17 +90,21 @@ def step(method: Callable[..., object]) -> Callable[..., object]:
 
 
 class Simulation:
-    """A context manager. A replica starts when it is first named, and again after it has ended."""
+    """Replicas, stores and reference models in one virtual world. Use it as a context manager.
+
+    Steps name a replica by a letter. It starts when it is first named, and starts anew when it is
+    named after a crash or a close.
+    """
 
     def __init__(self) -> None:
         self._resources = stack = ExitStack()
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
         stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)  # one warning for each fault would bury the story
+        logging.disable(logging.WARNING)  # one warning for each fault would bury the report
         self.world = World()
         self.scheduler = PreemptionScheduler(self.world)
         self.clock = clock = VirtualRuntime(self.world)
-        """The lease store's."""
+        """The lease store's clock."""
         self._leases = stack.enter_context(closing(open_lease_store(self.folder, runtime=clock)))
         self._copies = stack.enter_context(closing(open_copy_store(self.folder, runtime=clock)))
         stores = {"leases": self._leases, "copies": self._copies}
@@ -106,7 +113,7 @@ class Simulation:
         self._auditor = RetentionAuditor(self.world, self.folder, self._leases, self._copies)
         self.replicas: dict[str, SimulatedReplica] = {}
         self._started: dict[str, SimulatedReplica] = {}
-        """Those that have ended too, each under a name of its own."""
+        """Every replica that has ever started, under a unique name such as `a2`."""
         self.tenants = {tenant: self._new_tenant(tenant) for tenant in TENANTS}
         self._by_name = {simulated.stores.name: simulated for simulated in self.tenants.values()}
         self.stores, self.reference, self.observer, self.clients, self.operators = self.tenants[
@@ -114,7 +121,7 @@ class Simulation:
         ]
         self.script: list[ScriptStep] = []
         self.left_model_at: dict[str, int] = {}
-        """By tenant, where its trace leaves what models/abstraction.py covers, if it does."""
+        """By tenant, the length of its trace when it left the scope of models/abstraction.py."""
         self._settings: dict[str, dict[str, float]] = {}
         self._rekeyed: set[str] = set()
         stack.callback(self._unwind)
@@ -126,6 +133,7 @@ class Simulation:
         self._resources.__exit__(*failure)
 
     def check(self) -> None:
+        """Raise if a task has crashed, or a reference model has objected."""
         for error in self.world.crashes:
             raise SpecViolation("ROUTE-12", f"{type(error).__name__} escapes") from error
         for simulated in self.tenants.values():
@@ -136,7 +144,7 @@ class Simulation:
 
     @step
     def configure(self, name: str, **settings: float) -> None:
-        """Router settings, from the replica's next start."""
+        """Set the router's settings, which apply from the replica's next start."""
         self._settings[name] = settings
 
     @step
@@ -151,7 +159,7 @@ class Simulation:
 
     @step
     def prefer_the_new_key(self, name: str) -> None:
-        """From the replica's next start. Every replica has both keys."""
+        """Put the new key first, from the replica's next start. Every replica has both keys."""
         self._rekeyed.add(name)
 
     # Scheduling
@@ -218,7 +226,7 @@ class Simulation:
 
     @step
     def end_the_former_handle(self, name: str) -> None:
-        """A caller that still has it gives it up once more, in both ways."""
+        """Release and abandon the replica's previous handle again, as a slow caller might."""
         replica = self._replica(name)
         if former := replica.tenants[ALICE].former:
             self.clients.start(replica, "release", lambda _: former.release())
@@ -251,7 +259,7 @@ class Simulation:
 
     @step
     def rollback(self, name: str, *, back: int = 1, undo: bool = False) -> None:
-        """Of the ledger. `rewind_lease_store` is what befalls the lease store."""
+        """Roll the ledger back by `back` points, or undo the last rollback."""
         self._operate(name, self.operators.rollback, back, undo)
 
     @step
@@ -274,7 +282,7 @@ class Simulation:
 
     @step
     def outlast_retain(self, name: str) -> None:
-        """A snapshot, and another once `retain` has passed."""
+        """Take a snapshot, and another once `retain` has passed."""
         self._on_tenant(name, "snapshot", self.operators.outlast_retain)
 
     # Checks that take steps of their own
@@ -296,7 +304,7 @@ class Simulation:
 
     @step
     def check_idle_flush(self) -> None:
-        """In a round of renewals, an owner that nothing hinders flushes and reports by itself."""
+        """Wait a round of renewals, in which a fault-free owner must flush and report by itself."""
         self._stop_interleaving()
         began = {name: replica.process.monotonic() for name, replica in self.replicas.items()}
         before = [
@@ -340,6 +348,7 @@ class Simulation:
 
     @step
     def land(self, *, nth: int = 0) -> None:
+        """Apply a write that its sender has already seen fail."""
         if nth < len(self.network.late):
             request = self.network.late.pop(nth)
             self.network.apply(request)
@@ -348,7 +357,7 @@ class Simulation:
 
     @step
     def cut(self, name: str, *stores: str) -> None:
-        """Only these of `leases` and `copies` are out of the replica's reach."""
+        """Cut the replica off from these stores, `leases` or `copies`, and reconnect any other."""
         self._replica(name).link.down = set(stores)
 
     @step
@@ -389,7 +398,7 @@ class Simulation:
 
     @step
     def misdate(self, name: str, seconds: float) -> None:
-        """Put the replica's calendar, which dates its copies, off by this much."""
+        """Shift the replica's wall clock, which dates its copies, by this much."""
         self._replica(name).process.date_offset = seconds
         self._distrust_dates()
 
@@ -413,7 +422,7 @@ class Simulation:
 
     @step
     def rewind_lease_store(self, changes: int, *, running: bool = False) -> None:
-        """Undo the row's last changes. Unless `running`, stop the replicas first."""
+        """Undo the lease row's last changes. Unless `running`, crash the replicas first."""
         self._leave_the_model()
         if not running:
             self._crash_all()
@@ -506,6 +515,7 @@ class Simulation:
             harm(found[-1 - back])
 
     def _leave_the_model(self) -> None:
+        """Stop comparing the traces with the proved model, which lacks what comes next."""
         for tenant, simulated in self.tenants.items():
             self.left_model_at.setdefault(tenant, len(simulated.observer.trace))
 
@@ -519,7 +529,7 @@ class Simulation:
         self.scheduler.stop()
 
     def _crash(self, replica: SimulatedReplica) -> None:
-        """Cut off first, so that nothing it does while it unwinds can be seen."""
+        """Sever the link before closing the router, so that the close has no visible effect."""
         replica.link.sever()
         replica.mend()
         VirtualTask(self.world, replica.router.close)
@@ -531,6 +541,7 @@ class Simulation:
         self.world.settle()
 
     def _unwind(self) -> None:
+        """End every task, and raise if one does not end."""
         self.world.allow(_SWITCHES_PER_STEP)
         self.scheduler.go_on()
         self.scheduler.stop()

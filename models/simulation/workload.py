@@ -1,4 +1,4 @@
-"""The SQL of the clients. One write changes several pages, so that a torn one shows."""
+"""The SQL that clients run. One write changes several pages, so that a torn write shows."""
 
 import sqlite3
 from contextlib import closing
@@ -27,6 +27,7 @@ def append(db, state: LedgerState, label: str) -> None:
 
 
 def read(db) -> LedgerState:
+    """The ledger's state. Raises a violation if the file is corrupt or a write is torn."""
     try:
         return _read(db)
     except sqlite3.DatabaseError as error:

@@ -44,19 +44,21 @@ _CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
 
 
 class Excuse(NamedTuple):
+    """Why the models need not catch a mutant. `kind` is `TESTED` or `SURVIVES`."""
+
     kind: str
     reason: str
 
 
 def is_essential(name: str) -> bool:
-    """Whether `pytest models` alone must go red, whatever the list says."""
+    """Whether the models must catch this mutant, so that no excuse is accepted for it."""
     function, _, change = name.partition(": ")
     is_step = function in ESSENTIAL and change.startswith("without") and name not in NO_STEPS
     return is_step or bool(_CONFIRM.match(change))
 
 
 def excuses(names: list[str], file: Path = FILE) -> dict[str, Excuse]:
-    """By mutant. Exits unless the list fits `names`, which are all that there are."""
+    """Read the excuses, by mutant. Exits if they do not fit `names`, the list of all mutants."""
     found, problems = {}, []
     for kind, groups in tomllib.loads(file.read_text()).items():
         for group in groups:

@@ -44,11 +44,13 @@ _NO_STEPS = ast.Return, ast.Raise, *FUNCTIONS
 
 
 class Mutant(NamedTuple):
+    """One function with a call statement deleted, or with two steps swapped."""
+
     definition: SourceDefinition
     change: str
     """`without a()`, or `b() before a()`."""
     block: int
-    """With `index`, where in the function its first statement is."""
+    """The number of the block that changes. `index` is the first changed statement in it."""
     index: int
     is_swap: bool
 
@@ -103,7 +105,7 @@ def mutants_of(definition: SourceDefinition) -> Iterator[Mutant]:
 
 
 def probed_text(mutants: list[Mutant], probe: str) -> str:
-    """Their one function unbroken, calling `probe` with a mutant's name where that one begins."""
+    """The mutants' common function, unbroken, with a call of `probe(name)` where each begins."""
     node = copy.deepcopy(mutants[0].definition.node)
     blocks = _blocks(node)
     for mutant in sorted(mutants, key=lambda mutant: -mutant.index):
@@ -112,7 +114,7 @@ def probed_text(mutants: list[Mutant], probe: str) -> str:
 
 
 def _numbered(mutants: list[Mutant]) -> Iterator[Mutant]:
-    """A name that comes again gets a number."""
+    """Make the names unique, by adding a number to each repeat."""
     seen: Counter[str] = Counter()
     for mutant in mutants:
         seen[mutant.name] += 1
@@ -121,7 +123,7 @@ def _numbered(mutants: list[Mutant]) -> Iterator[Mutant]:
 
 
 def _blocks(function: ast.AST) -> list[list[ast.stmt]]:
-    """In the order of the source."""
+    """Every list of statements in the function, in the order of the source."""
     parts = (getattr(node, part, None) for node in ast.walk(function) for part in node._fields)
     blocks = (p for p in parts if isinstance(p, list) and p and isinstance(p[0], ast.stmt))
     return sorted(blocks, key=lambda block: block[0].lineno)
@@ -170,7 +172,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, int]]:
 
 
 def _label(statement: ast.stmt) -> str:
-    """Short, so that an edit of the arguments does not rename the mutant."""
+    """A short name for a statement. It omits arguments, so editing them renames no mutant."""
     match statement:
         case ast.Expr(ast.Call(func=called) | ast.Await(ast.Call(func=called))):
             return f"{ast.unparse(called)}()"

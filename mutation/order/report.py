@@ -1,4 +1,4 @@
-"""What the mutants of order came to: the counts, and whatever is not accounted for."""
+"""The results of the mutants of order: the counts, and every mutant that is not accounted for."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ COLUMNS = BY_MODELS, BY_TESTS, HUNG, LISTED, MISSED = "models", "tests", "hung",
 
 
 class OrderReport(NamedTuple):
+    """The counts and problems of one run, and the check that caught each mutant."""
+
     counts: dict[str, Counter[str]]
     """By file, and then by column."""
     problems: list[str]

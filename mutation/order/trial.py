@@ -1,7 +1,7 @@
-"""Setting each mutant of order against the checks that must catch it.
+"""Runs each mutant of order against the checks that must catch it.
 
-A mutant first meets the check that caught it last time. If that passes, it meets every check that
-reaches its statement.
+The check that caught the mutant last time runs first. If that passes, every check that reaches the
+mutant's statement is run.
 """
 
 import builtins
@@ -24,7 +24,7 @@ MODELS = (
     "models/test_simulation.py",
     "models/test_steps.py",
 )
-"""Those that run the shipped router or holder."""
+"""The checks in models/ that run the shipped router or holder."""
 TESTS = "tests/lease", "tests/ledger", "tests/copies", "tests/router", "tests/operations"
 
 _PROBE = "_reached"
@@ -37,7 +37,7 @@ def try_mutants(
     catchers: Mapping[str, str],
     tests: list[pytest.Item],
 ) -> dict[str, RunResult]:
-    """By name. `suites` has the paths of the checks that each mutant is to meet."""
+    """Return each mutant's result by name. `suites` has the paths of each mutant's checks."""
     by_id = {test.nodeid: test for test in tests if _is_quick(test)}
     known = {
         mutant.name: by_id[catcher]
@@ -61,7 +61,10 @@ def try_mutants(
 
 
 def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, RunResult]:
-    """By name. Each must meet all the tests, so they go together, one from each function."""
+    """Check that the listed survivors still survive, and return each result by name.
+
+    Each needs a run of all the tests, so they are applied in groups, one from each function.
+    """
     checks = [test for test in tests if test.nodeid.startswith(TESTS) and _is_quick(test)]
     groups = [[each for each in group if each] for group in zip_longest(*by_function(mutants))]
     found = in_parallel(partial(_try_together, checks), groups)
@@ -69,6 +72,8 @@ def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, 
 
 
 def _try_together(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunResult]:
+    """Apply the whole group. If a test fails, find the mutants that fail it, and retry the rest."""
+
     def run(mutants: list[Mutant], tests: list[pytest.Item]) -> RunResult:
         def mutate() -> None:
             for mutant in mutants:
@@ -118,7 +123,7 @@ def _search(
     baseline: Mapping[str, BaselineRun],
     siblings: list[Mutant],
 ) -> dict[str, RunResult]:
-    """First the checks that caught the function's other mutants, and then the quickest."""
+    """Try one function's mutants. The checks that caught its others go first, then the quickest."""
     results, catches = {}, Counter()
     for mutant in siblings:
         reaching = [

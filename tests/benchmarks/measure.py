@@ -1,4 +1,4 @@
-"""Timing two things in turns, so that the machine's moods fall on both."""
+"""Times two things in turns, so that a change in the machine's load affects both alike."""
 
 import os
 import sqlite3

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the copies: stores in memory, and small chunks."""
+
 import pytest
 
 from tenure.copies import parts

@@ -21,6 +21,8 @@ _COPY_CALLS = "put_if_absent", "get", "list", "delete"
 
 
 class EditableLeases(MemoryLeaseStore):
+    """A lease store in memory, whose row a test can overwrite."""
+
     def read_all(self, names):
         return [self.read(name) for name in names]
 
@@ -33,6 +35,8 @@ class EditableLeases(MemoryLeaseStore):
 
 
 class UnorderedCopies(MemoryCopyStore):
+    """A copy store in memory that lists in reverse, as a store need not list in order."""
+
     def put_all(self, objects):
         return [self.put_if_absent(*each) for each in objects]
 
@@ -72,6 +76,7 @@ def sent(replica):
 
 
 def flip(fleet, short_name):
+    """Damage the object with this short name by flipping one bit. Returns its full name."""
     name = whole(fleet, short_name)
     fleet.copies.objects[name] = flipped(fleet.copies.objects[name], -5)
     return name
@@ -147,9 +152,10 @@ def saved(fleet):
 
 
 def deaths(fleet, act, **settings):
-    """Run `act(replica)` from the same start, cut off for good before and after each store call.
+    """Run `act(replica)` many times from the same state, cut off at a later moment each time.
 
-    After each run, with the lease run out, gives what it raised, or None.
+    The moments lie before and after each store call, and the cut is for good. After each run, this
+    lets the lease run out and yields the error that `act` raised, or None.
     """
     put_back = saved(fleet)
     for moment in range(200):

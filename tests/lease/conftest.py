@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the lease: a real store behind a faulty wire, and manual clocks."""
+
 from contextlib import closing
 
 import pytest

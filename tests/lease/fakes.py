@@ -1,4 +1,4 @@
-"""A clock that moves only when told to, and a line to a store on which calls can go wrong."""
+"""A clock that moves only when told to, and a store whose calls can be made to go wrong."""
 
 from collections import defaultdict
 from functools import partial
@@ -12,7 +12,7 @@ START_MS = 1_000_000
 
 
 class ManualClock(Runtime):
-    """With no other thread to end it, a wait on this runtime times out at once."""
+    """A runtime whose time moves only by `advance`. A wait is recorded, and times out at once."""
 
     def __init__(self):
         self.seconds = 0.0
@@ -35,7 +35,10 @@ class ManualClock(Runtime):
 
 
 class FaultyStore:
-    """Passes calls on to a store. A fault is given the call, and makes it or not."""
+    """Passes calls on to a store. `on_next` queues faults for a method's next calls.
+
+    A fault is a function that is given the call, and decides whether to make it.
+    """
 
     def __init__(self, store):
         self._store = store

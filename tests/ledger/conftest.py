@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the ledger: an open tenant with one table, and connections to it."""
+
 import pytest
 
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
@@ -5,11 +7,15 @@ from tests import fleet as fleets
 
 
 class _ClosableLeases(MemoryLeaseStore):
+    """The lease store in memory, with the `close` that `Fleet` calls."""
+
     def close(self):
         pass
 
 
 class _ClosableCopies(MemoryCopyStore):
+    """The copy store in memory, with the `close` that `Fleet` calls."""
+
     def close(self):
         pass
 

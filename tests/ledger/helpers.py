@@ -17,7 +17,7 @@ FOREIGN_KEY = """
 
 
 class OopsError(Exception):
-    pass
+    """An application's own error, raised inside a transaction."""
 
 
 def one(db, sql, *parameters):

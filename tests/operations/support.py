@@ -43,6 +43,7 @@ def damage(folder, pattern):
 
 
 def writes(replica):
+    """The store methods that change something, of those called since this was last asked."""
     return set(replica.methods()) - {"identity", "now_ms", "read", "list", "get"}
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that start real Python processes on one embedded folder."""
+
 import subprocess
 import sys
 import textwrap

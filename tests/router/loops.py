@@ -15,6 +15,8 @@ LIMIT_S = 1.5 if "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "") else 10
 
 
 class ShiftedClockRuntime(Runtime):
+    """The real runtime, with both clocks moved forward by `skew` seconds."""
+
     skew = 0
 
     def monotonic(self):
