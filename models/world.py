@@ -23,7 +23,7 @@ class Stuck(BaseException):
 
 
 class World:
-    """The virtual clock and the scheduler of all tasks. The greenlet that makes it is the test."""
+    """The virtual clock and the scheduler of all tasks, one of which is the test itself."""
 
     def __init__(self):
         self.now = 0.0
@@ -43,7 +43,7 @@ class World:
         return getcurrent() in self.tasks
 
     def allow(self, switches):
-        """Raise `Stuck` after this many more task switches, since the code must then be spinning."""
+        """Raise `Stuck` after this many more task switches, as the code is then spinning."""
         self._switches = MAX_SWITCHES - switches
 
     def sleep(self, seconds):
