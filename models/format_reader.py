@@ -18,13 +18,17 @@ else:
 START = b"TNR\x01"
 
 
-class Base(NamedTuple):
+class DecodedBase(NamedTuple):
+    """A base: its clear header, the tenant's data key, and its decrypted body."""
+
     header: dict
     data_key: bytes
     body: dict
 
 
-class Copy(NamedTuple):
+class DecodedCopy(NamedTuple):
+    """A segment, snapshot or merge, with its pages by number."""
+
     parent: tuple
     time_ms: int
     page_size: int
@@ -49,7 +53,7 @@ def read_base(objects, name, wrapping_key):
     header = json.loads(clear)
     assert header["key"] == hmac.digest(wrapping_key, b"tenure key id", "sha256")[:8].hex()
     data_key = unseal(wrapping_key, name, bytes.fromhex(header["data_key"]))
-    return Base(header, data_key, json.loads(unseal(data_key, name, stream.read(), clear)))
+    return DecodedBase(header, data_key, json.loads(unseal(data_key, name, stream.read(), clear)))
 
 
 def read_copy(objects, name, data_key):
@@ -71,11 +75,11 @@ def _read_part(objects, name, data_key):
         count, odd = divmod(int.from_bytes(stream.read(4)), page_size)
         assert not odd
         pages.update({first + n: stream.read(page_size) for n in range(count)})
-    return Copy((epoch, sequence), time_ms, page_size, page_count, pages), chunks
+    return DecodedCopy((epoch, sequence), time_ms, page_size, page_count, pages), chunks
 
 
 def newest_line(objects, prefix, wrapping_key):
-    """The highest base, and its line with what its own epoch has added."""
+    """The highest base, and its timeline with what its own epoch has added."""
     name = max(name for name in objects if re.fullmatch(rf"{prefix}e\d{{16}}/base", name))
     folder = name.removesuffix("base")
     epoch = int(folder[-17:-1])
@@ -90,9 +94,9 @@ def newest_line(objects, prefix, wrapping_key):
     return base, [sorted(snapshots), [*spans, [epoch, 1, last]]]
 
 
-def read_ledger(objects, prefix, data_key, line, start=-1):
-    """The file at the end of a line, built from its snapshot number `start`."""
-    snapshots, spans = line
+def read_ledger(objects, prefix, data_key, timeline, start=-1):
+    """The file at the end of a timeline, built from its snapshot number `start`."""
+    snapshots, spans = timeline
     epoch, sequence, time_ms = snapshots[start]
     pages, tip, copy = {}, (0, 0), None
     if epoch:

@@ -50,8 +50,8 @@ class Fact:
         return self._instances[key][0]
 
 
-class Claim(NamedTuple):
-    """An invariant, at an arbitrary case and as a fact."""
+class ProofGoal(NamedTuple):
+    """An invariant in two forms: `formula` to prove at an arbitrary case, and `fact` to assume."""
 
     name: str
     case: list[tuple[str, z3.ArithRef]]
@@ -60,7 +60,10 @@ class Claim(NamedTuple):
 
 
 def prove_invariants(model: type[Model], *, only: str = "") -> None:
-    """`only` names one action, for a model that differs in nothing else from a proved one."""
+    """Prove that every invariant holds at the start, and is kept by every action.
+
+    `only` limits the proof to one action, for a model that is otherwise the same as a proved one.
+    """
     state = unknown(model())
     claims = [_claim(name, method, state) for name, method in members(model, invariant).items()]
     formulas = [claim.formula for claim in claims]
@@ -83,31 +86,33 @@ def prove_invariants(model: type[Model], *, only: str = "") -> None:
                 raise AssertionError(f"{claim.name} can be false after {name}")
 
 
-def _claim(name: str, method, state) -> Claim:
+def _claim(name: str, method, state) -> ProofGoal:
     sorts = kinds(method)
     case = [(kind, z3.Int(f"{kind} {sorts[:i].count(kind)}")) for i, kind in enumerate(sorts)]
     formula = truth(method, state, *(constant for _, constant in case))
     variables = [(kind, z3.FreshInt()) for kind in sorts]
     renaming = [(old, new) for (_, old), (_, new) in zip(case, variables, strict=True)]
-    return Claim(name, case, formula, Fact(z3.substitute(formula, *renaming), variables))
+    return ProofGoal(name, case, formula, Fact(z3.substitute(formula, *renaming), variables))
 
 
-def _hypotheses(claim: Claim, facts: list[Fact], state, at_hand) -> Iterator[list[z3.BoolRef]]:
-    """Ever larger sets of instances, as most steps need few."""
+def _hypotheses(claim: ProofGoal, facts: list[Fact], state, at_hand) -> Iterator[list[z3.BoolRef]]:
+    """Yield ever larger sets of instances to assume, since most steps need only a few."""
     yield [claim.formula]
     values: Values = defaultdict(tuple)
     for kind, term in at_hand:
         values[kind] += (term,)
     yield [fact.instances(values) for fact in facts]
 
-    def landmarks(kind):
+    def instantiation_hints(kind):
         def of(world, *symbols):
-            return world.landmarks(kind, defaultdict(tuple, zip(values, symbols, strict=True)))
+            return world.instantiation_hints(
+                kind, defaultdict(tuple, zip(values, symbols, strict=True))
+            )
 
         return value(of, state, *values.values())
 
     wanted = {kind for fact in facts for kind, _ in fact.variables}
-    more = {kind: values.get(kind, ()) + landmarks(kind) for kind in sorted(wanted)}
+    more = {kind: values.get(kind, ()) + instantiation_hints(kind) for kind in sorted(wanted)}
     yield [fact.instances(more) for fact in facts]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from models.proving import Model, parameters
 from models.search import find_run, replay
-from models.story import Story
+from models.traces import Counterexample
 from mutation.source import apply, find, replaced
 
 
@@ -24,6 +24,7 @@ class Edit(NamedTuple):
 
 
 def edited(edit: Edit) -> ExitStack:
+    """Apply the edit in this process, until the result is closed."""
     function = inspect.unwrap(getattr(edit.home, edit.function))
     definition = find(function.__qualname__, edit.old, Path(inspect.getfile(function)))
     return apply(definition, replaced(definition.text, edit.old, edit.new))
@@ -44,8 +45,8 @@ class Removal(NamedTuple):
     opening: str = ""
 
 
-def counterexample(removal: Removal) -> Story:
-    """The solver's run, told by replaying it on plain numbers."""
+def counterexample(removal: Removal) -> Counterexample:
+    """Have the solver find a run that breaks the invariant, and confirm it on plain numbers."""
     model = removal.model
     claim = getattr(model, removal.broken)
     with edited(removal.edit):
@@ -57,7 +58,7 @@ def counterexample(removal: Removal) -> Story:
         cases = product(model.SEARCH_DOMAIN, repeat=len(parameters(claim, "case")))
         if all(claim(world, *case) for case in cases):
             raise AssertionError(f"the solver's run is harmless when replayed: {moves}")
-    return Story(removal.guard, removal.requirement, removal.violation, steps)
+    return Counterexample(removal.guard, removal.requirement, removal.violation, steps)
 
 
 def cases(removals: list[Removal]) -> list:

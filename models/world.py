@@ -23,10 +23,12 @@ class Stuck(BaseException):
 
 
 class World:
+    """The virtual clock and the scheduler of all tasks, one of which is the test itself."""
+
     def __init__(self):
         self.now = 0.0
         self.locks_held = 0
-        """By the task that is running."""
+        """How many mutexes the running task holds."""
         self.tasks = set()
         self.crashes = []
         self._main = getcurrent()
@@ -41,12 +43,12 @@ class World:
         return getcurrent() in self.tasks
 
     def allow(self, switches):
-        """From now on, take more switches than this for a spin."""
+        """Raise `Stuck` after this many more task switches, as the code is then spinning."""
         self._switches = MAX_SWITCHES - switches
 
     def sleep(self, seconds):
         """Let time pass, and everything happen that is due by then."""
-        Signal(self).wait(seconds)
+        VirtualSignal(self).wait(seconds)
         self.settle()
 
     def settle(self):
@@ -56,7 +58,7 @@ class World:
 
     def start(self, call, *args, **kwargs):
         """Run a call beside the test, until it ends or waits."""
-        task = Task(self, lambda: call(*args, **kwargs))
+        task = VirtualTask(self, lambda: call(*args, **kwargs))
         self.settle()
         return task
 
@@ -74,13 +76,17 @@ class World:
         self._ready.append(task)
 
     def park(self, waiter, timeout):
+        """Suspend this task until `wake(waiter)` or the timeout.
+
+        A waiter is a list of that task.
+        """
         if self.locks_held:
             raise Stuck("waiting with a mutex held")
         heapq.heappush(self._timers, (self.now + max(timeout, 0), next(self._order), waiter))
         self.suspend()
 
     def preempt(self, rank):
-        """Stand back until every other task waits, or is preempted with a higher rank."""
+        """Suspend this task until every other one waits, or is preempted with a higher rank."""
         heapq.heappush(self._preempted, (rank, next(self._order), getcurrent()))
         self.suspend()
 
@@ -119,7 +125,9 @@ class World:
         return self._ready.popleft()
 
 
-class Signal:
+class VirtualSignal:
+    """Like `threading.Event`, in virtual time."""
+
     def __init__(self, world):
         self._world = world
         self._waiters = []
@@ -139,9 +147,11 @@ class Signal:
         return self.is_set
 
 
-class Task:
+class VirtualTask:
+    """A call that runs as a task of the world, and keeps its result or its error."""
+
     def __init__(self, world, call):
-        self._ended = Signal(world)
+        self._ended = VirtualSignal(world)
         self._value = self.error = None
         world.spawn(lambda: self._run(call))
 
@@ -163,7 +173,7 @@ class Task:
         return self._value
 
 
-class _Lock:
+class _VirtualLock:
     """A reentrant mutex. Only a holder that was preempted makes anybody wait for it."""
 
     def __init__(self, world):
@@ -191,7 +201,7 @@ class _Lock:
 
 
 class VirtualRuntime(Runtime):
-    """One machine's view of a world."""
+    """The `Runtime` of one machine in a world. Its clocks can be shifted or frozen."""
 
     def __init__(self, world):
         self.world = world
@@ -210,13 +220,13 @@ class VirtualRuntime(Runtime):
         return START_MS + round(self.monotonic() * 1000)
 
     def sleep(self, seconds):
-        Signal(self.world).wait(seconds)
+        VirtualSignal(self.world).wait(seconds)
 
     def lock(self):
-        return _Lock(self.world)
+        return _VirtualLock(self.world)
 
     def signal(self):
-        return Signal(self.world)
+        return VirtualSignal(self.world)
 
     def spawn(self, task):
         self.world.spawn(task)

@@ -5,16 +5,19 @@ import pkgutil
 from typing import NamedTuple
 
 from mutation import guards
-from mutation.source import ROOT, SOURCE, Definition, find, replaced
+from mutation.source import ROOT, SOURCE, SourceDefinition, find, replaced
 
 __all__ = ["ROOT", "SOURCE", "Guard", "all_guards"]
 
 
 class Guard(NamedTuple):
+    """A safeguard in the code, given as the edit that breaks it: `old` becomes `new`."""
+
     name: str
     requirement: str
     function: str
-    """Or a constant: `Log.flush_all`, `PART_BYTES`. It is found in whichever file it is."""
+    """A function or a constant, such as `Log.flush_all` or `PART_BYTES`, in whichever file it
+    is."""
     old: str
     """Must occur once in the function. Any white space in it matches any other."""
     new: str
@@ -22,19 +25,19 @@ class Guard(NamedTuple):
     """A pytest node id, which must pass on the shipped code and fail on the broken."""
 
     @property
-    def definition(self) -> Definition:
+    def definition(self) -> SourceDefinition:
         return find(self.function, self.old)
 
     @property
     def path(self) -> str:
-        """Relative to src/tenure."""
+        """The file that holds the guard, relative to src/tenure."""
         return self.definition.file.relative_to(SOURCE).as_posix()
 
     def broken_text(self) -> str:
         return replaced(self.definition.text, self.old, self.new)
 
     def broken_source(self) -> str:
-        """Of the whole file."""
+        """The text of the whole file, with the guard broken."""
         broken = self.definition.file_with(self.broken_text())
         compile(broken, self.path, "exec")
         return broken

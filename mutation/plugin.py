@@ -32,27 +32,35 @@ from mutmut.utils.file_utils import change_cwd, walk_source_files
 from mutmut.workers.isolation import ForkRunner, MutantResult
 
 from mutation.results import EXIT_CODES, STAMP, fingerprint
-from mutation.verdict import Result, Verdict, judge, scratch_folder
+from mutation.verdict import RunResult, RunVerdict, run_mutant, scratch_folder
 
+_PROTOCOL_TESTS = "tests/router/", "tests/copies/", "tests/operations/"
 AREAS = {
     "tenure.ids.": "tests/test_ids.py",
     "tenure.lease.renewer.": "tests/router/",
     "tenure.lease.": "tests/lease/",
     "tenure.ledger.": "tests/ledger/",
+    "tenure.copies.points.": "tests/operations/",
+    "tenure.copies.storage.": _PROTOCOL_TESTS,
     "tenure.copies.": "tests/copies/",
+    "tenure.replica.compact.": "tests/operations/",
+    "tenure.replica.epoch.": _PROTOCOL_TESTS,
+    "tenure.replica.replica.": _PROTOCOL_TESTS,
     "tenure.operations.": "tests/operations/",
     "tenure.stores.": "tests/stores/",
     "tenure.": "tests/router/",
 }
 HINTS = Path(__file__).with_name("killers.tsv")
-"""From an earlier run: the test to try first, for each mutant whose killer took long to find."""
+"""For each mutant that was slow to kill in an earlier run, the test to try first."""
 
 _SLOW_KILL_S = 0.15
 _FIXTURES_S = 0.005  # mutmut's durations leave out a test's set-up
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """mutmut first runs pytest in its own process, in its folder of mutants, to gather stats."""
+    """Take over mutmut's runner. mutmut loads this plugin when it runs pytest in its own process,
+    in its folder of mutants, to gather stats.
+    """
     project = config.rootpath.parent
     with change_cwd(project):
         check_patterns(configuration.config().only_mutate, walk_source_files())
@@ -67,14 +75,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def check_patterns(patterns: Iterable[str], files: Iterable[Path]) -> None:
-    """mutmut would quietly stop mutating a file that has moved."""
+    """Exit if a pattern matches no file, as mutmut would quietly skip a file that has moved."""
     names = [str(path) for path in files]
     if idle := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
         pytest.exit(f"in only_mutate, no file matches {', '.join(idle)}", returncode=1)
 
 
 def forbid_connections(patch: pytest.MonkeyPatch) -> None:
-    """A mutant of a server binding may lose its host, and so reach for a default one."""
+    """Fail any test that connects: a mutant may lose its host, and reach for a default one."""
 
     def refuse(*_: object, **__: object) -> None:
         pytest.fail("no test may open a connection under mutmut")
@@ -88,7 +96,7 @@ def forbid_connections(patch: pytest.MonkeyPatch) -> None:
 
 
 class _Runner:
-    """Methods for mutmut's runner, which exists before a plugin is loaded.
+    """Methods that are patched onto mutmut's runner, which exists before any plugin is loaded.
 
     Its workers last for the whole run, as a fork of this large process costs more than most tests.
     """
@@ -101,14 +109,16 @@ class _Runner:
         gc.collect()
         gc.freeze()  # or each child's first collection copies all of this process's memory
         self.pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
-        results = [*self.pool.map(_judge, [""] * count, [names[n::count] for n in range(count)])]
+        results = [
+            *self.pool.map(_run_mutant, [""] * count, [names[n::count] for n in range(count)])
+        ]
         print(*results, sep="\n")
         return max(EXIT_CODES[result.verdict] for result in results)
 
     def run_forced_fail(self) -> int:
         """mutmut checks that a test fails if every function does."""
-        result = self.pool.submit(_judge, get_mutant_under_test(), [*_collected()]).result()
-        return int(result.verdict == Verdict.FAILED)
+        result = self.pool.submit(_run_mutant, get_mutant_under_test(), [*_collected()]).result()
+        return int(result.verdict == RunVerdict.FAILED)
 
     def startup(self) -> None:
         self.running: set[Future[MutantResult]] = set()
@@ -140,9 +150,11 @@ class _Runner:
 
 @functools.cache
 def _collected() -> dict[str, pytest.Item]:
-    """The tests of a session that stays open: it is paused for good where it would run them."""
+    """Collect the tests once, by node id, in a pytest session that stays open."""
 
-    class Pause:
+    class PauseBeforeTests:
+        """A pytest plugin that hands over the collected tests, and never resumes its session."""
+
         def pytest_runtestloop(self, session: pytest.Session) -> None:
             shutil.rmtree(session.config.option.basetemp)
             session.paused = getcurrent()  # a greenlet that nothing refers to is ended
@@ -150,7 +162,7 @@ def _collected() -> dict[str, pytest.Item]:
 
     caller = getcurrent()
     arguments = ["-s", "-qq", *configuration.config().pytest_add_cli_args_test_selection]
-    run = greenlet(lambda: PytestRunner().execute_pytest(arguments, plugins=[Pause()]))
+    run = greenlet(lambda: PytestRunner().execute_pytest(arguments, plugins=[PauseBeforeTests()]))
     with change_cwd(configuration.get_mutants_dir()):
         items = run.switch()
     if run.dead:
@@ -158,7 +170,7 @@ def _collected() -> dict[str, pytest.Item]:
     return {item.nodeid: item for item in items}
 
 
-def _judge(mutant: str, names: Iterable[str]) -> Result:
+def _run_mutant(mutant: str, names: Iterable[str]) -> RunResult:
     def mutate() -> None:
         set_mutant_under_test(mutant)
         del os.environ["MUTANT_UNDER_TEST"]  # in a program that a test starts, it could connect
@@ -167,10 +179,11 @@ def _judge(mutant: str, names: Iterable[str]) -> Result:
 
     tests = [_collected()[name] for name in names]
     with change_cwd(configuration.get_mutants_dir()):
-        return judge(tests, mutate, state().duration_by_test)
+        return run_mutant(tests, mutate, state().duration_by_test)
 
 
 def _try(mutant: str) -> MutantResult:
+    """Run the tests of a mutant's area that reach its function, the likeliest killer first."""
     began = time.monotonic()
     function = mutant.rpartition("__mutmut_")[0]
     tests = state().tests_by_mangled_function_name[function]
@@ -180,10 +193,10 @@ def _try(mutant: str) -> MutantResult:
     log.touch()
     ordered = likeliest_first(mutant, own, log.read_text(), state().duration_by_test)
     hint = _hints().get(mutant)
-    result = _judge(mutant, sorted(ordered, key=lambda test: test != hint))
+    result = _run_mutant(mutant, sorted(ordered, key=lambda test: test != hint))
     seconds = time.monotonic() - began
     _append(log, mutant, *result[:3])
-    if result.verdict == Verdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
+    if result.verdict == RunVerdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
         _append(log.with_name(HINTS.name), mutant, result.test)
     return MutantResult(mutant, EXIT_CODES[result.verdict], seconds)
 
@@ -201,13 +214,16 @@ def _append(path: Path, *fields: str) -> None:
 def likeliest_first(
     mutant: str, tests: Iterable[str], log: str, seconds: dict[str, float]
 ) -> Sequence[str]:
-    """By chance of failing for each second spent. A test that killed a neighbour has the best."""
+    """Sort tests by their chance of killing the mutant, for each second that they take.
+
+    The chance is highest for a test that has killed a nearby mutant of the same function.
+    """
     function, _, number = mutant.rpartition("__mutmut_")
     chances = Counter[str]()
     for line in log.split("\n")[:-1]:  # another worker may be writing the last
         other, verdict, test, _ = line.split("\t")
         other_function, _, other_number = other.rpartition("__mutmut_")
-        if verdict == Verdict.FAILED:
+        if verdict == RunVerdict.FAILED:
             distance = abs(int(number) - int(other_number))
             chances[test] += 10 + 100 / (1 + distance) if other_function == function else 2
     ranks, cases = {}, Counter[str]()

@@ -1,6 +1,6 @@
-"""Read what `mutmut run` left, and set it against the survivors that are listed with a reason.
+"""Reads the results of `mutmut run`, and the list of survivors that are accepted with a reason.
 
-`python -m mutation.results` prints the unlisted ones, in the form of that list.
+`python -m mutation.results` prints the survivors that are not listed, in the form of that list.
 """
 
 import difflib
@@ -14,27 +14,29 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mutation.guard import ROOT
-from mutation.verdict import Verdict
+from mutation.verdict import RunVerdict
 
 WORK = ROOT / ".mutants"
 STAMP = "fingerprint"
 KINDS = ("equivalent", "tuning")
 
-EXIT_CODES = {Verdict.PASSED: 0, Verdict.FAILED: 1, Verdict.HUNG: 36, Verdict.ERROR: 35}
+EXIT_CODES = {RunVerdict.PASSED: 0, RunVerdict.FAILED: 1, RunVerdict.HUNG: 36, RunVerdict.ERROR: 35}
 """What mutmut shows as survived, killed, timeout and suspicious."""
 
 _VERDICTS = {code: verdict for verdict, code in EXIT_CODES.items()}
 
 
 class Change(NamedTuple):
-    """A mutant, named by what it does: its number shifts whenever its function is edited."""
+    """A mutant, identified by its edit, since mutmut's numbers shift when a function changes."""
 
     function: str
     old: str
     new: str
 
 
-class Outcome(NamedTuple):
+class FileOutcome(NamedTuple):
+    """What became of mutmut's mutants of one source file."""
+
     killed: int
     hung: int
     survivors: Counter[Change]
@@ -42,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 def fingerprint(root: Path) -> str:
-    """Of all that can change a verdict."""
+    """A hash of every file that can change a verdict, by which stale results are noticed."""
     digest = hashlib.sha256()
     files = [*root.glob("src/**/*.py"), *root.glob("tests/**/*.py"), root / "pyproject.toml"]
     files += [*root.glob("mutation/plugin.py"), *root.glob("mutation/verdict.py")]
@@ -59,25 +61,28 @@ def staleness() -> str | None:
     return None
 
 
-def outcomes() -> dict[str, Outcome]:
-    """By source file."""
+def outcomes() -> dict[str, FileOutcome]:
+    """The results, by source file."""
     found = {}
     for meta in sorted(WORK.glob("src/tenure/**/*.py.meta")):
         codes = json.loads(meta.read_text())["exit_code_by_key"]
-        names = {verdict: [] for verdict in Verdict}
+        names = {verdict: [] for verdict in RunVerdict}
         for name, code in codes.items():
-            names[_VERDICTS.get(code, Verdict.ERROR)].append(name)
+            names[_VERDICTS.get(code, RunVerdict.ERROR)].append(name)
         if codes:
-            found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = Outcome(
-                killed=len(names[Verdict.FAILED]),
-                hung=len(names[Verdict.HUNG]),
-                survivors=Counter(_changes(meta.with_suffix(""), names[Verdict.PASSED])),
-                untested=names[Verdict.ERROR],
+            found[meta.relative_to(WORK / "src/tenure").as_posix().removesuffix(".meta")] = (
+                FileOutcome(
+                    killed=len(names[RunVerdict.FAILED]),
+                    hung=len(names[RunVerdict.HUNG]),
+                    survivors=Counter(_changes(meta.with_suffix(""), names[RunVerdict.PASSED])),
+                    untested=names[RunVerdict.ERROR],
+                )
             )
     return found
 
 
 def listed() -> Counter[Change]:
+    """The survivors that mutation/survivors/ accepts."""
     entries: Counter[Change] = Counter()
     for path in sorted((ROOT / "mutation" / "survivors").glob("*.toml")):
         for entry in tomllib.loads(path.read_text()).get("mutant", []):

@@ -16,18 +16,18 @@ from typing import NamedTuple, TypeVar
 import pytest
 
 from mutation.source import ROOT
-from mutation.verdict import Verdict, judge
+from mutation.verdict import RunVerdict, run_mutant
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENT_S = 30
-"""Given to `judge` as a test's usual duration, where a hang is not expected."""
+GENEROUS_DURATION_S = 30
+"""Given to `run_mutant` as a test's usual duration, where no hang is expected."""
 
-VIRTUAL = tuple(
+VIRTUAL_TIME_TESTS = tuple(
     f"models/test_{each}.py" for each in ("exploration", "races", "simulation", "steps")
 )
-"""These run on one thread and in virtual time."""
+"""These run on one thread and in virtual time, so a busy machine cannot make them fail."""
 
 _OPTIONS = "-qq", "--no-header", "--no-summary", "-m", "", "-n", "0", "-p", "no:cacheprovider"
 
@@ -39,7 +39,9 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
     """Call `work` inside a pytest session that has collected `paths`, the slow tests included."""
     results = []
 
-    class Loop:
+    class RunInsteadOfTests:
+        """A pytest plugin that calls `work` where pytest would run the tests."""
+
         def pytest_runtestloop(self, session: pytest.Session) -> bool:
             if session.testsfailed:
                 raise SystemExit("The tests cannot be collected: run `pytest --collect-only`.")
@@ -48,14 +50,16 @@ def with_tests(paths: Sequence[str], work: Callable[[list[pytest.Item]], R]) -> 
             return True
 
     os.environ["TENURE_MUTATION"] = "1"  # a failure need not be shrunk
-    code = pytest.main([*_OPTIONS, *(str(ROOT / path) for path in paths)], plugins=[Loop()])
+    code = pytest.main(
+        [*_OPTIONS, *(str(ROOT / path) for path in paths)], plugins=[RunInsteadOfTests()]
+    )
     if not results:
         raise SystemExit(f"pytest exited with {code}")
     return results[0]
 
 
 def in_parallel(function: Callable[[T], R], cases: Sequence[T], per_core: int = 1) -> list[R]:
-    """On every core, or on as many as $TENURE_JOBS says."""
+    """Map the function over the cases in forked workers, on every core or on $TENURE_JOBS."""
     global _work
     _work = lambda index: function(cases[index])  # noqa: E731
     jobs = per_core * (int(os.environ.get("TENURE_JOBS", 0)) or os.cpu_count())
@@ -67,8 +71,8 @@ def _do(index: int) -> object:
     return _work(index)
 
 
-class Notes:
-    """What a forked child tells its parent, even if it is killed afterwards."""
+class ChildMessages:
+    """JSON lines from a forked child to its parent, in a file, so that they survive a kill."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -82,31 +86,32 @@ class Notes:
 
 
 @contextmanager
-def notes() -> Iterator[Notes]:
+def child_messages() -> Iterator[ChildMessages]:
     with tempfile.TemporaryFile("a+b") as file:
-        yield Notes(file.fileno())
+        yield ChildMessages(file.fileno())
 
 
-class Clean(NamedTuple):
-    """A test's run on the shipped code."""
+class BaselineRun(NamedTuple):
+    """One test's run on the unbroken code: how long it took, and what `watch` saw in it."""
 
     seconds: float
     seen: set[str]
 
 
-def run_clean(
+def run_baseline(
     tests: Sequence[pytest.Item], watch: Callable[[set[str]], object] = lambda _: None
-) -> dict[str, Clean]:
-    """By node id. Exits unless all pass, as a test that always fails would catch every mutant.
+) -> dict[str, BaselineRun]:
+    """Run the tests on the unbroken code, and return each run by node id.
 
-    `watch` is called in the child, and arranges for the set to hear of whatever is to be seen.
+    Exits unless all pass, as a test that always fails would seem to catch every mutant. `watch` is
+    called in the child with a set. Whatever is added to that set during a test becomes its `seen`.
     """
     files = [list(group) for _, group in groupby(tests, lambda test: test.path)]
     found = {}
     for failure, runs in in_parallel(partial(_run_file, watch), files):
         if failure:
             raise SystemExit(f"This must pass before anything is broken: {failure}")
-        found |= {test: Clean(seconds, set(seen)) for test, seconds, seen in runs}
+        found |= {test: BaselineRun(seconds, set(seen)) for test, seconds, seen in runs}
     return found
 
 
@@ -114,6 +119,8 @@ def _run_file(watch: Callable[[set[str]], object], tests: list[pytest.Item]) -> 
     seen: set[str] = set()
 
     class Recorder:
+        """A pytest plugin that sends each test's duration and `seen` to the parent."""
+
         def pytest_runtest_setup(self) -> None:
             self._began = time.monotonic()
 
@@ -126,6 +133,6 @@ def _run_file(watch: Callable[[set[str]], object], tests: list[pytest.Item]) -> 
         tests[0].config.pluginmanager.register(Recorder())
         watch(seen)
 
-    with notes() as runs:
-        result = judge(tests, prepare, {test.nodeid: PATIENT_S for test in tests})
-        return "" if result.verdict == Verdict.PASSED else " ".join(result), runs.read()
+    with child_messages() as runs:
+        result = run_mutant(tests, prepare, {test.nodeid: GENEROUS_DURATION_S for test in tests})
+        return "" if result.verdict == RunVerdict.PASSED else " ".join(result), runs.read()

@@ -1,10 +1,13 @@
-"""Run collected tests against a mutant in a forked child: passed, failed, hung or error.
+"""Runs collected tests against a mutant in a forked child: passed, failed, hung or error.
 
-A busy machine must not sway that. A test hangs when it has *computed* for too long, or *slept*
-for too long; the time in which it waits for a core counts as neither. A test that had a core from
-its start to its failure cannot blame the machine, so that failure stands, unless it is an error of
-the system's. Any other failure, and every hang, is in doubt: the test must then pass without the
-mutant, and go wrong with it again.
+A busy machine must not change the verdict, so:
+
+- A test hangs when it has *computed* for too long, or *slept* for too long. Time in which it waits
+  for a core counts as neither.
+- A failure stands at once if the test had a core from its start to its failure, unless the error
+  could come from the system, such as a full disk.
+- Any other failure, and every hang, must be confirmed: the test must pass without the mutant, and
+  then go wrong with it again.
 """
 
 import json
@@ -37,12 +40,14 @@ MAX_BYTES = {resource.RLIMIT_DATA: 4 << 30, resource.RLIMIT_FSIZE: 1 << 30}
 _MAX_OFF_CORE_S = 0.01
 _POLL_S = 0.02
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT
-_OF_THE_SYSTEM = OSError, MemoryError, sqlite3.OperationalError
+_SYSTEM_ERRORS = OSError, MemoryError, sqlite3.OperationalError
 _MEMORY = "/dev/shm"
 _MIN_FREE_BYTES = 1 << 30  # a container often has only 64 MiB there
 
 
-class Verdict(StrEnum):
+class RunVerdict(StrEnum):
+    """How a run of tests against a mutant ended. `FAILED` and `HUNG` mean that it was caught."""
+
     PASSED = "passed"
     FAILED = "failed"
     HUNG = "hung"
@@ -50,8 +55,10 @@ class Verdict(StrEnum):
     """The run says nothing about the mutant."""
 
 
-class Result(NamedTuple):
-    verdict: Verdict
+class RunResult(NamedTuple):
+    """A verdict, with the test and the error that led to it."""
+
+    verdict: RunVerdict
     test: str = ""
     """The node id of the test that did not pass."""
     cause: str = ""
@@ -60,59 +67,68 @@ class Result(NamedTuple):
     """The start of the exception's text."""
 
 
-class _Run(NamedTuple):
-    result: Result
+class _Attempt(NamedTuple):
+    """One child's run through the tests."""
+
+    result: RunResult
     passed: int
     """How many tests passed before the one that did not."""
     is_sure: bool
+    """Whether the failure stands without being confirmed."""
     seconds: float
 
 
-def judge(
+def run_mutant(
     tests: Sequence[pytest.Item],
     mutate: Callable[[], object],
-    clean_s: Mapping[str, float],
+    baseline_s: Mapping[str, float],
     virtual: tuple[str, ...] = (),
-) -> Result:
+) -> RunResult:
     """Run `tests` in order, until one does not pass.
 
     Their session must be open, and this process must hold the shipped code: each child calls
-    `mutate` to break its own. `clean_s` has the tests' usual durations, by node id. One that is
+    `mutate` to break its own. `baseline_s` has the tests' usual durations, by node id. One that is
     missing or wrong costs time, but changes no verdict. The tests must be known to pass: judge
     them once with a `mutate` that does nothing. Tests under the paths in `virtual` read no real
     clock, so a wait for a core casts no doubt on their failures.
     """
     while tests:
-        limits = [_limit(FIRST_LIMIT, clean_s.get(test.nodeid, 0)) for test in tests]
+        limits = [_limit(FIRST_LIMIT, baseline_s.get(test.nodeid, 0)) for test in tests]
         first = _run(tests, mutate, limits, virtual)
-        if first.result.verdict in (Verdict.PASSED, Verdict.ERROR) or first.is_sure:
+        if first.result.verdict in (RunVerdict.PASSED, RunVerdict.ERROR) or first.is_sure:
             return first.result
         second = _confirm(tests[first.passed], mutate, first.result)
-        if second.verdict != Verdict.PASSED:
+        if second.verdict != RunVerdict.PASSED:
             return second
         tests = tests[first.passed + 1 :]
-    return Result(Verdict.PASSED)
+    return RunResult(RunVerdict.PASSED)
 
 
-def _confirm(test: pytest.Item, mutate: Callable[[], object], first: Result) -> Result:
-    clean = _run([test], lambda: None, [MAX_TEST_S])
-    if clean.result.verdict != Verdict.PASSED:
-        return Result(Verdict.ERROR, test.nodeid, "it does not pass without the mutant either")
-    limits = [_limit(SECOND_LIMIT, clean.seconds)]
+def _confirm(test: pytest.Item, mutate: Callable[[], object], first: RunResult) -> RunResult:
+    """Run a test that went wrong again: first without the mutant, and then with it."""
+    baseline = _run([test], lambda: None, [MAX_TEST_S])
+    if baseline.result.verdict != RunVerdict.PASSED:
+        return RunResult(
+            RunVerdict.ERROR, test.nodeid, "it does not pass without the mutant either"
+        )
+    limits = [_limit(SECOND_LIMIT, baseline.seconds)]
     second = _run([test], mutate, limits)
-    if second.result.verdict in (first.verdict, Verdict.PASSED, Verdict.ERROR) or second.is_sure:
+    if (
+        second.result.verdict in (first.verdict, RunVerdict.PASSED, RunVerdict.ERROR)
+        or second.is_sure
+    ):
         return second.result
     # It hung once and failed once, so neither has been seen twice.
     return _run([test], mutate, limits).result
 
 
-def _limit(rule: tuple[float, int], clean_s: float) -> float:
+def _limit(rule: tuple[float, int], baseline_s: float) -> float:
     base_s, factor = rule
-    return base_s + factor * clean_s
+    return base_s + factor * baseline_s
 
 
 def scratch_folder() -> Path:
-    """A new one, in memory where that is possible: a mutant has no use for real fsyncs."""
+    """Make a temporary folder, in memory if there is room, since a mutant needs no real fsyncs."""
     has_room = os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > _MIN_FREE_BYTES
     parent = _MEMORY if has_room else None
     return Path(tempfile.mkdtemp(prefix="tenure-mutant-", dir=parent))
@@ -123,12 +139,12 @@ def _run(
     mutate: Callable[[], object],
     limits: Sequence[float],
     virtual: tuple[str, ...] = (),
-) -> _Run:
+) -> _Attempt:
     scratch, began = scratch_folder(), time.monotonic()
     scratch.chmod(0o755)  # a test's server may run as another user
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        _Child(writer, virtual).run(tests, mutate, limits, scratch)
+        _ForkedRunner(writer, virtual).run(tests, mutate, limits, scratch)
     os.close(writer)
     try:
         passed, ending = _watch(child, reader, limits)
@@ -140,31 +156,38 @@ def _run(
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.close(reader)
         shutil.rmtree(scratch, ignore_errors=True)
-    verdict, cause, message, is_sure = ending or _death(status)
+    verdict, cause, message, is_sure = ending or _report_from_status(status)
     test = tests[passed].nodeid if passed < len(tests) else ""
-    result = Result(Verdict(verdict), test, cause, message)
-    return _Run(result, passed, is_sure, time.monotonic() - began)
+    result = RunResult(RunVerdict(verdict), test, cause, message)
+    return _Attempt(result, passed, is_sure, time.monotonic() - began)
 
 
-class _Ending(NamedTuple):
-    verdict: Verdict
+class _ChildReport(NamedTuple):
+    """How the child's run ended, as it reports that or as its parent infers it."""
+
+    verdict: RunVerdict
     cause: str = ""
     message: str = ""
     is_sure: bool = False
 
 
-def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Ending | None]:
-    """The child writes an empty line for each test that passes, and then its ending."""
+def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _ChildReport | None]:
+    """Follow the child until it ends or sleeps too long. Returns how many tests passed, and why it
+    ended.
+
+    The child writes an empty line for each test that passes, and then its report. The report is
+    None here if the child died without one.
+    """
     heard, slept_s = b"", 0.0
     while True:
         ending = heard.lstrip(b"\n")
         passed = len(heard) - len(ending)
         if ending.endswith(b"\n"):
-            return passed, _Ending(*json.loads(ending))
+            return passed, _ChildReport(*json.loads(ending))
         if passed == len(limits):
-            return passed, _Ending(Verdict.PASSED)
+            return passed, _ChildReport(RunVerdict.PASSED)
         if slept_s > limits[passed]:
-            return passed, _Ending(Verdict.HUNG)
+            return passed, _ChildReport(RunVerdict.HUNG)
         if select.select([reader], [], [], _POLL_S)[0]:
             if not (more := os.read(reader, 4096)):
                 return passed, None
@@ -174,7 +197,7 @@ def _watch(child: int, reader: int, limits: Sequence[float]) -> tuple[int, _Endi
 
 
 def _is_asleep(process: int) -> bool:
-    """No thread runs, or waits for a core or the disk. Without /proc it always seems so."""
+    """Whether no thread runs or waits for a core or the disk. Without /proc, always true."""
     try:
         stats = [path.read_text() for path in Path(f"/proc/{process}/task").glob("*/stat")]
     except OSError:  # a thread has just ended
@@ -182,16 +205,16 @@ def _is_asleep(process: int) -> bool:
     return all(stat.rpartition(") ")[2][0] in "SZ" for stat in stats)
 
 
-def _death(status: int) -> _Ending:
+def _report_from_status(status: int) -> _ChildReport:
     if status == -signal.SIGPROF:
-        return _Ending(Verdict.HUNG)
+        return _ChildReport(RunVerdict.HUNG)
     if -status in _CRASHES:
-        return _Ending(Verdict.FAILED, signal.Signals(-status).name)
-    return _Ending(Verdict.ERROR, f"its process ended with status {status}")
+        return _ChildReport(RunVerdict.FAILED, signal.Signals(-status).name)
+    return _ChildReport(RunVerdict.ERROR, f"its process ended with status {status}")
 
 
-class _Child:
-    """It ends at the first failure, as tearing down broken code can hang."""
+class _ForkedRunner:
+    """Runs the tests in the child. It exits at the first failure, as a teardown could hang."""
 
     def __init__(self, writer: int, virtual: tuple[str, ...]) -> None:
         self._writer = writer
@@ -220,7 +243,7 @@ class _Child:
                 self._run_one(test, following, limit_s)
                 os.write(self._writer, b"\n")
         except BaseException as error:
-            self._end(_Ending(Verdict.ERROR, type(error).__name__, str(error)[:200]))
+            self._end(_ChildReport(RunVerdict.ERROR, type(error).__name__, str(error)[:200]))
         finally:
             os._exit(0)
 
@@ -247,24 +270,24 @@ class _Child:
 
     def _fail(self, error: BaseException) -> NoReturn:
         had_a_core = _off_core_s() - self._off_core_before_s < _MAX_OFF_CORE_S
-        is_sure = (had_a_core or self._is_virtual) and not _is_the_systems(error)
+        is_sure = (had_a_core or self._is_virtual) and not _is_system_error(error)
         message = ""
         with suppress(Exception):  # the mutant may have broken this too
             message = str(error)[:200]
-        self._end(_Ending(Verdict.FAILED, type(error).__name__, message, is_sure))
+        self._end(_ChildReport(RunVerdict.FAILED, type(error).__name__, message, is_sure))
 
-    def _end(self, ending: _Ending) -> NoReturn:
+    def _end(self, ending: _ChildReport) -> NoReturn:
         os.write(self._writer, json.dumps(ending).encode() + b"\n")
         os._exit(0)
 
 
-def _is_the_systems(error: BaseException | None) -> bool:
-    """Whether it, or an error that led to it, may come of too little memory, disk or the like."""
+def _is_system_error(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, may come from a lack of memory or disk."""
     chain = []
     while error is not None and error not in chain:
         chain.append(error)
         error = error.__cause__ or error.__context__
-    return any(isinstance(each, _OF_THE_SYSTEM) for each in chain)
+    return any(isinstance(each, _SYSTEM_ERRORS) for each in chain)
 
 
 def _off_core_s() -> float:

@@ -27,13 +27,15 @@ def seats(db):
     return [seat for (seat,) in db.execute("select seat from booking order by rowid")]
 
 
-class Call(NamedTuple):
+class SentCall(NamedTuple):
+    """One call that a replica has sent to a store."""
+
     method: str
     args: tuple
 
 
 class Hold:
-    """Calls wait here until `release`."""
+    """A hook that makes calls wait until `release`. `reached` is set when the first arrives."""
 
     def __init__(self, runtime):
         self.reached = runtime.signal()
@@ -47,8 +49,8 @@ class Hold:
         self._released.set()
 
 
-class Link:
-    """One replica's way to a store."""
+class FleetLink:
+    """One replica's connection to a store. It records each call, and can fail or hold it."""
 
     def __init__(self, store, runtime, calls):
         self._store = store
@@ -78,7 +80,7 @@ class Link:
         target = getattr(self._store, method)
 
         def call(*args):
-            self._calls.append(Call(method, args))
+            self._calls.append(SentCall(method, args))
             self._run_hooks(method, args, after=False)
             if self.down:
                 _refuse()
@@ -97,7 +99,7 @@ class Link:
 
 @BatchCopyStore.register
 @BatchLeaseStore.register
-class BatchLink(Link):
+class BatchLink(FleetLink):
     """A link over which the router flushes together, as it does with its own stores."""
 
 
@@ -105,10 +107,10 @@ def _refuse():
     raise ConnectionError("the link is down")
 
 
-class Replica(tenure.Router):
-    """A router, with what a test needs beside it."""
+class FleetReplica(tenure.Router):
+    """A real router with its own runtime and links, which records its store calls and events."""
 
-    def __init__(self, fleet, links=(Link, Link), **settings):
+    def __init__(self, fleet, links=(FleetLink, FleetLink), **settings):
         self.runtime = fleet.new_runtime()
         self.calls = []
         """Every call to either store, in the order sent."""
@@ -129,7 +131,10 @@ class Replica(tenure.Router):
 
 
 class Fleet:
-    """In virtual time, unless given a maker of runtimes."""
+    """The shared stores and their replicas.
+
+    They run in virtual time, unless given `new_runtime`.
+    """
 
     def __init__(self, folder, new_runtime=None):
         self.world = World()
@@ -144,7 +149,7 @@ class Fleet:
         self.objects()
 
     def replica(self, **settings):
-        self.replicas.append(Replica(self, **settings))
+        self.replicas.append(FleetReplica(self, **settings))
         return self.replicas[-1]
 
     def sleep(self, seconds):

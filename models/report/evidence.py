@@ -21,7 +21,7 @@ _ROW = re.compile(r"^\| ([A-Z][A-Z\d]*-[A-Z-]*\d+) \| (.+?) \|(?: .+ \|)?$", re.
 _KIND_BY_CALLS = {
     NEEDED: {"counterexample", "find_run"},
     # These hold nothing but shipped functions. Any other proof has a part written by hand.
-    OF_CODE: {"prove_contract", "truth", "Row"},
+    OF_CODE: {"prove_contract", "truth", "RowModel"},
     OF_DESIGN: {"prove", "prove_invariants"},
     EXPLORED: {"explore"},
     SIMULATED: {
@@ -30,13 +30,15 @@ _KIND_BY_CALLS = {
         "walk",
         "_walks",
         "_take",
-        "sweep",
-        "sweep_a_batch",
+        "try_each_stop",
+        "try_batch_order",
     },
 }
 
 
-class Check(NamedTuple):
+class TaggedTest(NamedTuple):
+    """A test that names a requirement, with the kind of evidence that it gives."""
+
     kind: str
     path: str
     name: str
@@ -51,18 +53,20 @@ def statements() -> dict[str, str]:
     return dict(rows)
 
 
-def checks() -> dict[str, list[Check]]:
+def checks() -> dict[str, list[TaggedTest]]:
     """By id, as pytest collects them, the slow ones included."""
     found = defaultdict(set)
 
     class Collector:
+        """A pytest plugin that notes each test's `spec` marks."""
+
         def pytest_itemcollected(self, item):
             path = item.path.relative_to(ROOT).as_posix()
             kind = kind_of(path, item.function)
             for mark in item.iter_markers("spec"):
                 name = item.callspec.id if kind == EXPLORED else item.originalname
                 for requirement in mark.args:
-                    found[requirement].add(Check(kind, path, name))
+                    found[requirement].add(TaggedTest(kind, path, name))
 
     arguments = ["--collect-only", "-q", "-m", "", str(ROOT / "tests"), str(ROOT / "models")]
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -1,5 +1,7 @@
-"""Stories that every quick run replays. Each is followed by the usual ending: the faults stop,
-and every replica that is left, then a newcomer, opens the tenant and writes.
+"""Pinned scripts: fixed series of steps that every quick run replays as regression tests.
+
+The final checks follow each of them: the faults stop, and then every remaining replica and a new
+one must open the tenant and write.
 """
 
 from collections.abc import Callable
@@ -9,8 +11,8 @@ from models.simulation.system import Simulation
 PINNED: dict[str, Callable[[Simulation], None]] = {}
 
 
-def pinned(story: Callable[[Simulation], None]) -> None:
-    PINNED[story.__name__] = story
+def pinned(script: Callable[[Simulation], None]) -> None:
+    PINNED[script.__name__] = script
 
 
 # Each of these goes wrong without one guard of mutation/guards/simulation.py.
@@ -282,7 +284,7 @@ def epoch_granted_again_below_a_late_base(sim):
     sim.jump_store_clock(10)
     sim.hold("b", "before put base")
     sim.open("b")
-    sim.roll_back(2, running=True)
+    sim.rewind_lease_store(2, running=True)
     sim.open("c")
     sim.write("c")
     sim.release("c")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from models.defaults import KEY
-from models.simulation.network import Link, Network
-from models.simulation.process import Process
+from models.simulation.network import Network, NetworkLink
+from models.simulation.process import SimulatedProcess
 from tenure import Event, Router, Tenant
 from tenure.replica.settings import DEFAULT_RETAIN_S
 
@@ -15,27 +15,29 @@ NEW_KEY = KEY[::-1]
 
 
 @dataclass
-class Holding:
-    """What one replica has of one tenant."""
+class ReplicaTenant:
+    """One replica's handles and grants for one tenant."""
 
     tenant: Tenant | None = None
     """The latest handle. Clients go on using it after it has ended."""
     former: Tenant | None = None
     """The handle before that."""
     is_serving: bool = False
-    """A guess, for choosing moves that do something."""
+    """Only a guess, which helps to choose moves that have an effect."""
     grants: dict[int, int] = field(default_factory=dict)
-    """By epoch."""
+    """The number of each grant, by its epoch."""
 
 
-class Replica:
+class SimulatedReplica:
+    """A real router with its own simulated process and network link."""
+
     def __init__(
         self,
         name: str,
-        process: Process,
+        process: SimulatedProcess,
         network: Network,
         workdir: Path,
-        hear: Callable[["Replica", Event], None],
+        on_event: Callable[["SimulatedReplica", Event], None],
         settings: dict[str, float],
         prefers_new_key: bool,
     ) -> None:
@@ -44,17 +46,17 @@ class Replica:
         self.retain = settings.get("retain", DEFAULT_RETAIN_S)
         self.keys = [NEW_KEY, KEY] if prefers_new_key else [KEY, NEW_KEY]
         self.process = process
-        self.link = Link(network, name, self.process)
+        self.link = NetworkLink(network, name, self.process)
         self.router = Router(
             self.link.port("leases"),
             copies=self.link.port("copies"),
             key=self.keys,
             workdir=workdir,
             runtime=self.process,
-            on_event=lambda event: hear(self, event),
+            on_event=lambda event: on_event(self, event),
             **settings,
         )
-        self.holdings: dict[str, Holding] = defaultdict(Holding)
+        self.tenants: dict[str, ReplicaTenant] = defaultdict(ReplicaTenant)
         """By tenant id."""
         self.was_slow = False
         """Whether its clock has ever broken ASSUME-3."""

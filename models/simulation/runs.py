@@ -1,4 +1,4 @@
-"""Whole runs: a seeded walk, the replay of a script, and a failure cut down to a short story."""
+"""Whole runs: a seeded random walk, the replay of a script, and the shrinking of a failure."""
 
 import os
 import random
@@ -9,78 +9,104 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from models.simulation import ageing, moves, operating, racing, recovering
-from models.simulation.ending import finish
-from models.simulation.moves import Moves
-from models.simulation.reference import Violation
-from models.simulation.system import Line, Simulation
+from models.simulation.fault_moves import FAULT_WEIGHTS, FaultMoves
+from models.simulation.final_checks import finish
+from models.simulation.ledger_reference import SpecViolation
+from models.simulation.operator_moves import (
+    OPERATOR_WEIGHTS,
+    RECOVERY_WEIGHTS,
+    RETENTION_WEIGHTS,
+    OperatorMoves,
+    RecoveryMoves,
+    RetentionMoves,
+)
+from models.simulation.race_moves import (
+    BATCH_WEIGHTS,
+    RACE_WEIGHTS,
+    RPO_WEIGHTS,
+    BatchMoves,
+    RaceMoves,
+    RpoMoves,
+)
+from models.simulation.system import ScriptStep, Simulation
 
 MOVES = 10
 MOST_REPLAYS = 600
 
-_STORY = """{}
+_FAILURE_REPORT = """{}
 To replay it, add this to models/simulation/pinned.py:
 
 @pinned
-def story(sim):
+def regression(sim):
     {}
 """
 _WEIGHTS = {
-    Moves: moves.WEIGHTS,
-    operating.Operating: operating.WEIGHTS,
-    racing.Racing: racing.WEIGHTS,
-    racing.Lagging: racing.LAGGING_WEIGHTS,
-    racing.Batching: racing.BATCHING_WEIGHTS,
-    ageing.Ageing: ageing.WEIGHTS,
-    recovering.Recovering: recovering.WEIGHTS,
+    FaultMoves: FAULT_WEIGHTS,
+    OperatorMoves: OPERATOR_WEIGHTS,
+    RaceMoves: RACE_WEIGHTS,
+    RpoMoves: RPO_WEIGHTS,
+    BatchMoves: BATCH_WEIGHTS,
+    RetentionMoves: RETENTION_WEIGHTS,
+    RecoveryMoves: RECOVERY_WEIGHTS,
 }
 FAMILIES = {
     kind: [move for move, weight in weights.items() for _ in range(weight)]
     for kind, weights in _WEIGHTS.items()
 }
-"""Each kind of walk, with the moves that it draws from."""
+"""For each family of moves, the list that a walk draws from. A move repeats by its weight."""
 
 
 @dataclass
-class Tally:
+class RunStats:
+    """Totals over many runs, and how often they reached each coverage goal."""
+
     runs: int = 0
     steps: int = 0
     switches: int = 0
     store_calls: int = 0
     abstracted_calls: int = 0
-    landmarks: Counter[str] = field(default_factory=Counter)
+    """The store calls that were also checked against the proved model."""
+    coverage: Counter[str] = field(default_factory=Counter)
 
     def add(self, sim: Simulation) -> None:
         self.runs += 1
         self.steps += len(sim.script)
         self.switches += sim.scheduler.switches
-        for tenant, subject in sim.subjects.items():
-            trace = subject.witness.trace
+        for tenant, simulated in sim.tenants.items():
+            trace = simulated.observer.trace
             sent = [call.phase == "sent" and call.store != "client" for call in trace]
             self.store_calls += sum(sent)
-            self.abstracted_calls += sum(sent[: sim.abstracted.get(tenant)])
-            self.landmarks.update(subject.witness.landmarks)
+            self.abstracted_calls += sum(sent[: sim.left_model_at.get(tenant)])
+            self.coverage.update(simulated.observer.coverage)
 
 
-def walk(seed: int | str, tally: Tally, moves: int = MOVES, kind: type[Moves] = Moves) -> None:
-    """One run that depends on the seed alone, and not on a version of Python or hypothesis."""
+def walk(
+    seed: int | str, stats: RunStats, moves: int = MOVES, kind: type[FaultMoves] = FaultMoves
+) -> None:
+    """Make random moves of one family.
+
+    The run depends on the seed alone, and not on the version of Python or hypothesis.
+    """
     pick = partial(_pick, random.Random(seed))
-    with run(tally) as sim:
-        player = kind(sim, pick)
+    with run(stats) as sim:
+        family = kind(sim, pick)
         for _ in range(moves):
-            pick(FAMILIES[kind])(player)
+            pick(FAMILIES[kind])(family)
 
 
 @contextmanager
-def run(tally: Tally) -> Iterator[Simulation]:
-    """The block's steps and then the ending. A violation is raised as its story."""
+def run(stats: RunStats) -> Iterator[Simulation]:
+    """Give the block a new simulation, and end it with the final checks.
+
+    A violation is raised as an `AssertionError` that holds the shrunk script.
+    """
     try:
         with Simulation() as sim:
             yield sim
             finish(sim)
-    except Violation as violation:
-        raise AssertionError(tell(sim.script, violation)) from violation
-    tally.add(sim)
+    except SpecViolation as violation:
+        raise AssertionError(format_failure(sim.script, violation)) from violation
+    stats.add(sim)
 
 
 def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
@@ -88,22 +114,24 @@ def _pick(chance: random.Random, options: Sequence[Any]) -> Any:
     return options[int(chance.random() * len(options))]
 
 
-def replay(script: Sequence[Line]) -> Violation | None:
+def replay(script: Sequence[ScriptStep]) -> SpecViolation | None:
     try:
         with Simulation() as sim:
-            for line in script:
-                getattr(sim, line.step)(*line.args, **line.options)
+            for step in script:
+                getattr(sim, step.name)(*step.args, **step.options)
             finish(sim)
-    except Violation as violation:
+    except SpecViolation as violation:
         return violation
     return None
 
 
-def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violation]:
+def shrink(
+    script: list[ScriptStep], violation: SpecViolation
+) -> tuple[list[ScriptStep], SpecViolation]:
     """Drop steps and options for as long as the same requirement is broken."""
     replays = 0
 
-    def adopt(candidate: list[Line]) -> bool:
+    def adopt(candidate: list[ScriptStep]) -> bool:
         nonlocal script, violation, replays
         if (replays := replays + 1) > MOST_REPLAYS:
             return False
@@ -121,13 +149,14 @@ def shrink(script: list[Line], violation: Violation) -> tuple[list[Line], Violat
                     adopt(script[:start] + script[start + size :])
     for index in range(len(script)):
         for option in script[index].options:
-            line = script[index]
-            fewer = {name: value for name, value in line.options.items() if name != option}
-            adopt([*script[:index], line._replace(options=fewer), *script[index + 1 :]])
+            step = script[index]
+            fewer = {name: value for name, value in step.options.items() if name != option}
+            adopt([*script[:index], step._replace(options=fewer), *script[index + 1 :]])
     return script, violation
 
 
-def tell(script: list[Line], violation: Violation) -> str:
-    if not os.environ.get("TENURE_MUTATION"):  # there, nobody reads the story
+def format_failure(script: list[ScriptStep], violation: SpecViolation) -> str:
+    """Shrink a failing script, and print it as Python that can be pinned."""
+    if not os.environ.get("TENURE_MUTATION"):  # mutation testing needs only the verdict
         script, violation = shrink(script, violation)
-    return _STORY.format(violation, "\n    ".join(map(str, script)) or "pass")
+    return _FAILURE_REPORT.format(violation, "\n    ".join(map(str, script)) or "pass")

@@ -237,9 +237,18 @@ _LAGGING = [
         "a handoff flushes before its drain only",
         "ROUTE-4",
         "Handle._hand_off",
-        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):",
-        "if self.state is not ENDED:\n    self.log.flush_all()\n    self.log.flush_all = list\n"
-        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):",
+        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):\n"
+        'late = BusyError("work was still in flight after drain_timeout; the tenant is kept")\n'
+        'self.emit("drain_timeout", late)\n'
+        "raise late\n"
+        "# With `rpo`, an ended handle may have taken acknowledged writes with it. The flush\n"
+        "# of its closed log then raises, which is how the caller learns of the loss.\n"
+        "if self.state is not ENDED or settings.rpo:",
+        "if self.state is not ENDED:\n"
+        "    self.log.flush_all()\n"
+        "    if not drained.wait(settings.drain_timeout):\n"
+        '        raise BusyError("work was still in flight")\n'
+        "if self.state is ENDED and settings.rpo:",
     ),
     (
         "rpo counts from the newest unflushed segment",

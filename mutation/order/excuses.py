@@ -13,54 +13,50 @@ SURVIVES = "survives"
 
 ESSENTIAL = (
     # A commit (COPY-3).
-    *("Block.__enter__", "Block.__exit__", "Handle.admit", "Handle.committed"),
-    *("Commit.begin", "Commit.wait_for_turn", "Commit._start", "Commit._prove", "Commit.commit"),
-    *("Commit.settle", "Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
-    *("Log._upload", "Log._note_flushed", "AsyncCommitQueue.run", "AsyncCommitQueue._settle"),
-    *(
-        "ConnectionSession._statement",
-        "ConnectionSession._commit_and_wait",
-        "ConnectionSession._end",
-    ),
+    *("TransactionBlock.__exit__", "Handle.admit", "Commit.begin", "Commit.check_fence"),
+    *("Commit.commit_locally", "Commit.append_to_log", "Commit.wait_durable", "Commit.ending"),
+    *("Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
+    *("upload_then_confirm", "SingleCalls.upload", "Log._mark_flushed"),
+    *("AsyncCommitQueue.run", "AsyncCommitQueue._wait_durable", "ConnectionSession._statement"),
+    *("ConnectionSession._commit_and_wait", "ConnectionSession._end"),
     # An open (COPY-8, COPY-14).
-    *("Vault.open", "Vault._begin", "Opening.put_snapshot", "Snapshotter.sweep"),
+    *("Epoch.replace_damaged_snapshots", "Epoch.put_snapshot", "Epoch.write_base_and_renew"),
+    "Snapshotter.sweep",
     # A prune (COPY-13).
-    *(
-        "SnapshotScheduler._snapshot",
-        "Snapshotter.store",
-        "Snapshotter.prune",
-        "TenantObjects.delete",
-    ),
+    *("SnapshotScheduler._snapshot", "Snapshotter.store", "Snapshotter.prune"),
+    "TenantObjects.delete",
     # A forget (COPY-15).
-    *("Opener.forget", "Vault.forget"),
+    "forget_tenant",
 )
 """The models must notice if any call in these is dropped, unless it is in `NO_STEPS`."""
 NO_STEPS = (
     # Reports to the handle, the application or the metrics.
     "Log._flush_next: without self._on_failure()",
-    "Log._note_flushed: without self._on_flushed()",
+    "Log._mark_flushed: without self._on_flushed()",
     "SnapshotScheduler._snapshot: without self._report()",
-    "Opener.forget: without self._services.events.emit()",
+    "forget_tenant: without services.events.emit()",
     # It lets a caller that waits for itself be refused at once, and not at its timeout.
-    "Commit._start: without door.claim_turn()",
+    "Commit.begin: without lock.set_owner()",
 )
 _CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
 
 
 class Excuse(NamedTuple):
+    """Why the models need not catch a mutant. `kind` is `TESTED` or `SURVIVES`."""
+
     kind: str
     reason: str
 
 
 def is_essential(name: str) -> bool:
-    """Whether `pytest models` alone must go red, whatever the list says."""
+    """Whether the models must catch this mutant, so that no excuse is accepted for it."""
     function, _, change = name.partition(": ")
     is_step = function in ESSENTIAL and change.startswith("without") and name not in NO_STEPS
     return is_step or bool(_CONFIRM.match(change))
 
 
 def excuses(names: list[str], file: Path = FILE) -> dict[str, Excuse]:
-    """By mutant. Exits unless the list fits `names`, which are all that there are."""
+    """Read the excuses, by mutant. Exits if they do not fit `names`, the list of all mutants."""
     found, problems = {}, []
     for kind, groups in tomllib.loads(file.read_text()).items():
         for group in groups:

@@ -1,15 +1,21 @@
+"""Fixtures for the tests of the ledger: an open tenant with one table, and connections to it."""
+
 import pytest
 
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 from tests import fleet as fleets
 
 
-class _Leases(MemoryLeaseStore):
+class _ClosableLeases(MemoryLeaseStore):
+    """The lease store in memory, with the `close` that `Fleet` calls."""
+
     def close(self):
         pass
 
 
-class _Copies(MemoryCopyStore):
+class _ClosableCopies(MemoryCopyStore):
+    """The copy store in memory, with the `close` that `Fleet` calls."""
+
     def close(self):
         pass
 
@@ -17,8 +23,8 @@ class _Copies(MemoryCopyStore):
 @pytest.fixture
 def fleet(tmp_path, monkeypatch):
     """On stores in memory: they are faster, and leave the live ledger as the only file."""
-    monkeypatch.setattr(fleets, "open_lease_store", lambda _, runtime: _Leases(runtime))
-    monkeypatch.setattr(fleets, "open_copy_store", lambda _, runtime: _Copies())
+    monkeypatch.setattr(fleets, "open_lease_store", lambda _, runtime: _ClosableLeases(runtime))
+    monkeypatch.setattr(fleets, "open_copy_store", lambda _, runtime: _ClosableCopies())
     fleet = fleets.Fleet(tmp_path)
     yield fleet
     fleet.close()

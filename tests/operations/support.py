@@ -7,7 +7,7 @@ from models.defaults import ACME, ALICE
 from models.world import START_MS
 from tenure import operations
 from tenure.copies.points import position_text, to_time
-from tests.copies.support import Leases, flipped
+from tests.copies.support import EditableLeases, flipped
 
 IDS = ACME, ALICE
 NEW_KEY = bytes(range(1, 33))
@@ -30,7 +30,7 @@ def problems(replica):
 
 def lose_the_lease_store(fleet):
     """Replicas made from now on use a new one."""
-    fleet.leases = Leases(fleet.store_runtime)
+    fleet.leases = EditableLeases(fleet.store_runtime)
 
 
 def damage(folder, pattern):
@@ -43,6 +43,7 @@ def damage(folder, pattern):
 
 
 def writes(replica):
+    """The store methods that change something, of those called since this was last asked."""
     return set(replica.methods()) - {"identity", "now_ms", "read", "list", "get"}
 
 

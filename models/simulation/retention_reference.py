@@ -1,48 +1,55 @@
-"""The reference model of one tenant's past: what each point holds, and until when it is promised.
+"""The reference model of one tenant's history: what each point holds, and how long it must stay.
 
-A *point* is the position of a segment or a snapshot. What it holds is read from the bytes as they
-are sent, by the second reader, which shares no code with a restore.
+A *point* is the position of a segment or a snapshot. Its contents are read from the bytes as they
+are sent, by format_reader.py, which shares no code with a restore.
 
-A point is *safe* once it is stored while the row still has its epoch, as every successor then lists
-it. It is *replaced* when a higher point is sent, be that the next flush or a rollback. A safe point
-is *owed* until a replica opens or prunes `retain` or more after it was replaced.
+- A point is *safe* once it is stored while the row still has its epoch, because every successor
+  then lists it.
+- It is *replaced* when a higher point is sent, be that by the next flush or by a rollback.
+- A safe point is *owed* until a replica opens or prunes at least `retain` after it was replaced.
 """
 
 import math
 
 from models import format_reader
-from models.simulation import ledger
-from models.simulation.network import Request
-from models.simulation.reference import State, Violation, demand, extends, show
-from models.simulation.replica import Replica
-from models.simulation.stores import Stores
+from models.simulation import workload
+from models.simulation.ledger_reference import LedgerState, SpecViolation, demand, extends, show
+from models.simulation.network import StoreRequest
+from models.simulation.replica import SimulatedReplica
+from models.simulation.stores import TenantStores
 from models.world import World
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.points import position_text
 from tenure.lease.rules import LeaseRecord, Position
 
 
-class Past:
-    """It knows a point by its position, so it demands nothing once the store was rolled back."""
+class RetentionReference:
+    """Decodes every upload, and knows which points an export must still be able to give.
 
-    def __init__(self, world: World, stores: Stores) -> None:
+    It identifies a point by its position. A lease store that was rewound may grant an epoch twice,
+    so after that it checks nothing.
+    """
+
+    def __init__(self, world: World, stores: TenantStores) -> None:
         self._world = world
         self._stores = stores
         self._objects: dict[str, bytes] = {}
         """All that was ever sent, as it was sent."""
-        self._bases: dict[int, format_reader.Base] = {}
+        self._bases: dict[int, format_reader.DecodedBase] = {}
         self._images: dict[Position, bytes] = {}
         self._granted_at: dict[int, float] = {}
         self._stored: set[Position] = set()
         self._safe: set[Position] = set()
-        self.states: dict[Position, State] = {}
+        self.states: dict[Position, LedgerState] = {}
         self.sent_at: dict[Position, float] = {}
         self.horizon = -math.inf
-        """What was replaced by this time may be gone."""
+        """A point that was replaced by this time may have been deleted."""
         self.has_true_dates = True
-        """OPS-L1: whether every replica's calendar has been right."""
+        """Whether every replica's date has always been right, which `retain` needs (OPS-L1)."""
 
-    def see(self, request: Request, phase: str, replica: Replica, row: LeaseRecord) -> None:
+    def observe(
+        self, request: StoreRequest, phase: str, replica: SimulatedReplica, row: LeaseRecord
+    ) -> None:
         if self._stores.was_rolled_back:
             return
         if phase == "sent" and request.what in ("put base", "delete"):
@@ -55,6 +62,7 @@ class Past:
             self._put_applied(request.copy, row)
 
     def give_up(self, retain: float) -> None:
+        """Stop owing the points that were replaced `retain` or more ago."""
         self.horizon = max(self.horizon, self._world.now - retain)
 
     def replaced_at(self, point: Position) -> float:
@@ -69,27 +77,32 @@ class Past:
             return sorted(point for point in alive if self.replaced_at(point) == math.inf)
         return sorted(point for point in alive if self.replaced_at(point) > self.horizon)
 
-    def held(self, point: Position) -> State | None:
+    def held(self, point: Position) -> LedgerState | None:
+        """The ledger at a point, or None if that point was never stored or is in doubt."""
         is_known = point in self._stored and not self._stores.was_rolled_back
         return self._state(point) if is_known else None
 
-    def check_within(self, point: Position, state: State, requirement: str, verb: str) -> None:
+    def check_within(
+        self, point: Position, state: LedgerState, requirement: str, verb: str
+    ) -> None:
         if (held := self.held(point)) is not None:
             text = f"epoch {point.epoch} has promised {show(state)}, but {verb} only {show(held)}"
             demand(extends(held, state), requirement, text)
 
-    def check_stored(self, epoch: int, state: State, requirement: str) -> None:
-        """`state` is in what this epoch has made safe."""
+    def check_stored(self, epoch: int, state: LedgerState, requirement: str) -> None:
+        """Check that `state` lies within what this epoch has made safe."""
         safe = (point for point in self._safe if point.epoch == epoch)
         self.check_within(max(safe, default=Position(epoch, 0)), state, requirement, "stored")
 
-    def check_export(self, point: Position, state: State) -> None:
+    def check_export(self, point: Position, state: LedgerState) -> None:
         if point in self._safe and not self._stores.was_rolled_back:
             held = self._state(point)
             text = f"{position_text(point)} held {show(held)}, but is exported as {show(state)}"
             demand(state == held, "OPS-2", text)
 
-    def _put_sent(self, copy: ObjectName, name: str, data: bytes, replica: Replica) -> None:
+    def _put_sent(
+        self, copy: ObjectName, name: str, data: bytes, replica: SimulatedReplica
+    ) -> None:
         if name in self._objects:
             return
         self._objects[name] = data
@@ -104,6 +117,7 @@ class Past:
             self._read(copy, name)
 
     def _read(self, copy: ObjectName, name: str) -> None:
+        """Decode an upload. A snapshot or merge must hold the same as the segments before it."""
         point, (epoch, sequence) = copy.position, copy.position
         follows = Position(epoch, sequence - 1) if copy.kind is Kind.SEGMENT else point
         text = f"{copy.name} is sent before {position_text(follows)} is stored"
@@ -111,13 +125,13 @@ class Past:
         try:
             part = format_reader.read_copy(self._objects, name, self._bases[epoch].data_key)
         except KeyError:
-            raise Violation("COPY-2", f"{copy.name} is sent before its chunks") from None
+            raise SpecViolation("COPY-2", f"{copy.name} is sent before its chunks") from None
         if copy.kind is Kind.SEGMENT:
             self._state(follows)
             self._images[point] = _applied(part, self._images[follows])
-            self.states[point] = ledger.read_image(self._images[point])
+            self.states[point] = workload.read_image(self._images[point])
         elif copy.kind is Kind.SNAPSHOT:
-            state, held = ledger.read_image(_applied(part, b"")), self._state(point)
+            state, held = workload.read_image(_applied(part, b"")), self._state(point)
             text = f"{position_text(point)} held {show(held)}, but its snapshot has {show(state)}"
             demand(state == held, "OPS-2", text)
         elif (parent := self._images.get(part.parent)) is not None:
@@ -130,17 +144,17 @@ class Past:
             if copy.position.epoch == row.epoch:
                 self._safe.add(copy.position)
 
-    def _state(self, point: Position) -> State:
+    def _state(self, point: Position) -> LedgerState:
         if point not in self.states:  # the ledger as its epoch found it
             base, prefix = self._bases[point.epoch], f"{self._stores.name}/"
             image = format_reader.read_ledger(
                 self._objects, prefix, base.data_key, base.body["line"]
             )
-            self._images[point], self.states[point] = image, ledger.read_image(image)
+            self._images[point], self.states[point] = image, workload.read_image(image)
         return self.states[point]
 
 
-def _applied(copy: format_reader.Copy, image: bytes) -> bytes:
+def _applied(copy: format_reader.DecodedCopy, image: bytes) -> bytes:
     size = copy.page_size
     pages = (
         copy.pages.get(n + 1) or image[n * size : (n + 1) * size] for n in range(copy.page_count)

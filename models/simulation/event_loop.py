@@ -1,28 +1,28 @@
-"""A real asyncio event loop as one more task in virtual time, so that `run_async` runs as it is."""
+"""A real asyncio event loop, run as one more task in virtual time, for calls of `run_async`."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
 from models.simulation.process import FOREVER
-from models.world import Signal, World
+from models.world import VirtualSignal, World
 
 
-class Loop(asyncio.BaseEventLoop):
-    """All replicas share it. It runs only while it has a call to serve."""
+class VirtualEventLoop(asyncio.BaseEventLoop):
+    """The one loop that all replicas share. It runs only while it has a call to serve."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
         self._world = world
         self._selector = self
-        self._woken = Signal(world)
+        self._woken = VirtualSignal(world)
         self._calls = 0
         self._cancellable: list[asyncio.Task[object]] = []
         self._has_a_task = False
 
     def call(self, coroutine: Coroutine[Any, Any, object]) -> object:
-        """From another task: run this on the loop, and wait for its outcome."""
-        ended = Signal(self._world)
+        """Run a coroutine on the loop, from another task, and wait for its outcome."""
+        ended = VirtualSignal(self._world)
         future = asyncio.run_coroutine_threadsafe(self._listed(coroutine), self)
         future.add_done_callback(lambda _: ended.set())
         self._calls += 1
@@ -35,7 +35,7 @@ class Loop(asyncio.BaseEventLoop):
         return future.result()
 
     def cancel(self, nth: int) -> None:
-        """That call, counted from the oldest, then raises `concurrent.futures.CancelledError`."""
+        """Cancel the nth oldest call, which then raises `concurrent.futures.CancelledError`."""
         if nth < len(self._cancellable):
             self.call_soon_threadsafe(self._cancellable[nth].cancel)
 
@@ -51,7 +51,7 @@ class Loop(asyncio.BaseEventLoop):
             self.run_forever()
         self._has_a_task = False
 
-    # What asyncio asks of a subclass. There are no sockets, so a select is a plain wait.
+    # The hooks that asyncio calls. There are no sockets, so `select` only waits.
 
     def time(self) -> float:
         return self._world.now
@@ -61,7 +61,7 @@ class Loop(asyncio.BaseEventLoop):
             self.stop()
         else:
             self._woken.wait(FOREVER if timeout is None else timeout)
-            self._woken = Signal(self._world)
+            self._woken = VirtualSignal(self._world)
         return []
 
     def _process_events(self, events: list[object]) -> None:
