@@ -20,7 +20,7 @@ ESSENTIAL = (
     *("AsyncCommitQueue.run", "AsyncCommitQueue._wait_durable", "ConnectionSession._statement"),
     *("ConnectionSession._commit_and_wait", "ConnectionSession._end"),
     # An open (COPY-8, COPY-14).
-    *("Epoch.replace_damaged_snapshots", "Epoch.put_snapshot", "Epoch.write_base_and_renew"),
+    *("Epoch.put_snapshot", "Epoch.write_base_and_renew"),
     "Snapshotter.sweep",
     # A prune (COPY-13).
     *("SnapshotScheduler._snapshot", "Snapshotter.store", "Snapshotter.prune"),
