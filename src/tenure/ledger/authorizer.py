@@ -1,7 +1,12 @@
-"""What a tenant's SQL may do.
+"""What a tenant's SQL may do: the rules behind SQLite's authorizer callback.
 
-A cached statement skips the authorizer, so no rule has state but `late_pragma`. The pragma that
-brings that one into force also expires every cached statement.
+As SQLite prepares a statement, it asks about each action in it, such as reading a column or running
+a pragma. `first` and `second` are the action's details: for a pragma, its name and its argument.
+See https://sqlite.org/c3ref/c_alter_table.html.
+
+A cached statement is not prepared again, and so skips the authorizer. A rule's answer must
+therefore never change. Only that of `late_pragma` does, which is safe because setting `PRAGMA
+foreign_keys` makes SQLite prepare every cached statement again.
 """
 
 import sqlite3
@@ -21,9 +26,10 @@ SESSION_PRAGMAS = frozenset(
         "trusted_schema",
     }
 )
-"""Settings that each facade has for itself."""
+"""The settings that each guarded connection has for itself (session_state.py)."""
 
-# With an argument these read, or write through a transaction like any statement.
+# The pragmas that may be given an argument. Apart from the session's own settings, they only read,
+# or act within the transaction like any other statement.
 _WITH_ARGUMENT = SESSION_PRAGMAS | {
     "application_id",
     "defer_foreign_keys",
@@ -41,6 +47,7 @@ _WITH_ARGUMENT = SESSION_PRAGMAS | {
     "table_xinfo",
     "user_version",
 }
+# The pragmas that may be run with no argument. Those added here can be read, but not set.
 _WITHOUT_ARGUMENT = _WITH_ARGUMENT | {
     "auto_vacuum",
     "busy_timeout",
@@ -76,7 +83,7 @@ _WITHOUT_ARGUMENT = _WITH_ARGUMENT | {
 }
 _NATIVE_CODE = frozenset({"load_extension", "fts3_tokenizer"})
 _TEMPORARY = "temp"
-# DROP TABLE shows as a DELETE too.
+# The actions that change a table. SQLite reports a DROP TABLE as a DELETE too.
 _CHANGES = (
     sqlite3.SQLITE_INSERT,
     sqlite3.SQLITE_UPDATE,
@@ -95,7 +102,7 @@ _TOO_LATE = (
 
 
 def refusal(action: int, first: str | None, second: str | None) -> str | None:
-    """LEDGER-6: why this step of a statement is refused, or None."""
+    """Why this action of a statement is refused, or None if it is allowed (LEDGER-6)."""
     if action == sqlite3.SQLITE_ATTACH:
         return _NO_ATTACH
     if action == sqlite3.SQLITE_TRANSACTION:
@@ -109,13 +116,13 @@ def refusal(action: int, first: str | None, second: str | None) -> str | None:
 
 
 def late_pragma(action: int, first: str | None, second: str | None, tables: set[str]) -> str | None:
-    """LEDGER-11: the same, while `PRAGMA foreign_keys` waits and these tables depend on it."""
+    """Refuse a change to `tables`, for which `PRAGMA foreign_keys` came too late (LEDGER-11)."""
     table = second if action == sqlite3.SQLITE_ALTER_TABLE else first
     return _TOO_LATE if action in _CHANGES and str(table).lower() in tables else None
 
 
 def leaves_state(action: int, first: str | None, database: str | None) -> bool:
-    """LEDGER-7: whether this step may leave something behind on the connection."""
+    """Whether this action may leave a setting or a temporary object behind (LEDGER-7)."""
     if database == _TEMPORARY:
         return True
     return action == sqlite3.SQLITE_PRAGMA and str(first).lower() in SESSION_PRAGMAS

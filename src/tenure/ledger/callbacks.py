@@ -1,9 +1,10 @@
-"""LEDGER-12: functions that SQLite calls, made so that a signal handler's exception is not lost.
+"""Wraps the functions that SQLite calls, so that a signal handler's exception is not lost.
 
 Python runs a signal handler when it next runs Python code, which during a statement is one of
-our callbacks. `sqlite3` drops whatever a callback raises. A `try` in the function is not enough,
-because a waiting handler runs as the function is entered, before its first line. A generator
-resumes *inside* its `try`, so each call first passes through one, and the handler runs there.
+tenure's callbacks. `sqlite3` drops whatever a callback raises, so a Ctrl-C would vanish
+(LEDGER-12). A `try` in the callback is not enough, because a pending handler runs as the function
+is entered, before its first line. A generator resumes *inside* its `try`, so each call first passes
+through one, and the handler runs there.
 """
 
 import sqlite3
@@ -12,24 +13,31 @@ from contextlib import contextmanager
 from itertools import chain, repeat
 from typing import Any
 
+# How many instructions SQLite's virtual machine runs between two calls of a progress handler.
 STEPS_BETWEEN_CHECKS = 200_000
 
-_STOP = 1  # to the authorizer this is SQLITE_DENY
+# From a progress handler this interrupts the statement. From the authorizer it is SQLITE_DENY.
+_STOP = 1
 
 
 class _CallsItsNextItem(chain[Any]):
-    """Calling it takes the next item and calls that. All of this is C, which runs no handler."""
+    """An iterator of functions. Calling it takes the next function and calls that.
+
+    Both steps run in C, so no signal handler can run before the generator has resumed.
+    """
 
     __call__ = property(next)
 
 
 class ExceptionCatcher:
-    """Keeps what is raised in the callbacks that it wraps, and stops the statement."""
+    """Keeps an exception raised in a callback, and stops the statement until `raise_caught`."""
 
     def __init__(self) -> None:
         self.caught: BaseException | None = None
 
     def wrap(self, function: Callable[..., int]) -> Any:
+        """The callback to give to SQLite in place of `function`."""
+
         def call(*arguments: object) -> int:
             try:
                 if self.caught is None:
@@ -49,6 +57,7 @@ class ExceptionCatcher:
             raise caught from caught.__cause__  # without SQLite's "interrupted" as its context
 
     def _hand_out(self, call: Callable[..., int]) -> Iterator[Callable[..., int]]:
+        """Yield `call` again and again, and catch what a signal handler raises on each resume."""
         try:
             while True:
                 yield call
@@ -60,7 +69,10 @@ class ExceptionCatcher:
 
 @contextmanager
 def interruptible(db: sqlite3.Connection) -> Iterator[ExceptionCatcher]:
-    """With no callback, no signal handler would run until a long statement had ended."""
+    """Let signal handlers run during the statements of a plain `sqlite3` connection.
+
+    Without a progress handler, Python would run none until a long statement had ended.
+    """
     catcher = ExceptionCatcher()
     db.set_progress_handler(catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
     try:

@@ -1,4 +1,7 @@
-"""The guarded connection: a purpose-made facade that never hands out the real one."""
+"""The guarded connection, which looks like `sqlite3`'s but never hands out the real one.
+
+This file is only the public interface. The calls go to a `Session` (session.py).
+"""
 
 import sqlite3
 from collections.abc import Callable, Iterable
@@ -10,6 +13,8 @@ from tenure.ledger.session import Session
 
 
 def _unsupported(name: str) -> Callable[..., NoReturn]:
+    """A method that raises `NotSupportedError`, whatever it is called with."""
+
     def refuse(*_: object, **__: object) -> NoReturn:
         raise sqlite3.NotSupportedError(f"a guarded connection does not support {name}")
 
@@ -17,9 +22,10 @@ def _unsupported(name: str) -> Callable[..., NoReturn]:
 
 
 class Connection:
-    """Like `sqlite3.Connection`. Every call but `rollback` and `close` proves the lease first.
+    """A guarded connection to a tenant's ledger, used like `sqlite3.Connection`.
 
-    Any thread may use it, one at a time.
+    Every call but `rollback`, `close` and `interrupt` checks the fence first. Any thread may use
+    it, one at a time.
     """
 
     __slots__ = ("__weakref__", "_session", "row_factory")

@@ -1,4 +1,4 @@
-"""The guarded cursor."""
+"""The cursor of a guarded connection, which never hands out SQLite's own cursor (LEDGER-4)."""
 
 import sqlite3
 from collections.abc import Callable, Iterable
@@ -18,12 +18,13 @@ _BUSY = "a cursor cannot be used inside its own statement; make another"
 
 
 class Cursor:
-    """Like `sqlite3.Cursor`. Every call but `close` proves the lease first."""
+    """A guarded cursor, used like `sqlite3.Cursor`. Each execute and fetch checks the fence."""
 
     def __init__(self, connection: Any, session: Session) -> None:
         self._connection = connection
         self._session = session
         self._rows = NO_ROWS
+        # Why the cursor cannot be used, if it is closed or its statement is running.
         self._unusable: str | None = None
         self._lastrowid: int | None = None
         self.arraysize = 1
@@ -60,6 +61,7 @@ class Cursor:
         self._reset(script)
         for sql in split(script):
             rows = self._session.execute(sql, ())
+            # A query runs only as far as it is read, so read its rows and drop them.
             while rows.cursor:
                 self._session.fetch(rows, _SCRIPT_BATCH)
         return self
@@ -95,6 +97,7 @@ class Cursor:
         """Does nothing, as in `sqlite3`."""
 
     def _run(self, call: Callable[[str, Any], Rows], sql: str, parameters: Any) -> None:
+        """Run a statement. Meanwhile a user function that it calls cannot use this cursor."""
         self._reset(sql)
         self._unusable = _BUSY
         try:
@@ -103,6 +106,7 @@ class Cursor:
             self._unusable = None
 
     def _reset(self, sql: str) -> None:
+        """Check that `sql` can be run, and drop the previous result."""
         if not isinstance(sql, str):
             raise TypeError(f"SQL must be a str, not {type(sql).__name__}")
         self._check_usable()
@@ -117,6 +121,7 @@ class Cursor:
             raise sqlite3.ProgrammingError(_BUSY)
 
     def _fetch(self, count: int | None) -> list[Any]:
+        """Up to `count` rows, or all if it is None, as the row factory makes them."""
         self._check_usable()
         rows = self._session.fetch(self._rows, count)
         factory = self.row_factory
@@ -129,7 +134,7 @@ class Cursor:
 
 @lru_cache(maxsize=256)
 def _stand_in(description: Any) -> sqlite3.Cursor:
-    """`sqlite3.Row` insists on a real cursor. This one has the column names, and no ledger."""
+    """A real cursor, as `sqlite3.Row` needs, with these column names and no way to the ledger."""
     columns = ", ".join(f"0 AS {quoted(name)}" for name, *_ in description)
     with closing(sqlite3.connect(":memory:")) as db:
         return db.execute(f"SELECT {columns} WHERE 0")

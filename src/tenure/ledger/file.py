@@ -1,4 +1,17 @@
-"""A live ledger: its files, the capture of each commit, and checkpoints."""
+"""The live ledger's SQLite file: capturing each commit's pages, and holding it still for a copy.
+
+SQLite runs in WAL mode, so a commit appends the pages that it changed to the write-ahead log, and
+leaves the main file alone. Right after each commit, `Ledger` reads those pages back and hands them
+to tenure's log. Applied in order, the captured pages give exactly the live ledger (LEDGER-1).
+
+A *checkpoint* moves the WAL's pages into the main file. Only `Ledger` starts one, so no page leaves
+the WAL before it is captured. For a snapshot, `pin` checkpoints and then holds off further
+checkpoints. The main file then stands still, while commits go on into the WAL.
+
+All this holds only while nothing else writes the two files, so they are checked before each commit
+and checkpoint (LEDGER-2). If they have changed, or a commit may have missed the log, the ledger
+*stops*: it refuses all further work, and the tenant must be opened again from its copies.
+"""
 
 import sqlite3
 from collections.abc import Callable
@@ -13,7 +26,9 @@ from tenure.pages import Changes, Image
 from tenure.runtime import Runtime
 
 OLDEST_SQLITE = (3, 35)
+# A commit that leaves the WAL larger than this is followed by a checkpoint.
 CHECKPOINT_BYTES = 4 << 20
+# File descriptors per open ledger: SQLite and tenure each open the main file and the WAL.
 DESCRIPTORS = 4
 
 _SETUP = (
@@ -21,7 +36,8 @@ _SETUP = (
     "PRAGMA synchronous = OFF",  # durability comes from the copies
     "PRAGMA journal_mode = WAL",
     "PRAGMA wal_autocheckpoint = 0",
-    # Before SQLite 3.50.2, a spill and a ROLLBACK TO can leave committed frames with no salt.
+    # Keep uncommitted pages out of the WAL. Before SQLite 3.50.2, such a spill and a ROLLBACK TO
+    # can leave committed frames with no salt, which wal.py would take for tampering.
     "PRAGMA cache_spill = OFF",
     "PRAGMA secure_delete = ON",
     "PRAGMA temp_store = MEMORY",  # so that no row lies outside the private folder
@@ -34,6 +50,7 @@ _CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 _EMPTY_WAL = "PRAGMA wal_checkpoint(TRUNCATE)"
 _PLAIN = "PRAGMA journal_mode = DELETE"
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+# The low byte of SQLite's extended result code is its primary code.
 _PRIMARY_CODE = 0xFF
 
 
@@ -57,13 +74,14 @@ class Ledger:
             opened.pop_all()
         self.size_bytes = self._main.known.size
         self.on_tampered: Callable[[], None] = lambda: None
-        """Called if the ledger stops by itself. Its lock may be held, so this must not wait."""
+        """Called if the ledger stops itself. It must not wait, as `raw.lock` may be held."""
         self._pinned = False
 
     def commit(self, sql: str, take_pages: Callable[[Changes], None]) -> None:
         """Run a statement that commits, and call `take_pages` with the pages it wrote, if any.
 
-        LEDGER-12: whatever is raised before that call, the commit will never be stored.
+        If anything is raised before that call, the commit is never read or stored: either SQLite
+        did not commit, or the ledger stops (LEDGER-12).
         """
         in_doubt = False
         try:
@@ -72,6 +90,8 @@ class Ledger:
             try:
                 self.raw.execute_internal(sql)
             except BaseException:
+                # With no whole commit in the WAL, SQLite did not commit. Remove any frames that it
+                # wrote, as on a full disk, so that the ledger can go on.
                 if not read_frames(self._wal, self._wal.look().size):
                     self._wal.cut_back()
                     in_doubt = False
@@ -85,24 +105,31 @@ class Ledger:
                 self.stop_as_tampered()
             raise
         if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
-            # The commit stands whatever happens here; the next one finds any trouble.
+            # The commit is already in the log, so a failed checkpoint must not fail it. If the
+            # files are left in a bad state, the next commit's check finds that.
             with suppress(sqlite3.Error, TamperedError):
                 self._checkpoint()
 
     def _capture(self, take_pages: Callable[[Changes], None]) -> bool:
+        """Pass the WAL's new commit to `take_pages`. Return False if the commit wrote nothing."""
         stamp = self._wal.look()
         if stamp == self._wal.known:
             return False
         changes = read_frames(self._wal, stamp.size)
         if not changes:
             raise TamperedError
+        # The pages go to the log before the WAL is marked as read. An exception, such as a signal
+        # handler's, can come between the two. In this order the WAL then fails its next check, so
+        # nothing more commits. In the other order the files would look sound while the log lacked a
+        # commit, and only the `except` in `commit`, which can be interrupted too, would prevent a
+        # gap.
         take_pages(changes)
         self._wal.known = stamp
         self.size_bytes = changes.page_size * changes.page_count
         return True
 
     def pin(self) -> Image:
-        """The ledger as of now. Commits may go on; no checkpoint changes it until `unpin`."""
+        """Return the ledger as it is now. Commits may go on, but no checkpoint until `unpin`."""
         with self.raw.lock:
             try:
                 self._checkpoint()
@@ -117,7 +144,7 @@ class Ledger:
         self._pinned = False
 
     def stop(self) -> None:
-        """Interrupt a running query, and commit no more. It never waits."""
+        """Interrupt a running query, and refuse all further work. This never waits."""
         self.raw.stopped = True
 
     def is_stopped(self) -> bool:
@@ -139,23 +166,27 @@ class Ledger:
         self._wal.close()
 
     def _read(self, length: int, offset: int) -> bytes:
+        """Read from the main file for a pinned image, and make sure that it has not changed."""
         try:
             data = self._main.read(length, offset)
             self._main.check()
         except TamperedError:
             raise self.stop_as_tampered() from None
-        # Checked afterwards: once it is closed, the descriptor may be another file's.
+        # Check after the read: if the ledger was closed meanwhile, its descriptor's number may have
+        # been reused, and the data may be another file's.
         if self.raw.stopped:
             raise self.stop_as_tampered()
         return data
 
     def _checkpoint(self) -> None:
+        """Move the WAL's pages into the main file, and empty the WAL."""
         self._check_files()
         try:
             self.raw.execute_internal(_CHECKPOINT)
         finally:
             self._main.known = self._main.look()
-        # SQLite now writes the WAL from its start again. If it stays full, the next check fails.
+        # After a checkpoint SQLite writes the WAL from its start again, so the old end means
+        # nothing. Expect an empty WAL from here on: if emptying it fails, so does the next check.
         self._wal.known = self._wal.known._replace(size=0)
         self.raw.execute_internal(_EMPTY_WAL)
         stamp = self._wal.look()
@@ -164,7 +195,7 @@ class Ledger:
         self._wal.known = stamp
 
     def _check_files(self) -> None:
-        """LEDGER-2."""
+        """Raise if the ledger has stopped, or something else changed its files (LEDGER-2)."""
         if self.raw.stopped:
             raise TamperedError
         self._main.check()
@@ -172,6 +203,7 @@ class Ledger:
 
 
 def is_out_of_room(error: sqlite3.Error) -> bool:
+    """Whether the ledger has reached its size limit, or the disk is full or failing."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_OK) & _PRIMARY_CODE in _NO_ROOM
 
 

@@ -1,10 +1,13 @@
-"""LEDGER-11: `PRAGMA foreign_keys` in a transaction, where SQLite ignores it without a word.
+"""Makes `PRAGMA foreign_keys` work in a transaction, where SQLite silently ignores it (LEDGER-11).
 
-tenure begins a transaction at the first statement of any kind, and its caller did not ask for
-that. So if nothing is written yet, the transaction starts again with the new setting; nobody else
-can write in between. Otherwise the setting waits for the transaction's end, and until then no
-table on either side of a foreign key may change. Inside the caller's own BEGIN or SAVEPOINT,
-SQLite's rule stands.
+tenure begins a transaction at the first statement of any kind, even a read. The caller did not ask
+for that, and expects the pragma to work. There are three cases:
+
+- Nothing is written yet. The transaction is rolled back and begun again with the new setting. The
+  transaction lock is held throughout, so nobody else can write in between.
+- Something is written. The setting *waits* for the transaction's end. Until then, a change to a
+  table on either side of a foreign key is refused, as it would run under the wrong setting.
+- The caller sent its own BEGIN or SAVEPOINT. The pragma is ignored, as in SQLite.
 """
 
 import sqlite3
@@ -33,7 +36,7 @@ _CHILDREN_AND_PARENTS = """SELECT t.name, k."table"
 
 
 class ForeignKeySwitch:
-    """The setting of one SQLite transaction, from its BEGIN to its end."""
+    """Tracks the `foreign_keys` setting through one SQLite transaction, from BEGIN to its end."""
 
     def __init__(self, raw: RawConnection) -> None:
         self._raw = raw
@@ -44,26 +47,28 @@ class ForeignKeySwitch:
         self.begun_by_caller = False
 
     def admit(self, kind: StatementKind) -> None:
-        """Call it before each statement."""
+        """Before a statement: note a write, and tell the authorizer which tables to refuse."""
         if kind in _WRITES:
             self._may_have_written = True
             self._raw.keyed_tables = set() if self._waiting is None else self._keyed_tables()
 
     def follow(self, sql: str, kind: StatementKind) -> None:
-        """Call it after a pragma or a savepoint's statement that succeeded."""
+        """After a statement that succeeded: apply the pragma, or track the open savepoints."""
         if kind is not StatementKind.FOREIGN_KEYS:
             self._track_savepoint(sql)
         elif not self.begun_by_caller and set(self._savepoints) <= {WITH_SAVEPOINT}:
             self._switch(sql)
 
     def end(self) -> None:
-        """Call it once the transaction is over."""
+        """Once the transaction is over: apply the setting that was waiting, if there is one."""
         self._raw.keyed_tables = set()
         if self._waiting is not None:
             self._raw.execute_internal(_SET.format(self._waiting))
 
     def _keyed_tables(self) -> set[str]:
+        """The tables on either side of a foreign key, in lower case."""
         raw = self._raw.db
+        # The caller's text factory might turn the names into something other than `str`.
         theirs, raw.text_factory = raw.text_factory, str
         pairs = self._raw.execute_internal(_CHILDREN_AND_PARENTS)
         raw.text_factory = theirs
@@ -79,6 +84,7 @@ class ForeignKeySwitch:
             self._savepoints.append(name)
 
     def _switch(self, sql: str) -> None:
+        """Apply the pragma by restarting the transaction, or after a write make it wait."""
         raw = self._raw
         [(now,)] = raw.execute_internal(_GET)
         wanted = _setting_after(sql, now if self._waiting is None else self._waiting)
@@ -89,6 +95,7 @@ class ForeignKeySwitch:
         elif has_written:
             self._waiting = wanted
         else:
+            # The rollback resets `defer_foreign_keys` and ends the savepoints, so restore both.
             [(deferred,)] = raw.execute_internal(_GET_DEFERRED)
             restart = _ROLLBACK, _SET.format(wanted), _BEGIN, _SET_DEFERRED.format(deferred)
             for step in (*restart, *[_SAVE] * len(self._savepoints)):
@@ -96,7 +103,7 @@ class ForeignKeySwitch:
 
 
 def _setting_after(sql: str, before: int) -> int:
-    """SQLite has many spellings of on and off, so it reads the pragma itself."""
+    """The setting that `sql` leaves. On and off have many spellings, so let SQLite parse it."""
     with closing(sqlite3.connect(_MEMORY)) as db:
         db.execute(_SET.format(before))
         db.execute(sql)

@@ -1,4 +1,8 @@
-"""User functions and collations, as things that can be put on a connection and taken off again."""
+"""User functions and collations, each with a way to install it and a way to remove it.
+
+A tenant's guarded connections share one raw connection, so what one of them defines is installed
+only during its own transactions (LEDGER-7). A definition that could not be undone is refused.
+"""
 
 import sqlite3
 from collections.abc import Callable
@@ -7,7 +11,9 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 _MEMORY = ":memory:"
-# Another connection can stand in for a scalar whose result depends on its arguments' values alone.
+# Each built-in function, and whether a call to it on another connection gives the same result. That
+# holds for a scalar ('s') that is deterministic (0x800), except the JSON functions, whose results
+# also depend on a hidden subtype of their arguments.
 _LIST_FUNCTIONS = """
     SELECT CAST(name AS BLOB), min(type = 's' AND flags & 0x800 AND name NOT LIKE 'json%')
     FROM pragma_function_list GROUP BY name"""
@@ -18,18 +24,23 @@ Step = Callable[[sqlite3.Connection], object]
 
 
 class Definition(NamedTuple):
+    """One user function, aggregate or collation."""
+
     key: tuple[bytes, int | None]
-    """A later definition with the same key replaces it."""
+    """The name and the number of arguments. A later definition with the same key replaces this."""
     install: Step
     remove: Step
 
 
 def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) -> Definition:
+    """Define a scalar function, or remove it if `call` is None."""
+
     def install(db: sqlite3.Connection) -> None:
         db.create_function(name, narg, call, deterministic=pure)
 
     def stand_in(db: sqlite3.Connection) -> None:
-        # SQLite cannot uncover a built-in function again.
+        # SQLite cannot bring back a built-in function that was replaced. So to undo that, install a
+        # function that calls the built-in one on another connection.
         db.create_function(name, narg, partial(_call_built_in, name), deterministic=True)
 
     key = _folded(name)
@@ -45,6 +56,8 @@ def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) 
 def aggregate(
     create: Callable[..., None], name: str, narg: int, factory: Callable[[], Any] | None
 ) -> Definition:
+    """Define an aggregate or window function with `create`, or remove it if `factory` is None."""
+
     def install(db: sqlite3.Connection) -> None:
         create(db, name, narg, factory)
 
@@ -69,17 +82,17 @@ def collation(name: str, compare: Callable[[str, str], int] | None) -> Definitio
 
 
 def _folded(name: str) -> bytes:
-    """SQLite ignores the case of ASCII letters only."""
+    """The name in lower case as SQLite compares it, which folds only ASCII letters."""
     return str.encode(name).lower()
 
 
 def _remover(name: str, narg: int) -> Step:
-    # The only call in sqlite3 that really deletes a function, of any kind.
+    # This is the only call in `sqlite3` that really deletes a function, and it deletes any kind.
     return lambda db: db.create_window_function(name, narg, None)
 
 
 def _checked(definition: Definition) -> Definition:
-    """Let `sqlite3` object now, rather than at the start of every later transaction."""
+    """Try it on a scratch connection, so that it fails here and not in every later transaction."""
     with closing(sqlite3.connect(_MEMORY)) as db:
         definition.install(db)
     return definition

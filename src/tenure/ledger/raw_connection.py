@@ -1,4 +1,13 @@
-"""The one real connection to a ledger, on which tenure's SQL and the tenant's are kept apart."""
+"""The one real `sqlite3` connection to a ledger, which all its guarded connections share.
+
+Two kinds of SQL run on it. The tenant's runs on `db` (see transaction.py), and must pass the rules
+in authorizer.py. tenure's own, such as BEGIN, COMMIT and checkpoints, runs through
+`execute_internal`, and skips those rules.
+
+SQLite makes two callbacks: to the authorizer as it prepares a statement, and to the progress
+handler as it runs one. A callback can only tell SQLite to go on or to stop, so the callbacks and
+their callers share everything else through the attributes of `RawConnection`.
+"""
 
 import secrets
 import sqlite3
@@ -11,13 +20,17 @@ from tenure.ledger import authorizer
 from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, ExceptionCatcher
 from tenure.runtime import Runtime
 
-# The statement cache is keyed by text, and a hit skips the authorizer. With this mark a tenant's
-# SQL can never hit a statement that was prepared for tenure.
+# A random SQL comment that is appended to tenure's own statements. The statement cache is keyed by
+# text, and a hit skips the authorizer. Without this, a tenant could run a forbidden statement by
+# repeating the text of one that tenure had run.
 _OWN = f" -- {secrets.token_hex(8)}"
 
 
 class RawConnection:
-    """Use `db` only with `lock` held: closing it under a running statement would crash."""
+    """A `sqlite3` connection with tenure's authorizer and progress handler installed.
+
+    Use `db` only with `lock` held: closing it under a running statement would crash the process.
+    """
 
     def __init__(self, path: Path, runtime: Runtime) -> None:
         self.db = ForkSafeConnection(path, isolation_level=None, check_same_thread=False)
@@ -25,8 +38,11 @@ class RawConnection:
         self.running = 0
         """How many of the tenant's calls are under way. A user function can nest them."""
         self.stopped = False
+        """Whether the ledger has stopped for good. It halts any statement, even tenure's own."""
         self.interrupted = False
+        """Whether the tenant's current statement is to be halted."""
         self.refusal: str | None = None
+        """Why the authorizer refused the current statement. SQLite's own error does not say."""
         self.has_state = False
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
         self.is_internal = False
@@ -35,7 +51,8 @@ class RawConnection:
         """While `PRAGMA foreign_keys` waits: the tables on either side of a foreign key."""
         self.catcher = ExceptionCatcher()
         self.db.set_authorizer(self.catcher.wrap(self._authorize))
-        # Unlike interrupt(), a flag is not missed by a statement that is about to start.
+        # The progress handler polls the flags above. SQLite's own interrupt() would not do, because
+        # it is lost on a statement that is just about to start.
         self.db.set_progress_handler(self.catcher.wrap(self._must_halt), STEPS_BETWEEN_CHECKS)
 
     def execute_internal(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
@@ -50,7 +67,8 @@ class RawConnection:
 
     def close(self) -> None:
         with self.lock:
-            # From inside a user function it is left to the garbage collector.
+            # If a user function called this, its statement is still running on this thread. The
+            # garbage collector then closes the connection later.
             if not self.running:
                 self.db.close()
 

@@ -1,4 +1,4 @@
-"""A statement's result, first on SQLite's cursor and then, if it must outlive that, in memory."""
+"""A statement's result, read from SQLite's cursor or, if it must outlive that, from memory."""
 
 import sqlite3
 from collections import deque
@@ -13,7 +13,11 @@ _TOO_MANY = f"a cursor keeps {MAX_KEPT_ROWS:,} unread rows across a commit; fetc
 
 
 class Rows:
-    """While `cursor` is set, only its transaction may read it."""
+    """The rows of one statement that have not been fetched yet.
+
+    While `cursor` is set, the statement is still open in SQLite, and only its transaction may read
+    it. Before that transaction ends, the rows are either kept in memory or cut off.
+    """
 
     def __init__(self, cursor: sqlite3.Cursor | None = None) -> None:
         self.cursor = cursor
@@ -21,10 +25,11 @@ class Rows:
         self.rowcount = -1
         self.lastrowid = cursor.lastrowid if cursor else None
         self._kept: deque[Any] = deque()
+        # What to raise at a read past the kept rows, if the result was cut off there.
         self._after: Exception | None = None
 
     def take(self, count: int | None) -> list[Any]:
-        """Up to `count` rows, or all. Rows that were cut off are an error, never a silent end."""
+        """Up to `count` rows, or all. A result that was cut off raises, and never just ends."""
         if self.cursor:
             rows = list(islice(self.cursor, count))
             if len(rows) != count:
@@ -38,6 +43,7 @@ class Rows:
         return [kept.popleft() for _ in range(count)]
 
     def keep_all(self) -> None:
+        """Read all the remaining rows into memory, and end the statement."""
         cursor, self.cursor = self.cursor, None
         if cursor:
             try:
@@ -47,17 +53,19 @@ class Rows:
                 cursor.close()  # a traceback must not keep the statement open
 
     def keep_some(self) -> None:
-        """Keep what a loop that commits as it goes has yet to read."""
+        """Keep up to `MAX_KEPT_ROWS` unread rows, for a loop that commits as it reads."""
         if self.cursor:
             try:
                 self._kept.extend(islice(self.cursor, MAX_KEPT_ROWS))
                 if self.cursor.fetchone():
                     raise LimitError(_TOO_MANY)
             except Exception as error:
-                self.cut_off(error)  # it is the reader's, and no reason to refuse the commit
+                # The error is raised to whoever reads that far. It must not fail the commit.
+                self.cut_off(error)
             self.cursor = None
 
     def cut_off(self, reason: Exception) -> None:
+        """End the statement early. A read past the kept rows then raises `reason`."""
         cursor, self.cursor = self.cursor, None
         if cursor is not None:
             self._after = reason

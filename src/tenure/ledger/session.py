@@ -1,4 +1,18 @@
-"""What a facade's calls mean, as far as a block and a long-lived connection agree."""
+"""Decides which transaction each call on a guarded connection runs in, and when that one ends.
+
+Every guarded connection has one `Session`. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
+as written, because a commit must go through the commit protocol (LEDGER-5). The session turns them
+into calls of its own methods, and passes other statements to its `Transaction`.
+
+There are two kinds of session:
+
+- `BlockSession` serves a block, such as `with tenant.transaction()`. It is given one transaction,
+  which replica/commit.py begins and ends, so it refuses BEGIN and COMMIT.
+- `ConnectionSession` serves a long-lived connection from `connect()`, and drives the protocol
+  itself. It takes the transaction lock at the first statement, and at a commit or a rollback it
+  releases the lock and waits for the flush. With `autocommit`, each statement outside a BEGIN is a
+  transaction of its own.
+"""
 
 import sqlite3
 from abc import ABC, abstractmethod
@@ -15,6 +29,7 @@ from tenure.ledger.transaction import ENDED, Transaction
 T = TypeVar("T")
 
 VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
+# The kinds of statement that always go to SQLite as they are written.
 _FOR_SQLITE = (
     StatementKind.READ,
     StatementKind.OTHER,
@@ -26,6 +41,8 @@ _CLOSED = "this connection is closed, or its block has ended"
 
 
 class Session(ABC):
+    """What the two kinds of session share: sending each statement to the right place."""
+
     autocommit = False
 
     def __init__(self, state: SessionState, check_fence: Callable[[], None]) -> None:
@@ -34,7 +51,7 @@ class Session(ABC):
         self._check_fence = check_fence
 
     def check(self) -> None:
-        """Raise unless the lease holds and the session can be used."""
+        """Check the fence, and raise too if the session is closed or its transaction has failed."""
         if self.transaction:
             self._on_transaction(Transaction.check)
         else:
@@ -72,6 +89,7 @@ class Session(ABC):
         return rows.take(count)
 
     def define(self, definition: Definition) -> None:
+        """Add a user function or collation, for the open transaction and all later ones."""
         self.check()
         if self.transaction:
             self._on_transaction(lambda t: t.define(definition))
@@ -85,9 +103,11 @@ class Session(ABC):
             transaction.interrupt()
 
     def _takes_savepoints(self) -> bool:
+        """Whether a SAVEPOINT may run. With autocommit it needs an open transaction."""
         return not self.autocommit or self.in_transaction()
 
     def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
+        """Apply `call` to the open transaction, or raise if there is none."""
         if transaction := self.transaction:
             return call(transaction)
         self.check()
@@ -127,16 +147,18 @@ _CLOSED_EARLY = "the connection was closed inside its block, so nothing was comm
 
 
 class BlockSession(Session):
-    """Its maker begins and ends the one transaction."""
+    """The session of a block. Its one transaction is begun and ended by the block's `Commit`."""
 
     def __init__(
         self, state: SessionState, check_fence: Callable[[], None], transaction: Transaction
     ) -> None:
         super().__init__(state, check_fence)
         self.transaction = transaction
+        # Each `with db:` inside a block is a savepoint. This counts those that are open.
         self._savepoints = 0
 
     def detach(self) -> None:
+        """Let go of the transaction, and refuse all further use."""
         self.transaction = None
         self.state.closed = True
 
@@ -150,7 +172,7 @@ class BlockSession(Session):
         self._savepoints = 0
 
     def close(self) -> None:
-        # Closing discards work in sqlite3, and a block that did so must not be acknowledged.
+        # As in `sqlite3`, closing discards the work, so the block must not be acknowledged.
         if self.transaction:
             self.transaction.failure = sqlite3.ProgrammingError(_CLOSED_EARLY)
         self.detach()
@@ -161,7 +183,8 @@ class BlockSession(Session):
 
     def exit(self, *, failed: bool) -> None:
         if not self._savepoints:
-            # A rollback took the savepoint, so all that is left was done inside the `with`.
+            # A `rollback()` inside the `with` removed its savepoint. Whatever the transaction holds
+            # was done since then, so undoing the `with` means rolling back again.
             return self.rollback() if failed else self.check()
         self._savepoints -= 1
         try:
@@ -169,14 +192,17 @@ class BlockSession(Session):
                 self.execute(_UNDO, ())
             self.execute(_KEEP, ())
         except Exception:
-            # A transaction that cannot commit needs no undoing, and the first error says more.
+            # If the transaction can never commit, nothing needs undoing. The exception that is
+            # already leaving the `with` says more than this one, so let that through.
             if not (failed and self._is_doomed()):
                 raise
 
     def _is_doomed(self) -> bool:
+        """Whether the transaction has ended or failed, and so cannot commit."""
         return not self.transaction or self.transaction.failure is not None
 
     def _begin(self) -> None:
+        """Refuse BEGIN, with the same error as COMMIT."""
         self.commit()
 
     def _vacuum(self) -> None:
@@ -187,20 +213,20 @@ class BlockSession(Session):
 
 
 class CommitSteps(Protocol):
-    """The commit protocol for one transaction, which lies above this in replica/commit.py."""
+    """What a long-lived connection needs of `Commit` (replica/commit.py), which lies above it."""
 
     def begin(self, state: SessionState) -> Transaction:
-        """Wait for the transaction lock."""
+        """Wait for the transaction lock, and start a transaction."""
 
     def end(self, error: BaseException | None, *, committed: bool) -> None:
         """Release the lock, and wait until all that the transaction could see is flushed."""
 
     def discard(self) -> None:
-        """Release the lock, with no wait."""
+        """Roll back and release the lock, with no wait for a flush."""
 
 
 class ConnectionSession(Session):
-    """It outlives its transactions, each of which is a commit of its own."""
+    """The session of a long-lived connection. It makes a new `Commit` for each transaction."""
 
     def __init__(
         self,
@@ -214,7 +240,11 @@ class ConnectionSession(Session):
         self._new_commit = new_commit
         self._on_close = on_close
         self._commit: CommitSteps | None = None
+        # Why the last transaction was ended early, as by the fence. Statements are refused until
+        # the caller ends it too, so that its second half cannot commit without its first.
         self._failure: Exception | None = None
+        # The error of a failed commit. `commit` raises it again until a rollback or a new
+        # transaction.
         self._unacknowledged: BaseException | None = None
 
     def check(self) -> None:
@@ -234,7 +264,8 @@ class ConnectionSession(Session):
             if self.transaction:
                 self._commit_and_wait(lambda t: t.commit(Rows.keep_some))
         except BaseException as error:
-            # A retry would find nothing left to commit, and must not pass for an acknowledgement.
+            # The transaction is gone, so a second `commit()` would find nothing to do and return
+            # normally, which would look like an acknowledgement. Make it fail the same way.
             if was_open and not self.transaction:
                 self._unacknowledged = error
             raise
@@ -286,6 +317,7 @@ class ConnectionSession(Session):
         self._as_own_transaction(Transaction.vacuum)
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
+        """Run a statement in the open transaction, in a new one, or with autocommit in its own."""
         if self.transaction or not self.autocommit:
             self._start()
             return self._on_transaction(call)
@@ -298,7 +330,7 @@ class ConnectionSession(Session):
         return self._as_own_transaction(run)
 
     def _as_own_transaction(self, call: Callable[[Transaction], T]) -> T:
-        """One statement as a transaction. Its rows are given out only once it is acknowledged."""
+        """Run one statement as a transaction, and return only once that is acknowledged."""
         self._start()
         try:
             return self._commit_and_wait(call)
@@ -312,13 +344,15 @@ class ConnectionSession(Session):
             result = self._on_transaction(call)
             self._end(committed=True)
         except BaseException as error:
-            # LEDGER-12: it is too late for a rollback, and the commit says what is known.
+            # LEDGER-12: once SQLite has committed, it is too late for a rollback. End the `Commit`
+            # with the error, so that the caller learns that the outcome is unknown.
             if self.transaction and self.transaction.wrote and (commit := self._detach()):
                 commit.end(error, committed=False)
             raise
         return result
 
     def _start(self) -> None:
+        """Unless a transaction is open, wait for the transaction lock and start one."""
         if not self.transaction:
             self.check()
             commit = self._new_commit()
@@ -331,17 +365,21 @@ class ConnectionSession(Session):
         try:
             return super()._on_transaction(call)
         finally:
-            # The rest is refused until a rollback, but other facades need not wait for that.
+            # A failed transaction can never commit. Release the lock at once, so that other
+            # connections need not wait for this caller's rollback. If a user function made this
+            # call, leave that to the outer statement, which is still running.
             if transaction and transaction.failure and not transaction.is_running():
                 self._failure = transaction.failure
                 if commit := self._detach():
                     commit.end(transaction.failure, committed=False)
 
     def _end(self, *, committed: bool) -> None:
+        """End the open transaction, if there is one: release the lock, and wait for the flush."""
         commit = self._detach()
         if commit is not None:
             commit.end(None, committed=committed)
 
     def _detach(self) -> CommitSteps | None:
+        """Let go of the transaction, and return its `Commit`, which the caller must end."""
         commit, self._commit, self.transaction = self._commit, None, None
         return commit

@@ -1,4 +1,16 @@
-"""LEDGER-7: what one facade has set up, put on the shared connection only for its transactions."""
+"""Keeps each guarded connection's pragmas, functions and temporary tables to itself (LEDGER-7).
+
+A tenant's guarded connections share one raw connection, and SQLite keeps all those things per
+connection. So each guarded connection has a `SessionState`. `StateSwitcher` installs it at the
+start of each transaction, and at the end saves it and takes it off again.
+
+Temporary tables are hidden, not copied. Their rows in the temporary schema, `sqlite_temp_master`,
+are saved and deleted, and later put back. Their pages stay where they are meanwhile, and no SQL can
+name them.
+
+Most transactions set no pragma and make no temporary table. The authorizer notes those that may
+have (`RawConnection.has_state`), and the rest skip that work.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +26,9 @@ _UNLOCK_SCHEMA = "PRAGMA writable_schema = ON"
 # With no WHERE, SQLite 3.37 reports that the database is malformed.
 _CLEAR_TEMPORARY = "DELETE FROM sqlite_temp_master WHERE 1"
 _ADD_TEMPORARY = "INSERT INTO sqlite_temp_master VALUES (?, ?, ?, ?, ?)"
-# LEDGER-10: every SQLite reads the schema anew once a change to it is rolled back. Before 3.37,
-# `writable_schema = RESET` does not, and one facade's temporary table would take another's rows.
+# Make SQLite read the edited schema again, by changing its version and rolling that back. This
+# works on every version (LEDGER-10). `writable_schema = RESET` does not before 3.37, and one
+# guarded connection's temporary table would then receive another's rows.
 _RELOAD_SCHEMA = (
     "PRAGMA writable_schema = OFF",
     "BEGIN",
@@ -27,27 +40,33 @@ _FREE_TEMPORARY = ("PRAGMA temp_store = FILE", "PRAGMA temp_store = MEMORY")
 
 
 class SessionState:
-    """One facade's own."""
+    """One guarded connection's pragmas, functions and temporary tables.
+
+    They are installed on the shared raw connection only during its transactions.
+    """
 
     def __init__(self) -> None:
         self.text_factory: Callable[[bytes], Any] = str
         self.total_changes = 0
         self.definitions: dict[object, Definition] = {}
         self.pragmas: dict[str, int] = {}
+        """Only those that differ from the ledger's defaults."""
         self.temporary: list[Any] = []
-        """Its rows of the temporary schema."""
+        """The rows of `sqlite_temp_master` that describe its temporary objects."""
         self.closed = False
 
 
 class StateSwitcher:
-    """Puts one state at a time on the connection, outside any transaction or statement."""
+    """Puts one state at a time on the raw connection. No SQLite transaction may be open."""
 
     def __init__(self, raw: RawConnection) -> None:
         self._raw = raw
         self._usual = _read_pragmas(raw)
+        # The states that may have pages in the temporary database.
         self._with_state: set[SessionState] = set()
 
     def enter(self, state: SessionState) -> None:
+        """Install `state`, before its transaction begins."""
         raw = self._raw
         if self._with_state:
             self._free_temporary()
@@ -59,6 +78,7 @@ class StateSwitcher:
         raw.has_state = bool(state.temporary or state.pragmas)
 
     def leave(self, state: SessionState) -> None:
+        """Save what the transaction changed into `state`, and restore the ledger's defaults."""
         raw = self._raw
         raw.db.text_factory = str
         for definition in state.definitions.values():
@@ -67,13 +87,14 @@ class StateSwitcher:
             return
         state.pragmas = dict(_read_pragmas(raw).items() - self._usual.items())
         _set_pragmas(raw, {name: self._usual[name] for name in state.pragmas})
-        # Only the schema's rows are taken away. The tables' pages stay, out of anybody's reach,
-        # until no state has any. This also expires every statement, so none skips the authorizer.
+        # Hide the temporary objects. Doing so also expires every cached statement, so the next one
+        # that sets a pragma or makes a temporary object passes the authorizer, and is noticed.
         state.temporary = raw.execute_internal(_READ_TEMPORARY)
         _show_temporary(raw, [])
         self._with_state.add(state)
 
     def _free_temporary(self) -> None:
+        """Free the temporary database's memory, once no open connection has an object in it."""
         self._with_state = {each for each in self._with_state if each.temporary and not each.closed}
         if not self._with_state:
             for sql in _FREE_TEMPORARY:
@@ -90,6 +111,7 @@ def _set_pragmas(raw: RawConnection, values: dict[str, int]) -> None:
 
 
 def _show_temporary(raw: RawConnection, rows: list[Any]) -> None:
+    """Replace the temporary schema with `rows`, so that only those objects are visible."""
     raw.execute_internal(_UNLOCK_SCHEMA)
     raw.execute_internal(_CLEAR_TEMPORARY)
     for row in rows:

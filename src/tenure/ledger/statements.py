@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from functools import lru_cache
 
+# White space or a comment.
 _GAP = r"(?:[\s\ufeff]|--[^\n]*+|/\*.*?(?:\*/|\Z))"
 _NAME = r"""(?:\w++|"[^"]*+"|'[^']*+'|`[^`]*+`|\[[^\]]*+\])"""
+# What may follow BEGIN, COMMIT or ROLLBACK: an optional TRANSACTION [name], and then the end.
 _TAIL = rf"(?:{_GAP}++TRANSACTION\b(?:{_GAP}*+{_NAME})?)?(?:{_GAP}|;)*+\Z"
 _LEAD = rf"(?:{_GAP}|;)*+"
 _SCHEMA = rf"(?:{_NAME}{_GAP}*+\.{_GAP}*+)"
@@ -18,7 +20,7 @@ _WORD = re.compile(rf"{_GAP}|({_NAME})", _FLAGS)
 _QUOTES = "\"'`[]"
 
 QUOTED = r"""'[^']*+'|"[^"]*+"|`[^`]*+`|\[[^\]]*+\]"""
-# All up to the next semicolon that lies outside quotes and comments.
+# Everything up to the next semicolon that lies outside quotes and comments.
 _TO_SEMICOLON = re.compile(
     rf"""(?:[^'"`\[;/-]++|{QUOTED}|--[^\n]*+|/\*.*?\*/|-|/(?!\*))*+;""", re.DOTALL
 )
@@ -27,21 +29,27 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 class StatementKind(Enum):
+    """The kinds of statement that a session or a transaction treats differently."""
+
     EMPTY = auto()
     BEGIN = auto()
     COMMIT = auto()
     ROLLBACK = auto()
     SAVEPOINT = auto()
     SAVEPOINT_END = auto()
+    """RELEASE or ROLLBACK TO."""
     VACUUM = auto()
     VACUUM_ELSEWHERE = auto()
+    """VACUUM INTO, or a VACUUM of any database but `main`."""
     FOREIGN_KEYS = auto()
     READ = auto()
     """A query, or a pragma that writes nothing to the ledger."""
     RETURNING = auto()
+    """A write that also returns rows."""
     OTHER = auto()
 
 
+# The first pattern that matches decides.
 _KINDS = tuple(
     (kind, re.compile(rf"{_LEAD}(?:{pattern})", _FLAGS))
     for kind, pattern in (
@@ -64,7 +72,7 @@ _MAX_CACHED_CHARS = 4096
 
 
 def kind_of(sql: str) -> StatementKind:
-    """A statement's kind. Safety does not rest on it: the authorizer has the last word."""
+    """A statement's kind, by its text. The authorizer refuses a forbidden one that this misses."""
     return _cached_kind(sql) if len(sql) < _MAX_CACHED_CHARS else _match_kind(sql)
 
 
@@ -81,7 +89,7 @@ def words_of(sql: str) -> list[str]:
 
 
 def split(script: str) -> Iterator[str]:
-    """A script's statements, which joined give the script. The last may be empty or unfinished."""
+    """Split a script into statements, losing no text. The last may be empty or unfinished."""
     start = end = 0
     while found := _TO_SEMICOLON.match(script, end):
         # A trigger's body holds semicolons, and SQLite can tell whether one ends the statement.

@@ -1,4 +1,18 @@
-"""One facade's use of the ledger, for as long as it has the turn. All its SQL passes here."""
+"""One guarded connection's use of the ledger, for as long as it holds the transaction lock.
+
+A `Transaction` installs the connection's session state when it is made, sends BEGIN at the first
+statement, and takes the state off again in `finish`. All the tenant's SQL passes through
+`_guarded`, which checks the fence first (LEDGER-3) and makes SQLite's errors clearer afterwards.
+
+An ordinary SQL error fails only its statement. But after a refusal by the fence, a full disk or a
+rollback by SQLite itself, the work so far cannot be committed. `failure` is then set, and every
+later statement is refused until a rollback, so that half of the work never commits (LEDGER-5).
+
+Two locks are involved. The transaction lock, which the caller holds throughout, keeps other
+transactions out. `RawConnection.lock` is held for one call at a time, so that another thread cannot
+roll back or close under a running statement. It is reentrant, because a user function may run SQL
+of its own.
+"""
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +32,9 @@ T = TypeVar("T")
 
 ENDED = "this transaction has ended"
 
+# The kinds of statement that `ForeignKeySwitch` must hear of.
 _FOLLOWED = StatementKind.FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
+# SQLite's codes for a statement that the progress handler or the authorizer stopped.
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
@@ -34,7 +50,7 @@ class TransactionHooks(Protocol):
         """Take the pages of the local commit."""
 
     def report_no_room(self, error: LimitError) -> None:
-        """Hear that the ledger or its disk is full."""
+        """Report that the ledger or its disk is full."""
 
 
 class Transaction:
@@ -45,25 +61,27 @@ class Transaction:
         self._raw = ledger.raw
         self._state = state
         self._hooks = hooks
-        # A WeakSet would do, but is slow to make and to walk.
+        # The results that may still be open in SQLite. The references are weak, so that dropping a
+        # cursor ends its statement. A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
         self._finished = False
         self._keys: ForeignKeySwitch | None = None
         self.begun = False
+        """Whether BEGIN was sent to SQLite, and no commit or rollback of tenure's has followed."""
         self.wrote = False
-        """Whether its commit may be stored. Once it is set, every failure is an unknown outcome."""
+        """Whether the log may hold its commit. From then on, any failure is an unknown outcome."""
         self.failure: Exception | None = None
         """Why the rest of the transaction is refused, if it is."""
         with self._raw.lock:
             self._switch_state(ledger.switcher.enter)
 
     def begin(self) -> None:
-        """The caller's own BEGIN."""
+        """Run a BEGIN that the caller wrote, as opposed to the one that tenure sends by itself."""
         self._guarded(self._begin).begun_by_caller = True
 
     def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
         def run() -> Rows:
-            # SQLite ignores that pragma inside a transaction, so it may come before the BEGIN.
+            # SQLite ignores `PRAGMA foreign_keys` in a transaction, so do not begin one for it.
             if kind is not StatementKind.FOREIGN_KEYS:
                 self._begin().admit(kind)
             rows = Rows(self._raw.db.execute(sql, parameters))
@@ -101,7 +119,7 @@ class Transaction:
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         """Commit locally. If it fails and `failure` is not set, the transaction is still open.
 
-        `keep` lets each open result outlive the transaction.
+        `keep` is called on each open result, to save its rows. Without it they are cut off.
         """
         self._check_not_nested()
         if keep:
@@ -109,10 +127,11 @@ class Transaction:
         self._guarded(self._commit)
 
     def vacuum(self) -> None:
-        """It commits by itself, so nothing may have begun."""
+        """Run VACUUM and capture its pages. It commits by itself, so BEGIN must not precede it."""
         self._guarded(lambda: self._ledger.commit("VACUUM", self._take_pages))
 
     def rollback(self) -> None:
+        """Undo the work and clear `failure`. A later statement begins anew, under the same lock."""
         with self._raw.lock:
             if self._finished:
                 return
@@ -122,7 +141,7 @@ class Transaction:
             self._switch_state(self._undo)
 
     def finish(self) -> None:
-        """Roll back what is not committed, and leave the connection to the next facade."""
+        """Roll back what is not committed, and take the session state off the raw connection."""
         with self._raw.lock:
             if not self._finished:
                 self.rollback()
@@ -139,7 +158,11 @@ class Transaction:
             self._raw.interrupted = True
 
     def check(self) -> None:
-        """LEDGER-3. A refusal says that nothing was applied, so it holds for the rest too."""
+        """Raise if the fence has passed, the ledger has stopped or the transaction has failed.
+
+        A `FencedError` tells the caller that nothing was applied. So it is kept in `failure`, and
+        refuses the rest of the transaction even if the lease is renewed meanwhile (LEDGER-5).
+        """
         try:
             self._hooks.check_fence()
             if self._raw.stopped:
@@ -151,18 +174,22 @@ class Transaction:
             raise self.failure
 
     def _guarded(self, step: Callable[[], T]) -> T:
+        """Run `step` on the raw connection, under its lock and after checking the fence."""
         raw = self._raw
         with raw.lock:
             if self._finished:
                 raise sqlite3.ProgrammingError(ENDED)
-            # A collation is called during a VACUUM, while the authorizer lets everything through.
+            # A VACUUM calls the tenant's collations while the authorizer lets everything through,
+            # so SQL sent from inside one would escape the rules.
             if raw.is_internal:
                 raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
-            # Before the check, which a cancelled call must fail if it is to miss the interrupt.
+            # Clear an old interrupt before the check, not after it. A cancellation then either came
+            # early enough to fail the check, or leaves its interrupt for the statement.
             if not raw.running:
                 raw.interrupted = False
             self.check()
             raw.db.text_factory = self._state.text_factory
+            # SQLite counts the changes of all guarded connections together. Count only this one's.
             changes_before = raw.db.total_changes - self._state.total_changes
             raw.running += 1
             try:
@@ -180,7 +207,8 @@ class Transaction:
     def _explain(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         raw = self._raw
-        # SQLite reports an interruption, or a user function that was refused, as its own error.
+        # If the ledger stopped, or the fence refused a user function's SQL, SQLite reports only a
+        # generic error. `check` raises the real cause.
         is_refused = raw.stopped or isinstance(self.failure, FencedError)
         if is_refused and isinstance(error, sqlite3.Error | FencedError):
             self.check()
@@ -194,11 +222,14 @@ class Transaction:
             raise self.failure from error
         if isinstance(error, sqlite3.Error) and raw.refusal is not None:
             raise sqlite3.NotSupportedError(raw.refusal) from None
-        # Only a signal that slipped past the catcher is left. What it raised is not guessed.
+        # A callback stopped the statement, but nobody interrupted or refused it. So a signal
+        # handler raised in the callback. If the catcher has that exception, `_guarded` raises it in
+        # place of this one. Otherwise `sqlite3` dropped it, and it is not guessed (LIMIT-18).
         if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not raw.interrupted:
             raise sqlite3.OperationalError(_SIGNAL_LOST) from error
 
     def _begin(self) -> ForeignKeySwitch:
+        """Send BEGIN unless that is done, and return the transaction's `ForeignKeySwitch`."""
         if not (self.begun and self._keys):
             self._raw.execute_internal("BEGIN")
             self._keys = ForeignKeySwitch(self._raw)
@@ -206,7 +237,7 @@ class Transaction:
         return self._keys
 
     def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
-        # A copy, because a user function may open more, or drop some.
+        # Walk a copy, because a step may run a user function that opens or drops results.
         for reference in self._open_rows.copy():
             if rows := reference():
                 step(rows)
@@ -223,6 +254,7 @@ class Transaction:
         self._hooks.append_to_log(changes)
 
     def _undo(self, _: SessionState) -> None:
+        """Roll back in SQLite. It takes the unused state only to fit `_switch_state`."""
         self._finish_statements()
         if self._raw.db.in_transaction:
             self._raw.execute_internal("ROLLBACK")
@@ -231,11 +263,15 @@ class Transaction:
             keys.end()
 
     def _finish_statements(self) -> None:
+        """Cut off every open result, so that no statement outlives the transaction."""
         if self._open_rows:
             self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
 
     def _switch_state(self, step: Callable[[SessionState], None]) -> None:
-        """A connection that cannot be put in order must not serve another facade."""
+        """Run a step that sets up or cleans up the raw connection, and stop the ledger if it fails.
+
+        Otherwise one guarded connection's state or uncommitted work could reach the next.
+        """
         if self._raw.stopped:
             return
         try:

@@ -1,4 +1,13 @@
-"""Reading each commit's pages from the write-ahead log, and noticing anybody else's hand."""
+"""Reads each commit's pages from SQLite's write-ahead log (WAL), and notices outside changes.
+
+The WAL is a header followed by *frames*, each of which holds one page. A commit appends a frame for
+each page that it changed, and its last frame also gives the ledger's new size in pages. Every frame
+repeats the header's *salt*, a number that changes whenever SQLite starts the WAL over.
+
+`WatchedFile` remembers a file's inode, size and modification time as tenure last left it. For the
+WAL, that size is also how far it has been read, so the frames past it are the new commit. A
+difference at any other time means that something else changed the file (LEDGER-2, LIMIT-13).
+"""
 
 import io
 import os
@@ -20,15 +29,18 @@ class TamperedError(Exception):
 
 
 class FileStamp(NamedTuple):
+    """The facts about a file by which a change to it is noticed."""
+
     inode: int
     size: int
     modified_ns: int
 
 
 class WatchedFile:
-    """A file of SQLite's, with its state when tenure last accounted for all of it.
+    """The main file or the WAL, with `known`, its stamp when tenure last accounted for all of it.
 
-    It stays open as long as the connection: closing any descriptor drops SQLite's lock.
+    It must stay open as long as SQLite's connection does. Under POSIX, closing any descriptor of a
+    file drops all the process's locks on that file, including SQLite's.
     """
 
     def __init__(self, path: Path) -> None:
@@ -37,13 +49,14 @@ class WatchedFile:
         self.known = FileStamp(*self._stat())
 
     def look(self) -> FileStamp:
-        """Its state now, which must be that of the same file."""
+        """Return the current stamp. The file may have changed, but must not have been replaced."""
         stamp = FileStamp(*self._stat())
         if stamp.inode != self.known.inode:
             raise TamperedError
         return stamp
 
     def check(self) -> None:
+        """Raise unless the file is exactly as `known` says."""
         if self._stat() != self.known:
             raise TamperedError
 
@@ -57,7 +70,7 @@ class WatchedFile:
         return data
 
     def cut_back(self) -> None:
-        """Drop what lies past the known end."""
+        """Truncate the file to its known size."""
         self._file.truncate(self.known.size)
         self.known = self.look()
 
@@ -73,7 +86,10 @@ class WatchedFile:
 
 
 def read_frames(wal: WatchedFile, end: int) -> Changes | None:
-    """LEDGER-1: the commit between the known end and `end`; None if its last frame is not there."""
+    """The pages of the commit that lies between the WAL's known size and `end` (LEDGER-1).
+
+    Returns None unless those bytes are whole frames, and the last of them ends a commit.
+    """
     start = max(wal.known.size, _HEADER.size)
     if end <= start:
         return None

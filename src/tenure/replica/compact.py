@@ -1,4 +1,8 @@
-"""OPS-12: leaving no trace of deleted rows in the ledger or its copies."""
+"""Compaction, which leaves no trace of deleted rows in the ledger or its copies (OPS-12).
+
+Deleted data can linger in full-text indexes, R-trees, the query planner's samples and unused space
+in the file. Compaction clears each of those, and then replaces every stored copy.
+"""
 
 from collections.abc import Callable
 
@@ -6,7 +10,9 @@ from tenure.ledger.connection import Connection
 from tenure.ledger.statements import quoted
 from tenure.replica.handle import Handle
 
-# Found by the two tables that hold an index, as a module's name can be written in many ways.
+# Virtual tables (`rootpage = 0`) are recognised by the shadow tables that hold their data, because
+# the module's name can be written in many ways in CREATE VIRTUAL TABLE. FTS5 has `_data` and
+# `_idx`; FTS3 and FTS4 have `_segments` and `_segdir`.
 _FULL_TEXT_TABLES = """
     SELECT name FROM main.sqlite_master AS owner
     WHERE type = 'table' AND rootpage = 0 AND 2 <= (
@@ -21,10 +27,11 @@ _R_TREES = """
 
 
 def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda _: None) -> None:
-    """`db` is a connection of that handle's that commits each statement."""
+    """Compact the tenant through `db`, its autocommit connection. `step` is told each stage."""
     step("clearing indexes")
     for (name,) in db.execute(_FULL_TEXT_TABLES).fetchall():
-        # An index only notes a deletion, and keeps the words until its parts are merged.
+        # A full-text index only marks a row as deleted, and keeps its words until 'optimize' merges
+        # the index.
         table = quoted(name)
         db.execute(f"INSERT INTO main.{table} ({table}) VALUES ('optimize')")
     for (name,) in db.execute(_R_TREES).fetchall():
@@ -37,6 +44,7 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
     db.execute("VACUUM")
     handle.admit()
     try:
+        # A prune always keeps the two newest snapshots, so both must be taken after the VACUUM.
         step("storing the first snapshot")
         handle.snapshots.take()
         step("storing the second snapshot, and deleting the history")
@@ -46,19 +54,22 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
 
 
 def _clear_unused_cells(db: Connection, name: str) -> None:
-    """An R-tree's node keeps deleted ids and coordinates past its last cell, even in a vacuum."""
+    """Zero each R-tree node past its last cell, where deleted entries survive even a VACUUM."""
 
     def columns(table: str) -> int:
         return len(db.execute(f"SELECT * FROM main.{quoted(table)} LIMIT 0").description or ())
 
-    # Only then is the layout below certain.
+    # Leave a damaged R-tree alone, because its nodes may not have the layout assumed below.
     if db.execute("SELECT rtreecheck('main', ?) = 'ok'", (name,)).fetchall() != [(1,)]:
         return
+    # A cell is an 8-byte id and 4 bytes for each coordinate. Every column but the id and the
+    # auxiliary ones is a coordinate. The `_rowid` table has the auxiliary ones, after two columns
+    # of its own.
     auxiliary = columns(f"{name}_rowid") - 2
     cell_bytes = 8 + 4 * (columns(name) - 1 - auxiliary)
     nodes = quoted(f"{name}_node")
     for number, data in db.execute(f"SELECT nodeno, data FROM main.{nodes}").fetchall():
-        # Two bytes of depth, two that count the cells, and the cells.
+        # A node is two bytes of depth, two bytes that count its cells, and then the cells.
         used = 4 + int.from_bytes(data[2:4]) * cell_bytes
         if any(data[used:]):
             cleared = data[:used].ljust(len(data), b"\0")

@@ -1,8 +1,12 @@
-"""ROUTE-15: bringing a ledger's schema up to date as it is opened.
+"""Brings a ledger's schema up to date as it is opened (ROUTE-15).
 
-Only what the steps broke fails them (ORM-15), so the foreign keys' *flaws* are tallied before and
-after. A flaw is an orphan, a row whose parent is missing, or a mismatch, a key that SQLite cannot
-check at all. Steps change names and rowids, so an orphan is known by its key's value alone.
+`PRAGMA user_version` counts the steps that a ledger has had. The missing steps run in one
+transaction with foreign keys off, so the keys are checked afterwards.
+
+A migration fails only for what its own steps broke (ORM-15), so the foreign keys' *flaws* are
+counted before and after. A flaw is either an *orphan*, a row whose parent is missing, or a
+*mismatch*, a foreign key that SQLite cannot check at all. Steps may rename tables and renumber
+rows, so an orphan is recognised by the value of its foreign key alone.
 """
 
 import inspect
@@ -20,7 +24,7 @@ from tenure.ledger.statements import quoted
 Migration = str | Callable[[Connection], object]
 
 MAX_STEPS_AHEAD = 100
-"""Newer code may have taken a ledger this far past the list. More is another program's number."""
+"""Newer code may have added this many steps. Past that, another program likely set the version."""
 
 _log = logging.getLogger("tenure")
 
@@ -36,11 +40,13 @@ _NEVER_RAN = "it returned a generator or an awaitable, which would never run"
 _VERSION = "PRAGMA user_version"
 _SET_VERSION = "PRAGMA user_version = {:d}"
 
-# Names come back quoted. All are looked up in `main`, as a step may leave temporary tables.
+# Every column of every foreign key, with the column names quoted for use in SQL. These queries name
+# `main`, because a step may leave a temporary table that hides a real one.
 _KEYS = """SELECT t.name, k."table", k.id, printf('"%w"', k."from"),
         iif(k."to" NOT NULL, printf('"%w"', k."to"), NULL)
     FROM main.sqlite_master t, pragma_foreign_key_list(t.name, 'main') k
     WHERE t.type = 'table' ORDER BY t.name, k.id, k.seq"""
+# A table's primary key columns, quoted, each with the collation of the key's index.
 _PRIMARY_KEY = """SELECT printf('"%w"', c.name) || ifnull((
         SELECT printf(' COLLATE "%w"', x.coll)
         FROM pragma_index_list(?1, 'main') i, pragma_index_xinfo(i.name, 'main') x
@@ -52,10 +58,11 @@ _PROBE = "tenure_probe"
 _MAKE_PROBE = f"""SAVEPOINT probe;
     CREATE TABLE main.{_PROBE} ({{0}}, FOREIGN KEY ({{1}}) REFERENCES {{2}})"""
 _UNDO_PROBE = "ROLLBACK TO probe; RELEASE probe"
-# hex() gives 7 and '7' alike, as a rebuild may change a column's type.
+# hex() gives the same for 7 and '7', so an orphan is recognised even if its column's type changed.
 _VALUE = "hex(child.{})"
 _IS_SET = "child.{} NOT NULL"
-# With the plus, the parent's type and collation decide, as they do for SQLite.
+# The plus strips the child column's affinity. The parent's affinity and collation then decide the
+# comparison, as they do in SQLite's own check.
 _MATCH = "parent.{} = +child.{}"
 _ORPHANS = "SELECT {} FROM main.{} child WHERE {}"
 _NO_PARENT = "NOT EXISTS (SELECT 1 FROM main.{} parent WHERE {})"
@@ -63,8 +70,9 @@ _AND, _COMMA = " AND ", ", "
 
 _MAKE_TALLY = "CREATE TABLE flaw (child, columns, is_new_key, is_after, hash)"
 _ADD_FLAW = "INSERT INTO flaw VALUES (?, ?, ?, ?, ?)"
-# A key that kept its names may not gain a flaw. Any other may be an old one renamed, so it may
-# have those that the rest have lost.
+# A table that has gained a flaw, if there is one. First, a key that kept its table and column names
+# may not have more flaws of any value than before. Second, a key with new names may be an old one
+# renamed, so it may have flaws, as long as no value's count over all keys has risen.
 _GAINED = """
     SELECT child FROM flaw WHERE NOT is_new_key
         GROUP BY child, columns, hash HAVING sum(is_after) > sum(NOT is_after)
@@ -74,6 +82,8 @@ _GAINED = """
 
 
 class _Key(NamedTuple):
+    """One foreign key: `columns` of table `child` refer to `targets` of table `parent`."""
+
     child: str
     columns: tuple[str, ...]
     parent: str
@@ -82,6 +92,8 @@ class _Key(NamedTuple):
 
 
 def check_migrations(migrations: Sequence[Migration]) -> tuple[Migration, ...]:
+    """Validate the router's `migrations` setting, and return it as a tuple."""
+
     def is_step(step: object) -> bool:
         return isinstance(step, str) or (callable(step) and not inspect.iscoroutinefunction(step))
 
@@ -91,16 +103,16 @@ def check_migrations(migrations: Sequence[Migration]) -> tuple[Migration, ...]:
 
 
 def far_ahead(version: int, steps: int) -> str | None:
-    """ORM-16: what to report of a ledger whose version is no count of these steps."""
+    """The problem to report if `version` is too high to be a count of steps (ORM-16), or None."""
     return _FAR_AHEAD.format(version, steps) if version > steps + MAX_STEPS_AHEAD else None
 
 
 def migrate(migrations: Sequence[Migration], check_keys: bool, db: Connection, name: str) -> None:
     """Apply the missing steps. `db` must be at the very start of its transaction."""
-    # With them on, rebuilding a table would delete its children's rows.
+    # With foreign keys on, dropping a table to rebuild it could delete its children's rows.
     db.execute(_KEYS_OFF)
     [(version,)] = db.execute(_VERSION)
-    # A refusal would shut out a tenant that may be serving well.
+    # Only warn, because a refusal would shut out a tenant that may be working well.
     if problem := far_ahead(version, len(migrations)):
         _log.warning(_NOT_MIGRATED, name, problem)
     if version >= len(migrations):
@@ -110,6 +122,7 @@ def migrate(migrations: Sequence[Migration], check_keys: bool, db: Connection, n
     with _no_new_flaws(db, len(migrations)) if check_keys else nullcontext():
         for number, step in enumerate(migrations[version:], version + 1):
             _apply(number, step, db)
+        # A step may have set its own factories, and the check of the keys needs plain rows.
         db.row_factory, db.text_factory = None, str
     db.execute(_SET_VERSION.format(len(migrations)))
 
@@ -120,21 +133,25 @@ def _apply(number: int, step: Migration, db: Connection) -> None:
         result = db.executescript(step) if isinstance(step, str) else step(db)
         if inspect.isgenerator(result) or inspect.isawaitable(result):
             raise sqlite3.ProgrammingError(_NEVER_RAN)
-        # It is gone if the step rolled back, and with it the steps before.
+        # If the step rolled back, it also undid the steps before it. The savepoint is then gone, so
+        # this fails the migration.
         db.execute(_STILL_MARKED)
     except TenureError:
         raise
     except Exception as error:
         name = f"({step.__name__}) " if hasattr(step, "__name__") else ""
-        # Only SQLite's messages are known to quote no row.
+        # An error must not reveal a row (ROUTE-12). Only SQLite's messages are known to quote none,
+        # so any other exception is named by its type alone.
         cause = error if isinstance(error, sqlite3.Error) else type(error).__name__
         raise MigrationError(number, f"{name}failed: {cause}") from error
 
 
 @contextmanager
 def _no_new_flaws(db: Connection, last_step: int) -> Iterator[None]:
+    """Count the flaws before and after the block, and raise `MigrationError` if it added one."""
     try:
-        # A nameless database spills to disk, so memory is bounded. It holds hashes, not rows.
+        # A database with no name spills to a temporary file, so memory stays bounded. It holds only
+        # hashes of the values, so no row is written outside the private folder.
         with closing(sqlite3.connect("")) as tally:
             tally.execute(_MAKE_TALLY)
             old_keys = {(key.child, key.columns) for key in _keys(db)}
@@ -151,6 +168,7 @@ def _no_new_flaws(db: Connection, last_step: int) -> Iterator[None]:
 def _flaws(
     db: Connection, old_keys: set[tuple[str, tuple[str, ...]]], *, is_after: bool
 ) -> Iterator[tuple[object, ...]]:
+    """One row of the `flaw` table for each orphan, and one for each mismatched key."""
     for child, keys in groupby(_keys(db), lambda key: key.child):
         if _is_sound(db, child):
             continue
@@ -168,6 +186,7 @@ def _keys(db: Connection) -> Iterator[_Key]:
 
 
 def _is_sound(db: Connection, table: str) -> bool:
+    """Whether SQLite's own check finds neither an orphan nor a mismatch in the table."""
     try:
         with closing(db.execute(_CHECK.format(quoted(table)))) as orphans:
             return orphans.fetchone() is None
@@ -176,7 +195,11 @@ def _is_sound(db: Connection, table: str) -> bool:
 
 
 def _is_mismatch(db: Connection, key: _Key) -> bool:
-    """One mismatch stops the check of its whole table, so this tries an empty one with one key."""
+    """Whether SQLite cannot check this foreign key.
+
+    One mismatch fails the check of its whole table, without telling the keys apart. So this checks
+    an empty scratch table that has only this key.
+    """
     columns = _COMMA.join(key.columns)
     parent = quoted(key.parent)
     if key.targets:
@@ -188,7 +211,7 @@ def _is_mismatch(db: Connection, key: _Key) -> bool:
 
 
 def _orphans(db: Connection, key: _Key) -> Iterable[object]:
-    """Their keys' values. SQLite's own check gives only rowids, which some tables lack."""
+    """Each orphan's key value. SQLite's own check gives only rowids, which some tables lack."""
     conditions = [*map(_IS_SET.format, key.columns)]
     if db.execute(_HAS_TABLE, (key.parent,)).fetchall():
         targets = key.targets or [name for (name,) in db.execute(_PRIMARY_KEY, (key.parent,))]
