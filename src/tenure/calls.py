@@ -17,7 +17,7 @@ def call_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     except TenureError:
         raise
     except Exception as error:
-        # Only the type: a driver's message may quote a password.
+        # Name only the error's type, because a driver's message may quote a password.
         raise StoreUnavailableError(
             f"a store failed with {type(error).__name__}; check that it is up, and try again"
         ) from error
@@ -32,7 +32,7 @@ def call_store_retrying(method: Callable[P, T], *args: P.args, **kwargs: P.kwarg
 
 
 def as_tenure_error(error: BaseException) -> TenureError:
-    """A `TenureError` as it is. Of any other, only the type is told: its text may quote a row."""
+    """Any error as a `TenureError`. A foreign error's text is left out, as it may quote a row."""
     if isinstance(error, TenureError):
         return error
     if isinstance(error, MemoryError):
@@ -42,7 +42,7 @@ def as_tenure_error(error: BaseException) -> TenureError:
 
 @contextmanager
 def outcome_unknown(advice: str) -> Iterator[None]:
-    """COPY-24: around a step that may have taken effect, even if it raises."""
+    """COPY-24: raise any error as `OutcomeUnknownError`, as the step may have taken effect."""
     try:
         yield
     except Exception as error:

@@ -16,6 +16,7 @@ def sync(path: Path) -> None:
 
 
 def sync_open(descriptor: int) -> None:
+    """`sync`, for a file that is already open."""
     # On macOS, fsync stops at the drive's cache.
     if full := getattr(fcntl, "F_FULLFSYNC", None):
         fcntl.fcntl(descriptor, full)
@@ -31,7 +32,7 @@ def make_folder(folder: Path) -> None:
 
 
 def make_folders(folder: Path, mode: int = 0o700) -> None:
-    """The same, durably, with any that are missing above it. Those need not be private."""
+    """Durably make a folder and any missing parents. `mode` applies only to the folder itself."""
     if not folder.is_dir():
         make_folders(folder.parent, 0o777)
         folder.mkdir(mode, exist_ok=True)
@@ -47,10 +48,14 @@ def make_file(path: Path, mode: int) -> None:
 
 
 def give_to_folder_owner(made: Path) -> None:
-    """FILE-5: what a command makes under `sudo` must not lock the service out of its own store."""
+    """FILE-5: when running as root, give a new file or folder to the owner of its parent folder.
+
+    Otherwise a command run under `sudo` could lock the service out of its own store.
+    """
     if os.geteuid():
         return
-    # Through one descriptor, so that a link swapped in meanwhile cannot give away another file.
+    # The stat and the chown use one descriptor of the folder, so that a symbolic link swapped in
+    # between them cannot make root give away another file.
     folder = os.open(made.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
         owner = os.fstat(folder)

@@ -1,4 +1,7 @@
-"""What happens to tenants, told to the log and a listener, which cannot delay the router."""
+"""Events: what happens to tenants, reported to `logging` and to the user's `on_event` listener.
+
+Both are called from a background task, so a slow listener or log handler delays no tenant.
+"""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +19,7 @@ MAX_WAITING_EVENTS = 100_000
 _CLOSE_WAIT_S = 2.0
 _log = logging.getLogger("tenure")
 _event_log = logging.getLogger(__name__)
-# Or a program that has not set logging up would get each failure on stderr as well.
+# Without a handler, a program that has not set up logging would get each failure on stderr.
 _event_log.addHandler(logging.NullHandler())
 
 EventKind = Literal[
@@ -37,6 +40,8 @@ EventKind = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
+    """One thing that happened to a tenant, as `on_event` receives it."""
+
     kind: EventKind
     organization: str
     tenant_id: str
@@ -44,16 +49,16 @@ class Event:
     error: str | None = None
     """The cause, where something failed."""
     skipped: tuple[str, ...] = ()
-    """Of `restored`: the damaged snapshots that were passed over."""
+    """For `restored`, the names of the damaged snapshots that the restore fell back past."""
 
 
 class Watcher(Protocol):
-    """Measures. It is called where things happen, so it must neither wait nor raise."""
+    """Collects metrics. It runs on the thread that reports, so it must neither wait nor raise."""
 
     def happened(self, kind: EventKind, key: TenantKey) -> None: ...
 
     def flushed(self, committed_at: float, began_at: float) -> None:
-        """A segment is stored and confirmed. The times are of its first commit and its flush."""
+        """A segment is flushed. The times are of its first commit and of its flush's start."""
 
 
 class Dispatcher:
@@ -79,6 +84,7 @@ class Dispatcher:
         error: Exception | None = None,
         skipped: tuple[str, ...] = (),
     ) -> None:
+        """Tell the watchers now, and queue the event, or drop it if the queue is full."""
         for watcher in self.watchers:
             watcher.happened(kind, key)
         level = _level(kind, bool(error or skipped))
@@ -116,6 +122,7 @@ def _level(kind: EventKind, went_wrong: bool) -> int:
 
 
 def _tell(listener: Callable[[Event], object] | None, event: Event, level: int) -> None:
+    """Log the event, and then call the listener. A failure of either is contained."""
     detail = event.error or (event.skipped and f"passed over {', '.join(event.skipped)}")
     ids = event.organization, event.tenant_id, event.epoch
     with suppress(Exception):  # a handler's failure must not cost the listener its event

@@ -10,7 +10,7 @@ from tenure.errors import UsageError
 
 
 class ForkGuard:
-    """The process in which something was made."""
+    """Remembers the process that made it, so that its owner can refuse use in a forked child."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -34,14 +34,17 @@ class ForkSafeConnection(sqlite3.Connection):
 
 
 class LockDescriptor:
-    """A descriptor for `flock`. A forked child closes it, or a dead parent's lock would live on."""
+    """A file descriptor for `flock`, which a forked child closes at once.
+
+    A child shares its parent's locks, and would otherwise keep them held after the parent died.
+    """
 
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
         self._number = os.open(path, flags, 0o600)
         _descriptors.add(self)
 
     def fileno(self) -> int:
-        if self._number < 0:  # its number may be another file's by now
+        if self._number < 0:  # the old number may belong to another file by now
             raise ValueError("it is closed")
         return self._number
 
@@ -64,7 +67,8 @@ _connections: weakref.WeakSet[ForkSafeConnection] = weakref.WeakSet()
 
 
 def _leak_connections() -> None:
-    # A reference held from Python would be dropped when the child's interpreter exits.
+    """In a forked child, keep every inherited connection from ever being finalized."""
+    # Raise the C reference count, as a reference held in Python would be dropped at exit.
     for connection in _connections:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 

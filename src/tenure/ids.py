@@ -20,7 +20,7 @@ def tenant_id(key: bytes, issuer: str, subject: str) -> str:
     """The id of the tenant that `issuer` calls `subject`. It reveals neither without `key`."""
     if not isinstance(key, bytes) or len(key) < MIN_KEY_BYTES:
         raise InvalidIdError(f"the key must be bytes, at least {MIN_KEY_BYTES} of them")
-    # No claim holds a NUL, so no two pairs of claims give one message.
+    # No claim may hold a NUL, so two different pairs of claims never give the same message.
     message = _encode("issuer", issuer) + b"\0" + _encode("subject", subject)
     return "t-" + hmac.digest(key, message, _DIGEST)[:_ID_BYTES].hex()
 
@@ -48,7 +48,7 @@ def organization_prefix(organization: str) -> str:
 def tenant_name(organization: str, tenant_id: str) -> str:
     """The key of a tenant's lease row."""
     prefix = organization_prefix(organization)
-    # The value is not quoted: it may be a claim, passed by mistake.
+    # The error does not quote the value, which may be a user's claim passed by mistake.
     if not isinstance(tenant_id, str) or not _TENANT_ID.fullmatch(tenant_id):
         raise InvalidIdError(
             "a tenant id is 't-' and 32 lower-case hex digits;"

@@ -23,7 +23,7 @@ def given_keys(given: bytes | Sequence[bytes] | None, has_folder: bool) -> tuple
         if not keys or len(valid) != len(keys):
             raise UsageError(f"key must be {KEY_BYTES} bytes, or a list of such, newest first")
         return valid
-    # Set but empty is a mistake, not a wish for the folder's key.
+    # An empty variable is refused as a mistake. It does not fall back to the folder's key.
     if _VARIABLE in os.environ:
         return _parse(os.environ[_VARIABLE], _VARIABLE)
     if not has_folder:
@@ -32,12 +32,12 @@ def given_keys(given: bytes | Sequence[bytes] | None, has_folder: bool) -> tuple
 
 
 def folder_keys(folder: Path, holds_tenants: Callable[[], bool]) -> tuple[bytes, ...]:
-    """The folder's own. FILE-1: a new one is made only for stores that hold no tenant."""
+    """The keys in the folder's key file. FILE-1: one is made only if the stores hold no tenant."""
     path = folder / "key"
     try:
         if not os.path.lexists(path) and not holds_tenants():
             _create(path)
-        # Looked at again: a replica that started at the same time may have made both.
+        # Look again: a replica that started at the same time may have made a key and a tenant.
         if not os.path.lexists(path):
             raise UsageError(
                 f"the store at {folder} holds tenants, but there is no key; set {_VARIABLE} to"
@@ -57,7 +57,7 @@ def _parse(text: str, where: str) -> tuple[bytes, ...]:
 
 
 def _create(path: Path) -> None:
-    """Of replicas that start at once, one wins, and none sees half a key."""
+    """Write a key and link it into place, so that one racing replica wins and none sees half."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".key-") as file:
         give_to_folder_owner(Path(file.name))
         file.write(secrets.token_hex(KEY_BYTES) + "\n")

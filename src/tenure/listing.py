@@ -17,18 +17,21 @@ _BASE = re.compile(r"[^/]+/t-[0-9a-f]+/e[0-9]+/base")
 
 @dataclass(frozen=True, slots=True)
 class TenantInfo:
+    """A tenant that exists, with its lease row."""
+
     organization: str
     tenant_id: str
     record: LeaseRecord
 
 
 def list_tenants(store: LeaseStore, organization: str | None = None) -> Iterator[TenantInfo]:
-    """In order of their names, fetched a page at a time."""
+    """The tenants that exist, in order of their names, fetched a page at a time."""
     rows = list_rows(store, "" if organization is None else organization_prefix(organization))
     return (_info(name, record) for name, record in rows if exists(record))
 
 
 def list_rows(store: LeaseStore, prefix: str) -> Iterator[tuple[str, LeaseRecord]]:
+    """Every lease row under `prefix`, even of tenants that were forgotten or never created."""
     after = ""
     while page := call_store_retrying(store.list, prefix, after, PAGE):
         yield from page
@@ -36,7 +39,7 @@ def list_rows(store: LeaseStore, prefix: str) -> Iterator[tuple[str, LeaseRecord
 
 
 def holds_tenants(leases: LeaseStore, copies: CopyStore) -> bool:
-    """The copies count too, as the lease store may be the one that was lost."""
+    """Whether either store has a tenant. The copies count too, in case the lease store was lost."""
     return any(list_tenants(leases)) or call_store_retrying(
         lambda: any(map(_BASE.fullmatch, copies.list("")))
     )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 Progress = Callable[[int, int], None]
-"""Told the bytes done so far, and the bytes in all."""
+"""A callback that takes the bytes done so far and the total bytes."""
 
 
 class Changes(NamedTuple):
@@ -17,7 +17,7 @@ class Changes(NamedTuple):
 
 
 class Image(NamedTuple):
-    """A whole ledger that stands still while it is read."""
+    """A whole ledger as bytes, which do not change while they are read."""
 
     read: Callable[[int, int], bytes]
     """Takes a length and an offset, and gives exactly that many bytes."""
@@ -26,16 +26,20 @@ class Image(NamedTuple):
 
 
 def no_progress(done: int, total: int) -> None:
-    """For callers that do not watch."""
+    """A `Progress` that does nothing."""
 
 
 class _CallbackFailed(BaseException):
-    """Not an `Exception`, so that nothing on the way takes it for a full disk or a damaged copy."""
+    """Carries a callback's error out through tenure's own code.
+
+    It is not an `Exception`, so no handler on the way mistakes it for a full disk or a damaged
+    copy.
+    """
 
 
 @contextmanager
 def user_progress(progress: Progress | None) -> Iterator[Progress]:
-    """ROUTE-16: a user's callback, whose error leaves this block as itself."""
+    """ROUTE-16: wrap a user's callback, so that its error comes out of this block unchanged."""
 
     def call(done: int, total: int) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The one seam to time, threads and waiting. A simulation replaces it and runs the same code."""
+"""All access to clocks, threads and waiting. A simulation replaces it and runs the same code."""
 
 import atexit
 import logging
@@ -15,7 +15,7 @@ _log = logging.getLogger("tenure")
 
 
 class Signal(Protocol):
-    """Set once, and then for good."""
+    """Like `threading.Event`, but it cannot be cleared once it is set."""
 
     def set(self) -> None: ...
 
@@ -30,6 +30,7 @@ class _Signal:
         self._gate = threading.Lock()
         self._gate.acquire()
         self._first_set = threading.Lock()
+        """Locked once the signal is set. The call that locks it opens the gate for the waiters."""
 
     def set(self) -> None:
         if self._first_set.acquire(blocking=False):
@@ -67,8 +68,8 @@ class Runtime:
         threading.Thread(target=task, name="tenure", daemon=True).start()
 
     def report_crash(self, error: Exception) -> None:
-        """Background work has failed in a way that nobody foresaw, and goes on regardless."""
-        # Not the error's text, which could quote a row.
+        """Log an unexpected error in background work. The task that ran the work goes on."""
+        # Log only the type and the traceback, because the error's text could quote a row.
         where = "".join(traceback.format_tb(error.__traceback__))
         _log.error("a background task raised %s, and goes on:\n%s", type(error).__name__, where)
 

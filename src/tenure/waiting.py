@@ -1,4 +1,16 @@
-"""Turns, jobs and pools, built on `Runtime` alone so that a simulation runs them unchanged."""
+"""The locks and thread pools that tenure needs beyond a mutex.
+
+The standard library has near equivalents, but they use real threads and clocks. These are built on
+`Runtime` alone, so that a simulation can run them unchanged in virtual time.
+
+- `FairLock` is a first-come, first-served lock, which may be held during a store call.
+- `Once` is a future that runs on whichever thread asks first.
+- `Pool` is a thread pool that starts its workers on demand.
+- `CoalescingTask` is background work for which many requests share one run.
+
+A caller's wait always has a timeout. A thread may also fail to start, at the process's limit or
+during exit. So a caller that needs a result runs the `Once` itself if no worker has begun it.
+"""
 
 import contextvars
 from collections import deque
@@ -14,13 +26,14 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 STORE_WAIT_S = 120.0
-"""How long one caller waits for another's work on a store."""
+"""The longest that one caller waits for another caller's work on a store."""
 
 _LINGER_S = 1.0
+"""How long an idle worker waits for a task before it exits."""
 
 
 def run_and_report(runtime: Runtime, work: Callable[[], object]) -> None:
-    """ROUTE-17: do background work, whose failure must not end the task that has more to do."""
+    """ROUTE-17: run background work and log its failure, so that the calling loop goes on."""
     try:
         work()
     except Exception as error:
@@ -28,7 +41,7 @@ def run_and_report(runtime: Runtime, work: Callable[[], object]) -> None:
 
 
 class FairLock:
-    """A right that one caller has at a time, in order of arrival. It is tied to no thread."""
+    """A lock granted in order of arrival. It is not reentrant, and any thread may release it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -42,7 +55,7 @@ class FairLock:
             return was_free
 
     def acquire(self, timeout: float, wake: Signal | None = None) -> bool:
-        """Whether the turn came in time. Setting `wake` ends the wait early."""
+        """Whether the lock was acquired in time. Setting `wake` ends the wait early."""
         with self._lock:
             if not self._taken:
                 self._taken = True
@@ -58,6 +71,7 @@ class FairLock:
         return self._was_served(wake)
 
     def _was_served(self, wake: Signal) -> bool:
+        """Whether `release` passed the lock to this waiter. If not, the waiter leaves the queue."""
         with self._lock:
             if wake in self._waiting:
                 self._waiting.remove(wake)
@@ -67,13 +81,14 @@ class FairLock:
     def release(self) -> None:
         with self._lock:
             if self._waiting:
+                # The lock stays taken and passes to the first waiter, so nobody can jump the queue.
                 self._waiting.pop(0).set()
             else:
                 self._taken = False
 
 
 class Once(Generic[T]):
-    """A call that runs once, in its maker's context, and whose outcome many can wait for."""
+    """A call that runs once, with its creator's context variables. Many can wait for the result."""
 
     _value: T
 
@@ -93,14 +108,14 @@ class Once(Generic[T]):
         except Exception as error:
             self._error = error
         except BaseException:
-            # A Ctrl-C belongs to this thread alone.
+            # An interrupt such as Ctrl-C is for this thread alone, so waiters get another error.
             self._error = BusyError("the caller who was doing this was interrupted; try again")
             raise
         finally:
             self._done.set()
 
     def wait(self, timeout: float = STORE_WAIT_S) -> None:
-        """Return once the call has ended, well or not."""
+        """Return once the call has ended, whether it succeeded or raised."""
         if not self._done.wait(timeout):
             raise BusyError(f"work on a store is still under way after {timeout:g} s; try again")
 
@@ -111,15 +126,15 @@ class Once(Generic[T]):
         return self._value
 
     def collect(self, timeout: float) -> T:
-        """For the only caller who wants the result."""
-        self.run()  # so that nobody waits on a pool that is full of its own kind
+        """Run the call or wait for it, and hand over the result. Only one caller may do this."""
+        self.run()  # do not wait for a worker, as all of them may be busy or waiting too
         value = self.result(timeout)
-        del self._value  # the job may stay long in a busy pool's queue
+        del self._value  # a busy pool's queue may keep this object alive for a long time
         return value
 
 
 class Pool:
-    """Runs tasks in order of arrival on at most `size` workers, which leave when idle."""
+    """Runs tasks in order of arrival on at most `size` worker threads, which exit when idle."""
 
     def __init__(self, runtime: Runtime, size: int) -> None:
         self._runtime = runtime
@@ -131,6 +146,7 @@ class Pool:
         self._closed = False
 
     def backlog(self) -> int:
+        """How many tasks wait for a worker."""
         return len(self._tasks)
 
     def submit(self, task: Callable[[], object]) -> None:
@@ -143,7 +159,7 @@ class Pool:
                 self._add_worker()
 
     def submit_or_refuse(self, task: Callable[[], object]) -> None:
-        """For a caller that cannot do the work itself, and so would wait for ever."""
+        """`submit`, but raise if no worker can start. For a caller that cannot run the task."""
         with self._lock:
             self.submit(task)
             if not self._workers:
@@ -151,7 +167,7 @@ class Pool:
                 raise LimitError("no thread can be started; raise the process's limit of threads")
 
     def ensure_worker(self) -> bool:
-        """Try again for a worker, if tasks are queued and none could start. Whether one runs."""
+        """If tasks are queued with no worker, try to start one. Returns whether there is one."""
         with self._lock:
             if self._tasks and not self._workers:
                 self._add_worker()
@@ -164,6 +180,7 @@ class Pool:
         ahead: deque[Once[U]] = deque()
         for item in items:
             job = Once(self._runtime, partial(call, item))
+            # The first call is not queued, because this thread will run it in `collect`.
             if ahead:
                 self.submit(job.run)
             ahead.append(job)
@@ -173,14 +190,15 @@ class Pool:
             yield ahead.popleft().collect(timeout)
 
     def close(self) -> None:
-        """Let workers leave as soon as nothing is queued."""
+        """Let workers exit as soon as nothing is queued."""
         with self._lock:
             self._closed = True
             while self._idle:
                 self._idle.pop().set()
 
     def _add_worker(self) -> None:
-        # No thread starts during exit. Whoever needs the outcome then does the work.
+        # No thread can start during exit or at the process's limit. The task then stays queued, and
+        # whoever needs its outcome runs it.
         with suppress(RuntimeError):
             self._runtime.spawn(self._work)
             self._workers += 1
@@ -191,6 +209,7 @@ class Pool:
             del task  # an idle worker must not keep the task's data alive
 
     def _next(self) -> Callable[[], object] | None:
+        """The next task, or None if this worker should exit."""
         patient = True
         while True:
             with self._lock:
@@ -207,7 +226,11 @@ class Pool:
 
 
 class CoalescingTask:
-    """The work reports its own failures."""
+    """Background work that runs on request, never twice at once.
+
+    All requests that arrive during a run share the next one. A `TenureError` from the work is
+    dropped, so the work must report its own failures.
+    """
 
     def __init__(self, runtime: Runtime, pool: Pool, work: Callable[[], None]) -> None:
         self._pool = pool
@@ -216,7 +239,7 @@ class CoalescingTask:
         self._requests = 0
 
     def request(self) -> bool:
-        """Make sure that a run starts after this call. False if it waits for a thread to start."""
+        """Make sure that a run starts after this call. False if no worker could be started yet."""
         with self._lock:
             self._requests += 1
             if self._requests == 1:

@@ -1,4 +1,17 @@
-"""Compressing and sealing, bound to an object's name. spec/format.md gives the layout."""
+"""The bytes of every stored object. spec/format.md gives the layout, and this file implements it.
+
+It has three sections:
+
+1. Sealing. Content is compressed, then encrypted with AES-GCM. The object's whole name is
+   authenticated with it, so an object that was changed, swapped or moved never verifies (COPY-16).
+2. Parts. A segment, a merge or a snapshot is cut into *parts*, each a header and some pages, and
+   each sealed as one object. The last part is the *manifest*, and those before it are *chunks*.
+3. Bases. A base holds an epoch's history as sealed JSON, behind a header that needs no key.
+
+There are two levels of keys. Each tenant has a random *data key*, which seals its copies. The
+router's *wrapping key* seals only that data key, which is stored in each base. So a change of
+wrapping key rewrites no pages, and deleting the bases makes all other copies unreadable.
+"""
 
 import hmac
 import json
@@ -25,12 +38,15 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# Sealing: compressing and encrypting one object.
+
 MAGIC = b"TNR\x01"
+"""Starts every object. Its last byte is the format's version."""
 KEY_BYTES = 32
 
 _SALT_BYTES = 32
 _INFO = b"tenure object"
-_NONCE = bytes(12)  # each derived key seals one message
+_NONCE = bytes(12)  # a fixed nonce is safe, as each derived key encrypts only one message
 _LEVEL = 1
 _KEY_ID = b"tenure key id"
 _KEY_ID_BYTES = 8
@@ -43,16 +59,19 @@ def new_data_key() -> bytes:
 
 
 def key_id(key: bytes) -> str:
+    """A fingerprint that tells which wrapping key a base needs, and does not reveal the key."""
     return hmac.digest(key, _KEY_ID, _DIGEST)[:_KEY_ID_BYTES].hex()
 
 
 def seal(key: bytes, name: str, content: bytes, header: bytes = b"") -> bytes:
+    """Compress and encrypt. `name` and `header` are authenticated, but not included."""
     salt = os.urandom(_SALT_BYTES)
     packed = _compress(content)
     return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _binding(name, header))
 
 
 def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
+    """Undo `seal`. Raises `CopyDamagedError` if the bytes, key, name or header differ."""
     body = len(MAGIC) + _SALT_BYTES
     cipher = _cipher(key, sealed[len(MAGIC) : body])
     try:
@@ -65,6 +84,7 @@ def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
 
 
 def damaged(name: str, how: str) -> CopyDamagedError:
+    """The error for a missing or damaged object. `how` says what is wrong with it."""
     return CopyDamagedError(
         f"the copy {name} {how}; check that this is the right copy store,"
         " put the object back from a backup, or run `tenure recover`"
@@ -72,7 +92,7 @@ def damaged(name: str, how: str) -> CopyDamagedError:
 
 
 def _compress(content: bytes) -> bytes:
-    """Making a compressor costs more than compressing a page, so idle ones are kept."""
+    """Making a compressor costs more than compressing a page, so idle ones are reused."""
     try:
         compressor = _compressors.pop()
     except IndexError:
@@ -83,40 +103,47 @@ def _compress(content: bytes) -> bytes:
 
 
 def _binding(name: str, header: bytes) -> bytes:
+    """AES-GCM's associated data, which ties the content to its name."""
     return MAGIC + name.encode() + header
 
 
 def _cipher(key: bytes, salt: bytes) -> AESGCM:
+    """A cipher whose key is derived from `key` for the one object that has this salt."""
     return AESGCM(HKDF(SHA256(), KEY_BYTES, salt, _INFO).derive(key))
 
 
+# Parts: the pages of a segment, a merge or a snapshot, before they are sealed.
+
 PART_BYTES = 1 << 20
-"""Of pages, in one object. It bounds the memory of a snapshot or a restore."""
+"""The most page data in one part. It bounds the memory that a snapshot or a restore uses."""
 
 _HEADER = struct.Struct(">QQQIII")
 _RUN = struct.Struct(">II")
 
 
 class Header(NamedTuple):
-    """The same in every part of one copy."""
+    """What all parts of one copy have in common. The size is the ledger's, after this copy."""
 
     parent: Position
+    """The segment that this copy follows. For a snapshot, the last segment that it holds."""
     time_ms: int
     page_size: int
     page_count: int
 
 
 class Part(NamedTuple):
+    """One chunk or manifest, decoded."""
+
     header: Header
     number: int
-    """Of a manifest, this is also the count of its chunks."""
+    """Counts from 0. The manifest comes last, so its number is also the count of chunks."""
     runs: list[tuple[int, memoryview]]
-    """Each is a first page number and consecutive pages."""
+    """Each run is a page number, and the bytes of consecutive pages that start there."""
 
 
 def bodies_of_changes(changes: Changes) -> list[bytes]:
     """The bodies of a segment's parts."""
-    # A later commit may have cut off pages that an earlier one wrote.
+    # A later commit may have shrunk the ledger, so leave out pages past its end.
     pages = [item for item in changes.pages.items() if item[0] <= changes.page_count]
     step = PART_BYTES // changes.page_size
     return [
@@ -136,7 +163,7 @@ def bodies_of_image(image: Image) -> tuple[int, Iterator[bytes]]:
 
 
 def bodies_of_pages(image: Image, numbers: Iterable[int]) -> tuple[int, Iterator[bytes]]:
-    """The same for a merge, which holds only these pages."""
+    """Like `bodies_of_image`, for a merge, which holds only the pages with these numbers."""
     size, step = image.page_size, PART_BYTES // image.page_size
     kept = sorted(number for number in numbers if number <= image.page_count)
     starts = range(0, len(kept), step)
@@ -163,21 +190,26 @@ def decode_part(content: bytes) -> Part:
 
 
 def _run(first_page: int, pages: bytes) -> bytes:
+    """Encode consecutive pages, behind their first page number and their length."""
     return _RUN.pack(first_page, len(pages)) + pages
 
+
+# Bases: an epoch's history, and the tenant's data key.
 
 _START = struct.Struct(f">{len(MAGIC)}sI")
 _CRC = struct.Struct(">I")
 
 
 class Base(NamedTuple):
+    """What an opener records: the history that it continues, when it opened, and its `retain`."""
+
     data_key: bytes
     history: HistoryTree
     time_ms: int
     retain_ms: int
 
     def __repr__(self) -> str:
-        return "<Base>"  # without its key
+        return "<Base>"  # the default would show the data key
 
 
 class Envelope(NamedTuple):
@@ -185,11 +217,13 @@ class Envelope(NamedTuple):
 
     key_id: str
     wrapped_key: bytes
+    """The data key, sealed under the wrapping key that `key_id` names."""
     header: bytes
     sealed: bytes
 
 
 def encode_base(base: Base, name: str, store_id: str, key: bytes) -> bytes:
+    """`store_id` is the lease store's id, and `key` is the wrapping key."""
     wrapped = seal(key, name, base.data_key).hex()
     header = json.dumps({"store": store_id, "key": key_id(key), "data_key": wrapped}).encode()
     body = {
@@ -206,7 +240,7 @@ def encode_base(base: Base, name: str, store_id: str, key: bytes) -> bytes:
 
 
 def check_header(data: bytes, name: str, store_id: str) -> Envelope:
-    """Check all that needs no key."""
+    """Check what needs no key: the CRC, the format's version, and the lease store's id."""
     try:
         written_for, envelope = split_base(data, name)
     except (struct.error, ValueError, LookupError, TypeError):
@@ -220,6 +254,8 @@ def check_header(data: bytes, name: str, store_id: str) -> Envelope:
 
 
 def split_base(data: bytes, name: str) -> tuple[str, Envelope]:
+    """The id of the lease store that a base was written under, and the rest of the base."""
+    # The CRC tells a damaged base from a whole one that has another key or lease store.
     content, crc = data[: -_CRC.size], data[-_CRC.size :]
     if crc != _CRC.pack(zlib.crc32(content)):
         raise ValueError("wrong CRC")
@@ -232,6 +268,7 @@ def split_base(data: bytes, name: str) -> tuple[str, Envelope]:
 
 
 def decode_base(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) -> Base:
+    """Verify and decrypt a base, with whichever of the wrapping keys it names."""
     envelope = check_header(data, name, store_id)
     key = next((key for key in keys if key_id(key) == envelope.key_id), None)
     if key is None:

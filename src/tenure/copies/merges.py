@@ -1,6 +1,11 @@
-"""COPY-21: which segments to merge, and which merges a restore may take. No I/O happens here.
+"""Which segments to merge, and which merges a restore can use (COPY-21). There is no I/O here.
 
-Merges form levels, like the digits of a counter. A page is uploaded once more for each level, and
+A restore makes a request for each segment, which is slow if there are many small ones. So after
+`MIN_SEGMENTS` segments the owner stores a *merge*, with the newest version of each page that they
+wrote. The segments stay stored, and a merge is only a shortcut past them.
+
+Merges form levels, as in an LSM tree: where a level would get its `FAN_IN`th merge, one merge of
+the next level is stored, which spans them all. So a page is uploaded once more for each level, and
 a restore fetches fewer than `FAN_IN` merges of each.
 """
 
@@ -18,7 +23,7 @@ FAN_IN = 8
 
 
 class Step(NamedTuple):
-    """One segment or merge of a restore."""
+    """One segment or merge that a restore applies, and how many segments it stands for."""
 
     position: Position
     name: str
@@ -27,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The consecutive segments after `parent`."""
+    """Consecutive segments after `parent`: how many, and the numbers of the pages they wrote."""
 
     parent: Position
     segments: int
@@ -35,15 +40,16 @@ class Run(NamedTuple):
 
 
 def route(spans: Sequence[Span], tip: Position, listing: Iterable[ObjectName]) -> Iterator[Step]:
-    """The way from `tip` through these segments, by the longest merges that end among them."""
+    """The copies to apply after `tip` to cover `spans`, taking the longest merge at each step."""
     last = {span.epoch: span.last for span in spans}
 
     def is_usable(copy: ObjectName) -> bool:
-        # A deposed owner's merge can end past the history that its successor pinned.
+        # A deposed owner's merge can end past the history that its successor's base names.
         epoch, sequence = copy.position
         return epoch in last and sequence <= last[epoch] and copy.parent < copy.position
 
     merges = (copy for copy in listing if copy.kind is Kind.MERGE and not copy.is_chunk)
+    # Of the merges that start at one parent, the longest is sorted last, and so is kept.
     longest = {merge.parent: merge for merge in sorted(filter(is_usable, merges))}
     rest = deque(spans)
     while rest:
@@ -64,15 +70,16 @@ def _take_through(spans: deque[Span], end: Position) -> int:
 
 
 class Backlog:
-    """What a restore applies after the newest snapshot: merges, then a tail of segments."""
+    """What a restore would apply after the newest snapshot: merges, then a tail of segments."""
 
     def __init__(self, tip: Position) -> None:
         self._merged: list[Run] = []
         self._tail = Run(tip, 0, set())
         self.replayed_bytes = 0
-        """About the size of the segments that earlier epochs left."""
+        """About how many bytes of segments the open found after the snapshot that it restored."""
 
     def is_due(self, more_segments: int) -> bool:
+        """Whether the tail, with this many more segments, is long enough to merge."""
         return self._tail.segments + more_segments >= MIN_SEGMENTS
 
     def add_segments(self, count: int, pages: set[int]) -> None:
@@ -80,14 +87,15 @@ class Backlog:
         self._tail = self._tail._replace(segments=self._tail.segments + count)
 
     def add_replayed(self, step: Step, pages: set[int], page_size: int) -> None:
-        # Each of a merge's segments holds a page or more, and is still stored.
+        """Record a segment or a merge that the restore has applied."""
+        # A merge's segments are still stored, and each holds at least one page, so count that.
         self.replayed_bytes += max(len(pages), step.segments) * page_size
         self.add_segments(step.segments, pages)
         if step.is_merge:
             self.add_merge(self._tail, step.position)
 
     def next_merge(self) -> Run:
-        """The tail, and with it each level that it fills."""
+        """What to merge next: the tail, and the earlier merges of each level that it fills up."""
         run, earlier = self._tail, list(self._merged)
         while True:
             peers = []
@@ -99,12 +107,13 @@ class Backlog:
             run = Run(peers[-1].parent, segments, run.pages.union(*(peer.pages for peer in peers)))
 
     def add_merge(self, run: Run, position: Position) -> None:
+        """Record a merge that ends at `position`. It replaces the tail and the merges it spans."""
         self._merged = [*(each for each in self._merged if each.parent < run.parent), run]
         self._tail = Run(position, 0, set())
 
 
 def _level(run: Run) -> int:
-    """Named by the size at which the next level begins."""
+    """The run's level, given as the number of segments at which the next level begins."""
     reach = MIN_SEGMENTS
     while run.segments >= reach:
         reach *= FAN_IN

@@ -1,4 +1,7 @@
-"""The names of a tenant's objects, relative to its prefix."""
+"""The names of a tenant's objects, relative to its prefix (spec/format.md).
+
+A name gives the object's kind and position, so a restore or a deletion is planned from a listing.
+"""
 
 import re
 from enum import IntEnum
@@ -16,7 +19,10 @@ _NAME = re.compile(
 
 
 class Kind(IntEnum):
-    """In the order of deletion: whatever is still listed then has what it depends on."""
+    """The kinds of object, in the order in which they are deleted.
+
+    Each goes before what it depends on, so a deletion that stops halfway leaves nothing dangling.
+    """
 
     BASE = 1
     SNAPSHOT = 2
@@ -26,15 +32,16 @@ class Kind(IntEnum):
 
 
 class ObjectName(NamedTuple):
-    """What an object's name says of it."""
+    """A parsed name. These sort by kind and then by position, which is the order of deletion."""
 
     kind: Kind
     position: Position
     name: str
     time_ms: int
+    """A snapshot's time. It is 0 for the other kinds."""
     is_chunk: bool
     parent: Position = ORIGIN
-    """Of a merge, the segment before its first."""
+    """For a merge, the segment just before the first one that it spans."""
 
 
 def base_name(epoch: int) -> str:
@@ -59,7 +66,7 @@ def chunk_name(manifest: str, number: int) -> str:
 
 
 def parse(name: str) -> ObjectName | None:
-    """None if the name lies in no epoch."""
+    """None for a name under no epoch's prefix. Any other unfamiliar name is `Kind.UNKNOWN`."""
     found = _NAME.fullmatch(name)
     if not found:
         return None

@@ -1,4 +1,13 @@
-"""One tenant's objects in a copy store, plain and sealed."""
+"""Reading and writing one tenant's objects in the copy store, in two layers.
+
+`TenantObjects` moves bytes, and needs no key. It adds the tenant's prefix to each name, and tries a
+read or a put again if no answer came. A put is safe to repeat because an owner never writes two
+different contents under one name (COPY-2): if the name is taken by the same bytes, it succeeded.
+
+`SealedObjects` moves pages. It cuts a copy into parts, seals each under the tenant's data key, and
+stores the manifest last. A copy whose manifest is listed is therefore complete, and a restore
+ignores chunks that have no manifest.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +25,7 @@ from tenure.pages import Changes, Image, Progress, no_progress
 
 
 class TenantObjects:
-    """Names here are relative to the tenant's prefix, so no other tenant's can be reached."""
+    """One tenant's objects as bytes. Names are relative to its prefix, to keep tenants apart."""
 
     def __init__(self, store: CopyStore, key: TenantKey) -> None:
         self._store = store
@@ -27,6 +36,7 @@ class TenantObjects:
         return [copy for name in found if (copy := names.parse(name.removeprefix(self.prefix)))]
 
     def get(self, name: str) -> bytes:
+        """The object's bytes. Raises `CopyDamagedError` if it is missing."""
         data = call_store_retrying(self._store.get, self.prefix + name)
         if data is None:
             raise damaged(self.prefix + name, "is missing")
@@ -36,14 +46,15 @@ class TenantObjects:
         whole = self.prefix + name
         if len(data) > MAX_OBJECT_BYTES:
             raise LimitError(f"{whole} would be over {MAX_OBJECT_BYTES} bytes; lower retain")
-        # COPY-4: a try whose reply was lost may have stored these very bytes.
+        # COPY-4: if the name is taken, an earlier try whose reply was lost may have stored it.
         if not call_store_retrying(self._store.put_if_absent, whole, data):
             self._check_own(whole, data)
 
     def _check_own(self, whole: str, data: bytes) -> None:
+        """Raise unless the object that already has this name holds exactly `data`."""
         found = call_store_retrying(self._store.get, whole)
         if found is None:
-            # A successor's sweep does this, so it is no sign of a second writer.
+            # A successor's sweep can delete it, so this is no sign of a second lease store.
             raise StoreUnavailableError(f"{whole} was deleted while it was stored; try again")
         if found != data:
             raise StoreMismatchError(
@@ -56,7 +67,7 @@ class TenantObjects:
 
 
 class SealedObjects:
-    """Segments, merges and snapshots under one data key."""
+    """One tenant's segments, merges and snapshots, sealed under its data key."""
 
     def __init__(self, objects: TenantObjects, data_key: bytes) -> None:
         self.objects = objects
@@ -65,7 +76,7 @@ class SealedObjects:
     def seal_segment(
         self, position: Position, parent: Position, time_ms: int, changes: Changes
     ) -> list[tuple[str, bytes]]:
-        """The segment's objects, in the order to store them."""
+        """The name and bytes of each of the segment's objects, in the order to store them."""
         header = Header(parent, time_ms, changes.page_size, changes.page_count)
         bodies = encoding.bodies_of_changes(changes)
         return list(self._seal(names.segment_name(position), header, len(bodies), bodies))
@@ -85,6 +96,7 @@ class SealedObjects:
     def _put(
         self, manifest: str, header: Header, bodies: tuple[int, Iterator[bytes]], progress: Progress
     ) -> None:
+        """Seal and upload one part at a time. `bodies` is the count of parts, and their bodies."""
         size = header.page_size * header.page_count
         sent: list[str] = []
         try:
@@ -93,7 +105,8 @@ class SealedObjects:
                 self.objects.put(name, data)
                 progress(min(len(sent) * encoding.PART_BYTES, size), size)
         except BaseException:
-            # Once the manifest is sent, a successor may come to rely on the chunks.
+            # Delete the chunks of a failed upload, unless the manifest was sent. It may then be
+            # stored in spite of the error, and a successor may restore from it.
             if manifest not in sent:
                 with suppress(TenureError):
                     self.objects.delete(sent)
@@ -107,7 +120,7 @@ class SealedObjects:
     def _seal(
         self, manifest: str, header: Header, count: int, bodies: Iterable[bytes]
     ) -> Iterator[tuple[str, bytes]]:
-        """COPY-2: the manifest comes last, so a copy is whole once it is listed."""
+        """Each part's name and sealed bytes. COPY-2: the manifest comes last."""
         for number, body in enumerate(bodies):
             name = manifest if number == count - 1 else names.chunk_name(manifest, number)
             content = encoding.encode_part(header, number, body)

@@ -1,6 +1,13 @@
 """Every decision about copies, as pure functions: what to restore, what to keep, what to delete.
 
-The first part compares numbers only, and z3 runs it symbolically. The second applies it to lists.
+A tenant's history is a *timeline*: some snapshots, and every segment since the oldest of them. An
+epoch's base records the timeline as that epoch found it, and is never updated. So a reader takes
+the newest base, and adds what the listing shows of that base's own epoch (`continued`).
+
+Deleting takes two steps. `trimmed` drops from a history what is no longer needed, and `garbage`
+picks the listed objects that the trimmed history can do without. An owner judges by its own history
+alone, and never picks an object of a later epoch, because it may have been deposed without knowing
+it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,10 +17,13 @@ from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 
 KEPT_SNAPSHOTS = 2
-"""The newest, and one to fall back to."""
+"""A timeline keeps at least this many: the newest, and one to fall back to if that is damaged."""
 
-# A merge lives as long as its last segment.
+# The kinds that make up the log. A merge is kept for as long as its last segment is.
 _LOG = Kind.SEGMENT, Kind.MERGE
+
+
+# Rules that only compare numbers. The z3 models run this very code on symbolic values.
 
 
 def is_forgotten(epoch: int, floor: int) -> bool:
@@ -22,32 +32,41 @@ def is_forgotten(epoch: int, floor: int) -> bool:
 
 
 def is_covered(segment: Position, snapshot: Position) -> bool:
-    """COPY-13: a restore from this snapshot does not need this segment."""
+    """COPY-13: whether the snapshot holds this segment, so that a restore from it skips it."""
     return segment <= snapshot
 
 
 def is_earlier(epoch: int, own_epoch: int) -> bool:
-    """COPY-11, COPY-14: all that an opener may find, and all that it may sweep."""
+    """COPY-11, COPY-14: an opener expects to find, and may sweep, only earlier epochs' objects."""
     return epoch < own_epoch
 
 
 def is_unreported(segment_epoch: int, lease: LeaseRecord) -> bool:
-    """COPY-11: an owner reports its epoch before its first segment, so the row is behind."""
+    """COPY-11: whether a segment lies in an epoch that the row's watermark has not reached.
+
+    An owner reports its epoch before it stores a segment, so such a row must be out of date.
+    """
     return segment_epoch > lease.floor and segment_epoch > lease.watermark.epoch
 
 
 def falls_short(head: Position, lease: LeaseRecord) -> bool:
-    """COPY-10: an owner has reported more than the copies hold."""
+    """COPY-10: whether the copies, which end at `head`, lack what an owner reported as stored."""
     return exists(lease) and head < lease.watermark
 
 
 def is_past_retention(time_ms: int, now_ms: int, retain_ms: int) -> bool:
-    """A time in the future counts as now, so that `retain=0` keeps nothing whatever the clocks."""
+    """Whether `time_ms` is at least `retain_ms` ago.
+
+    A time in the future counts as now, so that `retain=0` keeps nothing whatever the clocks say.
+    """
     return max(now_ms - time_ms, 0) >= retain_ms
 
 
+# Histories, and the rules applied to histories and listings.
+
+
 class Snapshot(NamedTuple):
-    """At `ORIGIN` it is the empty ledger, and has no object."""
+    """Identifies one snapshot. The one at `ORIGIN` is the empty ledger, and has no object."""
 
     position: Position
     time_ms: int
@@ -69,13 +88,15 @@ class Timeline(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A timeline that a replace or a rollback left."""
+    """A timeline that an import, a rollback or a recovery left behind at the time `left_ms`."""
 
     timeline: Timeline
     left_ms: int
 
 
 class HistoryTree(NamedTuple):
+    """A tenant's current timeline, and the branches that are still kept, oldest first."""
+
     timeline: Timeline
     branches: tuple[Branch, ...] = ()
 
@@ -99,7 +120,11 @@ def out_of_place(
 
 
 def head_of(listing: Iterable[ObjectName], epoch: int | None) -> Position:
-    """How far an epoch got. A listing made during uploads may have holes; its highest counts."""
+    """The highest position that an epoch has stored, or `ORIGIN` if it has stored nothing.
+
+    A listing made during uploads may skip a segment. Segments are stored in order, so all below the
+    highest one count, whether they are listed or not.
+    """
     whole = (c.position for c in listing if c.position.epoch == epoch and not c.is_chunk)
     return max(whole, default=ORIGIN)
 
@@ -116,11 +141,13 @@ def continued(timeline: Timeline, listing: Sequence[ObjectName], head: Position)
 
     def survives(snapshot: Snapshot) -> bool:
         if snapshot.position == ORIGIN:
+            # The empty ledger has no object, so it counts as pruned once the first segment is.
             first = next(positions(spans), None)
             return any(c.kind is Kind.SEGMENT and c.position == first for c in whole)
         return snapshot in listed
 
-    # The newest are never pruned. If one is missing, the restore must find that out.
+    # The two newest are never pruned. If one is missing, that is damage, so it stays in the
+    # timeline for the restore to find.
     older = filter(survives, snapshots[:-KEPT_SNAPSHOTS])
     return timeline_from((*older, *snapshots[-KEPT_SNAPSHOTS:]), spans)
 
@@ -131,13 +158,14 @@ def timeline_from(snapshots: Sequence[Snapshot], spans: Iterable[Span]) -> Timel
 
 
 def positions(spans: Iterable[Span]) -> Iterator[Position]:
+    """The position of each segment in these spans."""
     for span in spans:
         for sequence in range(span.first, span.last + 1):
             yield Position(span.epoch, sequence)
 
 
 def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
-    """What a restore from this snapshot applies, in order."""
+    """The segments that a restore from this snapshot applies, in order."""
     for span in spans:
         if not is_covered(Position(span.epoch, span.last), snapshot):
             cut = is_covered(Position(span.epoch, span.first), snapshot)
@@ -145,14 +173,15 @@ def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
 
 
 def trimmed(history: HistoryTree, now_ms: int, retain_ms: int) -> HistoryTree:
-    """COPY-13: without what neither a fallback nor `retain` needs."""
+    """COPY-13: the history without what neither a fallback nor `retain` needs."""
     snapshots = history.timeline.snapshots
-    # A snapshot serves the time up to the next one.
+    # A snapshot is needed to restore any time before the following one, so it is dropped only when
+    # the following one is past retention. The search stops at the first that is not.
     kept = snapshots
     for index, following in enumerate(snapshots[1 : 1 - KEPT_SNAPSHOTS], 1):
         if is_past_retention(following.time_ms, now_ms, retain_ms):
             kept = snapshots[index:]
-        elif following.time_ms <= now_ms:  # a date still to come is a wrong clock's: look past it
+        elif following.time_ms <= now_ms:  # a future date comes from a wrong clock: keep looking
             break
     branches = (b for b in history.branches if not is_past_retention(b.left_ms, now_ms, retain_ms))
     return HistoryTree(timeline_from(kept, history.timeline.spans), tuple(branches))
@@ -171,14 +200,17 @@ def garbage(
     oldest = history.timeline.snapshots[0]
 
     def is_named(copy: ObjectName) -> bool:
+        """Whether to keep an object of an earlier epoch."""
         epoch, sequence = copy.position
         if copy.kind in _LOG:
             return any(span.first <= sequence <= span.last for span in spans.get(epoch, ()))
         if copy.kind is Kind.SNAPSHOT:
             return Snapshot(copy.position, copy.time_ms) in snapshots
+        # An unknown object may be a newer version's. The previous base is kept as a spare.
         return copy.kind is Kind.UNKNOWN or epoch == previous_base
 
     def is_superseded(copy: ObjectName) -> bool:
+        """Whether the oldest snapshot that is kept makes this object needless."""
         if copy.kind in _LOG:
             return is_covered(copy.position, oldest.position)
         return copy.kind is Kind.SNAPSHOT and Snapshot(copy.position, copy.time_ms) < oldest
@@ -186,12 +218,13 @@ def garbage(
     def is_garbage(copy: ObjectName) -> bool:
         if is_earlier(copy.position.epoch, own_epoch):
             return not is_named(copy)
-        # A higher epoch lies past every snapshot of this history, so it is never superseded.
+        # This deletes only from the owner's own epoch. A later epoch's objects lie past every
+        # snapshot of this history, so they are never superseded.
         return is_superseded(copy)
 
     return sorted(filter(is_garbage, listing))
 
 
 def forgotten(listing: Iterable[ObjectName], floor: int) -> list[ObjectName]:
-    """COPY-15: what forget deletes. Bases go first, and the data key with them."""
+    """COPY-15: what a forget deletes. The bases go first, because they hold the data key."""
     return sorted(copy for copy in listing if is_forgotten(copy.position.epoch, floor))

@@ -39,7 +39,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 def parse_when(when: When, now_ms: int) -> Position | int:
-    """A position, or a time in milliseconds."""
+    """The position that `when` names, or else its time in milliseconds since 1970."""
     match _from_text(when) if isinstance(when, str) else when:
         case (int(epoch), int(sequence)):
             return Position(epoch, sequence)
@@ -78,7 +78,7 @@ def position_text(position: Position) -> str:
 
 
 def time_text(time: datetime) -> str:
-    """In UTC, and exact, so that it can be given back as a point."""
+    """The time in UTC, to the millisecond, so that a user can pass it back as a point."""
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -90,22 +90,23 @@ def point_text(position: Position, time: datetime) -> str:
 
 
 class RestorableRange(NamedTuple):
-    """A part of a timeline of which every manifest is listed."""
+    """A part of a timeline with no copy missing from the listing. Users see it as a *period*."""
 
     timeline: Timeline
     left_ms: int | None
-    """None for the timeline that the tenant goes on from."""
+    """When its timeline became a branch. None for the current timeline."""
     hole: Position | None
-    """The missing segment that ends it early."""
+    """The missing segment that ends it before its timeline ends, if there is one."""
 
 
 def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> list[RestorableRange]:
-    """OPS-1: oldest first."""
+    """OPS-1: the ranges of all branches and of the current timeline, oldest first."""
     manifests = [copy for copy in listing if not copy.is_chunk]
     segments = {copy.position for copy in manifests if copy.kind is Kind.SEGMENT}
     snapshots = {Snapshot(c.position, c.time_ms) for c in manifests if c.kind is Kind.SNAPSHOT}
 
     def split(timeline: Timeline, left_ms: int | None) -> Iterator[RestorableRange]:
+        """End a range at each missing segment. The next starts at the next listed snapshot."""
         ahead = [s for s in timeline.snapshots if s in snapshots or s.position == ORIGIN]
         for hole in (at for at in plan.positions(timeline.spans) if at not in segments):
             if not ahead:
@@ -113,7 +114,7 @@ def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> li
             if ahead[0].position < hole:
                 part = cut(plan.timeline_from(ahead, timeline.spans), before(hole))
                 ahead = ahead[len(part.snapshots) :]
-                # The origin has no object to prune, so it is gone when its first segment is.
+                # The empty ledger has no object. If its first segment is gone, it was pruned.
                 if end(part) != ORIGIN:
                     yield RestorableRange(part, left_ms, hole)
         if ahead:
@@ -123,7 +124,7 @@ def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> li
 
 
 def before(segment: Position) -> Position:
-    """A bound that leaves out this segment, and nothing earlier."""
+    """The position to cut at, to leave out this segment and keep everything earlier."""
     return Position(segment.epoch, segment.sequence - 1)
 
 
@@ -138,6 +139,7 @@ def has_segment(timeline: Timeline, at: Position) -> bool:
 
 
 def holds(timeline: Timeline, at: Position) -> bool:
+    """Whether the timeline has a segment or a snapshot at this position."""
     return has_segment(timeline, at) or any(
         snapshot.position == at for snapshot in timeline.snapshots
     )
@@ -150,6 +152,7 @@ def cut(timeline: Timeline, at: Position) -> Timeline:
 
 
 def spans_through(spans: Iterable[Span], at: Position) -> tuple[Span, ...]:
+    """The spans with no segment past this position."""
     return tuple(
         span._replace(last=min(span.last, at.sequence)) if span.epoch == at.epoch else span
         for span in spans
@@ -179,7 +182,7 @@ class RestorePoints:
         raise UsageError(f"that point is not in the tenant's history, which holds {held}")
 
     def time_ms(self, timeline: Timeline, position: Position) -> int:
-        """When it was written. If its segment is gone or damaged, the snapshot before stands in."""
+        """When a position was written. With no readable segment, the previous snapshot's time."""
         if has_segment(timeline, position):
             with suppress(CopyDamagedError):
                 return self._dated(position)[1]
@@ -187,7 +190,7 @@ class RestorePoints:
         return next(s.time_ms for s in snapshots if s.position == snapshots[-1].position)
 
     def until_ms(self, restorable: RestorableRange) -> int | None:
-        """Until when the range tells what the ledger was. None if it still does."""
+        """The last time for which the range can restore the ledger. None if that is the present."""
         if restorable.hole:
             # Nobody knows when the missing segment was written, so stop at the one before it.
             return self.time_ms(restorable.timeline, end(restorable.timeline))
@@ -212,6 +215,7 @@ class RestorePoints:
         return reached
 
     def _dated(self, segment: Position) -> tuple[Position, int]:
+        """Download a segment's manifest, and return the segment with its time."""
         return segment, self.sealed.get_part(names.segment_name(segment)).header.time_ms
 
     def _describe(self, restorable: RestorableRange) -> str:

@@ -1,4 +1,17 @@
-"""Building a ledger's file from a timeline of copies."""
+"""Building a ledger's file from a timeline of copies.
+
+A restore writes pages into a plain file, without SQLite:
+
+1. Write the newest snapshot. If it is damaged, fall back to the one before it (COPY-9). That loses
+   nothing, because the timeline has every segment since its oldest snapshot.
+2. Apply each later segment in order: write its pages, and cut the file to its page count. Where a
+   merge spans a run of segments, apply the merge instead (COPY-21).
+
+Each segment and merge names its parent, the segment that it follows, and is refused unless the file
+stands exactly there. So copies of different histories are never mixed.
+
+Downloads run ahead on a pool, by a bounded number of parts, so the ledger is never held in memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,10 +30,13 @@ from tenure.waiting import Pool
 
 
 class Restored(NamedTuple):
+    """What a restore found on its way, which the new epoch needs to know."""
+
     tip: Position
     """The last segment that the file holds."""
     backlog: Backlog
     skipped: tuple[Snapshot, ...]
+    """The damaged snapshots that it fell back past."""
 
 
 def restore(
@@ -33,7 +49,7 @@ def restore(
 ) -> Restored:
     """Write the timeline's newest state to `path`, falling back past damaged snapshots.
 
-    The merges in `listing` shorten the way.
+    `listing` serves only to find merges. Without it, every segment is fetched.
     """
     with path.open("wb") as file:
         writer = _Writer(sealed, file, pool, progress)
@@ -53,11 +69,14 @@ def restore(
         except CopyDamagedError:
             if not any(copy.kind is Kind.MERGE for copy in listing):
                 raise
+            # The damage may be in a merge, so start over and use only the segments.
             replayed = writer.replay(spans, writer.start_from(snapshot), ())
         return Restored(*replayed, tuple(skipped))
 
 
 class _Writer:
+    """Downloads copies, and writes their pages into one file."""
+
     def __init__(
         self, sealed: SealedObjects, file: IO[bytes], pool: Pool, progress: Progress
     ) -> None:
@@ -67,8 +86,9 @@ class _Writer:
         self._progress = progress
 
     def start_from(self, snapshot: Snapshot) -> Position:
-        """Make the file this snapshot. Returns the last segment that it holds."""
-        # Even an empty file, once truncated, is written out by ext4 as it is closed.
+        """Replace the file's content with a snapshot. Returns the last segment that it holds."""
+        # Truncate only if something was written. ext4 writes a file out as it is closed if it was
+        # ever truncated to nothing, and that is slow.
         if self._file.tell():
             self._file.truncate(0)
         if snapshot.position == ORIGIN:
@@ -102,12 +122,12 @@ class _Writer:
             }
             backlog.add_replayed(step, pages, size)
             tip, done = step.position, done + step.segments
-            # The sizes of those not yet fetched are taken to be like those so far.
+            # The total is an estimate: the remaining segments are assumed to be of average size.
             self._progress(backlog.replayed_bytes, backlog.replayed_bytes * total // done)
         return tip, backlog
 
     def _apply(self, name: str, manifest: Part) -> Iterator[Part]:
-        """Write one copy's pages, giving each part when it is done."""
+        """Write one copy's chunks and then its manifest, and yield each part once it is written."""
         chunks = (names.chunk_name(name, number) for number in range(manifest.number))
         for chunk in self._pool.map(self._sealed.get_part, chunks):
             if chunk.header != manifest.header:

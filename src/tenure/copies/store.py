@@ -1,4 +1,4 @@
-"""The copy store's port."""
+"""The interface that a copy store implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,11 @@ class CopyStore(Protocol):
 
 
 class BatchCopyStore(ABC):
-    """Not a protocol: a user's wrapper that forwards unknown names must not be gone around."""
+    """A copy store that can also serve a shared flush (COPY-22).
+
+    A store opts in by inheriting from this class. If it were a protocol, a user's wrapper that
+    forwards unknown attributes would seem to match, and shared flushes would bypass the wrapper.
+    """
 
     @abstractmethod
     def put_all(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:

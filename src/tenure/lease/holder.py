@@ -1,4 +1,21 @@
-"""The owner's side of a lease: the fence, the confirm, renewal and release."""
+"""The owner's side of a lease: the fence, the confirm, renewal and release.
+
+A holder has two ways to know that the lease is still its own:
+
+- `check` is the *fence*. It compares this replica's clock with a deadline, and calls no store. The
+  deadline is `ttl - margin` after the last successful acquire or renewal was *sent*. The store
+  starts its term no earlier, so the holder stops before anyone else can acquire, as long as the two
+  clocks drift apart by less than `margin` in one term (HOLD-1, HOLD-2).
+- `confirm` reads the lease row, and looks for this owner and epoch in it. It costs a call to the
+  store, and holds whatever the clocks do (HOLD-8). Every flush relies on it.
+
+Passing the deadline is not final: the holder resumes if a renewal then succeeds (HOLD-4). A refused
+renewal, a confirm that finds the lease gone, a release, an abandon and a forget are final (HOLD-5,
+HOLD-6).
+
+Renewals and the release also carry the *watermark*, the newest position that this owner has stored.
+A later open uses it to notice that the copy store has lost objects.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -53,11 +70,14 @@ class TenantLease:
         self._runtime = runtime or Runtime()
         self._fork_guard = ForkGuard()
         self._call_lock = FairLock(self._runtime)
+        """Held during a renewal, a release or a forget."""
         self._first_use = FairLock(self._runtime)
+        """Used as a flag. `acquire` takes it, and gives it back only if it fails."""
         self._holder = Holder(self._terms.owner, 0)
         self._deadline = -math.inf
         self._watermark = ORIGIN
         self._ending: type[FencedError] | None = None
+        """Once this holder is over, the error that it raises."""
 
     @property
     def owner(self) -> str:
@@ -80,6 +100,7 @@ class TenantLease:
             raise
 
     def _request_grant(self) -> LeaseRecord:
+        """One attempt to acquire. It frees a grant whose reply was lost or came too late."""
         terms = self._terms
         deadline = self._next_deadline()
         try:
@@ -87,7 +108,8 @@ class TenantLease:
                 self._store.acquire, self._name, terms.owner, terms.address, terms.ttl_ms()
             )
         except StoreUnavailableError:
-            # HOLD-3: it may have been granted, but nobody knows from when to count.
+            # HOLD-3: the store may have granted the lease, and only its reply was lost. Such a
+            # grant is never used, so free it, or it would block everyone until it runs out.
             with suppress(StoreUnavailableError):
                 free_unused_grant(
                     self._store, self._name, terms.owner, call_store(self._store.read, self._name)
@@ -159,6 +181,7 @@ class TenantLease:
         self.release()
 
     def _next_deadline(self) -> float:
+        """The fence that a request would earn. Call it before the request is sent (HOLD-1)."""
         return rules.fence_deadline(self._runtime.monotonic(), self._terms.ttl, self._terms.margin)
 
     def _one_at_a_time(self, call: Callable[[], object]) -> object:
@@ -171,6 +194,7 @@ class TenantLease:
             self._call_lock.release()
 
     def _end(self, ending: type[FencedError]) -> None:
+        """End this holder for good. The first reason is the one that is kept."""
         self._ending = self._ending or ending
 
     def _check_granted(self) -> None:
@@ -185,12 +209,15 @@ class TenantLease:
 
 
 def free_unused_grant(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
-    """Free the grant in `record` if it is `owner`'s, who has no holder for it."""
+    """Release the grant in `record`, if it is `owner`'s. The store refuses if it is another's.
+
+    The caller makes sure that no `TenantLease` is using that grant.
+    """
     call_store(store.release, name, Holder(owner, record.epoch), ORIGIN)
 
 
 def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> list[bool]:
-    """For each lease, whether `confirm` would have passed. It takes one call, and ends none."""
+    """For each lease, whether `confirm` would pass. It makes one store call, and ends no holder."""
     rows = call_store(store.read_all, [lease._name for lease in leases])
     return [
         rules.is_held_by(row, lease._holder) and not lease._ending
@@ -199,7 +226,7 @@ def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> l
 
 
 def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:
-    """Renew in one call those with no call of their own under way, and return them."""
+    """Renew in one store call the leases that have no call under way. Returns those leases."""
     free = [lease for lease in leases if lease._call_lock.try_acquire()]
     try:
         _renew(store, free)
@@ -210,12 +237,14 @@ def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[Ten
 
 
 def _renew(store: LeaseStore, leases: Sequence[TenantLease]) -> None:
+    """Extend each lease's fence, or end its holder if refused. The caller holds the call locks."""
     live = [lease for lease in leases if not lease._ending]
     if not live:
         return
     deadlines = [lease._next_deadline() for lease in live]
     renewals = [Renewal(x._name, x._holder, x._watermark, x._terms.ttl_ms()) for x in live]
-    # Matched inside `call_store`, so that a malformed reply is a failure that renews nobody.
+    # The answers are paired with the leases inside `call_store`, so that a reply of the wrong
+    # length counts as a store failure and renews nobody.
     answers = call_store(lambda: list(zip(live, deadlines, store.renew(renewals), strict=True)))
     for lease, deadline, granted in answers:
         if granted:

@@ -11,14 +11,16 @@ from tenure.runtime import Runtime
 from tenure.waiting import run_and_report
 
 Listener = Callable[[TenureError | None], None]
-"""Hears after each round why the store did not answer, or None. It must not wait."""
+"""Called after each round with the store's failure, or None if it answered. It must not wait."""
 
 BATCH = 500
 ROUNDS_PER_FENCE = 4
-"""So that two rounds can be refused at once, or one time out, before anybody is fenced."""
+"""With four, two rounds can fail quickly, or one can time out, before any fence is reached."""
 
 
 class Renewer:
+    """Renews the leases that it watches, in a round every quarter of `ttl - margin`."""
+
     def __init__(self, store: LeaseStore, terms: Terms, runtime: Runtime) -> None:
         self._store = store
         self._period = (terms.ttl - terms.margin) / ROUNDS_PER_FENCE
@@ -44,7 +46,8 @@ class Renewer:
         while not self._stop.wait(pause):
             began = self._runtime.monotonic()
             run_and_report(self._runtime, self._round)
-            # Counted from the start, so that a round that timed out is followed at once.
+            # The period counts from the round's start, so a round that timed out is retried at
+            # once.
             pause = began + self._period - self._runtime.monotonic()
 
     def _round(self) -> None:

@@ -39,6 +39,8 @@ class Holder(NamedTuple):
 
 
 class Refusal(Enum):
+    """Why a rule said no: the lease is still live, is not this holder's, or has run out."""
+
     HELD = "held"
     SUPERSEDED = "superseded"
     EXPIRED = "expired"
@@ -55,7 +57,7 @@ def is_held_by(lease: LeaseRecord, holder: Holder) -> bool:
 
 
 def exists(lease: LeaseRecord) -> bool:
-    """LEASE-10: at or below the floor, a watermark counts as none."""
+    """LEASE-10: whether the tenant exists. A watermark at or below the floor is a forgotten one."""
     return lease.watermark.epoch > lease.floor
 
 
@@ -102,10 +104,10 @@ def mark_forgotten(lease: LeaseRecord, holder: Holder, now_ms: int) -> LeaseReco
 
 
 def fence_deadline(sent_at: float, ttl: float, margin: float) -> float:
-    """HOLD-1: counted from before the request left, as the store's term starts no earlier."""
+    """HOLD-1: it counts from when the request was sent, as the store's term starts no earlier."""
     return sent_at + ttl - margin
 
 
 def is_inside_fence(now: float, deadline: float) -> bool:
-    """HOLD-1, on the holder's own clock."""
+    """HOLD-1: both times are on the holder's own clock."""
     return now < deadline

@@ -1,4 +1,4 @@
-"""The lease store's port, and the half of a binding that is the same for every database."""
+"""The interface that a lease store implements, and the part that all databases can share."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ class LeaseStore(Protocol):
 
 
 class BatchLeaseStore(ABC):
-    """Not a protocol: a user's wrapper that forwards unknown names must not be gone around."""
+    """A lease store that can also serve a shared flush (COPY-22).
+
+    A store opts in by inheriting from this class. If it were a protocol, a user's wrapper that
+    forwards unknown attributes would seem to match, and shared flushes would bypass the wrapper.
+    """
 
     @abstractmethod
     def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
@@ -62,7 +66,9 @@ class BatchLeaseStore(ABC):
 
 
 Rule = Callable[[LeaseRecord, int], LeaseRecord | Refusal]
+"""One of rules.py's functions, given the row and the store's time in milliseconds."""
 Decide = Callable[[Mapping[str, LeaseRecord], int], Mapping[str, LeaseRecord]]
+"""Takes the locked rows by name and the store's time, and returns the rows to write."""
 
 
 class RuledLeaseStore(ABC):
@@ -116,6 +122,6 @@ class RuledLeaseStore(ABC):
                     outcomes.append((True, answer))
             return changed
 
-        # One order for everybody, so that two batches never deadlock.
+        # Every caller locks its rows in sorted order, so that two batches never deadlock.
         self.transact(sorted({name for name, _ in requests}), decide)
         return outcomes

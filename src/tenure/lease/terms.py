@@ -17,6 +17,8 @@ _OWNER_RANDOM_BYTES = 16
 
 
 class Terms(NamedTuple):
+    """Who asks for a lease, for how many seconds, and how much earlier its fence falls."""
+
     owner: str
     address: str | None
     ttl: float
@@ -28,6 +30,7 @@ class Terms(NamedTuple):
 
 
 def make_terms(owner: str | None, address: str | None, ttl: float, margin: float | None) -> Terms:
+    """Check the settings. By default the owner id is random, and `margin` is a fifth of `ttl`."""
     check_seconds("ttl", ttl, MIN_TTL_S, MAX_TTL_S)
     if margin is None:
         margin = ttl / 5

@@ -1,9 +1,13 @@
-"""OPS-17: which histories a tenant may have had, when its newest base is lost.
+"""Which histories a tenant may have had, when its newest base is lost (OPS-17).
 
-An epoch goes on from the newest base that its opener listed, and only its own base records which
-that was. It need not be the base just below: a deposed opener's can land after the listing. But an
-epoch that served had stored its base before any successor listed, so no successor went on from an
-older one.
+An epoch continues the newest base that its opener listed, and only its own base records which one
+that was. It need not be the nearest base below, because a deposed opener's base can be stored after
+the listing. But an epoch that served had stored its base before any successor listed, so no
+successor continued an older one.
+
+`lineages` therefore walks the epochs upwards with a list of candidates. An epoch that is known to
+have served replaces the list with its own histories, and any other epoch adds its own to the list.
+An epoch whose base is lost may have continued any candidate that its first segment fits.
 """
 
 from collections.abc import Sequence
@@ -20,14 +24,14 @@ from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 
 NO_RECORD = 0
-"""In place of a first epoch: the tenant was new, or all that it had is lost."""
+"""Stands for a lineage's first epoch if the tenant was new, or if all that it had is lost."""
 
 
 class Lineage(NamedTuple):
     """One history that the tenant may have had, and the epochs that lead to it."""
 
     epochs: tuple[int, ...]
-    """An epoch whose history is on record, and then those with a lost base that went on from it."""
+    """First an epoch whose history is known, then the epochs with lost bases that followed it."""
     found: StoredHistory
 
     @property
@@ -40,7 +44,7 @@ class Lineage(NamedTuple):
 
 
 def _begun_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> list[int]:
-    """The epochs that have or had a base. A snapshot alone may be an import that never was."""
+    """The epochs that have or had a base. A snapshot alone may be from an unfinished import."""
     with_base = {copy.position.epoch for copy in listing if copy.kind is Kind.BASE}
     return sorted(with_base | _served_epochs(listing, row))
 
@@ -50,7 +54,7 @@ def lineages(
 ) -> list[Lineage]:
     """Every history that the newest epoch may have had; none if no base can be read."""
     epochs = _begun_epochs(listing, row)
-    # Whatever came after one of these went on from it, or from a later one.
+    # No history can bypass these epochs: those that served, and the newest.
     certain = _served_epochs(listing, row) | set(epochs[-1:])
     bases = _read_bases(storage, objects, listing, certain)
     possible: list[Lineage] = []
@@ -65,12 +69,14 @@ def lineages(
         else:
             own = _bridge(possible, objects, listing, epoch)
         possible = own if epoch in certain else possible + own
-        # Epochs that only read pass one timeline on, and the newest stands for them all.
+        # Epochs that wrote nothing leave the timeline as it was, so keep only the newest lineage of
+        # each timeline.
         possible = list({each.history.timeline: each for each in possible}.values())
     return _or_nothing(*possible) if len(possible) == 1 else possible
 
 
 def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
+    """The epochs known to have served: those that stored a commit, and the watermark's."""
     wrote = {c.position.epoch for c in listing if c.position.sequence and not c.is_chunk}
     return wrote | {row.watermark.epoch} if exists(row) else wrote
 
@@ -78,7 +84,7 @@ def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
 def _read_bases(
     storage: Storage, objects: TenantObjects, listing: Sequence[ObjectName], certain: set[int]
 ) -> dict[int, Base]:
-    """Those that verify, back to the newest of a certain epoch."""
+    """The bases that verify, from the newest back to the first whose epoch is in `certain`."""
     bases = {}
     for epoch in sorted((c.position.epoch for c in listing if c.kind is Kind.BASE), reverse=True):
         with suppress(CopyDamagedError):
@@ -89,7 +95,7 @@ def _read_bases(
 
 
 def _read_base(storage: Storage, objects: TenantObjects, epoch: int) -> Base:
-    """Whichever lease store it names."""
+    """Read a base, even one that was written under another lease store."""
     name = names.base_name(epoch)
     data, whole_name = objects.get(name), objects.prefix + name
     try:
@@ -100,7 +106,11 @@ def _read_base(storage: Storage, objects: TenantObjects, epoch: int) -> Base:
 
 
 def _replaced_by(oldest: Lineage) -> list[Lineage]:
-    """What an import or a rollback left. If that came too late, its parent's base may be gone."""
+    """If the oldest readable base is an import's or a rollback's, the history that it replaced.
+
+    That base may have been stored too late for any successor to list it. The successors then
+    continued the replaced history, whose own base may be gone, so it is taken from the branch.
+    """
     timeline, branches = oldest.history
     if timeline.snapshots[0].position.epoch != oldest.found.epoch or not branches:
         return []
@@ -109,7 +119,10 @@ def _replaced_by(oldest: Lineage) -> list[Lineage]:
 
 
 def _or_nothing(only: Lineage) -> list[Lineage]:
-    """An import that nobody wrote on may have come too late, with no record of what was before."""
+    """Add the empty ledger as a candidate, if the only one is an import with no write after it.
+
+    The import's base may have been stored too late, and the later epochs then started empty.
+    """
     timeline, (first, *later) = only.history.timeline, only.epochs
     is_bare = timeline.snapshots[0].position == points.end(timeline) == (first, 0)
     if not (later and is_bare):
@@ -121,7 +134,10 @@ def _or_nothing(only: Lineage) -> list[Lineage]:
 def _bridge(
     parents: list[Lineage], objects: TenantObjects, listing: Sequence[ObjectName], epoch: int
 ) -> list[Lineage]:
-    """The histories after an epoch whose base is lost, as that epoch's own objects show them."""
+    """The histories that an epoch with a lost base may have had, one for each possible parent.
+
+    Parents that the epoch's first segment does not fit are left out, unless it fits none.
+    """
     head = plan.head_of(listing, epoch)
     manifests = (c for c in listing if c.kind is Kind.SNAPSHOT and not c.is_chunk)
     own = sorted(Snapshot(c.position, c.time_ms) for c in manifests if c.position.epoch == epoch)
@@ -130,7 +146,8 @@ def _bridge(
     for parent in parents:
         (timeline, branches), fits = parent.history, True
         if own and not own[0].position.sequence:
-            # It may have replaced the ledger, and a fallback never crosses a replace.
+            # A snapshot at sequence 0 may be an import's or a rollback's. A restore must never fall
+            # back past one of those (COPY-9), so start a new timeline.
             timeline, branches = Timeline(tuple(own)), (*branches, Branch(timeline, own[0].time_ms))
         else:
             with suppress(CopyDamagedError):
@@ -144,13 +161,13 @@ def _bridge(
 
 
 def _without_late_uploads(timeline: Timeline, tip: Position) -> Timeline:
-    """COPY-8: what an owner uploaded after its successor had listed never was in the history."""
+    """COPY-8: cut off what a deposed owner stored past `tip`, where its successor started."""
     kept = [s for s in timeline.snapshots if s.position <= tip or not s.position.sequence]
     return Timeline(tuple(kept) or timeline.snapshots, points.spans_through(timeline.spans, tip))
 
 
 def _tip_of(sealed: SealedObjects, timeline: Timeline) -> Position:
-    """What the next segment names as its parent."""
+    """The position that a segment which follows this timeline would name as its parent."""
     end = points.end(timeline)
     if end.sequence or end == ORIGIN:
         return end
