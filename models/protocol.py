@@ -180,7 +180,9 @@ class ProtocolModel(Model):
     @one_branch
     def _reports_damage(self, epoch, head):
         """A deposed opener's refusal does no harm, so the model lets that one go on."""
-        return self.row.floor < epoch == self.row.epoch and plan.falls_short(head, self.row)
+        return self.row.floor < epoch == self.row.epoch and plan.ends_before_watermark(
+            head, self.row
+        )
 
     @action
     def put_base(self, epoch: EpochId):

@@ -44,7 +44,7 @@ RULES = [
     "fence_deadline",
     "is_inside_fence",
 ]
-PLANS = ["is_forgotten", "is_covered", "is_earlier", "is_unreported", "falls_short"]
+PLANS = ["is_forgotten", "is_covered", "is_earlier", "is_unreported", "ends_before_watermark"]
 MODELS = list(dict.fromkeys(removal.model for removal in REMOVALS))
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import tenure
 from models.defaults import ACME, ALICE
+from mutation.source import SOURCE, definitions_in
+from tenure.replica.handle import TRANSITIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("spec/*.md")])
@@ -41,3 +43,19 @@ def test_every_public_name_is_in_the_manual():
     manual = "".join(p.read_text() for p in ROOT.glob("docs/*.md") if p.stem != "evidence")
 
     assert [name for name in tenure.__all__ if not re.search(rf"`[\w.]*{name}\b", manual)] == []
+
+
+def test_the_architecture_page_names_real_files_functions_and_transitions():
+    page = ROOT / "docs" / "architecture.md"
+    text = page.read_text()
+    links = re.findall(r"\[`(\w+\.\w+|[a-z_]+)`\]\((.+?)\)", text)
+    drawn = re.findall(r'(?:\["|, )([\w/]+\.py)', text)
+
+    assert len(links) > 30
+    for function, path in links:
+        assert function in [each.name for each in definitions_in(page.parent / path)]
+    assert drawn
+    assert [path for path in drawn if not (SOURCE / path).exists()] == []
+    assert re.findall(r"(\w+) --> (\w+):", text) == [
+        (state.name, following.name) for state in TRANSITIONS for following in TRANSITIONS[state]
+    ]

@@ -68,11 +68,16 @@ def test_the_list_fits_the_code(names):
     ("kind", "reason", "mutants", "told"),
     [
         (TESTED, "why", ["Log.gone: without f()"], "is no mutant"),
-        (TESTED, "", ["Vault.close: without self._pool.close()"], "has no reason"),
-        ("other", "why", ["Vault.close: without self._pool.close()"], "is neither"),
-        (TESTED, "why", ["Vault.close: without self._pool.close()"] * 2, "listed twice"),
+        (TESTED, "", ["Replica._close_at_exit: without self.close()"], "has no reason"),
+        ("other", "why", ["Replica._close_at_exit: without self.close()"], "is neither"),
+        (TESTED, "why", ["Replica._close_at_exit: without self.close()"] * 2, "listed twice"),
         (TESTED, "why", ["confirmed: without grant.lease.confirm()"], "caught by the models"),
-        (SURVIVES, "why", ["Vault._begin: without keeper.sweep()"], "caught by the models"),
+        (
+            SURVIVES,
+            "why",
+            ["Epoch.write_base_and_renew: without snapshotter.sweep()"],
+            "caught by the models",
+        ),
     ],
 )
 def test_a_faulty_excuse_is_refused(tmp_path, names, kind, reason, mutants, told):
@@ -118,7 +123,7 @@ def test_the_last_catcher_decides_nothing():
     cases = {
         "_renew: without lease._end()": (test, "failed"),
         "TenantLease.confirm: without self._end()": (test, "failed"),
-        "TenantLease.renew: without self._in_turn()": ("gone", "failed"),
+        "TenantLease.renew: without self._one_at_a_time()": ("gone", "failed"),
         "_renew: renewals = before deadlines =": (test, "passed"),
     }
     catchers = json.dumps({name: catcher for name, (catcher, _) in cases.items()})

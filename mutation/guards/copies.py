@@ -61,7 +61,7 @@ _OPEN = [
         "the watermark is not checked",
         "COPY-10",
         "Storage.find_history",
-        "if plan.falls_short(head, row):",
+        "if plan.ends_before_watermark(head, row):",
         "if False:",
         "damage::an_emptied_copy_store_never_yields_an_empty_tenant",
     ),
@@ -91,7 +91,7 @@ _OPEN = [
     _guard(
         "a base of any lease store is taken",
         "COPY-11",
-        "check_header",
+        "check_base_header",
         "if written_for != store_id:",
         "if False:",
         "mismatch::a_replaced_lease_store_is_refused_on_every_try",
@@ -99,7 +99,7 @@ _OPEN = [
     _guard(
         "a segment of an unreported epoch is taken",
         "COPY-11",
-        "out_of_place",
+        "unexpected_object",
         "if copy.kind is Kind.SEGMENT and is_unreported(copy.position.epoch, lease):",
         "if False:",
         "mismatch::a_lease_store_rolled_back_past_a_commit_is_refused_on_every_try",
@@ -107,7 +107,7 @@ _OPEN = [
     _guard(
         "objects at or above the opener's epoch are overlooked",
         "COPY-11",
-        "out_of_place",
+        "unexpected_object",
         "if not is_earlier(copy.position.epoch, own_epoch):",
         "if False:",
         "mismatch::a_lease_store_rolled_back_past_opens_alone_never_reuses_their_epochs",
@@ -270,7 +270,7 @@ _SEALING = [
     _guard(
         "the sealing is not bound to the name",
         "COPY-16",
-        "_binding",
+        "_associated_data",
         "MAGIC + name.encode() + header",
         "MAGIC + header",
         "damage::no_two_objects_can_change_places",
@@ -278,7 +278,7 @@ _SEALING = [
     _guard(
         "the sealing is not bound to the tenant",
         "COPY-16",
-        "_binding",
+        "_associated_data",
         "name.encode()",
         'name.split("/", 2)[-1].encode()',
         "damage::the_copies_of_another_tenant_or_organization_do_not_verify",
@@ -286,7 +286,7 @@ _SEALING = [
     _guard(
         "the sealing is not bound to a base's header",
         "COPY-16",
-        "_binding",
+        "_associated_data",
         "name.encode() + header",
         "name.encode()",
         "sealing::a_changed_header_does_not_verify_though_its_crc_is_right",

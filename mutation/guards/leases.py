@@ -271,7 +271,7 @@ _HOLDER_GUARDS = [
         _ONE_CALL,
     ),
     Guard(
-        "holder: a batch renews without the holder's turn",
+        "holder: a batch renews without the holder's call lock",
         "HOLD-7",
         "renew_together",
         "[lease for lease in leases if lease._call_lock.try_acquire()]",

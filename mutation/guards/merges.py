@@ -8,7 +8,7 @@ GUARDS = [
     Guard(
         "a merge that ends past the timeline is taken",
         "COPY-21",
-        "route",
+        "restore_steps",
         " and sequence <= last[epoch]",
         "",
         CHECK + "a_deposed_owners_merge_brings_in_nothing_that_came_late",

@@ -58,7 +58,7 @@ GUARDS = [
         "the migration command calls a ledger far past its scripts newer",
         "ORM-16",
         "_Migrator._migrate",
-        "far_ahead(version, self._latest)",
+        "version_problem(version, self._latest)",
         "None",
         "tests/cli/test_migrate.py::test_a_ledger_far_past_the_scripts_fails_until_its_version_is_set",
     ),

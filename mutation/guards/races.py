@@ -211,14 +211,14 @@ _RACES = [
         "rules.Position(self.epoch, 0)",
     ),
     (
-        "a holder's own calls take no turn",
+        "a holder's own calls take no lock",
         "HOLD-7",
         "TenantLease._one_at_a_time",
         "self._call_lock.acquire(STORE_WAIT_S)",
         "True",
     ),
     (
-        "a round of renewals takes no turn",
+        "a round of renewals takes no lock",
         "HOLD-7",
         "renew_together",
         "lease._call_lock.try_acquire()",

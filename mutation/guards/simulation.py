@@ -113,7 +113,7 @@ GUARDS = [
         "no check against the watermark",
         "COPY-10",
         "Storage.find_history",
-        "if plan.falls_short(head, row):",
+        "if plan.ends_before_watermark(head, row):",
         "if False:",
     ),
     _guard(

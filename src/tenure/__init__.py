@@ -1,6 +1,7 @@
 """One SQLite database per tenant, one writer at a time, no acknowledged write lost."""
 
 from tenure import operations, stores
+from tenure.copies.points import When
 from tenure.copies.store import CopyStore
 from tenure.errors import (
     BusyError,
@@ -22,16 +23,19 @@ from tenure.errors import (
     UsageError,
     WrongKeyError,
 )
-from tenure.events import Event
+from tenure.events import Event, EventKind
 from tenure.ids import tenant_id
 from tenure.lease.holder import TenantLease
 from tenure.lease.rules import LeaseRecord
 from tenure.lease.store import LeaseStore
 from tenure.ledger.connection import Connection
-from tenure.ledger.cursor import Cursor
+from tenure.ledger.cursor import Cursor, RowFactory
 from tenure.listing import TenantInfo
+from tenure.pages import Progress
+from tenure.replica.migrations import Migration
 from tenure.router import Router
-from tenure.runtime import Runtime
+from tenure.runtime import Runtime, Signal
+from tenure.stores.urls import Location
 from tenure.tenant import Tenant
 
 __all__ = [
@@ -41,6 +45,7 @@ __all__ = [
     "CopyStore",
     "Cursor",
     "Event",
+    "EventKind",
     "FencedError",
     "InvalidIdError",
     "InvalidSourceError",
@@ -49,10 +54,15 @@ __all__ = [
     "LeaseRecord",
     "LeaseStore",
     "LimitError",
+    "Location",
+    "Migration",
     "MigrationError",
     "OutcomeUnknownError",
+    "Progress",
     "Router",
+    "RowFactory",
     "Runtime",
+    "Signal",
     "StoreMismatchError",
     "StoreUnavailableError",
     "Tenant",
@@ -63,6 +73,7 @@ __all__ = [
     "TenureError",
     "UnknownTenantError",
     "UsageError",
+    "When",
     "WrongKeyError",
     "operations",
     "stores",

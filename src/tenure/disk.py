@@ -10,12 +10,12 @@ def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        sync_open(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
 
-def sync_open(descriptor: int) -> None:
+def sync_descriptor(descriptor: int) -> None:
     """`sync`, for a file that is already open."""
     # On macOS, fsync stops at the drive's cache.
     if full := getattr(fcntl, "F_FULLFSYNC", None):

@@ -69,7 +69,7 @@ class Dispatcher:
         self._listener = listener
         self._pool = Pool(runtime, 1)
         self._dropping = False
-        self._has_told = False
+        self._has_queued = False
         self.watchers: tuple[Watcher, ...] = ()
 
     def flushed(self, committed_at: float, began_at: float) -> None:
@@ -103,12 +103,12 @@ class Dispatcher:
             error=None if error is None else f"{type(error).__name__}: {error}",
             skipped=skipped,
         )
-        self._has_told = True
-        self._pool.submit(partial(_tell, self._listener, event, level))
+        self._has_queued = True
+        self._pool.submit(partial(_deliver, self._listener, event, level))
 
     def close(self) -> None:
         """Give the listener a moment to hear the last events."""
-        if self._has_told:
+        if self._has_queued:
             heard = self._runtime.signal()
             self._pool.submit(heard.set)
             self._pool.close()
@@ -121,7 +121,7 @@ def _level(kind: EventKind, went_wrong: bool) -> int:
     return logging.DEBUG if kind == "renewed" else logging.INFO
 
 
-def _tell(listener: Callable[[Event], object] | None, event: Event, level: int) -> None:
+def _deliver(listener: Callable[[Event], object] | None, event: Event, level: int) -> None:
     """Log the event, and then call the listener. A failure of either is contained."""
     detail = event.error or (event.skipped and f"passed over {', '.join(event.skipped)}")
     ids = event.organization, event.tenant_id, event.epoch

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tenure.disk import give_to_folder_owner, sync, sync_open
+from tenure.disk import give_to_folder_owner, sync, sync_descriptor
 from tenure.errors import UsageError
 
 KEY_BYTES = 32
@@ -62,7 +62,7 @@ def _create(path: Path) -> None:
         give_to_folder_owner(Path(file.name))
         file.write(secrets.token_hex(KEY_BYTES) + "\n")
         file.flush()
-        sync_open(file.fileno())
+        sync_descriptor(file.fileno())
         with suppress(FileExistsError):
             os.link(file.name, path)
     sync(path.parent)

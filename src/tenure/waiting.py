@@ -28,7 +28,7 @@ U = TypeVar("U")
 STORE_WAIT_S = 120.0
 """The longest that one caller waits for another caller's work on a store."""
 
-_LINGER_S = 1.0
+_IDLE_S = 1.0
 """How long an idle worker waits for a task before it exits."""
 
 
@@ -65,12 +65,12 @@ class FairLock:
         try:
             wake.wait(timeout)
         except BaseException:
-            if self._was_served(wake):
+            if self._was_granted(wake):
                 self.release()
             raise
-        return self._was_served(wake)
+        return self._was_granted(wake)
 
-    def _was_served(self, wake: Signal) -> bool:
+    def _was_granted(self, wake: Signal) -> bool:
         """Whether `release` passed the lock to this waiter. If not, the waiter leaves the queue."""
         with self._lock:
             if wake in self._waiting:
@@ -179,11 +179,11 @@ class Pool:
         """`call` of each item, in order, with at most `size` under way or waiting to be taken."""
         ahead: deque[Once[U]] = deque()
         for item in items:
-            job = Once(self._runtime, partial(call, item))
+            once = Once(self._runtime, partial(call, item))
             # The first call is not queued, because this thread will run it in `collect`.
             if ahead:
-                self.submit(job.run)
-            ahead.append(job)
+                self.submit(once.run)
+            ahead.append(once)
             if len(ahead) == self._size:
                 yield ahead.popleft().collect(timeout)
         while ahead:
@@ -210,17 +210,17 @@ class Pool:
 
     def _next(self) -> Callable[[], object] | None:
         """The next task, or None if this worker should exit."""
-        patient = True
+        may_wait = True
         while True:
             with self._lock:
                 if self._tasks:
                     return self._tasks.popleft()
-                if self._closed or not patient:
+                if self._closed or not may_wait:
                     self._workers -= 1
                     return None
                 wake = self._runtime.signal()
                 self._idle.append(wake)
-            patient = wake.wait(_LINGER_S)
+            may_wait = wake.wait(_IDLE_S)
             with self._lock, suppress(ValueError):
                 self._idle.remove(wake)
 

@@ -5,7 +5,7 @@ import pytest
 from models.defaults import ACME, ALICE
 from tenure import CopyDamagedError
 from tenure.copies import encoding, merges, names, snapshotter
-from tenure.copies.merges import Backlog, Step, route
+from tenure.copies.merges import Backlog, RestoreStep, restore_steps
 from tenure.copies.plan import Span
 from tenure.lease.rules import ORIGIN, Position
 from tests.fleet import NAME, book, seats
@@ -63,10 +63,10 @@ def test_a_route_takes_the_longest_merges_that_end_in_the_line():
         names.parse(names.segment_name(Position(2, 2))),
     ]
 
-    assert list(route([Span(1, 1, 3), Span(2, 1, 2)], ORIGIN, listing)) == [
-        Step((1, 1), names.segment_name(Position(1, 1)), 1, False),
-        Step((2, 1), longest.name, 3, True),
-        Step((2, 2), names.segment_name(Position(2, 2)), 1, False),
+    assert list(restore_steps([Span(1, 1, 3), Span(2, 1, 2)], ORIGIN, listing)) == [
+        RestoreStep((1, 1), names.segment_name(Position(1, 1)), 1, False),
+        RestoreStep((2, 1), longest.name, 3, True),
+        RestoreStep((2, 2), names.segment_name(Position(2, 2)), 1, False),
     ]
 
 
@@ -86,7 +86,7 @@ def test_fetches_and_uploads_grow_with_the_logarithm_of_the_log():
         listing.append(listed((1, last), run.parent))
         uploaded += len(run.pages)
         if number in (7, 8, 9, 63, 64):
-            steps = list(route([Span(1, 1, last)], ORIGIN, listing))
+            steps = list(restore_steps([Span(1, 1, last)], ORIGIN, listing))
             assert len(steps) == sum(map(int, f"{number:o}"))
             longest = max(longest, len(steps))
 

@@ -186,7 +186,7 @@ def test_the_base_to_continue_is_the_highest_above_the_floor(floor, expected):
 def test_what_is_out_of_place(copy, floor, is_stray):
     row = LeaseRecord(epoch=5, floor=floor, watermark=Position(2, 3))
 
-    assert plan.out_of_place([base(1), copy], row, 5) == (copy if is_stray else None)
+    assert plan.unexpected_object([base(1), copy], row, 5) == (copy if is_stray else None)
 
 
 @pytest.mark.spec("COPY-10")
@@ -203,7 +203,7 @@ def test_what_is_out_of_place(copy, floor, is_stray):
 def test_what_falls_short_of_the_watermark(head, floor, is_short):
     row = LeaseRecord(epoch=5, floor=floor, watermark=Position(2, 3))
 
-    assert plan.falls_short(Position(*head), row) == is_short
+    assert plan.ends_before_watermark(Position(*head), row) == is_short
 
 
 @pytest.mark.spec("COPY-13")

@@ -48,7 +48,9 @@ def pages(tenant):
     if sqlite3.sqlite_version_info >= (3, 36):
         return ledger.raw.db.serialize()
     # Through the ledger's own descriptors, since closing another would drop its lock.
-    return replay(*(file.read(file.look().size, 0) for file in (ledger._main, ledger._wal)))
+    return replay(
+        *(file.read(file.current_stamp().size, 0) for file in (ledger._main, ledger._wal))
+    )
 
 
 def files(fleet):

@@ -10,7 +10,7 @@ import pytest
 from models.defaults import ACME, ALICE, BOB
 from tenure import TenantClosedError, UsageError
 from tenure.ledger import file
-from tenure.ledger.file import DESCRIPTORS, Ledger, make_plain
+from tenure.ledger.file import DESCRIPTORS_PER_LEDGER, Ledger, leave_wal_mode
 from tenure.ledger.wal import TamperedError
 from tests.ledger.helpers import add, files, ledger_of, one, pages, xs
 
@@ -146,7 +146,7 @@ def test_a_deleted_row_is_gone_from_the_pages(tenant, auto):
 def test_a_plain_file_needs_no_wal(tenant, tmp_path):
     path = tmp_path / "plain"
     path.write_bytes(pages(tenant))
-    make_plain(path)
+    leave_wal_mode(path)
     with closing(sqlite3.connect(path)) as db:
         assert (one(db, "pragma journal_mode"), xs(db)) == ("delete", [1, 2, 3])
 
@@ -155,7 +155,7 @@ def test_a_ledger_gives_its_descriptors_back(replica, tenant):
     before = descriptors()
     other = replica.open(BOB)
     half_read = other.run(lambda db: db.execute("select 1 union select 2"))
-    assert before < descriptors() <= before + DESCRIPTORS
+    assert before < descriptors() <= before + DESCRIPTORS_PER_LEDGER
     other.release()
     assert (descriptors(), half_read.rowcount) == (before, -1)
 

@@ -1,4 +1,4 @@
-"""Facades share one real connection, and must not notice."""
+"""Guarded connections share one real connection, and must not notice."""
 
 import sqlite3
 from contextlib import closing

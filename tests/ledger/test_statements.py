@@ -14,7 +14,7 @@ KINDS = {
     StatementKind.SAVEPOINT: ["savepoint a", 'SAVEPOINT"a"'],
     StatementKind.SAVEPOINT_END: ["rollback to a", "rollback transaction to a", "release a"],
     StatementKind.VACUUM: ["vacuum", "vacuum main;"],
-    StatementKind.VACUUM_ELSEWHERE: ["vacuum into 'a'", "vacuum temp"],
+    StatementKind.VACUUM_UNSUPPORTED: ["vacuum into 'a'", "vacuum temp"],
     StatementKind.FOREIGN_KEYS: ["pragma foreign_keys=0", 'PRAGMA main . "foreign_keys"'],
     StatementKind.READ: [
         *("pragma foreign_key_check", "select 'returning'", "pragma user_version"),

@@ -246,7 +246,7 @@ def test_what_a_replace_left_keeps_the_older_branches():
     branches = tuple(Branch(Timeline(snapshots((epoch, 0))), 0) for epoch in (1, 2, 3))
     base = Base(b"", HistoryTree(Timeline(snapshots((4, 0))), branches), 0, 0)
 
-    [left] = lineage._replaced_by(lineage.Lineage((4,), StoredHistory(4, base)))
+    [left] = lineage._replaced_history(lineage.Lineage((4,), StoredHistory(4, base)))
 
     assert (left.epochs, left.history) == ((3,), (branches[2].timeline, branches[:2]))
 

@@ -27,7 +27,7 @@ from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 SOURCE = Path(tenure.__file__).parent
 
 # Their constructors take private objects, so no program can call them.
-_MADE_BY_TENURE = (tenure.Connection, tenure.Cursor, tenure.Tenant)
+MADE_BY_TENURE = (tenure.Connection, tenure.Cursor, tenure.Tenant)
 _PUBLIC = re.compile(r"[A-Za-z]\w*|__(?:a?enter|a?exit|a?iter|a?next|call)__")
 _VARIABLE = re.compile(r'"(TENURE_[A-Z_]+|MYSQL_PWD)"')
 
@@ -102,7 +102,7 @@ def _of_class(name, cls):
 
     constructors = [members.get(key) for key in ("__init__", "__new__")]
     constructors = [inspect.unwrap(each) for each in constructors if each and not is_port]
-    if constructors and cls not in _MADE_BY_TENURE:
+    if constructors and cls not in MADE_BY_TENURE:
         facts |= _parameters(constructors[0], skip=1)
     elif not (constructors or bases or is_port):
         facts |= {"positional": [], "keyword": []}

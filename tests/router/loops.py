@@ -41,7 +41,7 @@ def on_a_loop(test):
     return run
 
 
-class ThreadGate:
+class WorkGate:
     """Stops a thread until the loop opens it."""
 
     def __init__(self):

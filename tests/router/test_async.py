@@ -25,7 +25,7 @@ from tenure import (
 from tenure.replica import aio
 from tests.fleet import book, seats
 from tests.router import loops
-from tests.router.loops import LIMIT_S, ThreadGate, as_async, on_a_loop, spin
+from tests.router.loops import LIMIT_S, WorkGate, as_async, on_a_loop, spin
 
 pytestmark = pytest.mark.spec("ROUTE-10")
 
@@ -124,7 +124,7 @@ async def test_a_flush_that_outlasts_the_fence_is_not_acknowledged(replica, tena
 @pytest.mark.spec("COPY-4")
 @on_a_loop
 async def test_many_writers_share_segments_and_few_threads(replica, tenant):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on(PUT, gate)
     first = asyncio.create_task(tenant.run_async(book("first")))
     await gate.reached.wait()
@@ -148,7 +148,7 @@ async def test_many_writers_share_segments_and_few_threads(replica, tenant):
 
 @on_a_loop
 async def test_calls_that_wait_for_one_tenant_take_no_thread(replica, tenant):
-    gate = ThreadGate()
+    gate = WorkGate()
     first = asyncio.create_task(tenant.run_async(lambda db: gate()))
     await gate.reached.wait()
 
@@ -163,7 +163,7 @@ async def test_calls_that_wait_for_one_tenant_take_no_thread(replica, tenant):
 @on_a_loop
 async def test_plain_work_gives_up_its_turn_while_the_loop_is_busy(fleet):
     tenant = fleet.replica(ttl=600, busy_timeout=LIMIT_S / 4).open()
-    gate, seen = ThreadGate(), []
+    gate, seen = WorkGate(), []
     task = asyncio.create_task(tenant.run_async(lambda db: (book("12A")(db), gate())))
     await gate.reached.wait()
     other = threading.Thread(target=lambda: seen.extend(tenant.run(seats)))
@@ -191,7 +191,7 @@ async def test_a_call_that_is_cancelled_at_once_holds_up_no_other(fleet):
 @pytest.mark.spec("COPY-5")
 @on_a_loop
 async def test_an_error_that_tells_of_rows_stands_only_once_they_are_flushed(replica, tenant):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on(PUT, gate)
     writer = asyncio.create_task(tenant.run_async(book("12A")))
     await gate.reached.wait()
@@ -228,7 +228,7 @@ async def test_cancelled_async_work_rolls_back(tenant):
 @pytest.mark.parametrize("then", ["returns", "queries", "awaits"])
 @on_a_loop
 async def test_plain_work_cancelled_before_its_commit_rolls_back(tenant, then):
-    gate, made = ThreadGate(), []
+    gate, made = WorkGate(), []
 
     def work(db):
         book("12A")(db)
@@ -260,7 +260,7 @@ async def test_plain_work_cancelled_before_its_commit_rolls_back(tenant, then):
 async def test_cancelled_after_its_commit_a_call_settles_before_it_raises(
     fleet, replica, tenant, store_is_down
 ):
-    gate, committed = ThreadGate(), asyncio.Event()
+    gate, committed = WorkGate(), asyncio.Event()
     replica.copies.on(PUT, gate)
 
     async def second(db):
@@ -440,7 +440,7 @@ async def test_an_open_tenant_is_found_without_leaving_the_loop(replica):
 @pytest.mark.spec("ROUTE-1")
 @on_a_loop
 async def test_a_crowd_of_opens_shares_one_thread_and_holds_up_nobody_else(replica, caplog):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on("list", gate)
     replica.copies.fail("list", naming=ALICE, times=2)
     crowd = [asyncio.create_task(replica.open_tenant_async(ACME, ALICE)) for _ in range(40)]
@@ -458,7 +458,7 @@ async def test_a_crowd_of_opens_shares_one_thread_and_holds_up_nobody_else(repli
 @pytest.mark.spec("ROUTE-1")
 @on_a_loop
 async def test_an_open_that_every_caller_has_left_fails_quietly(replica, caplog):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on("list", gate)
     replica.copies.fail("list", times=2)
     caller = asyncio.create_task(replica.open_tenant_async(ACME, ALICE))

@@ -43,7 +43,7 @@ def synced(root, monkeypatch):
                 return seen.append(os.path.relpath(path, root))
         return seen.append((status.st_size, (root / NAME).exists()))
 
-    monkeypatch.setattr("tenure.disk.sync_open", sync)
+    monkeypatch.setattr("tenure.disk.sync_descriptor", sync)
     return seen
 
 

@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
         f"tenure.asgi needs {error.name}; install tenure[asgi]", name=error.name
     ) from error
 
-from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send
+from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, TenantIds
 from tenure.asgi.middleware import TenantMiddleware
 
-__all__ = ["App", "Message", "Receive", "Resolve", "Scope", "Send", "TenantMiddleware"]
+__all__ = ["App", "Message", "Receive", "Resolve", "Scope", "Send", "TenantIds", "TenantMiddleware"]

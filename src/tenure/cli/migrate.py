@@ -29,7 +29,7 @@ from tenure.ids import TenantKey
 from tenure.importing.diagnosis import check_definition
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
 from tenure.ledger.statements import StatementKind, kind_of
-from tenure.replica.migrations import far_ahead
+from tenure.replica.migrations import version_problem
 
 # After this many, the other tenants are not tried: each would wait for the same timeout.
 _MAX_OUTAGES_IN_A_ROW = 3
@@ -40,7 +40,7 @@ _NOT_IN_A_TRANSACTION = {
     StatementKind.COMMIT,
     StatementKind.ROLLBACK,
     StatementKind.VACUUM,
-    StatementKind.VACUUM_ELSEWHERE,
+    StatementKind.VACUUM_UNSUPPORTED,
 }
 
 
@@ -164,7 +164,7 @@ class _Migrator:
                 tenant.release()
             except TenureError:
                 tenant.abandon()
-        if problem := far_ahead(version, self._latest):
+        if problem := version_problem(version, self._latest):
             return _outcome(key, "failed", version, reason=problem)
         result = "migrated" if self._applied else "newer" if version > self._latest else "current"
         return _outcome(key, result, version, tuple(self._applied))

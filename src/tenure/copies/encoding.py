@@ -67,7 +67,7 @@ def seal(key: bytes, name: str, content: bytes, header: bytes = b"") -> bytes:
     """Compress and encrypt. `name` and `header` are authenticated, but not included."""
     salt = os.urandom(_SALT_BYTES)
     packed = _compress(content)
-    return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _binding(name, header))
+    return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _associated_data(name, header))
 
 
 def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
@@ -76,7 +76,9 @@ def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
     cipher = _cipher(key, sealed[len(MAGIC) : body])
     try:
         if sealed.startswith(MAGIC):
-            packed = cipher.decrypt(_NONCE, memoryview(sealed)[body:], _binding(name, header))
+            packed = cipher.decrypt(
+                _NONCE, memoryview(sealed)[body:], _associated_data(name, header)
+            )
             return zstd.decompress(packed)
     except InvalidTag:
         pass
@@ -102,7 +104,7 @@ def _compress(content: bytes) -> bytes:
     return packed
 
 
-def _binding(name: str, header: bytes) -> bytes:
+def _associated_data(name: str, header: bytes) -> bytes:
     """AES-GCM's associated data, which ties the content to its name."""
     return MAGIC + name.encode() + header
 
@@ -196,7 +198,7 @@ def _run(first_page: int, pages: bytes) -> bytes:
 
 # Bases: an epoch's history, and the tenant's data key.
 
-_START = struct.Struct(f">{len(MAGIC)}sI")
+_BASE_PREFIX = struct.Struct(f">{len(MAGIC)}sI")
 _CRC = struct.Struct(">I")
 
 
@@ -235,11 +237,11 @@ def encode_base(base: Base, name: str, store_id: str, key: bytes) -> bytes:
         ],
     }
     sealed = seal(base.data_key, name, json.dumps(body).encode(), header)
-    data = _START.pack(MAGIC, len(header)) + header + sealed
+    data = _BASE_PREFIX.pack(MAGIC, len(header)) + header + sealed
     return data + _CRC.pack(zlib.crc32(data))
 
 
-def check_header(data: bytes, name: str, store_id: str) -> Envelope:
+def check_base_header(data: bytes, name: str, store_id: str) -> Envelope:
     """Check what needs no key: the CRC, the format's version, and the lease store's id."""
     try:
         written_for, envelope = split_base(data, name)
@@ -259,17 +261,17 @@ def split_base(data: bytes, name: str) -> tuple[str, Envelope]:
     content, crc = data[: -_CRC.size], data[-_CRC.size :]
     if crc != _CRC.pack(zlib.crc32(content)):
         raise ValueError("wrong CRC")
-    magic, length = _START.unpack_from(content)
+    magic, length = _BASE_PREFIX.unpack_from(content)
     if magic != MAGIC:
         raise StoreMismatchError(f"{name} is in format {magic[-1]}; upgrade tenure to read it")
-    header, sealed = content[_START.size :][:length], content[_START.size + length :]
+    header, sealed = content[_BASE_PREFIX.size :][:length], content[_BASE_PREFIX.size + length :]
     clear = json.loads(header)
     return clear["store"], Envelope(clear["key"], bytes.fromhex(clear["data_key"]), header, sealed)
 
 
 def decode_base(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) -> Base:
     """Verify and decrypt a base, with whichever of the wrapping keys it names."""
-    envelope = check_header(data, name, store_id)
+    envelope = check_base_header(data, name, store_id)
     key = next((key for key in keys if key_id(key) == envelope.key_id), None)
     if key is None:
         raise WrongKeyError(

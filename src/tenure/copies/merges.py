@@ -22,7 +22,7 @@ MIN_SEGMENTS = 128
 FAN_IN = 8
 
 
-class Step(NamedTuple):
+class RestoreStep(NamedTuple):
     """One segment or merge that a restore applies, and how many segments it stands for."""
 
     position: Position
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     is_merge: bool
 
 
-class Run(NamedTuple):
+class SegmentRun(NamedTuple):
     """Consecutive segments after `parent`: how many, and the numbers of the pages they wrote."""
 
     parent: Position
@@ -39,7 +39,9 @@ class Run(NamedTuple):
     pages: set[int]
 
 
-def route(spans: Sequence[Span], tip: Position, listing: Iterable[ObjectName]) -> Iterator[Step]:
+def restore_steps(
+    spans: Sequence[Span], tip: Position, listing: Iterable[ObjectName]
+) -> Iterator[RestoreStep]:
     """The copies to apply after `tip` to cover `spans`, taking the longest merge at each step."""
     last = {span.epoch: span.last for span in spans}
 
@@ -56,7 +58,7 @@ def route(spans: Sequence[Span], tip: Position, listing: Iterable[ObjectName]) -
         merge = longest.get(tip)
         tip = merge.position if merge else Position(rest[0].epoch, rest[0].first)
         name = merge.name if merge else names.segment_name(tip)
-        yield Step(tip, name, _take_through(rest, tip), is_merge=merge is not None)
+        yield RestoreStep(tip, name, _take_through(rest, tip), is_merge=merge is not None)
 
 
 def _take_through(spans: deque[Span], end: Position) -> int:
@@ -73,8 +75,8 @@ class Backlog:
     """What a restore would apply after the newest snapshot: merges, then a tail of segments."""
 
     def __init__(self, tip: Position) -> None:
-        self._merged: list[Run] = []
-        self._tail = Run(tip, 0, set())
+        self._merged: list[SegmentRun] = []
+        self._tail = SegmentRun(tip, 0, set())
         self.replayed_bytes = 0
         """About how many bytes of segments the open found after the snapshot that it restored."""
 
@@ -86,7 +88,7 @@ class Backlog:
         self._tail.pages.update(pages)
         self._tail = self._tail._replace(segments=self._tail.segments + count)
 
-    def add_replayed(self, step: Step, pages: set[int], page_size: int) -> None:
+    def add_replayed(self, step: RestoreStep, pages: set[int], page_size: int) -> None:
         """Record a segment or a merge that the restore has applied."""
         # A merge's segments are still stored, and each holds at least one page, so count that.
         self.replayed_bytes += max(len(pages), step.segments) * page_size
@@ -94,7 +96,7 @@ class Backlog:
         if step.is_merge:
             self.add_merge(self._tail, step.position)
 
-    def next_merge(self) -> Run:
+    def next_merge(self) -> SegmentRun:
         """What to merge next: the tail, and the earlier merges of each level that it fills up."""
         run, earlier = self._tail, list(self._merged)
         while True:
@@ -104,15 +106,17 @@ class Backlog:
             if len(peers) + 1 < FAN_IN:
                 return run
             segments = run.segments + sum(peer.segments for peer in peers)
-            run = Run(peers[-1].parent, segments, run.pages.union(*(peer.pages for peer in peers)))
+            run = SegmentRun(
+                peers[-1].parent, segments, run.pages.union(*(peer.pages for peer in peers))
+            )
 
-    def add_merge(self, run: Run, position: Position) -> None:
+    def add_merge(self, run: SegmentRun, position: Position) -> None:
         """Record a merge that ends at `position`. It replaces the tail and the merges it spans."""
         self._merged = [*(each for each in self._merged if each.parent < run.parent), run]
-        self._tail = Run(position, 0, set())
+        self._tail = SegmentRun(position, 0, set())
 
 
-def _level(run: Run) -> int:
+def _level(run: SegmentRun) -> int:
     """The run's level, given as the number of segments at which the next level begins."""
     reach = MIN_SEGMENTS
     while run.segments >= reach:

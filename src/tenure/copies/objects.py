@@ -15,7 +15,7 @@ from contextlib import suppress
 from tenure.calls import call_store, call_store_retrying
 from tenure.copies import encoding, names
 from tenure.copies.encoding import Header, Part, damaged, seal, unseal
-from tenure.copies.merges import Run
+from tenure.copies.merges import SegmentRun
 from tenure.copies.plan import Snapshot
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
 from tenure.errors import LimitError, StoreMismatchError, StoreUnavailableError, TenureError
@@ -48,9 +48,9 @@ class TenantObjects:
             raise LimitError(f"{whole} would be over {MAX_OBJECT_BYTES} bytes; lower retain")
         # COPY-4: if the name is taken, an earlier try whose reply was lost may have stored it.
         if not call_store_retrying(self._store.put_if_absent, whole, data):
-            self._check_own(whole, data)
+            self._require_same_bytes(whole, data)
 
-    def _check_own(self, whole: str, data: bytes) -> None:
+    def _require_same_bytes(self, whole: str, data: bytes) -> None:
         """Raise unless the object that already has this name holds exactly `data`."""
         found = call_store_retrying(self._store.get, whole)
         if found is None:
@@ -88,7 +88,7 @@ class SealedObjects:
         header = Header(parent, snapshot.time_ms, image.page_size, image.page_count)
         self._put(manifest, header, encoding.bodies_of_image(image), progress)
 
-    def put_merge(self, position: Position, time_ms: int, run: Run, image: Image) -> None:
+    def put_merge(self, position: Position, time_ms: int, run: SegmentRun, image: Image) -> None:
         manifest = names.merge_name(position, time_ms, run.parent)
         header = Header(run.parent, time_ms, image.page_size, image.page_count)
         self._put(manifest, header, encoding.bodies_of_pages(image, run.pages), no_progress)

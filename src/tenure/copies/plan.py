@@ -49,7 +49,7 @@ def is_unreported(segment_epoch: int, lease: LeaseRecord) -> bool:
     return segment_epoch > lease.floor and segment_epoch > lease.watermark.epoch
 
 
-def falls_short(head: Position, lease: LeaseRecord) -> bool:
+def ends_before_watermark(head: Position, lease: LeaseRecord) -> bool:
     """COPY-10: whether the copies, which end at `head`, lack what an owner reported as stored."""
     return exists(lease) and head < lease.watermark
 
@@ -107,7 +107,7 @@ def base_to_continue(listing: Iterable[ObjectName], floor: int) -> int | None:
     return max((epoch for epoch in epochs if not is_forgotten(epoch, floor)), default=None)
 
 
-def out_of_place(
+def unexpected_object(
     listing: Iterable[ObjectName], lease: LeaseRecord, own_epoch: int
 ) -> ObjectName | None:
     """COPY-11: an object that cannot exist if this lease store has seen every owner."""

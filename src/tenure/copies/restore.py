@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 
 from tenure.copies import names
 from tenure.copies.encoding import Part, damaged
-from tenure.copies.merges import Backlog, Step, route
+from tenure.copies.merges import Backlog, RestoreStep, restore_steps
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Snapshot, Span, Timeline, spans_after
@@ -105,12 +105,12 @@ class _Writer:
     ) -> tuple[Position, Backlog]:
         """Apply these segments, or merges of them, to a file that stands at `tip`."""
 
-        def fetch(step: Step) -> tuple[Step, Part]:
+        def fetch(step: RestoreStep) -> tuple[RestoreStep, Part]:
             return step, self._sealed.get_part(step.name)
 
         backlog = Backlog(tip)
         done, total = 0, sum(span.last - span.first + 1 for span in spans)
-        for step, manifest in self._pool.map(fetch, route(spans, tip, listing)):
+        for step, manifest in self._pool.map(fetch, restore_steps(spans, tip, listing)):
             if manifest.header.parent != tip:
                 raise damaged(self._sealed.objects.prefix + step.name, "belongs to another history")
             size = manifest.header.page_size

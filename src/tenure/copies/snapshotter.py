@@ -87,23 +87,23 @@ class Snapshotter:
         outgrown = uncovered > max(ledger_bytes, self._least_log_bytes)
         return outgrown or (uncovered > 0 and age_ms >= interval * 1000)
 
-    def store(self, cut: SegmentBoundary, image: Image) -> None:
-        """Store a snapshot at `cut`, whose segments must have been flushed."""
-        snapshot = Snapshot(cut.position, self._next_attempt())
-        self.sealed.put_snapshot(snapshot, cut.tip, image, no_progress)
-        self._covered_bytes = cut.logged_bytes
+    def store(self, boundary: SegmentBoundary, image: Image) -> None:
+        """Store a snapshot at `boundary`, whose segments must have been flushed."""
+        snapshot = Snapshot(boundary.position, self._next_attempt_ms())
+        self.sealed.put_snapshot(snapshot, boundary.tip, image, no_progress)
+        self._covered_bytes = boundary.logged_bytes
         self._least_log_bytes = MIN_LOG_BYTES
         self._snapshot_ms = self._runtime.wall_ms()
-        self.backlog = Backlog(cut.tip)
+        self.backlog = Backlog(boundary.tip)
         timeline = self._history.timeline
         timeline = timeline._replace(snapshots=(*timeline.snapshots, snapshot))
         self._history = self._history._replace(timeline=timeline)
 
-    def merge(self, cut: SegmentBoundary, image: Image) -> None:
-        """COPY-21: store a merge that ends at `cut`, whose segments must have been flushed."""
+    def merge(self, boundary: SegmentBoundary, image: Image) -> None:
+        """COPY-21: store a merge that ends at `boundary`, whose segments must have been flushed."""
         run = self.backlog.next_merge()
-        self.sealed.put_merge(cut.position, self._next_attempt(), run, image)
-        self.backlog.add_merge(run, cut.position)
+        self.sealed.put_merge(boundary.position, self._next_attempt_ms(), run, image)
+        self.backlog.add_merge(run, boundary.position)
 
     def heal_base(self) -> None:
         """COPY-25: if this epoch's base is changed or gone, put the original bytes back."""
@@ -116,7 +116,7 @@ class Snapshotter:
         objects.delete([name])
         objects.put(name, self._sealed_base)
 
-    def _next_attempt(self) -> int:
+    def _next_attempt_ms(self) -> int:
         """The time to put in the name of the next snapshot or merge."""
         # COPY-2: no two attempts may share a name, so the time rises even if the clock does not.
         self._attempt_ms = max(self._runtime.wall_ms(), self._attempt_ms + 1)

@@ -72,7 +72,7 @@ class Storage:
         store_id = self.store_id()
         epoch = newest_base(objects, listing, row, own_epoch)
         head = plan.head_of(listing, epoch)
-        if plan.falls_short(head, row):
+        if plan.ends_before_watermark(head, row):
             raise CopyDamagedError(
                 f"the copies under {objects.prefix} end at {tuple(head)}, but"
                 f" {tuple(row.watermark)} was stored; check that this is the right copy store,"
@@ -155,7 +155,7 @@ def newest_base(
     objects: TenantObjects, listing: Sequence[ObjectName], row: LeaseRecord, own_epoch: int
 ) -> int | None:
     """The epoch to continue. Raises if the listing shows that the lease store is behind."""
-    if stray := plan.out_of_place(listing, row, own_epoch):
+    if stray := plan.unexpected_object(listing, row, own_epoch):
         raise StoreMismatchError(
             f"{objects.prefix}{stray.name} is newer than the lease store knows of: that store was"
             " replaced or rolled back; use the one that these copies belong to, or run"

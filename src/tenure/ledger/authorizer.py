@@ -5,8 +5,8 @@ a pragma. `first` and `second` are the action's details: for a pragma, its name 
 See https://sqlite.org/c3ref/c_alter_table.html.
 
 A cached statement is not prepared again, and so skips the authorizer. A rule's answer must
-therefore never change. Only that of `late_pragma` does, which is safe because setting `PRAGMA
-foreign_keys` makes SQLite prepare every cached statement again.
+therefore never change. Only that of `refusal_while_pragma_waits` does, which is safe because
+setting `PRAGMA foreign_keys` makes SQLite prepare every cached statement again.
 """
 
 import sqlite3
@@ -115,7 +115,9 @@ def refusal(action: int, first: str | None, second: str | None) -> str | None:
     return None
 
 
-def late_pragma(action: int, first: str | None, second: str | None, tables: set[str]) -> str | None:
+def refusal_while_pragma_waits(
+    action: int, first: str | None, second: str | None, tables: set[str]
+) -> str | None:
     """Refuse a change to `tables`, for which `PRAGMA foreign_keys` came too late (LEDGER-11)."""
     table = second if action == sqlite3.SQLITE_ALTER_TABLE else first
     return _TOO_LATE if action in _CHANGES and str(table).lower() in tables else None

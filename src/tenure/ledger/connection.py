@@ -1,6 +1,6 @@
 """The guarded connection, which looks like `sqlite3`'s but never hands out the real one.
 
-This file is only the public interface. The calls go to a `Session` (session.py).
+This file is only the public interface. The calls go to a `BaseSession` (session.py).
 """
 
 import sqlite3
@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from tenure.ledger import functions
 from tenure.ledger.cursor import Cursor, RowFactory
-from tenure.ledger.session import Session
+from tenure.ledger.session import BaseSession
 
 
 def _unsupported(name: str) -> Callable[..., NoReturn]:
@@ -62,7 +62,7 @@ class Connection:
         _unsupported("changing isolation_level; pass autocommit to tenant.connect"),
     )
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: BaseSession) -> None:
         self._session = session
         self.row_factory: RowFactory | None = None
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from tenure.ledger.rows import NO_ROWS, Rows
-from tenure.ledger.session import Session
+from tenure.ledger.session import BaseSession
 from tenure.ledger.statements import quoted, split
 
 RowFactory = Callable[[Any, Any], Any]
@@ -20,7 +20,7 @@ _BUSY = "a cursor cannot be used inside its own statement; make another"
 class Cursor:
     """A guarded cursor, used like `sqlite3.Cursor`. Each execute and fetch checks the fence."""
 
-    def __init__(self, connection: Any, session: Session) -> None:
+    def __init__(self, connection: Any, session: BaseSession) -> None:
         self._connection = connection
         self._session = session
         self._rows = NO_ROWS
@@ -128,12 +128,12 @@ class Cursor:
         if factory is None or not rows:
             return rows
         wants_real_cursor = isinstance(factory, type) and issubclass(factory, sqlite3.Row)
-        cursor = _stand_in(self.description) if wants_real_cursor else self
+        cursor = _cursor_with_columns(self.description) if wants_real_cursor else self
         return [factory(cursor, row) for row in rows]
 
 
 @lru_cache(maxsize=256)
-def _stand_in(description: Any) -> sqlite3.Cursor:
+def _cursor_with_columns(description: Any) -> sqlite3.Cursor:
     """A real cursor, as `sqlite3.Row` needs, with these column names and no way to the ledger."""
     columns = ", ".join(f"0 AS {quoted(name)}" for name, *_ in description)
     with closing(sqlite3.connect(":memory:")) as db:

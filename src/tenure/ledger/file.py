@@ -29,7 +29,7 @@ OLDEST_SQLITE = (3, 35)
 # A commit that leaves the WAL larger than this is followed by a checkpoint.
 CHECKPOINT_BYTES = 4 << 20
 # File descriptors per open ledger: SQLite and tenure each open the main file and the WAL.
-DESCRIPTORS = 4
+DESCRIPTORS_PER_LEDGER = 4
 
 _SETUP = (
     "PRAGMA locking_mode = EXCLUSIVE",
@@ -92,17 +92,17 @@ class Ledger:
             except BaseException:
                 # With no whole commit in the WAL, SQLite did not commit. Remove any frames that it
                 # wrote, as on a full disk, so that the ledger can go on.
-                if not read_frames(self._wal, self._wal.look().size):
-                    self._wal.cut_back()
+                if not read_frames(self._wal, self._wal.current_stamp().size):
+                    self._wal.truncate_to_known()
                     in_doubt = False
                 raise
             wrote = self._capture(take_pages)
         except TamperedError:
-            raise self.stop_as_tampered() from None
+            raise self.stop_as_untrusted() from None
         except BaseException:
             if in_doubt:
                 # The live file may hold a commit that the log lacks, so nobody may read it again.
-                self.stop_as_tampered()
+                self.stop_as_untrusted()
             raise
         if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
             # The commit is already in the log, so a failed checkpoint must not fail it. If the
@@ -112,7 +112,7 @@ class Ledger:
 
     def _capture(self, take_pages: Callable[[Changes], None]) -> bool:
         """Pass the WAL's new commit to `take_pages`. Return False if the commit wrote nothing."""
-        stamp = self._wal.look()
+        stamp = self._wal.current_stamp()
         if stamp == self._wal.known:
             return False
         changes = read_frames(self._wal, stamp.size)
@@ -134,7 +134,7 @@ class Ledger:
             try:
                 self._checkpoint()
             except TamperedError:
-                raise self.stop_as_tampered() from None
+                raise self.stop_as_untrusted() from None
             except sqlite3.Error as error:
                 raise LimitError(f"the ledger cannot be checkpointed: {error}") from error
             self._pinned = True
@@ -150,7 +150,7 @@ class Ledger:
     def is_stopped(self) -> bool:
         return self.raw.stopped
 
-    def stop_as_tampered(self) -> TenantClosedError:
+    def stop_as_untrusted(self) -> TenantClosedError:
         """Stop, because the ledger can no longer be trusted. Returns the error to raise."""
         if not self.raw.stopped:
             self.stop()
@@ -171,11 +171,11 @@ class Ledger:
             data = self._main.read(length, offset)
             self._main.check()
         except TamperedError:
-            raise self.stop_as_tampered() from None
+            raise self.stop_as_untrusted() from None
         # Check after the read: if the ledger was closed meanwhile, its descriptor's number may have
         # been reused, and the data may be another file's.
         if self.raw.stopped:
-            raise self.stop_as_tampered()
+            raise self.stop_as_untrusted()
         return data
 
     def _checkpoint(self) -> None:
@@ -184,12 +184,12 @@ class Ledger:
         try:
             self.raw.execute_internal(_CHECKPOINT)
         finally:
-            self._main.known = self._main.look()
+            self._main.known = self._main.current_stamp()
         # After a checkpoint SQLite writes the WAL from its start again, so the old end means
         # nothing. Expect an empty WAL from here on: if emptying it fails, so does the next check.
         self._wal.known = self._wal.known._replace(size=0)
         self.raw.execute_internal(_EMPTY_WAL)
-        stamp = self._wal.look()
+        stamp = self._wal.current_stamp()
         if stamp.size != self._wal.known.size or self._main.known.size != self.size_bytes:
             raise TamperedError
         self._wal.known = stamp
@@ -207,7 +207,7 @@ def is_out_of_room(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_OK) & _PRIMARY_CODE in _NO_ROOM
 
 
-def make_plain(path: Path) -> None:
+def leave_wal_mode(path: Path) -> None:
     """Turn a restored file into one that needs no WAL beside it."""
     with closing(sqlite3.connect(path)) as db:
         db.execute(_PLAIN)

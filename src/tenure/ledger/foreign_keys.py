@@ -46,13 +46,13 @@ class ForeignKeySwitch:
         self._waiting: int | None = None
         self.begun_by_caller = False
 
-    def admit(self, kind: StatementKind) -> None:
+    def before_statement(self, kind: StatementKind) -> None:
         """Before a statement: note a write, and tell the authorizer which tables to refuse."""
         if kind in _WRITES:
             self._may_have_written = True
-            self._raw.keyed_tables = set() if self._waiting is None else self._keyed_tables()
+            self._raw.blocked_tables = set() if self._waiting is None else self._keyed_tables()
 
-    def follow(self, sql: str, kind: StatementKind) -> None:
+    def after_statement(self, sql: str, kind: StatementKind) -> None:
         """After a statement that succeeded: apply the pragma, or track the open savepoints."""
         if kind is not StatementKind.FOREIGN_KEYS:
             self._track_savepoint(sql)
@@ -61,7 +61,7 @@ class ForeignKeySwitch:
 
     def end(self) -> None:
         """Once the transaction is over: apply the setting that was waiting, if there is one."""
-        self._raw.keyed_tables = set()
+        self._raw.blocked_tables = set()
         if self._waiting is not None:
             self._raw.execute_internal(_SET.format(self._waiting))
 

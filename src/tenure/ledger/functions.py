@@ -20,7 +20,7 @@ _LIST_FUNCTIONS = """
 _CALL = 'SELECT "{}"({})'
 _COLLATIONS = frozenset({b"binary", b"nocase", b"rtrim"})
 
-Step = Callable[[sqlite3.Connection], object]
+ConnectionAction = Callable[[sqlite3.Connection], object]
 
 
 class Definition(NamedTuple):
@@ -28,8 +28,8 @@ class Definition(NamedTuple):
 
     key: tuple[bytes, int | None]
     """The name and the number of arguments. A later definition with the same key replaces this."""
-    install: Step
-    remove: Step
+    install: ConnectionAction
+    remove: ConnectionAction
 
 
 def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) -> Definition:
@@ -38,7 +38,7 @@ def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) 
     def install(db: sqlite3.Connection) -> None:
         db.create_function(name, narg, call, deterministic=pure)
 
-    def stand_in(db: sqlite3.Connection) -> None:
+    def restore_built_in(db: sqlite3.Connection) -> None:
         # SQLite cannot bring back a built-in function that was replaced. So to undo that, install a
         # function that calls the built-in one on another connection.
         db.create_function(name, narg, partial(_call_built_in, name), deterministic=True)
@@ -47,7 +47,7 @@ def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) 
     if key not in _built_in():
         remove = _remover(name, narg)
     elif _built_in()[key]:
-        remove = stand_in
+        remove = restore_built_in
     else:
         raise sqlite3.NotSupportedError(f"SQLite's own {name}() cannot be replaced")
     return _checked(Definition((key, narg), install if call else remove, remove))
@@ -86,7 +86,7 @@ def _folded(name: str) -> bytes:
     return str.encode(name).lower()
 
 
-def _remover(name: str, narg: int) -> Step:
+def _remover(name: str, narg: int) -> ConnectionAction:
     # This is the only call in `sqlite3` that really deletes a function, and it deletes any kind.
     return lambda db: db.create_window_function(name, narg, None)
 

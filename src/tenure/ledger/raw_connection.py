@@ -23,7 +23,7 @@ from tenure.runtime import Runtime
 # A random SQL comment that is appended to tenure's own statements. The statement cache is keyed by
 # text, and a hit skips the authorizer. Without this, a tenant could run a forbidden statement by
 # repeating the text of one that tenure had run.
-_OWN = f" -- {secrets.token_hex(8)}"
+_INTERNAL_SUFFIX = f" -- {secrets.token_hex(8)}"
 
 
 class RawConnection:
@@ -47,7 +47,7 @@ class RawConnection:
         """Whether a tenant's statement may have left a pragma or a temporary object behind."""
         self.is_internal = False
         """Whether tenure's own SQL is running."""
-        self.keyed_tables: set[str] = set()
+        self.blocked_tables: set[str] = set()
         """While `PRAGMA foreign_keys` waits: the tables on either side of a foreign key."""
         self.catcher = ExceptionCatcher()
         self.db.set_authorizer(self.catcher.wrap(self._authorize))
@@ -59,7 +59,7 @@ class RawConnection:
         """Run tenure's own SQL, which the authorizer lets through."""
         self.is_internal = True
         try:
-            return self.db.execute(sql + _OWN, parameters).fetchall()
+            return self.db.execute(sql + _INTERNAL_SUFFIX, parameters).fetchall()
         finally:
             self.is_internal = False
             if self.catcher.caught is not None:
@@ -78,8 +78,10 @@ class RawConnection:
         if self.is_internal:
             return sqlite3.SQLITE_OK
         reason = authorizer.refusal(action, first, second)
-        if self.keyed_tables:
-            reason = reason or authorizer.late_pragma(action, first, second, self.keyed_tables)
+        if self.blocked_tables:
+            reason = reason or authorizer.refusal_while_pragma_waits(
+                action, first, second, self.blocked_tables
+            )
         if reason:
             self.refusal = reason
             return sqlite3.SQLITE_DENY

@@ -26,7 +26,7 @@ class Rows:
         self.lastrowid = cursor.lastrowid if cursor else None
         self._kept: deque[Any] = deque()
         # What to raise at a read past the kept rows, if the result was cut off there.
-        self._after: Exception | None = None
+        self._cut_off_error: Exception | None = None
 
     def take(self, count: int | None) -> list[Any]:
         """Up to `count` rows, or all. A result that was cut off raises, and never just ends."""
@@ -37,12 +37,12 @@ class Rows:
             return rows
         kept = self._kept
         if count is None or count > len(kept):
-            if self._after is not None:
-                raise self._after
+            if self._cut_off_error is not None:
+                raise self._cut_off_error
             count = len(kept)
         return [kept.popleft() for _ in range(count)]
 
-    def keep_all(self) -> None:
+    def buffer_all(self) -> None:
         """Read all the remaining rows into memory, and end the statement."""
         cursor, self.cursor = self.cursor, None
         if cursor:
@@ -52,7 +52,7 @@ class Rows:
             finally:
                 cursor.close()  # a traceback must not keep the statement open
 
-    def keep_some(self) -> None:
+    def buffer_up_to_limit(self) -> None:
         """Keep up to `MAX_KEPT_ROWS` unread rows, for a loop that commits as it reads."""
         if self.cursor:
             try:
@@ -68,7 +68,7 @@ class Rows:
         """End the statement early. A read past the kept rows then raises `reason`."""
         cursor, self.cursor = self.cursor, None
         if cursor is not None:
-            self._after = reason
+            self._cut_off_error = reason
             cursor.close()
 
 

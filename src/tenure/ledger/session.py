@@ -1,6 +1,6 @@
 """Decides which transaction each call on a guarded connection runs in, and when that one ends.
 
-Every guarded connection has one `Session`. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
+Every guarded connection has one `BaseSession`. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
 as written, because a commit must go through the commit protocol (LEDGER-5). The session turns them
 into calls of its own methods, and passes other statements to its `Transaction`.
 
@@ -28,9 +28,9 @@ from tenure.ledger.transaction import ENDED, Transaction
 
 T = TypeVar("T")
 
-VACUUM_ALONE = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
+VACUUM_IN_TRANSACTION = "VACUUM cannot run in a transaction; use tenant.connect(autocommit=True)"
 # The kinds of statement that always go to SQLite as they are written.
-_FOR_SQLITE = (
+_PASSED_THROUGH = (
     StatementKind.READ,
     StatementKind.OTHER,
     StatementKind.RETURNING,
@@ -40,7 +40,7 @@ _FOR_SQLITE = (
 _CLOSED = "this connection is closed, or its block has ended"
 
 
-class Session(ABC):
+class BaseSession(ABC):
     """What the two kinds of session share: sending each statement to the right place."""
 
     autocommit = False
@@ -61,7 +61,9 @@ class Session(ABC):
 
     def execute(self, sql: str, parameters: Any) -> Rows:
         kind = kind_of(sql)
-        if kind in _FOR_SQLITE or (kind is StatementKind.SAVEPOINT and self._takes_savepoints()):
+        if kind in _PASSED_THROUGH or (
+            kind is StatementKind.SAVEPOINT and self._takes_savepoints()
+        ):
             return self._statement(lambda t: t.execute(sql, parameters, kind))
         if kind is StatementKind.ROLLBACK:
             self.rollback()
@@ -71,7 +73,7 @@ class Session(ABC):
             self._begin()
         elif kind is StatementKind.VACUUM:
             self._vacuum()
-        elif kind is StatementKind.VACUUM_ELSEWHERE:
+        elif kind is StatementKind.VACUUM_UNSUPPORTED:
             raise sqlite3.NotSupportedError("only plain VACUUM is supported; export to get a file")
         elif kind is StatementKind.EMPTY:
             self.check()
@@ -146,7 +148,7 @@ _IN_BLOCK = "this block is one transaction, which commits when the block ends"
 _CLOSED_EARLY = "the connection was closed inside its block, so nothing was committed"
 
 
-class BlockSession(Session):
+class BlockSession(BaseSession):
     """The session of a block. Its one transaction is begun and ended by the block's `Commit`."""
 
     def __init__(
@@ -206,7 +208,7 @@ class BlockSession(Session):
         self.commit()
 
     def _vacuum(self) -> None:
-        raise sqlite3.OperationalError(VACUUM_ALONE)
+        raise sqlite3.OperationalError(VACUUM_IN_TRANSACTION)
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
         return self._on_transaction(call)
@@ -225,7 +227,7 @@ class CommitSteps(Protocol):
         """Roll back and release the lock, with no wait for a flush."""
 
 
-class ConnectionSession(Session):
+class ConnectionSession(BaseSession):
     """The session of a long-lived connection. It makes a new `Commit` for each transaction."""
 
     def __init__(
@@ -262,7 +264,7 @@ class ConnectionSession(Session):
         try:
             self.check()
             if self.transaction:
-                self._commit_and_wait(lambda t: t.commit(Rows.keep_some))
+                self._commit_and_wait(lambda t: t.commit(Rows.buffer_up_to_limit))
         except BaseException as error:
             # The transaction is gone, so a second `commit()` would find nothing to do and return
             # normally, which would look like an acknowledgement. Make it fail the same way.
@@ -313,7 +315,7 @@ class ConnectionSession(Session):
     def _vacuum(self) -> None:
         self.check()
         if self.transaction or not self.autocommit:
-            raise sqlite3.OperationalError(VACUUM_ALONE)
+            raise sqlite3.OperationalError(VACUUM_IN_TRANSACTION)
         self._as_own_transaction(Transaction.vacuum)
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
@@ -324,7 +326,7 @@ class ConnectionSession(Session):
 
         def run(transaction: Transaction) -> Rows:
             rows = call(transaction)
-            transaction.commit(Rows.keep_all)
+            transaction.commit(Rows.buffer_all)
             return rows
 
         return self._as_own_transaction(run)

@@ -61,7 +61,7 @@ class StateSwitcher:
 
     def __init__(self, raw: RawConnection) -> None:
         self._raw = raw
-        self._usual = _read_pragmas(raw)
+        self._default_pragmas = _read_pragmas(raw)
         # The states that may have pages in the temporary database.
         self._with_state: set[SessionState] = set()
 
@@ -73,7 +73,7 @@ class StateSwitcher:
         for definition in state.definitions.values():
             definition.install(raw.db)
         if state.temporary:
-            _show_temporary(raw, state.temporary)
+            _set_temporary_schema(raw, state.temporary)
         _set_pragmas(raw, state.pragmas)
         raw.has_state = bool(state.temporary or state.pragmas)
 
@@ -85,12 +85,12 @@ class StateSwitcher:
             definition.remove(raw.db)
         if not raw.has_state:
             return
-        state.pragmas = dict(_read_pragmas(raw).items() - self._usual.items())
-        _set_pragmas(raw, {name: self._usual[name] for name in state.pragmas})
+        state.pragmas = dict(_read_pragmas(raw).items() - self._default_pragmas.items())
+        _set_pragmas(raw, {name: self._default_pragmas[name] for name in state.pragmas})
         # Hide the temporary objects. Doing so also expires every cached statement, so the next one
         # that sets a pragma or makes a temporary object passes the authorizer, and is noticed.
         state.temporary = raw.execute_internal(_READ_TEMPORARY)
-        _show_temporary(raw, [])
+        _set_temporary_schema(raw, [])
         self._with_state.add(state)
 
     def _free_temporary(self) -> None:
@@ -110,7 +110,7 @@ def _set_pragmas(raw: RawConnection, values: dict[str, int]) -> None:
         raw.execute_internal(_SET.format(name, value))
 
 
-def _show_temporary(raw: RawConnection, rows: list[Any]) -> None:
+def _set_temporary_schema(raw: RawConnection, rows: list[Any]) -> None:
     """Replace the temporary schema with `rows`, so that only those objects are visible."""
     raw.execute_internal(_UNLOCK_SCHEMA)
     raw.execute_internal(_CLEAR_TEMPORARY)

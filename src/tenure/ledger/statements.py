@@ -39,7 +39,7 @@ class StatementKind(Enum):
     SAVEPOINT_END = auto()
     """RELEASE or ROLLBACK TO."""
     VACUUM = auto()
-    VACUUM_ELSEWHERE = auto()
+    VACUUM_UNSUPPORTED = auto()
     """VACUUM INTO, or a VACUUM of any database but `main`."""
     FOREIGN_KEYS = auto()
     READ = auto()
@@ -60,7 +60,7 @@ _KINDS = tuple(
         (StatementKind.SAVEPOINT, r"SAVEPOINT\b"),
         (StatementKind.SAVEPOINT_END, r"(?:RELEASE|ROLLBACK)\b"),
         (StatementKind.VACUUM, rf"VACUUM(?:{_GAP}++main)?(?:{_GAP}|;)*+\Z"),
-        (StatementKind.VACUUM_ELSEWHERE, r"VACUUM\b"),
+        (StatementKind.VACUUM_UNSUPPORTED, r"VACUUM\b"),
         (StatementKind.FOREIGN_KEYS, rf"""PRAGMA{_GAP}*+{_SCHEMA}?["'`\[]?foreign_keys\b"""),
         (StatementKind.READ, r"WITH\b(?!.*\b(?:INSERT|REPLACE|UPDATE|DELETE)\b)"),
         (StatementKind.READ, rf"(?:SELECT|VALUES|EXPLAIN)\b|PRAGMA\b(?!.*{_PRAGMA_THAT_WRITES})"),

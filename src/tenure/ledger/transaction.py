@@ -83,13 +83,13 @@ class Transaction:
         def run() -> Rows:
             # SQLite ignores `PRAGMA foreign_keys` in a transaction, so do not begin one for it.
             if kind is not StatementKind.FOREIGN_KEYS:
-                self._begin().admit(kind)
+                self._begin().before_statement(kind)
             rows = Rows(self._raw.db.execute(sql, parameters))
             if kind in _FOLLOWED and self._keys:
-                self._keys.follow(sql, kind)
+                self._keys.after_statement(sql, kind)
             # A write's rows are read at once, so that its errors are raised here and not lost.
             if kind is StatementKind.RETURNING or rows.description is None:
-                rows.keep_all()
+                rows.buffer_all()
             else:
                 self._open_rows.add(ref(rows, self._open_rows.discard))
             return rows
@@ -103,9 +103,9 @@ class Transaction:
                 yield each
 
         def run() -> Rows:
-            self._begin().admit(StatementKind.OTHER)
+            self._begin().before_statement(StatementKind.OTHER)
             rows = Rows(self._raw.db.executemany(sql, checked()))
-            rows.keep_all()
+            rows.buffer_all()
             return rows
 
         return self._guarded(run)
@@ -166,7 +166,7 @@ class Transaction:
         try:
             self._hooks.check_fence()
             if self._raw.stopped:
-                raise self._ledger.stop_as_tampered()
+                raise self._ledger.stop_as_untrusted()
         except FencedError as error:
             self.failure = error
             raise
@@ -195,7 +195,7 @@ class Transaction:
             try:
                 return step()
             except BaseException as error:
-                self._explain(error)
+                self._translate_error(error)
                 raise
             finally:
                 raw.running -= 1
@@ -204,7 +204,7 @@ class Transaction:
                 if raw.catcher.caught is not None:
                     raw.catcher.raise_caught()
 
-    def _explain(self, error: BaseException) -> None:
+    def _translate_error(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         raw = self._raw
         # If the ledger stopped, or the fence refused a user function's SQL, SQLite reports only a
@@ -277,7 +277,7 @@ class Transaction:
         try:
             step(self._state)
         except BaseException as error:
-            self._ledger.stop_as_tampered()
+            self._ledger.stop_as_untrusted()
             if not isinstance(error, sqlite3.Error):
                 raise
 

@@ -48,7 +48,7 @@ class WatchedFile:
         self._file = io.FileIO(path, _READ_WRITE)
         self.known = FileStamp(*self._stat())
 
-    def look(self) -> FileStamp:
+    def current_stamp(self) -> FileStamp:
         """Return the current stamp. The file may have changed, but must not have been replaced."""
         stamp = FileStamp(*self._stat())
         if stamp.inode != self.known.inode:
@@ -69,10 +69,10 @@ class WatchedFile:
             raise TamperedError
         return data
 
-    def cut_back(self) -> None:
+    def truncate_to_known(self) -> None:
         """Truncate the file to its known size."""
         self._file.truncate(self.known.size)
-        self.known = self.look()
+        self.known = self.current_stamp()
 
     def close(self) -> None:
         self._file.close()

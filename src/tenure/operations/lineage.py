@@ -65,14 +65,14 @@ def lineages(
                 recorded.history.timeline, listing, plan.head_of(listing, epoch)
             )
             own = [as_recorded.with_history((epoch,), recorded.history._replace(timeline=timeline))]
-            possible = possible or _replaced_by(as_recorded)
+            possible = possible or _replaced_history(as_recorded)
         else:
-            own = _bridge(possible, objects, listing, epoch)
+            own = _lineages_without_base(possible, objects, listing, epoch)
         possible = own if epoch in certain else possible + own
         # Epochs that wrote nothing leave the timeline as it was, so keep only the newest lineage of
         # each timeline.
         possible = list({each.history.timeline: each for each in possible}.values())
-    return _or_nothing(*possible) if len(possible) == 1 else possible
+    return _with_empty_candidate(*possible) if len(possible) == 1 else possible
 
 
 def _served_epochs(listing: Sequence[ObjectName], row: LeaseRecord) -> set[int]:
@@ -105,7 +105,7 @@ def _read_base(storage: Storage, objects: TenantObjects, epoch: int) -> Base:
         return encoding.decode_base(data, whole_name, written_for, storage.keys)
 
 
-def _replaced_by(oldest: Lineage) -> list[Lineage]:
+def _replaced_history(oldest: Lineage) -> list[Lineage]:
     """If the oldest readable base is an import's or a rollback's, the history that it replaced.
 
     That base may have been stored too late for any successor to list it. The successors then
@@ -118,7 +118,7 @@ def _replaced_by(oldest: Lineage) -> list[Lineage]:
     return [oldest.with_history((points.end(left).epoch,), HistoryTree(left, branches[:-1]))]
 
 
-def _or_nothing(only: Lineage) -> list[Lineage]:
+def _with_empty_candidate(only: Lineage) -> list[Lineage]:
     """Add the empty ledger as a candidate, if the only one is an import with no write after it.
 
     The import's base may have been stored too late, and the later epochs then started empty.
@@ -131,7 +131,7 @@ def _or_nothing(only: Lineage) -> list[Lineage]:
     return [only.with_history((NO_RECORD, *later), empty), only]
 
 
-def _bridge(
+def _lineages_without_base(
     parents: list[Lineage], objects: TenantObjects, listing: Sequence[ObjectName], epoch: int
 ) -> list[Lineage]:
     """The histories that an epoch with a lost base may have had, one for each possible parent.

@@ -94,7 +94,7 @@ def _is_current(view: CopiesView, copy: ObjectName) -> bool:
     objects, storage = view.objects, view.storage
     with suppress(CopyDamagedError, StoreMismatchError):
         data, name = objects.get(copy.name), objects.prefix + copy.name
-        header = encoding.check_header(data, name, storage.store_id())
+        header = encoding.check_base_header(data, name, storage.store_id())
         return header.key_id == key_id(storage.keys[0])
     return False
 

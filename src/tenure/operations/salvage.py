@@ -69,7 +69,7 @@ class Salvage:
             whole, newest = lineage.history.timeline, lineage.epochs[-1]
             if timeline := _restore_most(past.sealed, whole, partial(self._build, past.sealed)):
                 head = plan.head_of(listing, newest)
-                is_all = timeline == whole and not plan.falls_short(head, row)
+                is_all = timeline == whole and not plan.ends_before_watermark(head, row)
                 known = max(head, reported)
                 return Salvaged(lineage, last_point(past, timeline), None if is_all else known)
         self._path.write_bytes(b"")

@@ -87,7 +87,7 @@ class _Inspection:
             try:
                 # The previous base, kept as a spare, may name an earlier lease store.
                 with suppress(StoreMismatchError):
-                    encoding.check_header(objects.get(name), objects.prefix + name, store_id)
+                    encoding.check_base_header(objects.get(name), objects.prefix + name, store_id)
                 self.good.add(name)
             except CopyDamagedError as error:
                 yield str(error)

@@ -124,7 +124,9 @@ def forget_tenant(services: Services, key: TenantKey) -> bool:
             if newest is not None:
                 name = names.base_name(newest)
                 with suppress(CopyDamagedError):  # damage must not stand in the way of erasure
-                    encoding.check_header(objects.get(name), key.prefix + name, storage.store_id())
+                    encoding.check_base_header(
+                        objects.get(name), key.prefix + name, storage.store_id()
+                    )
         with outcome_unknown(_FORGET_UNKNOWN):
             # The floor rises first. No open restores anything below it, even if the deletes fail.
             epoch.lease.mark_forgotten()

@@ -102,7 +102,7 @@ def check_migrations(migrations: Sequence[Migration]) -> tuple[Migration, ...]:
     return tuple(migrations)
 
 
-def far_ahead(version: int, steps: int) -> str | None:
+def version_problem(version: int, steps: int) -> str | None:
     """The problem to report if `version` is too high to be a count of steps (ORM-16), or None."""
     return _FAR_AHEAD.format(version, steps) if version > steps + MAX_STEPS_AHEAD else None
 
@@ -113,7 +113,7 @@ def migrate(migrations: Sequence[Migration], check_keys: bool, db: Connection, n
     db.execute(_KEYS_OFF)
     [(version,)] = db.execute(_VERSION)
     # Only warn, because a refusal would shut out a tenant that may be working well.
-    if problem := far_ahead(version, len(migrations)):
+    if problem := version_problem(version, len(migrations)):
         _log.warning(_NOT_MIGRATED, name, problem)
     if version >= len(migrations):
         return

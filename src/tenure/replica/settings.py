@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tenure.errors import UsageError
 from tenure.lease.terms import check_seconds
-from tenure.ledger.file import DESCRIPTORS
+from tenure.ledger.file import DESCRIPTORS_PER_LEDGER
 from tenure.replica.migrations import Migration
 from tenure.waiting import STORE_WAIT_S
 
@@ -57,7 +57,9 @@ def usual_max_open() -> int:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return USUAL_MAX_OPEN
-    return max(1, min(USUAL_MAX_OPEN, (limit * 3 // 4 - _SPARE_DESCRIPTORS) // DESCRIPTORS))
+    return max(
+        1, min(USUAL_MAX_OPEN, (limit * 3 // 4 - _SPARE_DESCRIPTORS) // DESCRIPTORS_PER_LEDGER)
+    )
 
 
 def _check_count(name: str, value: int, least: int) -> None:

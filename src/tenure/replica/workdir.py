@@ -17,7 +17,7 @@ from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
-from tenure.ledger.file import make_plain
+from tenure.ledger.file import leave_wal_mode
 from tenure.ledger.wal import TamperedError
 from tenure.pages import Image
 from tenure.runtime import Runtime
@@ -142,7 +142,7 @@ def write_export(
     beside = Workdir(target.parent, runtime, _SCRATCH_PREFIX)
     with closing(beside), beside.scratch(key) as path:
         build(path)
-        make_plain(path)
+        leave_wal_mode(path)
         path.chmod(_PRIVATE)
         sync(path)
         _check_target(target, replace)

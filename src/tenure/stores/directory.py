@@ -77,7 +77,7 @@ class DirectoryCopyStore:
                 fcntl.flock(file, fcntl.LOCK_SH)  # shows other processes that the writer is alive
                 file.write(data)
                 file.flush()
-                disk.sync_open(file.fileno())
+                disk.sync_descriptor(file.fileno())
                 yield path
         finally:
             path.unlink(missing_ok=True)

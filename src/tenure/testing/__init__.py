@@ -1,6 +1,5 @@
 """Conformance checks for anybody's stores, and fakes for anybody's tests. None needs pytest."""
 
-from tenure.runtime import Signal
 from tenure.testing.checking import CheckResult, ConformanceError, OnResult
 from tenure.testing.copy_checks import check_copy_store
 from tenure.testing.fakes import ManualRuntime, MemoryCopyStore, MemoryLeaseStore
@@ -13,7 +12,6 @@ __all__ = [
     "MemoryCopyStore",
     "MemoryLeaseStore",
     "OnResult",
-    "Signal",
     "check_copy_store",
     "check_lease_store",
 ]

@@ -2,7 +2,7 @@
 
 from mutation.guard import Guard
 
-CHECK = "tests/copies/test_together.py::test_"
+CHECK = "tests/copies/test_shared_flush.py::test_"
 
 GUARDS = [
     Guard(
@@ -27,7 +27,7 @@ GUARDS = [
         "AsyncCommitQueue._wait_durable",
         " and log.can_share_flush()",
         "",
-        "tests/router/test_convoy.py"
+        "tests/router/test_batcher.py"
         "::test_callers_who_share_a_failure_wait_for_no_other_tenants_upload",
     ),
     Guard(
@@ -36,6 +36,6 @@ GUARDS = [
         "Services.__init__",
         "isinstance(copies, BatchCopyStore)",
         "hasattr(copies, 'put_all')",
-        "tests/router/test_convoy.py::test_a_wrapper_around_either_store_is_not_gone_around",
+        "tests/router/test_batcher.py::test_a_wrapper_around_either_store_is_not_gone_around",
     ),
 ]

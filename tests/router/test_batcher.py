@@ -13,7 +13,7 @@ from tenure.replica.batcher import FlushBatcher
 from tenure.waiting import Pool
 from tests.fleet import BatchLink, FleetLink, book, seats
 from tests.router import loops
-from tests.router.loops import LIMIT_S, ThreadGate, as_async, on_a_loop, spin
+from tests.router.loops import LIMIT_S, WorkGate, as_async, on_a_loop, spin
 
 pytestmark = pytest.mark.spec("COPY-22", "ROUTE-10")
 
@@ -41,7 +41,7 @@ def write(tenant, seat="12A"):
 
 async def held_upload(replica, tenant):
     """A write whose shared upload waits at the gate."""
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on("put_all", gate)
     writing = write(tenant)
     await gate.reached.wait()
@@ -59,7 +59,7 @@ async def test_commits_that_are_ready_at_once_take_two_calls(fleet, replica, ten
 
 @on_a_loop
 async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(replica, tenants):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.leases.on("read_all", gate)
     writes = [write(tenants[0])]
     await gate.reached.wait()
@@ -95,7 +95,7 @@ async def test_a_large_segment_waits_for_no_other_tenants_upload(replica, tenant
 @pytest.mark.spec("COPY-6")
 @on_a_loop
 async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(replica, tenants):
-    alone, shared = ThreadGate(), ThreadGate()
+    alone, shared = WorkGate(), WorkGate()
     replica.copies.fail("put_all")
     replica.copies.on("put_if_absent", alone)
     replica.copies.fail("put_if_absent", times=2)
@@ -145,7 +145,7 @@ async def test_when_the_shortcut_fails_each_flushes_alone(replica, tenants):
 
 @on_a_loop
 async def test_cancelled_on_the_way_a_call_settles_before_it_raises(replica, tenants):
-    gate = ThreadGate()
+    gate = WorkGate()
     replica.copies.on("put_all", gate)
     writes = [write(tenants[0], "1A")]
     await gate.reached.wait()
