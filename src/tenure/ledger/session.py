@@ -1,6 +1,6 @@
 """Decides which transaction each call on a guarded connection runs in, and when that one ends.
 
-Every guarded connection has one `BaseSession`. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
+Every guarded connection has one session. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
 as written, because a commit must go through the commit protocol (LEDGER-5). The session turns them
 into calls of its own methods, and passes other statements to its `Transaction`.
 
