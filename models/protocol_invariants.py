@@ -59,7 +59,7 @@ class ProtocolInvariants(ProtocolModel):
 
     @invariant
     def every_later_owner_has_every_acknowledged_write(self, epoch: EpochId, earlier: EpochId):
-        """COPY-3, COPY-8."""
+        """COPY-3, COPY-8: an epoch inherits all that earlier epochs of its life acknowledged."""
         is_later = self._counts(epoch) and self.floor_at_grant[epoch] < earlier < epoch
         return not is_later or self.acknowledged[earlier] <= self.inherited[epoch, earlier]
 
@@ -74,7 +74,7 @@ class ProtocolInvariants(ProtocolModel):
 
     @invariant
     def needed_snapshots_are_stored(self, epoch: EpochId, number: SnapshotId):
-        """COPY-13, COPY-14."""
+        """COPY-13, COPY-14: no prune or sweep deletes a snapshot that a restore may start from."""
         is_needed = self.is_candidate(epoch) and self.is_in_timeline(number, epoch)
         if not is_needed or number == 0 or number < self.oldest_kept[epoch]:
             return True
@@ -82,7 +82,7 @@ class ProtocolInvariants(ProtocolModel):
 
     @invariant
     def needed_bases_are_stored(self, epoch: EpochId):
-        """COPY-14."""
+        """COPY-14: no sweep deletes a base that an open may still continue."""
         return not self.is_candidate(epoch) or not self.base_deleted[epoch]
 
     @invariant
@@ -107,12 +107,12 @@ class ProtocolInvariants(ProtocolModel):
 
     @invariant
     def sound_copies_are_never_called_damaged(self):
-        """COPY-10."""
+        """COPY-10: with no damage, no opener finds that the copies end before the watermark."""
         return not self.false_alarm
 
     @invariant
     def sound_stores_are_never_called_mismatched(self, epoch: EpochId, sequence: Sequence):
-        """COPY-11."""
+        """COPY-11: with one lease store, no segment lies in an epoch that the row lacks."""
         return not self.segment[epoch, sequence] or not plan.is_unreported(epoch, self.row)
 
     # Lemmas: the row.

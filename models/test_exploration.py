@@ -67,7 +67,7 @@ def test_a_step_that_the_model_lacks_fails_even_if_nothing_is_lost(monkeypatch):
         (Edit(plan, "garbage", "filter(is_garbage, listing)", "listing"), "a prune", "COPY-3"),
         (Edit(Snapshotter, "prune", "self._lease.confirm()", "pass"), "two prunes", "COPY-3"),
         (
-            Edit(Epoch, "write_base_and_renew", "self.lease.renew()", "pass"),
+            Edit(Epoch, "write_base_renew_and_sweep", "self.lease.renew()", "pass"),
             "two first opens",
             "COPY-",
         ),

@@ -51,7 +51,7 @@ def _depose_and(sim, step, name):
 
 
 @pytest.mark.spec("COPY-3", "HOLD-1")
-def test_a_commit_is_fenced_at_its_arrival_at_its_turn_and_after_its_work(sim):
+def test_a_commit_is_fenced_at_its_arrival_at_the_lock_and_after_its_work(sim):
     tenant, called = sim.replicas["a"].tenants[ALICE].tenant, []
     sim.hold("a", "after renew")
     sim.wait(FENCE - 1)
@@ -70,7 +70,7 @@ def test_a_commit_is_fenced_at_its_arrival_at_its_turn_and_after_its_work(sim):
 
 
 @pytest.mark.spec("COPY-3", "HOLD-1")
-def test_a_commit_that_is_fenced_after_its_last_statement_gives_up_its_turn(sim):
+def test_a_commit_that_is_fenced_after_its_last_statement_releases_the_lock(sim):
     def work(db):
         db.execute("create table late (x)")
         sim.wait(FENCE)

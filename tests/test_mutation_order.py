@@ -75,7 +75,7 @@ def test_the_list_fits_the_code(names):
         (
             SURVIVES,
             "why",
-            ["Epoch.write_base_and_renew: without snapshotter.sweep()"],
+            ["Epoch.write_base_renew_and_sweep: without snapshotter.sweep()"],
             "caught by the models",
         ),
     ],

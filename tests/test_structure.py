@@ -36,6 +36,13 @@ NOT_OURS = {
     *("_basetemp", "_tmp_path_factory"),  # pytest has no public way to move a running session's
     "_sock",  # PyMySQL has no public way to its socket
 }
+# Where a module reaches into an instance of its own class, by a name that another module has too.
+OWN_ACCESSES = {
+    "tenure.asgi.handling": {"tenant._failure"},
+    "tenure.lease.holder": {"lease._deadline", "lease._end", "lease._holder", "lease._name"},
+    "tenure.router": {"router._replica"},
+    "tenure.tenant": {"tenant._handle"},
+}
 
 
 def modules_in(*folders):
@@ -89,20 +96,36 @@ def import_cycles(modules):
 
 
 def foreign_private_members(modules):
-    """Private names that a module uses and does not define. Inheriting one is no excuse."""
+    """Private names that a module uses and does not define. Inheriting one is no excuse.
+
+    With no types to go by, a private member of any object but `self` counts as the module's own
+    only if no other module defines that name too, or if `OWN_ACCESSES` says so.
+    """
+    defined = {name: set(private_definitions(tree)) for name, tree in modules.items()}
     for name, tree in modules.items():
-        defined, used = set(NOT_OURS), set()
+        elsewhere = set().union(*(names for other, names in defined.items() if other != name))
         for node in ast.walk(tree):
             match node:
-                case ast.Attribute(ast.Name("self"), member, ast.Store()):
-                    defined.add(member)
-                case ast.FunctionDef(member) | ast.AsyncFunctionDef(member) | ast.ClassDef(member):
-                    defined.add(member)
-                case ast.Name(member, ast.Store()):
-                    defined.add(member)
-                case ast.Attribute(attr=member) | ast.alias(member):
-                    used.add(member)
-        yield from (f"{name}: {each}" for each in sorted(used - defined) if re.match("_[^_]", each))
+                case ast.Attribute(ast.Name("self" | "cls"), member) | ast.alias(member):
+                    is_own = member in defined[name]
+                case ast.Attribute(attr=member):
+                    is_own = member in defined[name] - elsewhere
+                    is_own |= ast.unparse(node) in OWN_ACCESSES.get(name, ())
+                case _:
+                    continue
+            if re.match("_[^_]", member) and not is_own and member not in NOT_OURS:
+                yield f"{name}: {ast.unparse(node)}"
+
+
+def private_definitions(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ast.Name("self"), member, ast.Store()) | ast.Name(
+                member, ast.Store()
+            ):
+                yield member
+            case ast.FunctionDef(member) | ast.AsyncFunctionDef(member) | ast.ClassDef(member):
+                yield member
 
 
 def shared_type_names(modules):
@@ -137,7 +160,7 @@ CHECKERS = (*SOURCE, "models", "mutation")
 RULES = {
     upward_imports: (SOURCE, {"tenure.lease.a": "if TYPE_CHECKING: import tenure.router"}),
     import_cycles: (CHECKERS, {"a": "def f(): from b import g", "b": "import a"}),
-    foreign_private_members: (CHECKERS, {"a": "def f(router): router._replica"}),
+    foreign_private_members: (CHECKERS, dict.fromkeys("ab", "self._replica = router._replica")),
     shared_type_names: ((*CHECKERS, "tests"), {"a": "class Log: ...", "b": "_Log = list[str]"}),
     unexplained_classes: ((*CHECKERS, "tests"), {"a": "class Log: 'COPY-3.'"}),
 }

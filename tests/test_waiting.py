@@ -49,16 +49,16 @@ def runtime():
 
 @pytest.fixture
 def taken(runtime):
-    turn = FairLock(runtime)
-    assert turn.acquire(1)
-    return turn
+    lock = FairLock(runtime)
+    assert lock.acquire(1)
+    return lock
 
 
 def interrupt():
     raise KeyboardInterrupt
 
 
-def test_a_turn_is_had_by_one_at_a_time(runtime, taken):
+def test_a_lock_is_held_by_one_at_a_time(runtime, taken):
     assert not taken.try_acquire()
     taken.release()
     assert taken.try_acquire()
@@ -75,7 +75,7 @@ def test_one_who_timed_out_has_left_the_queue(runtime, taken):
 
 
 @pytest.mark.spec("ROUTE-3")
-def test_a_turn_goes_to_the_first_in_the_queue_and_never_to_a_newcomer(runtime, taken):
+def test_a_lock_goes_to_the_first_in_the_queue_and_never_to_a_newcomer(runtime, taken):
     others = []
     runtime.meanwhile = [
         lambda: others.append(taken.acquire(1)),
@@ -85,7 +85,7 @@ def test_a_turn_goes_to_the_first_in_the_queue_and_never_to_a_newcomer(runtime, 
     assert others == [False, False]
 
 
-def test_a_turn_that_comes_just_after_the_timeout_is_kept(taken):
+def test_a_lock_that_comes_just_after_the_timeout_is_kept(taken):
     class TooLate(ScriptedSignal):
         def wait(self, timeout):
             taken.release()
@@ -95,14 +95,14 @@ def test_a_turn_that_comes_just_after_the_timeout_is_kept(taken):
     assert not taken.try_acquire()
 
 
-def test_waking_a_waiter_gives_it_no_turn(runtime, taken):
+def test_waking_a_waiter_gives_it_no_lock(runtime, taken):
     wake = runtime.signal()
     runtime.meanwhile = [wake.set]
     assert not taken.acquire(1, wake)
 
 
 @pytest.mark.parametrize("was_served", [False, True])
-def test_an_interrupted_waiter_neither_keeps_nor_frees_a_turn(runtime, taken, was_served):
+def test_an_interrupted_waiter_neither_keeps_nor_frees_the_lock(runtime, taken, was_served):
     runtime.meanwhile = [lambda: (was_served and taken.release(), interrupt())]
     with pytest.raises(KeyboardInterrupt):
         taken.acquire(1)
@@ -219,16 +219,16 @@ def test_map_really_runs_side_by_side():
 
 @pytest.mark.realtime
 @pytest.mark.spec("ROUTE-3")
-def test_real_threads_never_share_a_turn():
+def test_real_threads_never_share_a_lock():
     runtime, count = Runtime(), [0]
-    turn, pool = FairLock(runtime), Pool(runtime, 8)
+    lock, pool = FairLock(runtime), Pool(runtime, 8)
 
     def add_one(_):
-        assert turn.acquire(30)
+        assert lock.acquire(30)
         seen = count[0]
         runtime.sleep(0.0001)
         count[0] = seen + 1
-        turn.release()
+        lock.release()
 
     list(pool.map(add_one, range(200)))
     pool.close()

@@ -17,7 +17,7 @@ _LOG = [
     _guard(
         "a commit joins a segment that is on its way",
         "COPY-4",
-        "Log._end_next",
+        "Log._close_oldest",
         "if segment is self._growing:",
         "if False:",
         "log::commits_during_an_upload_wait_for_it_and_share_the_next_segment",

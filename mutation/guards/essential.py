@@ -4,6 +4,7 @@ from mutation.guard import Guard
 
 _EXPLORE = "models/test_exploration.py::test_no_interleaving_breaks_a_promise_or_leaves_the_model"
 _WALKS = "models/test_simulation.py::test_seeded_walks_break_no_promise"
+_BATCH_WALKS = "models/test_races.py::test_a_batch_in_any_order_credits_the_right_tenants"
 _STEPS = "models/test_steps.py"
 
 
@@ -14,6 +15,11 @@ def _greedy(what: str, old: str, new: str, scenario: str) -> Guard:
 def _unconfirmed(what: str, function: str, check: str) -> Guard:
     edit = ".confirming_before_errors()", " and __import__('contextlib').nullcontext()"
     return Guard(f"{what} does not confirm", "COPY-12", function, *edit, check)
+
+
+def _upload_only(what: str, function: str, check: str) -> Guard:
+    edit = "upload_then_confirm(", "(lambda calls, pending: calls.upload(pending) and pending)("
+    return Guard(f"{what} does not confirm", "COPY-3", function, *edit, check)
 
 
 GUARDS = [
@@ -31,6 +37,8 @@ GUARDS = [
         "a forget that meets a mismatch", "forget_tenant", f"{_EXPLORE}[a forget and an opener]"
     ),
     _unconfirmed("a recovery that fails", "recover", _STEPS),
+    _upload_only("a log's own flush", "Log._flush_next", _WALKS),
+    _upload_only("a batch", "BatchCalls.flush", _BATCH_WALKS),
     Guard(
         "a flush of either kind does not confirm",
         "COPY-3",

@@ -250,8 +250,8 @@ _HOLDER_GUARDS = [
         "holder: a loss is reported once and then forgotten",
         "HOLD-5",
         "TenantLease._check_not_over",
-        "raise self._ending(_MESSAGES[self._ending])",
-        "ending, self._ending = self._ending, None\nraise ending(_MESSAGES[ending])",
+        "raise self._final_error(_MESSAGES[self._final_error])",
+        "ending, self._final_error = self._final_error, None\nraise ending(_MESSAGES[ending])",
         _LOSS,
     ),
     Guard(

@@ -69,7 +69,7 @@ _FENCE_GUARDS = [
         3,
         "Transaction.rollback",
         "self.begun = False",
-        "self._check_fence()\nself.begun = False",
+        "self._hooks.check_fence()\nself.begun = False",
         "test_fence.py::test_rollback_and_close_are_never_fenced",
     ),
     _guard(
@@ -545,8 +545,8 @@ _EXCEPTION_GUARDS = [
         "exception: a connection rolls back what it has committed",
         12,
         "ConnectionSession._commit_and_wait",
-        "commit.end(error, committed=False)",
-        "commit.end(None, committed=False)",
+        "commit.end(error, acknowledge=False)",
+        "commit.end(None, acknowledge=False)",
         "test_exceptions.py::test_a_connection_tells_the_protocol_what_failed_after_the_commit",
     ),
 ]

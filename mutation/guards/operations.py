@@ -82,7 +82,7 @@ GUARDS = [
         "OPS-5",
         "rollback",
         "restore(sealed, timeline_in(listing),",
-        "restore(sealed, start.history.timeline,",
+        "restore(sealed, base.history.timeline,",
         _WALKS,
     ),
     _guard(

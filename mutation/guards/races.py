@@ -15,7 +15,10 @@ _SWEEPS = [
         "ROUTE-10",
         "Commit.ending",
         "finally:\nself._leave()",
-        'finally:\n    if type(error).__name__ != "CancelledError":\n        self._leave()',
+        "finally:\n"
+        '    cancelled = __import__("asyncio").CancelledError\n'
+        '    if cancelled not in (type(error), __import__("sys").exc_info()[0]):\n'
+        "        self._leave()",
     ),
     (
         "a merge forgets the pages of a commit that joined a segment",
@@ -48,8 +51,10 @@ _SWEEPS = [
         "a segment is closed only after its upload",
         "COPY-3",
         "Log._flush_next",
-        "[self._seal(self._end_next())])",
-        "[self._seal(self._unflushed[0])])\nself._growing = None",
+        "[flushed] = upload_then_confirm(SingleCalls(), [self._seal(self._close_oldest())])",
+        "calls = SingleCalls()\n"
+        "calls.confirm = lambda sent: self._close_oldest() and SingleCalls().confirm(sent)\n"
+        "[flushed] = upload_then_confirm(calls, [self._seal(self._unflushed[0])])",
     ),
     (
         "a read waits for nothing",
@@ -69,10 +74,10 @@ _SWEEPS = [
         "a batch lets go of its logs before its confirm",
         "COPY-22",
         "BatchCalls.flush",
-        "upload_then_confirm(self, pending)",
+        "for flushed in upload_then_confirm(self, pending):",
         "calls = BatchCalls(self._leases, self._copies)\n"
         "calls.confirm = lambda sent: (until.close(), self.confirm(sent))[1]\n"
-        "upload_then_confirm(calls, pending)",
+        "for flushed in upload_then_confirm(calls, pending):",
     ),
     (
         "a segment is sealed before it is closed",
@@ -285,9 +290,7 @@ _BATCHES = [
         "COPY-22",
         "BatchCalls.flush",
         "upload_then_confirm(self, pending)",
-        "pairs = zip(pending, batch)\n"
-        "pending = [each._replace(lease=log._lease) for each, log in pairs]\n"
-        "upload_then_confirm(self, pending)",
+        "upload_then_confirm(self, [p._replace(lease=g._lease) for p, g in zip(pending, batch)])",
     ),
     (
         "a batch confirm credits the wrong tenant",
@@ -307,15 +310,15 @@ _BATCHES = [
         "one tenant's confirm counts for its whole batch",
         "COPY-22",
         "upload_then_confirm",
-        "and is_held:",
-        "and any(held):",
+        "and is_held]",
+        "and any(held)]",
     ),
     (
         "a batch confirms only its first tenant",
         "COPY-22",
         "upload_then_confirm",
-        "and is_held:",
-        "and held[0]:",
+        "and is_held]",
+        "and held[0]]",
     ),
     (
         "a batch stores only its first segment",
@@ -365,7 +368,7 @@ _AGEING = [
     (
         "an open ignores retain",
         "COPY-14",
-        "Epoch.write_base_and_renew",
+        "Epoch.write_base_renew_and_sweep",
         "draft.time_ms, draft.retain_ms",
         "draft.time_ms, 0",
     ),
@@ -401,8 +404,8 @@ _AGEING = [
         "an open drops branches",
         "OPS-6",
         "open_tenant",
-        "write_base_and_renew(start, history,",
-        "write_base_and_renew(start, HistoryTree(history.timeline),",
+        "write_base_renew_and_sweep(start, history,",
+        "write_base_renew_and_sweep(start, HistoryTree(history.timeline),",
     ),
     (
         "an import keeps no branch",

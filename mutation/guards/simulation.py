@@ -47,16 +47,16 @@ GUARDS = [
         "a shared flush confirms before it uploads",
         "COPY-22",
         "BatchCalls.flush",
-        "upload_then_confirm(self, pending)",
+        "for flushed in upload_then_confirm(self, pending):",
         "calls, held = BatchCalls(self._leases, self._copies), self.confirm(pending)\n"
         "calls.confirm = lambda _: held\n"
-        "upload_then_confirm(calls, pending)",
+        "for flushed in upload_then_confirm(calls, pending):",
     ),
     _guard(
         "crash_right_after_the_first_write",
         "no renewal after the base",
         "COPY-8",
-        "Epoch.write_base_and_renew",
+        "Epoch.write_base_renew_and_sweep",
         "self.lease.renew()",
         "",
     ),
@@ -64,7 +64,7 @@ GUARDS = [
         "late_import_beside_a_successor",
         "an open sweeps before its renewal",
         "COPY-14",
-        "Epoch.write_base_and_renew",
+        "Epoch.write_base_renew_and_sweep",
         "self.lease.renew()",
         "snapshotter.sweep(start.listing)\nself.lease.renew()",
     ),

@@ -16,11 +16,11 @@ ESSENTIAL = (
     *("TransactionBlock.__exit__", "Handle.admit", "Commit.begin", "Commit.check_fence"),
     *("Commit.commit_locally", "Commit.append_to_log", "Commit.wait_durable", "Commit.ending"),
     *("Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
-    *("upload_then_confirm", "SingleCalls.upload", "Log._mark_flushed"),
+    *("SingleCalls.upload", "SingleCalls.confirm", "Log._mark_flushed"),
     *("AsyncCommitQueue.run", "AsyncCommitQueue._wait_durable", "ConnectionSession._statement"),
     *("ConnectionSession._commit_and_wait", "ConnectionSession._end"),
     # An open (COPY-8, COPY-14).
-    *("Epoch.put_snapshot", "Epoch.write_base_and_renew"),
+    *("Epoch.put_snapshot", "Epoch.write_base_renew_and_sweep"),
     "Snapshotter.sweep",
     # A prune (COPY-13).
     *("SnapshotScheduler._snapshot", "Snapshotter.store", "Snapshotter.prune"),

@@ -1,4 +1,9 @@
-"""One SQLite database per tenant, one writer at a time, no acknowledged write lost."""
+"""One SQLite database per tenant, one writer at a time, no acknowledged write lost.
+
+To read the code, start with the open, the commit and the handoff: epoch.py, commit.py and handle.py
+in replica/. A tag such as COPY-3 names a requirement in the project's spec/, whose README.md also
+defines the words.
+"""
 
 from tenure import operations, stores
 from tenure.copies.points import When

@@ -32,10 +32,10 @@ class RouterCollector(Collector):
     def __init__(self, router: Router) -> None:
         self._replica = replica_of(router)
         self._recorder = _Recorder(self._replica)
-        self._replica.services.events.watchers += (self._recorder,)
+        self._replica.add_watcher(self._recorder)
 
     def collect(self) -> Iterator[Metric]:
-        handles = self._replica.registry.handles()
+        handles = self._replica.handles()
         waiting = [at for handle in handles if (at := handle.log.unflushed_since()) is not None]
         age_s = self._replica.runtime.monotonic() - min(waiting) if waiting else 0
         yield GaugeMetricFamily("tenure_open_tenants", "Tenants open here", len(handles))

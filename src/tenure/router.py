@@ -5,7 +5,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from itertools import islice
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from tenure.copies.points import When
 from tenure.copies.store import CopyStore
@@ -16,15 +16,12 @@ from tenure.lease.store import LeaseStore
 from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
 from tenure.listing import PAGE, TenantInfo, list_tenants
 from tenure.pages import Progress, user_progress
-from tenure.replica.aio import offload
 from tenure.replica.migrations import Migration, check_migrations
 from tenure.replica.replica import Replica
 from tenure.replica.settings import DEFAULT_RETAIN_S, MAX_WAIT_S, Settings, usual_max_open
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location
 from tenure.tenant import Tenant
-
-T = TypeVar("T")
 
 DEFAULT_MAX_LEDGER_BYTES = 2 << 30
 
@@ -80,17 +77,17 @@ class Router:
     @property
     def address(self) -> str | None:
         """Where this replica can be reached. A change goes into the leases taken after it."""
-        return self._replica.services.terms.address
+        return self._replica.terms.address
 
     @address.setter
     def address(self, address: str | None) -> None:
-        owner, _, ttl, margin = self._replica.services.terms
-        self._replica.services.terms = make_terms(owner, address, ttl, margin)
+        owner, _, ttl, margin = self._replica.terms
+        self._replica.terms = make_terms(owner, address, ttl, margin)
 
     @property
     def owner(self) -> str:
         """This replica's id in the leases that it holds."""
-        return self._replica.services.terms.owner
+        return self._replica.terms.owner
 
     def open_tenant(
         self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
@@ -148,7 +145,7 @@ class Router:
         return list_tenants(replica_of(self).storage.leases, organization)
 
     def drain(self) -> None:
-        """Hand every tenant off, and open no more. Raises if one fails; it keeps serving."""
+        """Hand every tenant off, and open no more. If one fails, this raises and it serves on."""
         self._replica.drain()
 
     def close(self) -> None:
@@ -166,14 +163,16 @@ class Router:
     ) -> Tenant:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         key = TenantKey(organization, tenant_id)
-        if tenant := self._replica.registry.find(key):
+        if tenant := self._replica.find(key):
             return tenant
         attempt = partial(self._replica.open_async, key, bool(create))
         return await self._replica.retry_while_held_async(wait, attempt)
 
     async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
         call = partial(self.forget, organization, tenant_id)
-        return await self._replica.retry_while_held_async(wait, partial(self._offload, call))
+        return await self._replica.retry_while_held_async(
+            wait, partial(self._replica.offload, call)
+        )
 
     async def import_ledger_async(
         self,
@@ -186,7 +185,7 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.import_ledger, organization, tenant_id, path)
-        await self._offload(partial(call, replace=replace, wait=wait, progress=progress))
+        await self._replica.offload(partial(call, replace=replace, wait=wait, progress=progress))
 
     async def export_async(
         self,
@@ -199,28 +198,25 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.export, organization, tenant_id, path, at=at)
-        await self._offload(partial(call, replace=replace, progress=progress))
+        await self._replica.offload(partial(call, replace=replace, progress=progress))
 
     async def tenants_async(self, organization: str | None = None) -> AsyncIterator[TenantInfo]:
         tenants = self.tenants(organization)
-        while page := await self._offload(lambda: list(islice(tenants, PAGE))):
+        while page := await self._replica.offload(lambda: list(islice(tenants, PAGE))):
             for tenant in page:
                 yield tenant
 
     async def drain_async(self) -> None:
-        await self._offload(self.drain)
+        await self._replica.offload(self.drain)
 
     async def close_async(self) -> None:
-        await self._offload(self.close)
+        await self._replica.offload(self.close)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
-
-    async def _offload(self, call: Callable[[], T]) -> T:
-        return await offload(self._replica.services, call)
 
 
 def replica_of(router: Router, *, may_be_closed: bool = False) -> Replica:

@@ -74,9 +74,9 @@ def test_a_terminal_that_knows_only_ascii(monkeypatch):
 def test_a_signal_ends_the_command_only_once_its_local_copies_are_gone(store, tmp_path, number):
     # The signal comes when the export is whole, but not yet in its place.
     program = f"""if True:
-        import signal, tenure.cli, tenure.replica.workdir as transfer
+        import signal, tenure.cli, tenure.replica.workdir as workdir
         signal.signal({number:d}, signal.SIG_DFL)
-        transfer.sync = lambda _: signal.raise_signal({number:d})
+        workdir.sync = lambda _: signal.raise_signal({number:d})
         tenure.cli.main()"""
 
     done = subprocess.run([sys.executable, "-c", program, "export", "acme", TENANT, "out.db"])

@@ -227,14 +227,14 @@ def test_a_fallback_goes_past_every_damaged_snapshot_to_the_origin(fleet, replic
 @pytest.mark.spec("COPY-9")
 @pytest.mark.usefixtures("small_parts")
 def test_a_fallback_starts_from_an_empty_file(fleet, tmp_path):
-    archive = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), KEY)
+    sealed = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), KEY)
     origin, damaged = Snapshot(ORIGIN, 0), Snapshot(Position(1, 0), 1)
     image = Image(lambda length, offset: b"x" * length, PAGE, 5)
-    archive.put_snapshot(damaged, ORIGIN, image, no_progress)
+    sealed.put_snapshot(damaged, ORIGIN, image, no_progress)
     flip(fleet, "1/snapshot-0.1")
     path = tmp_path / "restored"
 
-    restore(archive, Timeline((origin, damaged)), path, Pool(fleet.new_runtime(), 1), no_progress)
+    restore(sealed, Timeline((origin, damaged)), path, Pool(fleet.new_runtime(), 1), no_progress)
 
     assert path.read_bytes() == b""
 

@@ -46,8 +46,8 @@ def log(replica, lease, failures, flushes):
     def on_flushed(*times):
         flushes.append(times)
 
-    archive = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, ALICE)), KEY)
-    return Log(archive, lease, replica.runtime, INHERITED, failures.append, on_flushed)
+    sealed = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, ALICE)), KEY)
+    return Log(sealed, lease, replica.runtime, INHERITED, failures.append, on_flushed)
 
 
 def pages(letters):
@@ -302,3 +302,13 @@ def test_it_tells_how_long_commits_wait_and_flushes_take(replica, log, flushes):
 
     assert flushes == [(1, 5), (2, 7)]
     assert log.unflushed_since() is None
+
+
+@pytest.mark.spec("COPY-6")
+def test_an_error_after_the_confirm_is_no_failure_of_the_flush(log, failures, monkeypatch):
+    monkeypatch.setattr(log, "_on_flushed", lambda *_: 1 / 0)
+    commit(log)
+    with pytest.raises(ZeroDivisionError):
+        log.flush_all()
+
+    assert (log.flushed, log.failure, failures) == (1, None, [])

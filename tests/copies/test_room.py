@@ -108,11 +108,11 @@ def test_a_commit_and_a_snapshot_past_the_largest_object_go_in_chunks(fleet, ten
 
 @pytest.mark.spec("COPY-2")
 def test_an_object_past_the_bound_is_never_sent(fleet):
-    shelf = TenantObjects(fleet.copies, TenantKey(ACME, ALICE))
-    shelf.put("fits", bytes(MAX_OBJECT_BYTES))
+    objects = TenantObjects(fleet.copies, TenantKey(ACME, ALICE))
+    objects.put("fits", bytes(MAX_OBJECT_BYTES))
 
     with pytest.raises(LimitError):
-        shelf.put("too-large", bytes(MAX_OBJECT_BYTES + 1))
+        objects.put("too-large", bytes(MAX_OBJECT_BYTES + 1))
     assert fleet.objects() == ["fits"]
 
 

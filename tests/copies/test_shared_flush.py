@@ -33,9 +33,9 @@ def logs(replica, reports):
     def log_of(tenant_id):
         lease = TenantLease(replica.leases, ACME, tenant_id, ttl=600, runtime=replica.runtime)
         lease.acquire()
-        archive = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, tenant_id)), KEY)
+        sealed = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, tenant_id)), KEY)
         log = Log(
-            archive, lease, replica.runtime, ORIGIN, reports.append, lambda *t: reports.append(t)
+            sealed, lease, replica.runtime, ORIGIN, reports.append, lambda *t: reports.append(t)
         )
         commit(log, tenant_id[-1])
         return log

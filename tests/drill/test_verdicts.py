@@ -72,7 +72,7 @@ LOSES_THE_STORE = """
             raise StoreUnavailableError("mysql://db/x is down")
         return transact(self, *args)
 
-    workload.STORE_WAIT_S = 6
+    workload.STORE_OUTAGE_S = 6
     SqliteLeaseStore.transact = transact
 """
 
@@ -80,7 +80,7 @@ NEVER_SERVES = """
     import signal, sys
     from tenure.drill import workload
 
-    workload.STORE_WAIT_S = 0
+    workload.STORE_OUTAGE_S = 0
     if "tenure.drill.replica" in sys.orig_argv:
         signal.alarm(60)
         signal.pause()

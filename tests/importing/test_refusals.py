@@ -44,7 +44,7 @@ ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n)"
         (f"{TABLE}\ud800x".encode("utf-16", "surrogatepass"), "line 2: unknown encoding"),
         (
             ("\ufeff" + "-- padding\n" * 4000 + "\ud800x").encode("utf-16be", "surrogatepass"),
-            "line 4001: unknown encoding, as this is not UTF-16BE",
+            "line 4001: unknown encoding, as this is not UTF-16;",
         ),
         (TABLE.encode("utf-16")[:-1], "line 1: the file ends inside a character"),
         (f"{TABLE}-- old Mac\rdrop table t;\r", "line 2: a comment ends in a lone CR"),

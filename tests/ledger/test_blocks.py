@@ -73,7 +73,7 @@ def test_the_connection_ends_with_its_block(tenant):
     assert tenant.run(xs) == [2, 3, 4]
 
 
-def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_as_own_transaction(tenant):
+def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenant):
     late = Transaction(ledger_of(tenant), SessionState(), Mock())
     late.finish()
     with tenant.transaction() as db:

@@ -25,7 +25,7 @@ def test_a_commit_returns_once_it_is_stored(fleet, db):
 
 
 @pytest.mark.parametrize("first", ["select 1", "begin", "create table u (y)", "savepoint a"])
-def test_any_statement_takes_the_turn_until_the_transaction_ends(tenant, db, first):
+def test_any_statement_takes_the_lock_until_the_transaction_ends(tenant, db, first):
     db.execute(first)
     with pytest.raises(BusyError):
         tenant.run(xs)
@@ -155,7 +155,7 @@ def test_rows_are_read_only_as_they_are_fetched(db):
     assert 3 not in seen
 
 
-def test_an_unreferenced_connection_gives_up_its_turn_without_a_wait(fleet, replica, tenant):
+def test_an_unreferenced_connection_releases_the_lock_without_a_wait(fleet, replica, tenant):
     replica.copies.hold("put_if_absent")
     writer = fleet.start(tenant.run, lambda other: add(other, 4))
     add(tenant.connect(), 5)
@@ -230,7 +230,7 @@ class TestAutocommit:
             raise OopsError
         assert xs(auto) == [1, 2, 3, 4]
 
-    def test_the_rest_of_an_ended_transaction_does_not_commit_and_wait_itself(self, tenant, auto):
+    def test_the_rest_of_an_ended_transaction_does_not_commit_by_itself(self, tenant, auto):
         auto.execute("begin")
         lose_the_transaction(auto)
         for sql in "insert into t values (4)", "savepoint a":

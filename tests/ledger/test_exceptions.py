@@ -122,9 +122,9 @@ def test_a_connection_tells_the_protocol_what_failed_after_the_commit(
 ):
     told, real_end = [], Commit.end
 
-    def end(commit, error, *, committed):
-        told.append((error, committed))
-        real_end(commit, None, committed=False)
+    def end(commit, error, *, acknowledge):
+        told.append((error, acknowledge))
+        real_end(commit, None, acknowledge=False)
         raise OutcomeUnknownError
 
     monkeypatch.setattr(Commit, "end", end)

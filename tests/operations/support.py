@@ -50,5 +50,5 @@ def writes(replica):
 def noted_damage(replica):
     """The tenants whose handles are told to heal their copies from now on."""
     names = []
-    replica._replica.registry.note_damage = lambda key: names.append(key.name)
+    replica._replica.note_damage = lambda key: names.append(key.name)
     return names

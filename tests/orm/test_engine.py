@@ -31,7 +31,7 @@ def test_a_commit_that_is_not_acknowledged_says_so(replica, shop):
             session.commit()
 
 
-def test_a_refused_commit_gives_the_turn_back(shop):
+def test_a_refused_commit_releases_the_lock(shop):
     with pytest.raises(exc.IntegrityError), create_engine(shop).begin() as connection:
         connection.execute(Bag.__table__.insert(), {"booking_id": 404})
 

@@ -138,7 +138,7 @@ async def test_many_writers_share_segments_and_few_threads(replica, tenant):
     waiting = asyncio.gather(first, *others, tenant.run_async(last))
     await all_worked.wait()
     assert not first.done()
-    assert replica._replica.services.flushes._workers == 1
+    assert replica._replica._services.flushes._workers == 1
     gate.open()
 
     await waiting
@@ -155,13 +155,13 @@ async def test_calls_that_wait_for_one_tenant_take_no_thread(replica, tenant):
     waiting = asyncio.gather(first, *(tenant.run_async(seats) for _ in range(5)))
     await spin()
 
-    assert replica._replica.services.async_work._workers == 1
+    assert replica._replica._services.async_work._workers == 1
     gate.open()
     await waiting
 
 
 @on_a_loop
-async def test_plain_work_gives_up_its_turn_while_the_loop_is_busy(fleet):
+async def test_plain_work_releases_the_lock_while_the_loop_is_busy(fleet):
     tenant = fleet.replica(ttl=600, busy_timeout=LIMIT_S / 4).open()
     gate, seen = WorkGate(), []
     task = asyncio.create_task(tenant.run_async(lambda db: (book("12A")(db), gate())))
@@ -285,7 +285,7 @@ async def test_cancelled_after_its_commit_a_call_settles_before_it_raises(
 
 
 @on_a_loop
-async def test_a_wait_for_the_turn_can_be_cancelled(fleet):
+async def test_a_wait_for_the_lock_can_be_cancelled(fleet):
     tenant = fleet.replica(busy_timeout=2 * LIMIT_S).open()
     db = tenant.connect()
     await asyncio.to_thread(seats, db)
@@ -303,7 +303,7 @@ async def test_a_wait_for_the_turn_can_be_cancelled(fleet):
 
 @pytest.mark.spec("ROUTE-3")
 @on_a_loop
-async def test_the_wait_for_the_turn_ends_at_busy_timeout(fleet):
+async def test_the_wait_for_the_lock_ends_at_busy_timeout(fleet):
     replica = fleet.replica(busy_timeout=0.01, ttl=600)
     tenant = replica.open()
     replica.methods()
@@ -378,7 +378,7 @@ async def test_async_work_on_a_free_tenant_needs_no_thread_and_still_yields(repl
     asyncio.get_running_loop().call_soon(ran.append, "other work")
 
     assert await tenant.run_async(read) == []
-    assert (ran, replica._replica.services.async_work._workers) == (["other work"], 0)
+    assert (ran, replica._replica._services.async_work._workers) == (["other work"], 0)
 
 
 @pytest.mark.spec("COPY-6")
@@ -394,7 +394,7 @@ async def test_async_work_is_refused_while_a_flush_keeps_failing(replica, tenant
 
 def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
     loop, go, survived = asyncio.new_event_loop(), threading.Event(), threading.Event()
-    services = replica._replica.services
+    services = replica._replica._services
     services.async_calls._size = 1
     threads = []
     call = aio.offload(services, lambda: (threads.append(threading.current_thread()), go.wait(5)))

@@ -67,7 +67,7 @@ async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(repli
         writes.append(write(tenant))
         await spin()
     assert not any(each.done() for each in writes)
-    assert replica._replica.services.flushes._workers == 1
+    assert replica._replica._services.flushes._workers == 1
     gate.open()
 
     await asyncio.gather(*writes)
@@ -172,7 +172,7 @@ async def test_a_wrapper_around_either_store_is_not_gone_around(fleet, links):
     await write(tenant)
 
     assert replica.methods() == ["put_if_absent", "read"]
-    assert replica._replica.services.batcher is None
+    assert replica._replica._services.batcher is None
 
 
 @on_a_loop
@@ -186,13 +186,13 @@ async def test_the_embedded_stores_take_part(tmp_path, monkeypatch):
 
 
 @on_a_loop
-async def test_a_rider_whose_loop_has_closed_keeps_no_other_waiting():
+async def test_a_waiter_whose_loop_has_closed_keeps_no_other_waiting():
     runtime, flushed = tenure.Runtime(), []
-    convoy = FlushBatcher(runtime, Pool(runtime, 1), flushed.append)
+    batcher = FlushBatcher(runtime, Pool(runtime, 1), flushed.append)
 
     def join_and_vanish():
         loop = asyncio.new_event_loop()
-        loop.call_soon(convoy.join, "gone")
+        loop.call_soon(batcher.join, "gone")
         loop.stop()
         loop.run_forever()
         loop.close()
@@ -201,7 +201,7 @@ async def test_a_rider_whose_loop_has_closed_keeps_no_other_waiting():
     other.start()
     other.join(LIMIT_S)
 
-    await convoy.join("here").wait()
+    await batcher.join("here").wait()
     assert flushed == [["gone", "here"]]
 
 

@@ -9,16 +9,16 @@ from tenure.waiting import CoalescingTask, Pool
 def test_requests_during_a_run_share_one_more_run_after_it(requests):
     world, began = World(), []
     runtime = VirtualRuntime(world)
-    chore = CoalescingTask(
+    task = CoalescingTask(
         runtime, Pool(runtime, 4), lambda: (began.append(world.now), runtime.sleep(1))
     )
-    chore.request()
+    task.request()
     world.settle()
 
     for _ in range(requests):
-        chore.request()
+        task.request()
     world.sleep(10)
-    chore.request()
+    task.request()
     world.sleep(10)
 
     assert began == [0, 1, 10]
@@ -31,12 +31,12 @@ def test_a_thread_that_could_not_start_is_made_good_by_the_next_request(monkeypa
 
     world, runs = World(), []
     runtime = VirtualRuntime(world)
-    chore = CoalescingTask(runtime, Pool(runtime, 4), lambda: runs.append(world.now))
+    task = CoalescingTask(runtime, Pool(runtime, 4), lambda: runs.append(world.now))
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "spawn", refuse)
-        chore.request()
+        task.request()
 
-    chore.request()
+    task.request()
     world.sleep(10)
 
     assert runs == [0]

@@ -137,7 +137,7 @@ def test_work_is_refused_past_the_fence_and_never_called(replica, tenant):
 
 
 @pytest.mark.spec("COPY-3", "COPY-6")
-def test_the_fence_is_checked_again_when_the_turn_comes(fleet, replica, tenant):
+def test_the_fence_is_checked_again_when_the_lock_comes(fleet, replica, tenant):
     db = tenant.connect()
     seats(db)
     waiting = fleet.start(tenant.run, lambda db: 1 / 0)

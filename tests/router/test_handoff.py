@@ -33,7 +33,7 @@ def test_after_a_handoff_the_next_owner_starts_at_once(fleet, replica):
     assert fleet.row().watermark == Position(1, 1)
     assert fleet.heard(replica) == ["acquired", "restored", "released"]
     assert replica.methods().count("release") == 1
-    assert not replica._replica.services.renewer._watched
+    assert not replica._replica._services.renewer._watched
     with pytest.raises(TenantClosedError):
         tenant.run(seats)
     assert fleet.replica().open().run(seats) == ["12A"]
@@ -390,7 +390,7 @@ def test_a_close_that_is_interrupted_before_any_handoff_ends_every_handle(
     replica, tenant, monkeypatch
 ):
     monkeypatch.setattr(
-        replica._replica.services.handoffs, "map", Mock(side_effect=KeyboardInterrupt)
+        replica._replica._services.handoffs, "map", Mock(side_effect=KeyboardInterrupt)
     )
 
     with pytest.raises(KeyboardInterrupt):

@@ -224,7 +224,7 @@ def test_the_cause_of_a_failed_open_is_reported_even_if_the_lease_cannot_go_back
     replica.methods()
     fleet.sleep(TTL)
     assert replica.methods() == []
-    assert not replica._replica.services.renewer._watched
+    assert not replica._replica._services.renewer._watched
 
 
 @pytest.mark.spec("ROUTE-2", "LEDGER-9")

@@ -74,7 +74,7 @@ def test_a_watcher_hears_of_each_flush(replica, tenant):
         def flushed(self, *times):
             self.append(times)
 
-    replica._replica.services.events.watchers = (watcher := Watcher(),)
+    replica._replica._services.events.watchers = (watcher := Watcher(),)
 
     tenant.run(book("1A"))
 

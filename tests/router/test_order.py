@@ -28,7 +28,7 @@ def test_an_open_inside_a_transaction_does_not_run_a_handoff_that_waits_for_it(
     fleet, replica, tenant, handle
 ):
     with tenant.transaction():
-        handle.ledger.on_tampered()
+        handle.ledger.on_untrusted()
         with pytest.raises(BusyError, match="its own open transaction"):
             replica.open()
 

@@ -12,7 +12,7 @@ from tests.fleet import book, seats
 pytestmark = pytest.mark.spec("ROUTE-3")
 
 
-def test_turns_come_in_order_of_arrival(fleet, tenant):
+def test_the_lock_is_granted_in_order_of_arrival(fleet, tenant):
     db = tenant.connect()
     seats(db)
     waiting = [fleet.start(tenant.run, book(seat)) for seat in "CAB"]
@@ -90,7 +90,7 @@ def test_the_queue_has_a_limit(fleet, tenant, monkeypatch):
     assert second.result() == []
 
 
-def test_a_dropped_connection_gives_up_its_turn(tenant):
+def test_a_dropped_connection_releases_the_lock(tenant):
     book("12A")(tenant.connect())
     gc.collect()
 

@@ -86,7 +86,7 @@ def test_an_interrupt_stays_with_its_own_caller(busy):
     assert type(follower.exception(LIMIT_S)) is StoreUnavailableError
 
 
-def test_a_call_that_gives_up_on_its_turn_is_never_sent(busy):
+def test_a_call_that_gives_up_waiting_is_never_sent(busy):
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
         busy.batcher.call(1)
@@ -120,7 +120,7 @@ def test_a_callers_own_batch_takes_its_turn_like_any_other(busy):
     assert (own.result(LIMIT_S), later.result(LIMIT_S)) == ([-1, -2], -3)
 
 
-def test_a_callers_own_batch_that_gives_up_on_its_turn_is_never_sent(busy):
+def test_a_callers_own_batch_that_gives_up_waiting_is_never_sent(busy):
     busy.runtime.patient = False
     with pytest.raises(StoreUnavailableError):
         busy.batcher.call_all([1])

@@ -97,7 +97,7 @@ class PeerListener:
 
     async def _serve_link(self, link: PeerLink) -> None:
         """Prove this worker's identity, and then serve one offer after another (WEB-4)."""
-        owner, challenge = self._replica.services.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
+        owner, challenge = self._replica.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
         _, theirs = await link.read(IDLE_S, Frame.HELLO)
         proof = self._signer.sign("greeting", owner, theirs)
         await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
@@ -136,7 +136,7 @@ class PeerListener:
 
     def _find(self, key: TenantKey) -> Tenant | None:
         with suppress(TenantClosedError):
-            return self._replica.registry.find(key)
+            return self._replica.find(key)
         return None
 
     async def _resolves_to(self, key: TenantKey, scope: Scope) -> bool:

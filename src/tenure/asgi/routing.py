@@ -103,7 +103,7 @@ class RequestDispatcher:
     ) -> None:
         self._app = app
         self._router = router
-        self._ttl = replica_of(router, may_be_closed=True).services.terms.ttl
+        self._ttl = replica_of(router, may_be_closed=True).terms.ttl
         self._tracker = tracker
         self._peers = peers
         self._routes: dict[TenantKey, LeaseRecord] = {}
@@ -180,7 +180,7 @@ class PeerClient:
         replica = replica_of(router, may_be_closed=True)
         self._signer = Signer(replica.storage.keys)
         self._wall_ms = replica.runtime.wall_ms
-        self._silence_s = replica.services.terms.ttl * _MAX_SILENCE_TERMS
+        self._silence_s = replica.terms.ttl * _MAX_SILENCE_TERMS
         self._idle: deque[AuthenticatedLink] = deque()
 
     async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> AuthenticatedLink:

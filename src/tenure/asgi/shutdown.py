@@ -35,7 +35,7 @@ class RequestTracker:
 
     def __init__(self, router: Router) -> None:
         self._replica = replica_of(router, may_be_closed=True)
-        self._pause_s = min(self._replica.services.terms.ttl / _PAUSES_PER_TERM, MAX_PAUSE_S)
+        self._pause_s = min(self._replica.terms.ttl / _PAUSES_PER_TERM, MAX_PAUSE_S)
         self._in_flight: dict[Handle, set[asyncio.Future[None]]] = {}
         self._paused: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
@@ -87,7 +87,7 @@ class RequestTracker:
                 del self._in_flight[handle]
 
     def _start_handoffs(self) -> None:
-        for handle in self._replica.registry.handles():
+        for handle in self._replica.handles():
             if handle not in self._handoffs:
                 self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
 

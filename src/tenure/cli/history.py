@@ -119,7 +119,7 @@ def compact(
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
     with stores.open_router() as router:
         opened = router.open_tenant(*ids, wait=wait, create=False)
-        [handle] = replica_of(router).registry.handles()
+        [handle] = replica_of(router).handles()
         with closing(opened.connect(autocommit=True)) as db:
             compaction.compact(handle, db, lambda step: print_error(f"compacting: {step}"))
         start = operations.locate(router, *ids)

@@ -128,7 +128,7 @@ def _run_on_copy(
         return sqlite3.SQLITE_DENY if refusal(action, first, second) else sqlite3.SQLITE_OK
 
     stores.require_existing()
-    with stores.open_router() as router, replica_of(router).workdir.scratch(key) as path:
+    with stores.open_router() as router, replica_of(router).scratch(key) as path:
         with ProgressMeter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:

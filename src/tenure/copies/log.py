@@ -4,9 +4,9 @@ Commits are gathered in *segments*, numbered from 1. A commit joins the newest s
 segment's flush begins, so commits that arrive during one upload share the next (group commit).
 Segments are flushed strictly in order, by whichever caller needs one first (COPY-4).
 
-A flush is `upload_then_confirm`, and all of tenure's safety rests on that order: see
-replica/commit.py. It runs for one log at a time, or for many tenants' logs at once (COPY-22). The
-two differ only in the store calls that they make, `SingleCalls` or `BatchCalls`.
+A flush is `upload_then_confirm`, and replica/commit.py says why that order loses no write. It
+runs for one log at a time, or for many tenants' logs at once (COPY-22). The two
+differ only in the store calls that they make, `SingleCalls` or `BatchCalls`.
 """
 
 from collections import deque
@@ -51,13 +51,12 @@ class FlushCalls(Protocol):
     def confirm(self, pending: Sequence[PendingUpload]) -> Sequence[bool]: ...
 
 
-def upload_then_confirm(calls: FlushCalls, pending: Sequence[PendingUpload]) -> None:
-    """COPY-3: a segment is flushed only if its lease was still held after it was stored."""
+def upload_then_confirm(calls: FlushCalls, pending: Sequence[PendingUpload]) -> list[PendingUpload]:
+    """COPY-3: return the segments that are durable, as their lease was held after the upload."""
     stored = calls.upload(pending)
     held = calls.confirm(pending)
-    for segment, is_stored, is_held in zip(pending, stored, held, strict=True):
-        if is_stored and is_held:
-            segment.mark_flushed()
+    outcomes = zip(pending, stored, held, strict=True)
+    return [segment for segment, is_stored, is_held in outcomes if is_stored and is_held]
 
 
 class SegmentBoundary(NamedTuple):
@@ -65,7 +64,7 @@ class SegmentBoundary(NamedTuple):
 
     position: Position
     tip: Position
-    """The last segment before it. If this epoch has written nothing, it is an earlier epoch's."""
+    """The newest segment included: `position`, or an earlier epoch's if this one wrote nothing."""
     logged_bytes: int
     segments: int
     """How many segments were begun since the previous boundary."""
@@ -147,7 +146,8 @@ class Log:
     def flush(self, through: int, earlier: TenureError | None) -> None:
         """Return once the segments up to number `through` are flushed, or raise.
 
-        `earlier` is `failure` as the caller found it when it began to wait.
+        `earlier` is `failure` as the caller found it when it began to wait. That failure is
+        retried, and any newer one is raised with no retry.
         """
         if self.flushed >= through:
             return
@@ -170,15 +170,16 @@ class Log:
         if self._closed:
             raise TenantClosedError("the tenant was given up before this commit was stored")
         try:
-            upload_then_confirm(SingleCalls(), [self._seal(self._end_next())])
+            [flushed] = upload_then_confirm(SingleCalls(), [self._seal(self._close_oldest())])
         except Exception as cause:
             error = as_tenure_error(cause)
             # A new object each time, because `flush` tells failures apart by identity.
             self.failure = type(error)(*error.args)
             self._on_failure(error)
             raise error  # noqa: B904 (it may be the cause itself)
+        flushed.mark_flushed()
 
-    def _end_next(self) -> _Segment:
+    def _close_oldest(self) -> _Segment:
         """The oldest unflushed segment, which from now on takes no more commits."""
         with self._lock:
             segment = self._unflushed[0]
@@ -213,12 +214,12 @@ class Log:
             return _size(self._unflushed[0].changes) <= min(MAX_SHARED_BYTES, encoding.PART_BYTES)
 
     def start_shared_flush(self, until: ExitStack) -> PendingUpload | None:
-        """That segment, unless a flush is under way. No other begins before `until` is closed."""
+        """Seal the next segment if it can be shared, and hold the flush lock until `until` ends."""
         with self._lock:
             if not (self.can_share_flush() and self._flushing.try_acquire()):
                 return None
             until.callback(self._flushing.release)
-            segment = self._end_next()
+            segment = self._close_oldest()
         return self._seal(segment)
 
     def cut(self) -> SegmentBoundary:
@@ -279,7 +280,8 @@ class BatchCalls:
                 with ExitStack() as until:
                     batch = logs[start : start + MAX_SHARED_LOGS]
                     if pending := [*filter(None, (log.start_shared_flush(until) for log in batch))]:
-                        upload_then_confirm(self, pending)
+                        for flushed in upload_then_confirm(self, pending):
+                            flushed.mark_flushed()
 
     def upload(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
         # A segment that is small enough to share a flush has exactly one part.

@@ -37,7 +37,7 @@ from tenure import (
 from tenure.drill import messages, workload
 from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 from tenure.drill.messages import CallReply, CallRequest, FromReplica, LinkState
-from tenure.drill.workload import REFUSALS, STORE_WAIT_S, id_of, retry_store_errors, tenant_of
+from tenure.drill.workload import REFUSALS, STORE_OUTAGE_S, id_of, retry_store_errors, tenant_of
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal
 from tenure.runtime import Signal
@@ -66,7 +66,7 @@ class DrillReplica:
         # for every replica.
         # The replica waits longer for them than the drill does, so that a store that stays
         # unavailable is reported as an outage and not as this replica's error.
-        limit_s = 2 * STORE_WAIT_S + 10 * setup.ttl
+        limit_s = 2 * STORE_OUTAGE_S + 10 * setup.ttl
         leases = retry_store_errors(real, limit_s, partial(open_lease_store, setup.store))
         copies = retry_store_errors(real, limit_s, partial(open_copy_store, setup.copies))
         self._router = Router(
@@ -204,7 +204,7 @@ class StoreLink:
         if state is LinkState.CUT:
             raise StoreUnavailableError("the drill has cut the line")
         if state is LinkState.DELAYED:
-            switched.wait(STORE_WAIT_S)
+            switched.wait(STORE_OUTAGE_S)
         answer = operation()
         if state is LinkState.LOSSY and random.random() < _REPLY_LOSS_RATE:
             raise StoreUnavailableError("the drill has dropped the reply")

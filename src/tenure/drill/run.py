@@ -29,7 +29,7 @@ from tenure.drill.cluster import REPLICAS, Cluster, ReplicaProcess
 from tenure.drill.faults import FaultInjector, lock_files, schedule
 from tenure.drill.history import Alarm, DrillHistory, LedgerRows
 from tenure.drill.messages import ReplicaSetup, without_urls
-from tenure.drill.workload import RETRYABLE, STORE_WAIT_S, TENANTS, id_of, retry_store_errors
+from tenure.drill.workload import RETRYABLE, STORE_OUTAGE_S, TENANTS, id_of, retry_store_errors
 from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 
@@ -80,7 +80,7 @@ def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
                 # Wait long for the clean-up only if every ledger was read. Otherwise a store is
                 # still unavailable.
                 if len(history.ledgers) == len(TENANTS):
-                    forget_within_s = STORE_WAIT_S
+                    forget_within_s = STORE_OUTAGE_S
                 return history
             finally:
                 try:
@@ -160,7 +160,7 @@ class _DrillRun:
         started_at = runtime.monotonic()
         self._plan = plan
         self._observer = observer
-        self._wait_s = STORE_WAIT_S + plan.ttl
+        self._wait_s = STORE_OUTAGE_S + plan.ttl
         self._now: Callable[[], float] = lambda: runtime.monotonic() - started_at
         self._first_fault_at: float | None = None
         self._history = DrillHistory()

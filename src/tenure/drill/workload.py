@@ -20,7 +20,7 @@ from tenure.drill.history import LedgerRows, LedgerTail
 T = TypeVar("T")
 
 TENANTS = range(1, 5)
-STORE_WAIT_S = 60.0
+STORE_OUTAGE_S = 60.0
 """How long a store may be unavailable, as during a restart, before the drill gives up."""
 
 REFUSALS = FencedError, LeaseHeldError, StoreUnavailableError, BusyError

@@ -67,7 +67,8 @@ def read_text(file: BinaryIO) -> Iterator[str]:
         except UnicodeDecodeError as error:
             if encoding == "UTF-8" and _looks_binary(chunk) and file.tell() <= _CHUNK_BYTES:
                 raise InvalidSourceError(_BINARY) from None
-            line += error.object[: error.start].decode(encoding).count("\n")
+            good = chunk.removesuffix(error.object[error.start :][-len(chunk) :])
+            line += decoder.decode(good).count("\n")
             raise error_at(
                 line, f"unknown encoding, as this is not {encoding}; {_NOT_DECODED}"
             ) from None
@@ -92,12 +93,10 @@ def _encoding_of(head: bytes) -> str:
     for pattern, cause in _OTHER_FORMATS:
         if re.match(pattern, head):
             raise InvalidSourceError(cause)
-    # Like JSON, a script starts with a byte order mark or with an ASCII character.
-    bits, _, order = json.detect_encoding(head).removeprefix("utf-").upper().partition("-")
-    # The byte order is always named, so that any later chunk can be decoded by itself.
-    name = "UTF-8" if bits == "8" else f"UTF-{bits}{order or ('LE' if head[0] == 0xFF else 'BE')}"
-    # Binary data with a zero in its first bytes is not UTF-16, and must be refused as binary.
-    return name if re.match("[\t-~\ufeff]", head[:4].decode(name, "replace")) else "UTF-8"
+    # Like JSON, a script starts with a byte order mark or with an ASCII character. If this file
+    # does not, it is binary data with a zero in its first bytes, and is refused when read as UTF-8.
+    encoding = json.detect_encoding(head).upper().removesuffix("-SIG")
+    return encoding if re.match("[\t-~\ufeff]|$", head[:8].decode(encoding, "replace")) else "UTF-8"
 
 
 def _looks_binary(head: bytes) -> bool:

@@ -76,7 +76,7 @@ class TenantLease:
         self._holder = Holder(self._terms.owner, 0)
         self._deadline = -math.inf
         self._watermark = ORIGIN
-        self._ending: type[FencedError] | None = None
+        self._final_error: type[FencedError] | None = None
         """Once this holder is over, the error that it raises."""
 
     @property
@@ -195,7 +195,7 @@ class TenantLease:
 
     def _end(self, ending: type[FencedError]) -> None:
         """End this holder for good. The first reason is the one that is kept."""
-        self._ending = self._ending or ending
+        self._final_error = self._final_error or ending
 
     def _check_granted(self) -> None:
         self._check_not_over()
@@ -204,8 +204,8 @@ class TenantLease:
 
     def _check_not_over(self) -> None:
         self._fork_guard.check()
-        if self._ending is not None:
-            raise self._ending(_MESSAGES[self._ending])
+        if self._final_error is not None:
+            raise self._final_error(_MESSAGES[self._final_error])
 
 
 def free_unused_grant(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
@@ -220,7 +220,7 @@ def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> l
     """For each lease, whether `confirm` would pass. It makes one store call, and ends no holder."""
     rows = call_store(store.read_all, [lease._name for lease in leases])
     return [
-        rules.is_held_by(row, lease._holder) and not lease._ending
+        rules.is_held_by(row, lease._holder) and not lease._final_error
         for lease, row in zip(leases, rows, strict=True)
     ]
 
@@ -238,11 +238,14 @@ def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[Ten
 
 def _renew(store: LeaseStore, leases: Sequence[TenantLease]) -> None:
     """Extend each lease's fence, or end its holder if refused. The caller holds the call locks."""
-    live = [lease for lease in leases if not lease._ending]
+    live = [lease for lease in leases if not lease._final_error]
     if not live:
         return
     deadlines = [lease._next_deadline() for lease in live]
-    renewals = [Renewal(x._name, x._holder, x._watermark, x._terms.ttl_ms()) for x in live]
+    renewals = [
+        Renewal(lease._name, lease._holder, lease._watermark, lease._terms.ttl_ms())
+        for lease in live
+    ]
     # The answers are paired with the leases inside `call_store`, so that a reply of the wrong
     # length counts as a store failure and renews nobody.
     answers = call_store(lambda: list(zip(live, deadlines, store.renew(renewals), strict=True)))

@@ -73,7 +73,7 @@ class Ledger:
             self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
             opened.pop_all()
         self.size_bytes = self._main.known.size
-        self.on_tampered: Callable[[], None] = lambda: None
+        self.on_untrusted: Callable[[], None] = lambda: None
         """Called if the ledger stops itself. It must not wait, as `raw.lock` may be held."""
         self._pinned = False
 
@@ -154,7 +154,7 @@ class Ledger:
         """Stop, because the ledger can no longer be trusted. Returns the error to raise."""
         if not self.raw.stopped:
             self.stop()
-            self.on_tampered()
+            self.on_untrusted()
         return TenantClosedError(
             "the live ledger was closed, or something else changed its files; open the tenant again"
         )

@@ -24,8 +24,6 @@ _GET = "PRAGMA foreign_keys"
 _SET = "PRAGMA foreign_keys = {:d}"
 _GET_DEFERRED = "PRAGMA defer_foreign_keys"
 _SET_DEFERRED = "PRAGMA defer_foreign_keys = {:d}"
-_BEGIN = "BEGIN"
-_ROLLBACK = "ROLLBACK"
 _SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
 _WRITES = StatementKind.OTHER, StatementKind.RETURNING
 _CHILDREN_AND_PARENTS = """SELECT t.name, k."table"
@@ -97,7 +95,7 @@ class ForeignKeySwitch:
         else:
             # The rollback resets `defer_foreign_keys` and ends the savepoints, so restore both.
             [(deferred,)] = raw.execute_internal(_GET_DEFERRED)
-            restart = _ROLLBACK, _SET.format(wanted), _BEGIN, _SET_DEFERRED.format(deferred)
+            restart = "ROLLBACK", _SET.format(wanted), "BEGIN", _SET_DEFERRED.format(deferred)
             for step in (*restart, *[_SAVE] * len(self._savepoints)):
                 raw.execute_internal(step)
 

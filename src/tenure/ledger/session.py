@@ -1,6 +1,6 @@
 """Decides which transaction each call on a guarded connection runs in, and when that one ends.
 
-Every guarded connection has one session. A tenant's BEGIN, COMMIT and ROLLBACK never reach SQLite
+Every guarded connection has one session. The caller's BEGIN, COMMIT and ROLLBACK never reach SQLite
 as written, because a commit must go through the commit protocol (LEDGER-5). The session turns them
 into calls of its own methods, and passes other statements to its `Transaction`.
 
@@ -220,7 +220,7 @@ class CommitSteps(Protocol):
     def begin(self, state: SessionState) -> Transaction:
         """Wait for the transaction lock, and start a transaction."""
 
-    def end(self, error: BaseException | None, *, committed: bool) -> None:
+    def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
         """Release the lock, and wait until all that the transaction could see is flushed."""
 
     def discard(self) -> None:
@@ -278,7 +278,7 @@ class ConnectionSession(BaseSession):
         self._failure = self._unacknowledged = None
         if self.transaction:
             self.transaction.rollback()
-        self._end(committed=False)
+        self._end(acknowledge=False)
 
     def close(self) -> None:
         if self.transaction:
@@ -344,12 +344,12 @@ class ConnectionSession(BaseSession):
         """Make a call that commits, and wait for the acknowledgement."""
         try:
             result = self._on_transaction(call)
-            self._end(committed=True)
+            self._end(acknowledge=True)
         except BaseException as error:
             # LEDGER-12: once SQLite has committed, it is too late for a rollback. End the `Commit`
             # with the error, so that the caller learns that the outcome is unknown.
             if self.transaction and self.transaction.wrote and (commit := self._detach()):
-                commit.end(error, committed=False)
+                commit.end(error, acknowledge=False)
             raise
         return result
 
@@ -373,13 +373,13 @@ class ConnectionSession(BaseSession):
             if transaction and transaction.failure and not transaction.is_running():
                 self._failure = transaction.failure
                 if commit := self._detach():
-                    commit.end(transaction.failure, committed=False)
+                    commit.end(transaction.failure, acknowledge=False)
 
-    def _end(self, *, committed: bool) -> None:
+    def _end(self, *, acknowledge: bool) -> None:
         """End the open transaction, if there is one: release the lock, and wait for the flush."""
         commit = self._detach()
         if commit is not None:
-            commit.end(None, committed=committed)
+            commit.end(None, acknowledge=acknowledge)
 
     def _detach(self) -> CommitSteps | None:
         """Let go of the transaction, and return its `Commit`, which the caller must end."""

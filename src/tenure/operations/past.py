@@ -1,4 +1,7 @@
-"""A period of a tenant's past that can be restored, as `history` reports it."""
+"""A period of a tenant's past that can be restored, as `history` reports it.
+
+`Period` is public, so it keeps this module: a pickle of one names it.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime

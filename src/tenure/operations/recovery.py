@@ -73,7 +73,7 @@ def diagnose(
     def read(view: CopiesView) -> Diagnosis | None:
         if not (problem := _problem(replica, view, report)):
             return None
-        with replica.workdir.scratch(key) as path:
+        with replica.scratch(key) as path:
             salvage = Salvage(replica.storage, key, view.listing, view.row, path, report)
             return _diagnosis(problem, salvage.outcomes())
 
@@ -148,7 +148,7 @@ def _problem(replica: Replica, view: CopiesView, progress: Progress) -> str | No
         )
     try:
         if found := view.find_history():
-            with replica.workdir.scratch(view.key) as path:
+            with replica.scratch(view.key) as path:
                 view.restore(found, path, progress)
     except (CopyDamagedError, StoreMismatchError) as error:
         # Every message reads "cause; what to do". The advice would be to run this very command.
@@ -176,7 +176,7 @@ def _restart_from_salvage(
     """Diagnose again, now under the lease, and go on from the outcome if it was accepted."""
     listing = epoch.objects.listing()
     _require_newest(epoch, listing)
-    with replica.workdir.scratch(epoch.key) as path:
+    with replica.scratch(epoch.key) as path:
         salvage = Salvage(replica.storage, epoch.key, listing, epoch.row, path, progress)
         outcomes = salvage.outcomes()
         diagnosis, chosen = _diagnosis(problem, outcomes), outcomes[0]
@@ -205,7 +205,7 @@ def _with_other_branches(possible: Sequence[Lineage], start: Base) -> Base:
 
 def _catch_up(replica: Replica, key: TenantKey, progress: Progress) -> None:
     """OPS-8: raise the row's epoch to the copies'. It only ever rises by one, at each acquire."""
-    storage, terms = replica.storage, replica.services.terms
+    storage, terms = replica.storage, replica.terms
     stored = max((copy.position.epoch for copy in storage.objects(key).listing()), default=0)
     row, leases = storage.read_row(key), storage.leases
     if stored - row.epoch > MAX_EPOCH_STEPS:

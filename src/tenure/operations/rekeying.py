@@ -59,7 +59,7 @@ def rekey(
                 changed = _rekey(replica, key, wait)
             except TenureError as error:
                 if isinstance(error, CopyDamagedError):
-                    replica.registry.note_damage(key)
+                    replica.note_damage(key)
                 yield Rekeyed(key.organization, key.tenant_id, False, str(error))
             else:
                 if changed is not None:
@@ -116,4 +116,4 @@ def _write_new_base(replica: Replica, key: TenantKey) -> None:
         start = epoch.find_history()
         # If the tenant was forgotten meanwhile, it must not come back as an empty one.
         if start.previous_base:
-            epoch.write_base_and_renew(start, start.base.history, Backlog(ORIGIN))
+            epoch.write_base_renew_and_sweep(start, start.base.history, Backlog(ORIGIN))

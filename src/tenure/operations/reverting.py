@@ -49,7 +49,7 @@ def rollback(
             def timeline_in(listed: list[ObjectName]) -> Timeline:
                 return RestorePoints(storage, key, base, listed).timeline_to(point.position)
 
-            with replica.workdir.scratch(key) as path:
+            with replica.scratch(key) as path:
                 try:
                     storage.restore(sealed, timeline_in(listing), listing, path, report)
                 except CopyDamagedError:

@@ -111,7 +111,7 @@ class _Inspection:
         return filter(None, self._replica.storage.fetches.map(check, wanted))
 
     def _check_ledger(self, view: CopiesView, found: StoredHistory) -> list[str]:
-        with self._replica.workdir.scratch(view.key) as path:
+        with self._replica.scratch(view.key) as path:
             try:
                 view.restore(found, path, self._progress)
             except CopyDamagedError as error:

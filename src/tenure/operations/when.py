@@ -1,4 +1,7 @@
-"""A point in a tenant's past, as the operations report it. copies/points.py finds such points."""
+"""A point in a tenant's past, as the operations report it. copies/points.py finds such points.
+
+`Point` is public, so it keeps this module: a pickle of one names it.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime

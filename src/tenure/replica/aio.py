@@ -16,7 +16,7 @@ from tenure.ledger.connection import Connection
 from tenure.replica.commit import Commit
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
-from tenure.replica.transaction_lock import lock_timeout
+from tenure.replica.transaction_lock import lock_timeout_error
 from tenure.waiting import Pool
 
 T = TypeVar("T")
@@ -42,14 +42,14 @@ class AsyncCommitQueue:
             result = await self._work_and_commit(commit, work)
         except BaseException as error:
             with commit.ending(error):
-                await self._wait_durable(commit, committed=False)
+                await self._wait_durable(commit, acknowledge=False)
             raise
         with commit.ending(None):
-            await self._wait_durable(commit, committed=True)
+            await self._wait_durable(commit, acknowledge=True)
         return result
 
     async def _work_and_commit(self, commit: Commit, work: Callable[[Connection], Any]) -> Any:
-        """Steps 2 to 4. `async def` work stays on the loop if the lock is free."""
+        """Steps 2 to 5. `async def` work stays on the loop if the lock is free."""
         self._handle.transaction_lock.refuse_own_await()
         deadline = self.loop.time() + self._services.settings.busy_timeout
         # Yield once, or a loop of calls that never have to wait would starve the other tasks.
@@ -58,7 +58,7 @@ class AsyncCommitQueue:
             async with asyncio.timeout_at(deadline if self._working.locked() else None):
                 await self._working.acquire()
         except TimeoutError:
-            raise lock_timeout() from None
+            raise lock_timeout_error() from None
         try:
             if inspect.iscoroutinefunction(work) and commit.try_lock():
                 pending = work(commit.begin_block())
@@ -73,6 +73,7 @@ class AsyncCommitQueue:
             return result
         finally:
             self._working.release()
+            commit.unlock()
 
     async def _begin_on_a_thread(
         self, commit: Commit, work: Callable[[Connection], Any], timeout: float
@@ -99,9 +100,9 @@ class AsyncCommitQueue:
             raise
         return results[0]
 
-    async def _wait_durable(self, commit: Commit, *, committed: bool) -> None:
+    async def _wait_durable(self, commit: Commit, *, acknowledge: bool) -> None:
         """Call `commit.wait_durable`: on a thread if it would block, and otherwise right here."""
-        wait_durable = partial(commit.wait_durable, committed=committed)
+        wait_durable = partial(commit.wait_durable, acknowledge=acknowledge)
         if not commit.must_wait():
             return wait_durable()
         cancellations = await _wait_uncancellable(self._flushing.acquire)

@@ -1,7 +1,7 @@
 """The commit protocol: how one transaction goes from its start to its acknowledgement (COPY-3).
 
-A transaction is acknowledged only when no later owner of the tenant can miss it. It takes these
-steps, and `Commit` below has them in this order:
+With the default `rpo=0`, a transaction is acknowledged only when no later owner of the tenant can
+miss it. It takes these steps, and `Commit` below has them in this order:
 
 1. Admit. Check the fence, and count the transaction as in flight, so that a handoff waits for it.
 2. Lock. Wait for the tenant's transaction lock, and check the fence again.
@@ -12,20 +12,23 @@ steps, and `Commit` below has them in this order:
 7. Acknowledge. Check the fence a last time, and return to the caller.
 
 The *fence* is the deadline, on this replica's own clock, after which it stops trusting its lease.
-To *confirm* is to read the lease row and find this owner and epoch in it. Safety rests on step 6
-alone. If the row still names this owner after the upload, then any successor acquires the lease
-later, lists the copies later still, and so finds the segment, whatever the clocks do.
+To *confirm* is to read the lease row and find this owner and epoch in it. A write is durable
+because of step 6 and the order of an open (epoch.py), and not because of the fence. If the row
+still names this owner after the upload, then any successor acquires the lease later, lists the
+copies later still, and so finds the segment, whatever the clocks do.
 
-A transaction that only read, or that rolled back, also waits for step 6, because it may have seen
-an earlier commit that is not yet durable (COPY-5). With `rpo` above 0, step 6 runs in the
-background, and a transaction waits for it only if the oldest unflushed commit is `rpo` old.
+A transaction that only read, or that rolled back, waits for step 6 if it could see an earlier
+commit that is not flushed yet (COPY-5). With `rpo` above 0, step 6 runs in the background, and a
+transaction waits for it only once the oldest unflushed commit is `rpo` old. `strict=True` waits
+whatever `rpo` is, and also makes a read confirm the lease.
 
-Three drivers call these steps, and differ only in how they wait: `TransactionBlock` here,
-`ConnectionSession` in ledger/session.py for `connect()`, and `AsyncCommitQueue` in aio.py.
+Three drivers call these steps. They differ in how they wait, and in who asks for the commit:
+`TransactionBlock` here, `ConnectionSession` in ledger/session.py for `connect()`, and
+`AsyncCommitQueue` in aio.py.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 from tenure.calls import as_tenure_error
 from tenure.errors import (
@@ -155,48 +158,52 @@ class Commit:
         """Whether `wait_durable` would call a store."""
         return self.must_flush() or self._must_confirm
 
-    def wait_durable(self, *, committed: bool) -> None:
-        """Return once every commit that this transaction could see is flushed (COPY-5)."""
+    def wait_durable(self, *, acknowledge: bool) -> None:
+        """Wait until all that the transaction could see is flushed, unless `rpo` excuses that."""
         try:
             if self.must_flush():
                 self._handle.log.flush(self._newest_segment_seen, self._earlier_failure)
             if self._must_confirm:
                 self._handle.confirm()
-            if committed:
+            if acknowledge:
                 self._handle.lease.check()
         except TenureError as error:
-            if committed or self._wrote:
+            if acknowledge or self._wrote:
                 raise
-            # A rollback is always allowed, so it must not fail with a FencedError.
+            # The rollback itself has succeeded, and a FencedError would say that it was refused.
             raise StoreUnavailableError(
                 f"nothing was applied, and what was read may not last: {error}"
             ) from error
 
+    def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
+        """Steps 5 to 7 on this thread. `error` is what cut the work short, if anything did."""
+        with self.ending(error):
+            self.unlock()
+            self.wait_durable(acknowledge=acknowledge)
+
     @contextmanager
     def ending(self, error: BaseException | None) -> Iterator[None]:
-        """Steps 5 to 7, around a block in which the driver waits for `wait_durable`.
+        """Around the last steps: chooses the caller's exception, and takes it out of flight.
 
-        `error` is what cut the transaction short, if anything did. The driver raises it again
-        after the block, unless this raises something that the caller needs to know more.
+        The caller gets the first of these that there is. If that is `error`, the driver raises it.
+
+        1. `error`, if it is an interrupt or a cancellation.
+        2. `OutcomeUnknownError`, for any failure after a local commit.
+        3. `error`, if it is a `FencedError`.
+        4. The failure of the flush. It hides the work's own exception, which may quote rows that
+           are not durable.
+        5. `error`.
         """
-        try:
-            self.unlock()
-            yield
-        except Exception as failure:
-            # The work's own exception may quote rows that are not durable, so a failed flush
-            # takes its place. A refusal or an interrupt quotes none, and is kept.
-            is_kept = isinstance(error, FencedError) or not isinstance(error, Exception | None)
-            if not (is_kept and isinstance(failure, TenureError)):
+        quotes_no_rows = isinstance(error, FencedError) or not isinstance(error, Exception | None)
+        with suppress(TenureError) if quotes_no_rows else nullcontext():
+            try:
+                yield
+            except Exception as failure:
                 self._raise_if_written(failure)
                 raise
-        finally:
-            self._leave()
+            finally:
+                self._leave()
         self._raise_if_written(error)
-
-    def end(self, error: BaseException | None, *, committed: bool) -> None:
-        """`ending`, for a driver that waits on its own thread."""
-        with self.ending(error):
-            self.wait_durable(committed=committed)
 
     def _raise_if_written(self, error: BaseException | None) -> None:
         """COPY-24: after a local commit, no error may suggest that nothing was applied."""
@@ -243,6 +250,6 @@ class TransactionBlock:
             try:
                 self._commit.commit_locally()
             except BaseException as refusal:
-                self._commit.end(refusal, committed=False)
+                self._commit.end(refusal, acknowledge=False)
                 raise
-        self._commit.end(error, committed=error is None)
+        self._commit.end(error, acknowledge=error is None)

@@ -3,19 +3,19 @@
 An *epoch* is one grant of a tenant's lease. Local files never outlive their owner, so each epoch
 builds the ledger anew from the copy store. An open takes these steps:
 
-1. Acquire the lease, which gives the new epoch its number.
+1. Acquire the lease, which gives the new epoch its number, and take one of the `max_open` places.
 2. Find the history: list the copies, and continue from the newest base.
-3. Restore that history into a fresh local file.
+3. Restore that history into a fresh local file. If a snapshot was damaged, store a new one.
 4. Write this epoch's *base*, an object that names exactly the copies that were restored.
 5. Renew the lease.
 6. Sweep away earlier epochs' objects that the base does not name.
-7. Serve.
+7. Apply the migrations, as an ordinary transaction, and serve.
 
 The listing comes after the acquire, so it shows every write that an earlier owner acknowledged
-(commit.py says why). A deposed owner may go on uploading after that listing. Step 4 shuts those
-uploads out for good, because every later open starts from this base. Step 5 proves that the lease
-was still ours after the base was stored, so every successor will list the base. Only then is it
-safe to delete anything or to acknowledge a write.
+(commit.py says why). A deposed owner may go on uploading after that listing, and the base leaves
+those uploads out. Step 5 proves that the lease was still ours after the base was stored, so every
+later open goes on from this base or from a descendant of it. Only then is it safe to delete
+anything or to acknowledge a write.
 
 An import, a rollback, a recovery and a rekey take the same steps, with a history of their own
 choosing in step 4, and release the lease where an open would serve.
@@ -78,16 +78,16 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
             if restored.skipped:
                 history = epoch.replace_damaged_snapshots(start, restored, ledger)
                 backlog = Backlog(restored.tip)
-            snapshotter = epoch.write_base_and_renew(start, history, backlog)  # steps 4 to 6
+            snapshotter = epoch.write_base_renew_and_sweep(start, history, backlog)  # steps 4 to 6
         handle = Handle(
             services, key, epoch.lease, ledger, folder, snapshotter, restored.tip, registry.remove
         )
         skipped = tuple(key.prefix + names.snapshot_name(*each) for each in restored.skipped)
         services.events.emit("restored", key, epoch.lease.epoch, None, skipped)
-        if settings.migrations:
+        if settings.migrations:  # step 7
             with TransactionBlock(handle, strict=False) as db:
                 migrate(settings.migrations, settings.foreign_keys, db, key.name)
-        # Step 7: the lease and the files now belong to the handle.
+        # The lease and the files now belong to the handle.
         undo.pop_all()
         epoch.keeps_lease = True
     return handle
@@ -107,7 +107,7 @@ def import_image(
         snapshot = epoch.put_snapshot(start, ORIGIN, image, progress)
         with outcome_unknown(_IMPORT_UNKNOWN):
             history = HistoryTree(Timeline((snapshot,)), branches)
-            epoch.write_base_and_renew(start, history, Backlog(ORIGIN))
+            epoch.write_base_renew_and_sweep(start, history, Backlog(ORIGIN))
 
 
 def forget_tenant(services: Services, key: TenantKey) -> bool:
@@ -241,7 +241,7 @@ class Epoch:
         start.sealed.put_snapshot(snapshot, tip, image, progress)
         return snapshot
 
-    def write_base_and_renew(
+    def write_base_renew_and_sweep(
         self, start: StartingPoint, history: HistoryTree, backlog: Backlog
     ) -> Snapshotter:
         """Steps 4 to 6: make `history` the tenant's history. Returns what maintains it from now."""
@@ -279,7 +279,7 @@ class Epoch:
                 start.sealed.put_snapshot(snapshot, own, image, progress)
         history = HistoryTree(Timeline(snapshots), (*branches, Branch(timeline, now_ms)))
         with outcome_unknown(_RESTART_UNKNOWN):
-            self.write_base_and_renew(start, history, Backlog(ORIGIN))
+            self.write_base_renew_and_sweep(start, history, Backlog(ORIGIN))
 
     @contextmanager
     def confirming_before_errors(self) -> Iterator[None]:

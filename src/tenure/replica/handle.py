@@ -21,7 +21,9 @@ A handoff frees the lease so that the next owner can start at once, with every c
 6. End: close the ledger and delete its local files.
 
 If step 2 or 3 fails, this replica may hold the only whole ledger, so it keeps the lease and serves
-again. A lost lease and `abandon` go straight to step 6 (ROUTE-5).
+again, unless the lease is lost or the ledger has stopped. A failure in step 4 is only reported.
+One in step 5 ends the handle and is raised. A lost lease and `abandon` go straight to step 6
+(ROUTE-5).
 
 A serving handle may still refuse work for a while: if renewals are late, the lease's fence fails
 until one succeeds. That is a matter of time and not a state, so every call checks the fence anew.
@@ -110,7 +112,7 @@ class Handle:
         self._drained: Signal | None = None
         self._folder = folder
         self._on_end = on_end
-        ledger.on_tampered = self._on_tampered
+        ledger.on_untrusted = self._on_untrusted
 
     def _move_to(self, state: HandleState) -> bool:
         """Change state if that is allowed, and return whether it was. Hold the mutex."""
@@ -139,7 +141,7 @@ class Handle:
                 self._drained.set()
 
     def count_connection(self, change: int) -> None:
-        """An open connection keeps the tenant from being evicted, but no handoff waits for it."""
+        """An open connection prevents eviction. A handoff waits only for its open transaction."""
         with self._mutex:
             self._connections += change
             self._mark_used()
@@ -156,7 +158,7 @@ class Handle:
             raise
 
     def is_usable(self) -> bool:
-        """Whether an open can reuse this handle as it is. It never waits."""
+        """Whether an open can reuse this handle now. Asking counts as a use, and never waits."""
         self._mark_used()
         try:
             self.lease.check()
@@ -165,7 +167,7 @@ class Handle:
         return self.state is SERVING
 
     def wait_until_usable_or_ended(self) -> None:
-        """For an open that found this handle unusable: see its handoff through, or renew."""
+        """Wait for the handoff, if there is one. Otherwise the fence has passed, so renew."""
         if handoff := self._handoff:
             self.transaction_lock.refuse_own_wait()
             handoff.run()
@@ -198,7 +200,7 @@ class Handle:
         handoff.result(self.services.settings.handoff_wait())
 
     def release_or_abandon(self) -> None:
-        """For a router that is closing: the handle ends, and a failed handoff still raises."""
+        """For a close or a forget: the handle ends, and a failed handoff still raises."""
         try:
             self.release()
         except BusyError:
@@ -302,7 +304,7 @@ class Handle:
         else:
             self.emit("renew_failed" if failure else "renewed", failure)
 
-    def _on_tampered(self) -> None:
+    def _on_untrusted(self) -> None:
         """The live ledger cannot be trusted, but its log can: flush that, and free the lease."""
         self._in_background(self._start_handoff())
 

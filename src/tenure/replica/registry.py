@@ -51,7 +51,7 @@ class Registry:
         self._runtime.spawn(self._maintain)
 
     def find(self, key: TenantKey) -> Tenant | None:
-        """The tenant, if it is open and usable. One whose handoff failed in a drain still is."""
+        """The tenant, if it is open and usable, even after a drain that failed to hand it off."""
         self._services.fork_guard.check()
         entry = self._open.get(key)
         return entry.tenant if entry and entry.handle.is_usable() else None

@@ -27,7 +27,7 @@ from tenure.errors import (
     UnknownTenantError,
     UsageError,
 )
-from tenure.events import Event
+from tenure.events import Event, Watcher
 from tenure.ids import TenantKey
 from tenure.importing import build_ledger
 from tenure.keys import folder_keys, given_keys
@@ -36,7 +36,7 @@ from tenure.lease.store import LeaseStore
 from tenure.lease.terms import Terms, check_seconds
 from tenure.listing import holds_tenants
 from tenure.pages import Progress, no_progress
-from tenure.replica.aio import SingleFlight
+from tenure.replica.aio import SingleFlight, offload
 from tenure.replica.epoch import Epoch, forget_tenant, import_image, open_tenant
 from tenure.replica.handle import Handle
 from tenure.replica.registry import Registry
@@ -85,24 +85,44 @@ class Replica:
                 keys = folder_keys(folder, partial(holds_tenants, leases, copies))
             if workdir is None:
                 workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
-            self.workdir = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
+            folders = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
             self.storage = stack.enter_context(closing(Storage(leases, copies, keys, runtime)))
-            self.services = Services(self.storage, self.workdir, terms, settings, on_event, runtime)
-            stack.callback(self.services.close)
-            self.registry = stack.enter_context(closing(Registry(self.services)))
+            self._services = Services(self.storage, folders, terms, settings, on_event, runtime)
+            stack.callback(self._services.close)
+            self._registry = stack.enter_context(closing(Registry(self._services)))
             stack.callback(runtime.at_exit(self._close_at_exit))
             self._resources = stack.pop_all()
         self.runtime = runtime
-        self._async_opens = SingleFlight(self.services)
+        self.scratch = folders.scratch
+        self.find = self._registry.find
+        self.handles = self._registry.handles
+        self.note_damage = self._registry.note_damage
+        self._async_opens = SingleFlight(self._services)
         self._closing = FairLock(runtime)
         self._is_closed = False
+
+    @property
+    def terms(self) -> Terms:
+        """The terms of the leases that it takes from now on."""
+        return self._services.terms
+
+    @terms.setter
+    def terms(self, terms: Terms) -> None:
+        self._services.terms = terms
+
+    def add_watcher(self, watcher: Watcher) -> None:
+        self._services.events.watchers += (watcher,)
+
+    async def offload(self, call: Callable[[], T]) -> T:
+        """Run a blocking call on one of the replica's threads."""
+        return await offload(self._services, call)
 
     # Work that takes the tenant's lease.
 
     def open(self, key: TenantKey, create: bool) -> Tenant:
         """The tenant, opened now unless it is open here already. It tries the lease once."""
-        load = partial(open_tenant, self.services, self.registry, key, create)
-        return self.registry.find_or_load(key, create, load)
+        load = partial(open_tenant, self._services, self._registry, key, create)
+        return self._registry.find_or_load(key, create, load)
 
     async def open_async(self, key: TenantKey, create: bool) -> Tenant:
         """`open` on a thread, which the tasks that want the same tenant share."""
@@ -113,7 +133,9 @@ class Replica:
             with suppress(TenureError):  # what could not be flushed is about to be erased
                 handle.release_or_abandon()
 
-        return self.registry.run_alone(key, end_anyhow, partial(forget_tenant, self.services, key))
+        return self._registry.run_alone(
+            key, end_anyhow, partial(forget_tenant, self._services, key)
+        )
 
     def import_ledger(
         self, key: TenantKey, source: Path, replace: bool, wait: float, progress: Progress
@@ -122,11 +144,11 @@ class Replica:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         if not replace:
             require_absent(key, self.storage.read_row(key))
-        with self.workdir.scratch(key) as built:
-            max_bytes = self.services.settings.max_ledger_bytes
+        with self.scratch(key) as built:
+            max_bytes = self._services.settings.max_ledger_bytes
             build_ledger(source, built, max_bytes=max_bytes, progress=progress)
             with open_image(built) as image:
-                store = partial(import_image, self.services, key, image, replace, progress)
+                store = partial(import_image, self._services, key, image, replace, progress)
                 self.run_alone(key, wait, store)
 
     def run_alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
@@ -134,17 +156,17 @@ class Replica:
 
         While another owner has the lease, `work` is tried again for up to `wait` seconds.
         """
-        attempt = partial(self.registry.run_alone, key, self._check_copies_and_release, work)
+        attempt = partial(self._registry.run_alone, key, self._check_copies_and_release, work)
         return self.retry_while_held(wait, attempt)
 
     def new_epoch(self, key: TenantKey) -> Epoch:
         """Use it in a `with`, and only inside `run_alone`."""
-        return Epoch(self.services, key)
+        return Epoch(self._services, key)
 
     def _check_copies_and_release(self, handle: Handle) -> None:
         """COPY-25: look for damage now, while the live ledger is still there to heal it from."""
         try:
-            with self.workdir.scratch(handle.key) as path, suppress(UnknownTenantError):
+            with self.scratch(handle.key) as path, suppress(UnknownTenantError):
                 self._restore_newest(handle.key, path, no_progress)
         except (CopyDamagedError, StoreMismatchError):
             handle.snapshots.note_damage()
@@ -177,12 +199,12 @@ class Replica:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         now = self.runtime.monotonic
         deadline = now() + wait
-        return lambda: min(deadline - now(), self.services.terms.ttl / _POLLS_PER_TERM)
+        return lambda: min(deadline - now(), self.terms.ttl / _POLLS_PER_TERM)
 
     # Reading the copies with no lease, while an owner may be at work.
 
     def view(self, key: TenantKey, must_exist: bool = False) -> CopiesView:
-        return CopiesView(self.storage, key, self.registry.flushed(key), must_exist)
+        return CopiesView(self.storage, key, self._registry.flushed(key), must_exist)
 
     def read_consistently(
         self,
@@ -205,13 +227,13 @@ class Replica:
             except (CopyDamagedError, StoreMismatchError, UsageError) as error:
                 if view.is_unchanged():
                     if isinstance(error, CopyDamagedError):
-                        self.registry.note_damage(key)
+                        self.note_damage(key)
                     raise
             else:
                 is_bad = is_bad_news(result)
                 if view.is_unchanged() if is_bad else view.is_same_epoch():
                     if is_bad and needs_healing():
-                        self.registry.note_damage(key)
+                        self.note_damage(key)
                     return result
         raise BusyError(f"the tenant changed under {MAX_READ_TRIES} readings in a row; try again")
 
@@ -248,18 +270,18 @@ class Replica:
     # Closing.
 
     def check_open(self) -> None:
-        self.services.fork_guard.check()
+        self._services.fork_guard.check()
         if self._is_closed:
             raise TenantClosedError("this router is closed; make a new one")
 
     def drain(self) -> None:
-        self.services.fork_guard.check()
-        self.registry.drain(Handle.release)
+        self._services.fork_guard.check()
+        self._registry.drain(Handle.release)
 
     def close(self) -> None:
-        self.services.fork_guard.check()
+        self._services.fork_guard.check()
         # A second caller must not go on to exit while the first is still flushing.
-        if not self._closing.acquire(self.services.settings.handoff_wait()):
+        if not self._closing.acquire(self._services.settings.handoff_wait()):
             raise BusyError("another caller is still closing this router")
         try:
             self._is_closed = True
@@ -268,7 +290,7 @@ class Replica:
             self._closing.release()
 
     def _close_at_exit(self) -> None:
-        if self.services.fork_guard.is_here():
+        if self._services.fork_guard.is_here():
             self.close()
 
 

@@ -27,7 +27,7 @@ class Services:
     """The shared parts, which `Replica` makes once and passes to each epoch and handle.
 
     Each kind of work has its own pool of threads, so that slow work of one kind never holds up
-    another. A flush waits only for the stores, so whatever waits for a flush cannot deadlock.
+    another. A flush never waits for a transaction lock, so waiting for a flush cannot deadlock.
     """
 
     def __init__(

@@ -88,7 +88,7 @@ class SnapshotScheduler:
 
     def _run_due(self) -> None:
         if work := self._due():
-            with suppress(TenureError):  # nothing is lost: the log still holds every write
+            with suppress(TenureError):  # nothing is lost: the segments still hold every write
                 self._attempt(work)
 
     def _due(self) -> Callable[[], None] | None:

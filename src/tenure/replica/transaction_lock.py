@@ -29,7 +29,7 @@ class TransactionLock:
         if not self._lock.try_acquire():
             self.refuse_own_wait()
             if not self._lock.acquire(timeout, wake):
-                raise lock_timeout()
+                raise lock_timeout_error()
 
     def set_owner(self) -> None:
         """Record that the lock now belongs to the caller. Async work moves it to its task."""
@@ -87,5 +87,5 @@ _owners: ContextVar[list[LockOwner]] = ContextVar("tenure_lock_owners")
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
 
-def lock_timeout() -> BusyError:
+def lock_timeout_error() -> BusyError:
     return BusyError("the tenant's turn did not come within busy_timeout; try again")
