@@ -15,6 +15,7 @@ BENCHMARKS = {
         transactions.commit,
         transactions.read,
         transactions.tenants,
+        transactions.shared_flush,
         transactions.postgresql,
         transactions.one_tenant,
         litestream.opening,

@@ -5,10 +5,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import product
 
 import tenure
 from models.defaults import ACME, KEY
 from tenure.stores import open_copy_store
+from tenure.tenant import handle_of
 from tests.benchmarks.measure import (
     CREATE,
     INSERT,
@@ -83,35 +85,63 @@ def on_threads(commits, each):
         return [seconds for burst in bursts for seconds in burst]
 
 
-def tenants(folder, scale):
-    each = scale(100)
+async def insert_async(db):
+    insert(db)
 
-    async def insert_async(db):
-        insert(db)
 
-    async def writer(tenant, work, times):
+ASYNC_WORK = {"`async def`": insert_async, "plain": insert}
+
+
+def on_a_loop(opened, work, each):
+    times = []
+
+    async def writer(tenant):
         for _ in range(each):
             start = time.perf_counter()
             await tenant.run_async(work)
             times.append(time.perf_counter() - start)
 
-    async def burst(work):
-        times = []
-        await asyncio.gather(*(writer(tenant, work, times) for tenant in opened))
-        return times
+    async def burst():
+        await asyncio.gather(*map(writer, opened))
 
+    asyncio.run(burst())
+    return times
+
+
+def tenants(folder, scale):
+    each = scale(100)
     with tenure.Router(folder) as router, ExitStack() as stack:
         opened = [ready(router, number) for number in range(WRITERS)]
         files = [durable_sqlite(folder / f"{number}.db") for number in range(WRITERS)]
         commits = [partial(insert, stack.enter_context(closing(db))) for db in files]
-        for kind, work in ("`async def`", insert_async), ("plain", insert):
+        for kind, work in ASYNC_WORK.items():
             yield throughput(
                 f"32 tenants through `run_async`, {kind} work, throughput against 32 files'",
-                lambda work=work: asyncio.run(burst(work)),
+                partial(on_a_loop, opened, work, each),
                 lambda: on_threads(commits, each),
                 rounds=5,
                 must=0.5,
                 aim=1,
+            )
+
+
+def shared_flush(folder, scale):
+    """One router, whose async callers' flushes are shared in one round and not in the next."""
+
+    def burst(batcher, opened, work):
+        services.batcher = batcher
+        return on_a_loop(opened, work, scale(1600 // max(len(opened), 4)))
+
+    with tenure.Router(folder) as router:
+        opened = [ready(router, number) for number in range(WRITERS)]
+        services = handle_of(opened[0]).services
+        on, off = partial(burst, services.batcher), partial(burst, None)
+        for count, (kind, work) in product((WRITERS, 1), ASYNC_WORK.items()):
+            yield throughput(
+                f"Shared flush, {count} open, {kind} work, throughput against single flushes",
+                partial(on, opened[:count], work),
+                partial(off, opened[:count], work),
+                rounds=5,
             )
 
 
