@@ -18,6 +18,7 @@ from models.simulation.clients import IN_TRANSACTION
 from models.simulation.final_checks import finish
 from models.simulation.system import Simulation
 from tenure import (
+    BusyError,
     FencedError,
     LeaseLostError,
     LimitError,
@@ -81,6 +82,19 @@ def test_a_commit_that_is_fenced_after_its_last_statement_releases_the_lock(sim)
     sim.mend("a")
 
     assert sim.write("a").result() is None
+
+
+@pytest.mark.spec("ROUTE-3")
+def test_a_caller_that_gives_up_waiting_leaves_the_lock_with_its_owner(sim):
+    sim.hold("a", IN_TRANSACTION)
+    working, impatient = sim.write("a"), sim.write("a")
+    sim.wait(31)
+    following = sim.write("a")
+
+    assert type(impatient.result()) is BusyError
+    assert not following.done
+    sim.resume("a")
+    assert (working.result(), following.result()) == (None, None)
 
 
 @pytest.mark.spec("COPY-6", "COPY-24")

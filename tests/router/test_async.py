@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from models.defaults import ACME, ALICE, BOB
+from models.defaults import ACME, ALICE, BOB, TTL
 from tenure import (
     BusyError,
     FencedError,
@@ -491,6 +491,21 @@ async def test_a_held_lease_is_waited_for_only_if_asked(fleet, tenant, tmp_path,
     replica.leases.on("acquire", lambda: replica.leases.on("acquire", tenant.release))
     await attempt(wait=0.5)
     assert fleet.row().epoch == 2
+
+
+@pytest.mark.spec("ROUTE-1")
+@on_a_loop
+async def test_an_async_wait_for_a_lease_pauses_between_its_tries(fleet, replica, monkeypatch):
+    tenant, pauses = await fleet.replica().open_tenant_async(ACME, ALICE), []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+        await tenant.release_async()
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    await replica.open_tenant_async(ACME, ALICE, wait=1)
+
+    assert pauses == [TTL / 40]
 
 
 @on_a_loop

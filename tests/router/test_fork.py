@@ -52,17 +52,18 @@ def test_a_child_takes_no_lock_that_may_have_been_held_at_the_fork(replica, monk
     with monkeypatch.context() as child:
         child.setattr(os, "getpid", lambda: -1)
         child.setattr(replica._replica._registry, "_lock", lock)
-        with pytest.raises(UsageError, match="fork"):
-            replica.open()
+        child.setattr(replica._replica, "_closing", lock)
+        for call in replica.open, replica.drain, replica.close:
+            with pytest.raises(UsageError, match="fork"):
+                call()
 
     assert lock.mock_calls == []
 
 
 def test_a_child_that_exits_inside_its_parents_block_keeps_its_own_exception(tenant, monkeypatch):
-    def fork_and_exit(db):
+    block = tenant.transaction()
+    block.__enter__()
+    with monkeypatch.context() as child:
         child.setattr(os, "getpid", lambda: -1)
-        raise SystemExit(3)
-
-    with monkeypatch.context() as child, pytest.raises(SystemExit, match="3"):
-        tenant.run(fork_and_exit)
-    tenant.abandon()
+        assert not block.__exit__(SystemExit, SystemExit(3), None)
+    block.__exit__(None, None, None)

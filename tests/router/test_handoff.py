@@ -396,8 +396,9 @@ def test_a_close_that_is_interrupted_before_any_handoff_ends_every_handle(
     with pytest.raises(KeyboardInterrupt):
         replica.close()
 
-    with pytest.raises(TenantClosedError):
-        tenant.connect()
+    for call in tenant.connect, replica.tenants:
+        with pytest.raises(TenantClosedError):
+            call()
 
 
 @pytest.mark.spec("ROUTE-6", "ROUTE-13")

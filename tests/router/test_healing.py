@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from models.defaults import ACME, ALICE
+from models.defaults import ACME, ALICE, KEY
 from tenure import (
     CopyDamagedError,
     StoreUnavailableError,
@@ -12,6 +12,7 @@ from tenure import (
     UnknownTenantError,
     operations,
 )
+from tenure.copies.encoding import decode_base, encode_base
 from tests.copies import conftest
 from tests.copies.support import exported, flip, ledger_file, serve, stored, whole, write
 from tests.fleet import book, seats
@@ -176,3 +177,16 @@ def test_damage_to_old_history_costs_no_more_snapshots(fleet, replica):
         assert next(operations.verify(replica, *IDS)).problems
 
     assert len(snapshots(fleet)) == 2
+
+
+def test_a_base_that_names_another_lease_store_is_put_back_before_a_verb_hands_off(
+    fleet, replica, tenant, tmp_path
+):
+    write(tenant, "1A")
+    name = whole(fleet, "1/base")
+    base = decode_base(fleet.copies.objects[name], name, fleet.leases.identity(), [KEY])
+    fleet.copies.objects[name] = encode_base(base, name, "another store", KEY)
+
+    replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True)
+
+    assert exported(replica, tmp_path, at="1:1") == ["1A"]
