@@ -13,12 +13,10 @@ _SWEEPS = [
     (
         "a cancelled call keeps its place in flight",
         "ROUTE-10",
-        "Commit.ending",
-        "finally:\nself._leave()",
-        "finally:\n"
-        '    cancelled = __import__("asyncio").CancelledError\n'
-        '    if cancelled not in (type(error), __import__("sys").exc_info()[0]):\n'
-        "        self._leave()",
+        "Commit.conclude",
+        "self._leave()",
+        'if "CancelledError" not in (type(error).__name__, type(failure).__name__):\n'
+        "    self._leave()",
     ),
     (
         "a merge forgets the pages of a commit that joined a segment",
@@ -51,7 +49,7 @@ _SWEEPS = [
         "a segment is closed only after its upload",
         "COPY-3",
         "Log._flush_next",
-        "[flushed] = upload_then_confirm(SingleCalls(), [self._seal(self._close_oldest())])",
+        "[flushed] = upload_then_confirm(_SINGLE_CALLS, [self._seal(self._close_oldest())])",
         "calls = SingleCalls()\n"
         "calls.confirm = lambda sent: self._close_oldest() and SingleCalls().confirm(sent)\n"
         "[flushed] = upload_then_confirm(calls, [self._seal(self._unflushed[0])])",

@@ -14,10 +14,15 @@ SURVIVES = "survives"
 ESSENTIAL = (
     # A commit (COPY-3).
     *("TransactionBlock.__exit__", "Handle.admit", "Commit.begin", "Commit.check_fence"),
-    *("Commit.commit_locally", "Commit.append_to_log", "Commit.wait_durable", "Commit.ending"),
+    *("Commit.commit_locally", "Commit.append_to_log", "Commit.wait_durable", "Commit.conclude"),
     *("Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
     *("SingleCalls.upload", "SingleCalls.confirm", "Log._mark_flushed"),
-    *("AsyncCommitQueue.run", "AsyncCommitQueue._wait_durable", "ConnectionSession._statement"),
+    *(
+        "AsyncCommitQueue.run",
+        "AsyncCommitQueue._end",
+        "AsyncCommitQueue._wait_durable",
+        "ConnectionSession._statement",
+    ),
     *("ConnectionSession._commit_and_wait", "ConnectionSession._end"),
     # An open (COPY-8, COPY-14).
     *("Epoch.put_snapshot", "Epoch.write_base_renew_and_sweep"),

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from models.defaults import ACME, ALICE, BOB, TTL
+from models.defaults import ACME, ALICE, BOB
 from tenure import (
     BusyError,
     FencedError,
@@ -495,7 +495,7 @@ async def test_a_held_lease_is_waited_for_only_if_asked(fleet, tenant, tmp_path,
 
 @pytest.mark.spec("ROUTE-1")
 @on_a_loop
-async def test_an_async_wait_for_a_lease_pauses_between_its_tries(fleet, replica, monkeypatch):
+async def test_an_async_wait_for_a_lease_pauses_between_its_tries(fleet, monkeypatch):
     tenant, pauses = await fleet.replica().open_tenant_async(ACME, ALICE), []
 
     async def sleep(seconds):
@@ -503,9 +503,9 @@ async def test_an_async_wait_for_a_lease_pauses_between_its_tries(fleet, replica
         await tenant.release_async()
 
     monkeypatch.setattr(asyncio, "sleep", sleep)
-    await replica.open_tenant_async(ACME, ALICE, wait=1)
+    await fleet.replica(ttl=4).open_tenant_async(ACME, ALICE, wait=60)
 
-    assert pauses == [TTL / 40]
+    assert pauses == [0.1]
 
 
 @on_a_loop

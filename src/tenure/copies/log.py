@@ -101,6 +101,7 @@ class Log:
     ) -> None:
         self._sealed = sealed
         self._lease = lease
+        self._epoch = lease.epoch
         self._runtime = runtime
         self._inherited_tip = tip
         self._on_failure = on_failure
@@ -170,7 +171,7 @@ class Log:
         if self._closed:
             raise TenantClosedError("the tenant was given up before this commit was stored")
         try:
-            [flushed] = upload_then_confirm(SingleCalls(), [self._seal(self._close_oldest())])
+            [flushed] = upload_then_confirm(_SINGLE_CALLS, [self._seal(self._close_oldest())])
         except Exception as cause:
             error = as_tenure_error(cause)
             # A new object each time, because `flush` tells failures apart by identity.
@@ -191,7 +192,7 @@ class Log:
         mark_flushed = partial(self._mark_flushed, segment, self._runtime.monotonic())
         # COPY-4: a retry must send the same bytes, and sealing again would draw a new salt.
         segment.parts = segment.parts or self._sealed.seal_segment(
-            Position(self._lease.epoch, segment.sequence),
+            Position(self._epoch, segment.sequence),
             self._tip_at(segment.sequence - 1),
             segment.time_ms,
             segment.changes,
@@ -226,7 +227,7 @@ class Log:
         """End the newest segment at the newest commit, for a snapshot or a merge."""
         with self._lock:
             self._growing = None
-            position = Position(self._lease.epoch, self.committed)
+            position = Position(self._epoch, self.committed)
             since = self.uncut_segments, self._uncut_pages
             self.uncut_segments, self._uncut_pages = 0, set()
             tip = self._tip_at(self.committed)
@@ -248,7 +249,7 @@ class Log:
         self._closed = True
 
     def _tip_at(self, sequence: int) -> Position:
-        return Position(self._lease.epoch, sequence) if sequence else self._inherited_tip
+        return Position(self._epoch, sequence) if sequence else self._inherited_tip
 
 
 class SingleCalls:
@@ -290,6 +291,9 @@ class BatchCalls:
 
     def confirm(self, pending: Sequence[PendingUpload]) -> Sequence[bool]:
         return confirm_together(self._leases, [segment.lease for segment in pending])
+
+
+_SINGLE_CALLS = SingleCalls()
 
 
 def _size(changes: Changes) -> int:

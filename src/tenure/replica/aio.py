@@ -41,11 +41,9 @@ class AsyncCommitQueue:
         try:
             result = await self._work_and_commit(commit, work)
         except BaseException as error:
-            with commit.ending(error):
-                await self._wait_durable(commit, acknowledge=False)
+            await self._end(commit, error)
             raise
-        with commit.ending(None):
-            await self._wait_durable(commit, acknowledge=True)
+        await self._end(commit, None)
         return result
 
     async def _work_and_commit(self, commit: Commit, work: Callable[[Connection], Any]) -> Any:
@@ -99,6 +97,15 @@ class AsyncCommitQueue:
                 coroutine.close()  # or Python would warn that it was never awaited
             raise
         return results[0]
+
+    async def _end(self, commit: Commit, error: BaseException | None) -> None:
+        """Steps 6 and 7, as in `Commit.end`, with a wait that leaves the loop free."""
+        try:
+            await self._wait_durable(commit, acknowledge=error is None)
+        except BaseException as failure:
+            commit.conclude(error, failure)
+        else:
+            commit.conclude(error, None)
 
     async def _wait_durable(self, commit: Commit, *, acknowledge: bool) -> None:
         """Call `commit.wait_durable`: on a thread if it would block, and otherwise right here."""

@@ -27,9 +27,6 @@ Three drivers call these steps. They differ in how they wait, and in who asks fo
 `AsyncCommitQueue` in aio.py.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-
 from tenure.calls import as_tenure_error
 from tenure.errors import (
     FencedError,
@@ -51,7 +48,7 @@ class Commit:
     """One transaction's way through the protocol, whether it writes, only reads or rolls back."""
 
     def __init__(self, handle: Handle, strict: bool) -> None:
-        """Step 1. The transaction is in flight from now until `ending` or `discard`."""
+        """Step 1. The transaction is in flight from now until `conclude` or `discard`."""
         handle.admit()
         self._handle = handle
         self._strict = strict
@@ -177,32 +174,33 @@ class Commit:
 
     def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
         """Steps 5 to 7 on this thread. `error` is what cut the work short, if anything did."""
-        with self.ending(error):
+        try:
             self.unlock()
             self.wait_durable(acknowledge=acknowledge)
+        except BaseException as failure:
+            self.conclude(error, failure)
+        else:
+            self.conclude(error, None)
 
-    @contextmanager
-    def ending(self, error: BaseException | None) -> Iterator[None]:
-        """Around the last steps: chooses the caller's exception, and takes it out of flight.
+    def conclude(self, error: BaseException | None, failure: BaseException | None) -> None:
+        """Stop being in flight, given the work's `error` and the `failure` of the last steps.
 
         The caller gets the first of these that there is. If that is `error`, the driver raises it.
 
-        1. `error`, if it is an interrupt or a cancellation.
-        2. `OutcomeUnknownError`, for any failure after a local commit.
+        1. An interrupt or a cancellation.
+        2. `OutcomeUnknownError`, for any other exception after a local commit.
         3. `error`, if it is a `FencedError`.
-        4. The failure of the flush. It hides the work's own exception, which may quote rows that
-           are not durable.
+        4. `failure`. It hides the work's own exception, which may quote rows that are not durable.
         5. `error`.
         """
-        quotes_no_rows = isinstance(error, FencedError) or not isinstance(error, Exception | None)
-        with suppress(TenureError) if quotes_no_rows else nullcontext():
-            try:
-                yield
-            except Exception as failure:
+        self._leave()
+        if failure is not None:
+            is_interrupt = not isinstance(error, Exception | None)
+            quotes_no_rows = is_interrupt or isinstance(error, FencedError)
+            may_be_hidden = isinstance(failure, Exception if self._wrote else TenureError)
+            if not (quotes_no_rows and may_be_hidden):
                 self._raise_if_written(failure)
-                raise
-            finally:
-                self._leave()
+                raise failure
         self._raise_if_written(error)
 
     def _raise_if_written(self, error: BaseException | None) -> None:
