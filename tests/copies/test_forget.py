@@ -176,7 +176,7 @@ def test_a_lease_store_rolled_back_past_a_forget_revives_what_was_still_stored(f
     serve(fleet, "1A")
     backup = fleet.row()
     replica.copies.fail("delete")
-    with pytest.raises(OutcomeUnknownError):
+    with pytest.raises(OutcomeUnknownError, match="may be forgotten"):
         forget(replica)
 
     fleet.leases.set_row(backup)

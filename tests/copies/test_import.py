@@ -147,7 +147,7 @@ def test_a_base_that_lands_after_a_takeover_replaces_nothing(fleet, replica, rep
     fleet.take_over().release()
     upload.release()
 
-    with pytest.raises(OutcomeUnknownError):
+    with pytest.raises(OutcomeUnknownError, match="the import took effect whole or not at all"):
         late.result()
     assert serve(fleet) == ["old"]
 

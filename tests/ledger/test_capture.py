@@ -204,3 +204,10 @@ def test_a_ledger_grows_past_the_page_that_sqlite_reserves_at_1_gib(fleet, tenan
     tenant, count = restore(tenant)  # and now in a snapshot
     assert count == 1040
     assert files(fleet)[0].stat().st_size > 1 << 30
+
+
+def test_a_ledger_that_no_handle_watches_yet_can_stop_too(replica, tmp_path):
+    with closing(Ledger(tmp_path / "ledger", replica.runtime, 1 << 20, True)) as ledger:
+        (tmp_path / "ledger-wal").unlink()
+        with pytest.raises(TenantClosedError):
+            ledger.pin()

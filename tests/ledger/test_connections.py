@@ -248,3 +248,16 @@ class TestAutocommit:
         for connection in db, auto:
             with pytest.raises(sqlite3.OperationalError, match="autocommit=True"):
                 connection.execute("vacuum")
+
+
+@pytest.mark.spec("COPY-5")
+def test_a_failed_confirm_hides_sqlites_own_rollback_but_not_a_fence(replica, tenant):
+    lost, fenced = tenant.connect(strict=True), tenant.connect(strict=True)
+    replica.leases.down = True
+    with pytest.raises(StoreUnavailableError, match=r"^nothing was applied"):
+        lost.execute("insert or rollback into t values (1)")
+
+    add(fenced, 4)
+    replica.runtime.skew = FENCE
+    with pytest.raises(FencedError):
+        add(fenced, 5)

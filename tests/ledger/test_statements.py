@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tenure.ledger.statements import StatementKind, kind_of, split
+from tenure.ledger.statements import StatementKind, kind_of, quoted, split
 
 pytestmark = pytest.mark.spec("LEDGER-5")
 
@@ -62,3 +62,7 @@ def test_a_script_splits_only_where_a_statement_ends():
     assert list(split("".join(statements))) == statements
     assert list(split("\ufeff" + statements[1])) == ["\ufeff" + statements[1], ""]
     assert list(split("select 1;")) == ["select 1;", ""]
+
+
+def test_a_quoted_name_has_its_own_quotes_doubled():
+    assert quoted('a "b"') == '"a ""b"""'

@@ -151,7 +151,7 @@ def test_a_failure_after_the_base_was_sent_is_an_unknown_outcome(fleet, replica)
     serve(fleet, "1A", "2B")
     replica.leases.fail("renew")
 
-    with pytest.raises(OutcomeUnknownError):
+    with pytest.raises(OutcomeUnknownError, match="see `tenure history`"):
         rollback(replica, "1:1")
 
 

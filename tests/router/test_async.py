@@ -23,6 +23,8 @@ from tenure import (
     router,
 )
 from tenure.replica import aio
+from tenure.replica.commit import Commit
+from tenure.replica.transaction_lock import TransactionLock
 from tests.fleet import book, seats
 from tests.router import loops
 from tests.router.loops import LIMIT_S, WorkGate, as_async, on_a_loop, spin
@@ -557,3 +559,39 @@ def test_a_call_that_outlives_its_loop_ends_quietly():
     queued.pop()()
 
     assert done == [True]
+
+
+@on_a_loop
+async def test_the_wait_for_the_lock_gets_only_what_is_left_of_busy_timeout(tenant, monkeypatch):
+    acquire, timeouts = TransactionLock.acquire, []
+
+    def record(lock, timeout, wake):
+        timeouts.append(timeout)
+        acquire(lock, timeout, wake)
+
+    monkeypatch.setattr(TransactionLock, "acquire", record)
+    await tenant.run_async(seats)
+
+    [timeout] = timeouts
+    assert 0 < timeout < tenant._handle.services.settings.busy_timeout
+
+
+@pytest.mark.spec("COPY-5")
+@on_a_loop
+async def test_a_failed_confirm_does_not_hide_a_refusal(replica, tenant):
+    def work(db):
+        raise FencedError("refused")
+
+    replica.leases.down = True
+    with pytest.raises(FencedError, match="refused"):
+        await tenant.run_async(work, strict=True)
+
+
+@pytest.mark.spec("COPY-24")
+@on_a_loop
+async def test_an_error_just_after_the_local_commit_is_an_unknown_outcome(tenant, monkeypatch):
+    commit_locally = Commit.commit_locally
+    monkeypatch.setattr(Commit, "commit_locally", lambda commit: commit_locally(commit) or 1 / 0)
+
+    with pytest.raises(OutcomeUnknownError):
+        await tenant.run_async(book("12A"))

@@ -450,3 +450,14 @@ def test_a_connection_commits_by_itself_only_if_asked(fleet, tenant, autocommit)
     db.close()
 
     assert fleet.take_over().run(seats) == ["12A"] * autocommit
+
+
+@pytest.mark.spec("COPY-5")
+def test_a_commit_that_sqlite_refused_is_known_not_to_be_applied(replica, tenant):
+    def work(db):
+        db.execute("create table t (id primary key, up references t deferrable initially deferred)")
+        db.execute("insert into t values (1, 2)")
+
+    replica.leases.down = True
+    with pytest.raises(StoreUnavailableError, match=r"^nothing was applied"):
+        tenant.run(work, strict=True)

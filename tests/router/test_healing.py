@@ -190,3 +190,10 @@ def test_a_base_that_names_another_lease_store_is_put_back_before_a_verb_hands_o
     replica.import_ledger(*IDS, ledger_file(tmp_path, "9Z"), replace=True)
 
     assert exported(replica, tmp_path, at="1:1") == ["1A"]
+
+
+def test_an_export_of_an_empty_ledger_is_no_sign_of_damage(fleet, replica, tenant, tmp_path):
+    assert exported(replica, tmp_path) == []
+    tenant.release()
+
+    assert stored(fleet) == ["1/base"]

@@ -74,8 +74,10 @@ def test_a_watcher_hears_of_each_flush(replica, tenant):
         def flushed(self, *times):
             self.append(times)
 
-    replica._replica._services.events.watchers = (watcher := Watcher(),)
+    watchers = Watcher(), Watcher()
+    for watcher in watchers:
+        replica._replica.add_watcher(watcher)
 
     tenant.run(book("1A"))
 
-    assert watcher == [(0, 0)]
+    assert watchers == ([(0, 0)], [(0, 0)])

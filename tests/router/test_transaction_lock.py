@@ -7,6 +7,8 @@ import pytest
 from models.defaults import BOB
 from tenure import BusyError, TenantClosedError
 from tenure.replica import handle, transaction_lock
+from tenure.replica.commit import Commit
+from tenure.tenant import handle_of
 from tests.fleet import book, seats
 
 pytestmark = pytest.mark.spec("ROUTE-3")
@@ -109,3 +111,14 @@ def test_waiters_learn_at_once_that_the_handle_has_ended(fleet, tenant):
 
     assert [type(task.error) for task in waiting] == [TenantClosedError] * 3
     db.close()
+
+
+def test_a_second_unlock_leaves_the_lock_with_its_next_owner(tenant):
+    first, third = Commit(handle_of(tenant), False), Commit(handle_of(tenant), False)
+    first.begin_block()
+    first.unlock()
+    with tenant.transaction():
+        first.discard()
+
+        assert not third.try_lock()
+    third.discard()

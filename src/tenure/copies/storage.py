@@ -27,7 +27,7 @@ from tenure.errors import (
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.lease.store import LeaseStore
-from tenure.pages import Progress, no_progress
+from tenure.pages import Progress
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
 
@@ -93,7 +93,7 @@ class Storage:
         timeline: Timeline,
         listing: Sequence[ObjectName],
         path: Path,
-        progress: Progress = no_progress,
+        progress: Progress,
     ) -> Restored:
         return restore(sealed, timeline, path, self.fetches, progress, listing)
 

@@ -215,7 +215,9 @@ class Epoch:
         building.mkdir()
         with self.confirming_before_errors():
             timeline, path = start.base.history.timeline, building / _LEDGER
-            restored = self._storage.restore(start.sealed, timeline, start.listing, path)
+            restored = self._storage.restore(
+                start.sealed, timeline, start.listing, path, no_progress
+            )
         limits = settings.max_ledger_bytes, settings.foreign_keys
         path = building.rename(folder / _LIVE) / _LEDGER
         return Ledger(path, self._services.runtime, *limits), restored
