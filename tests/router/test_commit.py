@@ -2,6 +2,7 @@
 
 import inspect
 import sqlite3
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from tenure import (
     TenantClosedError,
     UsageError,
 )
+from tenure.replica.commit import Commit
 from tests.fleet import NAME, book, seats
 
 PUT = "put_if_absent"
@@ -461,3 +463,13 @@ def test_a_commit_that_sqlite_refused_is_known_not_to_be_applied(replica, tenant
     replica.leases.down = True
     with pytest.raises(StoreUnavailableError, match=r"^nothing was applied"):
         tenant.run(work, strict=True)
+
+
+@pytest.mark.spec("COPY-24")
+def test_an_interrupt_during_the_flush_outranks_an_error_after_the_commit(tenant, monkeypatch):
+    commit_locally = Commit.commit_locally
+    monkeypatch.setattr(Commit, "commit_locally", lambda commit: commit_locally(commit) or 1 / 0)
+    monkeypatch.setattr(Commit, "wait_durable", Mock(side_effect=KeyboardInterrupt))
+
+    with pytest.raises(KeyboardInterrupt):
+        tenant.run(book("12A"))
