@@ -182,6 +182,7 @@ def _shared_classes() -> list[type]:
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if kind.__module__ == name
         and type(kind) is type
+        and not issubclass(kind, tuple)  # from Python 3.14, the last two tests let tuples through
         and kind.__name__ not in _ONE_CALLERS_OWN
         and kind.__getattribute__ is object.__getattribute__
         and kind.__setattr__ is object.__setattr__
