@@ -1,7 +1,10 @@
 """Calling a store, which may be anybody's code, and turning its failures into tenure's errors."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import ParamSpec, TypeVar
 
 from tenure.errors import LimitError, OutcomeUnknownError, StoreUnavailableError, TenureError
@@ -29,6 +32,23 @@ def call_store_retrying(method: Callable[P, T], *args: P.args, **kwargs: P.kwarg
         return call_store(method, *args, **kwargs)
     except StoreUnavailableError:
         return call_store(method, *args, **kwargs)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """STALL-3: whether it must reach the caller as itself, like Ctrl-C, whatever it has cut short.
+
+    That holds for any exception of a signal handler. A handler is known by its argument: it is
+    called with the very frame that it interrupts.
+    """
+    if not isinstance(error, Exception):
+        return True
+    for (caller, _), (frame, _) in pairwise(traceback.walk_tb(error.__traceback__)):
+        arguments = inspect.getargvalues(frame)
+        named = [arguments.locals.get(name) for name in arguments.args]
+        starred = arguments.locals.get(arguments.varargs or "")
+        if any(each is caller for each in [*named, *(starred if type(starred) is tuple else ())]):
+            return True
+    return False
 
 
 def as_tenure_error(error: BaseException) -> TenureError:

@@ -82,6 +82,10 @@ class BusyError(TenureError):
     """A wait reached its limit. This transaction was not applied."""
 
 
+class TimeLimitError(BusyError):
+    """The call reached its `timeout`. This transaction was not applied."""
+
+
 class LimitError(TenureError):
     """A size limit was reached, or the disk is full. This transaction was not applied."""
 

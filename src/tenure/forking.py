@@ -30,6 +30,8 @@ class ForkSafeConnection(sqlite3.Connection):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.is_inherited = False
+        """Whether this is a forked child's copy. Asking is far cheaper than `ForkGuard.check`."""
         _connections.add(self)
 
 
@@ -70,6 +72,7 @@ def _leak_connections() -> None:
     """In a forked child, keep every inherited connection from ever being finalized."""
     # Raise the C reference count, as a reference held in Python would be dropped at exit.
     for connection in _connections:
+        connection.is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 
 

@@ -14,6 +14,7 @@ from tenure.events import Event
 from tenure.ids import TenantKey
 from tenure.lease.store import LeaseStore
 from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
+from tenure.ledger.setup import ConnectionSetup, Setup
 from tenure.listing import PAGE, TenantInfo, list_tenants
 from tenure.pages import Progress, user_progress
 from tenure.replica.migrations import Migration, check_migrations
@@ -53,6 +54,9 @@ class Router:
         foreign_keys: bool = True,
         workdir: Location | None = None,
         migrations: Sequence[Migration] = (),
+        timeout: float | None = None,
+        setup: Setup | None = None,
+        extensions: Sequence[Location] = (),
         on_event: Callable[[Event], object] | None = None,
         runtime: Runtime | None = None,
     ) -> None:
@@ -69,6 +73,8 @@ class Router:
             max_ledger_bytes=max_ledger_bytes,
             foreign_keys=foreign_keys,
             migrations=check_migrations(migrations),
+            timeout=timeout,
+            connection_setup=ConnectionSetup(setup, extensions),
         )
         if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
             raise UsageError("on_event must be a plain function that takes an Event")

@@ -29,17 +29,29 @@ class _Signal:
     def __init__(self) -> None:
         self._gate = threading.Lock()
         self._gate.acquire()
-        self._first_set = threading.Lock()
-        """Locked once the signal is set. The call that locks it opens the gate for the waiters."""
+        self._is_set = False
 
     def set(self) -> None:
-        if self._first_set.acquire(blocking=False):
+        self._is_set = True
+        try:  # noqa: SIM105 (`suppress` is a call, at which a signal handler could raise)
             self._gate.release()
+        except RuntimeError:
+            pass  # it was open already
 
     def wait(self, timeout: float, /) -> bool:
-        if not self._first_set.locked() and self._gate.acquire(timeout=max(timeout, 0)):
-            self._gate.release()  # for the next waiter
-        return self._first_set.locked()
+        if not self._is_set:
+            try:
+                self._gate.acquire(timeout=max(timeout, 0))
+                self._pass_on()
+            except BaseException:
+                self._pass_on()
+                raise
+        return self._is_set
+
+    def _pass_on(self) -> None:
+        """Open the gate again for the next waiter."""
+        if self._is_set:
+            self.set()
 
 
 class Runtime:

@@ -1,38 +1,46 @@
 """The public handle of one open tenant."""
 
 import asyncio
-import inspect
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from tenure.errors import UsageError
 from tenure.ledger.connection import Connection
+from tenure.ledger.readers import MAX_READERS
 from tenure.ledger.session import ConnectionSession
 from tenure.replica.aio import AsyncCommitQueue, offload
 from tenure.replica.commit import Commit, TransactionBlock
 from tenure.replica.compact import compact
 from tenure.replica.handle import Handle
+from tenure.replica.read import Read
+from tenure.replica.settings import check_timeout
+from tenure.waiting import Pool
 
 T = TypeVar("T")
-
-
-class _AsyncWorkError(UsageError, TypeError):
-    """Async work was given to `run`. Callers may expect either kind of error for that."""
 
 
 class Tenant:
     """An open tenant. `Router.open_tenant` gives the same one to all of that router's callers.
 
     With `strict=True` a transaction that only reads also confirms the lease with the store, and
-    one that writes waits for its flush whatever `rpo` is.
+    one that writes waits for its flush whatever `rpo` is. `timeout` is the seconds that a whole
+    call may take, queueing included. Without it, the router's `timeout` applies.
     """
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._queue: AsyncCommitQueue | None = None
+        self._usual_timeout = handle.services.settings.timeout
+        self._queues: dict[Pool, AsyncCommitQueue] = {}
+
+    @property
+    def organization(self) -> str:
+        return self._handle.key.organization
+
+    @property
+    def tenant_id(self) -> str:
+        return self._handle.key.tenant_id
 
     @property
     def epoch(self) -> int:
@@ -41,71 +49,112 @@ class Tenant:
     def __repr__(self) -> str:
         return f"<Tenant {self._handle.key.name} in epoch {self.epoch}>"
 
-    def transaction(self, *, strict: bool = False) -> AbstractContextManager[Connection, None]:
+    def transaction(
+        self, *, strict: bool = False, timeout: float | None = None
+    ) -> AbstractContextManager[Connection, None]:
         """One transaction. An exception rolls it back; leaving the block acknowledges it."""
-        return TransactionBlock(self._handle, strict)
+        return TransactionBlock(self._handle, strict, self._timeout(timeout))
 
-    def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
+    def run(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T:
         """Call `work(db)` in one transaction, and return its result once that is acknowledged."""
-        with TransactionBlock(self._handle, strict) as db:
-            result = work(db)
-            if inspect.isawaitable(result):
-                if inspect.iscoroutine(result):
-                    result.close()
-                raise _AsyncWorkError("run() cannot await; use `await tenant.run_async(work)`")
-            if inspect.isgenerator(result):
-                raise UsageError("work returned a generator, which would run after the transaction")
-            return result
+        return Commit(self._handle, strict, self._timeout(timeout)).run(work)
+
+    def read(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T:
+        """Call `work(db)` on one unchanging view of the ledger, beside any transaction.
+
+        It sees every write acknowledged before it began, and returns once all it saw is durable.
+        """
+        return Read(self._handle, strict, self._timeout(timeout)).run(work)
 
     @overload
     async def run_async(
-        self, work: Callable[[Connection], Awaitable[T]], *, strict: bool = False
+        self,
+        work: Callable[[Connection], Awaitable[T]],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
     ) -> T: ...
 
     @overload
-    async def run_async(self, work: Callable[[Connection], T], *, strict: bool = False) -> T: ...
+    async def run_async(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T: ...
 
-    async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
+    async def run_async(
+        self,
+        work: Callable[[Connection], Any],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
         """`run` for asyncio. Plain work runs on a thread, and `async def` work on the loop.
 
         Cancelled before its commit, it rolls back. After that, it raises only once the flush
         has ended.
         """
-        queue = self._queue
-        if queue is None or queue.loop is not asyncio.get_running_loop():
-            queue = self._queue = AsyncCommitQueue(self._handle)
-        return await queue.run(work, strict)
+        handle = self._handle
+        commit = Commit(handle, strict, self._timeout(timeout))
+        handle.check_fence()
+        handle.discard_dropped()
+        handle.transaction_lock.refuse_own_await()
+        return await self._queue(handle.services.async_work, 1).run(commit, work)
 
-    def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
+    @overload
+    async def read_async(
+        self,
+        work: Callable[[Connection], Awaitable[T]],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> T: ...
+
+    @overload
+    async def read_async(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T: ...
+
+    async def read_async(
+        self,
+        work: Callable[[Connection], Any],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        """`read` for asyncio. Plain work runs on a thread, and `async def` work on the loop."""
+        read = Read(self._handle, strict, self._timeout(timeout))
+        return await self._queue(self._handle.services.async_reads, MAX_READERS).run(read, work)
+
+    def connect(
+        self, *, autocommit: bool = False, strict: bool = False, read_only: bool = False
+    ) -> Connection:
         """A long-lived DB-API connection, whose `commit` returns once acknowledged.
 
         A transaction begins at the first statement of any kind, and holds the tenant's
-        transaction lock until it ends. The tenant is not evicted while the connection is open.
+        transaction lock until it ends. With `read_only=True` each is a `read`, and holds no lock.
+        The tenant is not evicted while the connection is open.
         """
         handle = self._handle
-        handle.admit()
-        handle.count_connection(1)
-        handle.leave()
 
         def on_close() -> None:
+            handle.remove_user(session)
             # The finalizer refers to the handle, and an error that the handle keeps may refer to
             # the connection. Left attached, it would keep both alive for ever.
             finalizer.detach()
-            handle.count_connection(-1)
 
-        new_commit = partial(Commit, handle, strict)
-        session = ConnectionSession(handle.lease.check, new_commit, on_close, autocommit)
+        new_commit = partial(Read if read_only else Commit, handle, strict)
+        session = ConnectionSession(handle.check_fence, new_commit, on_close, autocommit)
         connection = Connection(session)
-        finalizer = weakref.finalize(connection, _discard, handle, session)
+        finalizer = weakref.finalize(connection, handle.dropped.append, session.discard)
+        handle.run_in_flight(partial(handle.add_user, session))
         return connection
 
     def snapshot(self) -> None:
         """Store a snapshot now, and prune what is no longer needed. Commits go on meanwhile."""
-        self._handle.admit()
-        try:
-            self._handle.snapshots.take()
-        finally:
-            self._handle.leave()
+        self._handle.run_in_flight(self._handle.snapshots.take)
 
     def compact(self) -> None:
         """Leave no trace of deleted rows in the ledger or its copies. It ends all history."""
@@ -136,13 +185,17 @@ class Tenant:
         self._handle.transaction_lock.refuse_own_await()
         await offload(self._handle.services, call)
 
+    def _timeout(self, given: float | None) -> float | None:
+        return self._usual_timeout if given is None else check_timeout(given)
+
+    def _queue(self, pool: Pool, width: int) -> AsyncCommitQueue:
+        """The running loop's queue for the work that `pool` runs."""
+        queue = self._queues.get(pool)
+        if queue is None or queue.loop is not asyncio.get_running_loop():
+            queue = self._queues[pool] = AsyncCommitQueue(self._handle, pool, width)
+        return queue
+
 
 def handle_of(tenant: Tenant) -> Handle:
     """For tenure's own parts: what lies under a tenant."""
     return tenant._handle
-
-
-def _discard(handle: Handle, session: ConnectionSession) -> None:
-    """End a connection that was dropped without `close`, unless this is a forked child."""
-    if handle.services.fork_guard.is_here():
-        session.discard()

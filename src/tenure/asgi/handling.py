@@ -135,21 +135,21 @@ class RequestTenant(Tenant):
         """The latest transaction's failure, if any, kept because a framework may swallow it."""
 
     @contextmanager
-    def transaction(self, *, strict: bool = False) -> Iterator[Connection]:  # type: ignore[override]
-        with self._track_writes(), self._shared.transaction(strict=strict) as db:
+    def transaction(self, **options: Any) -> Iterator[Connection]:  # type: ignore[override]
+        with self._track_writes(), self._shared.transaction(**options) as db:
             yield db
 
-    def run(self, work: Callable[[Connection], T], *, strict: bool = False) -> T:
+    def run(self, work: Callable[[Connection], T], **options: Any) -> T:
         with self._track_writes():
-            return self._shared.run(work, strict=strict)
+            return self._shared.run(work, **options)
 
-    async def run_async(self, work: Callable[[Connection], Any], *, strict: bool = False) -> Any:
+    async def run_async(self, work: Callable[[Connection], Any], **options: Any) -> Any:
         with self._track_writes():
-            return await self._shared.run_async(work, strict=strict)
+            return await self._shared.run_async(work, **options)
 
-    def connect(self, *, autocommit: bool = False, strict: bool = False) -> Connection:
+    def connect(self, **options: Any) -> Connection:
         with self._track_writes():
-            connection = self._shared.connect(autocommit=autocommit, strict=strict)
+            connection = self._shared.connect(**options)
             # The connection's commits do not pass through this object, so assume that it writes.
             self._may_have_written = True
             return connection

@@ -46,7 +46,7 @@ class RequestTracker:
         """Yield whether the request may run. If so, the tenant is not evicted meanwhile (WEB-2)."""
         handle = handle_of(tenant)
         # The request is counted before the check, or an eviction could begin between the two.
-        handle.count_connection(1)
+        handle.add_user(request := object())
         try:
             if handle in self._paused or not handle.is_usable():
                 yield False
@@ -57,7 +57,7 @@ class RequestTracker:
                 with self._track_request(handle):
                     yield True
         finally:
-            handle.count_connection(-1)
+            handle.remove_user(request)
 
     async def keep_handing_off(self) -> None:
         """Hand off every tenant that is or becomes open here, until cancelled.

@@ -150,19 +150,17 @@ class Log:
         `earlier` is `failure` as the caller found it when it began to wait. That failure is
         retried, and any newer one is raised with no retry.
         """
-        if self.flushed >= through:
-            return
-        if not self._flushing.acquire(STORE_WAIT_S):
-            raise StoreUnavailableError("an earlier upload to the copy store has not returned")
-        try:
+
+        def flush_in_order() -> None:
             while self.flushed < through:
                 # A flush that failed during our wait was ours too. If each waiter tried again
                 # in turn, the last would wait for all of their timeouts.
                 if self.failure and self.failure is not earlier:
                     raise type(self.failure)(*self.failure.args)
                 self._flush_next()
-        finally:
-            self._flushing.release()
+
+        if self.flushed < through:
+            self._flushing.run(flush_in_order, STORE_WAIT_S, earlier_flush_error)
 
     def flush_all(self) -> None:
         self.flush(self.committed, self.failure)
@@ -204,7 +202,9 @@ class Log:
         self._lease.report_stored(segment.sequence)
         with self._lock:
             self.failure = None
-            self.flushed = self._unflushed.popleft().sequence
+            # No call lies between these two lines, so a signal handler cannot part them.
+            self.flushed = segment.sequence
+            del self._unflushed[0]
         self._on_flushed(segment.begun_at, began_at)
 
     def can_share_flush(self) -> bool:
@@ -217,9 +217,9 @@ class Log:
     def start_shared_flush(self, until: ExitStack) -> PendingUpload | None:
         """Seal the next segment if it can be shared, and hold the flush lock until `until` ends."""
         with self._lock:
-            if not (self.can_share_flush() and self._flushing.try_acquire()):
+            if not (self.can_share_flush() and self._flushing.try_acquire(until)):
                 return None
-            until.callback(self._flushing.release)
+            until.callback(self._flushing.release, until)
             segment = self._close_oldest()
         return self._seal(segment)
 
@@ -294,6 +294,10 @@ class BatchCalls:
 
 
 _SINGLE_CALLS = SingleCalls()
+
+
+def earlier_flush_error() -> StoreUnavailableError:
+    return StoreUnavailableError("an earlier upload to the copy store has not returned")
 
 
 def _size(changes: Changes) -> int:

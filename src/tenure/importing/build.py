@@ -1,8 +1,10 @@
 """An import's three steps: find out what the source is, fill the target from it, check that."""
 
 import errno
+import os
 import sqlite3
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +19,7 @@ from tenure.importing.database import (
 )
 from tenure.importing.integrity import is_sound
 from tenure.importing.script import run_script
+from tenure.ledger.setup import Setup
 from tenure.pages import Progress
 
 # A piped script may be this many times larger than the ledger that it makes: a dump writes each
@@ -28,7 +31,15 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SQLITE_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
-def build_ledger(source: Path, target: Path, *, max_bytes: int, progress: Progress) -> None:
+def build_ledger(
+    source: Path,
+    target: Path,
+    *,
+    max_bytes: int,
+    progress: Progress,
+    setup: Setup | None = None,
+    extensions: Sequence[str | os.PathLike[str]] = (),
+) -> None:
     """Make a whole, checked and closed SQLite file in WAL mode at `target` (CLI-1, CLI-2).
 
     `target` is a new name in a private folder, which the caller removes whatever happens.

@@ -20,6 +20,7 @@ A later open uses it to notice that the copy store has lost objects.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from tenure.calls import call_store, call_store_retrying
@@ -91,12 +92,12 @@ class TenantLease:
     def acquire(self) -> LeaseRecord:
         """Take the lease and return its row, or raise `LeaseHeldError`."""
         self._check_not_over()
-        if not self._first_use.try_acquire():
+        if not self._first_use.try_acquire(self):
             raise UsageError("a TenantLease is acquired once; make a new one")
         try:
             return call_store_retrying(self._request_grant)
         except BaseException:
-            self._first_use.release()
+            self._first_use.release(self)
             raise
 
     def _request_grant(self) -> LeaseRecord:
@@ -126,8 +127,9 @@ class TenantLease:
 
     def check(self) -> None:
         """The fence: raise `FencedError` unless the lease holds by this replica's own clock."""
-        self._check_not_over()
-        if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):
+        self._fork_guard.check()
+        if not is_inside_fence(self):
+            self._check_not_over()
             raise FencedError(
                 "the lease cannot be proved: no renewal has succeeded in time;"
                 " check the lease store, and try again"
@@ -186,12 +188,8 @@ class TenantLease:
 
     def _one_at_a_time(self, call: Callable[[], object]) -> object:
         """HOLD-7: one renewal or release at a time."""
-        if not self._call_lock.acquire(STORE_WAIT_S):
-            raise StoreUnavailableError("an earlier call to the lease store has not returned")
-        try:
-            return call()
-        finally:
-            self._call_lock.release()
+        why = "an earlier call to the lease store has not returned"
+        return self._call_lock.run(call, STORE_WAIT_S, partial(StoreUnavailableError, why))
 
     def _end(self, ending: type[FencedError]) -> None:
         """End this holder for good. The first reason is the one that is kept."""
@@ -206,6 +204,13 @@ class TenantLease:
         self._fork_guard.check()
         if self._final_error is not None:
             raise self._final_error(_MESSAGES[self._final_error])
+
+
+def is_inside_fence(lease: TenantLease) -> bool:
+    """Whether `check` would pass in the process that made the lease. It is asked for every row."""
+    return lease._final_error is None and rules.is_inside_fence(
+        lease._runtime.monotonic(), lease._deadline
+    )
 
 
 def free_unused_grant(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
@@ -227,12 +232,13 @@ def confirm_together(store: BatchLeaseStore, leases: Sequence[TenantLease]) -> l
 
 def renew_together(store: LeaseStore, leases: Sequence[TenantLease]) -> list[TenantLease]:
     """Renew in one store call the leases that have no call under way. Returns those leases."""
-    free = [lease for lease in leases if lease._call_lock.try_acquire()]
+    owner = object()
+    free = [lease for lease in leases if lease._call_lock.try_acquire(owner)]
     try:
         _renew(store, free)
     finally:
         for lease in free:
-            lease._call_lock.release()
+            lease._call_lock.release(owner)
     return free
 
 

@@ -83,6 +83,7 @@ _WITHOUT_ARGUMENT = _WITH_ARGUMENT | {
 }
 _NATIVE_CODE = frozenset({"load_extension", "fts3_tokenizer"})
 _TEMPORARY = "temp"
+_QUERY_ONLY = "query_only"
 # The actions that change a table. SQLite reports a DROP TABLE as a DELETE too.
 _CHANGES = (
     sqlite3.SQLITE_INSERT,
@@ -121,6 +122,13 @@ def refusal_while_pragma_waits(
     """Refuse a change to `tables`, for which `PRAGMA foreign_keys` came too late (LEDGER-11)."""
     table = second if action == sqlite3.SQLITE_ALTER_TABLE else first
     return _TOO_LATE if action in _CHANGES and str(table).lower() in tables else None
+
+
+def sets_query_only(action: int, first: str | None, second: str | None) -> bool:
+    """A reader keeps this pragma on, as it is what refuses a temporary table there."""
+    return (
+        action == sqlite3.SQLITE_PRAGMA and str(first).lower() == _QUERY_ONLY and second is not None
+    )
 
 
 def leaves_state(action: int, first: str | None, database: str | None) -> bool:

@@ -12,6 +12,7 @@ from tenure.ledger.statements import quoted, split
 
 RowFactory = Callable[[Any, Any], Any]
 
+_FETCH_ONE = sqlite3.Cursor.fetchone
 _SCRIPT_BATCH = 100
 _CLOSED = "this cursor is closed"
 _BUSY = "a cursor cannot be used inside its own statement; make another"
@@ -67,8 +68,10 @@ class Cursor:
         return self
 
     def fetchone(self) -> Any:
-        rows = self._fetch(1)
-        return rows[0] if rows else None
+        try:
+            return self.__next__()
+        except StopIteration:
+            return None
 
     def fetchmany(self, size: int | None = None) -> list[Any]:
         size = self.arraysize if size is None else size
@@ -81,9 +84,21 @@ class Cursor:
         return self
 
     def __next__(self) -> Any:
-        for row in self._fetch(1):
-            return row
-        raise StopIteration
+        cursor, transaction = self._rows.cursor, self._session.transaction
+        if cursor is None or transaction is None:
+            for row in self._fetch(1):
+                return row
+            raise StopIteration
+        # The same as `_fetch(1)` does for an open statement, with the fewest calls for each row.
+        try:
+            row = transaction.guarded(_FETCH_ONE, cursor)
+        except BaseException:
+            self._session.end_if_failed()
+            raise
+        if row is None:
+            self._rows.cursor = None
+            raise StopIteration
+        return row if self.row_factory is None else self._made_by_factory([row])[0]
 
     def close(self) -> None:
         self._check_not_busy()
@@ -123,7 +138,9 @@ class Cursor:
     def _fetch(self, count: int | None) -> list[Any]:
         """Up to `count` rows, or all if it is None, as the row factory makes them."""
         self._check_usable()
-        rows = self._session.fetch(self._rows, count)
+        return self._made_by_factory(self._session.fetch(self._rows, count))
+
+    def _made_by_factory(self, rows: list[Any]) -> list[Any]:
         factory = self.row_factory
         if factory is None or not rows:
             return rows

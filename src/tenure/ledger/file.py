@@ -4,11 +4,17 @@ SQLite runs in WAL mode, so a commit appends the pages that it changed to the wr
 leaves the main file alone. Right after each commit, `Ledger` reads those pages back and hands them
 to tenure's log. Applied in order, the captured pages give exactly the live ledger (LEDGER-1).
 
-A *checkpoint* moves the WAL's pages into the main file. Only `Ledger` starts one, so no page leaves
-the WAL before it is captured. For a snapshot, `pin` checkpoints and then holds off further
-checkpoints. The main file then stands still, while commits go on into the WAL.
+A *checkpoint* moves the WAL's pages into the main file, and empties the WAL. Only `Ledger` starts
+one, so no page leaves the WAL before it is captured. It starts none beside a read (readers.py),
+which may still need the old pages, so between two checkpoints the WAL only grows. For a snapshot,
+`pin` holds checkpoints off too. It then reads each page from its newest frame in the WAL, or else
+from the main file, while commits go on at the WAL's end (READ-6).
 
-All this holds only while nothing else writes the two files, so they are checked before each commit
+A reader sees a commit as soon as SQLite has made it, which is before the log has it. So each commit
+is marked as *pending* until it is captured or has failed, and a read calls `wait_for_capture`
+before it asks the log what it may have seen (READ-3).
+
+All this holds only while nothing else writes the two files, so they are checked before each write
 and checkpoint (LEDGER-2). If they have changed, or a commit may have missed the log, the ledger
 *stops*: it refuses all further work, and the tenant must be opened again from its copies.
 """
@@ -16,33 +22,41 @@ and checkpoint (LEDGER-2). If they have changed, or a commit may have missed the
 import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.ledger.raw_connection import RawConnection
+from tenure.ledger.readers import DESCRIPTORS_PER_READER, ReaderPool
 from tenure.ledger.session_state import StateSwitcher
+from tenure.ledger.setup import NO_SETUP, ConnectionSetup
 from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
 from tenure.pages import Changes, Image
 from tenure.runtime import Runtime
+from tenure.waiting import FairSemaphore
 
 OLDEST_SQLITE = (3, 35)
-# A commit that leaves the WAL larger than this is followed by a checkpoint.
+# A commit that leaves the WAL larger than this is followed by a checkpoint, if nothing prevents it.
 CHECKPOINT_BYTES = 4 << 20
-# File descriptors per open ledger: SQLite and tenure each open the main file and the WAL.
-DESCRIPTORS_PER_LEDGER = 4
+# Past this size, the reads that prevent a checkpoint are ended (READ-5).
+MAX_WAL_BYTES = 256 << 20
+# The writer and tenure each open the main file and the WAL, and so does the first reader.
+DESCRIPTORS_PER_LEDGER = 4 + DESCRIPTORS_PER_READER
 
-_SETUP = (
-    "PRAGMA locking_mode = EXCLUSIVE",
+_SPILL_TO_DISK = "PRAGMA temp_store = FILE"  # STALL-4
+_WRITER_SETUP = (
     "PRAGMA synchronous = OFF",  # durability comes from the copies
     "PRAGMA journal_mode = WAL",
     "PRAGMA wal_autocheckpoint = 0",
     # Keep uncommitted pages out of the WAL. Before SQLite 3.50.2, such a spill and a ROLLBACK TO
-    # can leave committed frames with no salt, which wal.py would take for tampering.
-    "PRAGMA cache_spill = OFF",
+    # can leave committed frames with no salt, which wal.py would take for tampering. OFF would keep
+    # temporary tables in memory too, so this is a number of pages that no ledger reaches.
+    "PRAGMA main.cache_spill = 2147483647",
     "PRAGMA secure_delete = ON",
-    "PRAGMA temp_store = MEMORY",  # so that no row lies outside the private folder
+    _SPILL_TO_DISK,
     "SELECT count(*) FROM sqlite_master",  # creates the WAL
 )
+_READER_SETUP = "PRAGMA query_only = ON", _SPILL_TO_DISK
 _PAGE_SIZE = "PRAGMA page_size"
 _MAX_PAGES = "PRAGMA max_page_count = {}"
 _FOREIGN_KEYS = "PRAGMA foreign_keys = {:d}"
@@ -55,97 +69,171 @@ _PRIMARY_CODE = 0xFF
 
 
 class Ledger:
-    """The live SQLite file of one open tenant. Its caller runs one transaction at a time."""
+    """The live SQLite file of one open tenant. Its caller runs one transaction at a time.
 
-    def __init__(self, path: Path, runtime: Runtime, max_bytes: int, foreign_keys: bool) -> None:
+    `reader_budget` has a permit for each reader after the first. With none, there is one reader.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        runtime: Runtime,
+        max_bytes: int,
+        foreign_keys: bool,
+        setup: ConnectionSetup = NO_SETUP,
+        reader_budget: FairSemaphore | None = None,
+    ) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             raise UsageError(f"SQLite {sqlite3.sqlite_version} is too old; tenure needs 3.35")
+        self._connect = partial(RawConnection, path, runtime, setup)
+        self._set_foreign_keys = _FOREIGN_KEYS.format(foreign_keys)
         with ExitStack() as opened:
-            self.raw = raw = RawConnection(path, runtime)
-            opened.callback(raw.close)
-            for sql in _SETUP:
+            self.raw = raw = opened.enter_context(closing(self._connect(read_only=False)))
+            for sql in *_WRITER_SETUP, self._set_foreign_keys:
                 raw.execute_internal(sql)
             [(self._page_size,)] = raw.execute_internal(_PAGE_SIZE)
             raw.execute_internal(_MAX_PAGES.format(max_bytes // self._page_size))
-            raw.execute_internal(_FOREIGN_KEYS.format(foreign_keys))
-            self.switcher = StateSwitcher(raw)
+            self.writer = StateSwitcher(raw)
             self._main = opened.enter_context(closing(WatchedFile(path)))
             self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
             opened.pop_all()
+        self.readers = ReaderPool(runtime, self._connect_reader, reader_budget)
+        self.commit_lock = runtime.lock()
+        """Held from a COMMIT until the log has its pages. Otherwise the two stand at one commit."""
         self.size_bytes = self._main.known.size
         self.on_untrusted: Callable[[], None] = lambda: None
         """Called if the ledger stops itself. It must not wait, as `raw.lock` may be held."""
+        self._is_pending = False
+        self._wal_offsets: dict[int, int] = {}
+        """Where the newest version of each page in the WAL lies."""
         self._pinned = False
 
-    def commit(self, sql: str, take_pages: Callable[[Changes], None]) -> None:
+    # Commits.
+
+    def commit(self, sql: str, take_pages: Callable[[Changes], None], may_write: bool) -> None:
         """Run a statement that commits, and call `take_pages` with the pages it wrote, if any.
 
         If anything is raised before that call, the commit is never read or stored: either SQLite
-        did not commit, or the ledger stops (LEDGER-12).
+        did not commit, or the ledger stops (LEDGER-12). Without `may_write` the files are checked
+        only if the WAL's size shows a write after all.
         """
-        in_doubt = False
-        try:
-            self._check_files()
-            in_doubt = True
+        with self.commit_lock:
             try:
-                self.raw.execute_internal(sql)
+                if may_write or self._wal.has_grown():
+                    self._check_files()
+                self._is_pending = True
+                self._run_commit(sql)
+                if not may_write and self._wal.has_grown():
+                    may_write = True
+                    self._main.check()
+                wrote = may_write and self._capture(take_pages)
+                self._is_pending = False
+            except TamperedError:
+                raise self.stop_as_untrusted() from None
             except BaseException:
-                # With no whole commit in the WAL, SQLite did not commit. Remove any frames that it
-                # wrote, as on a full disk, so that the ledger can go on.
-                if not read_frames(self._wal, self._wal.current_stamp().size):
-                    self._wal.truncate_to_known()
-                    in_doubt = False
+                if self._is_pending:
+                    # The live file may hold a commit that the log lacks, so nobody may read it.
+                    self.stop_as_untrusted()
                 raise
-            wrote = self._capture(take_pages)
-        except TamperedError:
-            raise self.stop_as_untrusted() from None
+            if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
+                # The commit is already in the log, so a failed checkpoint must not fail it. If the
+                # files are left in a bad state, the next commit's check finds that.
+                with suppress(sqlite3.Error, TamperedError):
+                    self.readers.if_unused(self._checkpoint)
+
+    def _run_commit(self, sql: str) -> None:
+        try:
+            self.raw.execute_internal(sql)
         except BaseException:
-            if in_doubt:
-                # The live file may hold a commit that the log lacks, so nobody may read it again.
-                self.stop_as_untrusted()
+            # With no whole commit in the WAL, SQLite did not commit. Remove any frames that it
+            # wrote, as on a full disk, so that the ledger can go on.
+            if not read_frames(self._wal, self._wal.current_stamp().size):
+                self._wal.truncate_to_known()
+                self._is_pending = False
             raise
-        if wrote and self._wal.known.size > CHECKPOINT_BYTES and not self._pinned:
-            # The commit is already in the log, so a failed checkpoint must not fail it. If the
-            # files are left in a bad state, the next commit's check finds that.
-            with suppress(sqlite3.Error, TamperedError):
-                self._checkpoint()
 
     def _capture(self, take_pages: Callable[[Changes], None]) -> bool:
         """Pass the WAL's new commit to `take_pages`. Return False if the commit wrote nothing."""
         stamp = self._wal.current_stamp()
         if stamp == self._wal.known:
             return False
-        changes = read_frames(self._wal, stamp.size)
-        if not changes:
+        commit = read_frames(self._wal, stamp.size)
+        if not commit:
             raise TamperedError
+        changes = commit.changes
         # The pages go to the log before the WAL is marked as read. An exception, such as a signal
         # handler's, can come between the two. In this order the WAL then fails its next check, so
         # nothing more commits. In the other order the files would look sound while the log lacked a
         # commit, and only the `except` in `commit`, which can be interrupted too, would prevent a
         # gap.
         take_pages(changes)
-        self._wal.known = stamp
+        self._wal_offsets |= commit.offsets
         self.size_bytes = changes.page_size * changes.page_count
+        self._wal.known = stamp
         return True
 
-    def pin(self) -> Image:
-        """Return the ledger as it is now. Commits may go on, but no checkpoint until `unpin`."""
-        with self.raw.lock:
+    # Reads.
+
+    def _connect_reader(self) -> StateSwitcher:
+        """Open a reader. It finds the files by name, so they must still be the writer's."""
+        with ExitStack() as opened:
             try:
-                self._checkpoint()
+                self._check_same_files()
+                raw = opened.enter_context(closing(self._connect(read_only=True)))
+                for sql in *_READER_SETUP, self._set_foreign_keys:
+                    raw.execute_internal(sql)
+                reader = StateSwitcher(raw)
             except TamperedError:
                 raise self.stop_as_untrusted() from None
             except sqlite3.Error as error:
-                raise LimitError(f"the ledger cannot be checkpointed: {error}") from error
+                if self.raw.stopped:
+                    raise self.stop_as_untrusted() from None
+                raise LimitError(f"no reader can be opened; check `ulimit -n`: {error}") from error
+            opened.pop_all()
+        return reader
+
+    def wait_for_capture(self) -> None:
+        """READ-3: return once the log has every commit that a reader can see by now, or raise."""
+        # A commit that has written no frame yet cannot be seen. A VACUUM is in that state for long.
+        if self._is_pending and self._wal.has_grown():
+            with self.commit_lock:
+                if self._is_pending:
+                    raise self.stop_as_untrusted()
+
+    # Snapshots and checkpoints.
+
+    def pin(self) -> Image:
+        """Return the ledger as of its last commit. No checkpoint runs until `unpin`."""
+        with self.commit_lock:
+            self._check_or_stop()
             self._pinned = True
-        return Image(self._read, self._page_size, self.size_bytes // self._page_size)
+            read = partial(self._read_image, self._wal_offsets.copy())
+            return Image(read, self._page_size, self.size_bytes // self._page_size)
 
     def unpin(self) -> None:
         self._pinned = False
 
+    def is_wal_full(self) -> bool:
+        """Whether the WAL is past its bound, and no snapshot needs it (LIMIT-20)."""
+        return self._wal.known.size > MAX_WAL_BYTES and not self._pinned
+
+    def empty_wal(self) -> None:
+        """Checkpoint now, unless pinned. No transaction and no read may be under way."""
+        with self.raw.lock, self.commit_lock:
+            try:
+                if not self._pinned:
+                    self._checkpoint()
+            except TamperedError:
+                raise self.stop_as_untrusted() from None
+            except sqlite3.Error as error:
+                raise LimitError(f"the ledger cannot be checkpointed: {error}") from error
+
+    # Stopping.
+
     def stop(self) -> None:
         """Interrupt a running query, and refuse all further work. This never waits."""
         self.raw.stopped = True
+        self.readers.stop()
 
     def is_stopped(self) -> bool:
         return self.raw.stopped
@@ -161,22 +249,28 @@ class Ledger:
 
     def close(self) -> None:
         self.stop()
+        self.readers.close()
         self.raw.close()
         self._main.close()
         self._wal.close()
 
-    def _read(self, length: int, offset: int) -> bytes:
-        """Read from the main file for a pinned image, and make sure that it has not changed."""
+    def _read_image(self, wal_offsets: dict[int, int], length: int, offset: int) -> bytes:
+        """Read whole pages of a pinned image, and make sure that the files have not changed."""
+        size = self._page_size
         try:
-            data = self._main.read(length, offset)
-            self._main.check()
+            # A page past the main file's end is in the WAL, or else was never written.
+            in_main = max(0, min(length, self._main.known.size - offset))
+            data = bytearray(self._main.read(in_main, offset).ljust(length, b"\0"))
+            for start in range(0, length, size):
+                if frame := wal_offsets.get((offset + start) // size + 1):
+                    data[start : start + size] = self._wal.read(size, frame)
         except TamperedError:
             raise self.stop_as_untrusted() from None
         # Check after the read: if the ledger was closed meanwhile, its descriptor's number may have
         # been reused, and the data may be another file's.
-        if self.raw.stopped:
-            raise self.stop_as_untrusted()
-        return data
+        with self.commit_lock:
+            self._check_or_stop()
+        return bytes(data)
 
     def _checkpoint(self) -> None:
         """Move the WAL's pages into the main file, and empty the WAL."""
@@ -187,12 +281,24 @@ class Ledger:
             self._main.known = self._main.current_stamp()
         # After a checkpoint SQLite writes the WAL from its start again, so the old end means
         # nothing. Expect an empty WAL from here on: if emptying it fails, so does the next check.
+        self._wal_offsets = {}
         self._wal.known = self._wal.known._replace(size=0)
         self.raw.execute_internal(_EMPTY_WAL)
         stamp = self._wal.current_stamp()
         if stamp.size != self._wal.known.size or self._main.known.size != self.size_bytes:
             raise TamperedError
         self._wal.known = stamp
+
+    def _check_or_stop(self) -> None:
+        try:
+            self._check_files()
+        except TamperedError:
+            raise self.stop_as_untrusted() from None
+
+    def _check_same_files(self) -> None:
+        """Raise if a file was removed or replaced. Unlike `_check_files`, commits may go on."""
+        self._main.current_stamp()
+        self._wal.current_stamp()
 
     def _check_files(self) -> None:
         """Raise if the ledger has stopped, or something else changed its files (LEDGER-2)."""

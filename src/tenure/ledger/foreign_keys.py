@@ -57,6 +57,10 @@ class ForeignKeySwitch:
         elif not self.begun_by_caller and set(self._savepoints) <= {WITH_SAVEPOINT}:
             self._switch(sql)
 
+    def may_have_written(self) -> bool:
+        # A SELECT can write too, through a function of a virtual table.
+        return self._may_have_written or self._raw.db.total_changes != self._changes_at_start
+
     def end(self) -> None:
         """Once the transaction is over: apply the setting that was waiting, if there is one."""
         self._raw.blocked_tables = set()
@@ -86,11 +90,9 @@ class ForeignKeySwitch:
         raw = self._raw
         [(now,)] = raw.execute_internal(_GET)
         wanted = _setting_after(sql, now if self._waiting is None else self._waiting)
-        # A SELECT can write too, through a function of a virtual table.
-        has_written = self._may_have_written or raw.db.total_changes != self._changes_at_start
         if wanted == now:
             self._waiting = None
-        elif has_written:
+        elif self.may_have_written():
             self._waiting = wanted
         else:
             # The rollback resets `defer_foreign_keys` and ends the savepoints, so restore both.

@@ -1,4 +1,4 @@
-"""The one real `sqlite3` connection to a ledger, which all its guarded connections share.
+"""A real `sqlite3` connection to a ledger: its one writer, or one of its readers.
 
 Two kinds of SQL run on it. The tenant's runs on `db` (see transaction.py), and must pass the rules
 in authorizer.py. tenure's own, such as BEGIN, COMMIT and checkpoints, runs through
@@ -18,12 +18,18 @@ from typing import Any
 from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer
 from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, ExceptionCatcher
+from tenure.ledger.setup import ConnectionSetup
 from tenure.runtime import Runtime
 
 # A random SQL comment that is appended to tenure's own statements. The statement cache is keyed by
 # text, and a hit skips the authorizer. Without this, a tenant could run a forbidden statement by
 # repeating the text of one that tenure had run.
 _INTERNAL_SUFFIX = f" -- {secrets.token_hex(8)}"
+
+# This VFS locks other processes out, as `locking_mode=EXCLUSIVE` would, but lets this process open
+# more connections. They share the WAL's index in memory, and take no lock in the file system.
+_WRITER = "?vfs=unix-excl"
+_READER = f"{_WRITER}&mode=ro"
 
 
 class RawConnection:
@@ -32,8 +38,18 @@ class RawConnection:
     Use `db` only with `lock` held: closing it under a running statement would crash the process.
     """
 
-    def __init__(self, path: Path, runtime: Runtime) -> None:
-        self.db = ForkSafeConnection(path, isolation_level=None, check_same_thread=False)
+    def __init__(
+        self, path: Path, runtime: Runtime, setup: ConnectionSetup, *, read_only: bool
+    ) -> None:
+        uri = path.absolute().as_uri() + (_READER if read_only else _WRITER)
+        self.db = ForkSafeConnection(uri, uri=True, isolation_level=None, check_same_thread=False)
+        self.read_only = read_only
+        try:
+            self.shared_definitions = setup.apply(self.db)
+            """What the router's `setup` defined, which every guarded connection has."""
+        except BaseException:
+            self.db.close()
+            raise
         self.lock = runtime.lock()
         self.running = 0
         """How many of the tenant's calls are under way. A user function can nest them."""
@@ -77,6 +93,8 @@ class RawConnection:
     ) -> int:
         if self.is_internal:
             return sqlite3.SQLITE_OK
+        if self.read_only and authorizer.sets_query_only(action, first, second):
+            return sqlite3.SQLITE_IGNORE
         reason = authorizer.refusal(action, first, second)
         if self.blocked_tables:
             reason = reason or authorizer.refusal_while_pragma_waits(

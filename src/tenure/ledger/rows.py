@@ -21,10 +21,10 @@ class Rows:
 
     def __init__(self, cursor: sqlite3.Cursor | None = None) -> None:
         self.cursor = cursor
-        self.description = cursor.description if cursor else None
+        self.description: Any = None
         self.rowcount = -1
-        self.lastrowid = cursor.lastrowid if cursor else None
-        self._kept: deque[Any] = deque()
+        self.lastrowid: int | None = None
+        self._kept: deque[Any] | None = None
         # What to raise at a read past the kept rows, if the result was cut off there.
         self._cut_off_error: Exception | None = None
 
@@ -35,7 +35,7 @@ class Rows:
             if len(rows) != count:
                 self.cursor = None
             return rows
-        kept = self._kept
+        kept = self._kept or deque()
         if count is None or count > len(kept):
             if self._cut_off_error is not None:
                 raise self._cut_off_error
@@ -47,7 +47,7 @@ class Rows:
         cursor, self.cursor = self.cursor, None
         if cursor:
             try:
-                self._kept.extend(cursor)
+                self._kept = deque(cursor)
                 self.rowcount = cursor.rowcount
             finally:
                 cursor.close()  # a traceback must not keep the statement open
@@ -55,6 +55,7 @@ class Rows:
     def buffer_up_to_limit(self) -> None:
         """Keep up to `MAX_KEPT_ROWS` unread rows, for a loop that commits as it reads."""
         if self.cursor:
+            self._kept = deque()
             try:
                 self._kept.extend(islice(self.cursor, MAX_KEPT_ROWS))
                 if self.cursor.fetchone():
@@ -66,9 +67,9 @@ class Rows:
 
     def cut_off(self, reason: Exception) -> None:
         """End the statement early. A read past the kept rows then raises `reason`."""
-        cursor, self.cursor = self.cursor, None
-        if cursor is not None:
+        if self.cursor is not None:
             self._cut_off_error = reason
+            cursor, self.cursor = self.cursor, None
             cursor.close()
 
 

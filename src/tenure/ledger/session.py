@@ -11,7 +11,7 @@ There are two kinds of session:
 - `ConnectionSession` serves a long-lived connection from `connect()`, and drives the protocol
   itself. It takes the transaction lock at the first statement, and at a commit or a rollback it
   releases the lock and waits for the flush. With `autocommit`, each statement outside a BEGIN is a
-  transaction of its own.
+  transaction of its own. A read-only connection takes a reader in place of the lock.
 """
 
 import sqlite3
@@ -64,6 +64,12 @@ class BaseSession(ABC):
         if kind in _PASSED_THROUGH or (
             kind is StatementKind.SAVEPOINT and self._takes_savepoints()
         ):
+            if transaction := self.transaction:  # the usual case, with the fewest calls
+                try:
+                    return transaction.execute(sql, parameters, kind)
+                except BaseException:
+                    self.end_if_failed()
+                    raise
             return self._statement(lambda t: t.execute(sql, parameters, kind))
         if kind is StatementKind.ROLLBACK:
             self.rollback()
@@ -100,6 +106,13 @@ class BaseSession(ABC):
     def in_transaction(self) -> bool:
         return self.transaction is not None
 
+    def total_changes(self) -> int:
+        transaction = self.transaction
+        return self.state.total_changes + (transaction.changes() if transaction else 0)
+
+    def end_if_failed(self) -> None:  # noqa: B027
+        """Called after an error in the transaction, which may have doomed it."""
+
     def interrupt(self) -> None:
         if transaction := self.transaction:
             transaction.interrupt()
@@ -111,7 +124,10 @@ class BaseSession(ABC):
     def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
         """Apply `call` to the open transaction, or raise if there is none."""
         if transaction := self.transaction:
-            return call(transaction)
+            try:
+                return call(transaction)
+            finally:
+                self.end_if_failed()
         self.check()
         raise sqlite3.ProgrammingError(ENDED)
 
@@ -217,8 +233,11 @@ class BlockSession(BaseSession):
 class CommitSteps(Protocol):
     """What a long-lived connection needs of `Commit` (replica/commit.py), which lies above it."""
 
+    def admit(self) -> None:
+        """Count the transaction as in flight, or refuse it."""
+
     def begin(self, state: SessionState) -> Transaction:
-        """Wait for the transaction lock, and start a transaction."""
+        """Wait for the transaction lock or a reader, and start a transaction."""
 
     def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
         """Release the lock, and wait until all that the transaction could see is flushed."""
@@ -278,7 +297,7 @@ class ConnectionSession(BaseSession):
         self._failure = self._unacknowledged = None
         if self.transaction:
             self.transaction.rollback()
-        self._end(acknowledge=False)
+        self._end(None, acknowledge=False)
 
     def close(self) -> None:
         if self.transaction:
@@ -291,8 +310,9 @@ class ConnectionSession(BaseSession):
 
     def discard(self) -> None:
         """Close without a wait, for a connection that nobody refers to any more."""
-        if commit := self._detach():
+        if commit := self._commit:
             commit.discard()
+        self._commit = self.transaction = None
         self.close()
 
     def enter(self) -> None:
@@ -310,13 +330,13 @@ class ConnectionSession(BaseSession):
         if self.transaction and self.transaction.begun:
             raise sqlite3.OperationalError("cannot start a transaction within a transaction")
         self._start()
-        self._on_transaction(Transaction.begin)
+        self._on_transaction(lambda t: t.begin())
 
     def _vacuum(self) -> None:
         self.check()
         if self.transaction or not self.autocommit:
             raise sqlite3.OperationalError(VACUUM_IN_TRANSACTION)
-        self._as_own_transaction(Transaction.vacuum)
+        self._as_own_transaction(lambda t: t.vacuum())
 
     def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
         """Run a statement in the open transaction, in a new one, or with autocommit in its own."""
@@ -333,8 +353,9 @@ class ConnectionSession(BaseSession):
 
     def _as_own_transaction(self, call: Callable[[Transaction], T]) -> T:
         """Run one statement as a transaction, and return only once that is acknowledged."""
-        self._start()
+        self.check()
         try:
+            self._start()
             return self._commit_and_wait(call)
         except BaseException:
             self.rollback()
@@ -344,44 +365,44 @@ class ConnectionSession(BaseSession):
         """Make a call that commits, and wait for the acknowledgement."""
         try:
             result = self._on_transaction(call)
-            self._end(acknowledge=True)
+            self._end(None, acknowledge=True)
         except BaseException as error:
             # LEDGER-12: once SQLite has committed, it is too late for a rollback. End the `Commit`
             # with the error, so that the caller learns that the outcome is unknown.
-            if self.transaction and self.transaction.wrote and (commit := self._detach()):
-                commit.end(error, acknowledge=False)
+            if self.transaction and self.transaction.wrote:
+                self._end(error, acknowledge=False)
             raise
         return result
 
     def _start(self) -> None:
-        """Unless a transaction is open, wait for the transaction lock and start one."""
+        """Unless a transaction is open, wait for the lock or a reader, and start one."""
         if not self.transaction:
             self.check()
-            commit = self._new_commit()
-            self.transaction = commit.begin(self.state)
-            self._commit = commit
+            self._commit = commit = self._new_commit()
+            try:
+                commit.admit()
+                self.transaction = commit.begin(self.state)
+            except BaseException:
+                commit.discard()
+                self._commit = None
+                raise
             self._unacknowledged = None
 
-    def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
+    def end_if_failed(self) -> None:
+        # A failed transaction can never commit. Release the lock at once, so that other connections
+        # need not wait for this caller's rollback. If a user function made this call, leave that to
+        # the outer statement, which is still running.
         transaction = self.transaction
-        try:
-            return super()._on_transaction(call)
-        finally:
-            # A failed transaction can never commit. Release the lock at once, so that other
-            # connections need not wait for this caller's rollback. If a user function made this
-            # call, leave that to the outer statement, which is still running.
-            if transaction and transaction.failure and not transaction.is_running():
-                self._failure = transaction.failure
-                if commit := self._detach():
-                    commit.end(transaction.failure, acknowledge=False)
+        if transaction and transaction.failure and not transaction.is_running():
+            self._failure = transaction.failure
+            self._end(transaction.failure, acknowledge=False)
 
-    def _end(self, *, acknowledge: bool) -> None:
+    def _end(self, error: BaseException | None, *, acknowledge: bool) -> None:
         """End the open transaction, if there is one: release the lock, and wait for the flush."""
-        commit = self._detach()
-        if commit is not None:
-            commit.end(None, acknowledge=acknowledge)
-
-    def _detach(self) -> CommitSteps | None:
-        """Let go of the transaction, and return its `Commit`, which the caller must end."""
         commit, self._commit, self.transaction = self._commit, None, None
-        return commit
+        if commit is not None:
+            try:
+                commit.end(error, acknowledge=acknowledge)
+            except BaseException:
+                commit.discard()  # in case a signal handler's exception cut `end` short
+                raise

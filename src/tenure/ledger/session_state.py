@@ -1,6 +1,6 @@
 """Keeps each guarded connection's pragmas, functions and temporary tables to itself (LEDGER-7).
 
-A tenant's guarded connections share one raw connection, and SQLite keeps all those things per
+A tenant's guarded connections share its raw connections, and SQLite keeps all those things per
 connection. So each guarded connection has a `SessionState`. `StateSwitcher` installs it at the
 start of each transaction, and at the end saves it and takes it off again.
 
@@ -36,13 +36,13 @@ _RELOAD_SCHEMA = (
     "ROLLBACK",
 )
 # A change of temp_store throws the temporary database away.
-_FREE_TEMPORARY = ("PRAGMA temp_store = FILE", "PRAGMA temp_store = MEMORY")
+_FREE_TEMPORARY = ("PRAGMA temp_store = MEMORY", "PRAGMA temp_store = FILE")
 
 
 class SessionState:
     """One guarded connection's pragmas, functions and temporary tables.
 
-    They are installed on the shared raw connection only during its transactions.
+    They are installed on a shared raw connection only during its transactions.
     """
 
     def __init__(self) -> None:
@@ -60,33 +60,41 @@ class StateSwitcher:
     """Puts one state at a time on the raw connection. No SQLite transaction may be open."""
 
     def __init__(self, raw: RawConnection) -> None:
-        self._raw = raw
+        self.raw = raw
         self._default_pragmas = _read_pragmas(raw)
         # The states that may have pages in the temporary database.
         self._with_state: set[SessionState] = set()
 
     def enter(self, state: SessionState) -> None:
         """Install `state`, before its transaction begins."""
-        raw = self._raw
+        raw = self.raw
         if self._with_state:
             self._free_temporary()
-        for definition in state.definitions.values():
-            definition.install(raw.db)
+        if state.definitions:
+            for definition in state.definitions.values():
+                definition.install(raw.db)
+        raw.has_state = False
         if state.temporary:
             _set_temporary_schema(raw, state.temporary)
-        _set_pragmas(raw, state.pragmas)
-        raw.has_state = bool(state.temporary or state.pragmas)
+            raw.has_state = True
+        if state.pragmas:
+            _set_pragmas(raw, state.pragmas)
+            raw.has_state = True
 
     def leave(self, state: SessionState) -> None:
         """Save what the transaction changed into `state`, and restore the ledger's defaults."""
-        raw = self._raw
+        raw = self.raw
         raw.db.text_factory = str
-        for definition in state.definitions.values():
+        for key, definition in state.definitions.items():
             definition.remove(raw.db)
+            if shared := raw.shared_definitions.get(key):
+                shared.install(raw.db)
         if not raw.has_state:
             return
         state.pragmas = dict(_read_pragmas(raw).items() - self._default_pragmas.items())
         _set_pragmas(raw, {name: self._default_pragmas[name] for name in state.pragmas})
+        if raw.read_only:
+            return  # a reader has no temporary objects
         # Hide the temporary objects. Doing so also expires every cached statement, so the next one
         # that sets a pragma or makes a temporary object passes the authorizer, and is noticed.
         state.temporary = raw.execute_internal(_READ_TEMPORARY)
@@ -94,11 +102,11 @@ class StateSwitcher:
         self._with_state.add(state)
 
     def _free_temporary(self) -> None:
-        """Free the temporary database's memory, once no open connection has an object in it."""
+        """Free the temporary database's space, once no open connection has an object in it."""
         self._with_state = {each for each in self._with_state if each.temporary and not each.closed}
         if not self._with_state:
             for sql in _FREE_TEMPORARY:
-                self._raw.execute_internal(sql)
+                self.raw.execute_internal(sql)
 
 
 def _read_pragmas(raw: RawConnection) -> dict[str, int]:

@@ -1,50 +1,59 @@
-"""One guarded connection's use of the ledger, for as long as it holds the transaction lock.
+"""One guarded connection's use of a raw connection, for the length of one transaction or read.
 
-A `Transaction` installs the connection's session state when it is made, sends BEGIN at the first
-statement, and takes the state off again in `finish`. All the tenant's SQL passes through
-`_guarded`, which checks the fence first (LEDGER-3) and makes SQLite's errors clearer afterwards.
+`start` installs the connection's session state, and `finish` takes it off again. In between, all
+the tenant's SQL passes through `guarded`, which checks the fence first (LEDGER-3) and makes
+SQLite's errors clearer afterwards. A `WriteTransaction` runs on the ledger's writer, and sends
+BEGIN at its first statement. A `ReadTransaction` runs on a reader, and fixes its view as it starts.
 
 An ordinary SQL error fails only its statement. But after a refusal by the fence, a full disk or a
 rollback by SQLite itself, the work so far cannot be committed. `failure` is then set, and every
 later statement is refused until a rollback, so that half of the work never commits (LEDGER-5).
 
-Two locks are involved. The transaction lock, which the caller holds throughout, keeps other
-transactions out. `RawConnection.lock` is held for one call at a time, so that another thread cannot
-roll back or close under a running statement. It is reentrant, because a user function may run SQL
-of its own.
+Two locks are involved. The transaction lock or the reader's permit, which the caller holds
+throughout, keeps other transactions out. `RawConnection.lock` is held for one call at a time, so
+that another thread cannot roll back or close under a running statement. It is reentrant, because a
+user function may run SQL of its own.
 """
 
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 from weakref import ref
 
-from tenure.errors import FencedError, LimitError
+from tenure.errors import FencedError, LimitError, TenureError
 from tenure.ledger.file import Ledger, is_out_of_room
 from tenure.ledger.foreign_keys import ForeignKeySwitch
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import Rows
-from tenure.ledger.session_state import SessionState
+from tenure.ledger.session_state import SessionState, StateSwitcher
 from tenure.ledger.statements import StatementKind
 from tenure.pages import Changes
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 ENDED = "this transaction has ended"
 
+_FOREIGN_KEYS, _RETURNING = StatementKind.FOREIGN_KEYS, StatementKind.RETURNING
 # The kinds of statement that `ForeignKeySwitch` must hear of.
-_FOLLOWED = StatementKind.FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
+_FOLLOWED = _FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
 # SQLite's codes for a statement that the progress handler or the authorizer stopped.
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
+_CHEAPEST_QUERY = "PRAGMA schema_version"
+_CHEAPEST_WRITE = "PRAGMA user_version = 0"
 
 
 class TransactionHooks(Protocol):
     """What a transaction needs of the commit protocol, which lies above it in replica/commit.py."""
 
+    is_inside_fence: Callable[[], bool]
+    """A cheaper `check_fence`. It is asked before every call but a rollback."""
+
     def check_fence(self) -> None:
-        """Raise `FencedError` unless the lease holds. It precedes every call but a rollback."""
+        """Raise `FencedError` unless the lease holds."""
 
     def append_to_log(self, changes: Changes) -> None:
         """Take the pages of the local commit."""
@@ -53,48 +62,41 @@ class TransactionHooks(Protocol):
         """Report that the ledger or its disk is full."""
 
 
-class Transaction:
-    """One SQLite transaction on the ledger, made while the tenant's transaction lock is held."""
+class Transaction(ABC):
+    """What transactions and reads share. Making one does nothing, so it can always be finished."""
 
-    def __init__(self, ledger: Ledger, state: SessionState, hooks: TransactionHooks) -> None:
+    def __init__(
+        self, ledger: Ledger, switcher: StateSwitcher, state: SessionState, hooks: TransactionHooks
+    ) -> None:
         self._ledger = ledger
-        self._raw = ledger.raw
+        self._switcher = switcher
+        self._raw = switcher.raw
         self._state = state
         self._hooks = hooks
+        self._is_inside_fence = hooks.is_inside_fence
         # The results that may still be open in SQLite. The references are weak, so that dropping a
         # cursor ends its statement. A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
+        self._started = False
         self._finished = False
-        self._keys: ForeignKeySwitch | None = None
+        self._refusal: TenureError | None = None
         self.begun = False
-        """Whether BEGIN was sent to SQLite, and no commit or rollback of tenure's has followed."""
+        """Whether a statement has begun it, and no commit or rollback of tenure's has followed."""
         self.wrote = False
         """Whether the log may hold its commit. From then on, any failure is an unknown outcome."""
         self.failure: Exception | None = None
         """Why the rest of the transaction is refused, if it is."""
-        with self._raw.lock:
-            self._switch_state(ledger.switcher.enter)
 
+    @abstractmethod
+    def start(self) -> None:
+        """Put the session state on the raw connection, unless another thread has finished this."""
+
+    @abstractmethod
     def begin(self) -> None:
         """Run a BEGIN that the caller wrote, as opposed to the one that tenure sends by itself."""
-        self._guarded(self._begin).begun_by_caller = True
 
     def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
-        def run() -> Rows:
-            # SQLite ignores `PRAGMA foreign_keys` in a transaction, so do not begin one for it.
-            if kind is not StatementKind.FOREIGN_KEYS:
-                self._begin().before_statement(kind)
-            rows = Rows(self._raw.db.execute(sql, parameters))
-            if kind in _FOLLOWED and self._keys:
-                self._keys.after_statement(sql, kind)
-            # A write's rows are read at once, so that its errors are raised here and not lost.
-            if kind is StatementKind.RETURNING or rows.description is None:
-                rows.buffer_all()
-            else:
-                self._open_rows.add(ref(rows, self._open_rows.discard))
-            return rows
-
-        return self._guarded(run)
+        return self.guarded(self._execute, (sql, parameters, kind))
 
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
         def checked() -> Iterator[Any]:
@@ -102,60 +104,66 @@ class Transaction:
                 self.check()
                 yield each
 
-        def run() -> Rows:
-            self._begin().before_statement(StatementKind.OTHER)
-            rows = Rows(self._raw.db.executemany(sql, checked()))
+        def run(db: sqlite3.Connection) -> Rows:
+            self._before_statement(StatementKind.OTHER)
+            rows = Rows(db.executemany(sql, checked()))
             rows.buffer_all()
             return rows
 
-        return self._guarded(run)
+        return self.guarded(run, self._raw.db)
 
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
-        return self._guarded(lambda: rows.take(count))
+        return self.guarded(rows.take, count)
 
     def define(self, definition: Definition) -> None:
-        self._guarded(lambda: definition.install(self._raw.db))
+        self.guarded(definition.install, self._raw.db)
 
+    @abstractmethod
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         """Commit locally. If it fails and `failure` is not set, the transaction is still open.
 
         `keep` is called on each open result, to save its rows. Without it they are cut off.
         """
-        self._check_not_nested()
-        if keep:
-            self._guarded(lambda: self._for_open_rows(keep))
-        self._guarded(self._commit)
 
-    def vacuum(self) -> None:
-        """Run VACUUM and capture its pages. It commits by itself, so BEGIN must not precede it."""
-        self._guarded(lambda: self._ledger.commit("VACUUM", self._take_pages))
+    @abstractmethod
+    def vacuum(self) -> None: ...
 
     def rollback(self) -> None:
         """Undo the work and clear `failure`. A later statement begins anew, under the same lock."""
-        with self._raw.lock:
-            if self._finished:
-                return
-            self._check_not_nested()
-            self.begun = False
-            self.failure = None
-            self._switch_state(self._undo)
+        self._switch_state(self._undo)
 
     def finish(self) -> None:
-        """Roll back what is not committed, and take the session state off the raw connection."""
-        with self._raw.lock:
-            if not self._finished:
-                self.rollback()
-                self._finished = True
-                self._switch_state(self._ledger.switcher.leave)
+        """Roll back what is not committed, and take the session state off the raw connection.
+
+        Any thread may call it, and more than once.
+        """
+        self._switch_state(self._leave)
+        self._finished = True
+
+    def changes(self) -> int:
+        """How many rows it has changed that the session state does not count yet."""
+        return 0
 
     def is_running(self) -> bool:
         """Whether the caller is inside one of this transaction's statements."""
+        if self._finished:
+            return False
         with self._raw.lock:
             return self._raw.running > 0
 
     def interrupt(self) -> None:
         if not self._finished:
             self._raw.interrupted = True
+
+    def refuse(self, reason: TenureError) -> None:
+        """From any thread: stop the running statement, and refuse later ones and the commit."""
+        self._refusal = self._refusal or reason
+        self.interrupt()
+        # The progress handler comes late if each step is slow, as when it calls a user function.
+        # Python cannot switch threads between this test and the call, which so hits nobody else.
+        raw = self._raw
+        if raw.running and not (self._finished or raw.is_internal or raw.stopped):
+            raw.db.interrupt()
 
     def check(self) -> None:
         """Raise if the fence has passed, the ledger has stopped or the transaction has failed.
@@ -170,49 +178,64 @@ class Transaction:
         except FencedError as error:
             self.failure = error
             raise
+        self.failure = self._refusal or self.failure
         if self.failure is not None:
             raise self.failure
 
-    def _guarded(self, step: Callable[[], T]) -> T:
-        """Run `step` on the raw connection, under its lock and after checking the fence."""
+    def guarded(self, step: Callable[[A], T], argument: A) -> T:
+        """Call `step(argument)` under the raw connection's lock, after checking the fence.
+
+        This runs for every row, so it calls as little as it can.
+        """
         raw = self._raw
+        if self._refusal is not None:
+            self.check()  # before the lock, which a later transaction may hold by now
         with raw.lock:
-            if self._finished:
-                raise sqlite3.ProgrammingError(ENDED)
-            # A VACUUM calls the tenant's collations while the authorizer lets everything through,
-            # so SQL sent from inside one would escape the rules.
-            if raw.is_internal:
-                raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
-            # Clear an old interrupt before the check, not after it. A cancellation then either came
+            # Clear an old interrupt before the check, not after it. A refusal then either came
             # early enough to fail the check, or leaves its interrupt for the statement.
             if not raw.running:
                 raw.interrupted = False
-            self.check()
+            if (
+                self._finished
+                or self._refusal is not None
+                or self.failure is not None
+                or raw.stopped
+                or raw.is_internal
+                or raw.db.is_inherited
+                or not self._is_inside_fence()
+            ):
+                self._check_usable()
             raw.db.text_factory = self._state.text_factory
-            # SQLite counts the changes of all guarded connections together. Count only this one's.
-            changes_before = raw.db.total_changes - self._state.total_changes
             raw.running += 1
             try:
-                return step()
+                return step(argument)
             except BaseException as error:
                 self._translate_error(error)
                 raise
             finally:
                 raw.running -= 1
                 raw.refusal = None
-                self._state.total_changes = raw.db.total_changes - changes_before
                 if raw.catcher.caught is not None:
                     raw.catcher.raise_caught()
+
+    def _check_usable(self) -> None:
+        # A VACUUM calls the tenant's collations while the authorizer lets everything through, so
+        # SQL sent from inside one would escape the rules.
+        if self._raw.is_internal:
+            raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
+        self.check()
+        if self._finished:
+            raise sqlite3.ProgrammingError(ENDED)
 
     def _translate_error(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
         raw = self._raw
-        # If the ledger stopped, or the fence refused a user function's SQL, SQLite reports only a
-        # generic error. `check` raises the real cause.
-        is_refused = raw.stopped or isinstance(self.failure, FencedError)
+        # If the ledger stopped, or the work or a user function's SQL was refused, SQLite reports
+        # only a generic error. `check` raises the real cause.
+        is_refused = raw.stopped or self._refusal or isinstance(self.failure, FencedError)
         if is_refused and isinstance(error, sqlite3.Error | FencedError):
             self.check()
-        if self.begun and not raw.db.in_transaction and not self.wrote:
+        if self._was_rolled_back():
             self.failure = self.failure or sqlite3.OperationalError(_ROLLED_BACK)
         if isinstance(error, sqlite3.Error) and is_out_of_room(error):
             self.failure = LimitError(
@@ -223,10 +246,114 @@ class Transaction:
         if isinstance(error, sqlite3.Error) and raw.refusal is not None:
             raise sqlite3.NotSupportedError(raw.refusal) from None
         # A callback stopped the statement, but nobody interrupted or refused it. So a signal
-        # handler raised in the callback. If the catcher has that exception, `_guarded` raises it in
+        # handler raised in the callback. If the catcher has that exception, `guarded` raises it in
         # place of this one. Otherwise `sqlite3` dropped it, and it is not guessed (LIMIT-18).
         if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not raw.interrupted:
             raise sqlite3.OperationalError(_SIGNAL_LOST) from error
+
+    def _execute(self, statement: tuple[str, Any, StatementKind]) -> Rows:
+        sql, parameters, kind = statement
+        self._before_statement(kind)
+        # Listed before it runs, so that no exception can leave a statement open and unlisted.
+        rows = Rows(cursor := self._raw.db.cursor())
+        self._open_rows.add(ref(rows, self._open_rows.discard))
+        cursor.execute(sql, parameters)
+        rows.description, rows.lastrowid = cursor.description, cursor.lastrowid
+        # A write's rows are read at once, so that its errors are raised here and not lost.
+        if kind is _RETURNING or rows.description is None:
+            rows.buffer_all()
+        if kind in _FOLLOWED:
+            self._after_statement(sql, kind)
+        return rows
+
+    @abstractmethod
+    def _before_statement(self, kind: StatementKind) -> None: ...
+
+    def _after_statement(self, sql: str, kind: StatementKind) -> None:  # noqa: B027
+        """Called after a statement of a kind in `_FOLLOWED` has succeeded."""
+
+    def _was_rolled_back(self) -> bool:
+        """Whether SQLite has ended the transaction by itself."""
+        return False
+
+    def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
+        # Walk a copy, because a step may run a user function that opens or drops results.
+        for reference in self._open_rows.copy():
+            if (rows := reference()) and rows.cursor:
+                step(rows)
+
+    def _finish_statements(self) -> None:
+        """Cut off every open result, so that no statement outlives the transaction."""
+        self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
+
+    def _undo(self) -> None:
+        self.begun = False
+        self.failure = None
+        if self._open_rows:
+            self._finish_statements()
+        if self._raw.db.in_transaction:
+            self._raw.execute_internal("ROLLBACK")
+
+    @abstractmethod
+    def _leave(self) -> None: ...
+
+    def _switch_state(self, step: Callable[[], None]) -> None:
+        """Run a step that sets up or cleans up the raw connection, and stop the ledger if it fails.
+
+        Otherwise one guarded connection's state or uncommitted work could reach the next.
+        """
+        raw = self._raw
+        if self._finished:
+            return  # before the lock, which a later transaction may hold by now
+        with raw.lock:
+            if self._finished:
+                return
+            if raw.running:
+                raise _nested_error()
+            if raw.stopped:
+                self.begun, self.failure = False, None
+                return
+            try:
+                step()
+            except BaseException as error:
+                self._ledger.stop_as_untrusted()
+                if not isinstance(error, sqlite3.Error):
+                    raise
+
+
+class WriteTransaction(Transaction):
+    """One SQLite transaction on the writer, made while the tenant's transaction lock is held."""
+
+    _keys: ForeignKeySwitch | None = None
+    _changes_before = 0
+
+    def start(self) -> None:
+        self._switch_state(self._enter)
+
+    def begin(self) -> None:
+        self.guarded(WriteTransaction._begin, self).begun_by_caller = True
+
+    def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
+        if self.is_running():
+            raise _nested_error()
+        if keep:
+            self.guarded(self._for_open_rows, keep)
+        self.guarded(self._commit, "COMMIT")
+
+    def vacuum(self) -> None:
+        """Run VACUUM and capture its pages. It commits by itself, so BEGIN must not precede it."""
+        self.guarded(lambda sql: self._ledger.commit(sql, self._take_pages, True), "VACUUM")
+
+    def changes(self) -> int:
+        # SQLite counts the changes of all guarded connections together. Count only this one's.
+        if self._finished or self._raw.stopped:
+            return 0
+        return self._raw.db.total_changes - self._changes_before
+
+    def _enter(self) -> None:
+        self._switcher.enter(self._state)
+        self._changes_before = self._raw.db.total_changes
+        self._started = True
 
     def _begin(self) -> ForeignKeySwitch:
         """Send BEGIN unless that is done, and return the transaction's `ForeignKeySwitch`."""
@@ -236,16 +363,26 @@ class Transaction:
             self.begun = True
         return self._keys
 
-    def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
-        # Walk a copy, because a step may run a user function that opens or drops results.
-        for reference in self._open_rows.copy():
-            if rows := reference():
-                step(rows)
+    def _before_statement(self, kind: StatementKind) -> None:
+        # SQLite ignores `PRAGMA foreign_keys` in a transaction, so do not begin one for it.
+        if kind is not _FOREIGN_KEYS:
+            self._begin().before_statement(kind)
 
-    def _commit(self) -> None:
-        self._finish_statements()
-        if self.begun:
-            self._ledger.commit("COMMIT", self._take_pages)
+    def _after_statement(self, sql: str, kind: StatementKind) -> None:
+        if self._keys:
+            self._keys.after_statement(sql, kind)
+
+    def _was_rolled_back(self) -> bool:
+        return self.begun and not self._raw.db.in_transaction and not self.wrote
+
+    def _commit(self, sql: str) -> None:
+        if self._open_rows:
+            self._finish_statements()
+        if self.begun and self._keys:
+            may_write = self._keys.may_have_written()
+            if may_write:
+                self.check()  # unlike `guarded`, it also notices a fork that Python was not told of
+            self._ledger.commit(sql, self._take_pages, may_write)
             self.begun = False
 
     def _take_pages(self, changes: Changes) -> None:
@@ -253,34 +390,82 @@ class Transaction:
         self.wrote = True
         self._hooks.append_to_log(changes)
 
-    def _undo(self, _: SessionState) -> None:
-        """Roll back in SQLite. It takes the unused state only to fit `_switch_state`."""
-        self._finish_statements()
-        if self._raw.db.in_transaction:
-            self._raw.execute_internal("ROLLBACK")
+    def _undo(self) -> None:
+        super()._undo()
         keys, self._keys = self._keys, None
         if keys:
             keys.end()
 
-    def _finish_statements(self) -> None:
-        """Cut off every open result, so that no statement outlives the transaction."""
-        if self._open_rows:
-            self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
+    def _leave(self) -> None:
+        if self._started:
+            self._undo()
+            self._state.total_changes += self.changes()
+            self._switcher.leave(self._state)
+        self._finished = True
 
-    def _switch_state(self, step: Callable[[SessionState], None]) -> None:
-        """Run a step that sets up or cleans up the raw connection, and stop the ledger if it fails.
 
-        Otherwise one guarded connection's state or uncommitted work could reach the next.
-        """
-        if self._raw.stopped:
-            return
-        try:
-            step(self._state)
-        except BaseException as error:
-            self._ledger.stop_as_untrusted()
-            if not isinstance(error, sqlite3.Error):
-                raise
+class ReadTransaction(Transaction):
+    """One unchanging view of the ledger, on a reader (READ-1).
 
-    def _check_not_nested(self) -> None:
-        if self.is_running():
-            raise sqlite3.ProgrammingError("a transaction cannot end inside its own statement")
+    SQLite keeps a connection's view while any of its statements is unfinished. So `start` leaves a
+    query unread, which is cheaper than BEGIN and COMMIT, and lasts through a ROLLBACK too.
+    """
+
+    _view: sqlite3.Cursor | None = None
+
+    def start(self) -> None:
+        self.guarded(self._enter, self._raw.db)
+
+    def begin(self) -> None:
+        self.check()
+        self.begun = True
+
+    def define(self, definition: Definition) -> None:
+        def install(db: sqlite3.Connection) -> None:
+            # SQLite replaces no function beside an unfinished query, so let BEGIN keep the view.
+            if not db.in_transaction:
+                self._raw.execute_internal("BEGIN")
+            self._drop_view()
+            try:
+                definition.install(db)
+            finally:
+                self._view = db.execute(_CHEAPEST_QUERY)
+
+        self.guarded(install, self._raw.db)
+
+    def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
+        if keep:
+            if self.is_running():
+                raise _nested_error()
+            self.guarded(self._for_open_rows, keep)
+        # The fence is left to the acknowledgement, as nothing is committed here.
+        if self._refusal or self.failure or self._raw.stopped:
+            self.check()
+
+    def vacuum(self) -> None:
+        """Fail as any write does. VACUUM itself would complain of the unfinished query."""
+        self.execute(_CHEAPEST_WRITE, (), StatementKind.OTHER)
+
+    def _enter(self, db: sqlite3.Connection) -> None:
+        self._started = True
+        self._switcher.enter(self._state)
+        self._view = db.execute(_CHEAPEST_QUERY)
+
+    def _before_statement(self, kind: StatementKind) -> None:
+        self.begun = True
+
+    def _drop_view(self) -> None:
+        if self._view:
+            self._view.close()
+
+    def _leave(self) -> None:
+        if self._started:
+            # First, because an interrupt stays in force until every statement has ended.
+            self._drop_view()
+            self._undo()
+            self._switcher.leave(self._state)
+        self._finished = True
+
+
+def _nested_error() -> sqlite3.ProgrammingError:
+    return sqlite3.ProgrammingError("a transaction cannot end inside its own statement")

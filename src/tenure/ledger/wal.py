@@ -36,6 +36,14 @@ class FileStamp(NamedTuple):
     modified_ns: int
 
 
+class WalCommit(NamedTuple):
+    """One commit, as read from the WAL."""
+
+    changes: Changes
+    offsets: dict[int, int]
+    """Where in the WAL each of its pages lies."""
+
+
 class WatchedFile:
     """The main file or the WAL, with `known`, its stamp when tenure last accounted for all of it.
 
@@ -59,6 +67,13 @@ class WatchedFile:
         """Raise unless the file is exactly as `known` says."""
         if self._stat() != self.known:
             raise TamperedError
+
+    def has_grown(self) -> bool:
+        """Whether the size differs from `known`. It costs a tenth of `check`."""
+        try:
+            return self._file.seek(0, os.SEEK_END) != self.known.size
+        except (OSError, ValueError):
+            return True  # it was closed, so leave it to a full check to say so
 
     def read(self, length: int, offset: int) -> bytes:
         try:
@@ -85,8 +100,8 @@ class WatchedFile:
         return found.st_ino, found.st_size, found.st_mtime_ns
 
 
-def read_frames(wal: WatchedFile, end: int) -> Changes | None:
-    """The pages of the commit that lies between the WAL's known size and `end` (LEDGER-1).
+def read_frames(wal: WatchedFile, end: int) -> WalCommit | None:
+    """The commit that lies between the WAL's known size and `end` (LEDGER-1).
 
     Returns None unless those bytes are whole frames, and the last of them ends a commit.
     """
@@ -97,11 +112,12 @@ def read_frames(wal: WatchedFile, end: int) -> Changes | None:
     frame_size = _FRAME.size + page_size
     if (end - start) % frame_size:
         return None
-    pages = {}
+    pages, offsets = {}, {}
     for offset in range(start, end, frame_size):
         frame = wal.read(frame_size, offset)
         number, page_count, frame_salt = _FRAME.unpack_from(frame)
         if frame_salt != salt:
             raise TamperedError
         pages[number] = frame[_FRAME.size :]
-    return Changes(pages, page_size, page_count) if page_count else None
+        offsets[number] = offset + _FRAME.size
+    return WalCommit(Changes(pages, page_size, page_count), offsets) if page_count else None

@@ -7,17 +7,19 @@ cancelled caller first waits for the step under way to end, and only then raises
 import asyncio
 import contextvars
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from tenure.copies.log import earlier_flush_error
+from tenure.errors import FencedError, TenureError
 from tenure.ledger.connection import Connection
-from tenure.replica.commit import Commit
+from tenure.replica.commit import Commit, generator_error
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
-from tenure.replica.transaction_lock import lock_timeout_error
-from tenure.waiting import Pool
+from tenure.waiting import STORE_WAIT_S, Pool
 
 T = TypeVar("T")
 
@@ -25,73 +27,90 @@ T = TypeVar("T")
 class AsyncCommitQueue:
     """The asyncio driver of the commit protocol (commit.py), for one tenant on one event loop.
 
-    Tasks queue here, on the loop, and not on threads. So however many of them wait, a tenant needs
-    at most two threads: one for the work of a transaction, and one for a flush.
+    Tasks queue here, on the loop, and not on threads. `width` of them work at once: one for
+    transactions, and more for reads. `pool` has the threads for plain work.
     """
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, pool: Pool, width: int) -> None:
         self.loop = asyncio.get_running_loop()
         self._handle = handle
         self._services = handle.services
-        self._working = asyncio.Semaphore()  # unlike a Lock, it is `locked` if `acquire` would wait
-        self._flushing = asyncio.Lock()
+        self._pool = pool
+        self._places = asyncio.Semaphore(width)
+        self._working: set[Commit] = set()
 
-    async def run(self, work: Callable[[Connection], Any], strict: bool) -> Any:
-        commit = Commit(self._handle, strict)
+    async def run(self, commit: Commit, work: Callable[[Connection], Any]) -> Any:
         try:
-            result = await self._work_and_commit(commit, work)
-        except BaseException as error:
-            await self._end(commit, error)
+            try:
+                commit.admit()
+                result = await self._work_and_commit(commit, work)
+            except BaseException as error:
+                await self._end(commit, error)
+                raise
+            await self._end(commit, None)
+        except BaseException:
+            commit.discard()
             raise
-        await self._end(commit, None)
         return result
 
     async def _work_and_commit(self, commit: Commit, work: Callable[[Connection], Any]) -> Any:
         """Steps 2 to 5. `async def` work stays on the loop if the lock is free."""
-        self._handle.transaction_lock.refuse_own_await()
-        deadline = self.loop.time() + self._services.settings.busy_timeout
+        now = self.loop.time
+        deadline = now() + commit.time_left()
+        give_up_at = min(deadline, now() + self._services.settings.busy_timeout)
         # Yield once, or a loop of calls that never have to wait would starve the other tasks.
         await asyncio.sleep(0)
         try:
-            async with asyncio.timeout_at(deadline if self._working.locked() else None):
-                await self._working.acquire()
+            async with asyncio.timeout_at(give_up_at if self._places.locked() else None):
+                await self._places.acquire()
         except TimeoutError:
-            raise lock_timeout_error() from None
+            raise commit.lock_wait_error() from None
+        self._working.add(commit)
+        # TIME-2: work that sleeps past its deadline loses its place here, as it loses the lock.
+        timer = deadline < math.inf and self.loop.call_at(deadline, self._leave_place, commit)
         try:
             if inspect.iscoroutinefunction(work) and commit.try_lock():
                 pending = work(commit.begin_block())
             else:
-                pending = await self._begin_on_a_thread(commit, work, deadline - self.loop.time())
+                pending = await self._begin_on_a_thread(commit, work, give_up_at)
                 if not inspect.isawaitable(pending):
                     return pending
                 # The rest of the work runs in this task, so the lock is now this task's.
-                self._handle.transaction_lock.set_owner()
-            result = await pending
-            commit.commit_locally()
-            return result
+                commit.take_ownership()
+            return _commit_result(commit, await pending)
         finally:
-            self._working.release()
+            self._leave_place(commit)
             commit.unlock()
+            if timer:
+                timer.cancel()
+
+    def _leave_place(self, commit: Commit) -> None:
+        if commit in self._working:
+            self._working.remove(commit)
+            self._places.release()
 
     async def _begin_on_a_thread(
-        self, commit: Commit, work: Callable[[Connection], Any], timeout: float
+        self, commit: Commit, work: Callable[[Connection], Any], give_up_at: float
     ) -> Any:
         """Wait for the lock and call `work`. Commit too, unless it returned something to await."""
         wake = self._services.runtime.signal()
         results = []
 
         def begin() -> None:
-            results.append(work(commit.begin_block(timeout, wake)))
+            results.append(work(commit.begin_block(give_up_at - self.loop.time(), wake)))
             if not inspect.isawaitable(results[0]):
-                commit.commit_locally()
+                _commit_result(commit, results[0])
                 commit.unlock()  # already here, so that a busy loop does not keep the lock held
 
         def cancel() -> None:
-            commit.cancel()
+            commit.refuse(FencedError("the call was cancelled"))
             wake.set()
+            call.withdraw(commit.lock_wait_error)
 
+        call = ThreadCall(self._pool, self._handle, begin)
+        call.must_start_within(give_up_at - self.loop.time(), commit.lock_wait_error)
         try:
-            await _run_on(self._services.async_work, begin, cancel)
+            await call.result(cancel)
         except asyncio.CancelledError:
             for coroutine in filter(inspect.iscoroutine, results):
                 coroutine.close()  # or Python would warn that it was never awaited
@@ -101,31 +120,39 @@ class AsyncCommitQueue:
     async def _end(self, commit: Commit, error: BaseException | None) -> None:
         """Steps 6 and 7, as in `Commit.end`, with a wait that leaves the loop free."""
         try:
-            await self._wait_durable(commit, acknowledge=error is None)
+            if commit.must_wait():
+                await self._wait_durable(commit, acknowledge=error is None)
+            if error is None:
+                commit.check_fence()
         except BaseException as failure:
             commit.conclude(error, failure)
         else:
             commit.conclude(error, None)
 
     async def _wait_durable(self, commit: Commit, *, acknowledge: bool) -> None:
-        """Call `commit.wait_durable`: on a thread if it would block, and otherwise right here."""
-        wait_durable = partial(commit.wait_durable, acknowledge=acknowledge)
-        if not commit.must_wait():
-            return wait_durable()
-        cancellations = await _wait_uncancellable(self._flushing.acquire)
+        """Join a shared flush if there is one, and else call `commit.wait_durable` on a thread."""
+        batcher, log = self._services.batcher, self._handle.log
+        cancellations = []
+        if batcher and commit.must_flush() and log.can_share_flush():
+            shared = batcher.join(log, min(STORE_WAIT_S, commit.time_left()))
+            cancellations = await _wait_uncancellable(shared.wait)
         try:
-            batcher, log = self._services.batcher, self._handle.log
-            if batcher and commit.must_flush() and log.can_share_flush():
-                cancellations += await _wait_uncancellable(batcher.join(log).wait)
-            # Usually the shared flush, or that of the task before, has stored this commit too.
             if commit.must_wait():
-                await _run_on(self._services.flushes, wait_durable)
-            else:
-                wait_durable()
+                wait_durable = partial(commit.wait_durable, acknowledge=acknowledge)
+                call = ThreadCall(self._services.flushes, self._handle, wait_durable)
+                call.must_start_within(STORE_WAIT_S, earlier_flush_error)
+                call.must_end_within(commit.time_left(), commit.give_up_waiting)
+                await call.result()
         finally:
-            self._flushing.release()
             if cancellations:
                 raise cancellations[0]
+
+
+def _commit_result(commit: Commit, result: T) -> T:
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise generator_error()
+    commit.commit_locally()
+    return result
 
 
 class SingleFlight:
@@ -153,30 +180,65 @@ class SingleFlight:
 async def offload(services: Services, call: Callable[[], T]) -> T:
     """Run `call` on a thread. A cancellation is raised only once the call has ended."""
     services.fork_guard.check()
-    return await _run_on(services.async_calls, call)
+    return await ThreadCall(services.async_calls, None, call).result()
 
 
-async def _run_on(
-    pool: Pool, call: Callable[[], T], on_cancel: Callable[[], None] | None = None
-) -> T:
-    """`offload`, on a given pool. `on_cancel` may hurry the call to its end."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    ended = asyncio.Event()
-    results: list[T] = []
-    errors: list[BaseException] = []
+class ThreadCall(Generic[T]):
+    """A blocking call that a task has put in a pool, under `key`, and awaits."""
 
-    def run() -> None:
+    def __init__(self, pool: Pool, key: Hashable, call: Callable[[], T]) -> None:
+        self._pool = pool
+        self._key = key
+        self._call = call
+        self._context = contextvars.copy_context()
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._timers: list[asyncio.TimerHandle] = []
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        pool.submit_or_refuse(self._run, key)
+
+    def must_start_within(self, seconds: float, error: Callable[[], TenureError]) -> None:
+        """Give up on the call if it is then still queued behind others of its key."""
+        if self._pool.is_full(self._key):
+            self._timers.append(self._loop.call_later(seconds, self.withdraw, error))
+
+    def must_end_within(self, seconds: float, error: Callable[[], TenureError]) -> None:
+        """Give up on the call if it has not ended by then. Once begun, it goes on unwatched."""
+
+        def give_up() -> None:
+            self._pool.withdraw(self._run, self._key)
+            self._fail(error)
+
+        if seconds < math.inf:
+            self._timers.append(self._loop.call_later(seconds, give_up))
+
+    def withdraw(self, error: Callable[[], TenureError]) -> None:
+        """Unless the call has begun, fail it with `error()`."""
+        if self._pool.withdraw(self._run, self._key):
+            self._fail(error)
+
+    async def result(self, on_cancel: Callable[[], None] | None = None) -> T:
+        """A cancellation is raised only once the call has ended. `on_cancel` may hurry that."""
+        cancellations = await _wait_uncancellable(self._ended.wait, on_cancel)
+        for timer in self._timers:
+            timer.cancel()
+        for error in [*cancellations, *self._errors]:
+            raise error
+        return self._results[0]
+
+    def _fail(self, error: Callable[[], TenureError]) -> None:
+        if not self._results:
+            self._errors.append(error())
+            self._ended.set()
+
+    def _run(self) -> None:
         try:
-            results.append(context.run(call))
+            self._results.append(self._context.run(self._call))
         except BaseException as error:
-            errors.append(error)
+            self._errors.append(error)
         with suppress(RuntimeError):  # the loop was closed meanwhile
-            loop.call_soon_threadsafe(ended.set)
-
-    pool.submit_or_refuse(run)
-    for error in [*await _wait_uncancellable(ended.wait, on_cancel), *errors]:
-        raise error
-    return results[0]
+            self._loop.call_soon_threadsafe(self._ended.set)
 
 
 async def _wait_uncancellable(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tenure.copies.log import Log
 from tenure.runtime import Runtime
-from tenure.waiting import STORE_WAIT_S, CoalescingTask, Pool
+from tenure.waiting import CoalescingTask, Pool
 
 
 class _Waiter(NamedTuple):
@@ -34,13 +34,13 @@ class FlushBatcher:
         self._waiting: deque[_Waiter] = deque()
         self._task = CoalescingTask(runtime, pool, self._flush_batch)
 
-    def join(self, log: Log) -> asyncio.Event:
-        """The event is set once a flush has been tried, or has taken too long.
+    def join(self, log: Log, timeout: float) -> asyncio.Event:
+        """The event is set once a flush has been tried, or after `timeout` seconds.
 
         It does not mean success: the caller checks its log, and flushes alone if it has to.
         """
         loop, done = asyncio.get_running_loop(), asyncio.Event()
-        self._waiting.append(_Waiter(log, loop, done, loop.call_later(STORE_WAIT_S, done.set)))
+        self._waiting.append(_Waiter(log, loop, done, loop.call_later(timeout, done.set)))
         # Not at once: the other tasks that are ready to run may be about to join.
         loop.call_soon(self._request_flush)
         return done

@@ -4,7 +4,7 @@ With the default `rpo=0`, a transaction is acknowledged only when no later owner
 miss it. It takes these steps, and `Commit` below has them in this order:
 
 1. Admit. Check the fence, and count the transaction as in flight, so that a handoff waits for it.
-2. Lock. Wait for the tenant's transaction lock, and check the fence again.
+2. Lock. Take the tenant's transaction lock, and after a wait for it check the fence again.
 3. Work. The caller runs its statements, and each one checks the fence first.
 4. Commit locally. Check the fence, commit to the SQLite file, and append the new pages to the log.
 5. Unlock. The next transaction runs while this one waits for the stores.
@@ -22,40 +22,70 @@ commit that is not flushed yet (COPY-5). With `rpo` above 0, step 6 runs in the 
 transaction waits for it only once the oldest unflushed commit is `rpo` old. `strict=True` waits
 whatever `rpo` is, and also makes a read confirm the lease.
 
-Three drivers call these steps. They differ in how they wait, and in who asks for the commit:
-`TransactionBlock` here, `ConnectionSession` in ledger/session.py for `connect()`, and
-`AsyncCommitQueue` in aio.py.
+A call with a `timeout` waits no longer than that at any step. If its deadline comes during step 3,
+a timer interrupts the statement, and another thread rolls back and unlocks for it (TIME-2).
+
+A read (read.py) takes the same steps, with a reader in place of the lock, and commits nothing.
+
+Four drivers call these steps. They differ in how they wait, and in who asks for the commit: `run`
+and `TransactionBlock` here, `ConnectionSession` in ledger/session.py for `connect()`, and
+`AsyncCommitQueue` in aio.py. A signal handler may raise at any instant, even as a step cleans up.
+So after any exception a driver also calls `discard`, which frees whatever is still held (STALL-3).
 """
 
-from tenure.calls import as_tenure_error
+import inspect
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import GeneratorType
+from typing import TypeVar
+
+from tenure.calls import as_tenure_error, is_interrupt
 from tenure.errors import (
+    BusyError,
     FencedError,
     LimitError,
     OutcomeUnknownError,
     StoreUnavailableError,
     TenureError,
+    TimeLimitError,
+    UsageError,
 )
 from tenure.ledger.connection import Connection
 from tenure.ledger.session import BlockSession
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.transaction import Transaction
+from tenure.ledger.transaction import Transaction, WriteTransaction
 from tenure.pages import Changes
 from tenure.replica.handle import Handle
 from tenure.runtime import Signal
+from tenure.waiting import Once, with_cleanup
+
+T = TypeVar("T")
+
+READ_GRACE_S = 1.0
+"""How long a checkpoint that cannot be put off waits for the reads under way."""
+
+
+class _AsyncWorkError(UsageError, TypeError):
+    """Async work was given to `run` or `read`. Callers may expect either kind of error for that."""
 
 
 class Commit:
     """One transaction's way through the protocol, whether it writes, only reads or rolls back."""
 
-    def __init__(self, handle: Handle, strict: bool) -> None:
-        """Step 1. The transaction is in flight from now until `conclude` or `discard`."""
-        handle.admit()
+    waits_for = "the tenant's transaction lock"
+
+    def __init__(self, handle: Handle, strict: bool, timeout: float | None = None) -> None:
         self._handle = handle
         self._strict = strict
-        self._settings = handle.services.settings
-        self._is_in_flight = True
-        self._has_lock = False
-        self._is_cancelled = False
+        self._timeout = timeout
+        self.deadline = math.inf
+        if timeout is not None:
+            self.deadline = handle.services.runtime.monotonic() + timeout
+        self.is_inside_fence = handle.is_inside_fence
+        self._permit = 0
+        self._refusal: TenureError | None = None
         self._transaction: Transaction | None = None
         self._session: BlockSession | None = None
         # What `unlock` notes for the steps after it.
@@ -64,47 +94,130 @@ class Commit:
         self._earlier_failure: TenureError | None = None
         self._must_confirm = False
 
-    # Step 2: lock.
-
-    def begin(
-        self, state: SessionState, timeout: float | None = None, wake: Signal | None = None
-    ) -> Transaction:
-        """Wait for the lock, by default for `busy_timeout`, or until `wake` is set."""
-        lock, log = self._handle.transaction_lock, self._handle.log
+    def run(self, work: Callable[[Connection], T]) -> T:
+        """The blocking driver behind `tenant.run` and `tenant.read`: all the steps, in order."""
         try:
-            if not self._has_lock:
-                # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
-                if log.failure and log.is_overdue(self._settings.rpo):
-                    log.flush_all()
-                lock.acquire(self._settings.busy_timeout if timeout is None else timeout, wake)
-                self._has_lock = True
-            self.check_fence()
-            lock.set_owner()
-            self._transaction = Transaction(self._handle.ledger, state, self)
+            try:
+                self.admit()
+                result = work(self.begin_block())
+                if hasattr(type(result), "__await__") or type(result) is GeneratorType:
+                    raise _not_run_error(result)
+                self.commit_locally()
+            except BaseException as error:
+                self.end(error, acknowledge=False)
+                raise
+            self.end(None, acknowledge=True)
         except BaseException:
             self.discard()
             raise
-        return self._transaction
+        return result
 
-    def begin_block(self, timeout: float | None = None, wake: Signal | None = None) -> Connection:
+    # Steps 1 and 2: admit, and lock.
+
+    def admit(self) -> None:
+        """The transaction is in flight from now until `conclude` or `discard`."""
+        self._handle.admit(self)
+
+    def begin(
+        self, state: SessionState, patience: float | None = None, wake: Signal | None = None
+    ) -> Transaction:
+        """Wait for the lock, by default for `busy_timeout`, or until `wake` is set."""
+        handle = self._handle
+        if not (self._permit or self.try_lock()):
+            busy_timeout = handle.services.settings.busy_timeout
+            self._permit = self._wait_for_lock(busy_timeout if patience is None else patience, wake)
+            self.check_fence()
+            if not self._permit:
+                raise self.lock_wait_error()
+        self._transaction = transaction = self._new_transaction(state)
+        if self._timeout is not None:
+            self._check_deadline()
+            handle.services.timers.set(self._on_deadline, self.deadline)
+        # After `_transaction` is set, so that a refusal from another thread cannot be missed.
+        if self._refusal:
+            raise self._refusal
+        self._start(transaction)
+        return transaction
+
+    def begin_block(self, patience: float | None = None, wake: Signal | None = None) -> Connection:
         """`begin`, with a guarded connection that lasts for this one transaction."""
         state = SessionState()
-        transaction = self.begin(state, timeout, wake)
-        self._session = BlockSession(state, self._handle.lease.check, transaction)
-        return Connection(self._session)
+        transaction = self.begin(state, patience, wake)
+        self._session = session = BlockSession(state, self._handle.check_fence, transaction)
+        return Connection(session)
 
-    def try_lock(self) -> bool:
+    def try_lock(self) -> int:
         """Take the lock if that needs no wait. `begin` then does not block."""
         handle = self._handle
-        self._has_lock = not handle.log.failure and handle.transaction_lock.try_acquire()
-        return self._has_lock
+        if not (handle.log.failure or handle.ledger.is_wal_full()):
+            self._permit = handle.transaction_lock.try_acquire(self)
+        return self._permit
+
+    def _wait_for_lock(self, patience: float, wake: Signal | None) -> int:
+        handle, log = self._handle, self._handle.log
+        # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
+        if log.failure and log.is_overdue(handle.services.settings.rpo):
+            self._call_within_deadline(log.flush_all)
+        handle.discard_dropped()
+        permit = handle.transaction_lock.acquire(self, min(patience, self.time_left()), wake)
+        if permit and handle.ledger.is_wal_full():
+            self._empty_wal()
+        return permit
+
+    def checkpoint(self) -> None:
+        """Take the lock only to empty the WAL."""
+
+        def locked() -> None:
+            self.begin(SessionState())
+            self._empty_wal()
+
+        with_cleanup(locked, self.discard)
+
+    def _empty_wal(self) -> None:
+        """READ-5: hold new reads off, end those that do not end soon, and checkpoint."""
+        readers = self._handle.ledger.readers.permits
+
+        def drained() -> bool:
+            if readers.drain(min(READ_GRACE_S, self.time_left())):
+                return True
+            self._check_deadline()
+            return False
+
+        def checkpoint() -> None:
+            if not drained():
+                why = "the read was ended, as it kept the ledger's WAL from being emptied"
+                for read in readers.holders.copy():
+                    assert isinstance(read, Commit)  # noqa: S101 (for the type checker)
+                    read.expire(LimitError(f"{why}; read less at a time"))
+                if not drained():
+                    raise LimitError("a read that is stuck in a user function keeps the WAL full")
+            self._handle.ledger.empty_wal()
+
+        with_cleanup(checkpoint, readers.resume)
+
+    def _new_transaction(self, state: SessionState) -> Transaction:
+        ledger = self._handle.ledger
+        return WriteTransaction(ledger, ledger.writer, state, self)
+
+    def _start(self, transaction: Transaction) -> None:
+        self.take_ownership()
+        transaction.start()
+
+    def take_ownership(self) -> None:
+        """Note that the caller runs the work, so that its wait for itself is refused (ROUTE-3)."""
+        self._handle.transaction_lock.set_owner(self)
+
+    def lock_wait_error(self) -> TenureError:
+        """Why a wait for the lock has failed."""
+        busy_timeout = self._handle.services.settings.busy_timeout
+        if self._timeout is not None and (self._timeout <= busy_timeout or self.time_left() <= 0):
+            return self.time_limit_error()
+        return BusyError(f"{self.waits_for} did not come within busy_timeout; try again")
 
     # Step 3: work. The ledger calls these as it runs the caller's statements.
 
     def check_fence(self) -> None:
-        self._handle.lease.check()
-        if self._is_cancelled:
-            raise FencedError("the call was cancelled")
+        self._handle.check_fence()
 
     def report_no_room(self, error: LimitError) -> None:
         self._handle.emit("flush_failed", error)
@@ -113,13 +226,15 @@ class Commit:
 
     def commit_locally(self) -> None:
         """Commit a block's work. A long-lived connection commits its own `Transaction`."""
+        if self._timeout is not None:
+            self._check_deadline()  # the timer may be late
         if self._transaction:
             self._transaction.commit()
 
     def append_to_log(self, changes: Changes) -> None:
         """The ledger calls this right after SQLite's commit, with the pages that it wrote."""
         self._handle.log.append(changes)
-        if self._settings.rpo:
+        if self._handle.services.settings.rpo:
             self._handle.background_flush.request()
 
     # Step 5: unlock.
@@ -127,33 +242,38 @@ class Commit:
     def unlock(self) -> None:
         """Roll back whatever is not committed, and release the lock. It is safe to repeat."""
         self._handle.services.fork_guard.check()
-        transaction, self._transaction = self._transaction, None
-        had_lock, self._has_lock = self._has_lock, False
-        try:
-            if transaction is not None:
-                if self._session is not None:
-                    self._session.detach()
-                self._wrote = transaction.wrote
-                self._newest_segment_seen = self._handle.log.committed
-                self._earlier_failure = self._handle.log.failure
-                # A strict read needs its own confirm: the flush that it waits for may have
-                # confirmed before the read began. A write's flush confirms after its commit.
-                self._must_confirm = self._strict and not self._wrote
-                transaction.finish()
-        finally:
-            if had_lock:
-                self._handle.transaction_lock.release()
+        if (transaction := self._transaction) is not None:
+            if self._session is not None:
+                self._session.detach()
+                self._session = None
+            self._wrote = transaction.wrote
+            self._note_what_it_saw()
+            # A strict read needs its own confirm: the flush that it waits for may have
+            # confirmed before the read began. A write's flush confirms after its commit.
+            self._must_confirm = self._strict and not self._wrote
+            transaction.finish()
+            if self._timeout is not None:
+                self._handle.services.timers.cancel(self._on_deadline)
+            self._transaction = None
+        self._release()
+
+    def _note_what_it_saw(self) -> None:
+        log = self._handle.log
+        self._newest_segment_seen, self._earlier_failure = log.committed, log.failure
+
+    def _release(self) -> None:
+        self._handle.transaction_lock.release(self)
 
     # Steps 6 and 7: flush, and acknowledge.
 
     def must_flush(self) -> bool:
         log = self._handle.log
         is_unflushed = self._newest_segment_seen > log.flushed
-        return is_unflushed and (self._strict or log.is_overdue(self._settings.rpo))
+        return is_unflushed and (self._strict or log.is_overdue(self._handle.services.settings.rpo))
 
     def must_wait(self) -> bool:
         """Whether `wait_durable` would call a store."""
-        return self.must_flush() or self._must_confirm
+        return self._must_confirm or self.must_flush()
 
     def wait_durable(self, *, acknowledge: bool) -> None:
         """Wait until all that the transaction could see is flushed, unless `rpo` excuses that."""
@@ -162,8 +282,6 @@ class Commit:
                 self._handle.log.flush(self._newest_segment_seen, self._earlier_failure)
             if self._must_confirm:
                 self._handle.confirm()
-            if acknowledge:
-                self._handle.lease.check()
         except TenureError as error:
             if acknowledge or self._wrote:
                 raise
@@ -176,7 +294,10 @@ class Commit:
         """Steps 5 to 7 on this thread. `error` is what cut the work short, if anything did."""
         try:
             self.unlock()
-            self.wait_durable(acknowledge=acknowledge)
+            if self.must_wait():
+                self._call_within_deadline(partial(self.wait_durable, acknowledge=acknowledge))
+            if acknowledge:
+                self._handle.check_fence()
         except BaseException as failure:
             self.conclude(error, failure)
         else:
@@ -193,61 +314,130 @@ class Commit:
         4. `failure`. It hides the work's own exception, which may quote rows that are not durable.
         5. `error`.
         """
-        self._leave()
+        self._handle.leave(self)
         if failure is not None:
-            is_interrupt = not isinstance(error, Exception | None)
-            quotes_no_rows = is_interrupt or isinstance(error, FencedError)
+            quotes_no_rows = error is not None and (
+                is_interrupt(error) or isinstance(error, FencedError)
+            )
             may_be_hidden = isinstance(failure, Exception if self._wrote else TenureError)
-            if not (quotes_no_rows and may_be_hidden):
+            if is_interrupt(failure) or not (quotes_no_rows and may_be_hidden):
                 self._raise_if_written(failure)
                 raise failure
-        self._raise_if_written(error)
+        if error is not None:
+            self._raise_if_written(error)
 
-    def _raise_if_written(self, error: BaseException | None) -> None:
+    def _raise_if_written(self, error: BaseException) -> None:
         """COPY-24: after a local commit, no error may suggest that nothing was applied."""
-        if self._wrote and isinstance(error, Exception) and type(error) is not OutcomeUnknownError:
+        if self._wrote and type(error) is not OutcomeUnknownError and not is_interrupt(error):
             raise OutcomeUnknownError(
                 "the commit was not acknowledged, and survives whole or not at all:"
                 f" {as_tenure_error(error)}"
             ) from error
 
-    def _leave(self) -> None:
-        was_in_flight, self._is_in_flight = self._is_in_flight, False
-        if was_in_flight:
-            self._handle.leave()
+    # The time limit.
+
+    def time_left(self) -> float:
+        return self.deadline - self._handle.services.runtime.monotonic()
+
+    def time_limit_error(self) -> TimeLimitError:
+        return TimeLimitError(f"the call did not end within its timeout of {self._timeout:g} s")
+
+    def _check_deadline(self) -> None:
+        if self.time_left() <= 0:
+            raise self.time_limit_error()
+
+    def _on_deadline(self) -> None:
+        self.expire(self.time_limit_error())
+
+    def _call_within_deadline(self, call: Callable[[], None]) -> None:
+        """A store call cannot be stopped, so under a time limit it runs on another thread."""
+        if self._timeout is None:
+            return call()
+        handle, services = self._handle, self._handle.services
+        once = Once(services.runtime, call)
+        services.flushes.submit_or_refuse(once.run, handle)
+        if once.ends_within(self.time_left()):
+            return once.result()
+        services.flushes.withdraw(once.run, handle)
+        raise self.give_up_waiting()
+
+    def give_up_waiting(self) -> TimeLimitError:
+        """TIME-3: leave the flush to the background. Returns the error to raise."""
+        self._handle.background_flush.request()
+        return self.time_limit_error()
 
     # Ways out that acknowledge nothing.
 
     def discard(self) -> None:
         """Roll back with no wait for a flush. Only for a transaction whose reads reach nobody."""
         self.unlock()
-        self._leave()
+        self._handle.leave(self)
 
-    def cancel(self) -> None:
+    def refuse(self, reason: TenureError) -> None:
         """From any thread: stop the running statement, and refuse later ones and the commit."""
-        self._is_cancelled = True
+        self._refusal = self._refusal or reason
         if (transaction := self._transaction) is not None:
-            transaction.interrupt()
+            transaction.refuse(reason)
+
+    def expire(self, reason: TenureError) -> None:
+        """`refuse`, and free what the work holds without waiting for it. This never waits."""
+        self.refuse(reason)
+        self._handle.services.expiries.submit(self._free, self._handle)
+
+    def _free(self) -> None:
+        # With no transaction yet, `begin` is about to meet the refusal, and frees the lock itself.
+        if (transaction := self._transaction) is not None:
+            transaction.finish()
+            self._release()
+            if not transaction.wrote:
+                self._handle.leave(self)
+
+
+def _not_run_error(result: object) -> UsageError:
+    """The error for work that returned something which would run after the transaction."""
+    if inspect.iscoroutine(result):
+        result.close()  # or Python would warn that it was never awaited
+    if inspect.isawaitable(result):
+        return _AsyncWorkError("run() and read() cannot await; use run_async() or read_async()")
+    return generator_error()
+
+
+def generator_error() -> UsageError:
+    return UsageError("work returned a generator, which would run after the transaction")
 
 
 class TransactionBlock:
-    """The blocking driver, behind `with tenant.transaction()` and `tenant.run`."""
+    """The driver behind `with tenant.transaction()`."""
 
-    def __init__(self, handle: Handle, strict: bool) -> None:
+    def __init__(self, handle: Handle, strict: bool, timeout: float | None = None) -> None:
         self._handle = handle
-        self._strict = strict
+        self._new_commit = partial(Commit, handle, strict, timeout)
 
     def __enter__(self) -> Connection:
-        commit = Commit(self._handle, self._strict)
-        db = commit.begin_block()
+        commit = self._new_commit()
+        try:
+            commit.admit()
+            db = commit.begin_block()
+            # A signal handler can raise as `__exit__` is entered, before any `try` in it.
+            self._finalizer = weakref.finalize(self, self._handle.dropped.append, commit.discard)
+            self._finalizer.atexit = False
+        except BaseException:
+            commit.discard()
+            raise
         self._commit = commit
         return db
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            try:
-                self._commit.commit_locally()
-            except BaseException as refusal:
-                self._commit.end(refusal, acknowledge=False)
-                raise
-        self._commit.end(error, acknowledge=error is None)
+        commit = self._commit
+        try:
+            self._finalizer.detach()
+            if error is None:
+                try:
+                    commit.commit_locally()
+                except BaseException as refusal:
+                    commit.end(refusal, acknowledge=False)
+                    raise
+            commit.end(error, acknowledge=error is None)
+        except BaseException:
+            commit.discard()
+            raise

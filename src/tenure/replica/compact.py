@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tenure.ledger.connection import Connection
 from tenure.ledger.statements import quoted
+from tenure.replica.commit import Commit
 from tenure.replica.handle import Handle
 
 # Virtual tables (`rootpage = 0`) are recognised by the shadow tables that hold their data, because
@@ -42,15 +43,17 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
         db.execute("ANALYZE main")  # the planner's samples are copies of rows
     step("rewriting the ledger")
     db.execute("VACUUM")
-    handle.admit()
-    try:
+
+    def replace_copies() -> None:
+        # Until a checkpoint, the main file and the WAL still hold the old pages.
+        handle.snapshots.run_between(Commit(handle, strict=False).checkpoint)
         # A prune always keeps the two newest snapshots, so both must be taken after the VACUUM.
         step("storing the first snapshot")
         handle.snapshots.take()
         step("storing the second snapshot, and deleting the history")
         handle.snapshots.take(retain_ms=0)
-    finally:
-        handle.leave()
+
+    handle.run_in_flight(replace_copies)
 
 
 def _clear_unused_cells(db: Connection, name: str) -> None:

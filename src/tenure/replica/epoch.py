@@ -218,9 +218,11 @@ class Epoch:
             restored = self._storage.restore(
                 start.sealed, timeline, start.listing, path, no_progress
             )
-        limits = settings.max_ledger_bytes, settings.foreign_keys
+        options = settings.max_ledger_bytes, settings.foreign_keys, settings.connection_setup
         path = building.rename(folder / _LIVE) / _LEDGER
-        return Ledger(path, self._services.runtime, *limits), restored
+        return Ledger(
+            path, self._services.runtime, *options, self._services.reader_budget
+        ), restored
 
     def replace_damaged_snapshots(
         self, start: StartingPoint, restored: Restored, ledger: Ledger

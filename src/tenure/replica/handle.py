@@ -29,11 +29,13 @@ A serving handle may still refuse work for a while: if renewals are late, the le
 until one succeeds. That is a matter of time and not a state, so every call checks the fence anew.
 """
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 from tenure.calls import as_tenure_error
 from tenure.copies.log import Log
@@ -48,7 +50,7 @@ from tenure.errors import (
 )
 from tenure.events import EventKind
 from tenure.ids import TenantKey
-from tenure.lease.holder import TenantLease
+from tenure.lease.holder import TenantLease, is_inside_fence
 from tenure.lease.rules import Position
 from tenure.ledger.file import Ledger
 from tenure.replica.services import Services
@@ -56,7 +58,7 @@ from tenure.replica.snapshots import SnapshotScheduler
 from tenure.replica.transaction_lock import TransactionLock
 from tenure.replica.workdir import remove
 from tenure.runtime import Signal
-from tenure.waiting import CoalescingTask, Once
+from tenure.waiting import CoalescingTask, Once, with_cleanup
 
 MAX_IN_FLIGHT = 10_000
 
@@ -96,18 +98,22 @@ class Handle:
         self.key = key
         self.lease = lease
         self.ledger = ledger
-        self.transaction_lock = lock = TransactionLock(runtime)
+        self.check_fence = lease.check
+        self.is_inside_fence: Callable[[], bool] = MethodType(is_inside_fence, lease)
+        self.transaction_lock = TransactionLock(runtime)
+        self.dropped: deque[Callable[[], None]] = deque()
+        """What ends each connection or block that was dropped while open (STALL-5)."""
         reports = self._on_flush_failed, services.events.flushed
         self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
-        self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all)
+        self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)
         self.snapshots = SnapshotScheduler(
-            services, lock, ledger, self.log, snapshotter, self._on_snapshot
+            services, ledger, self.log, snapshotter, self._on_snapshot
         )
         self.state = SERVING
         self.last_used = runtime.monotonic()
         self._mutex = runtime.lock()
-        self._in_flight = 0
-        self._connections = 0
+        self._in_flight: set[object] = set()
+        self._users: set[object] = set()
         self._handoff: Once[None] | None = None
         self._drained: Signal | None = None
         self._folder = folder
@@ -123,28 +129,52 @@ class Handle:
 
     # Serving.
 
-    def admit(self) -> None:
-        """Count one piece of work as in flight until `leave`, or refuse it."""
-        self.lease.check()
+    def admit(self, work: object) -> None:
+        """Count `work` as in flight until `leave`, or refuse it."""
+        self.check_fence()
         with self._mutex:
             if self.state is not SERVING:
                 raise TenantClosedError("the tenant is being handed off; open it again")
-            if self._in_flight >= MAX_IN_FLIGHT:
+            if len(self._in_flight) >= MAX_IN_FLIGHT:
                 raise BusyError(f"{MAX_IN_FLIGHT:,} transactions already wait for this tenant")
-            self._in_flight += 1
+            self._in_flight.add(work)
 
-    def leave(self) -> None:
+    def leave(self, work: object) -> None:
+        """It is safe to repeat, and for work that was never admitted."""
         with self._mutex:
-            self._in_flight -= 1
+            self._in_flight.discard(work)
             self._mark_used()
             if self._drained and not self._in_flight:
                 self._drained.set()
 
-    def count_connection(self, change: int) -> None:
+    def run_in_flight(self, call: Callable[[], None]) -> None:
+        """Make a call that is no transaction, but that a handoff must wait for."""
+        work = object()
+
+        def admitted() -> None:
+            self.admit(work)
+            call()
+
+        with_cleanup(admitted, partial(self.leave, work))
+
+    def add_user(self, user: object) -> None:
         """An open connection prevents eviction. A handoff waits only for its open transaction."""
         with self._mutex:
-            self._connections += change
+            self._users.add(user)
+
+    def remove_user(self, user: object) -> None:
+        with self._mutex:
+            self._users.discard(user)
             self._mark_used()
+
+    def discard_dropped(self) -> None:
+        """Do what the finalizers have queued. They may run inside any lock, so they only queue."""
+        while self.dropped:
+            with suppress(IndexError):  # another thread took the last one
+                discard = self.dropped[0]
+                discard()
+                with suppress(ValueError):
+                    self.dropped.remove(discard)
 
     def _mark_used(self) -> None:
         self.last_used = self.services.runtime.monotonic()
@@ -182,6 +212,8 @@ class Handle:
 
     def start_due_work(self) -> None:
         """Start a retry of a failed flush, a snapshot or an eviction, if due. It never waits."""
+        self.discard_dropped()
+        self.ledger.readers.close_idle(self.services.runtime.monotonic())
         if self.log.failure:
             self.background_flush.request()
         self.snapshots.start_if_due()
@@ -194,6 +226,7 @@ class Handle:
     def release(self) -> None:
         """Hand off on this thread, or wait for the handoff that is already under way."""
         self.services.fork_guard.check()
+        self.discard_dropped()
         self.transaction_lock.refuse_own_wait()
         handoff = self._start_handoff()
         handoff.run()
@@ -213,8 +246,9 @@ class Handle:
 
     def start_eviction(self) -> Once[None] | None:
         """If nobody is using the tenant, start a handoff, and return it for the caller to run."""
+        self.discard_dropped()
         with self._mutex:
-            is_idle = self.state is SERVING and not (self._in_flight or self._connections)
+            is_idle = self.state is SERVING and not (self._in_flight or self._users)
             return self._start_handoff() if is_idle else None
 
     def _start_handoff(self) -> Once[None]:
@@ -280,7 +314,8 @@ class Handle:
         self._on_end(self)
         if not is_first:
             return
-        self.transaction_lock.wake_waiters()
+        self.transaction_lock.close()
+        self.ledger.readers.permits.close()
         if drained := self._drained:
             drained.set()
         if kind:

@@ -94,6 +94,7 @@ class Replica:
             self._resources = stack.pop_all()
         self.runtime = runtime
         self.scratch = folders.scratch
+        self.connection_setup = settings.connection_setup
         self.find = self._registry.find
         self.handles = self._registry.handles
         self.note_damage = self._registry.note_damage
@@ -146,7 +147,15 @@ class Replica:
             require_absent(key, self.storage.read_row(key))
         with self.scratch(key) as built:
             max_bytes = self._services.settings.max_ledger_bytes
-            build_ledger(source, built, max_bytes=max_bytes, progress=progress)
+            setup, extensions = self.connection_setup.setup, self.connection_setup.extensions
+            build_ledger(
+                source,
+                built,
+                max_bytes=max_bytes,
+                progress=progress,
+                setup=setup,
+                extensions=extensions,
+            )
             with open_image(built) as image:
                 store = partial(import_image, self._services, key, image, replace, progress)
                 self.run_alone(key, wait, store)
@@ -280,14 +289,14 @@ class Replica:
 
     def close(self) -> None:
         self._services.fork_guard.check()
-        # A second caller must not go on to exit while the first is still flushing.
-        if not self._closing.acquire(self._services.settings.handoff_wait()):
-            raise BusyError("another caller is still closing this router")
-        try:
+
+        def close_resources() -> None:
             self._is_closed = True
             self._resources.close()
-        finally:
-            self._closing.release()
+
+        # A second caller must not go on to exit while the first is still flushing.
+        too_late = partial(BusyError, "another caller is still closing this router")
+        self._closing.run(close_resources, self._services.settings.handoff_wait(), too_late)
 
     def _close_at_exit(self) -> None:
         if self._services.fork_guard.is_here():

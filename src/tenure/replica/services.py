@@ -10,17 +10,20 @@ from tenure.forking import ForkGuard
 from tenure.lease.renewer import Renewer
 from tenure.lease.store import BatchLeaseStore
 from tenure.lease.terms import Terms
+from tenure.ledger.readers import MAX_READERS
 from tenure.replica.batcher import FlushBatcher
-from tenure.replica.settings import Settings
+from tenure.replica.settings import Settings, spare_readers
 from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
-from tenure.waiting import Pool
+from tenure.waiting import FairSemaphore, Pool, Timers
 
 _ASYNC_CALLS = 8
-_ASYNC_WORK = 16
-_FLUSHES = 32
 _HANDOFFS = 8
 _SNAPSHOTS = 2
+# These are for each tenant. One transaction runs at a time, but work may outlast its time limit.
+_ASYNC_WORK = 4
+_FLUSHES = 2
+_EXPIRIES = 1 + MAX_READERS
 
 
 class Services:
@@ -49,10 +52,14 @@ class Services:
         self.fork_guard = ForkGuard()
         self.async_calls = Pool(runtime, _ASYNC_CALLS)
         self.async_work = Pool(runtime, _ASYNC_WORK)
+        self.async_reads = Pool(runtime, MAX_READERS)
+        self.expiries = Pool(runtime, _EXPIRIES)
         self.flushes = Pool(runtime, _FLUSHES)
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
-        self.pools = self.async_calls, self.async_work, self.flushes, self.handoffs, self.snapshots
+        self.pools = [each for each in vars(self).values() if isinstance(each, Pool)]
+        self.timers = Timers(runtime, self.expiries)
+        self.reader_budget = FairSemaphore(runtime, spare_readers())
         self.batcher: FlushBatcher | None = None
         """For shared flushes (COPY-22), if both stores take batches."""
         leases, copies = storage.leases, storage.copies

@@ -1,11 +1,14 @@
 """A router's settings, checked once when it is made (ROUTE-14)."""
 
 import resource
+import sys
 from dataclasses import dataclass
 
 from tenure.errors import UsageError
 from tenure.lease.terms import check_seconds
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER
+from tenure.ledger.readers import DESCRIPTORS_PER_READER
+from tenure.ledger.setup import ConnectionSetup
 from tenure.replica.migrations import Migration
 from tenure.waiting import STORE_WAIT_S
 
@@ -13,6 +16,7 @@ DEFAULT_RETAIN_S = 86_400
 MAX_WAIT_S = 86_400
 MAX_PERIOD_S = 100 * 365 * 86_400
 MIN_PERIOD_S = 0.01
+MIN_TIMEOUT_S = 0.001
 MIN_LEDGER_BYTES = 1 << 16
 USUAL_MAX_OPEN = 1000
 
@@ -33,6 +37,8 @@ class Settings:
     max_ledger_bytes: int
     foreign_keys: bool
     migrations: tuple[Migration, ...]
+    timeout: float | None
+    connection_setup: ConnectionSetup
 
     def __post_init__(self) -> None:
         check_seconds("rpo", self.rpo, 0, MAX_WAIT_S)
@@ -40,6 +46,8 @@ class Settings:
         check_seconds("drain_timeout", self.drain_timeout, 0, MAX_WAIT_S)
         check_seconds("snapshot_interval", self.snapshot_interval, MIN_PERIOD_S, MAX_PERIOD_S)
         check_seconds("idle_timeout", self.idle_timeout, MIN_PERIOD_S, MAX_PERIOD_S)
+        if self.timeout is not None:
+            check_timeout(self.timeout)
         if self.retain is not None:
             check_seconds("retain", self.retain, 0, MAX_PERIOD_S)
         _check_count("max_open", self.max_open, 1)
@@ -52,14 +60,26 @@ class Settings:
         return self.drain_timeout + STORE_WAIT_S
 
 
+def check_timeout(timeout: float) -> float:
+    # 0 is refused, because it means "no limit" to some and "do not wait" to others.
+    check_seconds("timeout", timeout, MIN_TIMEOUT_S, MAX_WAIT_S)
+    return timeout
+
+
 def usual_max_open() -> int:
     """The default `max_open`, lowered if need be to use at most 3/4 of the file descriptors."""
+    fitting = (_max_descriptors() * 3 // 4 - _SPARE_DESCRIPTORS) // DESCRIPTORS_PER_LEDGER
+    return max(1, min(USUAL_MAX_OPEN, fitting))
+
+
+def spare_readers() -> int:
+    """READ-4: how many readers fit in 1/8 of the file descriptors, beside each ledger's first."""
+    return _max_descriptors() // 8 // DESCRIPTORS_PER_READER
+
+
+def _max_descriptors() -> int:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit == resource.RLIM_INFINITY:
-        return USUAL_MAX_OPEN
-    return max(
-        1, min(USUAL_MAX_OPEN, (limit * 3 // 4 - _SPARE_DESCRIPTORS) // DESCRIPTORS_PER_LEDGER)
-    )
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def _check_count(name: str, value: int, least: int) -> None:

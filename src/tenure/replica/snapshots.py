@@ -6,6 +6,7 @@ copies/snapshotter.py stores them, and decides what may be deleted afterwards.
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tenure.calls import as_tenure_error
 from tenure.copies.log import Log, SegmentBoundary
@@ -15,8 +16,7 @@ from tenure.errors import BusyError, TenureError
 from tenure.ledger.file import Ledger
 from tenure.pages import Image
 from tenure.replica.services import Services
-from tenure.replica.transaction_lock import TransactionLock
-from tenure.waiting import STORE_WAIT_S, CoalescingTask, FairLock
+from tenure.waiting import STORE_WAIT_S, CoalescingTask, FairLock, with_cleanup
 
 RETRY_S = 5.0
 
@@ -30,7 +30,6 @@ class SnapshotScheduler:
     def __init__(
         self,
         services: Services,
-        transaction_lock: TransactionLock,
         ledger: Ledger,
         log: Log,
         snapshotter: Snapshotter,
@@ -38,7 +37,6 @@ class SnapshotScheduler:
     ) -> None:
         self._settings = services.settings
         self._runtime = services.runtime
-        self._transaction_lock = transaction_lock
         self._ledger = ledger
         self._log = log
         self._snapshotter = snapshotter
@@ -51,6 +49,11 @@ class SnapshotScheduler:
     def take(self, retain_ms: int | None = None) -> None:
         """Take a snapshot now, after any that is under way."""
         self._run_when_free(lambda: self._snapshot(retain_ms))
+
+    def run_between(self, work: Callable[[], None]) -> None:
+        """Call `work` while no snapshot or merge is under way, and so nothing pins the ledger."""
+        why = "an earlier snapshot of this tenant is still under way; try again"
+        self._lock.run(work, STORE_WAIT_S, partial(BusyError, why))
 
     def note_damage(self) -> None:
         """COPY-25: the copies are damaged, so the live ledger may be the only whole one."""
@@ -67,24 +70,18 @@ class SnapshotScheduler:
 
     def finish(self) -> None:
         """For a handoff: store what is due. The lock is kept, so that nothing can follow."""
-        if self._lock.acquire(STORE_WAIT_S):
+        if self._lock.acquire(self, STORE_WAIT_S):
             self._run_due()
 
     def _run_when_free(self, work: Callable[[], None]) -> None:
-        self._transaction_lock.refuse_own_wait()
-        if not self._lock.acquire(STORE_WAIT_S):
-            raise BusyError("an earlier snapshot of this tenant is still under way; try again")
-        try:
-            self._attempt(work)
-        finally:
-            self._lock.release()
+        self.run_between(partial(self._attempt, work))
 
     def _run_due_if_free(self) -> None:
-        if self._lock.try_acquire():
+        if self._lock.try_acquire(owner := object()):
             try:
                 self._run_due()
             finally:
-                self._lock.release()
+                self._lock.release(owner)
 
     def _run_due(self) -> None:
         if work := self._due():
@@ -133,18 +130,16 @@ class SnapshotScheduler:
         self._store(self._snapshotter.merge)
 
     def _store(self, store: Callable[[SegmentBoundary, Image], None]) -> None:
-        """Call `store` with the ledger as it is now. Commits go on during the upload."""
-        # Between two transactions, the ledger and the log stand at the same commit.
-        self._transaction_lock.acquire(self._settings.busy_timeout)
-        try:
-            image = self._ledger.pin()
-            boundary = self._log.cut()
-        finally:
-            self._transaction_lock.release()
-        try:
+        """Call `store` with the ledger as of its last commit. Transactions and reads go on."""
+
+        def pin_and_store() -> None:
+            # Between two commits, the ledger and the log stand at the same one.
+            with self._ledger.commit_lock:
+                image = self._ledger.pin()
+                boundary = self._log.cut()
             self._snapshotter.backlog.add_segments(boundary.segments, boundary.pages)
             # COPY-4: the segments go first, so that a restore can fall back past this copy.
             self._log.flush(boundary.position.sequence, self._log.failure)
             store(boundary, image)
-        finally:
-            self._ledger.unpin()
+
+        with_cleanup(pin_and_store, self._ledger.unpin)

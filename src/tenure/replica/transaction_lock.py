@@ -14,50 +14,45 @@ _OWN_WAIT = "this caller would wait for its own open transaction on the tenant; 
 class TransactionLock:
     """A fair lock that knows its owner, so that a wait for oneself is refused and does not hang.
 
-    One thread may acquire it and another release it, since a transaction is tied to no thread.
+    Each `transaction` stands for one use of the lock. One thread may acquire it and another release
+    it, since a transaction is tied to no thread.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self._lock = FairLock(runtime)
-        self._owner: LockOwner | None = None
+        self._owners: dict[object, LockOwner] = {}
+        self.try_acquire = self._lock.try_acquire
+        self.close = self._lock.close
 
-    def try_acquire(self) -> bool:
-        return self._lock.try_acquire()
+    def acquire(self, transaction: object, timeout: float, wake: Signal | None) -> int:
+        """Whether the lock came within `timeout`, and before `wake` was set."""
+        self.refuse_own_wait()
+        return self._lock.acquire(transaction, timeout, wake)
 
-    def acquire(self, timeout: float, wake: Signal | None = None) -> None:
-        """Raise `BusyError` unless the lock comes within `timeout`, and before `wake` is set."""
-        if not self._lock.try_acquire():
-            self.refuse_own_wait()
-            if not self._lock.acquire(timeout, wake):
-                raise lock_timeout_error()
-
-    def set_owner(self) -> None:
+    def set_owner(self, transaction: object) -> None:
         """Record that the lock now belongs to the caller. Async work moves it to its task."""
-        self._clear_owner()
-        self._owner = LockOwner()
+        if earlier := self._owners.get(transaction):
+            earlier.holds_lock = False
+        self._owners[transaction] = LockOwner()
 
-    def release(self) -> None:
-        self._clear_owner()
-        self._lock.release()
-
-    def wake_waiters(self) -> None:
-        """For a tenant that has ended: each waiter gets the lock, is fenced, and passes it on."""
-        self._lock.release()
+    def release(self, transaction: object) -> None:
+        if owner := self._owners.pop(transaction, None):
+            owner.holds_lock = False
+        self._lock.release(transaction)
 
     def refuse_own_wait(self) -> None:
         """Raise if the caller, which is about to block its thread, would wait for itself."""
-        if (owner := self._owner) and owner.is_blocked_by_caller():
+        if (owner := self._owner()) and owner.is_blocked_by_caller():
             raise BusyError(_OWN_WAIT)
 
     def refuse_own_await(self) -> None:
         """The same for a caller that is about to await, and so stops only its own task."""
-        if (owner := self._owner) and owner.is_current_task():
+        if (owner := self._owner()) and owner.is_current_task():
             raise BusyError(_OWN_WAIT)
 
-    def _clear_owner(self) -> None:
-        owner, self._owner = self._owner, None
-        if owner is not None:
-            owner.holds_lock = False
+    def _owner(self) -> "LockOwner | None":
+        with self._lock.lock:
+            return self._owners.get(next(iter(self._lock.holders), None))
 
 
 class LockOwner:
@@ -85,7 +80,3 @@ class LockOwner:
 _owners: ContextVar[list[LockOwner]] = ContextVar("tenure_lock_owners")
 # Exported by asyncio. Unlike get_running_loop, it gives None without the cost of an exception.
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
-
-
-def lock_timeout_error() -> BusyError:
-    return BusyError("the tenant's turn did not come within busy_timeout; try again")

@@ -7,12 +7,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from tenure.errors import StoreUnavailableError
 from tenure.forking import ForkGuard
 from tenure.runtime import Runtime, Signal
-from tenure.waiting import STORE_WAIT_S, FairLock
+from tenure.waiting import STORE_WAIT_S, FairLock, with_cleanup
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,12 +50,16 @@ class CallBatcher(Generic[T, U]):
 
     def call(self, item: T) -> U:
         """Return the answer for `item`, which runs at once and alone if no batch is running."""
-        return self._run_and_release([item])[0] if self._running.try_acquire() else self._join(item)
+        owner = object()
+
+        def alone_or_joined() -> U:
+            return self._run([item])[0] if self._running.try_acquire(owner) else self._join(item)
+
+        return with_cleanup(alone_or_joined, partial(self._running.release, owner))
 
     def call_all(self, items: Sequence[T]) -> Sequence[U]:
         """Run `items` as a batch of their own, which no other call joins."""
-        self._wait_to_run()
-        return self._run_and_release(items)
+        return self._running.run(partial(self._run, items), STORE_WAIT_S, _earlier_calls_error)
 
     def _join(self, item: T) -> U:
         """Add `item` to the next batch, then either lead that batch or wait for its leader."""
@@ -64,7 +69,7 @@ class CallBatcher(Generic[T, U]):
             batch = self._forming
             index = len(batch.items)
             batch.items.append(item)
-        if batch.leader_lock.try_acquire():
+        if batch.leader_lock.try_acquire(object()):
             try:
                 batch.outcome = self._lead(batch)
             except Exception as error:
@@ -81,23 +86,24 @@ class CallBatcher(Generic[T, U]):
 
     def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
         """Wait until earlier batches are done, close this one to new calls, and run it."""
-        try:
-            self._wait_to_run()
-        finally:
+
+        def close() -> None:
             with self._lock:
                 if self._forming is batch:
                     self._forming = None
-        return self._run_and_release(batch.items)
 
-    def _wait_to_run(self) -> None:
-        if not self._running.acquire(STORE_WAIT_S):
-            raise StoreUnavailableError("earlier calls to the store have not returned")
+        def run() -> Sequence[U]:
+            close()
+            return self._run(batch.items)
 
-    def _run_and_release(self, items: Sequence[T]) -> Sequence[U]:
         try:
-            return self._run(items)
+            return self._running.run(run, STORE_WAIT_S, _earlier_calls_error)
         finally:
-            self._running.release()
+            close()
+
+
+def _earlier_calls_error() -> StoreUnavailableError:
+    return StoreUnavailableError("earlier calls to the store have not returned")
 
 
 @dataclass(eq=False, slots=True)

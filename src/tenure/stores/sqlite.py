@@ -277,18 +277,18 @@ class SqliteFile:
         """
         self._fork_guard.check()
         deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
-        if not self._writing.acquire(LOCK_TIMEOUT_S):
-            raise self._locked()
-        try:
+
+        def with_file_lock() -> T:
             self._lock_file(deadline)
             try:
                 return work()
             finally:
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+        try:
+            return self._writing.run(with_file_lock, LOCK_TIMEOUT_S, self._locked)
         except (OSError, ValueError, sqlite3.Error) as error:
             raise _unavailable(self._path, error) from error
-        finally:
-            self._writing.release()
 
     def _lock_file(self, deadline: float) -> None:
         """Take the lock that processes share. It polls, because `flock` has no timeout."""
@@ -306,14 +306,13 @@ class SqliteFile:
 
     def close(self) -> None:
         self._fork_guard.check()
-        # Closing a connection under a running statement would crash the process.
-        if not self._writing.acquire(2 * LOCK_TIMEOUT_S):
-            raise self._locked()
-        try:
+
+        def close_connections() -> None:
             with self._reading:
                 self._resources.close()
-        finally:
-            self._writing.release()
+
+        # Closing a connection under a running statement would crash the process.
+        self._writing.run(close_connections, 2 * LOCK_TIMEOUT_S, self._locked)
 
     def _locked(self) -> StoreUnavailableError:
         return StoreUnavailableError(
