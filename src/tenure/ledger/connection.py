@@ -80,7 +80,7 @@ class Connection:
 
     @property
     def total_changes(self) -> int:
-        return self._session.total_changes()
+        return self._session.state.total_changes
 
     def cursor(self, factory: None = None) -> Cursor:
         if factory is not None:

@@ -6,11 +6,14 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any, Self
 
-from tenure.ledger.rows import NO_ROWS, Rows
+from tenure.ledger.rows import NO_ROWS
 from tenure.ledger.session import BaseSession
 from tenure.ledger.statements import quoted, split
 
 RowFactory = Callable[[Any, Any], Any]
+
+ROWS_AHEAD = 32
+"""How many rows a long loop in a read takes from SQLite at once, to share the cost of the lock."""
 
 _FETCH_ONE = sqlite3.Cursor.fetchone
 _SCRIPT_BATCH = 100
@@ -49,12 +52,22 @@ class Cursor:
         return self._lastrowid
 
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
-        self._run(self._session.execute, sql, parameters)
-        self._lastrowid = self._rows.lastrowid
+        self._reset(sql)
+        self._unusable = _BUSY  # so that a user function in the statement cannot use this cursor
+        try:
+            self._rows = rows = self._session.execute(sql, parameters)
+        finally:
+            self._unusable = None
+        self._lastrowid = rows.lastrowid
         return self
 
     def executemany(self, sql: str, parameters: Iterable[Any], /) -> Self:
-        self._run(self._session.execute_many, sql, parameters)
+        self._reset(sql)
+        self._unusable = _BUSY
+        try:
+            self._rows = self._session.execute_many(sql, parameters)
+        finally:
+            self._unusable = None
         return self
 
     def executescript(self, script: str, /) -> Self:
@@ -84,26 +97,33 @@ class Cursor:
         return self
 
     def __next__(self) -> Any:
-        cursor, transaction = self._rows.cursor, self._session.transaction
-        if cursor is None or transaction is None:
+        # This does what `_fetch(1)` does, with fewer calls in the two cases that loops meet.
+        rows, transaction = self._rows, self._session.transaction
+        if transaction and rows.kept and transaction.is_clear():
+            row = rows.kept.popleft()
+        elif transaction and rows.cursor and not rows.kept:
+            try:
+                row = transaction.guarded(_FETCH_ONE, rows.cursor)
+                if row is None:
+                    rows.cursor = None
+                    raise StopIteration
+                rows.single_fetches += 1
+                if rows.single_fetches >= transaction.reads_ahead_after:
+                    transaction.guarded(rows.buffer, ROWS_AHEAD)
+            except BaseException:
+                self._session.end_if_failed()
+                raise
+        else:
             for row in self._fetch(1):
                 return row
-            raise StopIteration
-        # The same as `_fetch(1)` does for an open statement, with the fewest calls for each row.
-        try:
-            row = transaction.guarded(_FETCH_ONE, cursor)
-        except BaseException:
-            self._session.end_if_failed()
-            raise
-        if row is None:
-            self._rows.cursor = None
             raise StopIteration
         return row if self.row_factory is None else self._made_by_factory([row])[0]
 
     def close(self) -> None:
         self._check_not_busy()
         self._unusable = _CLOSED
-        self._rows.cursor = None  # the last reference, so its statement ends
+        # That is the last reference to the cursor, so its statement ends.
+        self._rows.cursor = self._rows.kept = None
 
     def setinputsizes(self, sizes: object, /) -> None:
         """Does nothing, as in `sqlite3`."""
@@ -111,25 +131,13 @@ class Cursor:
     def setoutputsize(self, size: object, column: object = None, /) -> None:
         """Does nothing, as in `sqlite3`."""
 
-    def _run(self, call: Callable[[str, Any], Rows], sql: str, parameters: Any) -> None:
-        """Run a statement. Meanwhile a user function that it calls cannot use this cursor."""
-        self._reset(sql)
-        self._unusable = _BUSY
-        try:
-            self._rows = call(sql, parameters)
-        finally:
-            self._unusable = None
-
     def _reset(self, sql: str) -> None:
         """Check that `sql` can be run, and drop the previous result."""
         if not isinstance(sql, str):
             raise TypeError(f"SQL must be a str, not {type(sql).__name__}")
-        self._check_usable()
-        self._rows = NO_ROWS
-
-    def _check_usable(self) -> None:
         if self._unusable is not None:
             raise sqlite3.ProgrammingError(self._unusable)
+        self._rows = NO_ROWS
 
     def _check_not_busy(self) -> None:
         if self._unusable is _BUSY:
@@ -137,7 +145,8 @@ class Cursor:
 
     def _fetch(self, count: int | None) -> list[Any]:
         """Up to `count` rows, or all if it is None, as the row factory makes them."""
-        self._check_usable()
+        if self._unusable is not None:
+            raise sqlite3.ProgrammingError(self._unusable)
         return self._made_by_factory(self._session.fetch(self._rows, count))
 
     def _made_by_factory(self, rows: list[Any]) -> list[Any]:

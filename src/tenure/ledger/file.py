@@ -110,7 +110,9 @@ class Ledger:
 
     # Commits.
 
-    def commit(self, sql: str, take_pages: Callable[[Changes], None], may_write: bool) -> None:
+    def commit(
+        self, sql: str, take_pages: Callable[[Changes], None], may_write: bool = True
+    ) -> None:
         """Run a statement that commits, and call `take_pages` with the pages it wrote, if any.
 
         If anything is raised before that call, the commit is never read or stored: either SQLite

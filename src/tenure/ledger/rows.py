@@ -2,9 +2,10 @@
 
 import sqlite3
 from collections import deque
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
+from tenure.calls import is_interrupt
 from tenure.errors import LimitError
 
 MAX_KEPT_ROWS = 100_000
@@ -13,7 +14,7 @@ _TOO_MANY = f"a cursor keeps {MAX_KEPT_ROWS:,} unread rows across a commit; fetc
 
 
 class Rows:
-    """The rows of one statement that have not been fetched yet.
+    """The rows of one statement that have not been fetched yet: first `kept`, then the cursor's.
 
     While `cursor` is set, the statement is still open in SQLite, and only its transaction may read
     it. Before that transaction ends, the rows are either kept in memory or cut off.
@@ -24,46 +25,52 @@ class Rows:
         self.description: Any = None
         self.rowcount = -1
         self.lastrowid: int | None = None
-        self._kept: deque[Any] | None = None
+        self.kept: deque[Any] | None = None
+        self.single_fetches = 0
         # What to raise at a read past the kept rows, if the result was cut off there.
         self._cut_off_error: Exception | None = None
 
     def take(self, count: int | None) -> list[Any]:
         """Up to `count` rows, or all. A result that was cut off raises, and never just ends."""
-        if self.cursor:
-            rows = list(islice(self.cursor, count))
-            if len(rows) != count:
-                self.cursor = None
-            return rows
-        kept = self._kept or deque()
-        if count is None or count > len(kept):
-            if self._cut_off_error is not None:
-                raise self._cut_off_error
-            count = len(kept)
-        return [kept.popleft() for _ in range(count)]
+        kept = self.kept or deque()
+        if count is not None and count <= len(kept):
+            return [kept.popleft() for _ in range(count)]
+        if self._cut_off_error is not None:
+            raise self._cut_off_error
+        rows = list(islice(chain(kept, self.cursor or ()), count))
+        self.kept = None
+        if len(rows) != count:
+            self.cursor = None
+        return rows
 
     def buffer_all(self) -> None:
         """Read all the remaining rows into memory, and end the statement."""
         cursor, self.cursor = self.cursor, None
         if cursor:
             try:
-                self._kept = deque(cursor)
+                self.kept = deque(chain(self.kept or (), cursor))
                 self.rowcount = cursor.rowcount
             finally:
                 cursor.close()  # a traceback must not keep the statement open
 
+    def buffer(self, count: int) -> None:
+        """Read rows until `count` are in memory. An error is kept for whoever reads that far."""
+        kept = self.kept = self.kept or deque()
+        try:
+            kept.extend(islice(self.cursor or (), count - len(kept)))
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            self.cut_off(error)
+        if len(kept) < count:
+            self.cursor = None
+
     def buffer_up_to_limit(self) -> None:
         """Keep up to `MAX_KEPT_ROWS` unread rows, for a loop that commits as it reads."""
-        if self.cursor:
-            self._kept = deque()
-            try:
-                self._kept.extend(islice(self.cursor, MAX_KEPT_ROWS))
-                if self.cursor.fetchone():
-                    raise LimitError(_TOO_MANY)
-            except Exception as error:
-                # The error is raised to whoever reads that far. It must not fail the commit.
-                self.cut_off(error)
-            self.cursor = None
+        self.buffer(MAX_KEPT_ROWS + 1)
+        if self.cursor and self.kept:
+            self.kept.pop()
+            self.cut_off(LimitError(_TOO_MANY))
 
     def cut_off(self, reason: Exception) -> None:
         """End the statement early. A read past the kept rows then raises `reason`."""

@@ -45,9 +45,11 @@ class BaseSession(ABC):
 
     autocommit = False
 
-    def __init__(self, state: SessionState, check_fence: Callable[[], None]) -> None:
+    def __init__(
+        self, state: SessionState, check_fence: Callable[[], None], transaction: Transaction | None
+    ) -> None:
         self.state = state
-        self.transaction: Transaction | None = None
+        self.transaction = transaction
         self._check_fence = check_fence
 
     def check(self) -> None:
@@ -106,10 +108,6 @@ class BaseSession(ABC):
     def in_transaction(self) -> bool:
         return self.transaction is not None
 
-    def total_changes(self) -> int:
-        transaction = self.transaction
-        return self.state.total_changes + (transaction.changes() if transaction else 0)
-
     def end_if_failed(self) -> None:  # noqa: B027
         """Called after an error in the transaction, which may have doomed it."""
 
@@ -167,13 +165,8 @@ _CLOSED_EARLY = "the connection was closed inside its block, so nothing was comm
 class BlockSession(BaseSession):
     """The session of a block. Its one transaction is begun and ended by the block's `Commit`."""
 
-    def __init__(
-        self, state: SessionState, check_fence: Callable[[], None], transaction: Transaction
-    ) -> None:
-        super().__init__(state, check_fence)
-        self.transaction = transaction
-        # Each `with db:` inside a block is a savepoint. This counts those that are open.
-        self._savepoints = 0
+    # Each `with db:` inside a block is a savepoint. This counts those that are open.
+    _savepoints = 0
 
     def detach(self) -> None:
         """Let go of the transaction, and refuse all further use."""
@@ -256,7 +249,7 @@ class ConnectionSession(BaseSession):
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
-        super().__init__(SessionState(), check_fence)
+        super().__init__(SessionState(), check_fence, None)
         self.autocommit = autocommit
         self._new_commit = new_commit
         self._on_close = on_close

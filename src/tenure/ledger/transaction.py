@@ -16,6 +16,7 @@ user function may run SQL of its own.
 """
 
 import sqlite3
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -33,6 +34,9 @@ from tenure.pages import Changes
 A = TypeVar("A")
 T = TypeVar("T")
 
+_Statement = tuple[Callable[[sqlite3.Cursor, str, Any], object], str, Any, StatementKind]
+"""The cursor's method to call, the SQL, its parameters and its kind."""
+
 ENDED = "this transaction has ended"
 
 _FOREIGN_KEYS, _RETURNING = StatementKind.FOREIGN_KEYS, StatementKind.RETURNING
@@ -42,6 +46,7 @@ _FOLLOWED = _FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
+_EXECUTE, _EXECUTE_MANY = sqlite3.Cursor.execute, sqlite3.Cursor.executemany
 _CHEAPEST_QUERY = "PRAGMA schema_version"
 _CHEAPEST_WRITE = "PRAGMA user_version = 0"
 
@@ -65,6 +70,12 @@ class TransactionHooks(Protocol):
 class Transaction(ABC):
     """What transactions and reads share. Making one does nothing, so it can always be finished."""
 
+    reads_ahead_after = sys.maxsize
+    """After how many single fetches a loop's next rows may be read before it asks for them.
+
+    On the writer they may not, because a write in the loop could change them.
+    """
+
     def __init__(
         self, ledger: Ledger, switcher: StateSwitcher, state: SessionState, hooks: TransactionHooks
     ) -> None:
@@ -77,40 +88,34 @@ class Transaction(ABC):
         # The results that may still be open in SQLite. The references are weak, so that dropping a
         # cursor ends its statement. A WeakSet would do, but is slow to make and to walk.
         self._open_rows: set[ref[Rows]] = set()
-        self._started = False
         self._finished = False
         self._refusal: TenureError | None = None
         self.begun = False
-        """Whether a statement has begun it, and no commit or rollback of tenure's has followed."""
+        """Whether BEGIN has run, and no commit or rollback of tenure's has followed."""
         self.wrote = False
         """Whether the log may hold its commit. From then on, any failure is an unknown outcome."""
         self.failure: Exception | None = None
         """Why the rest of the transaction is refused, if it is."""
 
-    @abstractmethod
     def start(self) -> None:
         """Put the session state on the raw connection, unless another thread has finished this."""
+        self._switch_state(self._enter)
 
     @abstractmethod
     def begin(self) -> None:
         """Run a BEGIN that the caller wrote, as opposed to the one that tenure sends by itself."""
 
     def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
-        return self.guarded(self._execute, (sql, parameters, kind))
+        return self.guarded(self._execute, (_EXECUTE, sql, parameters, kind))
 
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
         def checked() -> Iterator[Any]:
             for each in parameters:
-                self.check()
+                if not self.is_clear():
+                    self.check()
                 yield each
 
-        def run(db: sqlite3.Connection) -> Rows:
-            self._before_statement(StatementKind.OTHER)
-            rows = Rows(db.executemany(sql, checked()))
-            rows.buffer_all()
-            return rows
-
-        return self.guarded(run, self._raw.db)
+        return self.guarded(self._execute, (_EXECUTE_MANY, sql, checked(), StatementKind.OTHER))
 
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
         return self.guarded(rows.take, count)
@@ -139,10 +144,6 @@ class Transaction(ABC):
         """
         self._switch_state(self._leave)
         self._finished = True
-
-    def changes(self) -> int:
-        """How many rows it has changed that the session state does not count yet."""
-        return 0
 
     def is_running(self) -> bool:
         """Whether the caller is inside one of this transaction's statements."""
@@ -182,29 +183,31 @@ class Transaction(ABC):
         if self.failure is not None:
             raise self.failure
 
-    def guarded(self, step: Callable[[A], T], argument: A) -> T:
-        """Call `step(argument)` under the raw connection's lock, after checking the fence.
-
-        This runs for every row, so it calls as little as it can.
-        """
+    def is_clear(self) -> bool:
+        """Whether `check` would pass, at a fraction of its cost. It is asked for every row."""
         raw = self._raw
-        if self._refusal is not None:
+        if self._refusal or self.failure or raw.stopped or raw.db.is_inherited:
+            return False
+        return self._is_inside_fence()
+
+    def guarded(self, step: Callable[[A], T], argument: A) -> T:
+        """Call `step(argument)` under the raw connection's lock, after checking the fence."""
+        raw = self._raw
+        if self._refusal:
             self.check()  # before the lock, which a later transaction may hold by now
         with raw.lock:
             # Clear an old interrupt before the check, not after it. A refusal then either came
             # early enough to fail the check, or leaves its interrupt for the statement.
             if not raw.running:
                 raw.interrupted = False
-            if (
-                self._finished
-                or self._refusal is not None
-                or self.failure is not None
-                or raw.stopped
-                or raw.is_internal
-                or raw.db.is_inherited
-                or not self._is_inside_fence()
-            ):
-                self._check_usable()
+            if not self.is_clear():
+                self.check()
+            if self._finished:
+                raise sqlite3.ProgrammingError(ENDED)
+            # A VACUUM calls the tenant's collations while the authorizer lets everything through,
+            # so SQL sent from inside one would escape the rules.
+            if raw.is_internal:
+                raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
             raw.db.text_factory = self._state.text_factory
             raw.running += 1
             try:
@@ -217,15 +220,6 @@ class Transaction(ABC):
                 raw.refusal = None
                 if raw.catcher.caught is not None:
                     raw.catcher.raise_caught()
-
-    def _check_usable(self) -> None:
-        # A VACUUM calls the tenant's collations while the authorizer lets everything through, so
-        # SQL sent from inside one would escape the rules.
-        if self._raw.is_internal:
-            raise sqlite3.ProgrammingError("no statement can run inside a VACUUM or a commit")
-        self.check()
-        if self._finished:
-            raise sqlite3.ProgrammingError(ENDED)
 
     def _translate_error(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
@@ -251,26 +245,17 @@ class Transaction(ABC):
         if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not raw.interrupted:
             raise sqlite3.OperationalError(_SIGNAL_LOST) from error
 
-    def _execute(self, statement: tuple[str, Any, StatementKind]) -> Rows:
-        sql, parameters, kind = statement
-        self._before_statement(kind)
+    def _execute(self, statement: _Statement) -> Rows:
+        method, sql, parameters, kind = statement
         # Listed before it runs, so that no exception can leave a statement open and unlisted.
         rows = Rows(cursor := self._raw.db.cursor())
         self._open_rows.add(ref(rows, self._open_rows.discard))
-        cursor.execute(sql, parameters)
+        method(cursor, sql, parameters)
         rows.description, rows.lastrowid = cursor.description, cursor.lastrowid
         # A write's rows are read at once, so that its errors are raised here and not lost.
         if kind is _RETURNING or rows.description is None:
             rows.buffer_all()
-        if kind in _FOLLOWED:
-            self._after_statement(sql, kind)
         return rows
-
-    @abstractmethod
-    def _before_statement(self, kind: StatementKind) -> None: ...
-
-    def _after_statement(self, sql: str, kind: StatementKind) -> None:  # noqa: B027
-        """Called after a statement of a kind in `_FOLLOWED` has succeeded."""
 
     def _was_rolled_back(self) -> bool:
         """Whether SQLite has ended the transaction by itself."""
@@ -293,6 +278,9 @@ class Transaction(ABC):
             self._finish_statements()
         if self._raw.db.in_transaction:
             self._raw.execute_internal("ROLLBACK")
+
+    @abstractmethod
+    def _enter(self) -> None: ...
 
     @abstractmethod
     def _leave(self) -> None: ...
@@ -325,10 +313,7 @@ class WriteTransaction(Transaction):
     """One SQLite transaction on the writer, made while the tenant's transaction lock is held."""
 
     _keys: ForeignKeySwitch | None = None
-    _changes_before = 0
-
-    def start(self) -> None:
-        self._switch_state(self._enter)
+    _is_entered = False
 
     def begin(self) -> None:
         self.guarded(WriteTransaction._begin, self).begun_by_caller = True
@@ -342,18 +327,11 @@ class WriteTransaction(Transaction):
 
     def vacuum(self) -> None:
         """Run VACUUM and capture its pages. It commits by itself, so BEGIN must not precede it."""
-        self.guarded(lambda sql: self._ledger.commit(sql, self._take_pages, True), "VACUUM")
-
-    def changes(self) -> int:
-        # SQLite counts the changes of all guarded connections together. Count only this one's.
-        if self._finished or self._raw.stopped:
-            return 0
-        return self._raw.db.total_changes - self._changes_before
+        self.guarded(lambda sql: self._ledger.commit(sql, self._take_pages), "VACUUM")
 
     def _enter(self) -> None:
         self._switcher.enter(self._state)
-        self._changes_before = self._raw.db.total_changes
-        self._started = True
+        self._is_entered = True
 
     def _begin(self) -> ForeignKeySwitch:
         """Send BEGIN unless that is done, and return the transaction's `ForeignKeySwitch`."""
@@ -363,14 +341,20 @@ class WriteTransaction(Transaction):
             self.begun = True
         return self._keys
 
-    def _before_statement(self, kind: StatementKind) -> None:
+    def _execute(self, statement: _Statement) -> Rows:
+        _, sql, _, kind = statement
         # SQLite ignores `PRAGMA foreign_keys` in a transaction, so do not begin one for it.
         if kind is not _FOREIGN_KEYS:
             self._begin().before_statement(kind)
-
-    def _after_statement(self, sql: str, kind: StatementKind) -> None:
-        if self._keys:
+        # SQLite counts the changes of all guarded connections together. Count only this one's.
+        changes_before = self._raw.db.total_changes - self._state.total_changes
+        try:
+            rows = super()._execute(statement)
+        finally:
+            self._state.total_changes = self._raw.db.total_changes - changes_before
+        if kind in _FOLLOWED and self._keys:
             self._keys.after_statement(sql, kind)
+        return rows
 
     def _was_rolled_back(self) -> bool:
         return self.begun and not self._raw.db.in_transaction and not self.wrote
@@ -381,7 +365,7 @@ class WriteTransaction(Transaction):
         if self.begun and self._keys:
             may_write = self._keys.may_have_written()
             if may_write:
-                self.check()  # unlike `guarded`, it also notices a fork that Python was not told of
+                self.check()  # the full check also notices a fork that Python was not told of
             self._ledger.commit(sql, self._take_pages, may_write)
             self.begun = False
 
@@ -397,9 +381,8 @@ class WriteTransaction(Transaction):
             keys.end()
 
     def _leave(self) -> None:
-        if self._started:
+        if self._is_entered:
             self._undo()
-            self._state.total_changes += self.changes()
             self._switcher.leave(self._state)
         self._finished = True
 
@@ -411,21 +394,25 @@ class ReadTransaction(Transaction):
     query unread, which is cheaper than BEGIN and COMMIT, and lasts through a ROLLBACK too.
     """
 
+    reads_ahead_after = 256
     _view: sqlite3.Cursor | None = None
-
-    def start(self) -> None:
-        self.guarded(self._enter, self._raw.db)
 
     def begin(self) -> None:
         self.check()
         self.begun = True
+
+    def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
+        if kind is not _FOREIGN_KEYS:
+            self.begun = True  # as on the writer, so that a later BEGIN is refused
+        return self.guarded(self._execute, (_EXECUTE, sql, parameters, kind))
 
     def define(self, definition: Definition) -> None:
         def install(db: sqlite3.Connection) -> None:
             # SQLite replaces no function beside an unfinished query, so let BEGIN keep the view.
             if not db.in_transaction:
                 self._raw.execute_internal("BEGIN")
-            self._drop_view()
+            if self._view:
+                self._view.close()
             try:
                 definition.install(db)
             finally:
@@ -446,22 +433,14 @@ class ReadTransaction(Transaction):
         """Fail as any write does. VACUUM itself would complain of the unfinished query."""
         self.execute(_CHEAPEST_WRITE, (), StatementKind.OTHER)
 
-    def _enter(self, db: sqlite3.Connection) -> None:
-        self._started = True
+    def _enter(self) -> None:
         self._switcher.enter(self._state)
-        self._view = db.execute(_CHEAPEST_QUERY)
-
-    def _before_statement(self, kind: StatementKind) -> None:
-        self.begun = True
-
-    def _drop_view(self) -> None:
-        if self._view:
-            self._view.close()
+        self._view = self._raw.db.execute(_CHEAPEST_QUERY)
 
     def _leave(self) -> None:
-        if self._started:
+        if self._view:
             # First, because an interrupt stays in force until every statement has ended.
-            self._drop_view()
+            self._view.close()
             self._undo()
             self._switcher.leave(self._state)
         self._finished = True

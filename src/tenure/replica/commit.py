@@ -100,7 +100,7 @@ class Commit:
             try:
                 self.admit()
                 result = work(self.begin_block())
-                if hasattr(type(result), "__await__") or type(result) is GeneratorType:
+                if hasattr(result, "__await__") or type(result) is GeneratorType:
                     raise _not_run_error(result)
                 self.commit_locally()
             except BaseException as error:
@@ -241,7 +241,8 @@ class Commit:
 
     def unlock(self) -> None:
         """Roll back whatever is not committed, and release the lock. It is safe to repeat."""
-        self._handle.services.fork_guard.check()
+        if self._handle.ledger.raw.db.is_inherited:
+            self._handle.services.fork_guard.check()
         if (transaction := self._transaction) is not None:
             if self._session is not None:
                 self._session.detach()
@@ -296,8 +297,8 @@ class Commit:
             self.unlock()
             if self.must_wait():
                 self._call_within_deadline(partial(self.wait_durable, acknowledge=acknowledge))
-            if acknowledge:
-                self._handle.check_fence()
+            if acknowledge and not self.is_inside_fence():
+                self.check_fence()
         except BaseException as failure:
             self.conclude(error, failure)
         else:
