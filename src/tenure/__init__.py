@@ -36,6 +36,7 @@ from tenure.lease.rules import LeaseRecord
 from tenure.lease.store import LeaseStore
 from tenure.ledger.connection import Connection
 from tenure.ledger.cursor import Cursor, RowFactory
+from tenure.ledger.setup import Setup, SetupConnection
 from tenure.listing import TenantInfo
 from tenure.pages import Progress
 from tenure.replica.migrations import Migration
@@ -68,6 +69,8 @@ __all__ = [
     "Router",
     "RowFactory",
     "Runtime",
+    "Setup",
+    "SetupConnection",
     "Signal",
     "StoreMismatchError",
     "StoreUnavailableError",

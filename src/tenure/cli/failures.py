@@ -12,6 +12,7 @@ import click
 
 from tenure.cli.output import print_error
 from tenure.errors import InvalidSourceError, LeaseHeldError, TenureError, UsageError
+from tenure.importing.diagnosis import MISSING_CODE
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -104,7 +105,7 @@ def _as_failure(error: BaseException) -> Failure:
         case UsageError() if not isinstance(error, InvalidSourceError):
             return Failure(str(error), EXIT_USAGE)
         case TenureError() | sqlite3.Error():
-            return Failure(str(error))
+            return Failure(with_remedy(str(error)))
         case BrokenPipeError():
             return Failure("the output was closed before its end")
         case OSError(strerror=str(cause)):
@@ -112,6 +113,13 @@ def _as_failure(error: BaseException) -> Failure:
         case _:
             # The message of an unforeseen error could hold anything, even a key.
             return Failure(f"unexpected {type(error).__name__}; TENURE_TRACEBACK=1 shows where")
+
+
+def with_remedy(message: str) -> str:
+    """The message, with the options to pass if it says that SQLite lacks a function or the like."""
+    if MISSING_CODE.search(message):
+        return f"{message}; if it is the application's own, pass --setup or --extension"
+    return message
 
 
 def _drop_unwritten_output() -> None:

@@ -11,6 +11,7 @@ from tenure.cli.options import StoreLocations, confirm
 from tenure.cli.output import ProgressMeter, json_list, print_error, print_result, table
 from tenure.copies.points import position_text, time_text
 from tenure.ids import TenantKey
+from tenure.ledger.setup import ConnectionSetup
 from tenure.operations import History, Point
 from tenure.replica import compact as compaction
 from tenure.router import replica_of
@@ -101,9 +102,15 @@ def rollback(
 @options.yes
 @options.as_json
 @options.wait
+@options.application_code
 @options.stores
 def compact(
-    tenant: TenantKey, yes: bool, as_json: bool, wait: float, stores: StoreLocations
+    tenant: TenantKey,
+    yes: bool,
+    as_json: bool,
+    wait: float,
+    code: ConnectionSetup,
+    stores: StoreLocations,
 ) -> None:
     """Erase every trace of a tenant's deleted rows, and all its history.
 
@@ -117,7 +124,7 @@ def compact(
     stores.require_existing()
     if not yes:
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
-    with stores.open_router() as router:
+    with stores.open_router(code) as router:
         opened = router.open_tenant(*ids, wait=wait, create=False)
         [handle] = replica_of(router).handles()
         with closing(opened.connect(autocommit=True)) as db:

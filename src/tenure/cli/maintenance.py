@@ -15,6 +15,7 @@ from tenure.copies.encoding import key_id
 from tenure.errors import TenureError, UnknownTenantError
 from tenure.ids import TenantKey
 from tenure.lease.rules import has_expired
+from tenure.ledger.setup import ConnectionSetup
 from tenure.operations import Diagnosis
 from tenure.router import replica_of
 from tenure.stores import open_copy_store
@@ -41,9 +42,14 @@ def _report(outcomes: Iterable[TenantOutcome], as_json: bool) -> None:
 @click.command()
 @options.optional_ids
 @options.as_json
+@options.application_code
 @options.stores
 def verify(
-    organization: str | None, tenant: str | None, as_json: bool, stores: StoreLocations
+    organization: str | None,
+    tenant: str | None,
+    as_json: bool,
+    code: ConnectionSetup,
+    stores: StoreLocations,
 ) -> None:
     """Check every retained copy of one tenant, an organization's or all.
 
@@ -62,7 +68,7 @@ def verify(
         return TenantOutcome(each.organization, each.tenant_id, "ok", f"{each.objects:,} objects")
 
     stores.require_existing()
-    with stores.open_router() as router, ProgressMeter("restoring") as meter:
+    with stores.open_router(code) as router, ProgressMeter("restoring") as meter:
         results = operations.verify(router, organization, tenant, progress=meter)
         _report(map(outcome, results), as_json)
 

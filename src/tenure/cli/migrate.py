@@ -15,7 +15,7 @@ import click
 
 from tenure import Connection, Router
 from tenure.cli import options
-from tenure.cli.failures import Failure
+from tenure.cli.failures import Failure, with_remedy
 from tenure.cli.options import StoreLocations
 from tenure.cli.output import TenantOutcome, counts_text, print_error, print_outcomes, print_result
 from tenure.errors import (
@@ -28,6 +28,7 @@ from tenure.errors import (
 from tenure.ids import TenantKey
 from tenure.importing.diagnosis import check_definition
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
+from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import StatementKind, kind_of
 from tenure.replica.migrations import version_problem
 
@@ -64,6 +65,7 @@ class MigrationScript(NamedTuple):
 @click.option("--no-foreign-keys", "unchecked", is_flag=True, help="Do not check foreign keys.")
 @options.as_json
 @options.wait
+@options.application_code
 @options.stores
 def migrate(
     organization: str | None,
@@ -72,6 +74,7 @@ def migrate(
     unchecked: bool,
     as_json: bool,
     wait: float,
+    code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
     """Bring dormant tenants up to date from numbered SQL scripts.
@@ -87,7 +90,7 @@ def migrate(
     scripts = _read_scripts(folder)
     stores.require_existing()
     outcomes = []
-    migrator = _Migrator(stores, scripts, not unchecked, wait)
+    migrator = _Migrator(stores, scripts, not unchecked, wait, code)
     try:
         keys = [only] if only else migrator.tenants(organization)
         for done, outcome in enumerate(migrator.migrate_all(keys), 1):
@@ -119,6 +122,7 @@ class _Migrator:
         scripts: list[MigrationScript],
         foreign_keys: bool,
         wait: float,
+        code: ConnectionSetup,
     ) -> None:
         self._latest = len(scripts)
         self._wait = wait
@@ -129,6 +133,8 @@ class _Migrator:
             retain=None,
             foreign_keys=foreign_keys,
             migrations=[self._step(script) for script in scripts],
+            setup=code.setup,
+            extensions=code.extensions,
         )
 
     def tenants(self, organization: str | None) -> list[TenantKey]:
@@ -145,7 +151,7 @@ class _Migrator:
                 yield self._migrate(key)
                 outages = 0
             except TenureError as error:
-                yield _outcome(key, _result_of(error), reason=str(error))
+                yield _outcome(key, _result_of(error), reason=with_remedy(str(error)))
                 outages = outages + 1 if isinstance(error, StoreUnavailableError) else 0
 
     def close(self) -> None:

@@ -1,6 +1,8 @@
 """The arguments and options that several verbs share, each as a decorator."""
 
 import functools
+import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ from tenure.cli.output import print_error
 from tenure.copies.points import parse_when
 from tenure.errors import TenureError
 from tenure.ids import TenantKey
+from tenure.ledger.setup import NO_SETUP, ConnectionSetup, Setup, cause_of
 from tenure.operations.selection import TenantSelection
 from tenure.stores.urls import COPIES_FILE, LEASES_FILE, copies_beside, local_path
 
@@ -52,9 +55,18 @@ class StoreLocations:
             raise Failure(f"there are no copies at {path}; check where they are")
 
     @contextmanager
-    def open_router(self, *, key: bytes | None = None) -> Iterator[Router]:
+    def open_router(
+        self, code: ConnectionSetup = NO_SETUP, *, key: bytes | None = None
+    ) -> Iterator[Router]:
         # With no `retain` of its own, a command never shortens the history that a service keeps.
-        router = Router(self.store, copies=self.copies, key=key, retain=None)
+        router = Router(
+            self.store,
+            copies=self.copies,
+            key=key,
+            retain=None,
+            setup=code.setup,
+            extensions=code.extensions,
+        )
         try:
             yield router
         except BaseException:
@@ -91,6 +103,46 @@ def stores(verb: Verb) -> Verb:
         verb(stores=StoreLocations(store, copies), **rest)
 
     return with_stores
+
+
+def application_code(verb: Verb) -> Verb:
+    """Adds --setup and --extension, and passes them on, tried, as `code`."""
+
+    @click.option(
+        "--setup",
+        callback=_import_setup,
+        metavar="MODULE:FUNCTION",
+        help="Defines the application's functions and collations.",
+    )
+    @click.option(
+        "--extension",
+        "extensions",
+        multiple=True,
+        metavar="PATH",
+        help="A SQLite extension to load. It may be repeated.",
+    )
+    @functools.wraps(verb)
+    def with_code(setup: Setup | None, extensions: tuple[str, ...], **rest: Any) -> None:
+        verb(code=ConnectionSetup(setup, extensions), **rest)
+
+    return with_code
+
+
+def _import_setup(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    module, _, function = text.partition(":")
+    if not all(map(str.isidentifier, [*module.split("."), *function.split(".")])):
+        raise click.BadParameter("it must be like app.db:setup")
+    # `python -m tenure` looks in the current folder by itself, but the installed command does not.
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = functools.reduce(getattr, function.split("."), importlib.import_module(module))
+    except Exception as error:
+        raise click.BadParameter(f"{text} cannot be imported: {cause_of(error)}") from error
+    if not callable(found):
+        raise click.BadParameter(f"{text} is not a function")
+    return found
 
 
 def tenant_ids(verb: Verb) -> Verb:

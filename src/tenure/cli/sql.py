@@ -16,7 +16,7 @@ import click
 
 from tenure import Connection, Router, Runtime, Tenant
 from tenure.cli import options
-from tenure.cli.failures import Failure
+from tenure.cli.failures import Failure, with_remedy
 from tenure.cli.options import StoreLocations
 from tenure.cli.output import (
     ProgressMeter,
@@ -31,6 +31,7 @@ from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
 from tenure.ledger.callbacks import interruptible
+from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import StatementKind, kind_of, split
 from tenure.replica.workdir import Workdir
 from tenure.router import replica_of
@@ -62,6 +63,7 @@ class _MissingTable(Failure):
 @options.at
 @options.as_json
 @options.wait
+@options.application_code
 @options.stores
 def sql(
     tenant: TenantKey,
@@ -70,6 +72,7 @@ def sql(
     at: str | None,
     as_json: bool,
     wait: float,
+    code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
     """Run SQL on a tenant's ledger, as one transaction.
@@ -82,9 +85,9 @@ def sql(
       tenure sql acme "$TENANT" "select seat from booking" --json --store ./data
     """
     if read_only or at is not None:
-        results = _run_on_copy(stores, tenant, _statements(text), at)
+        results = _run_on_copy(stores, code, tenant, _statements(text), at)
     else:
-        results = _run_on_tenant(stores, tenant, _statements(text), wait)
+        results = _run_on_tenant(stores, code, tenant, _statements(text), wait)
     print_result(json_list(_objects(results)) if as_json else _tables(results))
 
 
@@ -120,7 +123,11 @@ def _without_outer_transaction(statements: list[str]) -> list[str]:
 
 
 def _run_on_copy(
-    stores: StoreLocations, key: TenantKey, statements: list[str], at: str | None
+    stores: StoreLocations,
+    code: ConnectionSetup,
+    key: TenantKey,
+    statements: list[str],
+    at: str | None,
 ) -> list[ResultSet]:
     """Restore the ledger to a private file, and run the statements on that. It takes no lease."""
 
@@ -132,6 +139,7 @@ def _run_on_copy(
         with ProgressMeter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+            code.apply(db)
             db.isolation_level = None
             db.execute("PRAGMA temp_store = MEMORY")  # so that no row spills into a temporary file
             with interruptible(db) as catcher:
@@ -143,23 +151,27 @@ def _run_on_copy(
 
 
 def _run_on_tenant(
-    stores: StoreLocations, key: TenantKey, statements: list[str], wait: float
+    stores: StoreLocations,
+    code: ConnectionSetup,
+    key: TenantKey,
+    statements: list[str],
+    wait: float,
 ) -> list[ResultSet]:
     """Run the statements as the tenant's owner. Only a write creates a tenant or a store."""
     is_new = stores.missing_path() is not None
-    if is_new and not _would_write(key, statements):
+    if is_new and not _would_write(code, key, statements):
         stores.require_existing()
-    with stores.open_router() as router:
+    with stores.open_router(code) as router:
         try:
             tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait, create=is_new)
         except UnknownTenantError:
-            if not _would_write(key, statements):
+            if not _would_write(code, key, statements):
                 raise
             tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait)
         return _run(tenant, statements)
 
 
-def _would_write(key: TenantKey, statements: list[str]) -> bool:
+def _would_write(code: ConnectionSetup, key: TenantKey, statements: list[str]) -> bool:
     """Whether the statements would leave anything in a new ledger.
 
     Opening a tenant creates it. So they are first tried on a throwaway tenant in a temporary store,
@@ -168,7 +180,12 @@ def _would_write(key: TenantKey, statements: list[str]) -> bool:
     with (
         # A `Workdir` also removes what a killed run left behind (FILE-2).
         closing(Workdir(Path(gettempdir()), Runtime())) as workdir,
-        Router(workdir.new_folder(key), key=secrets.token_bytes(MIN_KEY_BYTES)) as router,
+        Router(
+            workdir.new_folder(key),
+            key=secrets.token_bytes(MIN_KEY_BYTES),
+            setup=code.setup,
+            extensions=code.extensions,
+        ) as router,
     ):
         throwaway = router.open_tenant(key.organization, key.tenant_id)
         try:
@@ -208,7 +225,7 @@ def _execute(db: Connection | sqlite3.Connection, statements: list[str]) -> list
             where = f", in statement {number}; none was applied" if len(statements) > 1 else ""
             # SQLite gives a missing table the same code as a syntax error. Only its words differ.
             kind = _MissingTable if str(error).startswith("no such table") else Failure
-            raise kind(f"{error}{where}") from None
+            raise kind(with_remedy(f"{error}{where}")) from None
         if result.columns:
             results.append(result)
     return results

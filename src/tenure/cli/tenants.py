@@ -27,6 +27,7 @@ from tenure.errors import TenantExistsError, TenureError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.lease import rules
 from tenure.lease.store import LeaseStore
+from tenure.ledger.setup import ConnectionSetup
 from tenure.listing import TenantInfo, list_tenants
 from tenure.operations import Point, locate
 from tenure.stores import open_lease_store
@@ -163,9 +164,15 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) ->
 @click.argument("file")
 @click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
 @options.wait
+@options.application_code
 @options.stores
 def import_(
-    tenant: TenantKey, file: str, replace: bool, wait: float, stores: StoreLocations
+    tenant: TenantKey,
+    file: str,
+    replace: bool,
+    wait: float,
+    code: ConnectionSetup,
+    stores: StoreLocations,
 ) -> None:
     """Make a tenant's ledger from a SQLite file or a SQL script.
 
@@ -178,7 +185,7 @@ def import_(
     source = Path("/dev/stdin" if file == "-" else file)
     source.stat()  # a mistyped name should not leave a new store behind
     try:
-        with stores.open_router() as router, ProgressMeter("reading", "storing") as meter:
+        with stores.open_router(code) as router, ProgressMeter("reading", "storing") as meter:
             router.import_ledger(
                 tenant.organization,
                 tenant.tenant_id,

@@ -17,9 +17,9 @@ from tenure.importing.database import (
     primary_code,
     too_big,
 )
-from tenure.importing.integrity import is_sound
+from tenure.importing.integrity import OR_SETUP_DIFFERS, is_sound
 from tenure.importing.script import run_script
-from tenure.ledger.setup import Setup
+from tenure.ledger.setup import ConnectionSetup, Setup
 from tenure.pages import Progress
 
 # A piped script may be this many times larger than the ledger that it makes: a dump writes each
@@ -45,10 +45,11 @@ def build_ledger(
     `target` is a new name in a private folder, which the caller removes whatever happens.
     `progress(done, total)` counts bytes of the source.
     """
+    code = ConnectionSetup(setup, extensions)
     try:
         with TemporaryDirectory(dir=target.parent) as scratch:
-            _fill(source, target, Path(scratch), max_bytes, progress)
-        _finish(target, max_bytes)
+            _fill(source, target, Path(scratch), max_bytes, progress, code)
+        _finish(source, target, max_bytes, code)
     except InvalidSourceError as error:
         raise InvalidSourceError(f"cannot import {source}: {error}") from None
     except UnicodeDecodeError:
@@ -65,7 +66,14 @@ def build_ledger(
         raise InvalidSourceError(f"cannot import {source}: {_failure(error)}") from None
 
 
-def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: Progress) -> None:
+def _fill(
+    source: Path,
+    target: Path,
+    scratch: Path,
+    max_bytes: int,
+    progress: Progress,
+    code: ConnectionSetup,
+) -> None:
     mode = source.stat().st_mode
     if stat.S_ISFIFO(mode):
         # A pipe can be read only once, and SQLite cannot open it, so save it to a file first.
@@ -76,17 +84,19 @@ def _fill(source: Path, target: Path, scratch: Path, max_bytes: int, progress: P
     if is_database(source):
         copy_database(source, target, scratch, max_bytes, progress)
     else:
-        run_script(source, target, max_bytes, progress)
+        run_script(source, target, max_bytes, progress, code)
 
 
-def _finish(target: Path, max_bytes: int) -> None:
+def _finish(source: Path, target: Path, max_bytes: int, code: ConnectionSetup) -> None:
     """Check the target's integrity and size, and put it in WAL mode."""
     # A dump may insert rows straight into the schema table, and only a new connection parses those.
     with connect(target) as db:
-        if not is_sound(db):
+        code.apply(db)
+        if not is_sound(db, str(source)):
             raise InvalidSourceError(
                 "it is damaged; PRAGMA integrity_check says where,"
                 " and sqlite3's .recover may save the rows"
+                + (OR_SETUP_DIFFERS if code.setup else "")
             )
         # This also writes the first page of a database that has none.
         db.execute("PRAGMA journal_mode = WAL").fetchall()

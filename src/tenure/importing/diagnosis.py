@@ -47,9 +47,10 @@ _SAFE_MESSAGES = re.compile(
     | unknown\ database | integer\ overflow | Incorrect\ number\ of\ bindings""",
     re.VERBOSE,
 )
-_MISSING_CODE = re.compile(
+MISSING_CODE = re.compile(
     r"(?:no such|unknown) (collation|function|module|tokenizer)(?: sequence)?: (\w{1,64})"
 )
+USE_SETUP = "give the router setup= or extensions=, or the command --setup or --extension"
 # This finds a virtual table that is a row in the schema table, but that SQLite has not loaded.
 _IS_UNLOADED = """SELECT 1 FROM sqlite_master
     WHERE type = 'table' AND rootpage = 0 AND 'no such table: ' || name = ?"""
@@ -83,11 +84,10 @@ def explain_failure(
         return wrong_dialect(line, dialect)
     if is_syntax:
         return error_at(line, _syntax_cause(statement, line))
-    if missing := _MISSING_CODE.match(message):
+    if missing := MISSING_CODE.match(message):
         return error_at(
             line,
-            f"SQLite has no {missing[1]} {missing[2]}; if it is the application's own,"
-            " import the database file instead",
+            f"SQLite has no {missing[1]} {missing[2]}; if it is the application's own, {USE_SETUP}",
         )
     if message == "no such column: Inf":
         return error_at(line, "Inf is how some dumps spell infinity; write 9e999 for that value")

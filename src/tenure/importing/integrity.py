@@ -2,51 +2,80 @@
 
 `PRAGMA integrity_check` fails when an index or a column uses a collation or a function that is not
 defined. Then each table is checked by itself, and one that needs such code gets a weaker check of
-its pages alone, with stubs in place of the code.
+its pages alone, with stubs in place of the code. A warning says what was missing, and how to supply
+it.
 """
 
+import logging
 import re
 import sqlite3
 
 from tenure.importing.database import primary_code
+from tenure.importing.diagnosis import MISSING_CODE, USE_SETUP
 from tenure.ledger.callbacks import interruptible
 from tenure.ledger.statements import quoted
 
+OR_SETUP_DIFFERS = "; or else setup's collations or functions are not those that built its indexes"
+
+_log = logging.getLogger("tenure")
+
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
+_VIRTUAL_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage = 0"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)
 _MISSING_FUNCTION = re.compile(r"(?:no such|unknown) function: (.*?)(?:\(\))?", re.DOTALL)
 
 
-def is_sound(db: sqlite3.Connection) -> bool:
+def is_sound(db: sqlite3.Connection, name: str) -> bool:
+    """Whether the database shows no damage. `name` is what a warning calls it."""
+    errors: list[str] = []
     with interruptible(db):
-        return _is_sound(db)
+        if not _is_sound(db, errors):
+            return False
+        # `integrity_check` passes over a virtual table whose module is missing.
+        for (table,) in db.execute(_VIRTUAL_TABLES).fetchall():
+            _try(db, f"PRAGMA table_info({quoted(table)})", errors)
+    if missing := {" ".join(found.groups()) for found in map(MISSING_CODE.match, errors) if found}:
+        _log.warning(
+            "%s was checked only in part, as SQLite has no %s; %s",
+            name,
+            ", ".join(sorted(missing)),
+            USE_SETUP,
+        )
+    return True
 
 
-def _is_sound(db: sqlite3.Connection) -> bool:
+def _is_sound(db: sqlite3.Connection, errors: list[str]) -> bool:
     # A row that breaks a CHECK is the application's business, and no damage.
     db.execute("PRAGMA ignore_check_constraints = ON")
-    whole = _check(db, "1")
+    whole = _check(db, "1", errors)
     if whole is not None:
         return whole
     tables = [quoted(name) for (name,) in [("sqlite_master",), *db.execute(_TABLES)]]
     # All full checks come first, since a stub would make a later one fail.
-    verdicts = {table: _check(db, table) for table in tables}
+    verdicts = {table: _check(db, table, errors) for table in tables}
     return all(
         _has_sound_pages(db, table) if verdict is None else verdict
         for table, verdict in verdicts.items()
     )
 
 
-def _check(db: sqlite3.Connection, scope: str) -> bool | None:
+def _check(db: sqlite3.Connection, scope: str, errors: list[str]) -> bool | None:
     """Whether the full check passes, or None if it needs code that SQLite lacks.
 
     `scope` is a quoted table, or the number of findings at which a check of all tables stops.
     """
+    findings = _try(db, f"PRAGMA integrity_check({scope})", errors)
+    return None if findings is None else findings == [("ok",)]
+
+
+def _try(db: sqlite3.Connection, sql: str, errors: list[str]) -> list[object] | None:
+    """The statement's rows. If SQLite cannot run it, None, and the reason is added to `errors`."""
     try:
-        return db.execute(f"PRAGMA integrity_check({scope})").fetchall() == [("ok",)]
+        return db.execute(sql).fetchall()
     except sqlite3.OperationalError as error:
         if primary_code(error) != sqlite3.SQLITE_ERROR:
             raise
+        errors.append(str(error))
         return None
 
 

@@ -23,6 +23,7 @@ from tenure.importing.diagnosis import (
 )
 from tenure.importing.sandbox import Sandbox
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
+from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import QUOTED, StatementKind, kind_of, quoted
 from tenure.pages import Progress
 
@@ -42,10 +43,13 @@ _MAKE_SEQUENCES = (
 _ESCAPE = re.compile(r"\\(?:\\|u?([0-9a-fA-F]{4})|\+([0-9a-fA-F]{6})|U([0-9a-fA-F]{8}))")
 
 
-def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -> None:
+def run_script(
+    source: Path, target: Path, max_bytes: int, progress: Progress, code: ConnectionSetup
+) -> None:
     with source.open("rb") as file, connect(target) as db:
         if sqlite3.sqlite_version_info < (3, 50):
             db.create_function("unistr", 1, _unistr, deterministic=True)
+        code.apply(db)
         with Sandbox(db, max_bytes) as sandbox:
             _run_all(db, sandbox, read_statements(_read_with_progress(file, progress)))
 

@@ -29,7 +29,8 @@ class Definition(NamedTuple):
     key: tuple[bytes, int | None]
     """The name and the number of arguments. A later definition with the same key replaces this."""
     install: ConnectionAction
-    remove: ConnectionAction
+    remove: ConnectionAction = lambda db: None
+    """What a router's `setup` defines is never removed."""
 
 
 def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) -> Definition:
@@ -43,7 +44,7 @@ def function(name: str, narg: int, call: Callable[..., Any] | None, pure: bool) 
         # function that calls the built-in one on another connection.
         db.create_function(name, narg, partial(_call_built_in, name), deterministic=True)
 
-    key = _folded(name)
+    key = folded(name)
     if key not in _built_in():
         remove = _remover(name, narg)
     elif _built_in()[key]:
@@ -61,7 +62,7 @@ def aggregate(
     def install(db: sqlite3.Connection) -> None:
         create(db, name, narg, factory)
 
-    key = _folded(name)
+    key = folded(name)
     if key in _built_in():
         raise sqlite3.NotSupportedError(f"SQLite's own {name}() cannot be replaced")
     remove = _remover(name, narg)
@@ -69,7 +70,7 @@ def aggregate(
 
 
 def collation(name: str, compare: Callable[[str, str], int] | None) -> Definition:
-    key = _folded(name)
+    key = folded(name)
     if key in _COLLATIONS:
         raise sqlite3.NotSupportedError(f"SQLite's own collation {name} cannot be replaced")
     return _checked(
@@ -81,7 +82,7 @@ def collation(name: str, compare: Callable[[str, str], int] | None) -> Definitio
     )
 
 
-def _folded(name: str) -> bytes:
+def folded(name: str) -> bytes:
     """The name in lower case as SQLite compares it, which folds only ASCII letters."""
     return str.encode(name).lower()
 

@@ -10,12 +10,14 @@ from tenure.copies.names import Kind
 from tenure.copies.objects import SealedObjects
 from tenure.copies.storage import CopiesView, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
-from tenure.importing.integrity import is_sound
+from tenure.importing.integrity import OR_SETUP_DIFFERS, is_sound
 from tenure.lease.rules import ORIGIN
 from tenure.operations.selection import TenantSelection
 from tenure.pages import Progress, user_progress
 from tenure.replica.replica import Replica
 from tenure.router import Router, replica_of
+
+_UNSOUND = "the ledger fails integrity_check; export it to see how, or roll it back"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +113,7 @@ class _Inspection:
         return filter(None, self._replica.storage.fetches.map(check, wanted))
 
     def _check_ledger(self, view: CopiesView, found: StoredHistory) -> list[str]:
+        code = self._replica.connection_setup
         with self._replica.scratch(view.key) as path:
             try:
                 view.restore(found, path, self._progress)
@@ -118,10 +121,11 @@ class _Inspection:
                 self._restores = False
                 return [str(error)]
             with closing(sqlite3.connect(path)) as db, suppress(sqlite3.DatabaseError):
-                if is_sound(db):
+                code.apply(db)
+                if is_sound(db, view.key.name):
                     return []
         # SQLite's own report is left out, as it could quote a row.
-        return ["the ledger fails integrity_check; export it to see how, or roll it back"]
+        return [_UNSOUND + OR_SETUP_DIFFERS if code.setup else _UNSOUND]
 
 
 def _retained(view: CopiesView, found: StoredHistory) -> Iterator[str]:
