@@ -176,6 +176,19 @@ def test_sqlite_vecs_tables_are_imported(fleet, vec, tmp_path, caplog, kind):
     assert "only in part" not in caplog.text
 
 
+@pytest.mark.spec("CLI-4")
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_a_schema_may_list_sqlite_vecs_shadow_tables_before_or_after(fleet, vec, tmp_path, order):
+    replica = fleet.replica(migrations=[NOTES], **vec)
+    query = f"select sql from sqlite_master where name like 'note%' order by name {order}"
+    schema = replica.open().read(lambda db: db.execute(query).fetchall())
+    (tmp_path / "schema.sql").write_text("".join(f"{sql};\n" for (sql,) in schema))
+
+    replica.import_ledger(*IDS, tmp_path / "schema.sql", replace=True)
+
+    assert fleet.take_over(**vec).read(nearest) == []
+
+
 @pytest.mark.spec("SETUP-3")
 def test_nothing_else_loads_a_real_extension(fleet, vec):
     import sqlite_vec

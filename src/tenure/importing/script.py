@@ -1,9 +1,10 @@
 """Runs a SQL script as the sqlite3 shell would, but stops at the first real error.
 
 Some errors are expected in what SQLite's own tools print, and are worked around. Most concern
-shadow tables, which is SQLite's name for the tables that a full-text or R*Tree virtual table
-creates for its data. `.schema` lists them as if the script had to create them, after their virtual
-table or, in a vacuumed database, before it. SQLite then refuses whichever comes second (CLI-4).
+shadow tables, which is SQLite's name for the tables that a full-text, R*Tree or sqlite-vec virtual
+table creates for its data. `.schema` lists them as if the script had to create them, after their
+virtual table or, in a vacuumed database, before it. SQLite then refuses whichever comes second
+(CLI-4).
 """
 
 import os
@@ -135,12 +136,14 @@ def _unistr(text: str | None) -> str | None:
     return None if text is None else _ESCAPE.sub(unescape, text)
 
 
-# This matches only SQLite's exact spelling, so that an application's own table with a name such as
-# `note_content` is not taken for a shadow table.
+# This matches only the modules' exact spelling, so that an application's own table with a name
+# such as `note_content` is not taken for a shadow table.
 _SHADOW = re.compile(
     r"""CREATE\ TABLE\ (?:
         '(?P<fts>(?:[^']|'')+)_(?:config|content|data|docsize|idx|segdir|segments|stat)'
-        | "(?P<rtree>(?:[^"]|"")+)_(?:node|parent|rowid)" )\(""",
+        | "(?P<rtree>(?:[^"]|"")+)_(?:node|parent|rowid)"
+        | "(?P<vec>(?:[^"]|"")+)_(?:info|chunks|rowids|auxiliary
+            | (?:vector_chunks|metadatachunks|metadatatext)\d\d)"\ ? )\(""",
     re.VERBOSE,
 )
 _VIRTUAL = re.compile(rf"CREATE VIRTUAL TABLE ((?:{QUOTED})+|\w+)", re.IGNORECASE)
@@ -182,7 +185,7 @@ def _virtual_table_of(sql: str) -> str | None:
     """If `sql` creates what looks like a shadow table, the name of its virtual table."""
     if not (found := _SHADOW.match(sql)):
         return None
-    return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"]}"')
+    return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"] or found["vec"]}"')
 
 
 def _is_virtual(db: sqlite3.Connection, name: str) -> bool:
