@@ -6,6 +6,9 @@ from contextlib import closing
 
 import pytest
 
+# Read now, because the tests of the command clear every TENURE_ variable.
+_MUST_LOAD = bool(os.environ.get("TENURE_TEST_EXTENSIONS"))
+
 GUESTS = """
     create table guest (name text, mirrored as (mirror(name)));
     create index by_name on guest (name collate backwards);
@@ -38,7 +41,7 @@ def guest_file(path):
 
 def sqlite_vec_path():
     """Skips the test where sqlite-vec cannot load, or with TENURE_TEST_EXTENSIONS fails it."""
-    give_up = pytest.fail if os.environ.get("TENURE_TEST_EXTENSIONS") else pytest.skip
+    give_up = pytest.fail if _MUST_LOAD else pytest.skip
     if not hasattr(sqlite3.Connection, "enable_load_extension"):
         give_up("this Python cannot load extensions")
     try:
