@@ -1,9 +1,10 @@
 """Runs a SQL script as the sqlite3 shell would, but stops at the first real error.
 
 Some errors are expected in what SQLite's own tools print, and are worked around. Most concern
-shadow tables, which is SQLite's name for the tables that a full-text or R*Tree virtual table
-creates for its data. `.schema` lists them as if the script had to create them, after their virtual
-table or, in a vacuumed database, before it. SQLite then refuses whichever comes second (CLI-4).
+shadow tables, which is SQLite's name for the tables that a full-text, R*Tree or sqlite-vec virtual
+table creates for its data. `.schema` lists them as if the script had to create them, after their
+virtual table or, in a vacuumed database, before it. SQLite then refuses whichever comes second
+(CLI-4).
 """
 
 import os
@@ -23,6 +24,7 @@ from tenure.importing.diagnosis import (
 )
 from tenure.importing.sandbox import Sandbox
 from tenure.importing.scanner import ScriptStatement, error_at, read_statements, read_text
+from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import QUOTED, StatementKind, kind_of, quoted
 from tenure.pages import Progress
 
@@ -42,10 +44,13 @@ _MAKE_SEQUENCES = (
 _ESCAPE = re.compile(r"\\(?:\\|u?([0-9a-fA-F]{4})|\+([0-9a-fA-F]{6})|U([0-9a-fA-F]{8}))")
 
 
-def run_script(source: Path, target: Path, max_bytes: int, progress: Progress) -> None:
+def run_script(
+    source: Path, target: Path, max_bytes: int, progress: Progress, code: ConnectionSetup
+) -> None:
     with source.open("rb") as file, connect(target) as db:
         if sqlite3.sqlite_version_info < (3, 50):
             db.create_function("unistr", 1, _unistr, deterministic=True)
+        code.apply(db)
         with Sandbox(db, max_bytes) as sandbox:
             _run_all(db, sandbox, read_statements(_read_with_progress(file, progress)))
 
@@ -131,12 +136,14 @@ def _unistr(text: str | None) -> str | None:
     return None if text is None else _ESCAPE.sub(unescape, text)
 
 
-# This matches only SQLite's exact spelling, so that an application's own table with a name such as
-# `note_content` is not taken for a shadow table.
+# This matches only the modules' exact spelling, so that an application's own table with a name
+# such as `note_content` is not taken for a shadow table.
 _SHADOW = re.compile(
     r"""CREATE\ TABLE\ (?:
         '(?P<fts>(?:[^']|'')+)_(?:config|content|data|docsize|idx|segdir|segments|stat)'
-        | "(?P<rtree>(?:[^"]|"")+)_(?:node|parent|rowid)" )\(""",
+        | "(?P<rtree>(?:[^"]|"")+)_(?:node|parent|rowid)"
+        | "(?P<vec>(?:[^"]|"")+)_(?:info|chunks|rowids|auxiliary
+            | (?:vector_chunks|metadatachunks|metadatatext)\d\d)"\ ? )\(""",
     re.VERBOSE,
 )
 _VIRTUAL = re.compile(rf"CREATE VIRTUAL TABLE ((?:{QUOTED})+|\w+)", re.IGNORECASE)
@@ -178,7 +185,7 @@ def _virtual_table_of(sql: str) -> str | None:
     """If `sql` creates what looks like a shadow table, the name of its virtual table."""
     if not (found := _SHADOW.match(sql)):
         return None
-    return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"]}"')
+    return _unquoted(f"'{found['fts']}'" if found["fts"] else f'"{found["rtree"] or found["vec"]}"')
 
 
 def _is_virtual(db: sqlite3.Connection, name: str) -> bool:
