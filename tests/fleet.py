@@ -1,5 +1,6 @@
 """Real routers on shared stores, each through its own links that a test can cut, hold and watch."""
 
+import os
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,6 +26,17 @@ def seats(db):
     if not db.execute("select 1 from sqlite_master where name = 'booking'").fetchall():
         return []
     return [seat for (seat,) in db.execute("select seat from booking order by rowid")]
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
+
+
+def sleep_in_a_user_function(fleet, seconds):
+    """The world forbids tenure to wait with a mutex held. The application's function may."""
+    held, fleet.world.locks_held = fleet.world.locks_held, 0
+    fleet.store_runtime.sleep(seconds)
+    fleet.world.locks_held = held
 
 
 class SentCall(NamedTuple):

@@ -39,6 +39,14 @@ GUARDS = [
         _LEDGER + "test_a_connections_own_definitions_leave_the_routers_in_place",
     ),
     Guard(
+        "a guarded connection may replace what cannot be put back",
+        "SETUP-1",
+        "BaseSession.define",
+        "self.state.setup.check_replaceable(definition)",
+        "pass",
+        _LEDGER + "test_a_refused_definition_leaves_the_routers_in_place",
+    ),
+    Guard(
         "verify checks without the router's setup",
         "SETUP-1",
         "_Inspection._check_ledger",

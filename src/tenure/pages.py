@@ -20,7 +20,7 @@ class Image(NamedTuple):
     """A whole ledger as bytes, which do not change while they are read."""
 
     read: Callable[[int, int], bytes]
-    """Takes a length and an offset, and gives exactly that many bytes."""
+    """Takes a length and an offset, both in bytes and of whole pages, and gives those bytes."""
     page_size: int
     page_count: int
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 from tenure.ledger.connection import Connection
 from tenure.ledger.readers import MAX_READERS
 from tenure.ledger.session import ConnectionSession
+from tenure.ledger.session_state import SessionState
 from tenure.replica.aio import AsyncCommitQueue, offload
 from tenure.replica.commit import Commit, TransactionBlock
 from tenure.replica.compact import compact
@@ -146,7 +147,8 @@ class Tenant:
             finalizer.detach()
 
         new_commit = partial(Read if read_only else Commit, handle, strict)
-        session = ConnectionSession(handle.check_fence, new_commit, on_close, autocommit)
+        state = SessionState(handle.services.settings.connection_setup)
+        session = ConnectionSession(state, handle.check_fence, new_commit, on_close, autocommit)
         connection = Connection(session)
         finalizer = weakref.finalize(connection, handle.dropped.append, session.discard)
         handle.run_in_flight(partial(handle.add_user, session))

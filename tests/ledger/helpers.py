@@ -2,8 +2,11 @@
 
 import sqlite3
 from contextlib import suppress
+from unittest.mock import Mock
 
 from tenure.ledger.raw_connection import RawConnection
+from tenure.ledger.session_state import SessionState
+from tenure.ledger.transaction import WriteTransaction
 from tests.ledger.oracle import replay
 
 # Long enough for several calls of the progress handler, yet it ends if they all let it go on.
@@ -40,6 +43,14 @@ def lose_the_transaction(db):
 
 def ledger_of(tenant):
     return tenant._handle.ledger
+
+
+def bare_transaction(tenant, **hooks):
+    """A started transaction on the writer, with no commit protocol above it."""
+    ledger = ledger_of(tenant)
+    transaction = WriteTransaction(ledger, ledger.writer, SessionState(), Mock(**hooks))
+    transaction.start()
+    return transaction
 
 
 def pages(tenant):

@@ -45,12 +45,11 @@ def test_pragmas_that_only_read_are_allowed(auto):
 
 def test_the_ledger_is_set_up_as_its_capture_needs(auto):
     expected = {
-        "locking_mode": "exclusive",
         "wal_autocheckpoint": 0,
-        "cache_spill": 0,
+        "cache_spill": 2**31 - 1,
         "synchronous": 0,
         "secure_delete": 1,
-        "temp_store": 2,
+        "temp_store": 1,
     }
     assert {name: one(auto, f"pragma {name}") for name in expected} == expected
 

@@ -2,20 +2,17 @@
 
 import sqlite3
 from contextlib import ExitStack, suppress
-from unittest.mock import Mock
 
 import pytest
 
-from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import StatementKind
-from tenure.ledger.transaction import Transaction
 from tests.ledger.helpers import (
     FOREIGN_KEY,
     LONG_READ,
     LONG_WRITE,
     OopsError,
     add,
-    ledger_of,
+    bare_transaction,
     lose_the_transaction,
     one,
     xs,
@@ -74,7 +71,7 @@ def test_the_connection_ends_with_its_block(tenant):
 
 
 def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenant):
-    late = Transaction(ledger_of(tenant), SessionState(), Mock())
+    late = bare_transaction(tenant)
     late.finish()
     with tenant.transaction() as db:
         db.create_function("meddle", 0, lambda: late.interrupt() or 1)
@@ -86,7 +83,7 @@ def test_a_call_that_raced_with_the_end_of_its_block_leaves_the_next_alone(tenan
 
 
 def test_a_call_that_comes_just_after_the_commit_is_not_applied(tenant):
-    late = Transaction(ledger_of(tenant), SessionState(), Mock())
+    late = bare_transaction(tenant)
     late.begin()
     late.commit()
     late.execute("delete from t", (), StatementKind.OTHER)

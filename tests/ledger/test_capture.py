@@ -1,6 +1,5 @@
 """From commits to pages, and from the WAL to the main file."""
 
-import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,6 +11,7 @@ from tenure import TenantClosedError, UsageError
 from tenure.ledger import file
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER, Ledger, leave_wal_mode
 from tenure.ledger.wal import TamperedError
+from tests.fleet import descriptors
 from tests.ledger.helpers import add, files, ledger_of, one, pages, xs
 
 pytestmark = pytest.mark.spec("LEDGER-1")
@@ -33,10 +33,6 @@ def assert_restores(fleet, tenant):
     assert pages(restored) == live
     assert restored.run(lambda db: one(db, "pragma integrity_check")) == "ok"
     return restored
-
-
-def descriptors():
-    return len(os.listdir("/dev/fd"))
 
 
 def test_a_ledger_that_shrinks_is_restored_at_its_new_size(fleet, tenant, auto):
@@ -113,7 +109,7 @@ def test_an_image_stands_still_while_commits_go_on(fleet, tenant, auto, monkeypa
     image = ledger.pin()
     add_blobs(auto, 5, 4000)
     assert image.read(image.page_size * image.page_count, 0) == before
-    assert image.read(10, 4096) == before[4096:4106]
+    assert image.read(4096, 4096) == before[4096:8192]
     ledger.unpin()
     add(auto, 4)
     assert files(fleet)[1].stat().st_size == 0
@@ -162,7 +158,7 @@ def test_a_ledger_gives_its_descriptors_back(replica, tenant):
 
 def test_a_ledger_that_cannot_be_opened_keeps_no_descriptor(replica, tmp_path, monkeypatch):
     before = descriptors()
-    monkeypatch.setattr(file, "_SETUP", file._SETUP[:1])  # so that there is no WAL
+    monkeypatch.setattr(file, "_WRITER_SETUP", file._WRITER_SETUP[:1])  # so that there is no WAL
     with pytest.raises((OSError, TamperedError)) as failure:
         Ledger(tmp_path / "ledger", replica.runtime, 1 << 20, True)
     assert descriptors() == before, failure

@@ -6,18 +6,25 @@ import signal
 import sqlite3
 from contextlib import closing
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 
 from tenure import OutcomeUnknownError, TenantClosedError
 from tenure.ledger import authorizer, file
 from tenure.ledger.callbacks import ExceptionCatcher
-from tenure.ledger.session_state import SessionState
 from tenure.ledger.statements import StatementKind
-from tenure.ledger.transaction import Transaction
 from tenure.replica.commit import Commit
-from tests.ledger.helpers import LONG_READ, OopsError, add, after, ledger_of, one, throw, xs
+from tests.ledger.helpers import (
+    LONG_READ,
+    OopsError,
+    add,
+    after,
+    bare_transaction,
+    ledger_of,
+    one,
+    throw,
+    xs,
+)
 
 pytestmark = pytest.mark.spec("LEDGER-12")
 
@@ -102,8 +109,7 @@ def test_a_failure_before_the_commit_leaves_the_tenant_open(tenant, monkeypatch)
 
 
 def test_a_commit_that_the_log_may_have_taken_counts_as_written(tenant):
-    ledger = ledger_of(tenant)
-    transaction = Transaction(ledger, SessionState(), Mock(append_to_log=throw(MemoryError)))
+    transaction = bare_transaction(tenant, append_to_log=throw(MemoryError))
     transaction.execute("delete from t", (), StatementKind.OTHER)
     with pytest.raises(MemoryError):
         transaction.commit()

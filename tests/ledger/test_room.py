@@ -59,11 +59,11 @@ def test_the_disk_fills_during_a_vacuum(fleet, tenant, auto):
     assert_resumes(fleet, tenant, [1, 2, 3, 4])
 
 
-def test_the_disk_fills_during_a_snapshot_s_checkpoint(fleet, replica, tenant):
+def test_the_disk_fills_during_a_checkpoint_that_cannot_be_put_off(fleet, tenant, monkeypatch):
     tenant.run(lambda db: add(db, BIG))
-    with pytest.raises(LimitError), no_file_past(20_000):
-        tenant.snapshot()
-    assert fleet.heard(replica)[-1] == "snapshot_failed"
+    monkeypatch.setattr(file, "MAX_WAL_BYTES", 0)
+    with pytest.raises(LimitError, match="checkpointed"), no_file_past(20_000):
+        tenant.run(lambda db: add(db, 5))
     assert_resumes(fleet, tenant, [1, 2, 3, 4, BIG])
 
 

@@ -189,6 +189,20 @@ def test_anything_else_can(loads, key):
     assert ConnectionSetup(setup, ["native"]).check_replaceable(definition(*key)) is None
 
 
+@pytest.mark.parametrize("name", ["native", "any_"])
+def test_a_refused_definition_leaves_the_routers_in_place(fleet, loads, name):
+    tenant = fleet.replica(setup=every_kind, extensions=["native"]).open()
+
+    def replace(db):
+        with pytest.raises(sqlite3.NotSupportedError, match="cannot be replaced"):
+            db.create_function(name, 1, abs)
+        return one(db, "select native(0) || any_(0)")
+
+    with closing(tenant.connect()) as db:
+        assert replace(db) == "native1"
+    assert tenant.run(replace) == tenant.read(replace) == "native1"
+
+
 def test_extensions_hold_on_the_writer_and_the_readers_and_setup_comes_after(fleet, loads):
     def setup(db):
         db.create_function("upper", 1, lambda _: " setup")

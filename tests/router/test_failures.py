@@ -17,7 +17,7 @@ from tenure import (
     operations,
 )
 from tenure.copies.objects import SealedObjects
-from tenure.ledger.transaction import Transaction
+from tenure.ledger.transaction import WriteTransaction
 from tenure.replica.handle import Handle
 from tenure.waiting import run_and_report
 from tests.copies import conftest
@@ -83,8 +83,10 @@ def test_a_flush_with_no_memory_is_an_unknown_outcome_and_is_retried(fleet, repl
 @pytest.mark.parametrize("step", ["commit", "finish"])
 @pytest.mark.parametrize("copies", ["up", "down"])
 def test_any_failure_after_the_local_commit_is_unknown(replica, tenant, monkeypatch, step, copies):
-    real, own = getattr(Transaction, step), ValueError("a row")
-    monkeypatch.setattr(Transaction, step, lambda self: (real(self), fail(own)))
+    real, own = getattr(WriteTransaction, step), ValueError("a row")
+    monkeypatch.setattr(
+        WriteTransaction, step, lambda self: (real(self), monkeypatch.undo(), fail(own))
+    )
     replica.copies.down = copies == "down"
 
     with pytest.raises(OutcomeUnknownError) as raised:
@@ -101,8 +103,8 @@ def test_any_failure_after_the_local_commit_is_unknown(replica, tenant, monkeypa
 def test_an_interrupt_or_an_unknown_outcome_after_the_local_commit_stays_itself(
     tenant, monkeypatch, kind
 ):
-    real, own = Transaction.commit, kind()
-    monkeypatch.setattr(Transaction, "commit", lambda self: (real(self), fail(own)))
+    real, own = WriteTransaction.commit, kind()
+    monkeypatch.setattr(WriteTransaction, "commit", lambda self: (real(self), fail(own)))
 
     with pytest.raises(kind) as raised:
         tenant.run(book("1A"))

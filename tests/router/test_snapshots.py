@@ -125,20 +125,24 @@ def test_the_wait_for_an_earlier_snapshot_has_a_limit(fleet):
     hold.release()
 
 
-def test_a_snapshot_waits_for_an_open_transaction(fleet, tenant):
-    db = tenant.connect()
-    book("1A")(db)
+@pytest.mark.spec("READ-6")
+def test_a_snapshot_goes_on_beside_an_open_transaction_and_an_open_read(fleet, tenant):
+    tenant.run(book("1A"))
+    reader, writer = tenant.connect(read_only=True), tenant.connect()
+    seats(reader)
+    tenant.run(book("1B"))
+    book("never")(writer)
 
-    with pytest.raises(BusyError, match="busy_timeout"):
-        fleet.start(tenant.snapshot).result()
-    assert fleet.world.now == 30
-    waiting = fleet.start(tenant.snapshot)
-    with pytest.raises(BusyError, match="own open transaction"):
-        tenant.snapshot()
+    tenant.snapshot()
 
-    db.commit()
-    waiting.result()
-    assert fleet.take_over().run(seats) == ["1A"]
+    assert fleet.world.now == 0
+    assert seats(reader) == ["1A"]
+    successor = fleet.replica()
+    fleet.let_the_store_clock_pass(100)
+    assert successor.open().run(seats) == ["1A", "1B"]
+    assert not [call for call in successor.calls if call.method == "get" and "seg" in call.args[0]]
+    reader.close()
+    writer.close()
 
 
 @pytest.mark.parametrize(("interval", "retry_at"), [(20, 25), (2, 4)])

@@ -53,7 +53,7 @@ def test_a_transaction_is_tied_to_no_thread(fleet, tenant):
     [
         lambda tenant: tenant.run(seats),
         lambda tenant: seats(tenant.connect()),
-        lambda tenant: tenant.snapshot(),
+        lambda tenant: tenant.compact(),
         lambda tenant: tenant.release(),
     ],
 )

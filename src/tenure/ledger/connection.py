@@ -46,7 +46,9 @@ class Connection:
     iterdump = _unsupported("iterdump; use router.export")
     deserialize = _unsupported("deserialize; use router.import_ledger")
     blobopen = _unsupported("blobopen")
-    enable_load_extension = load_extension = _unsupported("extensions")
+    enable_load_extension = load_extension = _unsupported(
+        "loading extensions; pass extensions= to the router"
+    )
     getconfig = setconfig = _unsupported("getconfig or setconfig")
     getlimit = setlimit = _unsupported("getlimit or setlimit")
     set_authorizer = _unsupported("set_authorizer")

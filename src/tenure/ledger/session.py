@@ -101,6 +101,7 @@ class BaseSession(ABC):
     def define(self, definition: Definition) -> None:
         """Add a user function or collation, for the open transaction and all later ones."""
         self.check()
+        self.state.setup.check_replaceable(definition)
         if self.transaction:
             self._on_transaction(lambda t: t.define(definition))
         self.state.definitions[definition.key] = definition
@@ -244,12 +245,13 @@ class ConnectionSession(BaseSession):
 
     def __init__(
         self,
+        state: SessionState,
         check_fence: Callable[[], None],
         new_commit: Callable[[], CommitSteps],
         on_close: Callable[[], None],
         autocommit: bool,
     ) -> None:
-        super().__init__(SessionState(), check_fence, None)
+        super().__init__(state, check_fence, None)
         self.autocommit = autocommit
         self._new_commit = new_commit
         self._on_close = on_close

@@ -18,6 +18,7 @@ from typing import Any
 from tenure.ledger.authorizer import SESSION_PRAGMAS
 from tenure.ledger.functions import Definition
 from tenure.ledger.raw_connection import RawConnection
+from tenure.ledger.setup import NO_SETUP, ConnectionSetup
 
 _GET = "PRAGMA {}"
 _SET = "PRAGMA {} = {:d}"
@@ -45,7 +46,9 @@ class SessionState:
     They are installed on a shared raw connection only during its transactions.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, setup: ConnectionSetup = NO_SETUP) -> None:
+        self.setup = setup
+        """The router's, which this connection's own definitions must leave in place."""
         self.text_factory: Callable[[bytes], Any] = str
         self.total_changes = 0
         self.definitions: dict[object, Definition] = {}

@@ -135,7 +135,8 @@ class Transaction(ABC):
 
     def rollback(self) -> None:
         """Undo the work and clear `failure`. A later statement begins anew, under the same lock."""
-        self._switch_state(self._undo)
+        # After a refusal nothing more may run, and its interrupt could stop a reader's ROLLBACK.
+        self._switch_state(self._leave if self._refusal else self._undo)
 
     def finish(self) -> None:
         """Roll back what is not committed, and take the session state off the raw connection.

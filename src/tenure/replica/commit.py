@@ -141,7 +141,7 @@ class Commit:
 
     def begin_block(self, patience: float | None = None, wake: Signal | None = None) -> Connection:
         """`begin`, with a guarded connection that lasts for this one transaction."""
-        state = SessionState()
+        state = SessionState(self._handle.services.settings.connection_setup)
         transaction = self.begin(state, patience, wake)
         self._session = session = BlockSession(state, self._handle.check_fence, transaction)
         return Connection(session)
@@ -431,7 +431,6 @@ class TransactionBlock:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         commit = self._commit
         try:
-            self._finalizer.detach()
             if error is None:
                 try:
                     commit.commit_locally()
@@ -441,4 +440,6 @@ class TransactionBlock:
             commit.end(error, acknowledge=error is None)
         except BaseException:
             commit.discard()
+            self._finalizer.detach()
             raise
+        self._finalizer.detach()

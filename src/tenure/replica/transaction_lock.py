@@ -22,7 +22,6 @@ class TransactionLock:
         self._lock = FairLock(runtime)
         self._owners: dict[object, LockOwner] = {}
         self.try_acquire = self._lock.try_acquire
-        self.close = self._lock.close
 
     def acquire(self, transaction: object, timeout: float, wake: Signal | None) -> int:
         """Whether the lock came within `timeout`, and before `wake` was set."""
@@ -39,6 +38,12 @@ class TransactionLock:
         if owner := self._owners.pop(transaction, None):
             owner.holds_lock = False
         self._lock.release(transaction)
+
+    def close(self) -> None:
+        """For a tenant that has ended: end every wait; let go of an owner that may not return."""
+        self._lock.close()
+        for owner in self._owners.copy().values():
+            owner.holds_lock = False
 
     def refuse_own_wait(self) -> None:
         """Raise if the caller, which is about to block its thread, would wait for itself."""
