@@ -20,45 +20,122 @@ from tenure.ledger.connection import Connection
 from tenure.orm import new_engine, wrap_connection
 from tenure.tenant import Tenant
 
-__all__ = ["create_engine", "run", "run_async"]
+__all__ = ["create_engine", "read", "read_async", "run", "run_async"]
 
 T = TypeVar("T")
 
 
-def run(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -> T:
+def run(
+    tenant: Tenant,
+    work: Callable[[Session], T],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> T:
     """Call `work(session)` in one transaction, and return its result once that is acknowledged.
 
     `session.commit()` only marks how far a later `session.rollback()` goes back. An exception
     undoes all of the work.
     """
     with _SessionRunner(work) as runner:
-        result: T = tenant.run(runner.run_work, strict=strict)
+        result: T = tenant.run(runner.run_work, strict=strict, timeout=timeout)
+    return result
+
+
+def read(
+    tenant: Tenant,
+    work: Callable[[Session], T],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> T:
+    """Call `work(session)` on one unchanging view of the ledger, as `Tenant.read` does.
+
+    The session is flushed at the end, so a changed object fails the read as any write does.
+    """
+    with _SessionRunner(work) as runner:
+        result: T = tenant.read(runner.run_work, strict=strict, timeout=timeout)
     return result
 
 
 @overload
 async def run_async(
-    tenant: Tenant, work: Callable[[Session], Awaitable[T]], *, strict: bool = False
+    tenant: Tenant,
+    work: Callable[[Session], Awaitable[T]],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
 ) -> T: ...
 
 
 @overload
-async def run_async(tenant: Tenant, work: Callable[[Session], T], *, strict: bool = False) -> T: ...
+async def run_async(
+    tenant: Tenant,
+    work: Callable[[Session], T],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> T: ...
 
 
-async def run_async(tenant: Tenant, work: Callable[[Session], Any], *, strict: bool = False) -> Any:
+async def run_async(
+    tenant: Tenant,
+    work: Callable[[Session], Any],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> Any:
     """`run` for asyncio, with the same plain `Session`. It waits as `Tenant.run_async` does."""
     with _SessionRunner(work) as runner:
-        return await tenant.run_async(runner.run_work, strict=strict)
+        return await tenant.run_async(runner.run_work, strict=strict, timeout=timeout)
 
 
-def create_engine(tenant: Tenant | Callable[[], Tenant], *, strict: bool = False) -> Engine:
+@overload
+async def read_async(
+    tenant: Tenant,
+    work: Callable[[Session], Awaitable[T]],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> T: ...
+
+
+@overload
+async def read_async(
+    tenant: Tenant,
+    work: Callable[[Session], T],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> T: ...
+
+
+async def read_async(
+    tenant: Tenant,
+    work: Callable[[Session], Any],
+    *,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> Any:
+    """`read` for asyncio, with the same plain `Session`. It waits as `Tenant.read_async` does."""
+    with _SessionRunner(work) as runner:
+        return await tenant.read_async(runner.run_work, strict=strict, timeout=timeout)
+
+
+def create_engine(
+    tenant: Tenant | Callable[[], Tenant], *, strict: bool = False, read_only: bool = False
+) -> Engine:
     """An engine over `tenant.connect()`, cheap enough to make for each request.
 
     Given a function that opens the tenant, it calls that for each connection, and so outlives a
-    handoff or an eviction.
+    handoff or an eviction. With `read_only=True` each of its transactions is a read.
     """
-    return new_engine(lambda: (tenant() if callable(tenant) else tenant).connect(strict=strict))
+
+    def connect() -> Connection:
+        opened = tenant() if callable(tenant) else tenant
+        return opened.connect(strict=strict, read_only=read_only)
+
+    return new_engine(connect)
 
 
 class _SessionRunner:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 import tenure
 from tenure.alembic import load_migrations
 from tenure.asgi import TenantMiddleware
-from tenure.sqlalchemy import run_async
+from tenure.sqlalchemy import read_async, run_async
 
 ORGANIZATION = "box-office"
 TENANT_ID_KEY = logins.derive_key("tenant ids")
@@ -69,4 +69,4 @@ async def book(
 
 @app.get("/shows/{show}/bookings", response_model=list[Ticket], dependencies=[Depends(logged_in)])
 async def booked(request: Request, show: str):
-    return await run_async(request.state.tenant, lambda session: bookings.booked(session, show))
+    return await read_async(request.state.tenant, lambda session: bookings.booked(session, show))
