@@ -5,6 +5,7 @@ from mutation.guard import Guard
 _OFFERS = "tests/web/test_listener.py::"
 _OWNERS = "tests/web/test_owners.py::"
 _OUTCOMES = "tests/web/test_outcomes.py::"
+_WATCHDOG = "tests/web/test_watchdog.py::"
 _ONCE = _OFFERS + "test_an_offer_is_good_once_on_one_connection"
 
 GUARDS = [
@@ -125,8 +126,40 @@ GUARDS = [
         "web: a handoff does not wait for requests under way",
         "WEB-10",
         "RequestTracker._try_hand_off",
-        "if not force:",
+        "if handle in self._in_flight and _time_until(deadline) > 0:",
         "if False:",
         "tests/web/test_life.py::test_a_slow_request_finishes_and_does_not_stall_the_others",
+    ),
+    Guard(
+        "web: a read counts as a write",
+        "WEB-9",
+        "RequestTenant.read_async",
+        "self._track_failure()",
+        "self._track_writes()",
+        _OUTCOMES + "test_a_read_is_no_write_while_others_commit",
+    ),
+    Guard(
+        "web: a blocked worker keeps its leases",
+        "WEB-13",
+        "LoopWatchdog._watch",
+        "if missed == _LOOKS_UNTIL_FROZEN:",
+        "if False:",
+        _WATCHDOG + "test_a_blocked_worker_hands_off_after_three_quarters_of_a_term",
+    ),
+    Guard(
+        "web: a busy loop counts as blocked",
+        "WEB-13",
+        "LoopWatchdog._has_moved",
+        "return self._last_task is not earlier",
+        "return False",
+        _WATCHDOG + "test_a_loop_that_goes_from_task_to_task_is_not_blocked",
+    ),
+    Guard(
+        "web: a stuck tenant is ended with no flush",
+        "WEB-13",
+        "_flush_acknowledged",
+        "handle.log.flush_all()",
+        "pass",
+        _WATCHDOG + "test_a_stuck_tenant_is_kept_until_its_acknowledged_writes_are_stored",
     ),
 ]

@@ -275,3 +275,32 @@ async def test_a_websocket_does_not_hold_a_shutdown_up(site):
     await owner.stop()
 
     assert (await call).sent[-1] == {"type": "websocket.close", "code": 1012}
+
+
+@pytest.mark.spec("WEB-10", "STALL-2")
+@pytest.mark.slow
+@on_a_loop
+async def test_stuck_tenants_share_one_drain_timeout_and_an_idle_one_goes_at_once(site):
+    finish, working = asyncio.Event(), []
+
+    async def stuck(db):
+        working.append(db)
+        await finish.wait()
+        book("late")(db)
+
+    async def app(scope, receive, send):
+        await scope["state"]["tenant"].run_async(stuck)
+
+    worker = await site.worker(app, ttl=4, drain_timeout=3)
+    calls = [worker.request(tenant_id=f"t-{number:032d}") for number in range(24)]
+    await until(lambda: len(working) == len(calls))
+    await worker.router.open_tenant_async(ACME, ALICE)
+    now = asyncio.get_running_loop().time
+    began, stopping = now(), asyncio.create_task(worker.stop())
+
+    await until(lambda: site.fleet.row().owner is None)
+    assert now() - began < 2
+    await stopping
+    assert 3 <= now() - began < 2 * 3
+    finish.set()
+    assert {(await call).status for call in calls} == {503}

@@ -1,7 +1,9 @@
 """What the client is told when a transaction fails, however the framework treats the error."""
 
 import asyncio
-from contextlib import suppress
+import inspect
+import time
+from contextlib import closing, suppress
 
 import pytest
 from fastapi import FastAPI, Request
@@ -10,8 +12,10 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 import tenure
 from models.defaults import ACME, ALICE
 from tenure.asgi import TenantMiddleware
+from tenure.ledger.readers import MAX_READERS
+from tenure.tenant import handle_of
 from tests.fleet import book, seats
-from tests.web.harness import on_a_loop, respond
+from tests.web.harness import on_a_loop, respond, until
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("WEB-9")]
 
@@ -250,3 +254,123 @@ async def test_a_refused_open_is_a_503_whose_cause_is_only_logged(site, caplog):
     assert b"migration" not in call.body
     assert "migration 1" in caplog.text
     assert "secret" not in caplog.text
+
+
+def busy(db):
+    raise tenure.BusyError("try again")
+
+
+@pytest.mark.parametrize("way", ["read", "read_async", "connect"])
+@on_a_loop
+async def test_a_read_is_no_write_while_others_commit(site, way):
+    def beside_a_commit(db):
+        seats(db)
+        worker.router.open().run(book("1A"))
+
+    async def app(scope, receive, send):
+        tenant = scope["state"]["tenant"]
+        if way == "connect":
+            with closing(tenant.connect(read_only=True)) as db:
+                beside_a_commit(db)
+        elif way == "read":
+            tenant.read(beside_a_commit)
+        else:
+            await tenant.read_async(beside_a_commit)
+        with suppress(tenure.BusyError):
+            tenant.read(busy) if way == "read" else await tenant.read_async(busy)
+        await respond(send, status=500)
+
+    worker = await site.worker(app)
+
+    assert ((await worker.request()).status, site.seats()) == (503, ["1A"])
+
+
+@on_a_loop
+async def test_a_read_still_in_flight_leaves_the_outcome_known(site):
+    finish, tasks = asyncio.Event(), []
+
+    async def app(scope, receive, send):
+        read = scope["state"]["tenant"].read_async(lambda db: finish.wait())
+        tasks.append(asyncio.create_task(read))
+        await asyncio.sleep(0)
+        raise tenure.BusyError("try again")
+
+    call = await (await site.worker(app)).request()
+    finish.set()
+    await tasks[0]
+
+    assert call.status == 503
+
+
+@pytest.mark.spec("WEB-14")
+@pytest.mark.parametrize("way", ["run", "read", "run_async", "read_async", "transaction"])
+@on_a_loop
+async def test_a_time_limit_is_a_503(site, way):
+    def slow(db):
+        time.sleep(0.02)
+
+    async def app(scope, receive, send):
+        call = getattr(scope["state"]["tenant"], way)
+        if way == "transaction":
+            with call(timeout=0.01) as db:
+                slow(db)
+        elif pending := call(slow, timeout=0.01):
+            await pending
+        await respond(send)
+
+    assert (await (await site.worker(app)).request()).status == 503
+
+
+@on_a_loop
+async def test_a_time_limit_after_the_commit_is_a_504(site):
+    worker = await site.worker(
+        lambda scope, *_: scope["state"]["tenant"].run_async(book("1A"), timeout=0.3)
+    )
+    worker.router.open()
+    upload = worker.router.copies.hold("put_if_absent")
+
+    call = await worker.request()
+    upload.release()
+
+    assert call.status == 504
+
+
+@pytest.mark.spec("WEB-14")
+@on_a_loop
+async def test_a_requests_tenant_takes_what_a_tenant_takes(site):
+    worker = await site.worker()
+    await worker.request("/1A")
+    tenant = worker.ran[0]["state"]["tenant"]
+
+    assert (tenant.organization, tenant.tenant_id) == (ACME, ALICE)
+    for name, method in inspect.getmembers(tenure.Tenant, inspect.isfunction):
+        if not name.startswith("_"):
+            ours = inspect.signature(getattr(type(tenant), name))
+            assert list(ours.parameters) == list(inspect.signature(method).parameters), name
+    with closing(tenant.connect(read_only=True)) as db, pytest.raises(Exception, match="readonly"):
+        book("1B")(db)
+
+
+@pytest.mark.spec("WEB-14")
+@on_a_loop
+async def test_the_async_reads_of_all_requests_share_one_queue(site):
+    finish, reading = asyncio.Event(), []
+
+    async def waits(db):
+        reading.append(db)
+        await finish.wait()
+
+    async def app(scope, receive, send):
+        await scope["state"]["tenant"].read_async(waits)
+        await respond(send)
+
+    worker = await site.worker(app)
+    calls = [worker.request() for _ in range(3 * MAX_READERS)]
+    await until(lambda: len(worker.ran) == len(calls) and len(reading) == MAX_READERS)
+    # With a queue of its own, each further request would wait for a reader on a thread.
+    handle = handle_of(worker.router.open())
+    queued_for_a_thread = handle.services.async_reads.backlog(handle)
+    finish.set()
+
+    assert [(await call).status for call in calls] == [200] * len(calls)
+    assert queued_for_a_thread == 0

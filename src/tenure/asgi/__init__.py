@@ -8,6 +8,7 @@ reached. A request passes through these modules:
 - `protocol` is what the two workers say to each other, and `listener` is the owner's end of it.
 - `handling` runs the application at the owner, and turns a failed transaction into 503 or 504.
 - `shutdown` tracks the running requests, so that a stopping worker can hand its tenants off.
+- `watchdog` notices a blocked event loop. It and `shutdown` give tenants up through `handoff`.
 """
 
 try:

@@ -120,7 +120,10 @@ def _is_last_body(message: Message) -> bool:
 
 
 class RequestTenant(Tenant):
-    """The `Tenant` that one request gets. It tracks whether that request may have written."""
+    """The `Tenant` that one request gets. It tracks whether that request may have written.
+
+    The calls go on to the `shared` tenant, so that the tasks of all requests wait in its queues.
+    """
 
     def __init__(self, shared: Tenant) -> None:
         handle = handle_of(shared)
@@ -132,27 +135,56 @@ class RequestTenant(Tenant):
         self._may_have_written = False
         self._refusing = False
         self._failure: TenureError | None = None
-        """The latest transaction's failure, if any, kept because a framework may swallow it."""
+        """The latest call's failure, if any, kept because a framework may swallow it."""
 
     @contextmanager
-    def transaction(self, **options: Any) -> Iterator[Connection]:  # type: ignore[override]
-        with self._track_writes(), self._shared.transaction(**options) as db:
+    def transaction(  # type: ignore[override]
+        self, *, strict: bool = False, timeout: float | None = None
+    ) -> Iterator[Connection]:
+        with self._track_writes(), self._shared.transaction(strict=strict, timeout=timeout) as db:
             yield db
 
-    def run(self, work: Callable[[Connection], T], **options: Any) -> T:
+    def run(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T:
         with self._track_writes():
-            return self._shared.run(work, **options)
+            return self._shared.run(work, strict=strict, timeout=timeout)
 
-    async def run_async(self, work: Callable[[Connection], Any], **options: Any) -> Any:
-        with self._track_writes():
-            return await self._shared.run_async(work, **options)
+    def read(
+        self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None
+    ) -> T:
+        with self._track_failure():
+            return self._shared.read(work, strict=strict, timeout=timeout)
 
-    def connect(self, **options: Any) -> Connection:
+    async def run_async(
+        self,
+        work: Callable[[Connection], Any],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
         with self._track_writes():
-            connection = self._shared.connect(**options)
-            # The connection's commits do not pass through this object, so assume that it writes.
-            self._may_have_written = True
-            return connection
+            return await self._shared.run_async(work, strict=strict, timeout=timeout)
+
+    async def read_async(
+        self,
+        work: Callable[[Connection], Any],
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        with self._track_failure():
+            return await self._shared.read_async(work, strict=strict, timeout=timeout)
+
+    def connect(
+        self, *, autocommit: bool = False, strict: bool = False, read_only: bool = False
+    ) -> Connection:
+        with self._track_failure() if read_only else self._track_writes():
+            db = self._shared.connect(autocommit=autocommit, strict=strict, read_only=read_only)
+            if not read_only:
+                # Its commits do not pass through this object, so assume that it writes.
+                self._may_have_written = True
+            return db
 
     def _refuse_more_work(self) -> bool:
         """Refuse all later work, and return whether nothing was applied."""
@@ -161,14 +193,10 @@ class RequestTenant(Tenant):
             return not (self._may_have_written or self._in_flight)
 
     @contextmanager
-    def _track_writes(self) -> Iterator[None]:
-        """Wrap one transaction, and note whether it failed and whether it may have written."""
-        log = self._shared_handle.log
-        with self._lock:
-            if self._refusing:
-                raise TenantClosedError("this request has already been answered as failed")
-            self._in_flight += 1
-        flushed = log.flushed
+    def _track_failure(self) -> Iterator[None]:
+        """Wrap one read or transaction, and note whether it failed."""
+        if self._refusing:
+            raise TenantClosedError("this request has already been answered as failed")
         failure = None
         try:
             yield
@@ -176,10 +204,26 @@ class RequestTenant(Tenant):
             failure = error
             raise
         finally:
-            refused = failure is not None and not isinstance(failure, OutcomeUnknownError)
+            self._failure = failure
+
+    @contextmanager
+    def _track_writes(self) -> Iterator[None]:
+        """Wrap one transaction, and also note whether it may have written."""
+        log = self._shared_handle.log
+        flushed = log.flushed
+        refused = False
+        # Counted first, so that `_refuse_more_work` either sees this transaction or refuses it.
+        with self._lock:
+            self._in_flight += 1
+        try:
+            with self._track_failure():
+                yield
+        except FAILURES as error:
+            refused = not isinstance(error, OutcomeUnknownError)
+            raise
+        finally:
             with self._lock:
                 self._in_flight -= 1
-                self._failure = failure
                 # A commit joins a segment that was not yet flushed when this block began. The log
                 # does not say whose commit it was, so any such segment counts as this request's.
                 if not refused and log.committed > flushed:

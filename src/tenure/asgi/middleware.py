@@ -11,6 +11,7 @@ from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, t
 from tenure.asgi.listener import PeerListener, check_host
 from tenure.asgi.routing import PeerClient, RequestDispatcher
 from tenure.asgi.shutdown import RequestTracker, on_sigterm
+from tenure.asgi.watchdog import LoopWatchdog
 from tenure.errors import InvalidIdError, UsageError
 from tenure.router import Router
 
@@ -106,6 +107,7 @@ class TenantMiddleware:
             # The application gets a copy of the scope, because it may write to it. The state inside
             # the scope stays shared with the server.
             await stack.enter_async_context(lifespan_of(self.app, dict(scope)))
+            stack.enter_context(LoopWatchdog(router, asyncio.get_running_loop()).watching())
             # At shutdown, the tenants are handed off while the listener still runs (WEB-10).
             stack.push_async_callback(listener.close)
             stack.push_async_callback(tracker.hand_off)

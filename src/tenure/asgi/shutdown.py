@@ -2,26 +2,28 @@
 
 `on_sigterm` acts on the signal before the server does. The worker then hands its tenants off while
 it still serves. `RequestTracker` knows which requests are running, so it can hand each tenant off
-at a moment when it has none.
+at a moment when it has none. The handoffs run side by side and share one deadline (STALL-2).
 """
 
 import asyncio
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 
+from tenure.asgi.handoff import HANDOFF_FAILED, give_up
 from tenure.asgi.interface import Scope, log
-from tenure.errors import TenureError
-from tenure.replica.aio import offload
+from tenure.errors import LimitError
+from tenure.replica.aio import ThreadCall
 from tenure.replica.handle import Handle
 from tenure.router import Router, replica_of
 from tenure.tenant import Tenant, handle_of
+from tenure.waiting import Pool
 
 HANDOFF_POLL_S = 0.25
 MAX_PAUSE_S = 1.0
 
-_MAX_CONCURRENT_HANDOFFS = 8
 _PAUSES_PER_TERM = 4
 
 LINGER_S = 1.0
@@ -39,7 +41,8 @@ class RequestTracker:
         self._in_flight: dict[Handle, set[asyncio.Future[None]]] = {}
         self._paused: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
-        self._slots = asyncio.Semaphore(_MAX_CONCURRENT_HANDOFFS)
+        self._threads = Pool(self._replica.runtime, 1)
+        self._stopping_since: float | None = None
 
     @contextmanager
     def admit(self, tenant: Tenant, scope: Scope) -> Iterator[bool]:
@@ -87,44 +90,51 @@ class RequestTracker:
                 del self._in_flight[handle]
 
     def _start_handoffs(self) -> None:
+        now = asyncio.get_running_loop().time()
+        if self._stopping_since is None:
+            self._stopping_since = now
         for handle in self._replica.handles():
             if handle not in self._handoffs:
-                self._handoffs[handle] = asyncio.create_task(self._hand_off(handle))
+                patience = handle.services.settings.drain_timeout
+                # A tenant that is opened late still gets one pause for its requests.
+                deadline = max(self._stopping_since + patience, now + min(self._pause_s, patience))
+                self._handoffs[handle] = asyncio.create_task(self._hand_off(handle, deadline))
 
-    async def _hand_off(self, handle: Handle) -> None:
-        now = asyncio.get_running_loop().time
-        deadline = now() + handle.services.settings.drain_timeout
+    async def _hand_off(self, handle: Handle, deadline: float) -> None:
         try:
             # A slow request must not stall the others. After a failed try, new requests are
             # admitted again while we wait for the slow one.
-            while not await self._try_hand_off(handle, force=now() >= deadline):
-                await self._wait_for_requests(handle, deadline - now())
-        except TenureError as error:
-            log.warning("the handoff of %s failed: %s", handle.key.name, error)
+            while not await self._try_hand_off(handle, deadline):
+                await self._wait_for_requests(handle, _time_until(deadline))
+        except LimitError as error:  # no thread could be started
+            log.warning(HANDOFF_FAILED, handle.key.name, error)
         finally:
             del self._handoffs[handle]
 
-    async def _try_hand_off(self, handle: Handle, *, force: bool) -> bool:
-        """Pause new requests, wait briefly for the running ones, and release the tenant.
+    async def _try_hand_off(self, handle: Handle, deadline: float) -> bool:
+        """Pause new requests, wait briefly for the running ones, and give the tenant up.
 
-        Return `False`, without releasing, if some still run. With `force`, do not wait for them.
+        Return `False`, and keep the tenant, if some still run and the deadline is still ahead.
         """
-        async with self._slots:
-            self._paused.add(handle)
-            try:
-                if not force:
-                    await self._wait_for_requests(handle, self._pause_s)
-                    if handle in self._in_flight:
-                        return False
-                await offload(handle.services, handle.release)
-                return True
-            finally:
-                self._paused.remove(handle)
+        self._paused.add(handle)
+        try:
+            await self._wait_for_requests(handle, min(self._pause_s, _time_until(deadline)))
+            if handle in self._in_flight and _time_until(deadline) > 0:
+                return False
+            call = partial(give_up, handle, _time_until(deadline))
+            await ThreadCall(self._threads, handle, call).result()
+            return True
+        finally:
+            self._paused.remove(handle)
 
     async def _wait_for_requests(self, handle: Handle, timeout: float) -> None:
         """Wait for the requests that are running at this moment, but not for later ones."""
         if requests := self._in_flight.get(handle):
             await asyncio.wait(list(requests), timeout=timeout)
+
+
+def _time_until(deadline: float) -> float:
+    return deadline - asyncio.get_running_loop().time()
 
 
 @contextmanager
