@@ -86,6 +86,29 @@ NEVER_SERVES = """
         signal.pause()
 """
 
+SLOW_TO_START = """
+    import os
+    from tenure.drill import workload
+    from tenure.drill.cluster import ReplicaProcess
+
+    def start(self, number, setup, start=ReplicaProcess.__init__):
+        start(self, number, setup)
+        if number > int(os.environ["QUICK"]):
+            self.freeze()
+
+    workload.STORE_OUTAGE_S = 5
+    ReplicaProcess.__init__ = start
+"""
+
+READS_WHAT_NEVER_WAS = """
+    from tenure import Tenant
+
+    def read(self, work, read=Tenant.read, **options):
+        return read(self, work, **options)._replace(last_write=-1)
+
+    Tenant.read = read
+"""
+
 
 def breaches(result):
     return {violation["breach"] for violation in result["violations"]}
@@ -169,3 +192,33 @@ def test_a_store_that_stays_down_is_an_outage_with_a_result(tmp_path):
         assert told in result["outage"]
     assert "://" not in result["outage"] + drill.remarks()
     assert "tenant 4" in report.read_text()
+
+
+@pytest.mark.spec("DRILL-6", "DRILL-12")
+def test_a_replica_that_is_slow_to_start_is_no_outage_and_holds_the_faults_back(tmp_path):
+    seed = seed_that_starts_with(FaultKind.KILL, FaultKind.KILL_OPENER)
+    options = "--seconds", 6, "--ttl", 0.5, "--seed", seed, "--json"
+
+    with drilling(tmp_path, *options, patch=SLOW_TO_START, QUICK="3") as drill:
+        result = drill.result(code=0)
+
+    assert (result["outage"], result["violations"]) == (None, [])
+    assert result["faults"] == {"kill": 1, "kill opener": 1}
+    assert "no second replica" in drill.remarks()
+
+
+@pytest.mark.spec("DRILL-12")
+def test_a_drill_that_could_inject_no_fault_does_not_pass(tmp_path):
+    with drilling(tmp_path, "--json", patch=SLOW_TO_START, QUICK="1") as drill:
+        result = drill.result(code=1)
+
+    assert (result["outage"], result["faults"], result["acknowledged"] > 0) == (None, {}, True)
+    assert "only one replica started" in drill.remarks()
+
+
+@pytest.mark.spec("DRILL-13")
+def test_what_a_read_shows_is_checked(tmp_path):
+    with drilling(tmp_path, "--seconds", 2, "--json", patch=READS_WHAT_NEVER_WAS) as drill:
+        result = drill.result(code=1)
+
+    assert breaches(result) == {"shown and lost"}

@@ -118,6 +118,8 @@ def drill(
         raise Failure(f"a guarantee was violated; --seed {seed} repeats the order of the faults")
     if history.outage:
         raise Failure(f"{history.outage}; if the machine or the stores are slow, raise --ttl")
+    if not history.faults:
+        raise Failure("nothing was tested, as only one replica started; is the machine overloaded?")
 
 
 @contextmanager

@@ -119,7 +119,9 @@ class DrillReplica:
             case CallKind.WRITE:
                 tail = tenant.run(partial(workload.write, number=request.number))
             case CallKind.READ | CallKind.STRICT_READ:
-                tail = tenant.run(workload.read, strict=request.kind is CallKind.STRICT_READ)
+                # A transaction that only reads must keep the same promises as a read.
+                read = random.choice([tenant.read, tenant.run])
+                tail = read(workload.read, strict=request.kind is CallKind.STRICT_READ)
             case CallKind.RELEASE:
                 tenant.release()
         return tenant.epoch, tail

@@ -25,7 +25,7 @@ from tenure import (
     WrongKeyError,
 )
 from tenure.drill import workload
-from tenure.drill.cluster import REPLICAS, Cluster, ReplicaProcess
+from tenure.drill.cluster import Cluster, ReplicaProcess
 from tenure.drill.faults import FaultInjector, lock_files, schedule
 from tenure.drill.history import Alarm, DrillHistory, LedgerRows
 from tenure.drill.messages import ReplicaSetup, without_urls
@@ -34,6 +34,7 @@ from tenure.keys import KEY_BYTES
 from tenure.stores.urls import copies_beside
 
 _SHORT_WAIT_S = 5.0
+_OWNER_AND_RIVAL = 2
 
 _DAMAGE = CopyDamagedError, StoreMismatchError, UnknownTenantError, WrongKeyError, sqlite3.Error
 
@@ -172,7 +173,7 @@ class _DrillRun:
         auditor.create()
         with closing(self._cluster) as cluster:
             cluster.start_replicas()
-            if self._wait_for_service(REPLICAS):
+            if self._wait_for_service() and self._wait_for_rival(self._wait_s):
                 self._inject_faults()
             # The replicas are killed without a handoff, so the ledgers must be restored from what
             # was stored during the drill.
@@ -187,11 +188,29 @@ class _DrillRun:
         for kind in schedule(self._plan.seed):
             owner = self._cluster.last_writes[random.choice(TENANTS)].replica
             self._injector.inject(kind, self._cluster.children[owner])
-            # Two ready replicas, an owner and a rival, are enough. The third may still be starting.
-            if not self._wait_for_service(2) or self._now() >= deadline:
+            if not self._wait_for_service() or self._now() >= deadline:
+                return
+            if not self._wait_for_rival(deadline - self._now()):
                 return
 
-    def _wait_for_service(self, replicas: int) -> bool:
+    def _wait_for_rival(self, limit_s: float) -> bool:
+        """Wait for a second replica, and return whether to go on (DRILL-12).
+
+        A fault that hit the only one would be an outage of the drill's own making.
+        """
+        alarms = self._history.alarms
+        if self._cluster.run_until(
+            lambda: bool(alarms) or self._ready() >= _OWNER_AND_RIVAL, limit_s
+        ):
+            return not alarms
+        self._observer.note("no second replica was ready in time, so no more faults were injected")
+        self._wait_for_service()  # the tenants may have stopped serving during this wait
+        return False
+
+    def _ready(self) -> int:
+        return sum(map(ReplicaProcess.is_ready, self._cluster.children.values()))
+
+    def _wait_for_service(self) -> bool:
         """Wait until every tenant takes writes again, and return whether to go on (DRILL-6)."""
         cluster, alarms, since = self._cluster, self._history.alarms, self._now()
         cluster.last_answers.clear()
@@ -202,16 +221,10 @@ class _DrillRun:
             }
             return [tenant for tenant in TENANTS if tenant not in served]
 
-        def ready() -> int:
-            return sum(map(ReplicaProcess.is_ready, cluster.children.values()))
-
-        def is_serving() -> bool:
-            return not stuck() and ready() >= replicas
-
-        if not cluster.run_until(lambda: bool(alarms) or is_serving(), self._wait_s):
+        if not cluster.run_until(lambda: bool(alarms) or not stuck(), self._wait_s):
             summary = (
                 f"service did not resume in {self._wait_s:g} s, with no fault in force"
-                f" and {ready()} of {len(cluster.children)} replicas ready"
+                f" and {self._ready()} of {len(cluster.children)} replicas ready"
             )
             self._history.outage = "; ".join([summary, *map(self._describe, stuck())])
             return False
