@@ -5,6 +5,7 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
+from tenure.calls import is_interrupt
 from tenure.errors import LimitError
 
 MAX_KEPT_ROWS = 100_000
@@ -61,6 +62,8 @@ class Rows:
                 if self.cursor.fetchone():
                     raise LimitError(_TOO_MANY)
             except Exception as error:
+                if is_interrupt(error):
+                    raise
                 # The error is raised to whoever reads that far. It must not fail the commit.
                 self.cut_off(error)
             self.cursor = None

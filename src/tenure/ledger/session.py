@@ -19,6 +19,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
+from tenure.calls import is_interrupt
 from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import NO_ROWS, Rows
@@ -209,10 +210,10 @@ class BlockSession(BaseSession):
             if failed:
                 self.execute(_UNDO, ())
             self.execute(_KEEP, ())
-        except Exception:
+        except Exception as error:
             # If the transaction can never commit, nothing needs undoing. The exception that is
             # already leaving the `with` says more than this one, so let that through.
-            if not (failed and self._is_doomed()):
+            if is_interrupt(error) or not (failed and self._is_doomed()):
                 raise
 
     def _is_doomed(self) -> bool:

@@ -15,6 +15,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from tenure.calls import raise_if_interrupt
 from tenure.pages import Changes
 
 # https://sqlite.org/fileformat.html#the_write_ahead_log. Checksums are skipped: they cost ten
@@ -72,13 +73,15 @@ class WatchedFile:
         """Whether the size differs from `known`. It costs a tenth of `check`."""
         try:
             return self._file.seek(0, os.SEEK_END) != self.known.size
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            raise_if_interrupt(error)
             return True  # it was closed, so leave it to a full check to say so
 
     def read(self, length: int, offset: int) -> bytes:
         try:
             data = os.pread(self._file.fileno(), length, offset)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            raise_if_interrupt(error)
             raise TamperedError from None
         if len(data) != length:
             raise TamperedError
@@ -95,7 +98,8 @@ class WatchedFile:
     def _stat(self) -> tuple[int, int, int]:
         try:
             found = os.stat(self._path)
-        except OSError:
+        except OSError as error:
+            raise_if_interrupt(error)
             raise TamperedError from None
         return found.st_ino, found.st_size, found.st_mtime_ns
 
