@@ -138,12 +138,14 @@ class Tenant:
         The tenant is not evicted while the connection is open.
         """
         handle = self._handle
+        finalizer = None  # it stays so if an interrupt comes as the finalizer is made
 
         def on_close() -> None:
             handle.remove_user(session)
             # The finalizer refers to the handle, and an error that the handle keeps may refer to
             # the connection. Left attached, it would keep both alive for ever.
-            finalizer.detach()
+            if finalizer is not None:
+                finalizer.detach()
 
         new_commit = partial(Read if read_only else Commit, handle, strict)
         session = ConnectionSession(handle.check_fence, new_commit, on_close, autocommit)
