@@ -1,10 +1,16 @@
-"""Calling a store, which may be anybody's code, and turning its failures into tenure's errors."""
+"""Calling a store, which may be anybody's code, and turning its failures into tenure's errors.
+
+An *interrupt* is no failure. It is an exception that a signal handler raised, or one such as
+`KeyboardInterrupt` that is no `Exception`, and it must reach the caller as itself (STALL-3). A
+handler may raise any type, even an `OSError` such as `TimeoutError`. So code that catches a broad
+type, to wrap it, retry or go on, first calls `is_interrupt` or `raise_if_interrupt`.
+"""
 
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from tenure.errors import LimitError, OutcomeUnknownError, StoreUnavailableError, TenureError
@@ -17,9 +23,10 @@ def call_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Call a store's method. Whatever goes wrong comes out as a `TenureError`."""
     try:
         return method(*args, **kwargs)
-    except TenureError:
-        raise
     except Exception as error:
+        raise_if_interrupt(error)
+        if isinstance(error, TenureError):
+            raise
         # Name only the error's type, because a driver's message may quote a password.
         raise StoreUnavailableError(
             f"a store failed with {type(error).__name__}; check that it is up, and try again"
@@ -35,20 +42,53 @@ def call_store_retrying(method: Callable[P, T], *args: P.args, **kwargs: P.kwarg
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """STALL-3: whether it must reach the caller as itself, like Ctrl-C, whatever it has cut short.
+    """STALL-3: whether it must reach the caller as itself, whatever it has cut short."""
+    return not isinstance(error, Exception) or _is_from_handler(error)
 
-    That holds for any exception of a signal handler. A handler is known by its argument: it is
-    called with the very frame that it interrupts.
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """Raise the interrupt that a library's `error` is, or that the library has wrapped in it.
+
+    A driver takes a handler's `TimeoutError` for its socket's, and raises an error of its own.
     """
-    if not isinstance(error, Exception):
-        return True
-    for (caller, _), (frame, _) in pairwise(traceback.walk_tb(error.__traceback__)):
-        arguments = inspect.getargvalues(frame)
-        named = [arguments.locals.get(name) for name in arguments.args]
-        starred = arguments.locals.get(arguments.varargs or "")
-        if any(each is caller for each in [*named, *(starred if type(starred) is tuple else ())]):
-            return True
-    return False
+    while not (isinstance(error, KeyboardInterrupt) or _is_from_handler(error)):
+        inner = error.__context__
+        # One that was caught further out is not wrapped. The caller is cleaning up after it.
+        if inner is None or not any(frame in _frames(error) for frame in _frames(inner)[:1]):
+            return
+        error = inner
+    raise error from error.__cause__  # without the wrapper, which may quote a password
+
+
+def _is_from_handler(error: BaseException) -> bool:
+    """A handler is known by its argument: it is called with the very frame that it interrupts."""
+    frames = _frames(error)
+    # That frame need not be the one just before, as a Cython driver adds made-up frames.
+    return any(
+        type(argument) is FrameType and argument in frames[:depth]
+        for depth in range(1, len(frames))
+        for argument in _arguments(frames[depth])
+    )
+
+
+def _arguments(frame: FrameType) -> list[object]:
+    found = inspect.getargvalues(frame)
+    starred = found.locals.get(found.varargs or "")
+    return [*map(found.locals.get, found.args), *(starred if type(starred) is tuple else ())]
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    """The frames that it has passed, from the one that caught it to the one that raised it."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+@contextmanager
+def suppress_failure(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress` for types that a signal handler may raise too. It keeps those."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_interrupt(error)
 
 
 def as_tenure_error(error: BaseException) -> TenureError:
@@ -62,8 +102,10 @@ def as_tenure_error(error: BaseException) -> TenureError:
 
 @contextmanager
 def outcome_unknown(advice: str) -> Iterator[None]:
-    """COPY-24: raise any error as `OutcomeUnknownError`, as the step may have taken effect."""
+    """COPY-24: raise any failure as `OutcomeUnknownError`, as the step may have taken effect."""
     try:
         yield
     except Exception as error:
+        if is_interrupt(error):
+            raise
         raise OutcomeUnknownError(f"{advice}: {as_tenure_error(error)}") from error

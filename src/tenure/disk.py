@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from tenure.calls import suppress_failure
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
@@ -61,7 +63,7 @@ def give_to_folder_owner(made: Path) -> None:
         owner = os.fstat(folder)
         if owner.st_uid:
             # Some mounts and containers let nobody change an owner.
-            with suppress(OSError):
+            with suppress_failure(OSError):
                 ids = owner.st_uid, owner.st_gid
                 os.chown(made.name, *ids, dir_fd=folder, follow_symlinks=False)
     finally:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from tenure.calls import is_interrupt, raise_if_interrupt
+
 # The fence must count the time that the machine spends suspended.
 _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 _log = logging.getLogger("tenure")
@@ -33,10 +35,11 @@ class _Signal:
 
     def set(self) -> None:
         self._is_set = True
-        try:  # noqa: SIM105 (`suppress` is a call, at which a signal handler could raise)
+        try:
             self._gate.release()
-        except RuntimeError:
-            pass  # it was open already
+        except RuntimeError as error:  # it was open already
+            if is_interrupt(error):
+                raise
 
     def wait(self, timeout: float, /) -> bool:
         if not self._is_set:
@@ -77,7 +80,11 @@ class Runtime:
 
     def spawn(self, task: Callable[[], object]) -> None:
         """Start a background task, which does not keep the process alive."""
-        threading.Thread(target=task, name="tenure", daemon=True).start()
+        try:
+            threading.Thread(target=task, name="tenure", daemon=True).start()
+        except Exception as error:
+            raise_if_interrupt(error)  # `threading` may fail as it cleans up after one
+            raise
 
     def report_crash(self, error: Exception) -> None:
         """Log an unexpected error in background work. The task that ran the work goes on."""

@@ -11,6 +11,10 @@ The standard library has near equivalents, but they use real threads and clocks.
 
 A caller's wait always has a timeout. A thread may also fail to start, at the process's limit or
 during exit. So a caller that needs a result runs the `Once` itself if no worker has begun it.
+
+A signal handler may raise inside any of these, on the main thread (STALL-3). It runs as a function
+is entered, after a call into C returns, and at the end of a loop's body. So two assignments with no
+call between them happen together, and all other cleanup goes through `with_cleanup`.
 """
 
 import contextvars
@@ -21,6 +25,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
+from tenure.calls import is_interrupt, suppress_failure
 from tenure.errors import BusyError, LimitError, TenureError
 from tenure.runtime import Runtime, Signal
 
@@ -34,6 +39,8 @@ STORE_WAIT_S = 120.0
 
 _IDLE_S = 1.0
 """How long an idle worker waits for a task before it exits."""
+
+_INTERRUPTED = "the caller who was doing this was interrupted; try again"
 
 
 def run_and_report(runtime: Runtime, work: Callable[[], object]) -> None:
@@ -179,22 +186,30 @@ class Once(Generic[T]):
         self._context = contextvars.copy_context()
         self._start = FairLock(runtime)
         self._done = runtime.signal()
-        self._error: Exception | None = None
+        # An interrupt is for its own thread alone, so waiters get this unless the call ends.
+        self._error: Exception | None = BusyError(_INTERRUPTED)
 
     def run(self) -> None:
-        """Run the call here, unless it has begun elsewhere."""
-        if not self._start.try_acquire(object()):
-            return
-        try:
-            self._value = self._context.run(self._call)
-        except Exception as error:
-            self._error = error
-        except BaseException:
-            # An interrupt such as Ctrl-C is for this thread alone, so waiters get another error.
-            self._error = BusyError("the caller who was doing this was interrupted; try again")
-            raise
-        finally:
-            self._done.set()
+        """Run the call here, unless it has begun elsewhere.
+
+        An interrupt may end it before the call's first line, and so before any `try` in the call.
+        """
+        owner = object()
+
+        def call() -> None:
+            if self._start.try_acquire(owner):
+                try:
+                    self._value, self._error = self._context.run(self._call), None
+                except Exception as error:
+                    if is_interrupt(error):
+                        raise
+                    self._error = error
+
+        def end() -> None:
+            if owner in self._start.holders:
+                self._done.set()
+
+        with_cleanup(call, end)
 
     def ends_within(self, timeout: float) -> bool:
         return self._done.wait(timeout)
@@ -245,7 +260,10 @@ class Pool:
             return self._running.get(key, 0) + self.backlog(key) > self._size
 
     def submit(self, task: Task, key: Hashable = None) -> None:
-        """Queue a task, which must handle its own errors."""
+        """Queue a task, which must handle its own errors.
+
+        If this is interrupted, the task may stay queued until the next `submit` or `ensure_worker`.
+        """
         with self._lock:
             if key in self._queued:
                 self._queued[key].append(task)
@@ -317,7 +335,7 @@ class Pool:
             # No thread can start during exit or at the process's limit. The task then stays queued,
             # and whoever needs its outcome runs it.
             worker = object()
-            with suppress(RuntimeError):
+            with suppress_failure(RuntimeError):
                 self._runtime.spawn(partial(self._work, worker))
                 self._workers.add(worker)
 
@@ -336,6 +354,7 @@ class Pool:
         may_wait = True
         while True:
             with self._lock:
+                self._workers.add(worker)  # whoever started it may have been interrupted
                 if job := self._ready():
                     key, task = job
                     self.withdraw(task, key)
@@ -366,6 +385,7 @@ class CoalescingTask:
         self._key = key
         self._lock = runtime.lock()
         self._requests = 0
+        self._is_running = False
 
     def request(self) -> bool:
         """Make sure that a run starts after this call. False if no worker could be started yet."""
@@ -378,14 +398,15 @@ class CoalescingTask:
 
     def _run(self) -> None:
         with self._lock:
-            served = self._requests
-        if not served:
-            return  # the request that queued this run was interrupted
+            if self._is_running or not self._requests:
+                return  # the request that queued this run was interrupted
+            self._is_running, served = True, self._requests
         try:
             with suppress(TenureError):
                 self._work()
         finally:
             with self._lock:
+                self._is_running = False
                 self._requests -= served
                 if self._requests:
                     self._pool.submit(self._run, self._key)

@@ -22,6 +22,7 @@ from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
 from tenure.stores.servers.mysql import MAX_STUCK_COMMITS, MysqlConnection
 from tenure.stores.servers.opening import DIALECTS
 from tenure.stores.servers.url import parse_sql_url
+from tests.interrupts import as_handler
 from tests.servers.certificates import write_certificates
 from tests.servers.support import everything_in
 
@@ -410,3 +411,27 @@ def test_a_semisynchronous_setting_is_sought_under_its_older_name_too():
     names = re.findall(r"'(rpl_\w+)'", dialects._semisync("wait_no_replica", "= 'OFF'"))
 
     assert names == ["rpl_semi_sync_source_wait_no_replica", "rpl_semi_sync_master_wait_no_slave"]
+
+
+@pytest.mark.spec("STALL-3")
+@pytest.mark.parametrize(
+    ("connect", "url", "wrapper", "method"),
+    [
+        (MysqlConnection, MYSQL, pymysql.OperationalError, "pymysql.Connection.connect"),
+        (MysqlConnection, f"{MYSQL}?ssl-ca=a", OSError, "ssl.SSLContext.load_verify_locations"),
+        (postgresql.PostgresqlConnection, POSTGRESQL, psycopg.Error, "psycopg.Connection.connect"),
+    ],
+)
+def test_an_interrupt_that_a_driver_has_wrapped_arrives_as_itself(
+    monkeypatch, connect, url, wrapper, method
+):
+    def wrap(*_, **__):
+        try:
+            as_handler(TimeoutError())()
+        except OSError as error:
+            raise wrapper from error
+
+    monkeypatch.setattr("pymysql.VERSION", (1, 2, 0, "final"))
+    monkeypatch.setattr(method, wrap)
+    with pytest.raises(TimeoutError):
+        connect(parse_sql_url(url, 4))

@@ -38,8 +38,11 @@ def pool(peers, runtime):
 
 
 def borrow(pool):
-    with pool.borrow() as connection:
-        return connection
+    return pool.run(lambda connection: connection)
+
+
+def with_both(pool, work):
+    return pool.run(lambda first: pool.run(lambda second: work(first, second)))
 
 
 def is_closed(connection):
@@ -57,33 +60,35 @@ def test_a_connection_is_reused_until_the_server_hangs_up(pool, peers):
 
 
 def test_after_a_failure_no_old_connection_is_tried(pool):
-    with pool.borrow() as failing, pool.borrow() as idle:
-        pass
-    with pytest.raises(KeyboardInterrupt), pool.borrow():
-        raise KeyboardInterrupt
+    failing, idle = with_both(pool, lambda *both: both)
+    with pytest.raises(ZeroDivisionError):
+        pool.run(lambda _: 1 / 0)
     assert is_closed(failing)
 
-    with pool.borrow(), pool.borrow():
-        assert is_closed(idle)
+    assert with_both(pool, lambda *_: is_closed(idle))
 
 
 def test_a_full_pool_makes_callers_wait_but_not_past_the_timeout(pool, peers, runtime):
-    with pool.borrow(), pool.borrow():
+    def while_full(*_):
         waiting = in_thread(borrow, pool)
         assert runtime.next_timeout() == 4
         runtime.patient = False
         with pytest.raises(StoreUnavailableError, match="have not returned in 4 s"):
             borrow(pool)
+        return waiting
 
-    assert waiting.result(LIMIT_S) in peers
+    assert with_both(pool, while_full).result(LIMIT_S) in peers
     assert len(peers) == 2
 
 
 def test_closing_waits_for_a_call_under_way(pool, runtime):
-    with pool.borrow() as connection:
+    def under_way(connection):
         closing = in_thread(pool.close)
         assert runtime.next_timeout() == STORE_WAIT_S
         assert not is_closed(connection)
+        return closing, connection
+
+    closing, connection = pool.run(under_way)
 
     closing.result(LIMIT_S)
     assert is_closed(connection)

@@ -23,6 +23,7 @@ from tenure.stores import open_copy_store
 from tenure.stores.servers.s3 import service_hazards, setting_hazards
 from tenure.stores.servers.s3_client import MAX_REQUESTS
 from tenure.testing import ManualRuntime
+from tests.interrupts import as_handler
 from tests.servers.support import everything_in
 
 pytestmark = pytest.mark.spec("STORE-15")
@@ -437,3 +438,25 @@ def test_a_rule_is_reported_if_it_takes_copies_away(differences, removes):
             return {"Rules": [{name: value for name, value in rule.items() if value}]}
 
     assert len(setting_hazards(Client(), "app/", is_directory=False)) == removes
+
+
+@pytest.mark.spec("STALL-3")
+@pytest.mark.parametrize("where", ["the request", "the download"])
+def test_an_interrupt_is_not_retried_as_a_broken_connection(wire, store, monkeypatch, where):
+    tries = []
+
+    def time_out(*_, **__):
+        tries.append(where)
+        try:
+            as_handler(TimeoutError())()
+        except TimeoutError as error:
+            raise ReadTimeoutError(endpoint_url=ENDPOINT) from error
+
+    if where == "the request":
+        monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", time_out)
+    else:
+        wire.expect(ok("whole"))
+        monkeypatch.setattr("botocore.response.StreamingBody.read", time_out)
+    with pytest.raises(TimeoutError):
+        store.get("a")
+    assert tries == [where]

@@ -1,70 +1,62 @@
 """The queue for a store's connections."""
 
-from contextlib import ExitStack
-
 import pytest
 
-from tenure import Runtime, StoreUnavailableError
+from tenure import StoreUnavailableError
 from tenure.stores.concurrency import Slots
+from tenure.waiting import STORE_WAIT_S
+from tests.stores.waits import LIMIT_S, ThreadGate, WatchedRuntime, in_thread
 
 pytestmark = pytest.mark.spec("STORE-7", "STORE-11")
 
 
-class ScriptedRuntime(Runtime):
-    """A wait takes no time. `meanwhile` is what others do during it."""
-
-    def __init__(self):
-        self.meanwhile = ExitStack()
-
-    def signal(self):
-        return ScriptedSignal(self.meanwhile)
-
-
-class ScriptedSignal:
-    def __init__(self, meanwhile):
-        self.meanwhile = meanwhile
-        self.is_set = False
-
-    def set(self):
-        self.is_set = True
-
-    def wait(self, timeout):
-        self.meanwhile.close()
-        return self.is_set
+def occupy(slots):
+    """Hold the next slot on another thread, until the gate that this returns is opened."""
+    gate = ThreadGate()
+    call = in_thread(slots.run, gate.arrive)
+    return gate, gate.next_arrival(), call
 
 
 @pytest.mark.parametrize("freed", range(3))
 def test_a_caller_gets_whichever_slot_frees_up(freed):
-    runtime = ScriptedRuntime()
+    runtime = WatchedRuntime()
     slots = Slots(runtime, 3, 4, "here")
-    with ExitStack() as stuck:
-        for slot in range(3):
-            holder = runtime.meanwhile if slot == freed else stuck
-            assert holder.enter_context(slots.take()) == slot
+    gates, numbers, _ = zip(*[occupy(slots) for _ in range(3)], strict=True)
+    waiting = in_thread(slots.run, int)
+    assert (numbers, runtime.next_timeout()) == ((1, 2, 3), 4)
 
-        with slots.take() as slot:
-            assert slot == freed
+    gates[freed].let_through()
+
+    assert waiting.result(LIMIT_S) == numbers[freed]
+    for gate in gates:
+        gate.let_through()
 
 
 def test_a_caller_who_gave_up_takes_no_slot_later():
-    slots = Slots(ScriptedRuntime(), 1, 4, "here")
-    with slots.take(), pytest.raises(StoreUnavailableError, match="in 4 s"), slots.take():
-        pass
+    runtime = WatchedRuntime()
+    runtime.patient = False
+    slots = Slots(runtime, 1, 4, "here")
+    with pytest.raises(StoreUnavailableError, match="calls to here have not returned in 4 s"):
+        slots.run(lambda _: slots.run(int))
 
-    with slots.take() as slot:
-        assert slot == 0
+    assert slots.run(int) == 1
 
 
 def test_closing_waits_for_those_inside_and_refuses_the_rest():
-    runtime = ScriptedRuntime()
-    slots = Slots(runtime, 2, 4, "here")
-    inside = slots.take()
-    inside.__enter__()
-    with pytest.raises(StoreUnavailableError, match="have not returned"):
+    runtime = WatchedRuntime()
+    slots = Slots(runtime, 1, 4, "here")
+    gate, _, inside = occupy(slots)
+    waiting = in_thread(slots.run, int)
+    runtime.next_timeout()
+    runtime.patient = False
+    with pytest.raises(StoreUnavailableError, match="have not returned in 120 s"):
         slots.close()
+    assert runtime.next_timeout() == STORE_WAIT_S
+    assert "at here has been closed" in str(waiting.exception(LIMIT_S))
 
-    runtime.meanwhile.push(inside)
+    gate.let_through()
+    inside.result(LIMIT_S)
     slots.close()
 
-    with pytest.raises(StoreUnavailableError, match="closed"), slots.take():
-        pass
+    with pytest.raises(StoreUnavailableError, match="closed"):
+        slots.run(int)

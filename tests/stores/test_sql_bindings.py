@@ -206,8 +206,8 @@ def test_a_second_caller_waits_for_the_one_connection_of_its_kind(server, leases
     for pool in leases._renewer._writes, copies._small_pool:
         pool._slots._timeout_s = 0
         overdue = pytest.raises(StoreUnavailableError, match=f"calls to {URL} have not returned")
-        with pool.borrow(), overdue, pool.borrow():
-            pass
+        with overdue:
+            pool.run(lambda _, pool=pool: pool.run(id))
 
 
 @pytest.mark.spec("STORE-17")

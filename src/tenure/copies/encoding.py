@@ -28,6 +28,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from tenure.calls import raise_if_interrupt
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.errors import CopyDamagedError, StoreMismatchError, WrongKeyError
 from tenure.lease.rules import Position
@@ -245,7 +246,8 @@ def check_base_header(data: bytes, name: str, store_id: str) -> Envelope:
     """Check what needs no key: the CRC, the format's version, and the lease store's id."""
     try:
         written_for, envelope = split_base(data, name)
-    except (struct.error, ValueError, LookupError, TypeError):
+    except (struct.error, ValueError, LookupError, TypeError) as error:
+        raise_if_interrupt(error)
         raise damaged(name, "does not verify") from None
     if written_for != store_id:
         raise StoreMismatchError(

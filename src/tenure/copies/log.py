@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tenure.calls import as_tenure_error, call_store
+from tenure.calls import as_tenure_error, call_store, is_interrupt
 from tenure.copies import encoding
 from tenure.copies.objects import SealedObjects, TenantObjects
 from tenure.copies.store import BatchCopyStore
@@ -118,7 +118,8 @@ class Log:
         """The number of the newest segment that is stored and confirmed."""
         self.logged_bytes = 0
         self.uncut_segments = 0
-        self._uncut_pages: set[int] = set()
+        self.uncut_pages: set[int] = set()
+        """The pages that were written since the last `cut`."""
         self.failure: TenureError | None = None
         """Why the latest flush failed, if it did."""
 
@@ -126,7 +127,7 @@ class Log:
         """Add a commit's pages to the growing segment, or start a new segment with them."""
         wall_ms = self._runtime.wall_ms()
         with self._lock:
-            self._uncut_pages.update(changes.pages)
+            self.uncut_pages.update(changes.pages)
             if segment := self._growing:
                 self.logged_bytes -= _size(segment.changes)
                 pages = segment.changes.pages
@@ -171,6 +172,8 @@ class Log:
         try:
             [flushed] = upload_then_confirm(_SINGLE_CALLS, [self._seal(self._close_oldest())])
         except Exception as cause:
+            if is_interrupt(cause):
+                raise  # the next flush sends the same bytes again
             error = as_tenure_error(cause)
             # A new object each time, because `flush` tells failures apart by identity.
             self.failure = type(error)(*error.args)
@@ -228,8 +231,8 @@ class Log:
         with self._lock:
             self._growing = None
             position = Position(self._epoch, self.committed)
-            since = self.uncut_segments, self._uncut_pages
-            self.uncut_segments, self._uncut_pages = 0, set()
+            since = self.uncut_segments, self.uncut_pages
+            self.uncut_segments, self.uncut_pages = 0, set()
             tip = self._tip_at(self.committed)
             return SegmentBoundary(position, tip, self.logged_bytes, *since)
 

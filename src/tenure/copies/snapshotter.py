@@ -91,13 +91,14 @@ class Snapshotter:
         """Store a snapshot at `boundary`, whose segments must have been flushed."""
         snapshot = Snapshot(boundary.position, self._next_attempt_ms())
         self.sealed.put_snapshot(snapshot, boundary.tip, image, no_progress)
-        self._covered_bytes = boundary.logged_bytes
-        self._least_log_bytes = MIN_LOG_BYTES
-        self._snapshot_ms = self._runtime.wall_ms()
-        self.backlog = Backlog(boundary.tip)
+        # The history comes first, so that after an interrupt the snapshot is in it or is still due.
         timeline = self._history.timeline
         timeline = timeline._replace(snapshots=(*timeline.snapshots, snapshot))
         self._history = self._history._replace(timeline=timeline)
+        self.backlog = Backlog(boundary.tip)
+        self._covered_bytes = boundary.logged_bytes
+        self._least_log_bytes = MIN_LOG_BYTES
+        self._snapshot_ms = self._runtime.wall_ms()
 
     def merge(self, boundary: SegmentBoundary, image: Image) -> None:
         """COPY-21: store a merge that ends at `boundary`, whose segments must have been flushed."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tenure.calls import as_tenure_error
+from tenure.calls import as_tenure_error, is_interrupt
 from tenure.copies.log import Log, SegmentBoundary
 from tenure.copies.plan import KEPT_SNAPSHOTS
 from tenure.copies.snapshotter import Snapshotter
@@ -107,6 +107,8 @@ class SnapshotScheduler:
         try:
             work()
         except Exception as cause:
+            if is_interrupt(cause):
+                raise
             error = as_tenure_error(cause)
             pause = min(RETRY_S, self._settings.snapshot_interval)
             self._retry_at = self._runtime.monotonic() + pause
@@ -131,15 +133,18 @@ class SnapshotScheduler:
 
     def _store(self, store: Callable[[SegmentBoundary, Image], None]) -> None:
         """Call `store` with the ledger as of its last commit. Transactions and reads go on."""
+        log = self._log
 
         def pin_and_store() -> None:
             # Between two commits, the ledger and the log stand at the same one.
             with self._ledger.commit_lock:
                 image = self._ledger.pin()
-                boundary = self._log.cut()
-            self._snapshotter.backlog.add_segments(boundary.segments, boundary.pages)
+                # STALL-3: before the cut forgets the pages. An interrupt between the two then has
+                # them counted twice, where the other order would leave them out of the next merge.
+                self._snapshotter.backlog.add_segments(log.uncut_segments, log.uncut_pages)
+                boundary = log.cut()
             # COPY-4: the segments go first, so that a restore can fall back past this copy.
-            self._log.flush(boundary.position.sequence, self._log.failure)
+            log.flush(boundary.position.sequence, log.failure)
             store(boundary, image)
 
         with_cleanup(pin_and_store, self._ledger.unpin)

@@ -4,16 +4,15 @@
 `Slots` limits how many calls are under way at once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import StoreUnavailableError
 from tenure.forking import ForkGuard
-from tenure.runtime import Runtime, Signal
-from tenure.waiting import STORE_WAIT_S, FairLock, with_cleanup
+from tenure.runtime import Runtime
+from tenure.waiting import STORE_WAIT_S, FairLock, FairSemaphore, with_cleanup
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,15 +28,14 @@ class _Batch(Generic[T, U]):
 
     def __init__(self, runtime: Runtime) -> None:
         self.items: list[T] = []
-        self.leader_lock = FairLock(runtime)
         self.done = runtime.signal()
 
 
 class CallBatcher(Generic[T, U]):
     """Runs one batch at a time. Calls that arrive meanwhile join the next, never one under way.
 
-    There is no background thread. One of a batch's callers becomes its leader and runs it, and the
-    others wait for the leader's result.
+    There is no background thread. A batch's first caller is its leader and runs it, and the others
+    wait for the leader's result.
     """
 
     _forming: _Batch[T, U] | None = None
@@ -63,123 +61,89 @@ class CallBatcher(Generic[T, U]):
 
     def _join(self, item: T) -> U:
         """Add `item` to the next batch, then either lead that batch or wait for its leader."""
-        with self._lock:
-            if self._forming is None or len(self._forming.items) == MAX_BATCH:
-                self._forming = _Batch(self._runtime)
-            batch = self._forming
-            index = len(batch.items)
-            batch.items.append(item)
-        if batch.leader_lock.try_acquire(object()):
-            try:
-                batch.outcome = self._lead(batch)
-            except Exception as error:
-                batch.outcome = error
-            finally:
-                batch.done.set()
-        else:
-            batch.done.wait(STORE_WAIT_S)
-        if batch.outcome is None:
-            raise StoreUnavailableError("the store call that carried this one did not return")
-        if isinstance(batch.outcome, Exception):
-            raise batch.outcome
-        return batch.outcome[index]
+        own = _Batch[T, U](self._runtime)
 
-    def _lead(self, batch: _Batch[T, U]) -> Sequence[U]:
+        def join() -> U:
+            with self._lock:
+                if self._forming is None or len(self._forming.items) == MAX_BATCH:
+                    self._forming = own
+                batch = self._forming
+                index = len(batch.items)
+                batch.items.append(item)
+            if batch is own:
+                self._lead(batch)
+            else:
+                batch.done.wait(STORE_WAIT_S)
+            if batch.outcome is None:
+                raise StoreUnavailableError("the store call that carried this one did not return")
+            if isinstance(batch.outcome, Exception):
+                raise batch.outcome
+            return batch.outcome[index]
+
+        def end() -> None:
+            self._close(own)
+            own.done.set()
+
+        return with_cleanup(join, end)
+
+    def _lead(self, batch: _Batch[T, U]) -> None:
         """Wait until earlier batches are done, close this one to new calls, and run it."""
 
-        def close() -> None:
-            with self._lock:
-                if self._forming is batch:
-                    self._forming = None
-
         def run() -> Sequence[U]:
-            close()
+            self._close(batch)
             return self._run(batch.items)
 
         try:
-            return self._running.run(run, STORE_WAIT_S, _earlier_calls_error)
-        finally:
-            close()
+            batch.outcome = self._running.run(run, STORE_WAIT_S, _earlier_calls_error)
+        except Exception as error:
+            raise_if_interrupt(error)
+            batch.outcome = error
+
+    def _close(self, batch: _Batch[T, U]) -> None:
+        with self._lock:
+            if self._forming is batch:
+                self._forming = None
 
 
 def _earlier_calls_error() -> StoreUnavailableError:
     return StoreUnavailableError("earlier calls to the store have not returned")
 
 
-@dataclass(eq=False, slots=True)
-class _SlotRequest:
-    """One caller's place in the queue, and the slot once it has been given one."""
-
-    assigned: Signal
-    slot: int | None = None
-
-
 class Slots:
-    """A semaphore whose permits are numbered. A caller gets the lowest free number.
+    """A store's `FairSemaphore`, with the store's errors. A call gets the lowest free number.
 
     All slots share one queue, so that nobody waits behind a stuck call while another slot is free.
     """
 
     def __init__(self, runtime: Runtime, count: int, timeout_s: float, store: str) -> None:
-        self._runtime = runtime
-        self._count = count
         self._timeout_s = timeout_s
         self._store = store
         self._fork_guard = ForkGuard()
-        self._lock = runtime.lock()
-        self._free = set(range(count))
-        self._queue: list[_SlotRequest] = []
-        self._closed = False
-        self._drained = runtime.signal()
+        self._permits = FairSemaphore(runtime, count)
+        self._is_closed = False
 
-    @contextmanager
-    def take(self) -> Iterator[int]:
-        """Wait for a free slot, and hold it until the block ends."""
+    def run(self, work: Callable[[int], T]) -> T:
+        """Wait for a free slot, and call `work` with its number."""
         self._fork_guard.check()
-        self._check_open()
-        caller = _SlotRequest(self._runtime.signal())
-        try:
-            with self._lock:
-                self._queue.append(caller)
-                self._assign_slots()
-            if caller.slot is None:
-                caller.assigned.wait(self._timeout_s)
-            if caller.slot is None:
+        owner = object()
+
+        def in_slot() -> T:
+            slot = self._permits.acquire(owner, self._timeout_s)
+            if self._is_closed:
+                raise StoreUnavailableError(f"the store at {self._store} has been closed")
+            if not slot:
                 raise self._overdue(self._timeout_s)
-            self._check_open()
-            yield caller.slot
-        finally:
-            self._leave(caller)
+            return work(slot)
+
+        return with_cleanup(in_slot, partial(self._permits.release, owner))
 
     def close(self) -> None:
-        """Refuse new callers, and return once every slot has been given back."""
+        """Refuse new and waiting callers, and return once every slot has been given back."""
         self._fork_guard.check()
-        with self._lock:
-            self._closed = True
-            self._assign_slots()
-        if not self._drained.wait(STORE_WAIT_S):
+        self._is_closed = True
+        self._permits.close()
+        if not self._permits.drain(STORE_WAIT_S):
             raise self._overdue(STORE_WAIT_S)
-
-    def _leave(self, caller: _SlotRequest) -> None:
-        with self._lock:
-            if caller.slot is not None:
-                self._free.add(caller.slot)
-            elif caller in self._queue:
-                self._queue.remove(caller)
-            self._assign_slots()
-
-    def _assign_slots(self) -> None:
-        while self._free and self._queue:
-            caller = self._queue.pop(0)
-            caller.slot = min(self._free)
-            self._free.remove(caller.slot)
-            caller.assigned.set()
-        if self._closed and len(self._free) == self._count:
-            self._drained.set()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise StoreUnavailableError(f"the store at {self._store} has been closed")
 
     def _overdue(self, timeout_s: float) -> StoreUnavailableError:
         return StoreUnavailableError(

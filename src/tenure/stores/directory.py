@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenure import disk
+from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.errors import StoreUnavailableError, UsageError
 
 MAX_TRIES = 16
@@ -36,7 +37,8 @@ class DirectoryCopyStore:
         self._drafts = root / "_drafts"
         with self._translating_errors():
             disk.make_folders(root)
-        with suppress(OSError):  # a user who may only read the store must still be able to export
+        # A user who may only read the store must still be able to export.
+        with suppress_failure(OSError):
             disk.make_folder(self._drafts)
             self._remove_abandoned_drafts()
 
@@ -109,7 +111,7 @@ class DirectoryCopyStore:
             path.unlink()
             disk.sync(path.parent)
         # Remove the folders that this leaves empty. The first that is not empty ends the loop.
-        with suppress(OSError):
+        with suppress_failure(OSError):
             for folder in self._folders_of(path):
                 folder.rmdir()
 
@@ -130,6 +132,7 @@ class DirectoryCopyStore:
         try:
             yield
         except OSError as error:
+            raise_if_interrupt(error)
             raise StoreUnavailableError(
                 f"the store at {self._root} cannot be used: {error.strerror}"
             ) from error

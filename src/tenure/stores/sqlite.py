@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tenure.calls import raise_if_interrupt
 from tenure.copies.store import BatchCopyStore
 from tenure.disk import is_writable, make_file, make_folders
 from tenure.errors import LeaseHeldError, StoreUnavailableError
@@ -33,7 +34,7 @@ from tenure.stores.rows import (
     new_identity,
     to_row,
 )
-from tenure.waiting import FairLock
+from tenure.waiting import FairLock, with_cleanup
 
 T = TypeVar("T")
 
@@ -264,10 +265,11 @@ class SqliteFile:
 
         def transact() -> T:
             self._writer.execute(_BEGIN)
-            with self._writer:
-                return work(self._writer)
+            result = work(self._writer)
+            self._writer.commit()
+            return result
 
-        return self._exclusively(transact)
+        return self._exclusively(lambda: with_cleanup(transact, self._writer.rollback))
 
     def _exclusively(self, work: Callable[[], T]) -> T:
         """Run `work` with the writers of this process and of all others locked out.
@@ -278,12 +280,12 @@ class SqliteFile:
         self._fork_guard.check()
         deadline = self._runtime.monotonic() + LOCK_TIMEOUT_S
 
-        def with_file_lock() -> T:
+        def lock_and_work() -> T:
             self._lock_file(deadline)
-            try:
-                return work()
-            finally:
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            return work()
+
+        def with_file_lock() -> T:
+            return with_cleanup(lock_and_work, lambda: fcntl.flock(self._lock, fcntl.LOCK_UN))
 
         try:
             return self._writing.run(with_file_lock, LOCK_TIMEOUT_S, self._locked)
@@ -376,5 +378,8 @@ class ReadOnlyFile:
         return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
 
 
-def _unavailable(path: Path, cause: object) -> StoreUnavailableError:
+def _unavailable(path: Path, cause: Exception | str) -> StoreUnavailableError:
+    """The error to raise for `cause`, unless that is an interrupt, which is raised here."""
+    if isinstance(cause, Exception):
+        raise_if_interrupt(cause)
     return StoreUnavailableError(f"the store at {path} cannot be used: {cause}")

@@ -1,11 +1,11 @@
 """A store's database on a SQL server: its connections, its tables, reads and transactions."""
 
 import select
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
@@ -14,6 +14,9 @@ from tenure.stores.hazards import Hazard
 from tenure.stores.rows import check_format
 from tenure.stores.servers.dialects import SqlDialect, StorePart
 from tenure.stores.servers.url import MAX_TIMEOUT_S, SqlUrl
+from tenure.waiting import with_cleanup
+
+T = TypeVar("T")
 
 
 class SqlResult(NamedTuple):
@@ -34,7 +37,8 @@ class SqlConnection(Protocol):
 
     def fileno(self) -> int: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """It is safe to repeat."""
 
 
 class TriggerRefusedError(StoreUnavailableError):
@@ -72,18 +76,28 @@ class ConnectionPool:
         self._idle: dict[int, tuple[SqlConnection, int]] = {}
         self._failures = 0
 
-    @contextmanager
-    def borrow(self) -> Iterator[SqlConnection]:
-        """Yield a connection. After an exception it is closed, which also rolls it back."""
-        with self._slots.take() as slot:
+    def run(self, work: Callable[[SqlConnection], T]) -> T:
+        """Call `work` with a connection. After an exception it is closed, which rolls it back.
+
+        This is no context manager, as an interrupt could skip its exit and leave rows locked.
+        """
+
+        def in_slot(slot: int) -> T:
             connection = self._reuse(slot) or self._connect()
-            try:
-                yield connection
-            except BaseException:
-                self._failures += 1
-                connection.close()
-                raise
-            self._idle[slot] = connection, self._failures
+
+            def use() -> T:
+                result = work(connection)
+                self._idle[slot] = connection, self._failures
+                return result
+
+            def close_if_failed() -> None:
+                if slot not in self._idle:
+                    self._failures += 1
+                    connection.close()
+
+            return with_cleanup(use, close_if_failed)
+
+        return self._slots.run(in_slot)
 
     def _reuse(self, slot: int) -> SqlConnection | None:
         """Return the slot's idle connection, unless it may be dead."""
@@ -159,13 +173,16 @@ class Database:
 
     def _create(self) -> str:
         """Create the tables, unless another replica gets there first, and return the id."""
+
+        def create(connection: SqlConnection) -> None:
+            connection.execute(self.dialect.lock_schema)
+            if not self._find(connection):
+                for sql in self.dialect.schema[self._part]:
+                    connection.execute(sql)
+
         with_long_timeout = replace(self._url, timeout_s=MAX_TIMEOUT_S)
         with closing(self._connect(with_long_timeout)) as connection:
-            with self._transaction(connection, with_long_timeout):
-                connection.execute(self.dialect.lock_schema)
-                if not self._find(connection):
-                    for sql in self.dialect.schema[self._part]:
-                        connection.execute(sql)
+            self._transact(connection, with_long_timeout, create)
             if identity := self._find(connection):
                 return identity
         raise unavailable(self._url, "its tables were removed while they were being made")
@@ -204,34 +221,30 @@ class Database:
             )
         return [row[1:] for row in rows if row[1] is not None]
 
-    def has_standby(self, pool: ConnectionPool) -> bool:
-        with pool.borrow() as connection:
-            return self.waits_for_standby(connection)
-
     def waits_for_standby(self, connection: SqlConnection) -> bool:
         """Whether this connection's commits wait for a synchronous standby."""
         return bool(connection.execute(f"SELECT {self.dialect.has_standby}").rows[0][0])
 
-    @contextmanager
-    def transaction(self, pool: ConnectionPool) -> Iterator[SqlConnection]:
-        with pool.borrow() as connection, self._transaction(connection, self._url):
-            yield connection
+    def transact(self, pool: ConnectionPool, work: Callable[[SqlConnection], T]) -> T:
+        """Call `work` in one transaction."""
+        return pool.run(lambda connection: self._transact(connection, self._url, work))
 
-    @contextmanager
-    def _transaction(self, connection: SqlConnection, url: SqlUrl) -> Iterator[None]:
+    def _transact(
+        self, connection: SqlConnection, url: SqlUrl, work: Callable[[SqlConnection], T]
+    ) -> T:
         """After an exception the caller must close the connection, which rolls it back."""
         connection.execute(self.dialect.begin.format(url=url))
-        yield
+        result = work(connection)
         for sql in self.dialect.commit:
             connection.execute(sql)
+        return result
 
-    def hazards(self, pool: ConnectionPool) -> list[Hazard]:
-        with pool.borrow() as connection:
-            return [
-                hazard
-                for condition, hazard in self.dialect.hazards.items()
-                if connection.execute(f"SELECT {condition}").rows[0][0]
-            ]
+    def hazards(self, connection: SqlConnection) -> list[Hazard]:
+        return [
+            hazard
+            for condition, hazard in self.dialect.hazards.items()
+            if connection.execute(f"SELECT {condition}").rows[0][0]
+        ]
 
     def close(self) -> None:
         for pool in self._pools:

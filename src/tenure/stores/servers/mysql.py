@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import pymysql
 from pymysql.constants import SERVER_STATUS
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.stores.servers.database import SqlResult, denied, refused, unavailable
 from tenure.stores.servers.dialects import ALWAYS_WAITS, STILL_WAITS
@@ -147,6 +148,7 @@ class MysqlConnection:
         try:
             return call()
         except (pymysql.Error, OSError) as error:
+            raise_if_interrupt(error)
             failure = self._to_store_error(error, sql)
         raise failure  # outside `except`, so that the driver's error is not chained to it
 
@@ -209,5 +211,6 @@ def _tls_context(mode: str, options: Mapping[str, str]) -> ssl.SSLContext:
             # The empty password keeps OpenSSL from asking on the terminal.
             context.load_cert_chain(options["ssl-cert"], options.get("ssl-key"), password="")
     except OSError as error:
+        raise_if_interrupt(error)
         raise UsageError(f"ssl-ca, ssl-cert or ssl-key cannot be read: {error}") from error
     return context

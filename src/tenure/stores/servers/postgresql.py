@@ -9,6 +9,7 @@ import psycopg
 from psycopg import errors, pq
 from psycopg.waiting import Wait
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import StoreUnavailableError
 from tenure.stores.servers.database import SqlResult, denied, refused, unavailable
 from tenure.stores.servers.url import SqlUrl, check_options
@@ -136,6 +137,7 @@ class PostgresqlConnection:
         try:
             return call()
         except psycopg.Error as error:
+            raise_if_interrupt(error)
             failure = self._to_store_error(error)
         raise failure  # outside `except`, so that the driver's error is not chained to it
 

@@ -16,6 +16,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from urllib3.exceptions import HTTPError
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
 from tenure.stores.concurrency import Slots
@@ -75,6 +76,7 @@ class S3Client:
         )
         sdk.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
         sdk.meta.events.register("before-parse.s3.GetObject", _read_body)
+        sdk.meta.events.register("needs-retry.s3", _retry_no_interrupt)
         sdk.meta.events.register("after-call.s3", self._note_server)
         return sdk
 
@@ -87,7 +89,7 @@ class S3Client:
         def send() -> Any:
             return getattr(self._sdk, method)(Bucket=self._bucket, **arguments)
 
-        with self._slots.take():
+        def send_with_good_credentials(_slot: int) -> Any:
             used = self._credentials.current
             try:
                 return self._translating_errors(send)
@@ -102,6 +104,8 @@ class S3Client:
             except RequestError as error:
                 error.was_retried |= was_retried  # a try before the refusal may have landed
                 raise
+
+        return self._slots.run(send_with_good_credentials)
 
     def error(self, cause: str) -> RequestError:
         return RequestError(f"the store at {self._where} cannot be used: {cause}")
@@ -128,6 +132,7 @@ class S3Client:
             failure.was_retried = bool(reply.get("RetryAttempts"))
             failure.blames_credentials = status in _REFUSED_STATUSES or code in _REFUSED_CODES
         except Exception as error:  # a reply that the SDK cannot parse raises all kinds
+            raise_if_interrupt(error)
             failure = self.error(f"{type(error).__name__}; check the endpoint and the AWS settings")
             failure.blames_credentials = isinstance(error, NoCredentialsError)
         raise failure  # outside `except`, so that the SDK's error is not chained to it
@@ -136,6 +141,12 @@ class S3Client:
 def _send_body_at_once(request: Any, **_: object) -> None:
     """Drop `Expect: 100-continue`, which costs a round trip before the body is sent (S3-1)."""
     del request.headers["Expect"]
+
+
+def _retry_no_interrupt(caught_exception: Exception | None, **_: object) -> None:
+    """The SDK would take a signal handler's exception for a broken connection (STALL-3)."""
+    if caught_exception is not None:
+        raise_if_interrupt(caught_exception)
 
 
 def _read_body(response_dict: dict[str, Any], **_: object) -> None:
@@ -148,7 +159,8 @@ def _read_body(response_dict: dict[str, Any], **_: object) -> None:
     try:
         with closing(response_dict["body"]) as body:
             response_dict["body"] = io.BytesIO(body.read())
-    except (BotoCoreError, HTTPError):
+    except (BotoCoreError, HTTPError) as error:
+        raise_if_interrupt(error)
         # This is how the SDK itself asks for another try of a 200 that went wrong. After the
         # last try, the code ends the sentence "S3 answered ...".
         response_dict["status_code"] = HTTPStatus.INTERNAL_SERVER_ERROR.value

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -63,7 +64,8 @@ class _LeaseWriter(RuledLeaseStore):
     def transact(self, names: Sequence[str], decide: Decide) -> None:
         if not names:
             return
-        with self._database.transaction(self._writes) as connection:
+
+        def work(connection: SqlConnection) -> None:
             self._lock(connection, names)
             # Read the clock in a later statement than the one that waited for the locks, which
             # would give the time from before its wait (STORE-2).
@@ -73,6 +75,8 @@ class _LeaseWriter(RuledLeaseStore):
                 _insert(connection, self._database.dialect.write_leases, changed)
             else:
                 self._touch(connection, names[0])
+
+        self._database.transact(self._writes, work)
 
     def _touch(self, connection: SqlConnection, name: str) -> None:
         """Change the row and change it back, so that the commit waits for the standby."""
@@ -117,8 +121,7 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
         return self._database.identity
 
     def now_ms(self) -> int:
-        with self._reads.borrow() as connection:
-            [(now_ms,)] = self._database.read(connection, f"SELECT {self._database.dialect.now_ms}")
+        [(now_ms,)] = self._select(f"SELECT {self._database.dialect.now_ms}")
         return int(now_ms)
 
     def read(self, name: str) -> LeaseRecord:
@@ -130,15 +133,13 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
         return sorted(map(from_row, self._select(_LIST_LEASES, *name_range(prefix), after, limit)))
 
-    def _select(self, query: str, *parameters: object) -> Sequence[Sequence[object]]:
-        with self._reads.borrow() as connection:
-            return self._database.read(connection, query, parameters)
+    def _select(self, query: str, *parameters: object) -> Sequence[Sequence[Any]]:
+        return self._reads.run(partial(self._database.read, query=query, parameters=parameters))
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
         # Refuse a live lease without locking its row. A contender that froze while it held that
         # lock would hold up the owner's renewals (STORE-8).
-        with self._reads.borrow() as connection:
-            rows, now_ms = self._read_with_clock(connection, [name])
+        rows, now_ms = self._reads.run(partial(self._read_with_clock, names=[name]))
         if name in rows and not rules.has_expired(rows[name], now_ms):
             raise LeaseHeldError(rows[name])
         return super().acquire(name, owner, address, ttl_ms)
@@ -164,16 +165,19 @@ class ServerLeaseStore(_LeaseWriter, BatchLeaseStore):
         tried = (
             self._probe_trigger(what, statements) for what, statements in _FORBIDDEN_CHANGES.items()
         )
-        return [*self._database.hazards(self._reads), *filter(None, tried)]
+        return [*self._reads.run(self._database.hazards), *filter(None, tried)]
 
     def _probe_trigger(self, what: str, statements: Sequence[str]) -> Hazard | None:
         """Try a forbidden change and roll it back. It is a hazard unless a trigger refuses it."""
         name = tenant_name("tenure-check", f"t-{new_identity()}")
+
+        def attempt(connection: SqlConnection) -> None:
+            for sql in statements:
+                connection.execute(sql, [name])
+            connection.execute("ROLLBACK")
+
         try:
-            with self._database.transaction(self._writes) as connection:
-                for sql in statements:
-                    connection.execute(sql, [name])
-                connection.execute("ROLLBACK")
+            self._database.transact(self._writes, attempt)
         except TriggerRefusedError:
             return None
         except DeniedError:
@@ -240,17 +244,19 @@ class ServerCopyStore(BatchCopyStore):
     def _put_together(self, pool: ConnectionPool, objects: Sequence[_Object]) -> Sequence[bool]:
         # Insert in name order, so that two batches never deadlock.
         order = sorted(range(len(objects)), key=lambda index: objects[index][0])
-        with self._database.transaction(pool) as connection:
+
+        def put(connection: SqlConnection) -> Sequence[bool]:
             stored = {index: self._put(connection, objects[index]) for index in order}
             if not any(stored.values()) and self._database.waits_for_standby(connection):
                 self._touch(connection)
-        return [stored[index] for index in range(len(objects))]
+            return [stored[index] for index in range(len(objects))]
+
+        return self._database.transact(pool, put)
 
     def _put_alone(self, pool: ConnectionPool, copy: _Object) -> bool:
         """Put one object in a single round trip, if its name is free."""
-        with pool.borrow() as connection:
-            if self._put(connection, copy):
-                return True
+        if pool.run(partial(self._put, copy=copy)):
+            return True
         # The name is taken, but the standby may lack that row. Repeat the put in the transaction
         # that touches the table, as a failover could come between two separate ones.
         return self._put_together(pool, [copy])[0]
@@ -273,16 +279,20 @@ class ServerCopyStore(BatchCopyStore):
         return None
 
     def list(self, prefix: str) -> builtins.list[str]:
+        dummy = None
+
+        def list_and_touch(connection: SqlConnection) -> builtins.list[str]:
+            nonlocal dummy
+            rows = self._database.read(connection, _LIST_COPIES, name_range(prefix))
+            dummy = self._put_dummy(connection)
+            connection.execute(_DELETE, (dummy,))
+            return [name for (name,) in rows]
+
         # A new owner builds on what it lists, so a failover must undo none of it. Touch the table
         # in the listing's transaction, whose commit then waits for the standby (STORE-21).
-        if self._database.has_standby(self._bulk_pool):
-            dummy = None
+        if self._bulk_pool.run(self._database.waits_for_standby):
             try:
-                with self._database.transaction(self._bulk_pool) as connection:
-                    rows = self._database.read(connection, _LIST_COPIES, name_range(prefix))
-                    dummy = self._put_dummy(connection)
-                    connection.execute(_DELETE, (dummy,))
-                    return [name for (name,) in rows]
+                return self._database.transact(self._bulk_pool, list_and_touch)
             except DeniedError:
                 # A user who may not put cannot build on the listing, and so need not wait. One who
                 # may put but not delete could, and is refused.
@@ -291,16 +301,17 @@ class ServerCopyStore(BatchCopyStore):
         return [name for (name,) in self._select(_LIST_COPIES, *name_range(prefix))]
 
     def _select(self, query: str, *parameters: object) -> Sequence[Sequence[Any]]:
-        with self._bulk_pool.borrow() as connection:
-            return self._database.read(connection, query, parameters)
+        return self._bulk_pool.run(partial(self._database.read, query=query, parameters=parameters))
 
     def delete(self, name: str) -> None:
-        with self._database.transaction(self._bulk_pool) as connection:
+        def delete(connection: SqlConnection) -> None:
             if not connection.execute(_DELETE, (name,)).changed:
                 self._touch(connection)
 
+        self._database.transact(self._bulk_pool, delete)
+
     def hazards(self) -> builtins.list[Hazard]:
-        return self._database.hazards(self._bulk_pool)
+        return self._bulk_pool.run(self._database.hazards)
 
     def close(self) -> None:
         self._database.close()

@@ -1,0 +1,59 @@
+"""A signal handler may raise at any instant."""
+
+from mutation.guard import Guard
+
+STORES = "tests/stores/test_interrupts.py::test_"
+WAITING = "tests/test_waiting.py::test_"
+EMBEDDED = STORES + "an_embedded_store_is_left_unlocked_for_every_process"
+
+GUARDS = [
+    Guard(
+        "an interrupted cleanup is not repeated",
+        "STALL-3",
+        "with_cleanup",
+        "cleanup() raise",
+        "raise",
+        WAITING + "cleanup_follows_whatever_part_of_the_work_has_run",
+    ),
+    Guard(
+        "an interrupt leaves the embedded store in its transaction",
+        "STALL-3",
+        "SqliteFile.write",
+        "with_cleanup(transact, self._writer.rollback)",
+        "transact()",
+        EMBEDDED,
+    ),
+    Guard(
+        "an interrupt comes between the store's file lock and its cleanup",
+        "STALL-3",
+        "SqliteFile._exclusively",
+        "with_cleanup(lock_and_work,",
+        "self._lock_file(deadline) or with_cleanup(work,",
+        EMBEDDED,
+    ),
+    Guard(
+        "an interrupted leader's batch stays open",
+        "STALL-3",
+        "CallBatcher._join",
+        "self._close(own)",
+        "pass",
+        STORES + "a_batch_whose_leader_is_interrupted_is_closed",
+    ),
+    Guard(
+        "an interrupt that a driver has wrapped counts as the store's failure",
+        "STALL-3",
+        "raise_if_interrupt",
+        "inner = error.__context__",
+        "inner = None",
+        "tests/test_calls.py::test_an_interrupt_in_a_store_is_not_wrapped_or_retried_even_if_a_driver_wraps_it",
+    ),
+    Guard(
+        "the log forgets its pages before the backlog has them",
+        "STALL-3",
+        "SnapshotScheduler._store",
+        "self._snapshotter.backlog.add_segments(log.uncut_segments, log.uncut_pages)",
+        "since = log.uncut_segments, log.uncut_pages; log.cut();"
+        " self._snapshotter.backlog.add_segments(*since)",
+        "tests/router/test_interrupted_snapshots.py::test_a_merge_after_an_interrupted_snapshot_lacks_no_page",
+    ),
+]
