@@ -89,6 +89,17 @@ def test_an_interrupt_in_a_store_is_not_wrapped_or_retried_even_if_a_driver_wrap
     assert text not in "".join(traceback.format_exception(error))
 
 
+def test_a_wrapper_that_has_the_interrupts_traceback_is_not_taken_for_it():
+    def like_urllib3():
+        try:
+            as_handler(error)()
+        except OSError as cause:
+            raise ConnectionError().with_traceback(cause.__traceback__) from cause
+
+    error = TimeoutError()
+    assert caught(call_store, like_urllib3) is error
+
+
 def test_a_store_that_fails_during_the_cleanup_after_an_interrupt_has_still_failed():
     try:
         as_handler(TimeoutError())()

@@ -42,9 +42,9 @@ GUARDS = [
     Guard(
         "an interrupt that a driver has wrapped counts as the store's failure",
         "STALL-3",
-        "raise_if_interrupt",
-        "inner = error.__context__",
-        "inner = None",
+        "_unwrapped",
+        "each = each.__context__",
+        "each = None",
         "tests/test_calls.py::test_an_interrupt_in_a_store_is_not_wrapped_or_retried_even_if_a_driver_wraps_it",
     ),
     Guard(

@@ -7,6 +7,7 @@ type, to wrap it, retry or go on, first calls `is_interrupt` or `raise_if_interr
 """
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from tenure.errors import LimitError, OutcomeUnknownError, StoreUnavailableError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_MAX_WRAPPERS = 16
 
 
 def call_store(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -51,13 +54,22 @@ def raise_if_interrupt(error: BaseException) -> None:
 
     A driver takes a handler's `TimeoutError` for its socket's, and raises an error of its own.
     """
-    while not (isinstance(error, KeyboardInterrupt) or _is_from_handler(error)):
-        inner = error.__context__
-        # One that was caught further out is not wrapped. The caller is cleaning up after it.
-        if inner is None or not any(frame in _frames(error) for frame in _frames(inner)[:1]):
+    # Innermost first, because urllib3 gives its wrapper the traceback of what it wraps.
+    for each in reversed([*_unwrapped(error)]):
+        if isinstance(each, KeyboardInterrupt) or _is_from_handler(each):
+            raise each from each.__cause__  # without the wrapper, which may quote a password
+
+
+def _unwrapped(error: BaseException) -> Iterator[BaseException]:
+    """`error`, what it was raised in place of, and so on."""
+    # One that a caller further out has caught is not wrapped. That caller is cleaning up after it.
+    further_out = {frame for frame, _ in traceback.walk_stack(sys._getframe())} - {*_frames(error)}
+    each: BaseException | None = error
+    for _ in range(_MAX_WRAPPERS):
+        if each is None or further_out.intersection(_frames(each)):
             return
-        error = inner
-    raise error from error.__cause__  # without the wrapper, which may quote a password
+        yield each
+        each = each.__context__
 
 
 def _is_from_handler(error: BaseException) -> bool:

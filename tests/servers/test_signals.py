@@ -17,13 +17,13 @@ SIGNALS = 150
 
 
 def interrupt_often(monkeypatch, call, check):
-    dropped, fates = [], Counter()
-    monkeypatch.setattr(sys, "unraisablehook", lambda each: dropped.append(each.exc_value))
+    fates = Counter()
+    monkeypatch.setattr(sys, "unraisablehook", id)
     for number in range(SIGNALS):
         alarm = Alarm(KINDS[number % len(KINDS)]())
         raised = alarm.run(lambda: call_store(call), random.uniform(1e-6, 0.004))
-        # LIMIT-18: a driver, like Python itself, may swallow it.
-        assert raised in (alarm.error, None), alarm.where
+        # LIMIT-18: a driver may swallow it. Python 3.11 raises a copy of one that hits a codec.
+        assert raised is None or type(raised) is type(alarm.error), alarm.where
         fates[raised is alarm.error or alarm.where] += 1
         check()
     print(dict(fates))
