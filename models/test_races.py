@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from models.simulation.coverage import BATCH_GOALS, DIAGNOSIS_GOALS, RETENTION_GOALS
+from models.simulation.coverage import BATCH_GOALS, DIAGNOSIS_GOALS, RACE_GOALS, RETENTION_GOALS
 from models.simulation.fault_moves import FaultMoves
 from models.simulation.operator_moves import RecoveryMoves, RetentionMoves
 from models.simulation.race_moves import BatchMoves, RaceMoves, RpoMoves
@@ -27,7 +27,7 @@ class Walks(NamedTuple):
 
 
 WALKS = {
-    "races": Walks(RaceMoves, 12, 6, ("a strict read finds its lease lost",)),
+    "races": Walks(RaceMoves, 12, 6, RACE_GOALS),
     "rpo": Walks(RpoMoves, 16, 4, ("LIMIT-2: an acknowledged write is lost within rpo",)),
     "batches": Walks(BatchMoves, 4, 4, ("an async call is cancelled",)),
     "ageing": Walks(RetentionMoves, 12, 5, RETENTION_GOALS),
@@ -35,7 +35,7 @@ WALKS = {
 }
 
 
-@pytest.mark.spec("COPY-3", "COPY-5", "ROUTE-3")
+@pytest.mark.spec("COPY-3", "COPY-5", "ROUTE-3", "READ-2", "READ-3", "READ-6", "TIME-3")
 @pytest.mark.parametrize("race", QUICK, ids=str)
 def test_no_stop_in_a_call_breaks_a_promise(race):
     try_each_stop(race, stats := RunStats())
@@ -73,7 +73,10 @@ def _take(family: str, numbers: range) -> None:
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param("races", marks=pytest.mark.spec("COPY-4", "COPY-5", "HOLD-7", "ROUTE-4")),
+        pytest.param(
+            "races",
+            marks=pytest.mark.spec("COPY-4", "COPY-5", "HOLD-7", "ROUTE-4", "READ-1", "TIME-2"),
+        ),
         pytest.param("rpo", marks=pytest.mark.spec("COPY-7")),
         pytest.param("batches", marks=pytest.mark.spec("COPY-22", "HOLD-5")),
         pytest.param("ageing", marks=pytest.mark.spec("COPY-13", "OPS-3", "OPS-6")),

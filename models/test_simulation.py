@@ -44,6 +44,7 @@ def _walks() -> RunStats:
 @pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS} - {"COPY-22"}))
 # and the reference model has a demand of its own for each of these.
 @pytest.mark.spec("COPY-2", "COPY-11", "COPY-17", "LEDGER-1")
+@pytest.mark.spec("READ-1", "READ-2", "READ-3", "READ-6", "TIME-1", "TIME-2", "TIME-3")
 @pytest.mark.timeout(600)
 def test_seeded_walks_break_no_promise():
     assert _walks().abstracted_calls > _walks().store_calls / 5

@@ -14,8 +14,8 @@ from unittest.mock import patch
 import pytest
 
 from models.defaults import ALICE, FENCE, TTL
-from models.simulation.clients import IN_TRANSACTION
 from models.simulation.final_checks import finish
+from models.simulation.network import IN_TRANSACTION
 from models.simulation.system import Simulation
 from tenure import (
     BusyError,
@@ -30,7 +30,7 @@ from tenure import (
 from tenure.copies.log import Log
 from tenure.copies.names import Kind
 from tenure.ledger.file import Ledger
-from tenure.ledger.transaction import Transaction
+from tenure.ledger.transaction import WriteTransaction
 
 
 @pytest.fixture
@@ -100,13 +100,13 @@ def test_a_caller_that_gives_up_waiting_leaves_the_lock_with_its_owner(sim):
 @pytest.mark.spec("COPY-6", "COPY-24")
 @pytest.mark.parametrize("via", ["run", "connect", "run_async", "coroutine"])
 def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, via):
-    commit = Transaction.commit
+    commit = WriteTransaction.commit
 
     def commit_and_fail(*args):
         commit(*args)
         raise LimitError("no room")
 
-    with patch.object(Transaction, "commit", commit_and_fail):
+    with patch.object(WriteTransaction, "commit", commit_and_fail):
         assert type(sim.write("a", via=via).result()) is OutcomeUnknownError
 
 

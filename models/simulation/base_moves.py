@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from models.defaults import TTL
-from models.simulation.clients import IN_TRANSACTION
-from models.simulation.network import ANYWHERE
+from models.simulation.network import ANYWHERE, IN_TRANSACTION
 from models.simulation.system import Simulation
+from models.simulation.transactions import READER_APIS
 
 Pick = Callable[[Sequence[Any]], Any]
 
@@ -67,6 +67,9 @@ class BaseMoves:
             sim.configure(name, **{setting: pick(values) for setting, values in settings.items()})
         if self.chance(self.SMALL_CHUNKS_ONE_IN):
             sim.use_small_chunks()
+        if self.chance(4):
+            sim.use_a_small_wal()
+        self.timeouts = pick([[None], [None], [None, None, None, 0.5, 3]])
         self.merges_early = self.chance(4)
         if self.merges_early:
             sim.merge_early()
@@ -87,11 +90,17 @@ class BaseMoves:
         if verb in ("write", "read"):
             options = {"strict": self.chance(4 if verb == "write" else 2)}
             options |= {"via": self.pick(self.apis), "raises": self.chance(5)}
+            options |= {"timeout": self.pick(self.timeouts)}
+            if verb == "read" and self.chance(2):
+                options["via"] = READER_APIS[options["via"]]
         elif verb == "import_ledger":
             options = {"replace": not self.chance(4)}
         elif verb == "rollback":
             options = {"back": self.pick([1, 2, 0, 5]), "undo": self.chance(3)}
         getattr(self.sim, verb)(name, **options | given)
+
+    def read_on_a_reader(self, name: str, **given: object) -> None:
+        self.random_call(name, "read", via=READER_APIS[self.pick(self.apis)], **given)
 
     def begin_and_hold(self, verb: str, point: str | None = None) -> str:
         """Start a call on a replica that can make it, and hold it at `point` or at a random one.

@@ -3,10 +3,8 @@
 Each call runs as a task of its own, so that it can be held or preempted while others go on.
 """
 
-import asyncio
 import itertools
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -17,7 +15,6 @@ from models.simulation import workload
 from models.simulation.event_loop import VirtualEventLoop
 from models.simulation.ledger_reference import (
     LedgerReference,
-    LedgerState,
     SpecViolation,
     demand,
     show,
@@ -25,6 +22,7 @@ from models.simulation.ledger_reference import (
 from models.simulation.observer import ClientCall, TenantObserver
 from models.simulation.replica import SimulatedReplica
 from models.simulation.stores import TenantStores
+from models.simulation.transactions import CallOptions, ClientTransaction
 from models.world import VirtualTask, World
 from tenure import (
     CopyDamagedError,
@@ -35,12 +33,6 @@ from tenure import (
     TenantClosedError,
     TenureError,
 )
-
-IN_TRANSACTION = "in transaction"
-
-
-class _ApplicationError(Exception):
-    """Raised by a client inside its transaction."""
 
 
 class Clients:
@@ -72,6 +64,8 @@ class Clients:
         """The labels of the writes that ended in `OutcomeUnknownError`."""
         self.clock_broken_through = 0
         """The lease store's clock has broken ASSUME-3 for the grants up to this one."""
+        self.may_end_reads = False
+        """Whether a full WAL or a compaction may have given cause to end a read (READ-5)."""
 
     def start(
         self, replica: SimulatedReplica, verb: str, call: Callable[..., object], *args, strict=False
@@ -156,76 +150,18 @@ class Clients:
         replica = operation.replica
         replica.router.open_tenant(f"of-{replica.name}", ALICE)
 
-    def transact(self, operation: ClientCall, tenant: Tenant, via: str, raises: bool) -> None:
-        """Run a read or a write, and check all that its acknowledgement promises.
-
-        `via` chooses the API. With `raises`, the application raises inside the transaction.
-        """
-        replica, reference, strict = operation.replica, self._reference, operation.strict
-        epoch, holders = tenant.epoch, self._observer.holders
-        grant, newest_writer = operation.replica_tenant.grants[epoch], reference.newest_writer
-        was_deposed = holders.is_deposed(epoch, replica.router.owner)
-        began_after = holders.newest_call
-        state: LedgerState = ()
-
-        def work(db) -> None:
-            nonlocal state
-            state = workload.read(db)
-            reference.saw(grant, state)
-            if via != "coroutine":  # a coroutine must not block the loop
-                with holders.at_work(epoch):
-                    replica.link.pass_point(IN_TRANSACTION)
-            if operation.verb == "write":
-                state = self._write(operation, db, epoch, state, raises)
-            if raises:
-                if state != reference.shown.get(grant, reference.restored[grant]):
-                    self._coverage.add("a transaction raises after it saw an unflushed write")
-                raise _ApplicationError
-
-        try:
-            with suppress(_ApplicationError):
-                self._run(tenant, work, strict, "run" if raises and via == "connect" else via)
-        except LeaseLostError:
-            if strict and operation.verb == "read" and state:
-                self._coverage.add("a strict read finds its lease lost")
-            raise
-        except CancelledError:  # it promises nothing, and its write is whole or absent
-            self._coverage.add("an async call is cancelled")
-            return
-        if replica.has_crashed:
-            return
-        if operation.label and not raises:
-            self._observer.record_client_event(
-                replica, "acknowledge", (epoch, state[-1]), "returned"
-            )
-        self._observer.record_client_event(replica, "answer", (), "returned", show(state))
-        # A handoff that has overtaken the reply promised all that was committed.
-        rpo = 0 if strict or grant in self._observer.handoffs else replica.rpo
-        reference.acknowledged(grant, state, replica.process.monotonic(), rpo)
-        self._check_freshness(operation, grant, newest_writer, raises)
-        self._observer.check_durable(grant, epoch, "COPY-7" if rpo else "COPY-3")
-        demand(not (strict and was_deposed), "COPY-5", f"owner {grant} confirms after its time")
-        if strict:
-            holders.check_confirmed(epoch, began_after)
-        if not raises:
-            holders.check_fence(epoch, replica.process.monotonic())
-
-    def _run(self, tenant: Tenant, work: Callable[[object], None], strict: bool, via: str) -> None:
-        async def coroutine(db) -> None:
-            await asyncio.sleep(0)
-            work(db)
-
-        match via:
-            case "run":
-                tenant.run(work, strict=strict)
-            case "run_async":
-                self._loop.call(tenant.run_async(work, strict=strict))
-            case "coroutine":
-                self._loop.call(tenant.run_async(coroutine, strict=strict))
-            case "connect":
-                _run_on_a_connection(tenant, work, strict)
-            case _:
-                raise ValueError(via)
+    def transact(self, operation: ClientCall, tenant: Tenant, options: CallOptions) -> None:
+        """Run a read or a write, and check all that its outcome promises."""
+        grant, newest = operation.replica_tenant.grants[tenant.epoch], self._reference.newest_writer
+        ClientTransaction(
+            operation,
+            tenant,
+            options,
+            self._reference,
+            self._observer,
+            new_label=lambda: f"w{next(self._numbers)}",
+            may_end_reads=lambda: self.may_end_reads,
+        ).run(self._loop, lambda: self._check_freshness(operation, grant, newest, options.raises))
 
     def _check_freshness(
         self, operation: ClientCall, grant: int, newest: int, raised: bool
@@ -245,21 +181,6 @@ class Clients:
             reference.check_fresh(grant, newest, "HOLD-2")
         elif newest > grant and operation.verb == "read":
             self._coverage.add("LIMIT-1: a plain read is stale")
-
-    def _write(
-        self, operation: ClientCall, db, epoch: int, on: LedgerState, raises: bool
-    ) -> LedgerState:
-        replica = operation.replica
-        operation.label = label = f"w{next(self._numbers)}"
-        workload.append(db, on, label)
-        self._reference.wrote(
-            label, operation.replica_tenant.grants[epoch], on, replica.process.monotonic()
-        )
-        if raises:
-            self._reference.refused(label)
-            return on
-        self._observer.record_client_event(replica, "acknowledge", (epoch, label), "sent")
-        return (*on, label)
 
     def vacuum(self, operation: ClientCall, tenant: Tenant) -> None:
         with closing(tenant.connect(autocommit=True)) as db:
@@ -303,13 +224,3 @@ class Clients:
         state = workload.read_file(path)
         self._reference.check_export(state, promises, operation.unnoticed)
         return show(state)
-
-
-def _run_on_a_connection(tenant: Tenant, work: Callable[[object], None], strict: bool) -> None:
-    db = tenant.connect(strict=strict)
-    try:
-        work(db)
-        db.commit()
-    finally:
-        with suppress(TenureError):  # it must not hide the outcome
-            db.close()

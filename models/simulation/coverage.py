@@ -26,6 +26,13 @@ FAULT_GOALS = (
     "an unknown outcome vanishes",
     "a strict read finds its lease lost",
     "a transaction raises after it saw an unflushed write",
+    "a write ends between two queries of a read",
+    "a vacuum ends between two queries of a read",
+    "a snapshot ends between two queries of a read",
+    "a read is ended so that the WAL can be emptied",
+    "a deadline passes in the queue",
+    "a deadline passes while the work sleeps",
+    "a deadline passes after the local commit",
     "a tenant is evicted",
     "an open is refused: CopyDamagedError",
     "an open is refused: StoreMismatchError",
@@ -48,6 +55,10 @@ DIAGNOSIS_GOALS = (
     "a recovery refuses a loss that was not accepted",
     "a recovery refuses a diagnosis that has gone stale",
     "a recovery goes by an earlier diagnosis",
+)
+RACE_GOALS = (
+    "a strict read finds its lease lost",
+    "a read starts between SQLite's COMMIT and the log's append",
 )
 BATCH_GOALS = (
     "one upload carries several tenants",

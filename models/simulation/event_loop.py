@@ -1,7 +1,7 @@
-"""A real asyncio event loop, run as one more task in virtual time, for calls of `run_async`."""
+"""A real asyncio event loop, run as one more task in virtual time, for the async calls."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from models.simulation.process import FOREVER
@@ -33,6 +33,12 @@ class VirtualEventLoop(asyncio.BaseEventLoop):
         self._calls -= 1
         self._woken.set()
         return future.result()
+
+    async def wait_for(self, call: Callable[[], object]) -> None:
+        """Make a blocking call in a task of its own, so that the loop goes on meanwhile."""
+        ended = asyncio.Event()
+        self._world.spawn(lambda: (call(), self.call_soon_threadsafe(ended.set)))
+        await ended.wait()
 
     def cancel(self, nth: int) -> None:
         """Cancel the nth oldest call, which then raises `concurrent.futures.CancelledError`."""

@@ -2,6 +2,7 @@
 
 from models.defaults import TTL
 from models.simulation.base_moves import NAMES, NEED_THE_LEASE, BaseMoves
+from models.simulation.network import IN_TRANSACTION, POINTS_IN_WORK
 
 _LATE_CALLS = [
     ("open", "acquire"),
@@ -85,6 +86,32 @@ class FaultMoves(BaseMoves):
             self.random_call(name, self.pick(["read", "write", "read", "release", "snapshot"]))
         if self.chance(2):
             self.depose(name)
+        self.resolve_held_call(name)
+
+    def pause_a_read(self) -> None:
+        """A read is held before or between its queries, while the tenant goes on or moves."""
+        sim, name = self.sim, self.serving_owner()
+        sim.hold(name, self.pick([*POINTS_IN_WORK, IN_TRANSACTION]))
+        self.read_on_a_reader(name, raises=False)
+        for _ in range(self.pick([2, 3])):
+            self.random_call(name, self.pick(["write", "write", "vacuum", "snapshot"]))
+        match self.pick(["nothing", "nothing", "wait", "handoff", "takeover"]):
+            case "wait":
+                sim.wait(self.pick([1, 4]))
+            case "handoff":
+                sim.release(name)
+            case "takeover":
+                self.depose(name)
+        sim.resume(name)
+
+    def outlast_a_time_limit(self) -> None:
+        """Deadlines pass while one call is held in its work or its flush, and others queue."""
+        sim, name = self.sim, self.serving_owner()
+        sim.hold(name, self.pick([IN_TRANSACTION, "before put segment", "after read"]))
+        for verb in "write", self.pick(["write", "read"]):
+            self.random_call(name, verb, timeout=self.pick([0.5, 1, 1]))
+        sim.wait(self.pick([1, 2]))
+        self.random_call(name, self.pick(["write", "read", "release"]))
         self.resolve_held_call(name)
 
     def race_a_prune(self) -> None:
@@ -194,6 +221,8 @@ FAULT_WEIGHTS = {
     FaultMoves.overlap: 3,
     FaultMoves.continue_when_deposed: 2,
     FaultMoves.stall: 2,
+    FaultMoves.pause_a_read: 1,
+    FaultMoves.outlast_a_time_limit: 1,
     FaultMoves.race_a_prune: 1,
     FaultMoves.race_a_forget: 1,
     FaultMoves.time_out: 2,

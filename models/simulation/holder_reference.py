@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from models.defaults import FENCE
 from models.simulation.ledger_reference import demand
@@ -12,6 +13,16 @@ from models.simulation.replica import SimulatedReplica
 from models.simulation.stores import TenantStores
 from tenure import Event
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
+
+
+@dataclass(eq=False)
+class OpenWork:
+    """A transaction or a read that a client is inside."""
+
+    epoch: int
+    is_on_a_reader: bool
+    may_be_ended: Callable[[], bool]
+    """Whether tenure may have ended it by now, without waiting for the client (TIME-2, READ-5)."""
 
 
 class HolderReference:
@@ -31,8 +42,7 @@ class HolderReference:
         """By epoch, how many renewals and releases are under way."""
         self._ends: Counter[int] = Counter()
         """By epoch, how many events have reported its end."""
-        self._working: Counter[int] = Counter()
-        """By epoch, how many transactions a client is inside."""
+        self._working: list[OpenWork] = []
         self.newest_call = 0
         """The number of the tenant's newest request so far."""
         self._confirms: Counter[int] = Counter()
@@ -63,7 +73,7 @@ class HolderReference:
                 self._count_call(holder.epoch, phase)
                 self._check_watermark(watermark)
                 text = f"epoch {holder.epoch} is released with work in flight"
-                self._demand(not self._working[holder.epoch], "ROUTE-4", text)
+                self._demand(not self._open_work(holder.epoch), "ROUTE-4", text)
 
     def is_deposed(self, epoch: int, owner: str) -> bool:
         row = self._stores.row()
@@ -82,14 +92,22 @@ class HolderReference:
         self._demand(self._confirms[epoch] > after, "COPY-5", text)
 
     @contextmanager
-    def at_work(self, epoch: int) -> Iterator[None]:
-        """Count the block as a transaction, of which a holder may run only one at a time."""
-        self._demand(not self._working[epoch], "ROUTE-3", f"epoch {epoch} runs two transactions")
-        self._working[epoch] += 1
+    def at_work(self, work: OpenWork) -> Iterator[None]:
+        """Count the block as open work. Beside its reads, a holder may run only one transaction."""
+        is_alone = work.is_on_a_reader or work.may_be_ended() or not self.is_locked(work.epoch)
+        self._demand(is_alone, "ROUTE-3", f"epoch {work.epoch} runs two transactions")
+        self._working.append(work)
         try:
             yield
         finally:
-            self._working[epoch] -= 1
+            self._working.remove(work)
+
+    def is_locked(self, epoch: int) -> bool:
+        """Whether a client is inside a transaction that still has a right to the lock."""
+        return any(not work.is_on_a_reader for work in self._open_work(epoch))
+
+    def _open_work(self, epoch: int) -> list[OpenWork]:
+        return [work for work in self._working if work.epoch == epoch and not work.may_be_ended()]
 
     def check_fence(self, epoch: int, clock: float) -> None:
         """Check that the holder may acknowledge when its own clock reads `clock`."""

@@ -70,11 +70,16 @@ class LedgerReference:
         self._seen: set[str] = set()
         self._refused: set[str] = set()
 
-    def saw(self, grant: int, state: LedgerState) -> None:
-        """A transaction has read `state`, but has not yet been acknowledged."""
+    def saw(self, grant: int, state: LedgerState, shown_before: LedgerState | None = None) -> None:
+        """A transaction or a read has found `state`, but has not yet been acknowledged.
+
+        Commits go on beside a read, so it owes only what its owner had `shown_before` it began.
+        """
         self._check_real(state)
-        shown = self.shown.get(grant, ())
-        demand(extends(state, shown), "LEDGER-1", f"{show(state)} is read after {show(shown)}")
+        requirement, shown = "READ-2", shown_before
+        if shown is None:
+            requirement, shown = "LEDGER-1", self.shown.get(grant, ())
+        demand(extends(state, shown), requirement, f"{show(state)} is read after {show(shown)}")
         if grant not in self.restored:
             self.restored[grant] = state
             self._check_restore(grant, self.promises.values())

@@ -24,6 +24,8 @@ from tenure.copies.store import BatchCopyStore
 from tenure.lease.store import BatchLeaseStore
 
 ANYWHERE = "anywhere"
+POINTS_IN_WORK = BEFORE_QUERIES, IN_TRANSACTION = "before its queries", "in transaction"
+"""Where a client's own code can be held. Only a read on a reader stops at the first."""
 
 _PORTS = {"leases": (LeaseStore, BatchLeaseStore), "copies": (CopyStore, BatchCopyStore)}
 _READS = "identity", "read", "read_all", "list", "get"
@@ -131,6 +133,7 @@ class Resolution(Enum):
 class HeldCall:
     """A task that waits at a breakpoint until `freed` is set."""
 
+    point: str
     freed: VirtualSignal
     resolution: Resolution = Resolution.GO_ON
 
@@ -157,6 +160,9 @@ class NetworkLink:
     def set_breakpoint(self, point: str, skip: int) -> None:
         """Hold the next task that reaches this point, after letting `skip` arrivals pass."""
         self._breakpoint = point, skip
+
+    def has_breakpoint(self, point: str) -> bool:
+        return self._breakpoint is not None and self._breakpoint[0] == point
 
     def free(self, index: int, resolution: Resolution) -> None:
         if index < len(self.held):
@@ -187,7 +193,7 @@ class NetworkLink:
             self._breakpoint = wanted, skip - 1
             return Resolution.GO_ON
         self._breakpoint = None
-        self.held.append(held := HeldCall(self._process.signal()))
+        self.held.append(held := HeldCall(point, self._process.signal()))
         held.freed.wait(FOREVER)
         return held.resolution
 

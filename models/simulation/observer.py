@@ -53,6 +53,9 @@ class ClientCall:
     changed_copies: bool = False
     label: str = ""
     """The label of the write or import that it makes."""
+    is_on_a_reader: bool = False
+    is_at_work: bool = False
+    """Whether it is inside the application's own code."""
     replaces: bool = False
     on_base: Callable[[StoreRequest], None] | None = None
     """Called when it sends a base."""

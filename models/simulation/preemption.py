@@ -25,9 +25,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from greenlet import getcurrent, greenlet
 
 from models.world import World
+from tenure.replica.commit import Commit
 
-_SHARED = "tenure.replica", "tenure.lease", "tenure.copies", "tenure.waiting", "tenure.ledger.file"
-_ONE_CALLERS_OWN = "Commit", "TransactionBlock", "Epoch", "CopiesView"
+BEFORE_CAPTURE = "Log.append: takes a lock"
+"""The site at which SQLite has made a commit, and the log has not heard of it."""
+
+_SHARED = (
+    *("tenure.replica", "tenure.lease", "tenure.copies", "tenure.waiting"),
+    *("tenure.ledger.file", "tenure.ledger.readers"),
+)
+_ONE_CALLERS_OWN = "Commit", "Read", "TransactionBlock", "Epoch", "CopiesView"
+_SHARED_WITH_AN_EXPIRY = frozenset({"_refusal", "_transaction"})
+"""The attributes of a `Commit` or a `Read` through which another thread ends it."""
 _CONTAINERS = deque, dict, list, set
 _SHARES_OF_SITES = 0.1, 0.2, 0.4
 _WEIGHT_OF_A_CONSTANT = 0.1
@@ -55,6 +64,10 @@ class PreemptionScheduler:
         self.switches = 0
         self.passed: dict[str, bool] | None = None
         """The sites that tasks have reached since `stop_at`, and whether they held a lock there."""
+        self.stopped_at = ""
+        """The site at which `stop_at` holds a task now, if any."""
+        self.has_stopped_a_task = False
+        """Whether `stop_at` has ever held a task, which may so have missed a deadline."""
         self._breakpoint: str | None = None
         self._stopped: list[greenlet] = []
 
@@ -69,6 +82,7 @@ class PreemptionScheduler:
         self._watch()
 
     def stop_at(self, site: str) -> None:
+        """`site` may leave out the caller, and then stands for the site under any caller."""
         self.stop()
         self._breakpoint, self.passed = site, {}
         self._script_rank = math.inf
@@ -76,7 +90,7 @@ class PreemptionScheduler:
 
     def go_on(self) -> None:
         """Wake the task that `stop_at` has stopped, and stop no other."""
-        self._breakpoint = None
+        self._breakpoint, self.stopped_at = None, ""
         self._world.wake(self._stopped)
 
     def stop(self) -> None:
@@ -124,6 +138,7 @@ class PreemptionScheduler:
     def _watch(self) -> None:
         for kind in _shared_classes():
             self._watches.enter_context(_watching(kind, self.at_a_site))
+        self._watches.enter_context(_watching_only(_SHARED_WITH_AN_EXPIRY, Commit, self.at_a_site))
         self.is_on = True
 
     def _may_switch(self) -> bool:
@@ -133,8 +148,9 @@ class PreemptionScheduler:
         if not self._may_switch():
             return
         self.passed.setdefault(site, self._world.locks_held > 0)
-        if site == self._breakpoint:
-            self._breakpoint = None
+        if self._breakpoint in (site, site.rpartition(" > ")[2]):
+            self._breakpoint, self.stopped_at = None, site
+            self.has_stopped_a_task = True
             self.switches += 1
             self._stopped.append(getcurrent())
             self._world.suspend()
@@ -222,3 +238,30 @@ def _watching(kind: type, at_a_site: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         del kind.__getattribute__, kind.__setattr__
+
+
+@contextmanager
+def _watching_only(
+    names: frozenset[str], kind: type, at_a_site: Callable[..., None]
+) -> Iterator[None]:
+    """Like `_watching`, for these attributes alone. The class's others stay as fast as they are."""
+
+    def watched(name: str) -> property:
+        def read(instance: object) -> object:
+            at_a_site(name)
+            return vars(instance)[name]
+
+        def write(instance: object, value: object) -> None:
+            if name in vars(instance):
+                at_a_site(f"{name} =")
+            vars(instance)[name] = value
+
+        return property(read, write)
+
+    for name in names:
+        setattr(kind, name, watched(name))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(kind, name)

@@ -17,6 +17,7 @@ class SimulatedProcess(VirtualRuntime):
         self.date_offset = 0.0
         self._rate = 1.0
         self._continued: VirtualSignal | None = None
+        self._was_disturbed = False
 
     def monotonic(self) -> float:
         return self.world.now * self._rate + self.skew
@@ -24,7 +25,13 @@ class SimulatedProcess(VirtualRuntime):
     def wall_ms(self) -> int:
         return super().wall_ms() + round(self.date_offset * 1000)
 
+    @property
+    def is_punctual(self) -> bool:
+        """Whether nothing has ever made its timers early or late."""
+        return not (self._was_disturbed or self.scheduler.has_stopped_a_task)
+
     def set_rate(self, rate: float) -> None:
+        self._was_disturbed |= rate != 1
         self.skew += self.world.now * (self._rate - rate)
         self._rate = rate
 
@@ -42,6 +49,7 @@ class SimulatedProcess(VirtualRuntime):
         return self._continued is not None
 
     def pause(self) -> None:
+        self._was_disturbed = True
         self._continued = self._continued or VirtualSignal(self.world)
 
     def unpause(self) -> None:

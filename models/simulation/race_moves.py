@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 from models.defaults import FENCE, TTL
 from models.simulation.base_moves import NAMES, Pick
-from models.simulation.clients import IN_TRANSACTION
 from models.simulation.fault_moves import FaultMoves
+from models.simulation.network import IN_TRANSACTION
+from models.simulation.preemption import BEFORE_CAPTURE
 from models.simulation.system import TENANTS, Simulation
 
 _SEEDS = range(1000)
@@ -80,6 +81,32 @@ class RaceMoves(FaultMoves):
                 sim.hold(name, "before put segment")
             sim.resume(name)
         sim.mend(name)
+
+    def burst_beside_open_work(self) -> None:
+        """One caller stays inside its read or transaction, and holds up only whom it must."""
+        sim, name = self.sim, self.serving_owner()
+        sim.hold(name, IN_TRANSACTION)
+        self.random_call(name, self.pick(["read", "write"]), timeout=self.pick([None, 1]))
+        with self._interleaved():
+            self._traffic(name, self.pick([2, 4]))
+        sim.wait(self.pick([0, 1]))
+        sim.check_no_call_waits()
+        with self._interleaved():
+            sim.resume(name)
+            self._traffic(name, self.pick([0, 1]))
+
+    def read_before_a_capture(self) -> None:
+        """Reads begin when SQLite has a commit that the log has not heard of."""
+        sim, name = self.sim, self.serving_owner()
+        sim.hold(name, self.pick(_PLACES))
+        sim.stop_at(BEFORE_CAPTURE)
+        self.random_call(name, self.pick(["write", "write", "vacuum"]))
+        for _ in range(self.pick([1, 2])):
+            self.read_on_a_reader(name)
+        sim.settle()
+        if self.chance(2):
+            self.depose(name)
+        self.resolve_held_call(name)
 
     def burst_beside_an_operation(self) -> None:
         """Run a burst while the owner's own router exports, compacts or replaces the ledger."""
@@ -266,7 +293,9 @@ class BatchMoves(RaceMoves):
 
 
 RACE_WEIGHTS = {
-    RaceMoves.burst: 8,
+    RaceMoves.burst: 7,
+    RaceMoves.burst_beside_open_work: 2,
+    RaceMoves.read_before_a_capture: 1,
     RaceMoves.burst_beside_timers: 2,
     RaceMoves.burst_beside_a_handoff: 4,
     RaceMoves.burst_beside_an_operation: 2,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from models.defaults import TTL
-from models.simulation.clients import IN_TRANSACTION
+from models.simulation.network import IN_TRANSACTION
 from models.simulation.runs import RunStats, run
 from models.simulation.system import Simulation
 
@@ -25,6 +25,15 @@ _ACTIONS: dict[str, Callable[[Simulation], object]] = {
     "read": lambda sim: sim.read("a"),
     "strict read": lambda sim: sim.read("a", strict=True),
     "async strict read": lambda sim: sim.read("a", strict=True, via="run_async"),
+    "view": lambda sim: sim.read("a", via="read"),
+    "strict view": lambda sim: sim.read("a", via="read", strict=True),
+    "async view": lambda sim: sim.read("a", via="read_async"),
+    "connected view": lambda sim: sim.read("a", via="read_only"),
+    "timed view": lambda sim: sim.read("a", via="read", timeout=1),
+    "timed write": lambda sim: sim.write("a", timeout=1),
+    "timed async write": lambda sim: sim.write("a", via="run_async", timeout=1),
+    "vacuum": lambda sim: sim.vacuum("a"),
+    "small wal": lambda sim: sim.use_a_small_wal(),
     "snapshot": lambda sim: sim.snapshot("a"),
     "open": lambda sim: sim.open("a"),
     "release": lambda sim: sim.release("a"),
@@ -42,7 +51,8 @@ _ACTIONS: dict[str, Callable[[Simulation], object]] = {
 class RacePair(NamedTuple):
     """The calls to stop, the calls to run meanwhile, and the calls that set the scene before.
 
-    Each of the three is a list of keys of `_ACTIONS`, with commas between them.
+    Each of the three is a list of keys of `_ACTIONS`, with commas between them. A `read` is a
+    transaction that only reads, and a `view` is a read on a reader.
     """
 
     stopped: str
@@ -140,7 +150,9 @@ _QUEUE = "stall, write, write"
 
 QUICK = [
     RacePair("write", "write"),
-    RacePair("write", "strict read"),
+    RacePair("write", "strict read, view", inside_locks=True),
+    RacePair("view", "stall, write", before="write"),
+    RacePair("timed write", "tick, write"),
     RacePair("write", "linger, write"),
     RacePair("async write", "cancel"),
     RacePair("failing write", "write"),
@@ -157,6 +169,17 @@ QUICK = [
 ]
 SLOW = [
     RacePair("write", "snapshot"),
+    RacePair("vacuum", "view, snapshot"),
+    RacePair("view", "write, vacuum, snapshot", before="small wal"),
+    RacePair("write", "view", before="small wal"),
+    RacePair("snapshot", "write, write, write", before="small wal"),
+    RacePair("view", "release, open, write"),
+    RacePair("connected view", "abandon, open, write"),
+    RacePair("strict view", "write"),
+    RacePair("async view", "cancel, write"),
+    RacePair("timed view", "tick, release"),
+    RacePair("timed async write", "tick, write"),
+    RacePair("tick", "resume, write", before="linger, timed write"),
     RacePair("snapshot", "write", before=_QUEUE),
     RacePair("write", "release", rpo=2),
     RacePair("write", "abandon, open, write"),

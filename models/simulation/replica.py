@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from models.defaults import KEY
-from models.simulation.network import Network, NetworkLink
+from models.simulation.network import POINTS_IN_WORK, Network, NetworkLink
 from models.simulation.process import SimulatedProcess
 from tenure import Event, Router, Tenant
 from tenure.replica.settings import DEFAULT_RETAIN_S
@@ -68,6 +68,13 @@ class SimulatedReplica:
     @property
     def is_impaired(self) -> bool:
         return bool(self.link.held or self.link.down or self.link.lag or self.process.is_paused)
+
+    @property
+    def is_stalled(self) -> bool:
+        """`is_impaired`, by more than clients that are held in their own work."""
+        link = self.link
+        is_held = any(held.point not in POINTS_IN_WORK for held in link.held)
+        return bool(is_held or link.down or link.lag or self.process.is_paused)
 
     def mend(self) -> None:
         self.link.mend()

@@ -35,6 +35,8 @@ class SimulationMachine(RuleBasedStateMachine):
     overlap = _rule(FaultMoves.overlap)
     continue_when_deposed = _rule(FaultMoves.continue_when_deposed)
     stall = _rule(FaultMoves.stall)
+    pause_a_read = _rule(FaultMoves.pause_a_read)
+    outlast_a_time_limit = _rule(FaultMoves.outlast_a_time_limit)
     race_a_prune = _rule(FaultMoves.race_a_prune)
     race_a_forget = _rule(FaultMoves.race_a_forget)
     time_out = _rule(FaultMoves.time_out)

@@ -20,7 +20,7 @@ from models.defaults import ACME, ALICE, BOB, CAROL, FENCE, TTL
 from models.simulation.clients import Clients
 from models.simulation.coverage import goals_of_batch
 from models.simulation.event_loop import VirtualEventLoop
-from models.simulation.ledger_reference import LedgerReference, SpecViolation
+from models.simulation.ledger_reference import LedgerReference, SpecViolation, demand
 from models.simulation.network import Network, Resolution, StoreRequest
 from models.simulation.observer import TenantObserver
 from models.simulation.operators import Operators
@@ -30,9 +30,11 @@ from models.simulation.replica import SimulatedReplica
 from models.simulation.retention_audit import RetentionAuditor
 from models.simulation.retention_reference import RetentionReference
 from models.simulation.stores import TenantStores
+from models.simulation.transactions import CallOptions
 from models.world import Stuck, VirtualRuntime, VirtualSignal, VirtualTask, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
 from tenure.copies import encoding, merges
+from tenure.ledger import file
 from tenure.stores import open_copy_store, open_lease_store
 
 TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
@@ -41,7 +43,9 @@ TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
 # Nothing here outlives the process, and on a disk most of the time would go to fsync.
 _MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _SMALL_PART_BYTES = 8192
+_SMALL_WAL = {"CHECKPOINT_BYTES": 16 << 10, "MAX_WAL_BYTES": 48 << 10}
 _SWITCHES_PER_STEP = 20_000
+_TRAFFIC = {"write", "read", "vacuum", "snapshot"}
 
 
 class ScriptStep(NamedTuple):
@@ -152,6 +156,13 @@ class Simulation:
         self._resources.enter_context(patch.object(encoding, "PART_BYTES", _SMALL_PART_BYTES))
 
     @step
+    def use_a_small_wal(self) -> None:
+        """Checkpoint after almost every write, and end the reads that prevent that for long."""
+        self._resources.enter_context(patch.multiple(file, **_SMALL_WAL))
+        for simulated in self.tenants.values():
+            simulated.clients.may_end_reads = True
+
+    @step
     def merge_early(self) -> None:
         """Merge every two segments, and every two merges."""
         self._leave_the_model()
@@ -188,18 +199,19 @@ class Simulation:
 
     @step
     def write(
-        self, name: str, *, tenant="alice", strict=False, via="run", raises=False
+        self, name: str, *, tenant="alice", strict=False, via="run", raises=False, timeout=None
     ) -> VirtualTask | None:
         """`via` is `run`, `connect`, `run_async`, or `coroutine` for work that runs on the loop."""
-        transact = self.tenants[tenant].clients.transact
-        return self._on_tenant(name, "write", transact, via, raises, tenant=tenant, strict=strict)
+        transact, options = self.tenants[tenant].clients.transact, CallOptions(via, raises, timeout)
+        return self._on_tenant(name, "write", transact, options, tenant=tenant, strict=strict)
 
     @step
     def read(
-        self, name: str, *, tenant="alice", strict=False, via="run", raises=False
+        self, name: str, *, tenant="alice", strict=False, via="run", raises=False, timeout=None
     ) -> VirtualTask | None:
-        transact = self.tenants[tenant].clients.transact
-        return self._on_tenant(name, "read", transact, via, raises, tenant=tenant, strict=strict)
+        """`via` is as for a write, or one of `READER_APIS` for a read beside the writer."""
+        transact, options = self.tenants[tenant].clients.transact, CallOptions(via, raises, timeout)
+        return self._on_tenant(name, "read", transact, options, tenant=tenant, strict=strict)
 
     @step
     def cancel(self, *, nth: int = 0) -> None:
@@ -278,6 +290,7 @@ class Simulation:
     @step
     def compact(self, name: str) -> None:
         self._leave_the_model()
+        self.clients.may_end_reads = True
         self._on_tenant(name, "compact", self.operators.compact)
 
     @step
@@ -296,11 +309,25 @@ class Simulation:
 
     @step
     def check_no_call_waits(self) -> None:
-        """If nothing is held or stopped, a call that still waits has missed its wake-up."""
-        if self.scheduler.is_on or any(replica.is_impaired for replica in self.replicas.values()):
+        """With no store call held or task stopped, a call waits only for a client's own work.
+
+        Reads and snapshots wait for none, and a transaction only for one within its time limit.
+        """
+        if self.scheduler.is_on or any(replica.is_stalled for replica in self.replicas.values()):
             return
-        for operation in self.observer.operations.values():
-            raise SpecViolation("ROUTE-3", f"{operation.verb} waits, with nothing in its way")
+        calls = self.observer.operations.values()
+        is_beside_work = any(call.is_at_work for call in calls)
+        if is_beside_work and (self.clients.may_end_reads or {c.verb for c in calls} - _TRAFFIC):
+            return  # a handoff or a checkpoint waits for the work, and others wait for that
+        for call in calls:
+            needs_the_lock = call.verb != "snapshot" and not call.is_on_a_reader
+            is_queued = (
+                is_beside_work
+                and needs_the_lock
+                and self.observer.holders.is_locked(call.replica_tenant.tenant.epoch)
+            )
+            text = f"{call.verb} waits, with nothing in its way"
+            demand(call.is_at_work or is_queued, "READ-1" if is_beside_work else "ROUTE-3", text)
 
     @step
     def check_idle_flush(self) -> None:

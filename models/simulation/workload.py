@@ -36,6 +36,13 @@ def read(db) -> LedgerState:
         raise
 
 
+def glance(db) -> LedgerState:
+    """The ledger's state, with none of the checks that make `read` slow."""
+    if not db.execute("select 1 from sqlite_master").fetchall():
+        return ()
+    return tuple(label for (label,) in db.execute("select label from entry order by rowid"))
+
+
 def _read(db) -> LedgerState:
     [(verdict,), *_] = db.execute("pragma integrity_check").fetchall()
     demand(verdict == "ok", "LEDGER-1", f"the ledger is corrupt: {verdict}")
