@@ -14,6 +14,7 @@ from tenure.copies import encoding, plan
 from tenure.copies.snapshotter import Snapshotter
 from tenure.lease.holder import TenantLease
 from tenure.replica.epoch import Epoch
+from tenure.replica.read import Read
 
 BY_NAME = {scenario.name: scenario for scenario in SMALL}
 
@@ -76,6 +77,7 @@ def test_a_step_that_the_model_lacks_fails_even_if_nothing_is_lost(monkeypatch):
             "two first opens",
             "no reason",
         ),
+        (Edit(Read, "_start", "log.committed", "log.flushed"), "a read beside a commit", "COPY-3"),
         (Edit(plan, "forgotten", "copy in listing", "copy in listing[1:]"), "a forget", "leaves"),
     ],
     ids=lambda value: getattr(value, "function", ""),

@@ -11,6 +11,7 @@ from models.simulation.pinned import PINNED
 from models.simulation.runs import RunStats, walk
 from models.simulation.state_machine import run_machine
 from models.simulation.system import Simulation
+from mutation.guards import reads
 from mutation.guards.simulation import GUARDS, STORIES
 
 WALKS = 120
@@ -21,7 +22,7 @@ MOST_OPERATOR_WALKS = 200
 
 def _pinned(script: str):
     """A script vouches only for the requirements of the guards without which it goes wrong."""
-    ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == script]
+    ids = [g.requirement for g in (*GUARDS, *reads.GUARDS) if STORIES.get(g.name) == script]
     return pytest.param(script, marks=[pytest.mark.spec(each) for each in ids])
 
 

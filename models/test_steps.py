@@ -17,6 +17,7 @@ from models.defaults import ALICE, FENCE, TTL
 from models.simulation.final_checks import finish
 from models.simulation.network import IN_TRANSACTION
 from models.simulation.system import Simulation
+from models.simulation.transactions import READER_APIS
 from tenure import (
     BusyError,
     FencedError,
@@ -26,9 +27,12 @@ from tenure import (
     StoreMismatchError,
     StoreUnavailableError,
     TenantClosedError,
+    TimeLimitError,
+    UsageError,
 )
 from tenure.copies.log import Log
 from tenure.copies.names import Kind
+from tenure.ledger import file
 from tenure.ledger.file import Ledger
 from tenure.ledger.transaction import WriteTransaction
 
@@ -95,6 +99,46 @@ def test_a_caller_that_gives_up_waiting_leaves_the_lock_with_its_owner(sim):
     assert not following.done
     sim.resume("a")
     assert (working.result(), following.result()) == (None, None)
+
+
+@pytest.mark.spec("ROUTE-3", "ROUTE-5")
+def test_a_caller_that_waits_for_the_lock_hears_that_the_tenant_is_gone(sim):
+    sim.hold("a", IN_TRANSACTION)
+    sim.write("a")
+    waiting = sim.write("a")
+    sim.abandon("a")
+
+    assert type(waiting.result()) is TenantClosedError
+
+
+@pytest.mark.spec("STALL-3")
+def test_a_failure_as_the_lock_is_given_up_still_frees_it(sim):
+    finish_it, failures = WriteTransaction.finish, [LimitError("no memory")]
+
+    def fail_once(transaction):
+        if failures:
+            raise failures.pop()
+        finish_it(transaction)
+
+    with patch.object(WriteTransaction, "finish", fail_once):
+        assert type(sim.write("a").result()) is OutcomeUnknownError
+
+    assert sim.write("a").result() is None
+
+
+@pytest.mark.spec("COPY-6")
+def test_work_that_would_go_on_after_its_transaction_commits_nothing(sim):
+    tenant, kept = sim.replicas["a"].tenants[ALICE].tenant, []
+
+    def work(db):
+        kept.append(db)
+        return (row for row in db.execute("create table lazy (x)"))
+
+    with pytest.raises(UsageError):
+        tenant.run(work)
+
+    assert not kept[0].in_transaction
+    assert not tenant.read(lambda db: db.execute("pragma table_info(lazy)").fetchall())
 
 
 @pytest.mark.spec("COPY-6", "COPY-24")
@@ -231,6 +275,155 @@ def test_a_forgotten_owner_that_heals_puts_no_sound_base_back(sim):
     sim.resume("a")
 
     assert not any(copy.kind is Kind.BASE for copy in sim.stores.listing())
+
+
+# A read.
+
+_each_reader_api = pytest.mark.parametrize("via", READER_APIS.values())
+
+
+@pytest.mark.spec("READ-1", "READ-2", "READ-6")
+@_each_reader_api
+def test_a_paused_read_holds_nobody_up_and_keeps_its_view(sim, via):
+    sim.hold("a", IN_TRANSACTION)
+    read = sim.read("a", via=via)
+    for call in sim.write, sim.vacuum, partial(sim.read, via=via), sim.snapshot:
+        call("a")
+        sim.check_no_call_waits()
+    release = sim.release("a")
+    assert not release.done
+    sim.resume("a")
+
+    assert (read.result(), release.result()) == (None, None)
+    assert any(copy.kind is Kind.SNAPSHOT for copy in sim.stores.listing())
+
+
+@pytest.mark.spec("READ-1", "READ-6")
+def test_a_read_and_a_snapshot_beside_an_open_transaction_lack_its_write(sim):
+    with sim.replicas["a"].tenants[ALICE].tenant.transaction() as db:
+        db.execute("delete from summary")  # the simulation would take that for a torn write
+        read = sim.read("a", via="read")
+        sim.snapshot("a")
+        sim.check_no_call_waits()
+        db.rollback()
+
+    assert read.result() is None
+    assert any(copy.kind is Kind.SNAPSHOT for copy in sim.stores.listing())
+
+
+@pytest.mark.spec("READ-3")
+@_each_reader_api
+def test_a_read_ends_only_once_what_it_saw_is_flushed(sim, via):
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    read = sim.read("a", via=via)
+    assert not read.done
+    _depose_and(sim, sim.open, "b")
+    sim.resume("a")
+
+    assert type(read.result()) is LeaseLostError
+
+
+@pytest.mark.spec("READ-2", "HOLD-1")
+@_each_reader_api
+def test_a_read_is_fenced_after_its_wait(sim, via):
+    sim.hold("a", "before renew")
+    sim.wait(FENCE - 1)
+    sim.hold("a", "after read")
+    sim.write("a")
+    read = sim.read("a", via=via)
+    sim.wait(1)
+    sim.resume("a", nth=1)
+
+    assert type(read.result()) is FencedError
+
+
+@pytest.mark.spec("READ-2", "COPY-5")
+@_each_reader_api
+def test_a_strict_read_on_a_reader_finds_its_lease_lost(sim, via):
+    _depose_and(sim, sim.open, "b")
+
+    assert type(sim.read("a", via=via, strict=True).result()) is LeaseLostError
+
+
+@pytest.mark.spec("READ-5")
+def test_a_read_that_never_ends_cannot_grow_the_wal(sim):
+    sim.use_a_small_wal()
+    sim.hold("a", IN_TRANSACTION)
+    read = sim.read("a", via="read")
+    [wal] = sim.folder.glob("work/**/*-wal")
+    for _ in range(12):
+        assert sim.write("a").result() is None
+        assert wal.stat().st_size < 2 * file.MAX_WAL_BYTES
+    sim.resume("a")
+
+    assert type(read.result()) is LimitError
+
+
+# A time limit.
+
+_each_timed_api = pytest.mark.parametrize("via", ["run", "run_async", "coroutine"])
+
+
+@pytest.mark.spec("TIME-1", "TIME-2", "TIME-3")
+@_each_timed_api
+def test_work_that_sleeps_past_its_deadline_loses_the_lock(sim, via):
+    sim.hold("a", IN_TRANSACTION)
+    asleep = sim.write("a", via=via, timeout=1)
+    impatient, patient = sim.write("a", via=via, timeout=0.5), sim.write("a", via=via)
+    sim.wait(1)
+    assert (impatient.done, patient.done) == (True, True)
+    sim.resume("a")
+
+    assert (type(asleep.result()), type(impatient.result())) == (TimeLimitError, TimeLimitError)
+    assert patient.result() is None
+
+
+@pytest.mark.spec("TIME-2")
+def test_a_read_that_sleeps_past_its_deadline_holds_no_handoff_up(sim):
+    sim.hold("a", IN_TRANSACTION)
+    read, release = sim.read("a", via="read", timeout=1), sim.release("a")
+    sim.wait(1)
+    assert release.done
+    sim.resume("a")
+
+    assert (type(read.result()), release.result()) == (TenantClosedError, None)
+
+
+@pytest.mark.spec("TIME-1")
+def test_work_does_not_begin_if_the_lock_comes_past_its_deadline(sim):
+    tenant, called = sim.replicas["a"].tenants[ALICE].tenant, []
+    with tenant.transaction():
+        late = sim.world.start(tenant.run, called.append, timeout=1)
+        sim.pause("a")
+    sim.wait(1)
+    sim.unpause("a")
+
+    assert (type(late.error), called) == (TimeLimitError, [])
+
+
+@pytest.mark.spec("TIME-1", "TIME-3")
+@_each_timed_api
+def test_a_deadline_during_the_flush_is_an_unknown_outcome(sim, via):
+    sim.hold("a", "before put segment")
+    write, read = sim.write("a", via=via, timeout=1), sim.read("a", via=READER_APIS[via], timeout=1)
+    sim.wait(1)
+    assert (type(write.result()), type(read.result())) == (OutcomeUnknownError, TimeLimitError)
+    sim.resume("a")
+    sim.crash("a")
+    _depose_and(sim, sim.open, "b")
+    sim.read("b")
+
+    assert sim.reference.restored[2] == ("w1", "w2")
+
+
+@pytest.mark.spec("TIME-1", "ROUTE-6")
+def test_a_call_that_ends_in_time_leaves_no_timer_behind(sim):
+    sim.write("a", timeout=100 * TTL)
+    sim.close("a")
+    sim.wait(TTL)
+
+    assert not sim.world.tasks
 
 
 # An open.

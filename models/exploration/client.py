@@ -154,12 +154,20 @@ class ScriptRunner:
     def _open(self) -> None:
         self.tenant = None
         self.tenant = self._router.open_tenant(*TENANT)
-        self._read()
-
-    def _read(self) -> None:
+        self._shown = ()
         self._acknowledged(self.tenant.run(_rows), strict=False)
 
+    def _read(self) -> None:
+        """A read on a reader, which must have all that this owner has shown so far (READ-2)."""
+        shown = frozenset([EpochPromise(self.tenant.epoch, self._shown)])
+        self._acknowledged(self.tenant.read(_rows), False, shown)
+
     def _strict_read(self) -> None:
+        promised = self._host.call(OBSERVE)
+        self._acknowledged(self.tenant.read(_rows, strict=True), True, promised)
+
+    def _strict_select(self) -> None:
+        """A strict transaction that only reads."""
         promised = self._host.call(OBSERVE)
         self._acknowledged(self.tenant.run(_rows, strict=True), True, promised)
 
@@ -212,7 +220,7 @@ class ScriptRunner:
         """Report a read, and promise its rows except own writes younger than `rpo` (COPY-7)."""
         now, rpo, epoch = self._host.now, 0 if strict else self._rpo, self.tenant.epoch
         kept = tuple(row for row in rows if now - self._written_at.get(row, -DAY_S) >= rpo)
-        self._shown = rows
+        self._shown = max(self._shown, rows, key=len)  # a read may end after a later write
         self._host.report(Read(epoch, rows, promised))
         self._host.report(EpochPromise(epoch, kept))
 
@@ -312,7 +320,7 @@ class ScriptRunner:
 
 _START_AFRESH = "import", "replace", "rollback", "undo_rollback", "recover"
 _NEED_A_TENANT = {
-    *("read", "strict_read", "write", "strict_write"),
+    *("read", "strict_read", "strict_select", "write", "strict_write"),
     *("snapshot", "prune", "compact", "release", "close", "abandon"),
 }
 

@@ -43,7 +43,7 @@ class Read(NamedTuple):
     epoch: int
     rows: RowLabels
     must_keep: frozenset[EpochPromise] = frozenset()
-    """For a strict read or an export: all that was promised before it began."""
+    """All that was promised before it began. For a plain read, only what its own owner showed."""
 
 
 class Replacement(NamedTuple):

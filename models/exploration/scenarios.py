@@ -90,10 +90,12 @@ SMALL = [
         _scenario("a handoff beside a commit", "open / &release write", "open"),
     ),
     *_checking(
-        "COPY-5",
+        "COPY-5 READ-2 READ-3",
         _scenario("a strict read", "open write / strict_read", "open write"),
-        _scenario("two strict reads", "open write / &strict_read strict_read", "open write"),
+        _scenario("two strict reads", "open write / &strict_select strict_read", "open write"),
         _scenario("a strict read beside a commit", "open / &strict_read write", "open write"),
+        _scenario("a read beside a commit", "open / &read write", "open"),
+        _scenario("a read after an outage", "open write! / read", "open"),
     ),
     *_checking(
         "COPY-13 COPY-14",
@@ -120,7 +122,7 @@ SMALL = [
         _scenario("a handoff with rpo", "open / write write release", "open"),
         _scenario("a close with rpo", "open / write write close"),
         _scenario("rpo runs out", "open / write tick write", "open"),
-        _scenario("an outage with rpo", "open write! / &tick write strict_read"),
+        _scenario("an outage with rpo", "open write! / &tick write strict_select"),
         _scenario("strict calls with rpo", "open / write strict_read strict_write", "open"),
         _scenario("a snapshot with rpo", "open / write snapshot write snapshot", "open"),
         rpo=TICK_S,

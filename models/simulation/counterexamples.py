@@ -20,15 +20,16 @@ from models.simulation.network import parse
 from models.simulation.pinned import PINNED
 from models.simulation.system import Simulation
 from models.traces import Arrow, Counterexample, TraceEvent
-from mutation.guard import ROOT, SOURCE, Guard
-from mutation.guards.simulation import GUARDS, STORIES
+from mutation.guard import ROOT, SOURCE, Guard, all_guards
+from mutation.guards.simulation import STORIES
 from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord
 
 
 def simulated_counterexamples() -> list[Counterexample]:
+    guards = [guard for guard in all_guards() if guard.name in STORIES]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(_counterexample, GUARDS))
+        return list(pool.map(_counterexample, guards))
 
 
 def _counterexample(guard: Guard) -> Counterexample:

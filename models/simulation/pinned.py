@@ -6,6 +6,8 @@ one must open the tenant and write.
 
 from collections.abc import Callable
 
+from models.simulation.network import BEFORE_QUERIES
+from models.simulation.preemption import BEFORE_CAPTURE
 from models.simulation.system import Simulation
 
 PINNED: dict[str, Callable[[Simulation], None]] = {}
@@ -212,6 +214,27 @@ def read_by_an_owner_that_is_cut_off(sim):
     sim.open("b")
     sim.write("b")
     sim.read("a")
+
+
+# Each of these goes wrong without one guard of mutation/guards/reads.py.
+
+
+@pinned
+def read_before_the_log_hears_of_a_commit(sim):
+    sim.open("a")
+    sim.stop_at(BEFORE_CAPTURE)
+    sim.write("a")
+    sim.read("a", via="read")
+
+
+@pinned
+def commit_before_the_first_query_of_a_read(sim):
+    sim.open("a")
+    sim.hold("a", BEFORE_QUERIES)
+    sim.read("a", via="read")
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    sim.resume("a")
 
 
 # In each of these, `recover` must lose nothing.

@@ -64,12 +64,10 @@ class PreemptionScheduler:
         self.switches = 0
         self.passed: dict[str, bool] | None = None
         """The sites that tasks have reached since `stop_at`, and whether they held a lock there."""
-        self.stopped_at = ""
-        """The site at which `stop_at` holds a task now, if any."""
         self.has_stopped_a_task = False
         """Whether `stop_at` has ever held a task, which may so have missed a deadline."""
         self._breakpoint: str | None = None
-        self._stopped: list[greenlet] = []
+        self._stopped: deque[tuple[str, greenlet]] = deque()
 
     def start(self, seed: int) -> None:
         self.stop()
@@ -88,10 +86,20 @@ class PreemptionScheduler:
         self._script_rank = math.inf
         self._watch()
 
+    def is_stopped_at(self, site: str) -> bool:
+        return any(full.endswith(site) for full, _ in self._stopped)
+
+    def wake_first(self) -> None:
+        """Wake the task that `stop_at` has held for longest."""
+        if self._stopped:
+            _, task = self._stopped.popleft()
+            self._world.wake([task])
+
     def go_on(self) -> None:
-        """Wake the task that `stop_at` has stopped, and stop no other."""
-        self._breakpoint, self.stopped_at = None, ""
-        self._world.wake(self._stopped)
+        """Wake the tasks that `stop_at` has stopped, and stop no other."""
+        self._breakpoint = None
+        while self._stopped:
+            self.wake_first()
 
     def stop(self) -> None:
         self._watches.close()
@@ -149,10 +157,10 @@ class PreemptionScheduler:
             return
         self.passed.setdefault(site, self._world.locks_held > 0)
         if self._breakpoint in (site, site.rpartition(" > ")[2]):
-            self._breakpoint, self.stopped_at = None, site
+            self._breakpoint = None
             self.has_stopped_a_task = True
             self.switches += 1
-            self._stopped.append(getcurrent())
+            self._stopped.append((site, getcurrent()))
             self._world.suspend()
 
     def _maybe_switch(self, chance: float) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from models.defaults import TTL
 from models.simulation.network import IN_TRANSACTION
+from models.simulation.preemption import BEFORE_CAPTURE
 from models.simulation.runs import RunStats, run
 from models.simulation.system import Simulation
 
@@ -32,6 +33,8 @@ _ACTIONS: dict[str, Callable[[Simulation], object]] = {
     "timed view": lambda sim: sim.read("a", via="read", timeout=1),
     "timed write": lambda sim: sim.write("a", timeout=1),
     "timed async write": lambda sim: sim.write("a", via="run_async", timeout=1),
+    "write up to its capture": lambda sim: (sim.stop_at(BEFORE_CAPTURE), sim.write("a")),
+    "go on": lambda sim: sim.wake_first(),
     "vacuum": lambda sim: sim.vacuum("a"),
     "small wal": lambda sim: sim.use_a_small_wal(),
     "snapshot": lambda sim: sim.snapshot("a"),
@@ -151,8 +154,7 @@ _QUEUE = "stall, write, write"
 QUICK = [
     RacePair("write", "write"),
     RacePair("write", "strict read, view", inside_locks=True),
-    RacePair("view", "stall, write", before="write"),
-    RacePair("timed write", "tick, write"),
+    RacePair("view", "stall, write up to its capture, go on"),
     RacePair("write", "linger, write"),
     RacePair("async write", "cancel"),
     RacePair("failing write", "write"),
@@ -178,6 +180,7 @@ SLOW = [
     RacePair("strict view", "write"),
     RacePair("async view", "cancel, write"),
     RacePair("timed view", "tick, release"),
+    RacePair("timed write", "tick, write"),
     RacePair("timed async write", "tick, write"),
     RacePair("tick", "resume, write", before="linger, timed write"),
     RacePair("snapshot", "write", before=_QUEUE),

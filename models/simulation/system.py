@@ -186,6 +186,11 @@ class Simulation:
         self.scheduler.stop_at(site)
 
     @step
+    def wake_first(self) -> None:
+        """Let the first task that `stop_at` has stopped go on, while a later one stays stopped."""
+        self.scheduler.wake_first()
+
+    @step
     def settle(self) -> None:
         """Let the steps that overlap get as far as they can, and go back to one at a time."""
         self._stop_interleaving()

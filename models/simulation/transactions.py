@@ -87,7 +87,7 @@ class ClientTransaction:
     def run(self, loop: VirtualEventLoop, check_freshness: Callable[[], None]) -> None:
         """Make the call, and check its outcome."""
         operation = self._operation
-        if operation.is_on_a_reader and self._process.scheduler.stopped_at.endswith(BEFORE_CAPTURE):
+        if operation.is_on_a_reader and self._process.scheduler.is_stopped_at(BEFORE_CAPTURE):
             self._coverage.add("a read starts between SQLite's COMMIT and the log's append")
             self._observer.note(self._replica.name, "SQLite has a commit that the log lacks")
         try:
@@ -161,7 +161,8 @@ class ClientTransaction:
             raise _ApplicationError
 
     def _read_twice(self, db) -> Iterator[str]:
-        yield BEFORE_QUERIES
+        if db.in_transaction:  # a connection's read begins only at its first statement
+            yield BEFORE_QUERIES
         self._state = first = workload.glance(db)
         self._reference.saw(self._grant, first, self._shown_before)
         calls = len(self._observer.trace)
