@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from models.simulation.coverage import FAULT_GOALS, OPERATOR_GOALS
+from models.simulation.coverage import BATCH_GOALS, FAULT_GOALS, OPERATOR_GOALS
 from models.simulation.final_checks import finish
 from models.simulation.operator_moves import OperatorMoves
 from models.simulation.pinned import PINNED
@@ -53,7 +53,7 @@ def test_seeded_walks_break_no_promise():
 
 @pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
-    assert set(_walks().coverage) - set(OPERATOR_GOALS) == set(FAULT_GOALS)
+    assert set(_walks().coverage) - {*OPERATOR_GOALS, *BATCH_GOALS} == set(FAULT_GOALS)
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 17)), "COPY-25")

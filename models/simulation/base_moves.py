@@ -67,7 +67,8 @@ class BaseMoves:
             sim.configure(name, **{setting: pick(values) for setting, values in settings.items()})
         if self.chance(self.SMALL_CHUNKS_ONE_IN):
             sim.use_small_chunks()
-        if self.chance(4):
+        self.has_a_small_wal = self.chance(4)
+        if self.has_a_small_wal:
             sim.use_a_small_wal()
         self.timeouts = pick([[None], [None], [None, None, None, 0.5, 3]])
         self.merges_early = self.chance(4)

@@ -95,9 +95,12 @@ class FaultMoves(BaseMoves):
         self.read_on_a_reader(name, raises=False)
         for _ in range(self.pick([2, 3])):
             self.random_call(name, self.pick(["write", "write", "vacuum", "snapshot"]))
-        match self.pick(["nothing", "nothing", "wait", "handoff", "takeover"]):
-            case "wait":
-                sim.wait(self.pick([1, 4]))
+        endings = ["nothing", "handoff", "takeover"] + ["fill the WAL"] * 3 * self.has_a_small_wal
+        match self.pick(endings):
+            case "fill the WAL":
+                for _ in range(3):
+                    sim.write(name)
+                sim.wait(1)
             case "handoff":
                 sim.release(name)
             case "takeover":
