@@ -21,8 +21,8 @@ from models.exploration.promises import (
     Ended,
     EpochPromise,
     Forgotten,
+    LedgerRead,
     OutsideModel,
-    Read,
     Refused,
     Replacement,
     RowLabels,
@@ -221,7 +221,7 @@ class ScriptRunner:
         now, rpo, epoch = self._host.now, 0 if strict else self._rpo, self.tenant.epoch
         kept = tuple(row for row in rows if now - self._written_at.get(row, -DAY_S) >= rpo)
         self._shown = max(self._shown, rows, key=len)  # a read may end after a later write
-        self._host.report(Read(epoch, rows, promised))
+        self._host.report(LedgerRead(epoch, rows, promised))
         self._host.report(EpochPromise(epoch, kept))
 
     def _new_label(self) -> str:
@@ -259,7 +259,7 @@ class ScriptRunner:
         with self._scratch() as path:
             self._router.export(*TENANT, path)
             with closing(sqlite3.connect(path)) as db:
-                self._host.report(Read(0, _rows(db), promised))
+                self._host.report(LedgerRead(0, _rows(db), promised))
 
     def _rollback(self, to: Position) -> None:
         with self._replacing(lambda: Replacement(self._epoch, to)):

@@ -5,7 +5,7 @@ from functools import cache
 
 from models.abstraction import Interpretation, follow
 from models.exploration.client import MARKERS
-from models.exploration.promises import EpochPromise, OutsideModel, Read, Written
+from models.exploration.promises import EpochPromise, LedgerRead, OutsideModel, Written
 from models.exploration.replica import NO_ANSWER, NumberedCall, ReplicaNode
 from models.exploration.scenarios import KEY, OLD_KEY, Scenario
 from models.exploration.stores import COPY_METHODS, LeaseHeld, PortCall, StoreState
@@ -58,7 +58,7 @@ class Conformance:
                 yield self._call(index, event.request, None, "sent")
             elif isinstance(event, Written):
                 yield from self._acknowledge(index, [event], "sent")
-            elif isinstance(event, Read) and event.epoch:
+            elif isinstance(event, LedgerRead) and event.epoch:
                 yield TraceEvent(
                     self._names[index], "client", "serve", (event.epoch,), None, "returned"
                 )

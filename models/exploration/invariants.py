@@ -5,7 +5,13 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 from models.exploration.client import ERASERS
-from models.exploration.promises import Ended, InvariantViolation, PromiseChecker, Read, RowLabels
+from models.exploration.promises import (
+    Ended,
+    InvariantViolation,
+    LedgerRead,
+    PromiseChecker,
+    RowLabels,
+)
 from models.exploration.replica import NumberedCall, ReplicaNode, ReplicaTree
 from models.exploration.scenarios import OLD_KEY, Scenario
 from models.exploration.stores import PortCall, StoreState, parse
@@ -156,7 +162,7 @@ def _run_alone(
         sent = node.waiting[0]
         stores, answer = stores.outcomes(sent.request)[0]
         node = replica.child(node, sent, answer)
-    rows = (fact.rows for fact in node.facts if isinstance(fact, Read))
+    rows = (fact.rows for fact in node.facts if isinstance(fact, LedgerRead))
     endings = sorted(fact for fact in node.facts if isinstance(fact, Ended))
     return next(rows, None), next((each.error for each in endings if each.error), None)
 

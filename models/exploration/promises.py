@@ -37,7 +37,7 @@ class EpochPromise(NamedTuple):
     rows: RowLabels
 
 
-class Read(NamedTuple):
+class LedgerRead(NamedTuple):
     """A ledger that somebody was shown. `epoch` is 0 for an export."""
 
     epoch: int
@@ -90,7 +90,7 @@ class PromiseChecker:
 
         self._written = {fact.label: fact for fact in of(Written)}
         self._refused = {fact.label for fact in of(Refused)}
-        self._reads = of(Read)
+        self._reads = of(LedgerRead)
         possible = (each for each in of(Replacement) if Settled(each.epoch, False) not in facts)
         self._replacements = {
             each: EpochPromise(each.epoch, self._at(each.to)) for each in possible

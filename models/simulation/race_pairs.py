@@ -155,6 +155,7 @@ QUICK = [
     RacePair("write", "write"),
     RacePair("write", "strict read, view", inside_locks=True),
     RacePair("view", "stall, write up to its capture, go on"),
+    RacePair("view", "release, linger, go on, resume", before="stall, write", rpo=2),
     RacePair("write", "linger, write"),
     RacePair("async write", "cancel"),
     RacePair("failing write", "write"),
