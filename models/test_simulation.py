@@ -4,13 +4,14 @@ import functools
 
 import pytest
 
-from models.simulation.coverage import FAULT_GOALS, OPERATOR_GOALS
+from models.simulation.coverage import BATCH_GOALS, FAULT_GOALS, OPERATOR_GOALS
 from models.simulation.final_checks import finish
 from models.simulation.operator_moves import OperatorMoves
 from models.simulation.pinned import PINNED
 from models.simulation.runs import RunStats, walk
 from models.simulation.state_machine import run_machine
 from models.simulation.system import Simulation
+from mutation.guards import reads
 from mutation.guards.simulation import GUARDS, STORIES
 
 WALKS = 120
@@ -21,7 +22,7 @@ MOST_OPERATOR_WALKS = 200
 
 def _pinned(script: str):
     """A script vouches only for the requirements of the guards without which it goes wrong."""
-    ids = [guard.requirement for guard in GUARDS if STORIES[guard.name] == script]
+    ids = [g.requirement for g in (*GUARDS, *reads.GUARDS) if STORIES.get(g.name) == script]
     return pytest.param(script, marks=[pytest.mark.spec(each) for each in ids])
 
 
@@ -44,6 +45,7 @@ def _walks() -> RunStats:
 @pytest.mark.spec(*sorted({guard.requirement for guard in GUARDS} - {"COPY-22"}))
 # and the reference model has a demand of its own for each of these.
 @pytest.mark.spec("COPY-2", "COPY-11", "COPY-17", "LEDGER-1")
+@pytest.mark.spec("READ-1", "READ-2", "READ-3", "READ-6", "TIME-1", "TIME-2", "TIME-3")
 @pytest.mark.timeout(600)
 def test_seeded_walks_break_no_promise():
     assert _walks().abstracted_calls > _walks().store_calls / 5
@@ -51,7 +53,7 @@ def test_seeded_walks_break_no_promise():
 
 @pytest.mark.timeout(600)
 def test_seeded_walks_reach_every_landmark():
-    assert set(_walks().coverage) - set(OPERATOR_GOALS) == set(FAULT_GOALS)
+    assert set(_walks().coverage) - {*OPERATOR_GOALS, *BATCH_GOALS} == set(FAULT_GOALS)
 
 
 @pytest.mark.spec(*(f"OPS-{number}" for number in (2, 4, 5, 6, 8, 9, 11, 12, 17)), "COPY-25")
