@@ -13,8 +13,10 @@ ROOT = Path(__file__).parent.parent
 # From the bottom up. A part of tenure may import itself and those on earlier lines.
 LAYERS = (
     "lease.rules",
-    "errors runtime pages",
-    "calls disk forking ids waiting",
+    "errors",
+    "calls",
+    "runtime pages",
+    "disk forking ids waiting",
     "events keys",
     "lease",
     "copies ledger",
@@ -39,7 +41,13 @@ NOT_OURS = {
 # Where a module reaches into an instance of its own class, by a name that another module has too.
 OWN_ACCESSES = {
     "tenure.asgi.handling": {"tenant._failure"},
-    "tenure.lease.holder": {"lease._deadline", "lease._end", "lease._holder", "lease._name"},
+    "tenure.lease.holder": {
+        "lease._deadline",
+        "lease._end",
+        "lease._holder",
+        "lease._name",
+        "lease._runtime",
+    },
     "tenure.router": {"router._replica"},
     "tenure.tenant": {"tenant._handle"},
 }
@@ -107,6 +115,8 @@ def foreign_private_members(modules):
         for node in ast.walk(tree):
             match node:
                 case ast.Attribute(ast.Name("self" | "cls"), member) | ast.alias(member):
+                    is_own = member in defined[name]
+                case ast.Attribute(ast.Call(ast.Name("super")), member):
                     is_own = member in defined[name]
                 case ast.Attribute(attr=member):
                     is_own = member in defined[name] - elsewhere

@@ -24,7 +24,7 @@ GUARDS = [
         "read_before_the_log_hears_of_a_commit",
         "a read does not wait for a pending commit's capture",
         "Read._start",
-        "self._handle.ledger.wait_for_capture()",
+        "self.handle.ledger.wait_for_capture()",
         "pass",
     ),
     _shown(
@@ -47,8 +47,8 @@ GUARDS = [
         "READ-3",
         "Read._start",
         "transaction.start()",
-        "self._handle.ledger.wait_for_capture()\n"
-        "self._newest_segment_seen = self._handle.log.committed\n"
+        "self.handle.ledger.wait_for_capture()\n"
+        "self._newest_segment_seen = self.handle.log.committed\n"
         "return transaction.start()",
         _PAIRS,
     ),

@@ -29,6 +29,7 @@ PROTOCOL = (
     "replica/commit.py",
     "replica/epoch.py",
     "replica/handle.py",
+    "replica/read.py",
     "replica/registry.py",
     "replica/replica.py",
     "replica/snapshots.py",

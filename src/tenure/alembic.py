@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
         "tenure.alembic needs Alembic and SQLAlchemy; install tenure[alembic]", name=error.name
     ) from error
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import TenureError, UsageError
 from tenure.ledger.connection import Connection
 from tenure.orm import wrap_connection
@@ -91,6 +92,7 @@ class _Revisions:
         try:
             self._run(db, steps)
         except Exception as error:
+            raise_if_interrupt(error)
             # The router shows the message of SQLite's errors, and only the type of any other.
             cause = error.orig if isinstance(error, DBAPIError) else error
             if running is not wanted[-1] and not isinstance(error, TenureError):

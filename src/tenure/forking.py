@@ -32,7 +32,7 @@ class ForkSafeConnection(sqlite3.Connection):
         super().__init__(*args, **kwargs)
         self.is_inherited = False
         """Whether this is a forked child's copy. Asking is far cheaper than `ForkGuard.check`."""
-        _connections.add(self)
+        _connections.add(weakref.ref(self, _connections.discard))
 
 
 class LockDescriptor:
@@ -65,13 +65,14 @@ class LockDescriptor:
 
 
 _descriptors: weakref.WeakSet[LockDescriptor] = weakref.WeakSet()
-_connections: weakref.WeakSet[ForkSafeConnection] = weakref.WeakSet()
+# Not a WeakSet, whose callback is Python code: a signal handler's exception would be lost in it.
+_connections: set[weakref.ref[ForkSafeConnection]] = set()
 
 
 def _leak_connections() -> None:
     """In a forked child, keep every inherited connection from ever being finalized."""
     # Raise the C reference count, as a reference held in Python would be dropped at exit.
-    for connection in _connections:
+    for connection in filter(None, [reference() for reference in _connections.copy()]):
         connection.is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 

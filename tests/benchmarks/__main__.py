@@ -14,6 +14,8 @@ BENCHMARKS = {
         many_tenants.open_tenants,  # first, while the heap has no free memory to hide its cost
         transactions.commit,
         transactions.read,
+        transactions.iteration,
+        transactions.parallel_reads,
         transactions.tenants,
         transactions.shared_flush,
         transactions.postgresql,

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import tenure
 from models.defaults import ACME, KEY
+from tenure.ledger.file import DESCRIPTORS_PER_LEDGER
 from tenure.stores import open_copy_store, open_lease_store
 from tests.benchmarks.measure import Figure, Metered, tenant_id
-from tests.benchmarks.transactions import insert, ready
+from tests.benchmarks.transactions import insert, point_read, ready
 
 WRITERS = 8
 
@@ -36,7 +37,11 @@ def resident_kb():
 def open_tenants(folder, scale):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    count, seconds, heard = min(scale(10_000), (most - 1000) // 4), scale(25), Counter()
+    count, seconds, heard = (
+        min(scale(10_000), (most - 1000) // DESCRIPTORS_PER_LEDGER),
+        scale(25),
+        Counter(),
+    )
 
     def flat_out(tenant):
         deadline, threads = time.monotonic() + seconds, 0
@@ -48,6 +53,8 @@ def open_tenants(folder, scale):
     with tenure.Router(folder, max_open=count, on_event=lambda e: heard.update([e.kind])) as router:
         before = resident_kb()
         tenants = [ready(router, number) for number in range(count)]
+        for tenant in tenants:
+            tenant.read(point_read)  # last, so that every tenant's reader is still open
         each_kb = (resident_kb() - before) / count
         with ThreadPoolExecutor(WRITERS) as pool:
             threads = max(pool.map(flat_out, tenants[:WRITERS]))
@@ -58,7 +65,9 @@ def open_tenants(folder, scale):
     detail = f"{troubles} failed renewals in {seconds} s; {most:,} descriptors allowed"
     kept = 0 if troubles else count
     yield Figure("Open tenants, all kept", kept, detail, must=3000, aim=10_000, more_is_better=True)
-    yield Figure("Memory of an open tenant, KB", each_kb, "resident", must=300, aim=150)
+    yield Figure(
+        "Memory of an open tenant that has been read, KB", each_kb, "resident", must=300, aim=150
+    )
     yield Figure("Threads meanwhile", threads, f"the {WRITERS} writers' included", must=64)
 
 

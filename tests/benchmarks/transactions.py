@@ -29,6 +29,7 @@ from tests.benchmarks.measure import (
 from tests.servers.throwaway import Postgresql, running
 
 WRITERS = 32
+COUNT_TO = "with n(i) as (select 1 union all select i + 1 from n where i < ?)"
 
 
 def insert(db):
@@ -48,17 +49,61 @@ def commit(folder, scale):
     yield time_ratio("One-row commit, time against SQLite's", *samples, must=2.5, aim=1.25)
 
 
-def read(folder, scale):
-    def point_read(db):
-        return db.execute(POINT_READ).fetchone()
+def point_read(db):
+    return db.execute(POINT_READ).fetchone()
 
+
+def read(folder, scale):
     with tenure.Router(folder) as router, closing(durable_sqlite(folder / "plain.db")) as plain:
         tenant = ready(router)
         insert(plain)
-        samples = alternate(
-            lambda: tenant.run(point_read), lambda: point_read(plain), scale(50), 1000
+        for call, must, aim in (tenant.read, 3, 1.5), (tenant.run, 6, 3):
+            samples = alternate(
+                partial(call, point_read), partial(point_read, plain), scale(50), 1000
+            )
+            work = f"Point read through `{call.__name__}`, time against SQLite's"
+            yield time_ratio(work, *samples, must=must, aim=aim)
+
+
+def iteration(folder, scale):
+    def fill(db):
+        db.execute(f"{COUNT_TO} insert into t (v) select v from n, t", (scale(100_000) - 1,))
+
+    def iterate(db):
+        for _ in db.execute("select id, v from t"):
+            pass
+
+    with tenure.Router(folder) as router, closing(durable_sqlite(folder / "plain.db")) as plain:
+        tenant = ready(router)
+        tenant.run(fill)
+        insert(plain)
+        fill(plain)
+        for call in tenant.read, tenant.run:
+            samples = alternate(partial(call, iterate), partial(iterate, plain), scale(20), 1)
+            work = f"Iterating over 100,000 rows in `{call.__name__}`, time against SQLite's"
+            yield time_ratio(work, *samples, must=2.5, aim=1.5)
+
+
+def parallel_reads(folder, scale):
+    def fill(db):
+        db.execute(f"{COUNT_TO} insert into t (v) select v from n, t", (scale(300_000),))
+
+    def heavy(db):
+        return db.execute(
+            "select sum(id * id % 7), count(*) from t where v like '%89%x'"
+        ).fetchone()
+
+    with tenure.Router(folder) as router:
+        tenant = ready(router)
+        tenant.run(fill)
+        yield throughput(
+            "Two threads' heavy reads on one tenant, throughput against one thread's",
+            lambda: on_threads([partial(tenant.read, heavy)] * 2, scale(10)),
+            lambda: on_threads([partial(tenant.read, heavy)], scale(10)),
+            rounds=9,
+            must=1.6,
+            aim=2,
         )
-    yield time_ratio("Point read, time against SQLite's", *samples, must=3, aim=1.5)
 
 
 def throughput(work, ours, theirs, rounds, **targets):

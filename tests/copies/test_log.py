@@ -142,10 +142,11 @@ def test_commits_during_an_upload_wait_for_it_and_share_the_next_segment(fleet, 
 
 @pytest.mark.spec("COPY-4")
 def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, log):
-    assert log.cut() == ((1, 0), INHERITED, 0, 0, set())
+    assert log.cut() == ((1, 0), INHERITED, 0)
     commit(log, "ab")
     commit(log, ".cd")
-    assert log.cut() == ((1, 1), (1, 1), 3 * PAGE, 1, {1, 2, 3})
+    assert (log.uncut_segments, log.uncut_pages) == (1, {1, 2, 3})
+    assert log.cut() == ((1, 1), (1, 1), 3 * PAGE)
     commit(log, "e..")
 
     log.flush(1, None)
@@ -153,7 +154,8 @@ def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, lo
 
     commit(log, ".f.")
     commit(log, ".g.")
-    assert log.cut() == ((1, 2), (1, 2), 5 * PAGE, 1, {1, 2})
+    assert (log.uncut_segments, log.uncut_pages) == (1, {1, 2})
+    assert log.cut() == ((1, 2), (1, 2), 5 * PAGE)
 
 
 @pytest.mark.spec("COPY-4")

@@ -66,10 +66,6 @@ class SegmentBoundary(NamedTuple):
     tip: Position
     """The newest segment included: `position`, or an earlier epoch's if this one wrote nothing."""
     logged_bytes: int
-    segments: int
-    """How many segments were begun since the previous boundary."""
-    pages: set[int]
-    """The pages that those segments wrote."""
 
 
 class _Segment:
@@ -231,10 +227,8 @@ class Log:
         with self._lock:
             self._growing = None
             position = Position(self._epoch, self.committed)
-            since = self.uncut_segments, self.uncut_pages
             self.uncut_segments, self.uncut_pages = 0, set()
-            tip = self._tip_at(self.committed)
-            return SegmentBoundary(position, tip, self.logged_bytes, *since)
+            return SegmentBoundary(position, self._tip_at(self.committed), self.logged_bytes)
 
     def is_overdue(self, rpo: float) -> bool:
         """COPY-7: whether the oldest unflushed commit is at least `rpo` seconds old."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import InvalidSourceError, LimitError
 from tenure.importing.database import (
     connect,
@@ -56,6 +57,7 @@ def build_ledger(
         # Python raises this in place of an error of SQLite's that quotes damaged bytes.
         raise InvalidSourceError(f"cannot import {source}: it is damaged") from None
     except OSError as error:
+        raise_if_interrupt(error)
         if error.errno in _NO_ROOM:
             raise _no_room(target) from error
         raise InvalidSourceError(f"cannot import {source}: {error.strerror}") from error

@@ -16,6 +16,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequ
 from contextlib import closing
 from typing import Any, NoReturn
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import UsageError
 from tenure.ledger.functions import ConnectionAction, Definition, folded
 
@@ -132,6 +133,7 @@ class ConnectionSetup:
         except UsageError:
             raise
         except Exception as error:
+            raise_if_interrupt(error)
             raise UsageError(f"setup failed: {cause_of(error)}") from error
         return definitions
 

@@ -317,7 +317,7 @@ class WriteTransaction(Transaction):
     _is_entered = False
 
     def begin(self) -> None:
-        self.guarded(WriteTransaction._begin, self).begun_by_caller = True
+        self.guarded(lambda _: self._begin(), None).begun_by_caller = True
 
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         if self.is_running():

@@ -77,7 +77,7 @@ class Commit:
     waits_for = "the tenant's transaction lock"
 
     def __init__(self, handle: Handle, strict: bool, timeout: float | None = None) -> None:
-        self._handle = handle
+        self.handle = handle
         self._strict = strict
         self._timeout = timeout
         self.deadline = math.inf
@@ -116,13 +116,13 @@ class Commit:
 
     def admit(self) -> None:
         """The transaction is in flight from now until `conclude` or `discard`."""
-        self._handle.admit(self)
+        self.handle.admit(self)
 
     def begin(
         self, state: SessionState, patience: float | None = None, wake: Signal | None = None
     ) -> Transaction:
         """Wait for the lock, by default for `busy_timeout`, or until `wake` is set."""
-        handle = self._handle
+        handle = self.handle
         if not (self._permit or self.try_lock()):
             busy_timeout = handle.services.settings.busy_timeout
             self._permit = self._wait_for_lock(busy_timeout if patience is None else patience, wake)
@@ -141,20 +141,20 @@ class Commit:
 
     def begin_block(self, patience: float | None = None, wake: Signal | None = None) -> Connection:
         """`begin`, with a guarded connection that lasts for this one transaction."""
-        state = SessionState(self._handle.services.settings.connection_setup)
+        state = SessionState(self.handle.services.settings.connection_setup)
         transaction = self.begin(state, patience, wake)
-        self._session = session = BlockSession(state, self._handle.check_fence, transaction)
+        self._session = session = BlockSession(state, self.handle.check_fence, transaction)
         return Connection(session)
 
     def try_lock(self) -> int:
         """Take the lock if that needs no wait. `begin` then does not block."""
-        handle = self._handle
+        handle = self.handle
         if not (handle.log.failure or handle.ledger.is_wal_full()):
             self._permit = handle.transaction_lock.try_acquire(self)
         return self._permit
 
     def _wait_for_lock(self, patience: float, wake: Signal | None) -> int:
-        handle, log = self._handle, self._handle.log
+        handle, log = self.handle, self.handle.log
         # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
         if log.failure and log.is_overdue(handle.services.settings.rpo):
             self._call_within_deadline(log.flush_all)
@@ -175,7 +175,7 @@ class Commit:
 
     def _empty_wal(self) -> None:
         """READ-5: hold new reads off, end those that do not end soon, and checkpoint."""
-        readers = self._handle.ledger.readers.permits
+        readers = self.handle.ledger.readers.permits
 
         def drained() -> bool:
             if readers.drain(min(READ_GRACE_S, self.time_left())):
@@ -191,12 +191,12 @@ class Commit:
                     read.expire(LimitError(f"{why}; read less at a time"))
                 if not drained():
                     raise LimitError("a read that is stuck in a user function keeps the WAL full")
-            self._handle.ledger.empty_wal()
+            self.handle.ledger.empty_wal()
 
         with_cleanup(checkpoint, readers.resume)
 
     def _new_transaction(self, state: SessionState) -> Transaction:
-        ledger = self._handle.ledger
+        ledger = self.handle.ledger
         return WriteTransaction(ledger, ledger.writer, state, self)
 
     def _start(self, transaction: Transaction) -> None:
@@ -205,11 +205,11 @@ class Commit:
 
     def take_ownership(self) -> None:
         """Note that the caller runs the work, so that its wait for itself is refused (ROUTE-3)."""
-        self._handle.transaction_lock.set_owner(self)
+        self.handle.transaction_lock.set_owner(self)
 
     def lock_wait_error(self) -> TenureError:
         """Why a wait for the lock has failed."""
-        busy_timeout = self._handle.services.settings.busy_timeout
+        busy_timeout = self.handle.services.settings.busy_timeout
         if self._timeout is not None and (self._timeout <= busy_timeout or self.time_left() <= 0):
             return self.time_limit_error()
         return BusyError(f"{self.waits_for} did not come within busy_timeout; try again")
@@ -217,10 +217,10 @@ class Commit:
     # Step 3: work. The ledger calls these as it runs the caller's statements.
 
     def check_fence(self) -> None:
-        self._handle.check_fence()
+        self.handle.check_fence()
 
     def report_no_room(self, error: LimitError) -> None:
-        self._handle.emit("flush_failed", error)
+        self.handle.emit("flush_failed", error)
 
     # Step 4: commit locally.
 
@@ -233,16 +233,16 @@ class Commit:
 
     def append_to_log(self, changes: Changes) -> None:
         """The ledger calls this right after SQLite's commit, with the pages that it wrote."""
-        self._handle.log.append(changes)
-        if self._handle.services.settings.rpo:
-            self._handle.background_flush.request()
+        self.handle.log.append(changes)
+        if self.handle.services.settings.rpo:
+            self.handle.background_flush.request()
 
     # Step 5: unlock.
 
     def unlock(self) -> None:
         """Roll back whatever is not committed, and release the lock. It is safe to repeat."""
-        if self._handle.ledger.raw.db.is_inherited:
-            self._handle.services.fork_guard.check()
+        if self.handle.ledger.raw.db.is_inherited:
+            self.handle.services.fork_guard.check()
         if (transaction := self._transaction) is not None:
             if self._session is not None:
                 self._session.detach()
@@ -254,23 +254,23 @@ class Commit:
             self._must_confirm = self._strict and not self._wrote
             transaction.finish()
             if self._timeout is not None:
-                self._handle.services.timers.cancel(self._on_deadline)
+                self.handle.services.timers.cancel(self._on_deadline)
             self._transaction = None
         self._release()
 
     def _note_what_it_saw(self) -> None:
-        log = self._handle.log
+        log = self.handle.log
         self._newest_segment_seen, self._earlier_failure = log.committed, log.failure
 
     def _release(self) -> None:
-        self._handle.transaction_lock.release(self)
+        self.handle.transaction_lock.release(self)
 
     # Steps 6 and 7: flush, and acknowledge.
 
     def must_flush(self) -> bool:
-        log = self._handle.log
+        log = self.handle.log
         is_unflushed = self._newest_segment_seen > log.flushed
-        return is_unflushed and (self._strict or log.is_overdue(self._handle.services.settings.rpo))
+        return is_unflushed and (self._strict or log.is_overdue(self.handle.services.settings.rpo))
 
     def must_wait(self) -> bool:
         """Whether `wait_durable` would call a store."""
@@ -280,9 +280,9 @@ class Commit:
         """Wait until all that the transaction could see is flushed, unless `rpo` excuses that."""
         try:
             if self.must_flush():
-                self._handle.log.flush(self._newest_segment_seen, self._earlier_failure)
+                self.handle.log.flush(self._newest_segment_seen, self._earlier_failure)
             if self._must_confirm:
-                self._handle.confirm()
+                self.handle.confirm()
         except TenureError as error:
             if acknowledge or self._wrote:
                 raise
@@ -315,7 +315,7 @@ class Commit:
         4. `failure`. It hides the work's own exception, which may quote rows that are not durable.
         5. `error`.
         """
-        self._handle.leave(self)
+        self.handle.leave(self)
         if failure is not None:
             quotes_no_rows = error is not None and (
                 is_interrupt(error) or isinstance(error, FencedError)
@@ -338,7 +338,7 @@ class Commit:
     # The time limit.
 
     def time_left(self) -> float:
-        return self.deadline - self._handle.services.runtime.monotonic()
+        return self.deadline - self.handle.services.runtime.monotonic()
 
     def time_limit_error(self) -> TimeLimitError:
         return TimeLimitError(f"the call did not end within its timeout of {self._timeout:g} s")
@@ -354,7 +354,7 @@ class Commit:
         """A store call cannot be stopped, so under a time limit it runs on another thread."""
         if self._timeout is None:
             return call()
-        handle, services = self._handle, self._handle.services
+        handle, services = self.handle, self.handle.services
         once = Once(services.runtime, call)
         services.flushes.submit_or_refuse(once.run, handle)
         if once.ends_within(self.time_left()):
@@ -364,7 +364,7 @@ class Commit:
 
     def give_up_waiting(self) -> TimeLimitError:
         """TIME-3: leave the flush to the background. Returns the error to raise."""
-        self._handle.background_flush.request()
+        self.handle.background_flush.request()
         return self.time_limit_error()
 
     # Ways out that acknowledge nothing.
@@ -372,7 +372,7 @@ class Commit:
     def discard(self) -> None:
         """Roll back with no wait for a flush. Only for a transaction whose reads reach nobody."""
         self.unlock()
-        self._handle.leave(self)
+        self.handle.leave(self)
 
     def refuse(self, reason: TenureError) -> None:
         """From any thread: stop the running statement, and refuse later ones and the commit."""
@@ -383,7 +383,7 @@ class Commit:
     def expire(self, reason: TenureError) -> None:
         """`refuse`, and free what the work holds without waiting for it. This never waits."""
         self.refuse(reason)
-        self._handle.services.expiries.submit(self._free, self._handle)
+        self.handle.services.expiries.submit(self._free, self.handle)
 
     def _free(self) -> None:
         # With no transaction yet, `begin` is about to meet the refusal, and frees the lock itself.
@@ -391,7 +391,7 @@ class Commit:
             transaction.finish()
             self._release()
             if not transaction.wrote:
-                self._handle.leave(self)
+                self.handle.leave(self)
 
 
 def _not_run_error(result: object) -> UsageError:

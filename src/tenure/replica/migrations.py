@@ -17,6 +17,7 @@ from contextlib import closing, contextmanager, nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
+from tenure.calls import raise_if_interrupt
 from tenure.errors import MigrationError, TenureError, UsageError
 from tenure.ledger.connection import Connection
 from tenure.ledger.statements import quoted
@@ -139,6 +140,7 @@ def _apply(number: int, step: Migration, db: Connection) -> None:
     except TenureError:
         raise
     except Exception as error:
+        raise_if_interrupt(error)
         name = f"({step.__name__}) " if hasattr(step, "__name__") else ""
         # An error must not reveal a row (ROUTE-12). Only SQLite's messages are known to quote none,
         # so any other exception is named by its type alone.

@@ -23,27 +23,27 @@ class Read(Commit):
     waits_for = "one of the tenant's readers"
 
     def try_lock(self) -> int:
-        self._permit = self._handle.ledger.readers.permits.try_acquire(self)
+        self._permit = self.handle.ledger.readers.permits.try_acquire(self)
         return self._permit
 
     def _wait_for_lock(self, patience: float, wake: Signal | None) -> int:
-        self._handle.discard_dropped()
-        return self._handle.ledger.readers.acquire(self, min(patience, self.time_left()), wake)
+        self.handle.discard_dropped()
+        return self.handle.ledger.readers.acquire(self, min(patience, self.time_left()), wake)
 
     def _new_transaction(self, state: SessionState) -> Transaction:
-        ledger = self._handle.ledger
+        ledger = self.handle.ledger
         return ReadTransaction(ledger, ledger.readers.reader(self._permit), state, self)
 
     def _start(self, transaction: Transaction) -> None:
         transaction.start()
-        self._handle.ledger.wait_for_capture()
-        self._newest_segment_seen = self._handle.log.committed
+        self.handle.ledger.wait_for_capture()
+        self._newest_segment_seen = self.handle.log.committed
 
     def take_ownership(self) -> None:
         """A read holds nothing that its own caller could wait for."""
 
     def _note_what_it_saw(self) -> None:
-        self._earlier_failure = self._handle.log.failure
+        self._earlier_failure = self.handle.log.failure
 
     def _release(self) -> None:
-        self._handle.ledger.readers.permits.release(self)
+        self.handle.ledger.readers.permits.release(self)

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from tenure.calls import raise_if_interrupt
 from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import LockDescriptor
@@ -46,6 +47,7 @@ class Workdir:
         try:
             self._path, self._descriptor = self._claim()
         except OSError as error:
+            raise_if_interrupt(error)
             raise UsageError(
                 f"nothing can be written in {parent}, as a workdir or an export needs:"
                 f" {error.strerror}"
@@ -103,6 +105,7 @@ def local_file_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.Error, TamperedError) as error:
+        raise_if_interrupt(error)
         raise LimitError(
             f"a local file cannot be written; free space or descriptors: {error}"
         ) from error
