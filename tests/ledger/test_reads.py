@@ -337,7 +337,7 @@ def test_a_checkpoint_waits_until_no_read_is_under_way(fleet, tenant, reader, au
     assert xs(reader) == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.spec("READ-5", "LIMIT-28")
+@pytest.mark.spec("READ-5", "LIMIT-46")
 def test_the_wal_is_full_only_past_its_bound_and_with_no_snapshot(fleet, tenant, monkeypatch):
     ledger, size = ledger_of(tenant), files(fleet)[1].stat().st_size
     monkeypatch.setattr(file, "MAX_WAL_BYTES", size)

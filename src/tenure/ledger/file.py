@@ -216,7 +216,7 @@ class Ledger:
         self._pinned = False
 
     def is_wal_full(self) -> bool:
-        """Whether the WAL is past its bound, and no snapshot needs it (LIMIT-28)."""
+        """Whether the WAL is past its bound, and no snapshot needs it (LIMIT-46)."""
         return self._wal.known.size > MAX_WAL_BYTES and not self._pinned
 
     def empty_wal(self) -> None:
