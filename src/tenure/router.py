@@ -26,6 +26,9 @@ from tenure.tenant import Tenant
 
 DEFAULT_MAX_LEDGER_BYTES = 2 << 30
 
+# The keys of the async calls that belong to no tenant, and so queue behind no tenant's work.
+_LISTING, _DRAIN, _CLOSE = "listing", "drain", "close"
+
 
 class Router:
     """One replica, and a context manager. docs/api.md gives the settings; times are in seconds.
@@ -176,9 +179,8 @@ class Router:
 
     async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
         call = partial(self.forget, organization, tenant_id)
-        return await self._replica.retry_while_held_async(
-            wait, partial(self._replica.offload, call)
-        )
+        attempt = partial(self._replica.offload, call, TenantKey(organization, tenant_id))
+        return await self._replica.retry_while_held_async(wait, attempt)
 
     async def import_ledger_async(
         self,
@@ -191,7 +193,8 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.import_ledger, organization, tenant_id, path)
-        await self._replica.offload(partial(call, replace=replace, wait=wait, progress=progress))
+        call = partial(call, replace=replace, wait=wait, progress=progress)
+        await self._replica.offload(call, TenantKey(organization, tenant_id))
 
     async def export_async(
         self,
@@ -204,19 +207,20 @@ class Router:
         progress: Progress | None = None,
     ) -> None:
         call = partial(self.export, organization, tenant_id, path, at=at)
-        await self._replica.offload(partial(call, replace=replace, progress=progress))
+        call = partial(call, replace=replace, progress=progress)
+        await self._replica.offload(call, TenantKey(organization, tenant_id))
 
     async def tenants_async(self, organization: str | None = None) -> AsyncIterator[TenantInfo]:
         tenants = self.tenants(organization)
-        while page := await self._replica.offload(lambda: list(islice(tenants, PAGE))):
+        while page := await self._replica.offload(lambda: list(islice(tenants, PAGE)), _LISTING):
             for tenant in page:
                 yield tenant
 
     async def drain_async(self) -> None:
-        await self._replica.offload(self.drain)
+        await self._replica.offload(self.drain, _DRAIN)
 
     async def close_async(self) -> None:
-        await self._replica.offload(self.close)
+        await self._replica.offload(self.close, _CLOSE)
 
     async def __aenter__(self) -> Self:
         return self

@@ -173,7 +173,7 @@ class Tenant:
         self._handle.abandon()
 
     async def snapshot_async(self) -> None:
-        await self._offload(self.snapshot)
+        await offload(self._handle.services, self.snapshot, self._handle.key)
 
     async def compact_async(self) -> None:
         await self._offload(self.compact)
@@ -182,8 +182,9 @@ class Tenant:
         await self._offload(self.release)
 
     async def _offload(self, call: Callable[[], None]) -> None:
+        """Make a call that waits for the tenant's open transaction."""
         self._handle.transaction_lock.refuse_own_await()
-        await offload(self._handle.services, call)
+        await offload(self._handle.services, call, self._handle.key)
 
     def _timeout(self, given: float | None) -> float | None:
         return self._usual_timeout if given is None else check_timeout(given)

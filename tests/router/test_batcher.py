@@ -67,7 +67,7 @@ async def test_those_who_come_meanwhile_wait_without_a_thread_for_the_next(repli
         writes.append(write(tenant))
         await spin()
     assert not any(each.done() for each in writes)
-    assert replica._replica._services.flushes._workers == 1
+    assert len(replica._replica._services.flushes._workers) == 1
     gate.open()
 
     await asyncio.gather(*writes)
@@ -99,8 +99,11 @@ async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(repl
     replica.copies.fail("put_all")
     replica.copies.on("put_if_absent", alone)
     replica.copies.fail("put_if_absent", times=2)
-    doomed = [write(tenants[0], seat) for seat in "abc"]
+    doomed = [write(tenants[0], "a")]
     await alone.reached.wait()
+    doomed += [write(tenants[0], seat) for seat in "bc"]
+    while not replica._replica._services.flushes.is_full(tenants[0]._handle):
+        await asyncio.sleep(0)
     replica.copies.on("put_all", shared)
     writing = write(tenants[1])
     await shared.reached.wait()
@@ -115,7 +118,7 @@ async def test_callers_who_share_a_failure_wait_for_no_other_tenants_upload(repl
 @on_a_loop
 async def test_the_wait_for_a_shared_flush_has_a_limit(replica, tenants, monkeypatch):
     gate, writing = await held_upload(replica, tenants[0])
-    monkeypatch.setattr("tenure.replica.batcher.STORE_WAIT_S", 0)
+    monkeypatch.setattr("tenure.replica.aio.SHARED_FLUSH_S", 0)
 
     await write(tenants[1])
 
@@ -192,7 +195,7 @@ async def test_a_waiter_whose_loop_has_closed_keeps_no_other_waiting():
 
     def join_and_vanish():
         loop = asyncio.new_event_loop()
-        loop.call_soon(batcher.join, "gone")
+        loop.call_soon(batcher.join, "gone", LIMIT_S)
         loop.stop()
         loop.run_forever()
         loop.close()
@@ -201,7 +204,8 @@ async def test_a_waiter_whose_loop_has_closed_keeps_no_other_waiting():
     other.start()
     other.join(LIMIT_S)
 
-    await batcher.join("here").wait()
+    batcher.join("here", 2 * LIMIT_S)
+    await batcher.join("here", 2 * LIMIT_S).wait()
     assert flushed == [["gone", "here"]]
 
 

@@ -2,8 +2,9 @@ import resource
 
 import pytest
 
-from models.defaults import ALICE, BOB, CAROL
+from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import BusyError, TenantClosedError
+from tenure.ids import TenantKey
 from tenure.replica.settings import usual_max_open
 from tests.fleet import book, seats
 
@@ -135,10 +136,63 @@ def test_an_unused_tenant_is_handed_off_after_idle_timeout(fleet, settings, time
 
 @pytest.mark.parametrize(
     ("descriptors", "tenants"),
-    [(16, 1), (128, 16), (1024, 184), (20_000, 1000), (resource.RLIM_INFINITY, 1000)],
+    [(16, 1), (128, 10), (1024, 122), (20_000, 1000), (resource.RLIM_INFINITY, 1000)],
 )
 def test_max_open_fits_the_descriptors(monkeypatch, descriptors, tenants):
     limits = {resource.RLIMIT_NOFILE: (descriptors, resource.RLIM_INFINITY)}
     monkeypatch.setattr(resource, "getrlimit", limits.get)
 
     assert repr(usual_max_open()) == repr(tenants)
+
+
+def with_a_stalled_flush(fleet, replica, tenant_id):
+    tenant = replica.open(tenant_id)
+    hold = replica.copies.hold("put_if_absent", naming=tenant_id)
+    tenant.run(book("12A"))
+    fleet.sleep(0.25)
+    return hold
+
+
+@pytest.mark.spec("STALL-1")
+def test_a_tenant_whose_flush_is_stalled_is_passed_over(fleet):
+    replica = fleet.replica(max_open=2, rpo=60)
+    hold = with_a_stalled_flush(fleet, replica, ALICE)
+    replica.open(BOB)
+
+    replica.open(CAROL)
+
+    assert (held(fleet), fleet.world.now) == ([ALICE, CAROL], 0.25)
+    assert replica.open(ALICE).run(seats) == ["12A"]
+    hold.release()
+
+
+@pytest.mark.spec("STALL-1")
+@pytest.mark.parametrize("busy_timeout", [0.5, 2])
+def test_a_stalled_eviction_keeps_an_open_only_for_busy_timeout(fleet, busy_timeout):
+    replica = fleet.replica(max_open=1, rpo=60, busy_timeout=busy_timeout)
+    hold = with_a_stalled_flush(fleet, replica, ALICE)
+
+    with pytest.raises(BusyError, match="max_open"):
+        replica.open(BOB)
+
+    assert fleet.world.now == pytest.approx(0.25 + busy_timeout, abs=0.021)
+    hold.release()
+    fleet.world.settle()
+    assert held(fleet) == []
+
+
+@pytest.mark.spec("STALL-1")
+def test_after_a_second_of_one_stalled_eviction_an_open_starts_the_next(fleet):
+    replica = fleet.replica(max_open=2, rpo=60)
+    holds = [with_a_stalled_flush(fleet, replica, tenant_id) for tenant_id in (ALICE, BOB)]
+    opening = fleet.start(replica.open, CAROL)
+    fleet.sleep(1)
+    assert not replica._replica.find(TenantKey(ACME, ALICE))
+    assert replica._replica.find(TenantKey(ACME, BOB))
+    fleet.sleep(0.25)
+
+    holds[1].release()
+
+    opening.result()
+    assert (held(fleet), fleet.world.now) == ([ALICE, CAROL], 1.75)
+    holds[0].release()

@@ -14,6 +14,7 @@ from tenure import (
     TenantClosedError,
 )
 from tenure.lease.rules import Position
+from tenure.replica.handle import HANDING_OFF, SERVING
 from tests.fleet import NAME, book, seats
 
 PUT = "put_if_absent"
@@ -221,10 +222,12 @@ def test_a_tampered_ledger_is_handed_off_with_what_was_acknowledged(fleet, copy_
 
     replica.runtime.skew = 8
     fleet.world.settle()
-    assert fleet.live_ledgers() == []
-    assert "snapshot_failed" not in fleet.heard(replica)
+    assert (fleet.row().owner is not None) == copy_store_is_down
     replica.copies.mend()
-    assert replica.open().run(seats) == ([] if copy_store_is_down else ["1A"])
+    fleet.sleep(1)
+    assert (fleet.live_ledgers(), fleet.row().owner) == ([], None)
+    assert "snapshot_failed" not in fleet.heard(replica)
+    assert replica.open().run(seats) == ["1A"]
 
 
 @pytest.mark.spec("LEDGER-2", "ROUTE-1")
@@ -390,7 +393,7 @@ def test_a_close_that_is_interrupted_before_any_handoff_ends_every_handle(
     replica, tenant, monkeypatch
 ):
     monkeypatch.setattr(
-        replica._replica._services.handoffs, "map", Mock(side_effect=KeyboardInterrupt)
+        replica._replica._services.handoffs, "submit", Mock(side_effect=KeyboardInterrupt)
     )
 
     with pytest.raises(KeyboardInterrupt):
@@ -426,3 +429,228 @@ def test_a_router_that_was_never_closed_hands_off_at_exit(fleet):
     at_exit()
 
     assert fleet.replica().open().run(seats) == ["12A"]
+
+
+def many(replica, count):
+    return [replica.open(f"t-{number:032}") for number in range(count)]
+
+
+def with_work_in_flight(tenants):
+    connections = [tenant.connect() for tenant in tenants]
+    for db in connections:
+        seats(db)
+    return connections
+
+
+def states(replica):
+    return {handle.state for handle in replica._replica.handles()}
+
+
+def refuse_thread(task):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.spec("STALL-2")
+@pytest.mark.parametrize("has_threads", [True, False])
+@pytest.mark.parametrize("verb", ["drain", "close"])
+def test_a_drain_waits_once_for_all_and_the_idle_go_at_once(fleet, verb, has_threads):
+    replica = fleet.replica(drain_timeout=0.5, on_event=None)
+    _connections = with_work_in_flight(many(replica, 10))
+    replica.open()
+    if not has_threads:
+        replica.runtime.spawn = refuse_thread
+
+    ending = fleet.start(getattr(replica, verb))
+
+    assert (fleet.row().owner, fleet.world.now) == (None, 0)
+    fleet.sleep(0.25)
+    assert states(replica) == {HANDING_OFF}
+    fleet.sleep(0.25)
+    assert states(replica) == ({SERVING} if verb == "drain" else set())
+    with pytest.raises(BusyError) as raised:
+        ending.result()
+    assert raised.value.__notes__[1] == "10 of 11 handoffs failed"
+
+
+@pytest.mark.spec("STALL-2")
+def test_a_handoff_that_starts_again_during_a_drain_keeps_its_deadline(fleet):
+    replica = fleet.replica(drain_timeout=3, on_event=None)
+    tenants = many(replica, 2)
+    _connections = with_work_in_flight(tenants)
+    replica.runtime.spawn = refuse_thread
+    fleet.start(tenants[1].release)
+    fleet.sleep(1)
+
+    draining = fleet.start(replica.drain)
+
+    with pytest.raises(BusyError):
+        draining.result()
+    assert fleet.world.now == 4
+
+
+@pytest.mark.spec("STALL-2")
+def test_idle_tenants_refuse_work_at_once_and_share_a_few_threads(fleet, replica):
+    tenants = many(replica, 12)
+    hold = replica.leases.hold("release", times=12)
+    replica.methods()
+
+    draining = fleet.start(replica.drain)
+
+    assert replica.methods() == ["release"] * 9  # eight workers, and the caller
+    with pytest.raises(TenantClosedError):
+        tenants[-1].run(seats)
+    hold.release()
+    draining.result()
+
+
+@pytest.mark.spec("STALL-2")
+def test_one_drain_timeout_also_covers_opens_which_then_give_their_leases_back(fleet):
+    replica = fleet.replica(drain_timeout=2)
+    _connections = with_work_in_flight([replica.open(CAROL)])
+    hold = replica.copies.hold("list", times=2)
+    opens = [fleet.start(replica.open, tenant_id) for tenant_id in (ALICE, BOB)]
+
+    with pytest.raises(BusyError):
+        fleet.start(replica.drain).result()
+
+    assert fleet.world.now == 2
+    hold.release()
+    fleet.world.settle()
+    assert [type(each.error) for each in opens] == [TenantClosedError] * 2
+    assert (fleet.row(ALICE).owner, fleet.row(BOB).owner) == (None, None)
+    assert len(fleet.live_ledgers()) == len(replica._replica._services.renewer._watched) == 1
+
+
+@pytest.mark.spec("ROUTE-3", "ROUTE-6")
+def test_a_drain_inside_a_transaction_hands_off_the_others_and_keeps_that_tenant(
+    fleet, replica, tenant
+):
+    replica.open(BOB)
+
+    with tenant.transaction(), pytest.raises(BusyError, match="own open transaction"):
+        replica.drain()
+
+    assert (fleet.row(BOB).owner, fleet.world.now) == (None, 0)
+    assert tenant.run(seats) == []
+
+
+@pytest.mark.spec("STALL-1")
+@pytest.mark.parametrize("stuck_in", ["flush", "snapshot"])
+def test_handoffs_that_wait_for_the_copy_store_hold_up_no_idle_one(fleet, stuck_in):
+    replica = fleet.replica(rpo=60, idle_timeout=4, snapshot_interval=4)
+    tenants = many(replica, 10)
+    naming = "snapshot" if stuck_in == "snapshot" else ""
+    hold = replica.copies.hold(PUT, naming=naming, times=100)
+    for tenant in tenants:
+        tenant.run(book("12A"))
+    fleet.sleep(2)
+    replica.copies.mend()
+    replica.open()
+    replica.copies.on(PUT, hold, times=100)
+
+    fleet.sleep(4)
+
+    assert [each.record.owner for each in replica.tenants()].count(None) == 1
+    assert fleet.row().owner is None
+    hold.release()
+
+
+@pytest.mark.spec("STALL-1")
+def test_a_lost_handle_ends_while_other_tenants_handoffs_are_stuck(fleet):
+    replica = fleet.replica(idle_timeout=4)
+    many(replica, 9)
+    _db = replica.open().connect()
+    hold = replica.leases.hold("release", times=9)
+    fleet.sleep(4)
+    fleet.let_the_store_clock_pass()
+
+    fleet.sleep(TTL / 4)
+
+    assert (ALICE, "lost") in [(event.tenant_id, event.kind) for event in replica.events]
+    hold.release()
+
+
+@pytest.mark.spec("STALL-1")
+def test_a_handoff_that_waits_for_a_thread_is_queued_once(fleet):
+    replica = fleet.replica(idle_timeout=1)
+    many(replica, 9)
+    hold = replica.leases.hold("release", times=9)
+
+    fleet.sleep(3)
+
+    assert replica._replica._services.handoffs.backlog("releases") == 1
+    hold.release()
+
+
+def tamper(fleet, tenant):
+    os.unlink(f"{fleet.live_ledgers()[0]}-wal")
+    with pytest.raises(TenantClosedError):
+        tenant.run(book("never"))
+    fleet.world.settle()
+
+
+@pytest.mark.spec("LEDGER-2", "COPY-7")
+def test_an_open_hears_why_a_tampered_ledgers_commits_are_not_stored_yet(fleet):
+    replica = fleet.replica(rpo=60)
+    tenant = replica.open()
+    replica.copies.down = True
+    tenant.run(book("1A"))
+    tamper(fleet, tenant)
+
+    with pytest.raises(StoreUnavailableError):
+        replica.open()
+
+    replica.copies.mend()
+    assert replica.open().run(seats) == ["1A"]
+    assert fleet.world.now == 0
+
+
+@pytest.mark.spec("LEDGER-2")
+@pytest.mark.parametrize("rpo", [0, 60])
+def test_a_stopped_ledger_whose_handoff_fails_ends_if_nothing_acknowledged_is_lost(fleet, rpo):
+    replica = fleet.replica(rpo=rpo, drain_timeout=0.5)
+    tenant = replica.open()
+    replica.copies.down = not rpo
+    fleet.start(tenant.run, book("1A"))
+    work = fleet.start(tenant.read, lambda db: replica.runtime.sleep(0.75))
+
+    tenant._handle.ledger.stop_as_untrusted()
+
+    fleet.sleep(0.5)
+    assert (fleet.live_ledgers(), work.done) == ([], False)
+    fleet.sleep(0.25)
+
+
+@pytest.mark.spec("LEDGER-2")
+def test_a_ledger_that_stops_as_its_handoff_fails_does_not_serve_again(fleet):
+    replica = fleet.replica(drain_timeout=0)
+    tenant = replica.open()
+    handle, is_stopped = tenant._handle, tenant._handle.ledger.is_stopped
+    _connections = with_work_in_flight([tenant])
+
+    def stop_just_after_being_asked():
+        handle.ledger.is_stopped = is_stopped
+        fleet.world.spawn(handle.ledger.stop_as_untrusted)
+        fleet.world.preempt(0)
+        return False
+
+    handle.ledger.is_stopped = stop_just_after_being_asked
+    assert isinstance(fleet.start(tenant.release).error, BusyError)
+
+    assert fleet.live_ledgers() == []
+
+
+@pytest.mark.spec("ROUTE-5", "ROUTE-7")
+def test_a_handle_that_ends_just_before_it_is_added_leaves_nothing_behind(replica):
+    renewer = replica._replica._services.renewer
+    watch = renewer.watch
+
+    def end_first(lease, listener):
+        if handle := getattr(listener, "__self__", None):
+            handle.abandon()
+        watch(lease, listener)
+
+    renewer.watch = end_first
+    replica.open()
+
+    assert (renewer._watched, replica._replica.handles()) == ({}, [])

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tenure.copies.log import earlier_flush_error
-from tenure.errors import FencedError, TenureError
+from tenure.errors import BusyError, FencedError, TenureError
 from tenure.ledger.connection import Connection
 from tenure.replica.commit import Commit, generator_error
 from tenure.replica.handle import Handle
@@ -22,6 +22,12 @@ from tenure.replica.services import Services
 from tenure.waiting import STORE_WAIT_S, Pool
 
 T = TypeVar("T")
+
+SHARED_FLUSH_S = 2.0
+"""How long a task waits for a shared flush, which another tenant may have stalled (STALL-1)."""
+
+THREAD_START_S = 1.0
+"""The least time that a call gets to start, when it lacks nothing but a thread."""
 
 
 class AsyncCommitQueue:
@@ -134,7 +140,7 @@ class AsyncCommitQueue:
         batcher, log = self._services.batcher, self._handle.log
         cancellations = []
         if batcher and commit.must_flush() and log.can_share_flush():
-            shared = batcher.join(log, min(STORE_WAIT_S, commit.time_left()))
+            shared = batcher.join(log, min(SHARED_FLUSH_S, commit.time_left()))
             cancellations = await _wait_uncancellable(shared.wait)
         try:
             if commit.must_wait():
@@ -162,11 +168,11 @@ class SingleFlight:
         self._services = services
         self._under_way: dict[Hashable, asyncio.Task[Any]] = {}
 
-    async def call(self, name: Hashable, call: Callable[[], T]) -> T:
-        """A cancelled caller leaves at once, and the call goes on for the others."""
-        name = asyncio.get_running_loop(), name
+    async def call(self, key: Hashable, variant: Hashable, call: Callable[[], T]) -> T:
+        """`offload`. A cancelled caller leaves at once, and the call goes on for the others."""
+        name = asyncio.get_running_loop(), key, variant
         if name not in self._under_way:
-            task = self._under_way[name] = asyncio.create_task(offload(self._services, call))
+            task = self._under_way[name] = asyncio.create_task(offload(self._services, call, key))
             task.add_done_callback(partial(self._ended, name))
         result: T = await asyncio.shield(self._under_way[name])
         return result
@@ -177,10 +183,19 @@ class SingleFlight:
             task.exception()  # marks it as seen, in case every caller has left
 
 
-async def offload(services: Services, call: Callable[[], T]) -> T:
-    """Run `call` on a thread. A cancellation is raised only once the call has ended."""
+async def offload(services: Services, call: Callable[[], T], key: Hashable = None) -> T:
+    """Run `call` on a thread. A cancellation is raised only once the call has ended.
+
+    It queues only behind calls with the same `key`, and for at most `busy_timeout` (STALL-1).
+    """
     services.fork_guard.check()
-    return await ThreadCall(services.async_calls, None, call).result()
+    on_a_thread = ThreadCall(services.async_calls, key, call)
+    on_a_thread.must_start_within(services.settings.busy_timeout, _no_thread_error)
+    return await on_a_thread.result()
+
+
+def _no_thread_error() -> BusyError:
+    return BusyError("earlier calls kept this one from starting within busy_timeout; try again")
 
 
 class ThreadCall(Generic[T]):
@@ -199,9 +214,10 @@ class ThreadCall(Generic[T]):
         pool.submit_or_refuse(self._run, key)
 
     def must_start_within(self, seconds: float, error: Callable[[], TenureError]) -> None:
-        """Give up on the call if it is then still queued behind others of its key."""
-        if self._pool.is_full(self._key):
-            self._timers.append(self._loop.call_later(seconds, self.withdraw, error))
+        """Give up on the call if it is then still queued."""
+        if not self._pool.is_full(self._key):
+            seconds = max(seconds, THREAD_START_S)
+        self._timers.append(self._loop.call_later(seconds, self.withdraw, error))
 
     def must_end_within(self, seconds: float, error: Callable[[], TenureError]) -> None:
         """Give up on the call if it has not ended by then. Once begun, it goes on unwatched."""

@@ -57,7 +57,8 @@ class FlushBatcher:
     def _flush_batch(self) -> None:
         waiters = self._take_waiters()
         try:
-            self._flush([waiter.log for waiter in waiters])
+            # Many tasks may wait for one log, and each log takes up a place in a call.
+            self._flush([*dict.fromkeys(waiter.log for waiter in waiters)])
         finally:
             _wake(waiters)
 

@@ -23,7 +23,8 @@ choosing in step 4, and release the lease where an open would serve.
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -64,16 +65,16 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
     if not create:
         # Checked before the acquire too, which would leave a row for a mistyped id.
         require_existing(key, services.storage.read_row(key))
-    with Epoch(services, key) as epoch, ExitStack() as undo:  # step 1
+    with Epoch(services, registry, key) as epoch:  # step 1
         if not create:
             require_existing(key, epoch.row)
         registry.reserve_place(key)
         with local_file_errors():
             folder = services.workdir.new_folder(key)
-            undo.callback(remove, folder)
+            registry.defer(key, partial(remove, folder))
             start = epoch.find_history()  # step 2
             ledger, restored = epoch.restore(start, folder)  # step 3
-            undo.callback(ledger.close)
+            registry.defer(key, ledger.close)
             history, backlog = start.base.history, restored.backlog
             if restored.skipped:
                 history = epoch.replace_damaged_snapshots(start, restored, ledger)
@@ -82,22 +83,26 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
         handle = Handle(
             services, key, epoch.lease, ledger, folder, snapshotter, restored.tip, registry.remove
         )
+        registry.defer(key, handle.abandon)
         skipped = tuple(key.prefix + names.snapshot_name(*each) for each in restored.skipped)
         services.events.emit("restored", key, epoch.lease.epoch, None, skipped)
         if settings.migrations:  # step 7
             with TransactionBlock(handle, strict=False) as db:
                 migrate(settings.migrations, settings.foreign_keys, db, key.name)
-        # The lease and the files now belong to the handle.
-        undo.pop_all()
         epoch.keeps_lease = True
     return handle
 
 
 def import_image(
-    services: Services, key: TenantKey, image: Image, replace: bool, progress: Progress
+    services: Services,
+    registry: Registry,
+    key: TenantKey,
+    image: Image,
+    replace: bool,
+    progress: Progress,
 ) -> None:
     """COPY-18: make `image` the ledger. The history that it replaces is kept as a branch."""
-    with Epoch(services, key) as epoch:
+    with Epoch(services, registry, key) as epoch:
         if not replace:
             require_absent(key, epoch.row)
         start = epoch.find_history()
@@ -110,14 +115,14 @@ def import_image(
             epoch.write_base_renew_and_sweep(start, history, Backlog(ORIGIN))
 
 
-def forget_tenant(services: Services, key: TenantKey) -> bool:
+def forget_tenant(services: Services, registry: Registry, key: TenantKey) -> bool:
     """COPY-15: erase the tenant for good, and return whether it existed. It needs no key."""
     storage = services.storage
     objects = storage.objects(key)
     # Acquiring would leave a row for a mistyped id, and a row can never be deleted.
     if not storage.read_row(key).epoch and not objects.listing():
         return False
-    with Epoch(services, key) as epoch:
+    with Epoch(services, registry, key) as epoch:
         # Refuse copies that belong to another lease store: they may be in use there.
         with epoch.confirming_before_errors():
             newest = newest_base(objects, objects.listing(), epoch.row, epoch.lease.epoch)
@@ -151,10 +156,11 @@ class StartingPoint(NamedTuple):
 class Epoch:
     """The steps of a new epoch. `with` acquires the lease, and gives it back at the end.
 
-    The caller makes sure that this replica has no other holder of the same tenant's lease.
+    The caller must have the tenant to itself in `registry`, so that this replica has no other
+    holder of the same tenant's lease.
     """
 
-    def __init__(self, services: Services, key: TenantKey) -> None:
+    def __init__(self, services: Services, registry: Registry, key: TenantKey) -> None:
         self._services = services
         self._storage = services.storage
         self.key = key
@@ -172,6 +178,9 @@ class Epoch:
             address=address,
             runtime=services.runtime,
         )
+        self._is_given_back = False
+        # STALL-3: a signal handler can raise where no `with` guards, as when `__exit__` is entered.
+        registry.defer(key, self._give_back)
 
     def __enter__(self) -> Self:
         """Step 1. `row` is the lease row as it was granted."""
@@ -298,8 +307,12 @@ class Epoch:
             raise
 
     def __exit__(self, kind: object, cause: BaseException | None, traceback: object) -> None:
-        """Give the lease back. If the store does not answer, the lease runs out by itself."""
-        if self.keeps_lease:
+        if not self.keeps_lease:
+            self._give_back(cause)
+
+    def _give_back(self, cause: BaseException | None = None) -> None:
+        """Release the lease, once. If the store does not answer, the lease runs out by itself."""
+        if self._is_given_back or not self.lease.epoch:
             return
         self._services.renewer.unwatch(self.lease)
         emit = self._services.events.emit
@@ -311,3 +324,4 @@ class Epoch:
             # Only tenure's own errors are known to quote no row.
             reason = cause if isinstance(cause, TenureError) else None
             emit("released", self.key, self.lease.epoch, reason)
+        self._is_given_back = True

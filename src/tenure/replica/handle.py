@@ -21,16 +21,19 @@ A handoff frees the lease so that the next owner can start at once, with every c
 6. End: close the ledger and delete its local files.
 
 If step 2 or 3 fails, this replica may hold the only whole ledger, so it keeps the lease and serves
-again, unless the lease is lost or the ledger has stopped. A failure in step 4 is only reported.
-One in step 5 ends the handle and is raised. A lost lease and `abandon` go straight to step 6
-(ROUTE-5).
+again. A ledger that has stopped cannot serve, so its handle ends, unless the log still holds
+acknowledged commits: then the handoff is tried again. A failure in step 4 is only reported. One in
+step 5 ends the handle and is raised. A lost lease and `abandon` go straight to step 6 (ROUTE-5).
+
+Whoever takes step 1 may be interrupted before the other steps (STALL-3). So the next open, or else
+`start_due_work`, takes up any handoff that nobody runs.
 
 A serving handle may still refuse work for a while: if renewals are late, the lease's fence fails
 until one succeeds. That is a matter of time and not a state, so every call checks the fence anew.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
@@ -62,6 +65,9 @@ from tenure.waiting import CoalescingTask, Once, with_cleanup
 
 MAX_IN_FLIGHT = 10_000
 
+# Keys in the pool of handoffs. Tenants with the same need share a few threads (STALL-1).
+_RELEASES, _SNAPSHOTS, _ENDINGS = "releases", "snapshots", "endings"
+
 
 class HandleState(Enum):
     """Where a handle is in its life. Only `Handle._move_to` changes it."""
@@ -73,6 +79,14 @@ class HandleState(Enum):
 
 SERVING, HANDING_OFF, ENDED = HandleState
 TRANSITIONS = {SERVING: (HANDING_OFF, ENDED), HANDING_OFF: (SERVING, ENDED), ENDED: ()}
+
+
+class _HandleSnapshots(SnapshotScheduler):
+    """A scheduler that can also tell whether a handoff would have to wait for it."""
+
+    def has_work(self) -> bool:
+        """Whether a snapshot, a merge or healing is due or under way."""
+        return bool(self._lock.holders or self._is_damaged or self._due())
 
 
 class Handle:
@@ -106,7 +120,7 @@ class Handle:
         reports = self._on_flush_failed, services.events.flushed
         self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
         self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)
-        self.snapshots = SnapshotScheduler(
+        self.snapshots = _HandleSnapshots(
             services, ledger, self.log, snapshotter, self._on_snapshot
         )
         self.state = SERVING
@@ -115,17 +129,17 @@ class Handle:
         self._in_flight: set[object] = set()
         self._users: set[object] = set()
         self._handoff: Once[None] | None = None
+        self._queued: Once[None] | None = None
         self._drained: Signal | None = None
+        self._ended_by: object = None
         self._folder = folder
         self._on_end = on_end
         ledger.on_untrusted = self._on_untrusted
 
-    def _move_to(self, state: HandleState) -> bool:
-        """Change state if that is allowed, and return whether it was. Hold the mutex."""
-        is_allowed = state in TRANSITIONS[self.state]
-        if is_allowed:
+    def _move_to(self, state: HandleState) -> None:
+        """Change state if that is allowed. Hold the mutex."""
+        if state in TRANSITIONS[self.state]:
             self.state = state
-        return is_allowed
 
     # Serving.
 
@@ -198,10 +212,13 @@ class Handle:
 
     def wait_until_usable_or_ended(self) -> None:
         """Wait for the handoff, if there is one. Otherwise the fence has passed, so renew."""
-        if handoff := self._handoff:
+        if handoff := self._unfinished_handoff():
             self.transaction_lock.refuse_own_wait()
-            handoff.run()
-            handoff.wait()
+            try:
+                self.finish_handoff(handoff)
+            except TenureError:
+                if self.state is HANDING_OFF:
+                    raise
             return
         try:
             self.lease.renew()
@@ -219,23 +236,19 @@ class Handle:
         self.snapshots.start_if_due()
         idle_for = self.services.runtime.monotonic() - self.last_used
         if idle_for >= self.services.settings.idle_timeout:
-            self._in_background(self.start_eviction())
+            self.start_eviction()
+        self._hand_off_in_background()
 
     # Handing off.
 
-    def release(self) -> None:
+    def release(self, deadline: float | None = None) -> None:
         """Hand off on this thread, or wait for the handoff that is already under way."""
-        self.services.fork_guard.check()
-        self.discard_dropped()
-        self.transaction_lock.refuse_own_wait()
-        handoff = self._start_handoff()
-        handoff.run()
-        handoff.result(self.services.settings.handoff_wait())
+        self.finish_handoff(self.start_release(deadline))
 
-    def release_or_abandon(self) -> None:
+    def release_or_abandon(self, deadline: float | None = None) -> None:
         """For a close or a forget: the handle ends, and a failed handoff still raises."""
         try:
-            self.release()
+            self.release(deadline)
         except BusyError:
             # Work that will not end is no reason to lose what was acknowledged before it.
             with suppress(TenureError):
@@ -244,6 +257,13 @@ class Handle:
         finally:
             self.abandon()
 
+    def start_release(self, deadline: float | None) -> Once[None]:
+        """Step 1. The wait in step 2 ends at `deadline`, by default `drain_timeout` from now."""
+        self.services.fork_guard.check()
+        self.discard_dropped()
+        self.transaction_lock.refuse_own_wait()
+        return self._start_handoff(deadline)
+
     def start_eviction(self) -> Once[None] | None:
         """If nobody is using the tenant, start a handoff, and return it for the caller to run."""
         self.discard_dropped()
@@ -251,22 +271,59 @@ class Handle:
             is_idle = self.state is SERVING and not (self._in_flight or self._users)
             return self._start_handoff() if is_idle else None
 
-    def _start_handoff(self) -> Once[None]:
+    def finish_handoff(self, handoff: Once[None]) -> None:
+        """Steps 2 to 6, on this thread unless another has begun them."""
+        try:
+            handoff.run()
+            handoff.result(self.services.settings.handoff_wait())
+        except BaseException:
+            # An interrupt may have ended it before its own `try`.
+            if self.state is HANDING_OFF and handoff.ends_within(0):
+                self._cancel_handoff(handoff)
+            raise
+
+    def handoff_key(self) -> Hashable:
+        """Its handoff's key in the pool. One that may wait for this tenant's work has its own."""
+        if self._in_flight or self.log.flushed < self.log.committed:
+            return self
+        return _SNAPSHOTS if self.snapshots.has_work() else _RELEASES
+
+    def is_free_to_go(self) -> bool:
+        """Whether a handoff would only have to release the lease."""
+        return self.handoff_key() == _RELEASES
+
+    def _start_handoff(self, deadline: float | None = None) -> Once[None]:
         """Step 1. Returns the other steps, which all who ask for this handoff share."""
+        runtime = self.services.runtime
+        if deadline is None:
+            deadline = runtime.monotonic() + self.services.settings.drain_timeout
         with self._mutex:
             if not self._handoff:
                 self._move_to(HANDING_OFF)
-                self._drained = drained = self.services.runtime.signal()
+                self._drained = drained = runtime.signal()
                 if not self._in_flight:
                     drained.set()
-                self._handoff = Once(self.services.runtime, partial(self._hand_off, drained))
+                self._handoff = Once(runtime, partial(self._hand_off, drained, deadline))
             return self._handoff
 
-    def _hand_off(self, drained: Signal) -> None:
+    def _unfinished_handoff(self) -> Once[None] | None:
+        """The handoff that has been started, or a new one if the handle cannot serve again."""
+        with self._mutex:
+            is_untrusted = self.ledger.is_stopped() and self.is_inside_fence()
+            return self._start_handoff() if self.state is HANDING_OFF or is_untrusted else None
+
+    def _hand_off_in_background(self) -> None:
+        """Queue the unfinished handoff, if there is one. This never waits."""
+        if (handoff := self._unfinished_handoff()) and handoff is not self._queued:
+            self.services.handoffs.submit(handoff.run, self.handoff_key())
+            self._queued = handoff
+
+    def _hand_off(self, drained: Signal, deadline: float) -> None:
         """Steps 2 to 6. The handle may have ended before this, or may end at any time during it."""
         settings = self.services.settings
         try:
-            if self.state is not ENDED and not drained.wait(settings.drain_timeout):
+            time_left = deadline - self.services.runtime.monotonic()
+            if self.state is not ENDED and not drained.wait(time_left):
                 late = BusyError("work was still in flight after drain_timeout; the tenant is kept")
                 self.emit("drain_timeout", late)
                 raise late
@@ -276,25 +333,32 @@ class Handle:
                 self.log.flush_all()
             self.snapshots.heal()
         except BaseException:
-            self._cancel_handoff()
+            self._cancel_handoff(self._handoff)
             raise
         if self.state is ENDED:
             return
         try:
             self.snapshots.finish()
             self.lease.release()
+            self._end("released")
         except BaseException as error:
             self._end("release_failed", as_tenure_error(error))
             raise
-        self._end("released")
 
-    def _cancel_handoff(self) -> None:
-        if self.ledger.is_stopped():
-            self._end()  # there is nothing left to serve from
+    def _cancel_handoff(self, handoff: Once[None] | None) -> None:
+        """Serve again after `handoff` has failed, if the ledger can. It is safe to repeat."""
         with self._mutex:
+            if self._handoff is not handoff:
+                return
+            # Under the mutex, so that a ledger which stops after this starts a handoff of its own.
+            is_stopped = self.ledger.is_stopped()
+            if not is_stopped:
+                self._move_to(SERVING)
             self._handoff = self._drained = None
-            self._move_to(SERVING)
             self._mark_used()
+        may_lose_commits = self.services.settings.rpo and self.log.flushed < self.log.committed
+        if is_stopped and not may_lose_commits:
+            self._end()
 
     # Ending.
 
@@ -304,15 +368,26 @@ class Handle:
 
     def _end(self, kind: EventKind | None = None, error: TenureError | None = None) -> None:
         """Step 6. Any thread may call it at any time. Only the first call emits and cleans up."""
+        caller = object()
+        try:
+            self._end_as(caller, kind, error)
+        except BaseException:
+            self._end_as(caller, None, None)  # STALL-3
+            raise
+
+    def _end_as(self, caller: object, kind: EventKind | None, error: TenureError | None) -> None:
+        """`_end`, in steps that the same `caller` can repeat."""
         # Stop acknowledging, uploading and committing before the tenant can be opened again.
         self.lease.abandon()
         self.log.close()
         self.ledger.stop()
-        self.services.renewer.unwatch(self.lease)
         with self._mutex:
-            is_first = self._move_to(ENDED)
+            self._move_to(ENDED)
+            self._ended_by = self._ended_by or caller
+        # After the move, so that an open which adds this handle now either sees it or is undone.
+        self.services.renewer.unwatch(self.lease)
         self._on_end(self)
-        if not is_first:
+        if self._ended_by is not caller:
             return
         self.transaction_lock.close()
         self.ledger.readers.permits.close()
@@ -331,7 +406,9 @@ class Handle:
             self.lease.check()
         except LeaseLostError as error:
             self.ledger.stop()
-            self._in_background(Once(self.services.runtime, partial(self._end, "lost", error)))
+            # Closing the ledger waits for a statement that is stuck in a user function.
+            key = self if self._in_flight else _ENDINGS
+            self.services.handoffs.submit(partial(self._end, "lost", error), key)
         except TenantClosedError:
             pass
         except FencedError as error:
@@ -341,7 +418,8 @@ class Handle:
 
     def _on_untrusted(self) -> None:
         """The live ledger cannot be trusted, but its log can: flush that, and free the lease."""
-        self._in_background(self._start_handoff())
+        self._start_handoff()
+        self._hand_off_in_background()
 
     def _on_flush_failed(self, error: TenureError) -> None:
         self.emit("flush_failed", error)
@@ -354,10 +432,6 @@ class Handle:
     def _end_if_deposed(self, error: TenureError | None) -> None:
         if isinstance(error, LeaseLostError | StoreMismatchError):
             self._end("lost", error)
-
-    def _in_background(self, work: Once[None] | None) -> None:
-        if work:
-            self.services.handoffs.submit(work.run)
 
     def emit(self, kind: EventKind, error: TenureError | None) -> None:
         self.services.events.emit(kind, self.key, self.lease.epoch, error)

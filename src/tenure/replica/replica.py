@@ -6,7 +6,7 @@ The protocols themselves are in epoch.py (open, import, forget), commit.py and h
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -52,7 +52,7 @@ from tenure.stores.urls import (
     open_lease_store,
 )
 from tenure.tenant import Tenant
-from tenure.waiting import FairLock
+from tenure.waiting import FairLock, with_cleanup
 
 T = TypeVar("T")
 
@@ -114,9 +114,9 @@ class Replica:
     def add_watcher(self, watcher: Watcher) -> None:
         self._services.events.watchers += (watcher,)
 
-    async def offload(self, call: Callable[[], T]) -> T:
-        """Run a blocking call on one of the replica's threads."""
-        return await offload(self._services, call)
+    async def offload(self, call: Callable[[], T], key: Hashable) -> T:
+        """Run a blocking call on a thread. It queues only behind calls with the same `key`."""
+        return await offload(self._services, call, key)
 
     # Work that takes the tenant's lease.
 
@@ -127,7 +127,7 @@ class Replica:
 
     async def open_async(self, key: TenantKey, create: bool) -> Tenant:
         """`open` on a thread, which the tasks that want the same tenant share."""
-        return await self._async_opens.call((key, create), partial(self.open, key, create))
+        return await self._async_opens.call(key, create, partial(self.open, key, create))
 
     def forget(self, key: TenantKey) -> bool:
         def end_anyhow(handle: Handle) -> None:
@@ -135,7 +135,7 @@ class Replica:
                 handle.release_or_abandon()
 
         return self._registry.run_alone(
-            key, end_anyhow, partial(forget_tenant, self._services, key)
+            key, end_anyhow, partial(forget_tenant, self._services, self._registry, key)
         )
 
     def import_ledger(
@@ -157,8 +157,8 @@ class Replica:
                 extensions=extensions,
             )
             with open_image(built) as image:
-                store = partial(import_image, self._services, key, image, replace, progress)
-                self.run_alone(key, wait, store)
+                store = partial(import_image, self._services, self._registry, key, image)
+                self.run_alone(key, wait, partial(store, replace, progress))
 
     def run_alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
         """Hand the tenant off if it is open here, and do `work`, which may use `new_epoch`.
@@ -170,7 +170,7 @@ class Replica:
 
     def new_epoch(self, key: TenantKey) -> Epoch:
         """Use it in a `with`, and only inside `run_alone`."""
-        return Epoch(self._services, key)
+        return Epoch(self._services, self._registry, key)
 
     def _check_copies_and_release(self, handle: Handle) -> None:
         """COPY-25: look for damage now, while the live ledger is still there to heal it from."""
@@ -294,9 +294,16 @@ class Replica:
             self._is_closed = True
             self._resources.close()
 
+        def stop_serving() -> None:
+            # STALL-3: an interrupt can make the stack skip any one of its steps.
+            self._is_closed = True
+            self._registry.abandon()
+            self._services.renewer.close()
+
         # A second caller must not go on to exit while the first is still flushing.
         too_late = partial(BusyError, "another caller is still closing this router")
-        self._closing.run(close_resources, self._services.settings.handoff_wait(), too_late)
+        close = partial(with_cleanup, close_resources, stop_serving)
+        self._closing.run(close, self._services.settings.handoff_wait(), too_late)
 
     def _close_at_exit(self) -> None:
         if self._services.fork_guard.is_here():

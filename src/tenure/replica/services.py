@@ -17,10 +17,12 @@ from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
 from tenure.waiting import FairSemaphore, Pool, Timers
 
-_ASYNC_CALLS = 8
-_HANDOFFS = 8
+# Background snapshots are bulk work for which no call waits, so all tenants share these threads.
 _SNAPSHOTS = 2
+# This is for each kind of handoff (`Handle.handoff_key`).
+_HANDOFFS = 8
 # These are for each tenant. One transaction runs at a time, but work may outlast its time limit.
+_ASYNC_CALLS = 8
 _ASYNC_WORK = 4
 _FLUSHES = 2
 _EXPIRIES = 1 + MAX_READERS

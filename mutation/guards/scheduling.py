@@ -1,0 +1,67 @@
+"""Who waits for whom in a replica, and what an interrupted open, handoff or close leaves."""
+
+from mutation.guard import Guard
+
+EVICTION = "tests/router/test_eviction.py::test_"
+HANDOFF = "tests/router/test_handoff.py::test_"
+INTERRUPTED = "tests/router/test_interrupted_lifecycle.py::test_"
+ISOLATION = "tests/router/test_isolation.py::test_"
+
+GUARDS = [
+    Guard(
+        "a call waits for ever behind its tenant's calls",
+        "STALL-1",
+        "offload",
+        "on_a_thread.must_start_within(services.settings.busy_timeout, _no_thread_error)",
+        "",
+        ISOLATION + "past_its_threads_only_a_tenants_own_calls_wait",
+    ),
+    Guard(
+        "an open evicts a tenant whose flush is stalled",
+        "STALL-1",
+        "Registry._evict",
+        "filter(Handle.is_free_to_go, by_age)",
+        "by_age",
+        EVICTION + "a_tenant_whose_flush_is_stalled_is_passed_over",
+    ),
+    Guard(
+        "idle tenants queue behind busy ones in a drain",
+        "STALL-2",
+        "Handle.handoff_key",
+        "if self._in_flight or self.log.flushed < self.log.committed:",
+        "if False:",
+        HANDOFF + "handoffs_that_wait_for_the_copy_store_hold_up_no_idle_one[flush]",
+    ),
+    Guard(
+        "an open that outlasts a drain keeps its tenant",
+        "STALL-2",
+        "Registry._add",
+        "self._check_serving()",
+        "",
+        HANDOFF + "one_drain_timeout_also_covers_opens_which_then_give_their_leases_back",
+    ),
+    Guard(
+        "an interrupted open renews its lease for ever",
+        "STALL-3",
+        "Epoch.__init__",
+        "registry.defer(key, self._give_back)",
+        "",
+        INTERRUPTED + "an_interrupted_open_gives_its_lease_files_and_place_back",
+    ),
+    Guard(
+        "nobody takes up a handoff that its caller has left",
+        "STALL-3",
+        "Handle._unfinished_handoff",
+        "self.state is HANDING_OFF or is_untrusted",
+        "is_untrusted",
+        INTERRUPTED + "a_handoff_that_its_caller_has_left_goes_on_within_a_second",
+    ),
+    Guard(
+        "a stopped ledger takes acknowledged commits with it",
+        "LEDGER-2",
+        "Handle._cancel_handoff",
+        "if is_stopped and not may_lose_commits:",
+        "if is_stopped:",
+        HANDOFF + "an_open_hears_why_a_tampered_ledgers_commits_are_not_stored_yet",
+    ),
+]

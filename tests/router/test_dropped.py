@@ -1,0 +1,101 @@
+"""A connection that is dropped without `close`."""
+
+import gc
+import subprocess
+import sys
+
+import pytest
+
+import tenure
+from models.defaults import ACME, ALICE, BOB
+from tests.fleet import book, seats
+
+pytestmark = pytest.mark.spec("STALL-5")
+
+LOCKS = {
+    "handle": lambda handle: handle._mutex,
+    "transaction": lambda handle: handle.transaction_lock._lock.lock,
+    "connection": lambda handle: handle.ledger.raw.lock,
+    "commit": lambda handle: handle.ledger.commit_lock,
+}
+AT_EXIT = f"""
+import sys, tenure
+router = tenure.Router(sys.argv[1], drain_timeout=600)
+db = router.open_tenant({ACME!r}, {ALICE!r}).connect()
+db.execute("create table booking (seat)")
+db.execute("insert into booking values ('1A')")
+db.commit()
+db.execute("insert into booking values ('dropped')")
+del db
+"""
+
+
+def with_an_open_write(tenant):
+    db = tenant.connect()
+    book("dropped")(db)
+    return db
+
+
+def test_the_next_transaction_rolls_it_back_at_once(fleet, tenant):
+    with_an_open_write(tenant)
+
+    assert (tenant.run(seats), fleet.world.now) == ([], 0)
+
+
+def test_it_holds_up_no_handoff(fleet, tenant):
+    with_an_open_write(tenant)
+
+    tenant.release()
+
+    assert (fleet.replica().open().run(seats), fleet.world.now) == ([], 0)
+
+
+def test_it_holds_up_no_eviction(fleet):
+    replica = fleet.replica(max_open=1, busy_timeout=0)
+    with_an_open_write(replica.open())
+    replica.open().connect()
+
+    replica.open(BOB)
+
+    assert fleet.row().owner is None
+
+
+@pytest.mark.parametrize("lock", LOCKS)
+def test_collected_inside_a_lock_it_only_queues_and_a_waiter_goes_on_in_a_second(
+    fleet, tenant, lock
+):
+    handle, cycle = tenant._handle, [fleet.start(with_an_open_write, tenant)]
+    cycle.append(cycle)
+    waiter = fleet.start(tenant.run, seats)
+
+    with LOCKS[lock](handle):
+        del cycle
+        gc.collect(1)
+        if not handle.dropped:
+            gc.collect()
+        assert len(handle.dropped) == 1
+        assert handle.ledger.raw.db.in_transaction
+
+    assert (waiter.result(), fleet.world.now) == ([], 1)
+    assert not handle.dropped
+
+
+def test_dropped_after_its_handle_has_ended_it_is_harmless(tenant):
+    db = with_an_open_write(tenant)
+    tenant.abandon()
+
+    del db
+
+    tenant.release()
+    assert not tenant._handle.dropped
+
+
+@pytest.mark.slow
+def test_at_exit_it_is_rolled_back_and_the_lease_is_freed(tmp_path):
+    ended = subprocess.run(
+        [sys.executable, "-c", AT_EXIT, tmp_path], capture_output=True, timeout=60, check=True
+    )
+
+    assert ended.stderr == b""
+    with tenure.Router(tmp_path) as router:
+        assert router.open_tenant(ACME, ALICE).run(seats) == ["1A"]
