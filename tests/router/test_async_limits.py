@@ -88,7 +88,8 @@ async def test_reads_keep_their_view_and_the_next_waits_for_a_reader(tenant):
     await tenant.run_async(book("1A"))
     queued = asyncio.create_task(tenant.read_async(seats))
     await spin()
-    assert not (queued.done() or tenant._handle.ledger.readers.permits._waiting)
+    assert not queued.done()
+    assert not tenant._handle.ledger.readers.permits._waiting
 
     let_go()
 
