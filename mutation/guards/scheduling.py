@@ -25,7 +25,7 @@ GUARDS = [
         EVICTION + "a_tenant_whose_flush_is_stalled_is_passed_over",
     ),
     Guard(
-        "idle tenants queue behind busy ones in a drain",
+        "idle handoffs queue behind stalled ones",
         "STALL-2",
         "Handle.handoff_key",
         "if self._in_flight or self.log.flushed < self.log.committed:",

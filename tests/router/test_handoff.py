@@ -537,7 +537,8 @@ def test_a_drain_inside_a_transaction_hands_off_the_others_and_keeps_that_tenant
 @pytest.mark.spec("STALL-1")
 @pytest.mark.parametrize("stuck_in", ["flush", "snapshot"])
 def test_handoffs_that_wait_for_the_copy_store_hold_up_no_idle_one(fleet, stuck_in):
-    replica = fleet.replica(rpo=60, idle_timeout=4, snapshot_interval=4)
+    interval = 4 if stuck_in == "snapshot" else 3600
+    replica = fleet.replica(rpo=60, idle_timeout=4, snapshot_interval=interval)
     tenants = many(replica, 10)
     naming = "snapshot" if stuck_in == "snapshot" else ""
     hold = replica.copies.hold(PUT, naming=naming, times=100)

@@ -47,7 +47,7 @@ class CrowdGate:
 
     def __call__(self, *_):
         self.arrivals.append(None)
-        assert self._opened.wait(6 * LIMIT_S)
+        assert self._opened.wait(LIMIT_S)
 
     async def holds(self, count):
         await until(lambda: len(self.arrivals) >= count)
