@@ -152,7 +152,7 @@ class Tenant:
         state = SessionState(handle.services.settings.connection_setup)
         session = ConnectionSession(state, handle.check_fence, new_commit, on_close, autocommit)
         connection = Connection(session)
-        finalizer = weakref.finalize(connection, handle.dropped.append, session.discard)
+        finalizer = weakref.finalize(connection, handle.dropped.add, session.discard)
         handle.run_in_flight(partial(handle.add_user, session))
         return connection
 

@@ -47,6 +47,7 @@ def test_the_ledger_is_set_up_as_its_capture_needs(auto):
     expected = {
         "wal_autocheckpoint": 0,
         "cache_spill": 2**31 - 1,
+        "cache_size": -2000,
         "synchronous": 0,
         "secure_delete": 1,
         "temp_store": 1,

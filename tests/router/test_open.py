@@ -1,7 +1,5 @@
 """Opening a tenant: sharing, reuse, waiting, and giving the lease back."""
 
-import os
-
 import pytest
 
 from models.defaults import ACME, ALICE, BOB, FENCE, TTL
@@ -18,11 +16,7 @@ from tenure import (
     WrongKeyError,
 )
 from tenure.replica import registry
-from tests.fleet import NAME, book, seats
-
-
-def descriptors():
-    return len(os.listdir("/dev/fd"))
+from tests.fleet import NAME, book, descriptors, seats
 
 
 @pytest.mark.spec("COPY-8", "ROUTE-12")

@@ -10,7 +10,7 @@ from tests.fleet import book, seats
 @pytest.fixture
 def handle(tenant, monkeypatch):
     """One whose background handoffs stay queued."""
-    monkeypatch.setattr(tenant._handle, "_in_background", lambda job: None)
+    monkeypatch.setattr(tenant._handle.services.handoffs, "submit", lambda task, key: None)
     return tenant._handle
 
 

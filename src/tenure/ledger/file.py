@@ -44,6 +44,14 @@ MAX_WAL_BYTES = 256 << 20
 DESCRIPTORS_PER_LEDGER = 4 + DESCRIPTORS_PER_READER
 
 _SPILL_TO_DISK = "PRAGMA temp_store = FILE"  # STALL-4
+# SQLite allocates 20 pages at once for a new cache, unless that is too small for them. Starting it
+# small, and then restoring its usual limit, saves 70 KB on a connection that reads little.
+_GROW_CACHE_ON_DEMAND = (
+    "PRAGMA cache_size = 2",
+    "PRAGMA shrink_memory",
+    "PRAGMA schema_version",
+    "PRAGMA cache_size = -2000",
+)
 _WRITER_SETUP = (
     "PRAGMA synchronous = OFF",  # durability comes from the copies
     "PRAGMA journal_mode = WAL",
@@ -55,8 +63,9 @@ _WRITER_SETUP = (
     "PRAGMA secure_delete = ON",
     _SPILL_TO_DISK,
     "SELECT count(*) FROM sqlite_master",  # creates the WAL
+    *_GROW_CACHE_ON_DEMAND,
 )
-_READER_SETUP = "PRAGMA query_only = ON", _SPILL_TO_DISK
+_READER_SETUP = "PRAGMA query_only = ON", _SPILL_TO_DISK, *_GROW_CACHE_ON_DEMAND
 _PAGE_SIZE = "PRAGMA page_size"
 _MAX_PAGES = "PRAGMA max_page_count = {}"
 _FOREIGN_KEYS = "PRAGMA foreign_keys = {:d}"

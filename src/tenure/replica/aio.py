@@ -9,14 +9,16 @@ import contextvars
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tenure.copies.log import earlier_flush_error
 from tenure.errors import BusyError, FencedError, TenureError
+from tenure.ids import TenantKey
 from tenure.ledger.connection import Connection
-from tenure.replica.commit import Commit, generator_error
+from tenure.replica.commit import GENERATORS, Commit, generator_error
+from tenure.replica.crowd import CrowdLimit
 from tenure.replica.handle import Handle
 from tenure.replica.services import Services
 from tenure.waiting import STORE_WAIT_S, Pool
@@ -155,7 +157,7 @@ class AsyncCommitQueue:
 
 
 def _commit_result(commit: Commit, result: T) -> T:
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+    if type(result) in GENERATORS:
         raise generator_error()
     commit.commit_locally()
     return result
@@ -183,15 +185,19 @@ class SingleFlight:
             task.exception()  # marks it as seen, in case every caller has left
 
 
-async def offload(services: Services, call: Callable[[], T], key: Hashable = None) -> T:
+async def offload(services: Services, call: Callable[[], T], key: Hashable) -> T:
     """Run `call` on a thread. A cancellation is raised only once the call has ended.
 
-    It queues only behind calls with the same `key`, and for at most `busy_timeout` (STALL-1).
+    It queues behind calls with the same `key` for at most `busy_timeout`. A call on a tenant may
+    also wait for a crowd of them, but not for calls that have stalled (STALL-1).
     """
     services.fork_guard.check()
-    on_a_thread = ThreadCall(services.async_calls, key, call)
-    on_a_thread.must_start_within(services.settings.busy_timeout, _no_thread_error)
-    return await on_a_thread.result()
+    patience = services.settings.busy_timeout
+    crowd = services.crowds.setdefault(asyncio.get_running_loop(), CrowdLimit())
+    async with crowd.admitted(patience) if isinstance(key, TenantKey) else nullcontext():
+        on_a_thread = ThreadCall(services.async_calls, key, call)
+        on_a_thread.must_start_within(patience, _no_thread_error)
+        return await on_a_thread.result()
 
 
 def _no_thread_error() -> BusyError:

@@ -38,7 +38,7 @@ import math
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import GeneratorType
+from types import AsyncGeneratorType, GeneratorType
 from typing import TypeVar
 
 from tenure.calls import as_tenure_error, is_interrupt
@@ -63,6 +63,7 @@ from tenure.waiting import Once, with_cleanup
 
 T = TypeVar("T")
 
+GENERATORS = GeneratorType, AsyncGeneratorType
 READ_GRACE_S = 1.0
 """How long a checkpoint that cannot be put off waits for the reads under way."""
 
@@ -100,7 +101,7 @@ class Commit:
             try:
                 self.admit()
                 result = work(self.begin_block())
-                if hasattr(result, "__await__") or type(result) is GeneratorType:
+                if hasattr(result, "__await__") or type(result) in GENERATORS:
                     raise _not_run_error(result)
                 self.commit_locally()
             except BaseException as error:
@@ -420,7 +421,7 @@ class TransactionBlock:
             commit.admit()
             db = commit.begin_block()
             # A signal handler can raise as `__exit__` is entered, before any `try` in it.
-            self._finalizer = weakref.finalize(self, self._handle.dropped.append, commit.discard)
+            self._finalizer = weakref.finalize(self, self._handle.dropped.add, commit.discard)
             self._finalizer.atexit = False
         except BaseException:
             commit.discard()

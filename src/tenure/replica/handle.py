@@ -32,7 +32,6 @@ A serving handle may still refuse work for a while: if renewals are late, the le
 until one succeeds. That is a matter of time and not a state, so every call checks the fence anew.
 """
 
-from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import Enum, auto
@@ -81,14 +80,6 @@ SERVING, HANDING_OFF, ENDED = HandleState
 TRANSITIONS = {SERVING: (HANDING_OFF, ENDED), HANDING_OFF: (SERVING, ENDED), ENDED: ()}
 
 
-class _HandleSnapshots(SnapshotScheduler):
-    """A scheduler that can also tell whether a handoff would have to wait for it."""
-
-    def has_work(self) -> bool:
-        """Whether a snapshot, a merge or healing is due or under way."""
-        return bool(self._lock.holders or self._is_damaged or self._due())
-
-
 class Handle:
     """All that a replica has of one tenant in one epoch: the lease, the live ledger and the log.
 
@@ -115,12 +106,12 @@ class Handle:
         self.check_fence = lease.check
         self.is_inside_fence: Callable[[], bool] = MethodType(is_inside_fence, lease)
         self.transaction_lock = TransactionLock(runtime)
-        self.dropped: deque[Callable[[], None]] = deque()
+        self.dropped: set[Callable[[], None]] = set()
         """What ends each connection or block that was dropped while open (STALL-5)."""
         reports = self._on_flush_failed, services.events.flushed
         self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
         self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)
-        self.snapshots = _HandleSnapshots(
+        self.snapshots = SnapshotScheduler(
             services, ledger, self.log, snapshotter, self._on_snapshot
         )
         self.state = SERVING
@@ -155,11 +146,11 @@ class Handle:
 
     def leave(self, work: object) -> None:
         """It is safe to repeat, and for work that was never admitted."""
-        with self._mutex:
-            self._in_flight.discard(work)
-            self._mark_used()
-            if self._drained and not self._in_flight:
-                self._drained.set()
+        # No mutex is needed: a handoff sets `_drained` first, and only then looks for work.
+        self._mark_used()
+        self._in_flight.discard(work)
+        if (drained := self._drained) and not self._in_flight:
+            drained.set()
 
     def run_in_flight(self, call: Callable[[], None]) -> None:
         """Make a call that is no transaction, but that a handoff must wait for."""
@@ -183,12 +174,10 @@ class Handle:
 
     def discard_dropped(self) -> None:
         """Do what the finalizers have queued. They may run inside any lock, so they only queue."""
-        while self.dropped:
-            with suppress(IndexError):  # another thread took the last one
-                discard = self.dropped[0]
-                discard()
-                with suppress(ValueError):
-                    self.dropped.remove(discard)
+        # Each is taken off only when done, so that an interrupt loses none. They can be repeated.
+        for discard in self.dropped.copy():
+            discard()
+            self.dropped.discard(discard)
 
     def _mark_used(self) -> None:
         self.last_used = self.services.runtime.monotonic()

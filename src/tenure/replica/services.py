@@ -1,6 +1,8 @@
 """What all of a replica's tenants share: the stores, the settings and the background threads."""
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from tenure.copies.log import BatchCalls
 from tenure.copies.storage import Storage
@@ -12,6 +14,7 @@ from tenure.lease.store import BatchLeaseStore
 from tenure.lease.terms import Terms
 from tenure.ledger.readers import MAX_READERS
 from tenure.replica.batcher import FlushBatcher
+from tenure.replica.crowd import CrowdLimit
 from tenure.replica.settings import Settings, spare_readers
 from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
@@ -60,6 +63,7 @@ class Services:
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = [each for each in vars(self).values() if isinstance(each, Pool)]
+        self.crowds: WeakKeyDictionary[AbstractEventLoop, CrowdLimit] = WeakKeyDictionary()
         self.timers = Timers(runtime, self.expiries)
         self.reader_budget = FairSemaphore(runtime, spare_readers())
         self.batcher: FlushBatcher | None = None

@@ -64,6 +64,10 @@ class SnapshotScheduler:
         if self._is_damaged and not self._ledger.is_stopped():
             self._run_when_free(self._heal)
 
+    def has_work(self) -> bool:
+        """Whether a snapshot, a merge or healing is due or under way."""
+        return bool(self._lock.holders or self._is_damaged or self._due())
+
     def start_if_due(self) -> None:
         if self._due():
             self._background.request()
