@@ -399,7 +399,9 @@ def test_a_call_that_outlives_its_loop_does_not_take_its_thread_down(replica):
     services = replica._replica._services
     services.async_calls._size = 1
     threads = []
-    call = aio.offload(services, lambda: (threads.append(threading.current_thread()), go.wait(5)))
+    call = aio.offload(
+        services, lambda: (threads.append(threading.current_thread()), go.wait(5)), None
+    )
 
     async def start():
         call.send(None)

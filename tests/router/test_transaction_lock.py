@@ -69,6 +69,7 @@ def test_waiting_on_oneself_is_an_immediate_error(fleet, replica, tenant, again)
 
 
 def test_an_ended_transaction_is_not_mistaken_for_ones_own(fleet, tenant):
+    transaction_lock._owners.set([])  # other tests leave transactions open for good
     tenant.run(seats)
     tenant.run(seats)
     other = fleet.start(tenant.run, lambda db: fleet.store_runtime.sleep(1))

@@ -242,8 +242,7 @@ class Commit:
 
     def unlock(self) -> None:
         """Roll back whatever is not committed, and release the lock. It is safe to repeat."""
-        if self.handle.ledger.raw.db.is_inherited:
-            self.handle.services.fork_guard.check()
+        self.handle.services.fork_guard.check()
         if (transaction := self._transaction) is not None:
             if self._session is not None:
                 self._session.detach()
