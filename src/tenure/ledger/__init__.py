@@ -7,8 +7,8 @@ through the callbacks that it is given. A statement travels down through these f
 2. session.py handles BEGIN, COMMIT, ROLLBACK and VACUUM itself, and passes any other statement to
    the open transaction. A long-lived connection starts one if it has none.
 3. transaction.py checks the fence, runs the statement, and makes SQLite's errors clearer.
-4. raw_connection.py holds the tenant's one real `sqlite3` connection. As SQLite prepares the
-   statement, the rules in authorizer.py refuse whatever would bypass the copies.
+4. raw_connection.py holds a real `sqlite3` connection: the writer, or a reader. As SQLite
+   prepares the statement, the rules in authorizer.py refuse whatever would bypass the copies.
 
 At the commit, the pages travel back up:
 
@@ -19,6 +19,8 @@ At the commit, the pages travel back up:
 
 The other files support those steps:
 
+- readers.py keeps the read-only connections on which reads run beside the writer.
+- setup.py puts the router's `setup` and `extensions` on each real connection.
 - statements.py tells a statement's kind, and splits a script into statements.
 - rows.py holds a statement's result.
 - session_state.py keeps each guarded connection's pragmas, functions and temporary tables apart.

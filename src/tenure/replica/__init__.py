@@ -3,7 +3,7 @@
 Start with the three protocols:
 
 - epoch.py: the open, from acquiring the lease to serving; also the import and the forget.
-- commit.py: one transaction, from its start to its acknowledgement.
+- commit.py: one transaction, from its start to its acknowledgement. read.py: a read beside it.
 - handle.py: an open tenant's states, and the handoff.
 
 The replica as a whole:
@@ -12,7 +12,7 @@ The replica as a whole:
 - registry.py: the table of open tenants, and eviction.
 - services.py, settings.py: the stores, threads and settings that all tenants share.
 - workdir.py: the local files.
-- aio.py, batcher.py: commits for asyncio callers, and their shared flushes.
+- aio.py, batcher.py, crowd.py: asyncio callers' commits, shared flushes and other calls.
 
 For each open tenant:
 
