@@ -5,6 +5,7 @@ at each such instant in turn.
 """
 
 import itertools
+import re
 import sys
 
 import pytest
@@ -69,7 +70,11 @@ def instant(number):
 
 
 def entry_of(name):
-    return lambda frame, event: event == "call" and name in frame.f_code.co_qualname
+    def is_it(frame, event):
+        # mutmut renames Class.method to Class.xǁClassǁmethod__mutmut_orig.
+        return event == "call" and name in re.sub(r"xǁ\w+ǁ", "", frame.f_code.co_qualname)
+
+    return is_it
 
 
 def assert_holds_only_its_handles(router):
