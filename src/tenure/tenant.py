@@ -177,7 +177,7 @@ class Tenant:
         self._handle.abandon()
 
     async def snapshot_async(self) -> None:
-        await offload(self._handle.services, self.snapshot, self._handle.key)
+        await offload(self._handle.services, self.snapshot, self._handle)
 
     async def compact_async(self) -> None:
         await self._offload(self.compact)
@@ -188,7 +188,7 @@ class Tenant:
     async def _offload(self, call: Callable[[], None]) -> None:
         """Make a call that waits for the tenant's open transaction."""
         self._handle.transaction_lock.refuse_own_await()
-        await offload(self._handle.services, call, self._handle.key)
+        await offload(self._handle.services, call, self._handle)
 
     def _timeout(self, given: float | None) -> float | None:
         return self._usual_timeout if given is None else check_timeout(given)

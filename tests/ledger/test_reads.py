@@ -7,13 +7,13 @@ from contextlib import closing
 import pytest
 
 from models.defaults import BOB
-from tenure import BusyError, FencedError, LimitError, TenantClosedError
-from tenure.ledger import cursor, file
+from tenure import BusyError, FencedError, LimitError, TenantClosedError, TimeLimitError
+from tenure.ledger import cursor, file, raw_connection
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER, Ledger
 from tenure.ledger.readers import DESCRIPTORS_PER_READER, MAX_READERS, READER_IDLE_S
 from tenure.ledger.transaction import ReadTransaction
 from tenure.replica import services
-from tests.fleet import descriptors
+from tests.fleet import descriptors, sleep_in_a_user_function
 from tests.ledger.helpers import (
     LONG_READ,
     add,
@@ -147,6 +147,29 @@ def test_a_half_read_cursor_keeps_no_old_view_for_the_next_read(tenant, auto):
     assert tenant.read(xs) == [1, 2, 3, 4]
     with pytest.raises(sqlite3.ProgrammingError):
         half_read[1].fetchone()
+
+
+@pytest.mark.spec("READ-2")
+@pytest.mark.parametrize("holder", ["a traceback", "the garbage collector"])
+def test_a_statement_that_lost_its_cursor_keeps_no_old_view(tenant, auto, holder):
+    def work(db):
+        with closing(db.execute("select cast(x'ff' as text) from t")) as rows:
+            if holder == "the garbage collector":
+                return rows._rows.cursor, rows._rows, setattr(rows._rows, "cursor", None)
+            with pytest.raises(sqlite3.OperationalError, match="decode") as raised:
+                rows.fetchone()
+            return raised
+
+    kept = tenant.read(work)
+    add(auto, 4)
+    assert tenant.read(xs) == [1, 2, 3, 4], kept
+
+
+@pytest.mark.spec("READ-2")
+def test_a_pragma_in_a_read_sees_the_newest_schema(tenant, auto):
+    tenant.read(xs)
+    auto.execute("create index late on t (x)")
+    assert tenant.read(lambda db: db.execute("pragma index_info(late)").fetchall()) == [(0, 0, "x")]
 
 
 @pytest.mark.spec("LEDGER-5")
@@ -337,6 +360,21 @@ def test_a_checkpoint_waits_until_no_read_is_under_way(fleet, tenant, reader, au
     assert xs(reader) == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.spec("READ-5", "TIME-1")
+def test_a_read_queues_during_a_checkpoint(fleet, tenant, auto, monkeypatch):
+    monkeypatch.setattr(file, "CHECKPOINT_BYTES", 0)
+    reads = []
+
+    def read_beside():
+        reads.extend(fleet.start(tenant.read, xs, timeout=limit) for limit in (1, 3))
+        sleep_in_a_user_function(fleet, 2)
+        assert (type(reads[0].error), reads[1].done) == (TimeLimitError, False)
+
+    after(monkeypatch, "PASSIVE", read_beside)
+    add(auto, 4)
+    assert reads[1].result() == [1, 2, 3, 4]
+
+
 @pytest.mark.spec("READ-5", "LIMIT-46")
 def test_the_wal_is_full_only_past_its_bound_and_with_no_snapshot(fleet, tenant, monkeypatch):
     ledger, size = ledger_of(tenant), files(fleet)[1].stat().st_size
@@ -455,6 +493,46 @@ def test_a_refusal_stops_even_a_statement_of_few_and_slow_steps(tenant, call, ro
     with pytest.raises(BusyError, match="enough"):
         getattr(tenant, call)(work)
     assert (computed, getattr(tenant, call)(xs)) == ([1], [1, 2, 3])
+
+
+@pytest.mark.spec("TIME-2", "READ-2")
+@pytest.mark.parametrize("call", ["run", "read"])
+@pytest.mark.parametrize("tries", [3, 4], ids=["in time", "too late"])
+def test_a_refused_transaction_outwaits_a_statement_that_is_being_dropped(
+    tenant, call, tries, monkeypatch
+):
+    """As when the work drops a cursor on its thread while another thread rolls back."""
+    monkeypatch.setattr(raw_connection, "_INTERRUPT_TRIES", 3)
+
+    def work(db):
+        transaction = db._session.transaction
+        raw, real = transaction._raw, transaction._raw.execute_internal
+        being_dropped = [raw.db.execute("select x from t")] * tries
+
+        def execute_internal(*statement):
+            try:
+                return real(*statement)
+            except sqlite3.OperationalError:
+                being_dropped.pop()
+                raise
+
+        db.create_function("stop", 0, lambda: transaction.refuse(BusyError()))
+        monkeypatch.setattr(raw, "execute_internal", execute_internal)
+        if call == "read":
+            return transaction.refuse(BusyError())
+        return db.execute("select stop() from t").fetchall()
+
+    with pytest.raises(BusyError):
+        getattr(tenant, call)(work)
+    assert ledger_of(tenant).is_stopped() == (tries == 4)
+
+
+@pytest.mark.spec("TIME-2")
+def test_a_refusal_leaves_no_interrupt_for_the_next_read(tenant, monkeypatch):
+    monkeypatch.setattr(raw_connection, "STEPS_BETWEEN_CHECKS", 1)
+    with pytest.raises(BusyError):
+        tenant.read(lambda db: db._session.transaction.refuse(BusyError()))
+    assert tenant.read(xs) == [1, 2, 3]
 
 
 @pytest.mark.spec("TIME-2")

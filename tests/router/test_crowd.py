@@ -1,4 +1,4 @@
-"""A crowd of async calls starts a few at a time, unless those few have stalled."""
+"""A crowd of async calls starts a few at a time, unless those few are slow."""
 
 import asyncio
 
@@ -14,10 +14,10 @@ pytestmark = pytest.mark.spec("STALL-1")
 
 
 class ManualCrowd:
-    """Calls that end when told to, under a limit whose timer fires when told to."""
+    """Calls that end when told to, under a limit whose timers fire when told to."""
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(crowd, "USUAL_WIDTH", 2)
+        monkeypatch.setattr(crowd, "WIDTH", 2)
         self.limit, self.tasks, self.started, self.timers = crowd.CrowdLimit(), [], [], []
         loop = asyncio.get_running_loop()
         monkeypatch.setattr(loop, "call_later", lambda *timer: self.timers.append(timer))
@@ -37,31 +37,29 @@ class ManualCrowd:
         self.tasks[number].cancel()
         return await self.add(0)
 
-    async def look(self):
-        [(delay, look)], self.timers = self.timers, []
-        assert delay == crowd.STALL_S
-        look()
+    async def age(self, number):
+        """Fire the timer of the call that was started as this one, counted from 0."""
+        delay, callback, turn = self.timers[number]
+        assert delay == crowd.SLOW_S
+        callback(turn)
         return await self.add(0)
 
 
 @on_a_loop
-async def test_while_calls_end_only_a_few_run_and_in_order(monkeypatch):
+async def test_only_a_few_run_and_the_newest_goes_next(monkeypatch):
     calls = ManualCrowd(monkeypatch)
     assert await calls.add(9) == 2
-    assert await calls.end(2) == 2
-    assert await calls.end(0) == await calls.look() == 3
-    assert await calls.end(1) == await calls.look() == 4
-    assert calls.started == [0, 1, 3, 4]
+    assert await calls.end(8) == 2
+    assert await calls.end(0) == await calls.age(0) == 3
+    assert await calls.end(1) == 4
+    assert calls.started == [0, 1, 7, 6]
 
 
 @on_a_loop
-async def test_stalled_calls_stop_counting_and_twice_as_many_start(monkeypatch):
+async def test_a_slow_call_stops_counting(monkeypatch):
     calls = ManualCrowd(monkeypatch)
-    assert await calls.add(14) == 2
-    assert [await calls.look(), await calls.look()] == [6, 14]
-    assert calls.timers == []
-    assert await calls.add(9) == 14
-    assert await calls.look() == 18
+    assert await calls.add(9) == 2
+    assert [await calls.age(1), await calls.age(2), await calls.end(1)] == [3, 4, 4]
 
 
 @on_a_loop
@@ -72,15 +70,18 @@ async def test_a_call_that_has_waited_its_limit_starts_anyway(monkeypatch):
 
 
 @on_a_loop
-async def test_async_opens_are_limited_and_a_listing_is_not(fleet, monkeypatch):
-    monkeypatch.setattr(crowd, "USUAL_WIDTH", 1)
-    monkeypatch.setattr(crowd, "STALL_S", 60)
+async def test_async_opens_are_limited_and_other_calls_are_not(fleet, monkeypatch):
+    monkeypatch.setattr(crowd, "WIDTH", 1)
+    monkeypatch.setattr(crowd, "SLOW_S", 60)
     replica, gate = fleet.replica(), WorkGate()
+    tenant = replica.open()
+    replica.methods()
     replica.copies.on("list", gate)
     opens = asyncio.gather(*(replica.open_tenant_async(ACME, f"t-{n:032}") for n in range(3)))
     await gate.reached.wait()
 
-    assert [each async for each in replica.tenants_async()] == []
+    await tenant.release_async()
+    assert len([each async for each in replica.tenants_async()]) == 1
     assert replica.methods().count("acquire") == 1
     gate.open()
     await opens

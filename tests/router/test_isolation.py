@@ -203,9 +203,6 @@ async def test_past_its_threads_only_a_tenants_own_calls_wait(replica, tenant, g
     await gate.holds(8)
 
     own = [
-        tenant.snapshot_async(),
-        tenant.compact_async(),
-        tenant.release_async(),
         replica.forget_async(ACME, ALICE),
         replica.import_ledger_async(ACME, ALICE, script),
         replica.export_async(ACME, ALICE, tmp_path / "late.db"),

@@ -15,7 +15,10 @@ from tenure import (
 from tenure.ledger import file
 from tenure.ledger.readers import MAX_READERS
 from tenure.replica.commit import READ_GRACE_S
+from tenure.replica.read import Read
+from tenure.tenant import handle_of
 from tests.fleet import book, seats, sleep_in_a_user_function
+from tests.ledger.helpers import after
 
 PUT = "put_if_absent"
 
@@ -144,6 +147,26 @@ def test_dropped_connections_give_their_readers_back(fleet, tenant):
 def test_a_block_whose_exit_never_ran_is_rolled_back_once_it_is_dropped(tenant):
     book("never")(tenant.transaction().__enter__())
     assert tenant.run(seats) == ["1A"]
+
+
+@pytest.mark.spec("READ-3", "TIME-1", "ROUTE-10")
+def test_the_wait_for_a_capture_has_the_reads_limit_and_is_kept_off_a_loop(
+    fleet, tenant, monkeypatch
+):
+    def slow_capture():
+        assert not Read(handle_of(tenant), False).try_lock()
+        hurried = fleet.start(tenant.read, pytest.fail, timeout=1)
+        sleep_in_a_user_function(fleet, 2)
+        assert type(hurried.error) is TimeLimitError
+
+    after(monkeypatch, "COMMIT", slow_capture)
+    tenant.run(book("1B"))
+    assert tenant.read(seats) == ["1A", "1B"]
+
+
+def test_a_result_with_any_attribute_is_no_awaitable(tenant):
+    row = type("AttributeRow", (dict,), {"__getattr__": dict.get})(seat="1A")
+    assert tenant.run(lambda db: row) is row
 
 
 def test_work_that_would_run_after_the_read_is_refused(tenant):

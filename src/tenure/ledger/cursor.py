@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any, Self
 
-from tenure.ledger.rows import NO_ROWS
+from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import BaseSession
 from tenure.ledger.statements import quoted, split
 
@@ -122,8 +122,9 @@ class Cursor:
     def close(self) -> None:
         self._check_not_busy()
         self._unusable = _CLOSED
-        # That is the last reference to the cursor, so its statement ends.
-        self._rows.cursor = self._rows.kept = None
+        # Dropping the result ends its statement.
+        rows, self._rows = self._rows, Rows()
+        self._rows.description, self._rows.rowcount = rows.description, rows.rowcount
 
     def setinputsizes(self, sizes: object, /) -> None:
         """Does nothing, as in `sqlite3`."""

@@ -112,7 +112,7 @@ class Ledger:
         self.size_bytes = self._main.known.size
         self.on_untrusted: Callable[[], None] = lambda: None
         """Called if the ledger stops itself. It must not wait, as `raw.lock` may be held."""
-        self._is_pending = False
+        self.is_pending = False
         self._wal_offsets: dict[int, int] = {}
         """Where the newest version of each page in the WAL lies."""
         self._pinned = False
@@ -132,17 +132,17 @@ class Ledger:
             try:
                 if may_write or self._wal.has_grown():
                     self._check_files()
-                self._is_pending = True
+                self.is_pending = True
                 self._run_commit(sql)
                 if not may_write and self._wal.has_grown():
                     may_write = True
                     self._main.check()
                 wrote = may_write and self._capture(take_pages)
-                self._is_pending = False
+                self.is_pending = False
             except TamperedError:
                 raise self.stop_as_untrusted() from None
             except BaseException:
-                if self._is_pending:
+                if self.is_pending:
                     # The live file may hold a commit that the log lacks, so nobody may read it.
                     self.stop_as_untrusted()
                 raise
@@ -160,7 +160,7 @@ class Ledger:
             # wrote, as on a full disk, so that the ledger can go on.
             if not read_frames(self._wal, self._wal.current_stamp().size):
                 self._wal.truncate_to_known()
-                self._is_pending = False
+                self.is_pending = False
             raise
 
     def _capture(self, take_pages: Callable[[Changes], None]) -> bool:
@@ -203,13 +203,16 @@ class Ledger:
             opened.pop_all()
         return reader
 
+    def may_show_pending_commit(self) -> bool:
+        """Whether a reader can see a commit by now that the log may not have."""
+        # A commit that has written no frame yet cannot be seen. A VACUUM is in that state for long.
+        return self.is_pending and self._wal.has_grown()
+
     def wait_for_capture(self) -> None:
         """READ-3: return once the log has every commit that a reader can see by now, or raise."""
-        # A commit that has written no frame yet cannot be seen. A VACUUM is in that state for long.
-        if self._is_pending and self._wal.has_grown():
-            with self.commit_lock:
-                if self._is_pending:
-                    raise self.stop_as_untrusted()
+        with self.commit_lock:
+            if self.is_pending:
+                raise self.stop_as_untrusted()
 
     # Snapshots and checkpoints.
 

@@ -11,7 +11,8 @@ their callers share everything else through the attributes of `RawConnection`.
 
 import secrets
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _INTERNAL_SUFFIX = f" -- {secrets.token_hex(8)}"
 # more connections. They share the WAL's index in memory, and take no lock in the file system.
 _WRITER = "?vfs=unix-excl"
 _READER = f"{_WRITER}&mode=ro"
+_NOTHING = "SELECT 1"
+_INTERRUPT_TRIES = 20_000
 
 
 class RawConnection:
@@ -71,15 +74,31 @@ class RawConnection:
         # it is lost on a statement that is just about to start.
         self.db.set_progress_handler(self.catcher.wrap(self._must_halt), STEPS_BETWEEN_CHECKS)
 
-    def execute_internal(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
-        """Run tenure's own SQL, which the authorizer lets through."""
+    def execute_internal(
+        self,
+        sql: str,
+        parameters: Sequence[object] = (),
+        read: Callable[[sqlite3.Cursor], Any] = sqlite3.Cursor.fetchall,
+    ) -> Any:
+        """Run tenure's own SQL, which the authorizer lets through, and `read` its cursor."""
         self.is_internal = True
         try:
-            return self.db.execute(sql + _INTERNAL_SUFFIX, parameters).fetchall()
+            return read(self.db.execute(sql + _INTERNAL_SUFFIX, parameters))
         finally:
             self.is_internal = False
             if self.catcher.caught is not None:
                 self.catcher.raise_caught()
+
+    def outwait_interrupt(self) -> None:
+        """Return once SQLite's own interrupt has lapsed, which it does when no statement is open.
+
+        Another thread may be dropping a cursor just now. That takes microseconds, and no lock.
+        """
+        for _ in range(_INTERRUPT_TRIES):
+            with suppress(sqlite3.OperationalError):
+                self.execute_internal(_NOTHING)
+                return
+        self.execute_internal(_NOTHING)
 
     def close(self) -> None:
         with self.lock:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tenure.ledger.session_state import StateSwitcher
 from tenure.runtime import Runtime, Signal
-from tenure.waiting import FairSemaphore
+from tenure.waiting import FairSemaphore, with_cleanup
 
 MAX_READERS = 8
 DESCRIPTORS_PER_READER = 2
@@ -34,7 +34,9 @@ class ReaderPool:
     def acquire(self, owner: object, timeout: float, wake: Signal | None) -> int:
         """Add a reader if all are in use and the limits allow it, and otherwise wait for one."""
         with self.permits.lock:
-            may_grow = len(self.permits.holders) == self._size < MAX_READERS
+            may_grow = (
+                len(self.permits.holders) == self._size < MAX_READERS and not self._is_stopped
+            )
             if may_grow and self._budget and self._budget.try_acquire((self, self._size)):
                 self._size += 1
             self.permits.resize(self._size)
@@ -56,10 +58,16 @@ class ReaderPool:
         return self._open[permit]
 
     def if_unused(self, call: Callable[[], None]) -> None:
-        """Make the call unless a read is under way. None begins meanwhile."""
-        with self.permits.lock:
-            if not self.permits.holders:
-                call()
+        """Make the call unless a read is under way. New reads queue meanwhile."""
+
+        def pause_and_call() -> None:
+            with self.permits.lock:
+                if self.permits.holders:
+                    return
+                self.permits.drain(0)
+            call()
+
+        with_cleanup(pause_and_call, self.permits.resume)
 
     def close_idle(self, now: float) -> None:
         """Close the readers that no read has taken for `READER_IDLE_S`. Call it regularly."""
@@ -75,7 +83,8 @@ class ReaderPool:
             reader.raw.stopped = True
 
     def close(self) -> None:
-        self.stop()
+        with self.permits.lock:  # so that no `acquire` takes from the budget after this
+            self.stop()
         for reader in self._open.copy().values():
             reader.raw.close()
         if self._budget:

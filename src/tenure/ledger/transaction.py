@@ -47,7 +47,8 @@ _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 _EXECUTE, _EXECUTE_MANY = sqlite3.Cursor.execute, sqlite3.Cursor.executemany
-_CHEAPEST_QUERY = "PRAGMA schema_version"
+# It gives one row, and has SQLite load the schema anew if that has changed.
+_VIEW_QUERY = "SELECT max(rowid) FROM main.sqlite_master"
 _CHEAPEST_WRITE = "PRAGMA user_version = 0"
 
 
@@ -85,9 +86,9 @@ class Transaction(ABC):
         self._state = state
         self._hooks = hooks
         self._is_inside_fence = hooks.is_inside_fence
-        # The results that may still be open in SQLite. The references are weak, so that dropping a
-        # cursor ends its statement. A WeakSet would do, but is slow to make and to walk.
-        self._open_rows: set[ref[Rows]] = set()
+        # The statements that may be open in SQLite, each under a weak reference to its result.
+        # Dropping the result drops the cursor too, which ends the statement.
+        self._open_rows: dict[ref[Rows], sqlite3.Cursor] = {}
         self._finished = False
         self._refusal: TenureError | None = None
         self.begun = False
@@ -161,10 +162,11 @@ class Transaction(ABC):
         """From any thread: stop the running statement, and refuse later ones and the commit."""
         self._refusal = self._refusal or reason
         self.interrupt()
-        # The progress handler comes late if each step is slow, as when it calls a user function.
-        # Python cannot switch threads between this test and the call, which so hits nobody else.
+        # The progress handler comes late if each step calls a slow user function. Python cannot
+        # switch threads between this test and the call, which so hits no other transaction.
         raw = self._raw
-        if raw.running and not (self._finished or raw.is_internal or raw.stopped):
+        has_functions = self._state.definitions or raw.shared_definitions
+        if has_functions and raw.running and not (self._finished or raw.is_internal or raw.stopped):
             raw.db.interrupt()
 
     def check(self) -> None:
@@ -250,7 +252,7 @@ class Transaction(ABC):
         method, sql, parameters, kind = statement
         # Listed before it runs, so that no exception can leave a statement open and unlisted.
         rows = Rows(cursor := self._raw.db.cursor())
-        self._open_rows.add(ref(rows, self._open_rows.discard))
+        self._open_rows[ref(rows, self._open_rows.pop)] = cursor
         method(cursor, sql, parameters)
         rows.description, rows.lastrowid = cursor.description, cursor.lastrowid
         # A write's rows are read at once, so that its errors are raised here and not lost.
@@ -271,12 +273,17 @@ class Transaction(ABC):
     def _finish_statements(self) -> None:
         """Cut off every open result, so that no statement outlives the transaction."""
         self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
+        # A traceback or the garbage collector may hold a cursor whose result has let go of it.
+        for cursor in self._open_rows.copy().values():
+            cursor.close()
 
-    def _undo(self) -> None:
+    def _undo(self, is_refused: object = False) -> None:
         self.begun = False
         self.failure = None
         if self._open_rows:
             self._finish_statements()
+        if is_refused:
+            self._raw.outwait_interrupt()
         if self._raw.db.in_transaction:
             self._raw.execute_internal("ROLLBACK")
 
@@ -375,15 +382,15 @@ class WriteTransaction(Transaction):
         self.wrote = True
         self._hooks.append_to_log(changes)
 
-    def _undo(self) -> None:
-        super()._undo()
+    def _undo(self, is_refused: object = False) -> None:
+        super()._undo(is_refused)
         keys, self._keys = self._keys, None
         if keys:
             keys.end()
 
     def _leave(self) -> None:
         if self._is_entered:
-            self._undo()
+            self._undo(self._refusal)
             self._switcher.leave(self._state)
         self._finished = True
 
@@ -417,7 +424,7 @@ class ReadTransaction(Transaction):
             try:
                 definition.install(db)
             finally:
-                self._view = db.execute(_CHEAPEST_QUERY)
+                self._hold_view()
 
         self.guarded(install, self._raw.db)
 
@@ -436,13 +443,20 @@ class ReadTransaction(Transaction):
 
     def _enter(self) -> None:
         self._switcher.enter(self._state)
-        self._view = self._raw.db.execute(_CHEAPEST_QUERY)
+        self._hold_view()
+
+    def _hold_view(self) -> None:
+        self._view = self._raw.execute_internal(_VIEW_QUERY, (), iter)  # `iter` reads no row
 
     def _leave(self) -> None:
         if self._view:
             # First, because an interrupt stays in force until every statement has ended.
             self._view.close()
-            self._undo()
+            if self._refusal:
+                # The work may be on another thread. Outwaiting an interrupt proves that none of its
+                # statements is left to keep this view for the next read.
+                self._raw.db.interrupt()
+            self._undo(self._refusal)
             self._switcher.leave(self._state)
         self._finished = True
 

@@ -188,8 +188,8 @@ class SingleFlight:
 async def offload(services: Services, call: Callable[[], T], key: Hashable) -> T:
     """Run `call` on a thread. A cancellation is raised only once the call has ended.
 
-    It queues behind calls with the same `key` for at most `busy_timeout`. A call on a tenant may
-    also wait for a crowd of them, but not for calls that have stalled (STALL-1).
+    It queues behind calls with the same `key` for at most `busy_timeout`. One whose key is a
+    tenant's name, such as an open, first takes its turn in any crowd of those (STALL-1).
     """
     services.fork_guard.check()
     patience = services.settings.busy_timeout

@@ -101,7 +101,7 @@ class Commit:
             try:
                 self.admit()
                 result = work(self.begin_block())
-                if hasattr(result, "__await__") or type(result) in GENERATORS:
+                if hasattr(type(result), "__await__") or type(result) in GENERATORS:
                     raise _not_run_error(result)
                 self.commit_locally()
             except BaseException as error:
@@ -158,7 +158,7 @@ class Commit:
         handle, log = self.handle, self.handle.log
         # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
         if log.failure and log.is_overdue(handle.services.settings.rpo):
-            self._call_within_deadline(log.flush_all)
+            self.call_within_deadline(log.flush_all)
         handle.discard_dropped()
         permit = handle.transaction_lock.acquire(self, min(patience, self.time_left()), wake)
         if permit and handle.ledger.is_wal_full():
@@ -296,7 +296,7 @@ class Commit:
         try:
             self.unlock()
             if self.must_wait():
-                self._call_within_deadline(partial(self.wait_durable, acknowledge=acknowledge))
+                self.call_within_deadline(partial(self.wait_durable, acknowledge=acknowledge))
             if acknowledge and not self.is_inside_fence():
                 self.check_fence()
         except BaseException as failure:
@@ -350,8 +350,8 @@ class Commit:
     def _on_deadline(self) -> None:
         self.expire(self.time_limit_error())
 
-    def _call_within_deadline(self, call: Callable[[], None]) -> None:
-        """A store call cannot be stopped, so under a time limit it runs on another thread."""
+    def call_within_deadline(self, call: Callable[[], None]) -> None:
+        """Make a call that cannot be stopped. Under a time limit it runs on another thread."""
         if self._timeout is None:
             return call()
         handle, services = self.handle, self.handle.services

@@ -1,33 +1,30 @@
-"""Keeps a crowd of async calls on many tenants, such as opens, from starting all at once.
+"""Keeps a crowd of async opens, imports, exports and forgets from starting all at once.
 
-Each call takes a thread and loads the stores, so only `USUAL_WIDTH` should run at a time. But with
-a fixed limit, that many stalled calls would hold up all the others (STALL-1). So if no call ends
-for `STALL_S`, those under way stop counting, and twice as many start.
+Each takes a thread and loads the stores, so only `WIDTH` should run at a time. But a plain limit
+would let that many slow ones hold up all the others (STALL-1). So a call counts only for its first
+`SLOW_S`, and the newest call goes first: one that comes after a crowd does not wait for all of it.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-USUAL_WIDTH = 32
-STALL_S = 0.1
+WIDTH = 32
+SLOW_S = 0.25
 
 
 class CrowdLimit:
-    """Admits the calls of one event loop, in order of arrival."""
+    """Admits the calls of one event loop."""
 
     def __init__(self) -> None:
-        self._width = USUAL_WIDTH
         self._counted: set[asyncio.Event] = set()
-        self._waiting: list[asyncio.Event] = []
-        self._ended_at_last_look: int | None = None
-        """`_ended` when the timer was set. None while there is no timer."""
-        self._ended = 0
+        self._waiting: dict[asyncio.Event, None] = {}
 
     @asynccontextmanager
     async def admitted(self, patience: float) -> AsyncIterator[None]:
         """After `patience` seconds a call starts anyway, as other tenants must not make it fail."""
-        self._waiting.append(turn := asyncio.Event())
+        turn = asyncio.Event()
+        self._waiting[turn] = None
         try:
             self._admit()
             with suppress(TimeoutError):
@@ -35,26 +32,16 @@ class CrowdLimit:
                     await turn.wait()
             yield
         finally:
-            if turn.is_set():
-                self._ended += 1
-                self._counted.discard(turn)
-            else:
-                self._waiting.remove(turn)
-            self._admit()
+            self._drop(turn)
 
     def _admit(self) -> None:
-        while self._waiting and len(self._counted) < self._width:
-            self._counted.add(turn := self._waiting.pop(0))
+        while self._waiting and len(self._counted) < WIDTH:
+            turn, _ = self._waiting.popitem()
+            self._counted.add(turn)
             turn.set()
-        if not self._waiting:
-            self._width = USUAL_WIDTH
-        elif self._ended_at_last_look is None:
-            self._ended_at_last_look = self._ended
-            asyncio.get_running_loop().call_later(STALL_S, self._look)
+            asyncio.get_running_loop().call_later(SLOW_S, self._drop, turn)
 
-    def _look(self) -> None:
-        if self._ended == self._ended_at_last_look:
-            self._counted.clear()
-            self._width *= 2
-        self._ended_at_last_look = None
+    def _drop(self, turn: asyncio.Event) -> None:
+        self._waiting.pop(turn, None)
+        self._counted.discard(turn)
         self._admit()

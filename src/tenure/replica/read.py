@@ -23,7 +23,8 @@ class Read(Commit):
     waits_for = "one of the tenant's readers"
 
     def try_lock(self) -> int:
-        self._permit = self.handle.ledger.readers.permits.try_acquire(self)
+        if not self.handle.ledger.is_pending:  # or `_start` might wait
+            self._permit = self.handle.ledger.readers.permits.try_acquire(self)
         return self._permit
 
     def _wait_for_lock(self, patience: float, wake: Signal | None) -> int:
@@ -36,11 +37,15 @@ class Read(Commit):
 
     def _start(self, transaction: Transaction) -> None:
         transaction.start()
-        self.handle.ledger.wait_for_capture()
+        self._wait_for_capture()
         self._newest_segment_seen = self.handle.log.committed
 
+    def _wait_for_capture(self) -> None:
+        if self.handle.ledger.may_show_pending_commit():
+            self.call_within_deadline(self.handle.ledger.wait_for_capture)
+
     def take_ownership(self) -> None:
-        """A read holds nothing that its own caller could wait for."""
+        """No transaction waits for a read, so its caller need not be known."""
 
     def _note_what_it_saw(self) -> None:
         self._earlier_failure = self.handle.log.failure
