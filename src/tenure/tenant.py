@@ -145,7 +145,7 @@ class Tenant:
             handle.remove_user(session)
             # The finalizer refers to the handle, and an error that the handle keeps may refer to
             # the connection. Left attached, it would keep both alive for ever.
-            if finalizer is not None:
+            if finalizer:
                 finalizer.detach()
 
         new_commit = partial(Read if read_only else Commit, handle, strict)

@@ -236,3 +236,32 @@ def test_an_interrupt_between_statements_does_nothing(tenant):
     with tenant.transaction() as db:
         db.interrupt()
         assert one(db, LONG_READ.format(1)) == 100_000
+
+
+def test_a_second_local_commit_does_nothing(tenant):
+    transaction = bare_transaction(tenant)
+    transaction.begin()
+    transaction.commit()
+    transaction.commit()
+    transaction.finish()
+    assert tenant.run(xs) == [1, 2, 3]
+
+
+def test_an_error_after_a_rollback_is_not_taken_for_sqlites_own_rollback(tenant):
+    with tenant.transaction() as db:
+        add(db, 4)
+        db.rollback()
+        with pytest.raises(sqlite3.OperationalError, match="syntax"):
+            db.execute("pragma foreign_keys = = 1")
+        assert xs(db) == [1, 2, 3]
+
+
+def test_a_function_cannot_use_the_cursor_that_runs_it(db):
+    def meddle():
+        with pytest.raises(sqlite3.ProgrammingError, match="inside its own statement"):
+            cursor.execute("select 2")
+        return 1
+
+    cursor = db.cursor()
+    db.create_function("meddle", 0, meddle)
+    assert cursor.execute("select meddle()").fetchall() == [(1,)]

@@ -18,6 +18,7 @@ from tests.ledger.helpers import (
     LONG_READ,
     add,
     after,
+    bare_transaction,
     files,
     instead_of,
     ledger_of,
@@ -288,6 +289,7 @@ def test_readers_are_opened_on_demand_up_to_a_limit_and_closed_when_idle(fleet, 
 
     fleet.sleep(READER_IDLE_S)
     tenant.read(xs)
+    tenant.read(xs)
     assert descriptors() == before + MAX_READERS * DESCRIPTORS_PER_READER
     fleet.sleep(1)
     # Two are open. Of each of the others, SQLite keeps one descriptor for the next reader.
@@ -319,6 +321,8 @@ def test_readers_past_the_first_share_a_budget_and_give_it_back(fleet, monkeypat
 def test_a_ledger_with_no_budget_has_one_reader(replica, tmp_path):
     with closing(Ledger(tmp_path / "odd?name#%20", replica.runtime, 1 << 20, True)) as ledger:
         assert [ledger.readers.acquire(owner, 0, None) for owner in "ab"] == [1, 0]
+        (wake := replica.runtime.signal()).set()
+        assert (ledger.readers.acquire("c", 9, wake), replica.runtime.monotonic()) == (0, 0)
         assert ledger.readers.reader(1).raw.execute_internal("select 7") == [(7,)]
 
 
@@ -455,6 +459,18 @@ def test_an_error_in_a_row_that_was_read_ahead_comes_in_its_place(reader, db):
     assert found[0] == found[1] == [(i,) for i in range(1, 6)]
 
 
+@pytest.mark.usefixtures("short_batches")
+def test_rows_that_were_read_ahead_count_among_those_kept_across_a_commit(reader, monkeypatch):
+    monkeypatch.setattr("tenure.ledger.rows.MAX_KEPT_ROWS", 6)
+    rows, found = reader.execute(COUNT.format(20, "i")), []
+    for _ in range(3):
+        next(rows)
+    reader.commit()
+    with pytest.raises(LimitError):
+        found.extend(rows)
+    assert len(found) == 6
+
+
 @pytest.mark.spec("LEDGER-3")
 @pytest.mark.usefixtures("short_batches")
 def test_each_row_that_was_read_ahead_is_fenced(replica, reader):
@@ -533,6 +549,19 @@ def test_a_refusal_leaves_no_interrupt_for_the_next_read(tenant, monkeypatch):
     with pytest.raises(BusyError):
         tenant.read(lambda db: db._session.transaction.refuse(BusyError()))
     assert tenant.read(xs) == [1, 2, 3]
+
+
+@pytest.mark.spec("TIME-2")
+@pytest.mark.parametrize("but", [None, "has_functions", "running", "is_internal", "stopped"])
+def test_sqlites_own_interrupt_is_only_for_a_running_statement_with_functions(tenant, but):
+    transaction, raw, interrupts = bare_transaction(tenant), ledger_of(tenant).raw, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(raw.db, "interrupt", lambda: interrupts.append(1))
+        patch.setattr(raw, "shared_definitions", {} if but == "has_functions" else {"f": None})
+        for name, usual in ("running", True), ("is_internal", False), ("stopped", False):
+            patch.setattr(raw, name, usual != (name == but))
+        transaction.refuse(BusyError())
+    assert len(interrupts) == (but is None)
 
 
 @pytest.mark.spec("TIME-2")

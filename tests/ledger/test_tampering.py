@@ -232,3 +232,8 @@ def test_a_reader_that_gets_in_once_the_lock_is_dropped(fleet, replica, tenant):
     files(fleet)[MAIN].read_bytes()  # closing any descriptor drops the process's lock
     assert read_from_outside()
     assert_ends_with_nothing_lost(fleet, replica, tenant, [1, 2, 3, 4])
+
+
+def test_a_closed_wal_counts_as_changed(tenant):
+    tenant.abandon()
+    assert ledger_of(tenant)._wal.has_grown()

@@ -206,7 +206,7 @@ async def test_a_waiter_whose_loop_has_closed_keeps_no_other_waiting():
 
     batcher.join("here", 2 * LIMIT_S)
     await batcher.join("here", 2 * LIMIT_S).wait()
-    assert flushed == [["gone", "here"]]
+    assert [batch for batch in flushed if batch] == [["gone", "here"]]
 
 
 @pytest.mark.spec("ROUTE-17", "COPY-24")

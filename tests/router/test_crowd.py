@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from models.defaults import ACME
+from models.defaults import ACME, ALICE
 from tenure.replica import crowd
 from tests.router.loops import WorkGate, fleet, on_a_loop, spin
 
@@ -67,6 +67,12 @@ async def test_a_call_that_has_waited_its_limit_starts_anyway(monkeypatch):
     calls = ManualCrowd(monkeypatch)
     await calls.add(2)
     assert await calls.add(1, patience=0) == 3
+
+
+@on_a_loop
+async def test_an_open_waits_for_a_crowd_at_most_busy_timeout(fleet, monkeypatch):
+    monkeypatch.setattr(crowd, "WIDTH", 0)
+    assert (await fleet.replica(busy_timeout=0).open_tenant_async(ACME, ALICE)).epoch == 1
 
 
 @on_a_loop

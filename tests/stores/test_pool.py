@@ -94,3 +94,11 @@ def test_closing_waits_for_a_call_under_way(pool, runtime):
     assert is_closed(connection)
     with pytest.raises(StoreUnavailableError, match="closed"):
         borrow(pool)
+
+
+def test_every_failure_retires_the_connections_that_were_idle(pool):
+    for _ in range(2):
+        before = with_both(pool, lambda *both: {*both})
+        with pytest.raises(KeyError):
+            pool.run(lambda connection: {}[0])
+        assert not before & with_both(pool, lambda *both: {*both})

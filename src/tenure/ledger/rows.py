@@ -44,11 +44,11 @@ class Rows:
         return rows
 
     def buffer_all(self) -> None:
-        """Read all the remaining rows into memory, and end the statement."""
+        """Read all the rows of a new result into memory, and end the statement."""
         cursor, self.cursor = self.cursor, None
         if cursor:
             try:
-                self.kept = deque(chain(self.kept or (), cursor))
+                self.kept = deque(cursor)
                 self.rowcount = cursor.rowcount
             finally:
                 cursor.close()  # a traceback must not keep the statement open
@@ -67,7 +67,8 @@ class Rows:
 
     def buffer_up_to_limit(self) -> None:
         """Keep up to `MAX_KEPT_ROWS` unread rows, for a loop that commits as it reads."""
-        self.buffer(MAX_KEPT_ROWS + 1)
+        if self.cursor:
+            self.buffer(MAX_KEPT_ROWS + 1)
         if self.cursor and self.kept:
             self.kept.pop()
             self.cut_off(LimitError(_TOO_MANY))

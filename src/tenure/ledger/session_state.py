@@ -73,16 +73,13 @@ class StateSwitcher:
         raw = self.raw
         if self._with_state:
             self._free_temporary()
-        if state.definitions:
-            for definition in state.definitions.values():
-                definition.install(raw.db)
-        raw.has_state = False
+        for definition in state.definitions.values():
+            definition.install(raw.db)
         if state.temporary:
             _set_temporary_schema(raw, state.temporary)
-            raw.has_state = True
         if state.pragmas:
             _set_pragmas(raw, state.pragmas)
-            raw.has_state = True
+        raw.has_state = bool(state.temporary or state.pragmas)
 
     def leave(self, state: SessionState) -> None:
         """Save what the transaction changed into `state`, and restore the ledger's defaults."""

@@ -137,15 +137,17 @@ class Transaction(ABC):
     def rollback(self) -> None:
         """Undo the work and clear `failure`. A later statement begins anew, under the same lock."""
         # After a refusal nothing more may run, and its interrupt could stop a reader's ROLLBACK.
-        self._switch_state(self._leave if self._refusal else self._undo)
+        if self._refusal:
+            self.finish()
+        else:
+            self._switch_state(self._undo)
 
     def finish(self) -> None:
         """Roll back what is not committed, and take the session state off the raw connection.
 
         Any thread may call it, and more than once.
         """
-        self._switch_state(self._leave)
-        self._finished = True
+        self._switch_state(self._leave, is_last=True)
 
     def is_running(self) -> bool:
         """Whether the caller is inside one of this transaction's statements."""
@@ -267,7 +269,7 @@ class Transaction(ABC):
     def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
         # Walk a copy, because a step may run a user function that opens or drops results.
         for reference in self._open_rows.copy():
-            if (rows := reference()) and rows.cursor:
+            if rows := reference():
                 step(rows)
 
     def _finish_statements(self) -> None:
@@ -293,7 +295,7 @@ class Transaction(ABC):
     @abstractmethod
     def _leave(self) -> None: ...
 
-    def _switch_state(self, step: Callable[[], None]) -> None:
+    def _switch_state(self, step: Callable[[], None], is_last: bool = False) -> None:
         """Run a step that sets up or cleans up the raw connection, and stop the ledger if it fails.
 
         Otherwise one guarded connection's state or uncommitted work could reach the next.
@@ -306,15 +308,14 @@ class Transaction(ABC):
                 return
             if raw.running:
                 raise _nested_error()
-            if raw.stopped:
-                self.begun, self.failure = False, None
-                return
             try:
-                step()
+                if not raw.stopped:
+                    step()
             except BaseException as error:
                 self._ledger.stop_as_untrusted()
                 if not isinstance(error, sqlite3.Error):
                     raise
+            self._finished = is_last
 
 
 class WriteTransaction(Transaction):
@@ -392,7 +393,6 @@ class WriteTransaction(Transaction):
         if self._is_entered:
             self._undo(self._refusal)
             self._switcher.leave(self._state)
-        self._finished = True
 
 
 class ReadTransaction(Transaction):
@@ -458,7 +458,6 @@ class ReadTransaction(Transaction):
                 self._raw.db.interrupt()
             self._undo(self._refusal)
             self._switcher.leave(self._state)
-        self._finished = True
 
 
 def _nested_error() -> sqlite3.ProgrammingError:

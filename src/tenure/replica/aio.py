@@ -25,6 +25,8 @@ from tenure.waiting import STORE_WAIT_S, Pool
 
 T = TypeVar("T")
 
+_CANCELLED = "the call was cancelled"
+
 SHARED_FLUSH_S = 2.0
 """How long a task waits for a shared flush, which another tenant may have stalled (STALL-1)."""
 
@@ -111,7 +113,7 @@ class AsyncCommitQueue:
                 commit.unlock()  # already here, so that a busy loop does not keep the lock held
 
         def cancel() -> None:
-            commit.refuse(FencedError("the call was cancelled"))
+            commit.refuse(FencedError(_CANCELLED))
             wake.set()
             call.withdraw(commit.lock_wait_error)
 

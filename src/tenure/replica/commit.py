@@ -67,6 +67,8 @@ GENERATORS = GeneratorType, AsyncGeneratorType
 READ_GRACE_S = 1.0
 """How long a checkpoint that cannot be put off waits for the reads under way."""
 
+_READ_ENDED = "the read was ended, as it kept the WAL from being emptied; read less at a time"
+
 
 class _AsyncWorkError(UsageError, TypeError):
     """Async work was given to `run` or `read`. Callers may expect either kind of error for that."""
@@ -186,10 +188,9 @@ class Commit:
 
         def checkpoint() -> None:
             if not drained():
-                why = "the read was ended, as it kept the ledger's WAL from being emptied"
                 for read in readers.holders.copy():
                     assert isinstance(read, Commit)  # noqa: S101 (for the type checker)
-                    read.expire(LimitError(f"{why}; read less at a time"))
+                    read.expire(LimitError(_READ_ENDED))
                 if not drained():
                     raise LimitError("a read that is stuck in a user function keeps the WAL full")
             self.handle.ledger.empty_wal()

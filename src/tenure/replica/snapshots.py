@@ -20,6 +20,8 @@ from tenure.waiting import STORE_WAIT_S, CoalescingTask, FairLock, with_cleanup
 
 RETRY_S = 5.0
 
+_UNDER_WAY = "an earlier snapshot of this tenant is still under way; try again"
+
 
 class SnapshotScheduler:
     """Runs one tenant's snapshots, merges and healing, one at a time.
@@ -52,8 +54,7 @@ class SnapshotScheduler:
 
     def run_between(self, work: Callable[[], None]) -> None:
         """Call `work` while no snapshot or merge is under way, and so nothing pins the ledger."""
-        why = "an earlier snapshot of this tenant is still under way; try again"
-        self._lock.run(work, STORE_WAIT_S, partial(BusyError, why))
+        self._lock.run(work, STORE_WAIT_S, partial(BusyError, _UNDER_WAY))
 
     def note_damage(self) -> None:
         """COPY-25: the copies are damaged, so the live ledger may be the only whole one."""

@@ -1,0 +1,88 @@
+"""How an async call ends when its flush, its confirm or its thread does not come."""
+
+import asyncio
+
+import pytest
+
+from models.defaults import ACME, ALICE
+from tenure import LeaseLostError, OutcomeUnknownError, StoreUnavailableError, UnknownTenantError
+from tenure.replica import aio
+from tenure.tenant import handle_of
+from tests.fleet import book, seats
+from tests.router.loops import WorkGate, fleet, on_a_loop, spin
+
+__all__ = ["fleet"]
+
+
+def occupy(pool, tenant, count):
+    """Keep that many of the tenant's threads in a pool at a gate."""
+    gate = WorkGate()
+    for _ in range(count):
+        pool.submit(gate, handle_of(tenant))
+    return gate
+
+
+@pytest.mark.spec("COPY-5")
+@pytest.mark.parametrize(
+    ("work", "error"), [(seats, LeaseLostError), (lambda db: 1 / 0, StoreUnavailableError)]
+)
+@on_a_loop
+async def test_a_failed_confirm_refuses_a_read_and_hides_an_exception(fleet, tenant, work, error):
+    fleet.take_over()
+    with pytest.raises(error):
+        await tenant.read_async(work, strict=True)
+
+
+@pytest.mark.spec("TIME-3", "STALL-1")
+@pytest.mark.parametrize(
+    ("timeout", "patience", "told", "queued"), [(0.05, 9, "timeout", 1), (None, 0, "earlier", 0)]
+)
+@on_a_loop
+async def test_a_flush_that_gets_no_thread_leaves_the_queue(
+    tenant, monkeypatch, timeout, patience, told, queued
+):
+    async def write(db):
+        book("1A")(db)
+
+    monkeypatch.setattr(aio, "STORE_WAIT_S", patience)
+    flushes = handle_of(tenant).services.flushes
+    gate = occupy(flushes, tenant, 3)
+
+    with pytest.raises(OutcomeUnknownError, match=told):
+        await tenant.run_async(write, timeout=timeout)
+
+    assert aio.ThreadCall._run not in [
+        getattr(task, "__func__", None) for task in flushes._queued[handle_of(tenant)]
+    ]
+    assert flushes.backlog(handle_of(tenant)) >= 1 + queued
+    gate.open()
+
+
+@pytest.mark.spec("ROUTE-10")
+@on_a_loop
+async def test_work_that_is_cancelled_before_it_has_a_thread_ends_at_once(tenant):
+    gate = occupy(handle_of(tenant).services.async_work, tenant, 4)
+    queued = asyncio.create_task(tenant.run_async(pytest.fail))
+    await spin()
+
+    queued.cancel()
+
+    with pytest.raises(asyncio.CancelledError):
+        await queued
+    gate.open()
+
+
+@pytest.mark.spec("ROUTE-1")
+@on_a_loop
+async def test_an_open_that_may_create_does_not_share_the_refusal_of_one_that_may_not(replica):
+    gate = WorkGate()
+    replica.leases.on("read", gate, after=True)
+    refused = asyncio.create_task(replica.open_tenant_async(ACME, ALICE, create=False))
+    await gate.reached.wait()
+    creating = asyncio.create_task(replica.open_tenant_async(ACME, ALICE))
+    await spin()
+    gate.open()
+
+    with pytest.raises(UnknownTenantError):
+        await refused
+    assert (await creating).epoch == 1
