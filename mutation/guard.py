@@ -30,8 +30,11 @@ class Guard(NamedTuple):
 
     @property
     def path(self) -> str:
-        """The file that holds the guard, relative to src/tenure."""
-        return self.definition.file.relative_to(SOURCE).as_posix()
+        """The file that holds the guard, relative to src/tenure, if the guard still applies."""
+        try:
+            return self.definition.file.relative_to(SOURCE).as_posix()
+        except LookupError:
+            return "(not found)"
 
     def broken_text(self) -> str:
         return replaced(self.definition.text, self.old, self.new)

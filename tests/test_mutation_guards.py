@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from mutation import named
 from mutation.guard import ROOT, Guard, all_guards
 from mutation.guards.simulation import STORIES
 from mutation.order.mutants import all_mutants, shape
@@ -44,6 +45,18 @@ def test_a_crash_is_no_catch_even_where_the_package_wraps_it():
     printed = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1]
 
     assert [verdict.partition(":")[0] for verdict in json.loads(printed)] == [*expected.values()]
+
+
+@pytest.mark.parametrize("stale", [{"function": "Log.gone"}, {"old": "gone"}])
+def test_the_command_reports_a_guard_that_no_longer_applies(stale, monkeypatch, capsys):
+    monkeypatch.setattr(named, "all_guards", lambda: [GUARD._replace(**stale)])
+    monkeypatch.setattr(named, "with_tests", lambda files, work: work([]))
+    monkeypatch.setattr(named, "in_parallel", lambda call, cases, **_: map(call, cases))
+    monkeypatch.setattr(named, "run_baseline", lambda *_: {})
+    monkeypatch.setattr(named, "save_catchers", lambda found: None)
+
+    assert named.main() == 1
+    assert "DOES NOT APPLY" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

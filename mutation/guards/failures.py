@@ -72,7 +72,7 @@ GUARDS = [
     _guard(
         "an async call waits for a thread that never started",
         "ROUTE-17",
-        "_run_on",
+        "ThreadCall.__init__",
         "submit_or_refuse(",
         "submit(",
         "router/batcher::with_no_thread_to_be_had_a_call_fails_at_once",

@@ -9,21 +9,22 @@ def _unlocked(function: str, requirement: str, lock: str = "self._lock") -> tupl
 
 _SWEEPS = [
     _unlocked("Log.append", "COPY-3"),
-    _unlocked("FairLock.try_acquire", "ROUTE-3"),
+    _unlocked("FairSemaphore.try_acquire", "ROUTE-3", "self.lock"),
     (
         "a cancelled call keeps its place in flight",
         "ROUTE-10",
-        "Commit.conclude",
-        "self._leave()",
-        'if "CancelledError" not in (type(error).__name__, type(failure).__name__):\n'
-        "    self._leave()",
+        "Handle.leave",
+        "self._in_flight.discard(work)",
+        "import asyncio, sys\n"
+        "if not isinstance(sys.exception(), asyncio.CancelledError):\n"
+        "    self._in_flight.discard(work)",
     ),
     (
         "a merge forgets the pages of a commit that joined a segment",
         "COPY-21",
         "Log.append",
-        "self._uncut_pages.update(changes.pages)",
-        "self._uncut_pages.update(() if self._growing else changes.pages)",
+        "self.uncut_pages.update(changes.pages)",
+        "self.uncut_pages.update(() if self._growing else changes.pages)",
     ),
     (
         "a flush reports what is only committed",
@@ -33,17 +34,11 @@ _SWEEPS = [
         "report_stored(self.committed)",
     ),
     (
-        "a snapshot is pinned after the transaction lock",
+        "a snapshot is pinned after the commit lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "image = self._ledger.pin()\n"
-        "boundary = self._log.cut()\n"
-        "finally:\n"
-        "self._transaction_lock.release()",
-        "boundary = self._log.cut()\n"
-        "finally:\n"
-        "    self._transaction_lock.release()\n"
-        "image = self._ledger.pin()",
+        "log.flush(",
+        "image = self._ledger.pin()\nlog.flush(",
     ),
     (
         "a segment is closed only after its upload",
@@ -95,8 +90,8 @@ _SWEEPS = [
         "a flush counts for all that is committed by its end",
         "COPY-3",
         "Log._mark_flushed",
-        "self.flushed = self._unflushed.popleft().sequence",
-        "self._unflushed.popleft()\nself.flushed = self.committed",
+        "self.flushed = segment.sequence",
+        "self.flushed = self.committed",
     ),
     (
         "a segment counts as flushed during its confirm",
@@ -111,22 +106,22 @@ _SWEEPS = [
         "two callers flush at once",
         "COPY-4",
         "Log.flush",
-        "self._flushing.acquire(STORE_WAIT_S)",
-        "True",
+        "self._flushing.run(flush_in_order, STORE_WAIT_S, earlier_flush_error)",
+        "flush_in_order()",
     ),
     (
         "a transaction waits only for the segment under way",
         "COPY-5",
-        "Commit.unlock",
-        "= self._handle.log.committed",
-        "= min(self._handle.log.committed, self._handle.log.flushed + 1)",
+        "Commit._note_what_it_saw",
+        "log.committed",
+        "min(log.committed, log.flushed + 1)",
     ),
     (
         "the transaction lock is released before the rollback",
         "ROUTE-3",
         "Commit.unlock",
         "transaction.finish()",
-        "had_lock = False\nself._handle.transaction_lock.release()\ntransaction.finish()",
+        "self._release()\ntransaction.finish()",
     ),
     (
         "a strict read shares a confirm that is under way",
@@ -153,28 +148,25 @@ _SWEEPS = [
         "COPY-5",
         "Commit.unlock",
         "and not self._wrote",
-        "and self._newest_segment_seen <= self._handle.log.flushed",
+        "and self._newest_segment_seen <= self.handle.log.flushed",
     ),
     (
-        "a snapshot is cut after the transaction lock",
+        "a snapshot is cut after the commit lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "self._transaction_lock.release()",
-        "self._transaction_lock.release()\n"
-        "boundary = boundary._replace(position=self._log.cut().position)",
+        "log.flush(",
+        "boundary = boundary._replace(position=log.cut().position)\nlog.flush(",
     ),
     (
-        "a snapshot is cut before the transaction lock",
+        "a snapshot is cut before the commit lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "self._transaction_lock.acquire(self._settings.busy_timeout)\n"
-        "try:\n"
+        "with self._ledger.commit_lock:",
+        "with self._ledger.commit_lock:\n"
+        "    self._snapshotter.backlog.add_segments(log.uncut_segments, log.uncut_pages)\n"
+        "    boundary = log.cut()\n"
         "image = self._ledger.pin()\n"
-        "boundary = self._log.cut()",
-        "boundary = self._log.cut()\n"
-        "self._transaction_lock.acquire(self._settings.busy_timeout)\n"
-        "try:\n"
-        "    image = self._ledger.pin()",
+        "if False:",
     ),
     (
         "a commit joins the segment that a snapshot has cut",
@@ -184,10 +176,21 @@ _SWEEPS = [
         "",
     ),
     _unlocked("Handle.admit", "ROUTE-4", "self._mutex"),
-    _unlocked("Handle.leave", "ROUTE-4", "self._mutex"),
-    _unlocked("FairLock.acquire", "ROUTE-3"),
-    _unlocked("FairLock.release", "ROUTE-3"),
-    _unlocked("CoalescingTask._run", "COPY-7"),
+    (
+        "FairSemaphore.acquire takes no lock",
+        "ROUTE-3",
+        "FairSemaphore.acquire",
+        "with self.lock:\nif (permit",
+        "if True:\n    if (permit",
+    ),
+    _unlocked("FairSemaphore.release", "ROUTE-3", "self.lock"),
+    (
+        "CoalescingTask._run takes no lock",
+        "COPY-7",
+        "CoalescingTask._run",
+        "finally:\nwith self._lock:",
+        "finally:\n    if True:",
+    ),
     (
         "a commit during a background flush is left unflushed",
         "COPY-7",
@@ -201,8 +204,8 @@ _SLOW_SWEEPS = [
         "a periodic snapshot overlaps a caller's",
         "ROUTE-8",
         "SnapshotScheduler._run_due_if_free",
-        "self._lock.try_acquire()",
-        "True",
+        "self._lock.try_acquire(owner := object())",
+        "owner := object()",
     ),
 ]
 _RACES = [
@@ -217,14 +220,14 @@ _RACES = [
         "a holder's own calls take no lock",
         "HOLD-7",
         "TenantLease._one_at_a_time",
-        "self._call_lock.acquire(STORE_WAIT_S)",
-        "True",
+        "self._call_lock.run(call, STORE_WAIT_S, partial(StoreUnavailableError, why))",
+        "call()",
     ),
     (
         "a round of renewals takes no lock",
         "HOLD-7",
         "renew_together",
-        "lease._call_lock.try_acquire()",
+        "lease._call_lock.try_acquire(owner)",
         "True",
     ),
     (
@@ -240,7 +243,7 @@ _LAGGING = [
         "a handoff flushes before its drain only",
         "ROUTE-4",
         "Handle._hand_off",
-        "if self.state is not ENDED and not drained.wait(settings.drain_timeout):\n"
+        "if self.state is not ENDED and not drained.wait(time_left):\n"
         'late = BusyError("work was still in flight after drain_timeout; the tenant is kept")\n'
         'self.emit("drain_timeout", late)\n'
         "raise late\n"
@@ -249,7 +252,7 @@ _LAGGING = [
         "if self.state is not ENDED or settings.rpo:",
         "if self.state is not ENDED:\n"
         "    self.log.flush_all()\n"
-        "    if not drained.wait(settings.drain_timeout):\n"
+        "    if not drained.wait(time_left):\n"
         '        raise BusyError("work was still in flight")\n'
         "if self.state is ENDED and settings.rpo:",
     ),
@@ -329,8 +332,8 @@ _BATCHES = [
         "an async caller takes its batch's end for its flush",
         "COPY-22",
         "AsyncCommitQueue._wait_durable",
-        "if commit.must_wait():",
-        "    return None\nif commit.must_wait():",
+        "await _wait_uncancellable(shared.wait)",
+        "await _wait_uncancellable(shared.wait)\nreturn",
     ),
     (
         "a batch renewal credits the wrong tenant",

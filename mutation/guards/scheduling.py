@@ -12,7 +12,7 @@ GUARDS = [
         "a call waits for ever behind its tenant's calls",
         "STALL-1",
         "offload",
-        "on_a_thread.must_start_within(services.settings.busy_timeout, _no_thread_error)",
+        "on_a_thread.must_start_within(patience, _no_thread_error)",
         "",
         ISOLATION + "past_its_threads_only_a_tenants_own_calls_wait",
     ),

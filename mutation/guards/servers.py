@@ -71,7 +71,7 @@ GUARDS = [
         "a listing shows what the standby lacks",
         "STORE-21",
         "ServerCopyStore.list",
-        "if self._database.has_standby(self._bulk_pool):",
+        "if self._bulk_pool.run(self._database.waits_for_standby):",
         "if False:",
         STANDBY + "a_successor_builds_on_no_segment_that_the_standby_lacks",
     ),

@@ -17,7 +17,7 @@ GUARDS = [
         "a shared flush overlaps the log's own",
         "COPY-22",
         "Log.start_shared_flush",
-        " and self._flushing.try_acquire()",
+        " and self._flushing.try_acquire(until)",
         "",
         CHECK + "a_segment_is_never_flushed_by_two_at_once",
     ),

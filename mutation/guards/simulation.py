@@ -129,8 +129,8 @@ GUARDS = [
         "an unknown outcome is reported as a refusal",
         "COPY-6",
         "Commit._raise_if_written",
-        "if self._wrote and isinstance(error, Exception)",
-        "if False and isinstance(error, Exception)",
+        "if self._wrote and",
+        "if False and",
     ),
     _guard(
         "write_after_rpo_has_passed",
@@ -160,8 +160,8 @@ GUARDS = [
         "read_by_an_owner_that_is_cut_off",
         "the fence never closes",
         "HOLD-2",
-        "TenantLease.check",
-        "if not rules.is_inside_fence(self._runtime.monotonic(), self._deadline):",
-        "if False:",
+        "is_inside_fence",
+        "rules.is_inside_fence( lease._runtime.monotonic(), lease._deadline )",
+        "True",
     ),
 ]
