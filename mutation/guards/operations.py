@@ -3,11 +3,12 @@
 from mutation.guard import Guard
 
 _WALKS = "models/test_simulation.py::test_walks_with_operators_break_no_promise"
+_RECOVERIES = "models/test_races.py::test_walks_break_no_promise[recoveries]"
 
 
 def _guard(name: str, requirement: str, function: str, old: str, new: str, check: str) -> Guard:
     """`check` is `module::test`, in tests/operations and without the prefixes."""
-    if check != _WALKS:
+    if check not in (_WALKS, _RECOVERIES):
         check = "tests/operations/test_{}.py::test_{}".format(*check.split("::"))
     return Guard(name, requirement, function, old, new, check)
 
@@ -107,7 +108,7 @@ GUARDS = [
         "Salvage.restore",
         "is_all = timeline == whole and not plan.ends_before_watermark(head, row)",
         "is_all = True",
-        _WALKS,
+        _RECOVERIES,
     ),
     _guard(
         "recover ignores the watermark",

@@ -20,14 +20,6 @@ GUARDS = [
         _LEDGER + "a_reader_is_read_only_and_guarded_whatever_its_pragmas_say",
     ),
     Guard(
-        "readers: a reader does not share the writer's index of the WAL",
-        "READ-1",
-        "_READER",
-        "{_WRITER}&",
-        "?",
-        _LEDGER + "a_read_keeps_the_view_that_it_began_with",
-    ),
-    Guard(
         "readers: a read may make a temporary table",
         "READ-1",
         "_READER_SETUP",

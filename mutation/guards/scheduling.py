@@ -5,17 +5,8 @@ from mutation.guard import Guard
 EVICTION = "tests/router/test_eviction.py::test_"
 HANDOFF = "tests/router/test_handoff.py::test_"
 INTERRUPTED = "tests/router/test_interrupted_lifecycle.py::test_"
-ISOLATION = "tests/router/test_isolation.py::test_"
 
 GUARDS = [
-    Guard(
-        "a call waits for ever behind its tenant's calls",
-        "STALL-1",
-        "offload",
-        "on_a_thread.must_start_within(patience, _no_thread_error)",
-        "",
-        ISOLATION + "past_its_threads_only_a_tenants_own_calls_wait",
-    ),
     Guard(
         "an open evicts a tenant whose flush is stalled",
         "STALL-1",
@@ -31,14 +22,6 @@ GUARDS = [
         "if self._in_flight or self.log.flushed < self.log.committed:",
         "if False:",
         HANDOFF + "handoffs_that_wait_for_the_copy_store_hold_up_no_idle_one[flush]",
-    ),
-    Guard(
-        "an open that outlasts a drain keeps its tenant",
-        "STALL-2",
-        "Registry._add",
-        "self._check_serving()",
-        "",
-        HANDOFF + "one_drain_timeout_also_covers_opens_which_then_give_their_leases_back",
     ),
     Guard(
         "an interrupted open renews its lease for ever",

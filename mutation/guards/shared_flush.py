@@ -27,8 +27,7 @@ GUARDS = [
         "AsyncCommitQueue._wait_durable",
         " and log.can_share_flush()",
         "",
-        "tests/router/test_batcher.py"
-        "::test_callers_who_share_a_failure_wait_for_no_other_tenants_upload",
+        "tests/router/test_flushing_alone.py::test_a_flush_that_cannot_be_shared_waits_for_no_batch",
     ),
     Guard(
         "a shared flush goes around a user's wrapper",
