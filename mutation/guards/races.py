@@ -183,7 +183,6 @@ _SWEEPS = [
         "with self.lock:\nif (permit",
         "if True:\n    if (permit",
     ),
-    _unlocked("FairSemaphore.release", "ROUTE-3", "self.lock"),
     (
         "CoalescingTask._run takes no lock",
         "COPY-7",

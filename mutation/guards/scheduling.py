@@ -8,6 +8,14 @@ INTERRUPTED = "tests/router/test_interrupted_lifecycle.py::test_"
 
 GUARDS = [
     Guard(
+        "FairSemaphore.release takes no lock",
+        "ROUTE-3",
+        "FairSemaphore.release",
+        "with self.lock:",
+        "if True:",
+        "tests/router/test_permits.py::test_a_release_cannot_miss_a_caller_who_is_about_to_queue",
+    ),
+    Guard(
         "an open evicts a tenant whose flush is stalled",
         "STALL-1",
         "Registry._evict",
