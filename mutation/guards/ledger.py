@@ -143,8 +143,8 @@ _TRANSACTION_GUARDS = [
         "transaction: open statements outlive it",
         5,
         "Transaction._finish_statements",
-        "rows.cut_off(sqlite3.ProgrammingError(ENDED))",
-        "None",
+        "self._for_open_rows(",
+        "return\nself._for_open_rows(",
         "test_blocks.py::test_open_statements_end_with_the_transaction",
     ),
     _guard(
@@ -153,7 +153,7 @@ _TRANSACTION_GUARDS = [
         "Rows.buffer_all",
         "cursor.close()  # a traceback",
         "pass  # a traceback",
-        "test_blocks.py::test_open_statements_end_with_the_transaction",
+        "test_leftovers.py::test_the_traceback_of_a_failed_write_keeps_no_statement_open",
     ),
     _guard(
         "transaction: rows that were cut off end silently",

@@ -113,7 +113,8 @@ GUARDS = [
         "Transaction.refuse",
         "self._finished or ",
         "",
-        _LEDGER + "a_late_refusal_touches_nobody_else",
+        "tests/ledger/test_leftovers.py"
+        "::test_a_late_refusal_of_work_with_functions_interrupts_nobody",
     ),
     Guard(
         "finalizer: a dropped connection is rolled back inside the collector",
