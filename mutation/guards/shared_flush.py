@@ -17,7 +17,7 @@ GUARDS = [
         "a shared flush overlaps the log's own",
         "COPY-22",
         "Log.start_shared_flush",
-        " and self._flushing.try_acquire()",
+        " and self._flushing.try_acquire(until)",
         "",
         CHECK + "a_segment_is_never_flushed_by_two_at_once",
     ),
@@ -27,8 +27,7 @@ GUARDS = [
         "AsyncCommitQueue._wait_durable",
         " and log.can_share_flush()",
         "",
-        "tests/router/test_batcher.py"
-        "::test_callers_who_share_a_failure_wait_for_no_other_tenants_upload",
+        "tests/router/test_flushing_alone.py::test_a_flush_that_cannot_be_shared_waits_for_no_batch",
     ),
     Guard(
         "a shared flush goes around a user's wrapper",
