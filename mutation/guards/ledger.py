@@ -553,7 +553,7 @@ _EXCEPTION_GUARDS = [
         "exception: a commit that the log lacks is served",
         12,
         "Ledger.commit",
-        "if self._is_pending:",
+        "if self.is_pending:",
         "if False:",
         "test_exceptions.py::test_a_commit_that_is_not_captured_is_never_read_or_stored",
     ),

@@ -76,6 +76,14 @@ GUARDS = [
         _LEDGER + "a_reader_that_cannot_be_opened_fails_only_its_read",
     ),
     Guard(
+        "readers: a statement that lost its cursor keeps the view",
+        "READ-2",
+        "Transaction._finish_statements",
+        "cursor.close()",
+        "pass",
+        _LEDGER + "a_statement_that_lost_its_cursor_keeps_no_old_view",
+    ),
+    Guard(
         "spill: a large sort stays in memory",
         "STALL-4",
         "_SPILL_TO_DISK",
@@ -103,7 +111,7 @@ GUARDS = [
         "refusal: only the progress handler stops a statement",
         "TIME-2",
         "Transaction.refuse",
-        "if raw.running and",
+        "if has_functions and",
         "if False and",
         _LEDGER + "a_refusal_stops_even_a_statement_of_few_and_slow_steps",
     ),

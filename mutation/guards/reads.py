@@ -24,22 +24,22 @@ GUARDS = [
         "read_before_the_log_hears_of_a_commit",
         "a read does not wait for a pending commit's capture",
         "Read._start",
-        "self.handle.ledger.wait_for_capture()",
+        "self._wait_for_capture()",
         "pass",
     ),
     _shown(
         "commit_before_the_first_query_of_a_read",
         "BEGIN alone is taken to fix a read's view",
         "ReadTransaction._enter",
-        "self._raw.db.execute(_CHEAPEST_QUERY)",
-        'self._raw.db.cursor()\nself._raw.execute_internal("BEGIN")',
+        "self._hold_view()",
+        'self._view = self._raw.db.cursor()\nself._raw.execute_internal("BEGIN")',
     ),
     _guard(
         "a commit is marked as pending only after COMMIT",
         "READ-3",
         "Ledger.commit",
-        "self._is_pending = True\nself._run_commit(sql)",
-        "self._run_commit(sql)\nself._is_pending = True",
+        "self.is_pending = True\nself._run_commit(sql)",
+        "self._run_commit(sql)\nself.is_pending = True",
         _PAIRS,
     ),
     _guard(
@@ -47,7 +47,7 @@ GUARDS = [
         "READ-3",
         "Read._start",
         "transaction.start()",
-        "self.handle.ledger.wait_for_capture()\n"
+        "self._wait_for_capture()\n"
         "self._newest_segment_seen = self.handle.log.committed\n"
         "return transaction.start()",
         _PAIRS,
@@ -64,8 +64,8 @@ GUARDS = [
         "a read keeps no view",
         "READ-1",
         "ReadTransaction._enter",
-        "self._raw.db.execute(_CHEAPEST_QUERY)",
-        "self._raw.db.cursor()",
+        "self._hold_view()",
+        "self._view = self._raw.db.cursor()",
         f"{_STEPS}a_paused_read_holds_nobody_up_and_keeps_its_view",
     ),
     _guard(
@@ -120,8 +120,8 @@ GUARDS = [
         "a checkpoint runs beside a read",
         "READ-5",
         "ReaderPool.if_unused",
-        "if not self.permits.holders:",
-        "if True:",
+        "if self.permits.holders:",
+        "if False:",
         f"{_STEPS}a_read_that_never_ends_cannot_grow_the_wal",
     ),
     _guard(

@@ -111,7 +111,7 @@ GUARDS = [
         "snapshots overlap",
         "ROUTE-8",
         "SnapshotScheduler.run_between",
-        "self._lock.run(work, STORE_WAIT_S, partial(BusyError, why))",
+        "self._lock.run(work, STORE_WAIT_S, partial(BusyError, _UNDER_WAY))",
         "work()",
         SNAPSHOTS + "snapshots_of_one_tenant_never_overlap",
     ),
