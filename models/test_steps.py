@@ -7,7 +7,7 @@ scripts assert what must have happened.
 
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -26,6 +26,7 @@ from tenure import (
     OutcomeUnknownError,
     StoreMismatchError,
     StoreUnavailableError,
+    Tenant,
     TenantClosedError,
     TimeLimitError,
     UsageError,
@@ -35,6 +36,7 @@ from tenure.copies.names import Kind
 from tenure.ledger import file
 from tenure.ledger.file import Ledger
 from tenure.ledger.transaction import WriteTransaction
+from tenure.waiting import STORE_WAIT_S, Timers
 
 
 @pytest.fixture
@@ -45,6 +47,20 @@ def sim():
         sim.write("a")
         yield sim
         finish(sim)
+
+
+@pytest.fixture(params=["run", "block", "connect", "run_async", "coroutine"])
+def driver(request, monkeypatch):
+    """A `via` for each driver of a commit. For a block, `run` is made to use one."""
+
+    def in_a_block(tenant, work, **options):
+        with tenant.transaction(**options) as db:
+            return work(db)
+
+    if request.param != "block":
+        return request.param
+    monkeypatch.setattr(Tenant, "run", in_a_block)
+    return "run"
 
 
 def _depose_and(sim, step, name):
@@ -101,6 +117,46 @@ def test_a_caller_that_gives_up_waiting_leaves_the_lock_with_its_owner(sim):
     assert (working.result(), following.result()) == (None, None)
 
 
+@pytest.mark.spec("ROUTE-3", "ROUTE-4")
+def test_a_handoff_waits_for_a_queued_caller_and_not_for_one_that_gave_up(sim, driver):
+    sim.hold("a", IN_TRANSACTION)
+    sim.write("a")
+    impatient = sim.write("a", via=driver)
+    sim.wait(31)
+    queued, release = sim.write("a", via=driver), sim.release("a")
+    sim.resume("a")
+
+    assert type(impatient.result()) is BusyError
+    assert (queued.result(), release.result()) == (None, None)
+
+
+@pytest.mark.spec("ROUTE-3")
+def test_a_caller_that_would_wait_for_itself_is_refused_at_once(sim):
+    tenant, began = sim.replicas["a"].tenants[ALICE].tenant, sim.world.now
+    with tenant.transaction(), pytest.raises(BusyError):
+        tenant.run(pytest.fail)
+
+    assert sim.world.now == began
+
+
+@pytest.mark.spec("STALL-5")
+def test_a_dropped_connection_keeps_nobody_waiting_for_the_lock(sim):
+    sim.replicas["a"].tenants[ALICE].tenant.connect().execute("delete from summary")
+
+    assert sim.write("a").done
+
+
+@pytest.mark.spec("STALL-5")
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_block_that_has_ended_leaves_nothing_to_its_finalizer(sim, is_refused):
+    block = sim.replicas["a"].tenants[ALICE].tenant.transaction()
+    with pytest.raises(sqlite3.ProgrammingError) if is_refused else nullcontext(), block as db:
+        if is_refused:
+            db.close()
+
+    assert not block._finalizer.alive
+
+
 @pytest.mark.spec("ROUTE-3", "ROUTE-5")
 def test_a_caller_that_waits_for_the_lock_hears_that_the_tenant_is_gone(sim):
     sim.hold("a", IN_TRANSACTION)
@@ -112,7 +168,7 @@ def test_a_caller_that_waits_for_the_lock_hears_that_the_tenant_is_gone(sim):
 
 
 @pytest.mark.spec("STALL-3")
-def test_a_failure_as_the_lock_is_given_up_still_frees_it(sim):
+def test_a_failure_as_the_lock_is_given_up_still_frees_it(sim, driver):
     finish_it, failures = WriteTransaction.finish, [LimitError("no memory")]
 
     def fail_once(transaction):
@@ -121,9 +177,9 @@ def test_a_failure_as_the_lock_is_given_up_still_frees_it(sim):
         finish_it(transaction)
 
     with patch.object(WriteTransaction, "finish", fail_once):
-        assert type(sim.write("a").result()) is OutcomeUnknownError
+        assert type(sim.write("a", via=driver).result()) is OutcomeUnknownError
 
-    assert sim.write("a").result() is None
+    assert sim.write("a", via=driver).result() is None
 
 
 @pytest.mark.spec("COPY-6")
@@ -142,8 +198,7 @@ def test_work_that_would_go_on_after_its_transaction_commits_nothing(sim):
 
 
 @pytest.mark.spec("COPY-6", "COPY-24")
-@pytest.mark.parametrize("via", ["run", "connect", "run_async", "coroutine"])
-def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, via):
+def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, driver):
     commit = WriteTransaction.commit
 
     def commit_and_fail(*args):
@@ -151,7 +206,7 @@ def test_a_failure_just_after_the_local_commit_is_no_refusal(sim, via):
         raise LimitError("no room")
 
     with patch.object(WriteTransaction, "commit", commit_and_fail):
-        assert type(sim.write("a", via=via).result()) is OutcomeUnknownError
+        assert type(sim.write("a", via=driver).result()) is OutcomeUnknownError
 
 
 @pytest.mark.spec("COPY-3")
@@ -183,12 +238,11 @@ def test_the_rest_of_a_lost_transaction_is_refused_even_if_its_flush_fails(sim):
 
 
 @pytest.mark.spec("COPY-3", "HOLD-1")
-@pytest.mark.parametrize("via", ["run", "connect", "run_async", "coroutine"])
-def test_a_commit_is_fenced_after_its_confirm(sim, via):
+def test_a_commit_is_fenced_after_its_confirm(sim, driver):
     sim.hold("a", "before renew")
     sim.wait(FENCE - 1)
     sim.hold("a", "after read")
-    write = sim.write("a", via=via)
+    write = sim.write("a", via=driver)
     sim.wait(1)
     sim.resume("a", nth=1)
 
@@ -202,6 +256,17 @@ def test_a_batch_leaves_alone_a_log_whose_own_flush_is_under_way(sim):
     second = sim.write("a", via="run_async")
 
     assert not second.done
+
+
+@pytest.mark.spec("STALL-1")
+def test_async_callers_do_not_each_wait_their_turn_behind_a_stuck_flush(sim):
+    sim.hold("a", "before put segment")
+    sim.write("a")
+    queued = [sim.write("a", via="coroutine") for _ in range(5)]
+    sim.wait(2 * STORE_WAIT_S + 1)  # one wait for a thread, and one on it
+
+    assert all(write.done for write in queued)
+    assert {type(write.result()) for write in queued} == {OutcomeUnknownError}
 
 
 @pytest.mark.spec("COPY-6")
@@ -400,6 +465,17 @@ def test_work_does_not_begin_if_the_lock_comes_past_its_deadline(sim):
     sim.unpause("a")
 
     assert (type(late.error), called) == (TimeLimitError, [])
+
+
+@pytest.mark.spec("TIME-2")
+def test_work_past_its_deadline_does_not_commit_even_if_the_timer_is_late(sim):
+    sim.hold("a", IN_TRANSACTION)
+    with patch.object(Timers, "set"):
+        late = sim.write("a", timeout=1)
+    sim.wait(2)
+    sim.resume("a")
+
+    assert type(late.result()) is TimeLimitError
 
 
 @pytest.mark.spec("TIME-1", "TIME-3")

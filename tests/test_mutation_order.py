@@ -8,7 +8,8 @@ import pytest
 
 from mutation.order import report
 from mutation.order.excuses import SURVIVES, TESTED, Excuse, excuses
-from mutation.order.mutants import all_mutants, mutants_of
+from mutation.order.mutants import all_mutants, broken_together, mutants_of
+from mutation.order.trial import disjoint_groups
 from mutation.source import ROOT, definitions_in
 from mutation.verdict import RunResult, RunVerdict
 
@@ -53,6 +54,18 @@ def test_each_call_is_deleted_and_each_pair_of_steps_is_swapped(tmp_path):
     ]
     assert made["without log.put()"] == SOURCE.lstrip().replace("log.put()", "pass")
     assert "self.count = 1\n        self.confirm()\n" in made["self.count = before self.confirm()"]
+
+
+def test_mutants_that_share_no_statement_are_applied_together(tmp_path):
+    (tmp_path / "any.py").write_text("def f():\n    a()\n    b()\n    c()\n    d()\n")
+    [definition] = definitions_in(tmp_path / "any.py")
+    groups = disjoint_groups([*mutants_of(definition)])
+
+    assert [" ".join(broken_together(group).split()[2:]) for group in groups] == [
+        "pass pass pass pass",
+        "b() a() d() c()",
+        "a() c() b() d()",
+    ]
 
 
 def test_a_file_of_the_protocol_that_has_moved_is_an_error():

@@ -12,18 +12,20 @@ TESTED = "tested"
 SURVIVES = "survives"
 
 ESSENTIAL = (
-    # A commit (COPY-3).
-    *("TransactionBlock.__exit__", "Handle.admit", "Commit.begin", "Commit.check_fence"),
-    *("Commit.commit_locally", "Commit.append_to_log", "Commit.wait_durable", "Commit.conclude"),
-    *("Commit.end", "Log.append", "Log.flush", "Log.flush_all", "Log._flush_next"),
-    *("SingleCalls.upload", "SingleCalls.confirm", "Log._mark_flushed"),
-    *(
-        "AsyncCommitQueue.run",
-        "AsyncCommitQueue._end",
-        "AsyncCommitQueue._wait_durable",
-        "ConnectionSession._statement",
-    ),
-    *("ConnectionSession._commit_and_wait", "ConnectionSession._end"),
+    # A commit (COPY-3): its steps, and then its four drivers.
+    *("Commit.admit", "Handle.admit", "Commit.begin", "Commit._wait_for_lock", "Commit._start"),
+    *("Commit.check_fence", "Commit.commit_locally", "Commit.append_to_log", "Commit._release"),
+    *("Commit.wait_durable", "Commit.end", "Commit.conclude", "Commit.discard"),
+    *("Log.append", "Log.flush", "Log.flush_all", "Log._flush_next", "Log._mark_flushed"),
+    *("SingleCalls.upload", "SingleCalls.confirm"),
+    *("Commit.run", "TransactionBlock.__enter__", "TransactionBlock.__exit__"),
+    *("AsyncCommitQueue.run", "AsyncCommitQueue._end", "AsyncCommitQueue._wait_durable"),
+    *("_commit_result", "ConnectionSession._statement", "ConnectionSession._commit_and_wait"),
+    "ConnectionSession._end",
+    # A read (READ-3).
+    *("Read._start", "Read._release"),
+    # A deadline (TIME-2).
+    *("Commit._on_deadline", "Commit.expire", "Commit._free"),
     # An open (COPY-8, COPY-14).
     *("Epoch.put_snapshot", "Epoch.write_base_renew_and_sweep"),
     "Snapshotter.sweep",
@@ -40,8 +42,6 @@ NO_STEPS = (
     "Log._mark_flushed: without self._on_flushed()",
     "SnapshotScheduler._snapshot: without self._report()",
     "forget_tenant: without services.events.emit()",
-    # It lets a caller that waits for itself be refused at once, and not at its timeout.
-    "Commit.begin: without lock.set_owner()",
 )
 _CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
 

@@ -60,17 +60,29 @@ class Mutant(NamedTuple):
     def path(self) -> str:
         return self.definition.file.relative_to(SOURCE).as_posix()
 
+    @property
+    def statements(self) -> set[tuple[SourceDefinition, int, int]]:
+        """The places of the one or two statements that it deletes or moves."""
+        return {(self.definition, self.block, at) for at in (self.index, self.index + self.is_swap)}
+
     def broken_text(self) -> str:
-        node = copy.deepcopy(self.definition.node)
-        block, at = _blocks(node)[self.block], self.index
-        if self.is_swap:
+        return broken_together([self])
+
+
+def broken_together(mutants: list[Mutant]) -> str:
+    """The mutants' common function, with all their changes. No two may share a statement."""
+    node = copy.deepcopy(mutants[0].definition.node)
+    blocks = _blocks(node)
+    for mutant in mutants:
+        block, at = blocks[mutant.block], mutant.index
+        if mutant.is_swap:
             block[at], block[at + 1] = block[at + 1], block[at]
         elif "super()" in ast.unparse(block[at]):
             # The new code must close over the class, as the old did.
             block[at] = ast.Expr(ast.Name("super"))
         else:
             block[at] = ast.Pass()
-        return _text(node)
+    return _text(node)
 
 
 def all_mutants(patterns: tuple[str, ...] = PROTOCOL) -> list[Mutant]:

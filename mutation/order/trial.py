@@ -8,11 +8,11 @@ import builtins
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import groupby, zip_longest
+from itertools import groupby
 
 import pytest
 
-from mutation.order.mutants import Mutant, probed_text
+from mutation.order.mutants import Mutant, broken_together, probed_text
 from mutation.session import VIRTUAL_TIME_TESTS, BaselineRun, in_parallel, run_baseline
 from mutation.source import apply
 from mutation.verdict import RunResult, RunVerdict, run_mutant
@@ -63,12 +63,25 @@ def try_mutants(
 def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, RunResult]:
     """Check that the listed survivors still survive, and return each result by name.
 
-    Each needs a run of all the tests, so they are applied in groups, one from each function.
+    Each needs a run of all the tests, so they are applied in as few groups as can be.
     """
     checks = [test for test in tests if test.nodeid.startswith(TESTS) and _is_quick(test)]
-    groups = [[each for each in group if each] for group in zip_longest(*by_function(mutants))]
-    found = in_parallel(partial(_try_together, checks), groups)
+    found = in_parallel(partial(_try_together, checks), list(disjoint_groups(mutants)))
     return {name: result for results in found for name, result in results.items()}
+
+
+def disjoint_groups(mutants: list[Mutant]) -> Iterator[list[Mutant]]:
+    """Split the mutants into groups, within which no two change the same statement."""
+    while mutants:
+        group, rest, taken = [], [], set()
+        for mutant in mutants:
+            if taken.isdisjoint(mutant.statements):
+                group.append(mutant)
+                taken |= mutant.statements
+            else:
+                rest.append(mutant)
+        yield group
+        mutants = rest
 
 
 def _try_together(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunResult]:
@@ -76,8 +89,8 @@ def _try_together(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, R
 
     def run(mutants: list[Mutant], tests: list[pytest.Item]) -> RunResult:
         def mutate() -> None:
-            for mutant in mutants:
-                apply(mutant.definition, mutant.broken_text())
+            for siblings in by_function(mutants):
+                apply(siblings[0].definition, broken_together(siblings))
 
         return run_mutant(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
 

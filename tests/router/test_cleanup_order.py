@@ -1,0 +1,116 @@
+"""Cleanup whose order shows only if an interrupt or another thread comes between two steps."""
+
+import pytest
+
+from models.defaults import ACME, ALICE
+from tenure import TimeLimitError, UsageError
+from tenure.replica.commit import Commit
+from tenure.replica.handle import ENDED
+from tests.fleet import book, seats
+from tests.router.test_interrupted_lifecycle import entry_of, is_interrupted
+
+
+@pytest.mark.spec("STALL-3")
+def test_a_block_has_ended_before_its_finalizer_is_detached(fleet, tenant):
+    def block():
+        with tenant.transaction() as db:
+            book("1A")(db)
+
+    assert is_interrupted(block, entry_of("finalize.detach"))
+
+    assert not tenant._handle._in_flight
+    assert fleet.take_over().run(seats) == ["1A"]
+
+
+@pytest.mark.spec("STALL-3", "STALL-5")
+def test_an_interrupt_does_not_lose_a_dropped_connection(tenant):
+    book("dropped")(tenant.connect())
+
+    assert is_interrupted(lambda: tenant.run(seats), entry_of("ConnectionSession.discard"))
+
+    assert tenant.run(seats) == []
+
+
+@pytest.mark.spec("STALL-3")
+def test_a_release_of_the_lease_that_was_interrupted_is_made_again(fleet, replica, tenant):
+    tenant.release()
+
+    assert is_interrupted(lambda: replica.forget(ACME, ALICE), entry_of("TenantLease.release"))
+
+    assert fleet.row().owner is None
+
+
+@pytest.mark.spec("STALL-3")
+def test_a_handoff_that_an_interrupt_kept_from_the_queue_is_queued_later(fleet, tenant):
+    assert is_interrupted(tenant._handle.ledger.stop_as_untrusted, entry_of("Pool.submit"))
+
+    fleet.sleep(1)
+
+    assert fleet.row().owner is None
+
+
+@pytest.mark.spec("ROUTE-1")
+def test_work_on_a_tenant_is_undone_then_gives_the_tenant_up_and_then_wakes_others(replica, tenant):
+    registry, key, seen = replica._replica._registry, tenant._handle.key, []
+
+    def work():
+        registry.defer(key, lambda: seen.append(("undo", key in registry._exclusive)))
+        ended = registry._exclusive[key].ended
+        ended.set = lambda: seen.append(("wake", key in registry._exclusive))
+
+    registry.run_alone(key, lambda handle: None, work)
+
+    assert seen == [("undo", True), ("wake", False)]
+
+
+@pytest.mark.spec("ROUTE-5")
+def test_a_handle_has_ended_by_the_time_its_lease_is_no_longer_watched(tenant, monkeypatch):
+    """An open that watches the lease just then must find that the handle has ended."""
+    handle, states = tenant._handle, []
+    with monkeypatch.context() as patch:
+        patch.setattr(handle.services.renewer, "unwatch", lambda _: states.append(handle.state))
+        tenant.abandon()
+
+    assert states == [ENDED]
+
+
+@pytest.mark.spec("TIME-2")
+def test_late_work_is_refused_before_it_is_rolled_back(fleet, tenant, monkeypatch):
+    expiries = tenant._handle.services.expiries
+    submit = expiries.submit
+
+    def submit_and_stall(task, key):
+        submit(task, key)
+        fleet.store_runtime.sleep(1)
+
+    def work(db):
+        with monkeypatch.context() as patch:
+            patch.setattr(expiries, "submit", submit_and_stall)
+            fleet.sleep(1.5)
+        seats(db)
+
+    with pytest.raises(TimeLimitError):
+        tenant.run(work, timeout=1)
+
+
+@pytest.mark.spec("READ-5")
+def test_a_checkpoint_waits_for_an_open_transaction(fleet, tenant):
+    with tenant.transaction() as db:
+        book("1A")(db)
+        checkpoint = fleet.start(Commit(tenant._handle, strict=False).checkpoint)
+        assert not checkpoint.done
+
+    assert (checkpoint.result(), tenant.run(seats)) == (None, ["1A"])
+
+
+@pytest.mark.spec("STALL-5")
+def test_a_forked_child_does_not_end_its_parents_dropped_connections(tenant, monkeypatch):
+    def in_a_child():
+        raise UsageError("forked")
+
+    tenant.connect()
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="forked"):  # noqa: PT012
+        patch.setattr(tenant._handle.services.fork_guard, "check", in_a_child)
+        tenant.release()
+
+    assert tenant._handle.dropped
