@@ -23,7 +23,7 @@ ESSENTIAL = (
     *("_commit_result", "ConnectionSession._statement", "ConnectionSession._commit_and_wait"),
     "ConnectionSession._end",
     # A read (READ-3).
-    *("Read._start", "Read._release"),
+    *("Read._start", "Read._wait_for_capture", "Read._release"),
     # A deadline (TIME-2).
     *("Commit._on_deadline", "Commit.expire", "Commit._free"),
     # An open (COPY-8, COPY-14).

@@ -1,9 +1,9 @@
-"""Cleanup whose order shows only if an interrupt or another thread comes between two steps."""
+"""Steps whose order shows only beside an interrupt, a failure or another thread."""
 
 import pytest
 
-from models.defaults import ACME, ALICE
-from tenure import TimeLimitError, UsageError
+from models.defaults import ACME, ALICE, BOB, TTL
+from tenure import BusyError, OutcomeUnknownError, TenantClosedError, TimeLimitError, UsageError
 from tenure.replica.commit import Commit
 from tenure.replica.handle import ENDED
 from tests.fleet import book, seats
@@ -114,3 +114,73 @@ def test_a_forked_child_does_not_end_its_parents_dropped_connections(tenant, mon
         tenant.release()
 
     assert tenant._handle.dropped
+
+
+@pytest.mark.spec("LEDGER-2")
+def test_a_ledger_that_stops_past_the_fence_is_handed_off_at_once(fleet, replica, tenant):
+    replica.runtime.skew += TTL
+
+    tenant._handle.ledger.stop_as_untrusted()
+    fleet.world.settle()
+
+    assert fleet.row().owner is None
+
+
+@pytest.mark.spec("COPY-24")
+def test_a_transaction_that_cannot_begin_does_not_clear_a_failed_commit(fleet):
+    replica = fleet.replica(busy_timeout=0)
+    tenant = replica.open()
+    db = tenant.connect()
+    book("1A")(db)
+    replica.copies.down = True
+    with pytest.raises(OutcomeUnknownError):
+        db.commit()
+    replica.copies.mend()
+
+    with tenant.transaction(), pytest.raises(BusyError):
+        seats(db)
+
+    with pytest.raises(OutcomeUnknownError):
+        db.commit()
+
+
+@pytest.mark.spec("ROUTE-4")
+def test_a_snapshot_during_a_handoff_is_refused_before_it_stores_anything(fleet, tenant):
+    tenant.run(book("1A"))
+    fleet.start(tenant.run, lambda db: fleet.store_runtime.sleep(1))
+    release, before = fleet.start(tenant.release), fleet.objects()
+
+    with pytest.raises(TenantClosedError):
+        tenant.snapshot()
+
+    assert fleet.objects() == before
+    release.result()
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_a_drain_that_fails_still_waits_for_an_open_under_way(fleet, replica, tenant):
+    replica.copies.on("list", lambda: replica.runtime.sleep(1))
+    fleet.start(replica.open, BOB)
+
+    with tenant.transaction(), pytest.raises(BusyError):
+        replica.drain()
+
+    assert fleet.row(BOB).owner is None
+
+
+@pytest.mark.spec("STALL-2")
+def test_a_drain_with_no_threads_hands_off_before_it_waits_for_an_open(fleet):
+    def refuse_thread(task):
+        raise RuntimeError("can't start new thread")
+
+    replica = fleet.replica(on_event=None)
+    replica.open()
+    hold = replica.copies.hold("list")
+    fleet.start(replica.open, BOB)
+    replica.runtime.spawn = refuse_thread
+
+    drain = fleet.start(replica.drain)
+
+    assert (fleet.row().owner, drain.done) == (None, False)
+    hold.release()
+    drain.result()
