@@ -1,13 +1,13 @@
-"""An async call that has ended or given up leaves no timer, place or queued task behind."""
+"""An async call that has ended or given up leaves no timer, place, task or write behind."""
 
 import asyncio
 
 import pytest
 
-from tenure import TimeLimitError
+from tenure import TimeLimitError, UsageError
 from tenure.replica.aio import ThreadCall
 from tenure.waiting import Pool
-from tests.fleet import seats
+from tests.fleet import book, seats
 from tests.router import loops
 from tests.router.loops import LIMIT_S, WorkGate, on_a_loop, spin
 
@@ -73,3 +73,15 @@ async def test_a_call_that_has_not_begun_by_its_deadline_leaves_the_pool(replica
     gate.open()
     pool.close()
     assert not backlog
+
+
+@on_a_loop
+async def test_work_that_writes_and_then_returns_a_generator_commits_nothing(tenant):
+    def work(db):
+        book("1A")(db)
+        return (seat for seat in seats(db))
+
+    with pytest.raises(UsageError, match="generator"):
+        await tenant.run_async(work)
+
+    assert tenant.run(seats) == []

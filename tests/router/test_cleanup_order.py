@@ -3,9 +3,16 @@
 import pytest
 
 from models.defaults import ACME, ALICE, BOB, TTL
-from tenure import BusyError, OutcomeUnknownError, TenantClosedError, TimeLimitError, UsageError
+from tenure import (
+    BusyError,
+    MigrationError,
+    OutcomeUnknownError,
+    TenantClosedError,
+    TimeLimitError,
+    UsageError,
+)
 from tenure.replica.commit import Commit
-from tenure.replica.handle import ENDED
+from tenure.replica.handle import ENDED, Handle
 from tests.fleet import book, seats
 from tests.router.test_interrupted_lifecycle import entry_of, is_interrupted
 
@@ -184,3 +191,65 @@ def test_a_drain_with_no_threads_hands_off_before_it_waits_for_an_open(fleet):
     assert (fleet.row().owner, drain.done) == (None, False)
     hold.release()
     drain.result()
+
+
+@pytest.mark.spec("ROUTE-2", "STALL-3")
+def test_a_handle_whose_lease_cannot_be_watched_ends_and_never_serves(replica):
+    renewer, handles = replica._replica._services.renewer, []
+    watch = renewer.watch
+
+    def fail_for_a_handle(lease, listener):
+        if isinstance(handle := getattr(listener, "__self__", None), Handle):
+            handles.append(handle)
+            raise KeyboardInterrupt
+        watch(lease, listener)
+
+    renewer.watch = fail_for_a_handle
+    with pytest.raises(KeyboardInterrupt):
+        replica.open()
+
+    assert [handle.state for handle in handles] == [ENDED]
+
+
+@pytest.mark.spec("ROUTE-2")
+def test_the_release_after_a_failed_migration_names_its_cause(fleet):
+    replica = fleet.replica(migrations=["no sql"])
+    with pytest.raises(MigrationError) as raised:
+        replica.open()
+    fleet.world.settle()
+
+    assert (replica.events[-1].kind, replica.events[-1].error) == ("released", raised.value)
+
+
+@pytest.mark.spec("ROUTE-9")
+def test_a_handoff_that_fails_counts_as_a_use(fleet):
+    tenant = fleet.replica(drain_timeout=1).open()
+    fleet.start(tenant.run, lambda db: fleet.store_runtime.sleep(2))
+
+    with pytest.raises(BusyError):
+        tenant.release()
+
+    assert tenant._handle.last_used == fleet.world.now == 1
+    fleet.sleep(1)
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_an_open_that_a_drain_has_overtaken_restores_nothing(fleet, replica):
+    replica.leases.on("acquire", lambda: replica.runtime.sleep(1))
+    fleet.start(replica.open)
+
+    replica.drain()
+
+    assert fleet.objects() == []
+
+
+@pytest.mark.spec("ROUTE-6")
+def test_a_router_refuses_calls_from_the_start_of_its_close(fleet, replica, tenant):
+    hold = replica.leases.hold("release")
+    closing = fleet.start(replica.close)
+
+    with pytest.raises(TenantClosedError):
+        replica.tenants()
+
+    hold.release()
+    closing.result()
