@@ -35,7 +35,7 @@ from tenure.copies.log import Log
 from tenure.copies.names import Kind
 from tenure.ledger import file
 from tenure.ledger.file import Ledger
-from tenure.ledger.transaction import WriteTransaction
+from tenure.ledger.transaction import ReadTransaction, WriteTransaction
 from tenure.waiting import STORE_WAIT_S, Timers
 
 
@@ -249,6 +249,23 @@ def test_a_commit_is_fenced_after_its_confirm(sim, driver):
     assert type(write.result()) is OutcomeUnknownError
 
 
+@pytest.mark.spec("COPY-7")
+def test_a_background_flush_finds_the_commit_that_asked_for_it(sim):
+    append = Log.append
+
+    def append_after_all_others(log, changes):
+        sim.world.preempt(0)
+        append(log, changes)
+
+    sim.configure("b", rpo=60)
+    _depose_and(sim, sim.open, "b")
+    before = len(sim.stores.listing())
+    with patch.object(Log, "append", append_after_all_others):
+        sim.write("b")
+
+    assert len(sim.stores.listing()) == before + 1
+
+
 @pytest.mark.spec("COPY-22")
 def test_a_batch_leaves_alone_a_log_whose_own_flush_is_under_way(sim):
     sim.hold("a", "before put segment")
@@ -387,6 +404,29 @@ def test_a_read_ends_only_once_what_it_saw_is_flushed(sim, via):
     sim.resume("a")
 
     assert type(read.result()) is LeaseLostError
+
+
+@pytest.mark.spec("READ-3")
+def test_a_read_waits_for_a_commit_that_came_just_before_its_view_was_fixed(sim):
+    start, append = ReadTransaction.start, Log.append
+    is_in_sqlite = sim.replicas["a"].process.signal()
+
+    def start_after_the_commit(transaction):
+        is_in_sqlite.wait(1)
+        start(transaction)
+
+    def append_after_all_others(log, changes):
+        is_in_sqlite.set()
+        sim.world.preempt(0)
+        append(log, changes)
+
+    sim.hold("a", "before put segment")
+    with patch.object(ReadTransaction, "start", start_after_the_commit):
+        read = sim.read("a", via="read")
+    with patch.object(Log, "append", append_after_all_others):
+        sim.write("a")
+
+    assert not read.done
 
 
 @pytest.mark.spec("READ-2", "HOLD-1")

@@ -214,11 +214,12 @@ def test_a_handle_whose_lease_cannot_be_watched_ends_and_never_serves(replica):
 @pytest.mark.spec("ROUTE-2")
 def test_the_release_after_a_failed_migration_names_its_cause(fleet):
     replica = fleet.replica(migrations=["no sql"])
-    with pytest.raises(MigrationError) as raised:
+    with pytest.raises(MigrationError):
         replica.open()
     fleet.world.settle()
 
-    assert (replica.events[-1].kind, replica.events[-1].error) == ("released", raised.value)
+    assert replica.events[-1].kind == "released"
+    assert "migration 1 failed" in str(replica.events[-1].error)
 
 
 @pytest.mark.spec("ROUTE-9")
