@@ -705,3 +705,12 @@ def test_a_rekey_keeps_the_older_base_if_the_newest_is_gone(sim):
     sim.rekey("b")
 
     assert set(before) <= set(sim.stores.listing())
+
+
+@pytest.mark.spec("OPS-11")
+def test_a_rekey_of_a_free_tenant_replaces_its_base(sim):
+    sim.release("a")
+    sim.prefer_the_new_key("b")
+    sim.rekey("b")
+
+    assert min(copy.position.epoch for copy in sim.stores.listing() if copy.kind is Kind.BASE) > 1
