@@ -35,15 +35,21 @@ async def test_a_failed_confirm_refuses_a_read_and_hides_an_exception(fleet, ten
 
 @pytest.mark.spec("TIME-3", "STALL-1")
 @pytest.mark.parametrize(
-    ("timeout", "patience", "told", "queued"), [(0.05, 9, "timeout", 1), (None, 0, "earlier", 0)]
+    ("timeout", "patience", "told", "queued"), [(3, 9, "timeout", 1), (None, 0, "earlier", 0)]
 )
 @on_a_loop
 async def test_a_flush_that_gets_no_thread_leaves_the_queue(
-    tenant, monkeypatch, timeout, patience, told, queued
+    replica, tenant, monkeypatch, timeout, patience, told, queued
 ):
     async def write(db):
         book("1A")(db)
 
+    def commit_just_in_time(commit):
+        commit_locally(commit)
+        replica.runtime.skew = 3
+
+    commit_locally = aio.Commit.commit_locally
+    monkeypatch.setattr(aio.Commit, "commit_locally", commit_just_in_time)
     monkeypatch.setattr(aio, "STORE_WAIT_S", patience)
     flushes = handle_of(tenant).services.flushes
     gate = occupy(flushes, tenant, 3)

@@ -4,6 +4,8 @@ import asyncio
 import math
 import sqlite3
 import threading
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -229,11 +231,21 @@ async def test_a_statement_is_interrupted_at_the_deadline(tenant, call, kind):
     assert await getattr(tenant, call)(kind(seats), timeout=LIMIT_S) == []
 
 
+@contextmanager
+def clock_stopped(tenant):
+    """So that a busy machine cannot use up a call's time before it gets where the test wants it."""
+    runtime = tenant._handle.services.runtime
+    now = runtime.monotonic()
+    with mock.patch.object(runtime, "monotonic", lambda: now):
+        yield
+
+
 @pytest.mark.spec("TIME-2")
 @either_call
 @on_a_loop
 async def test_the_next_caller_goes_on_while_async_work_sleeps_past_its_deadline(tenant, call):
-    late, let_go = await occupy(getattr(tenant, call), width(call), timeout=4 * SHORT_S)
+    with clock_stopped(tenant):
+        late, let_go = await occupy(getattr(tenant, call), width(call), timeout=4 * SHORT_S)
 
     assert await getattr(tenant, call)(seats) == []
 
@@ -247,10 +259,11 @@ async def test_the_next_caller_goes_on_while_async_work_sleeps_past_its_deadline
 @on_a_loop
 async def test_plain_work_asleep_past_its_deadline_is_rolled_back_and_hears_as_it_returns(tenant):
     gate = WorkGate()
-    late = asyncio.create_task(
-        tenant.run_async(lambda db: (book("late")(db), gate()), timeout=2 * SHORT_S)
-    )
-    await gate.reached.wait()
+    with clock_stopped(tenant):
+        late = asyncio.create_task(
+            tenant.run_async(lambda db: (book("late")(db), gate()), timeout=2 * SHORT_S)
+        )
+        await gate.reached.wait()
 
     await tenant.run_async(book("1A"))
 
@@ -268,8 +281,9 @@ async def test_once_late_work_has_all_of_a_tenants_threads_its_next_call_is_refu
     gates, late = [WorkGate() for _ in range(4)], []
     for gate in gates:
         call = tenant.run_async(lambda db, gate=gate: gate(), timeout=SHORT_S)
-        late.append(asyncio.create_task(call))
-        await gate.reached.wait()
+        with clock_stopped(tenant):
+            late.append(asyncio.create_task(call))
+            await gate.reached.wait()
         while tenant._handle._in_flight:
             await asyncio.sleep(0.001)
 
@@ -291,7 +305,7 @@ async def test_a_deadline_during_the_flush_leaves_the_flush_to_go_on(fleet, link
     replica.copies.on(upload, gate)
 
     for seat in "abc":
-        with pytest.raises(OutcomeUnknownError, match="timeout"):
+        with pytest.raises(OutcomeUnknownError, match="timeout"), clock_stopped(tenant):
             await tenant.run_async(as_async(book(seat)), timeout=SHORT_S)
 
     gate.open()
