@@ -236,7 +236,7 @@ def clock_stopped(tenant):
     """So that a busy machine cannot use up a call's time before it gets where the test wants it."""
     runtime = tenant._handle.services.runtime
     now = runtime.monotonic()
-    with mock.patch.object(runtime, "monotonic", lambda: now):
+    with mock.patch.object(runtime, "monotonic", return_value=now):
         yield
 
 

@@ -8,7 +8,7 @@ import pytest
 import tenure
 from models.defaults import ACME, ALICE, KEY
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
-from tests.interrupts import KINDS, each_point
+from tests.interrupts import each_point
 from tests.router.interrupted import CALLS, SCHEMA, Guest, was_dropped_by_sqlite3
 
 # Real locks and threads, as the virtual ones are Python code that an interrupt would break.
@@ -52,8 +52,8 @@ def test_an_interrupt_at_any_point_of_a_write_or_a_read_arrives_and_leaves_it_us
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("rpo", [0, 60])
+# A TimeoutError passes every `except` that another Exception does, and those for an OSError too.
+@pytest.mark.parametrize(("rpo", "kind"), [(0, TimeoutError), (60, KeyboardInterrupt)])
 @pytest.mark.parametrize("call", CALLS)
 def test_an_interrupt_at_any_point_of_any_call_leaves_the_tenant_fit_to_hand_off(
     sweep, tmp_path, call, rpo, kind
