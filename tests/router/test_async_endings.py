@@ -1,6 +1,7 @@
 """How an async call ends when its flush, its confirm or its thread does not come."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -9,16 +10,16 @@ from tenure import LeaseLostError, OutcomeUnknownError, StoreUnavailableError, U
 from tenure.replica import aio
 from tenure.tenant import handle_of
 from tests.fleet import book, seats
-from tests.router.loops import WorkGate, fleet, on_a_loop, spin
+from tests.router.loops import LIMIT_S, WorkGate, fleet, on_a_loop, spin
 
 __all__ = ["fleet"]
 
 
 def occupy(pool, tenant, count):
     """Keep that many of the tenant's threads in a pool at a gate."""
-    gate = WorkGate()
+    gate = threading.Event()
     for _ in range(count):
-        pool.submit(gate, handle_of(tenant))
+        pool.submit(lambda: gate.wait(LIMIT_S), handle_of(tenant))
     return gate
 
 
@@ -61,7 +62,7 @@ async def test_a_flush_that_gets_no_thread_leaves_the_queue(
         getattr(task, "__func__", None) for task in flushes._queued[handle_of(tenant)]
     ]
     assert flushes.backlog(handle_of(tenant)) >= 1 + queued
-    gate.open()
+    gate.set()
 
 
 @pytest.mark.spec("ROUTE-10")
@@ -75,7 +76,7 @@ async def test_work_that_is_cancelled_before_it_has_a_thread_ends_at_once(tenant
 
     with pytest.raises(asyncio.CancelledError):
         await queued
-    gate.open()
+    gate.set()
 
 
 @pytest.mark.spec("ROUTE-1")
