@@ -265,3 +265,11 @@ def test_a_function_cannot_use_the_cursor_that_runs_it(db):
     cursor = db.cursor()
     db.create_function("meddle", 0, meddle)
     assert cursor.execute("select meddle()").fetchall() == [(1,)]
+
+
+def test_a_cursor_that_a_rollback_cut_off_says_so(tenant):
+    with tenant.transaction() as db:
+        rows = db.execute("select x from t")
+        db.rollback()
+        with pytest.raises(sqlite3.ProgrammingError, match="transaction has ended"):
+            rows.fetchall()

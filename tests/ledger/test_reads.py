@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -603,3 +604,12 @@ def test_a_large_temporary_table_spills_and_a_large_transaction_does_not(fleet, 
     db.executescript(f"insert into big {rows}; insert into t {rows}")
     assert descriptors() > before
     assert files(fleet)[1].stat().st_size == wal_size
+
+
+def test_a_new_ledger_asks_for_uris_and_has_nothing_pending(replica, monkeypatch):
+    """Some builds of SQLite take a URI unasked, and others would take it for a file's name."""
+    connect = Mock(wraps=raw_connection.ForkSafeConnection)
+    monkeypatch.setattr(raw_connection, "ForkSafeConnection", connect)
+
+    assert not ledger_of(replica.open()).is_pending
+    assert connect.call_args.kwargs["uri"]

@@ -6,7 +6,13 @@ import threading
 import pytest
 
 from models.defaults import ACME, ALICE
-from tenure import LeaseLostError, OutcomeUnknownError, StoreUnavailableError, UnknownTenantError
+from tenure import (
+    BusyError,
+    LeaseLostError,
+    OutcomeUnknownError,
+    StoreUnavailableError,
+    UnknownTenantError,
+)
 from tenure.replica import aio
 from tenure.tenant import handle_of
 from tests.fleet import book, seats
@@ -93,3 +99,15 @@ async def test_an_open_that_may_create_does_not_share_the_refusal_of_one_that_ma
     with pytest.raises(UnknownTenantError):
         await refused
     assert (await creating).epoch == 1
+
+
+@pytest.mark.spec("STALL-1")
+@pytest.mark.parametrize("call", ["snapshot_async", "release_async"])
+@on_a_loop
+async def test_a_tenants_snapshots_and_releases_share_its_own_threads(fleet, call):
+    tenant = fleet.replica(busy_timeout=0).open()
+    gate = occupy(handle_of(tenant).services.async_calls, tenant, 8)
+
+    with pytest.raises(BusyError, match="from starting"):
+        await getattr(tenant, call)()
+    gate.set()

@@ -12,9 +12,11 @@ from tenure import (
     OutcomeUnknownError,
     TenantClosedError,
     TimeLimitError,
+    UsageError,
 )
 from tenure.ledger.transaction import WriteTransaction
 from tenure.replica import replica as replica_module
+from tenure.replica import settings
 from tenure.replica.commit import Commit
 from tenure.replica.handle import HANDING_OFF
 from tenure.replica.read import Read
@@ -241,3 +243,26 @@ def test_an_import_is_built_with_the_routers_extensions(replica, monkeypatch, tm
     monkeypatch.setattr(replica_module, "build_ledger", build_ledger)
     with pytest.raises(KeyError, match="vec0"):
         replica.import_ledger(ACME, ALICE, tmp_path / "in.sql")
+
+
+@pytest.mark.spec("STALL-2")
+def test_a_drain_gives_a_busy_tenant_a_thread_of_its_own(fleet, replica, handle, handoff_keys):
+    handle.admit("work")
+    draining = fleet.start(replica.drain)
+    handle.leave("work")
+
+    assert (draining.result(), handoff_keys) == (None, [handle])
+
+
+@pytest.mark.spec("SETUP-2")
+def test_a_router_tries_its_setup_and_its_extensions(fleet):
+    with pytest.raises(UsageError, match="setup failed"):
+        fleet.replica(setup=lambda db: 1 / 0)
+    with pytest.raises(UsageError, match="extension"):
+        fleet.replica(extensions=["missing"])
+
+
+@pytest.mark.spec("READ-4")
+def test_spare_readers_take_at_most_an_eighth_of_the_descriptors(monkeypatch):
+    monkeypatch.setattr(settings.resource, "getrlimit", lambda _: (1048, 1 << 20))
+    assert repr(settings.spare_readers()) == "65"

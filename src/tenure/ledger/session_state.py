@@ -77,8 +77,7 @@ class StateSwitcher:
             definition.install(raw.db)
         if state.temporary:
             _set_temporary_schema(raw, state.temporary)
-        if state.pragmas:
-            _set_pragmas(raw, state.pragmas)
+        _set_pragmas(raw, state.pragmas)
         raw.has_state = bool(state.temporary or state.pragmas)
 
     def leave(self, state: SessionState) -> None:

@@ -59,6 +59,7 @@ T = TypeVar("T")
 MAX_READ_TRIES = 10
 
 _WORK = "work"
+_STILL_CLOSING = "another caller is still closing this router"
 _POLLS_PER_TERM = 40
 
 
@@ -301,7 +302,7 @@ class Replica:
             self._services.renewer.close()
 
         # A second caller must not go on to exit while the first is still flushing.
-        too_late = partial(BusyError, "another caller is still closing this router")
+        too_late = partial(BusyError, _STILL_CLOSING)
         close = partial(with_cleanup, close_resources, stop_serving)
         self._closing.run(close, self._services.settings.handoff_wait(), too_late)
 
