@@ -1,5 +1,6 @@
 """Reads: one unchanging view on a reader, beside the writer."""
 
+import gc
 import os
 import sqlite3
 from contextlib import closing
@@ -32,6 +33,14 @@ from tests.ledger.helpers import (
 COUNT = (
     "with recursive n(i) as (select 1 union all select i + 1 from n where i < {}) select {} from n"
 )
+
+
+@pytest.fixture(autouse=True)
+def _no_collections():
+    """Collecting an earlier test's garbage could close descriptors while these are counted."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

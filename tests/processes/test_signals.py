@@ -1,11 +1,13 @@
 """Real signals, whose handler raises at a random instant of a tenant's calls."""
 
+import gc
 import itertools
 import random
 import signal
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -64,9 +66,12 @@ class Alarm:
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", KINDS)
 def test_signals_leave_nothing_stuck_lose_nothing_and_arrive_as_themselves(
-    tmp_path, monkeypatch, kind
+    tmp_path, monkeypatch, request, kind
 ):
     store, chance, dropped, fates = tmp_path / "store", random.Random(), [], Counter()
+    # hypothesis times every collection in a callback, where exceptions would be dropped too.
+    request.addfinalizer(partial(gc.callbacks.extend, gc.callbacks.copy()))
+    gc.callbacks.clear()
     monkeypatch.setattr(sys, "unraisablehook", lambda each: dropped.append(each.exc_value))
     usual = {"key": KEY, "migrations": [SCHEMA], "busy_timeout": PATIENCE_S, "retain": 0}
     command = sys.executable, "-c", NEIGHBOUR, store

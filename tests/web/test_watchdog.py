@@ -1,6 +1,7 @@
 """A worker whose event loop is blocked. In virtual time, that is a loop which the test holds up."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -63,11 +64,16 @@ def test_short_blocks_do_not_add_up(fleet, worker, loop):
     assert tenant.run(seats) == []
 
 
-def test_a_loop_that_goes_from_task_to_task_is_not_blocked(fleet, worker, loop):
-    tenant = worker.open()
+def test_a_loop_that_goes_from_task_to_task_is_not_blocked(fleet, worker, loop, monkeypatch):
+    tenant, current_task = worker.open(), asyncio.current_task
 
     async def busy():
-        fleet.store_runtime.sleep(TTL / 4)
+        # A real thread sees the loop's task. On Python 3.14 a greenlet does not, so show it.
+        with ThreadPoolExecutor(1) as thread:
+            seen = thread.submit(current_task, loop).result()
+        with monkeypatch.context() as patch:
+            patch.setattr(asyncio, "current_task", lambda loop: seen)
+            fleet.store_runtime.sleep(TTL / 4)
 
     async def long_queue():
         await asyncio.gather(*(busy() for _ in range(8)))
