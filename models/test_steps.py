@@ -149,12 +149,13 @@ def test_a_dropped_connection_keeps_nobody_waiting_for_the_lock(sim):
 @pytest.mark.spec("STALL-5")
 @pytest.mark.parametrize("is_refused", [False, True])
 def test_a_block_that_has_ended_leaves_nothing_to_its_finalizer(sim, is_refused):
-    block = sim.replicas["a"].tenants[ALICE].tenant.transaction()
+    tenant = sim.replicas["a"].tenants[ALICE].tenant
+    block = tenant.transaction()
     with pytest.raises(sqlite3.ProgrammingError) if is_refused else nullcontext(), block as db:
         if is_refused:
             db.close()
 
-    assert not block._finalizer.alive
+    assert not tenant._handle.dropped.watched
 
 
 @pytest.mark.spec("ROUTE-3", "ROUTE-5")

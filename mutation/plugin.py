@@ -1,7 +1,7 @@
 """A pytest plugin for `mutmut run`. mutmut makes the mutants and keeps the results; this runs them.
 
 mutmut would start pytest anew for each mutant. Here the tests are collected once, and
-`verdict.judge` runs them. Each mutant meets its own area's tests and no others: nearly every test
+`run_mutant` runs them. Each mutant meets its own area's tests and no others: nearly every test
 passes through the ledger, and fewer tests can only let more mutants survive.
 """
 
@@ -31,8 +31,13 @@ from mutmut.state import state
 from mutmut.utils.file_utils import change_cwd, walk_source_files
 from mutmut.workers.isolation import ForkRunner, MutantResult
 
-from mutation.results import EXIT_CODES, STAMP, fingerprint
+from mutation.results import EXIT_CODES, STAMP, fingerprint, is_listed
+from mutation.together import disjoint_groups, try_together
+from mutation.trampolines import function_of, turn_on, unwrap_methods
 from mutation.verdict import RunResult, RunVerdict, run_mutant, scratch_folder
+
+Area = str | tuple[str, ...]
+"""The paths of the tests that a mutant meets."""
 
 _PROTOCOL_TESTS = "tests/router/", "tests/copies/", "tests/operations/"
 AREAS = {
@@ -106,22 +111,23 @@ class _Runner:
     def run_clean_tests(self, tests: Iterable[str]) -> int:
         names, count = sorted(tests or _collected()), self.max_workers
         _collected()
+        unwrap_methods(state().tests_by_mangled_function_name)
         gc.collect()
         gc.freeze()  # or each child's first collection copies all of this process's memory
         self.pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
-        results = [
-            *self.pool.map(_run_mutant, [""] * count, [names[n::count] for n in range(count)])
-        ]
+        results = [*self.pool.map(_run_as, [""] * count, [names[n::count] for n in range(count)])]
         print(*results, sep="\n")
         return max(EXIT_CODES[result.verdict] for result in results)
 
     def run_forced_fail(self) -> int:
         """mutmut checks that a test fails if every function does."""
-        result = self.pool.submit(_run_mutant, get_mutant_under_test(), [*_collected()]).result()
+        result = self.pool.submit(_run_as, get_mutant_under_test(), [*_collected()]).result()
         return int(result.verdict == RunVerdict.FAILED)
 
     def startup(self) -> None:
-        self.running: set[Future[MutantResult]] = set()
+        self.running: set[Future[list[MutantResult]]] = set()
+        self.ended: list[MutantResult] = []
+        self.listed: dict[Area, list[str]] = {}
         # mutmut would write a whole module's results again after each of its mutants.
         self.unsaved: set[SourceFileMutationData] = set()
         self.save = SourceFileMutationData.save
@@ -131,15 +137,25 @@ class _Runner:
         return len(self.running) <= self.max_workers  # one more is queued, so no worker idles
 
     def submit(self, mutant_name: str, *_: object) -> None:
-        self.running.add(self.pool.submit(_try, mutant_name))
+        if is_listed(mutant_name, configuration.get_mutants_dir()):
+            self.listed.setdefault(_area(mutant_name), []).append(mutant_name)
+        else:
+            self.running.add(self.pool.submit(_try, mutant_name))
+
+    def signal_work_complete(self) -> None:
+        for mutants in self.listed.values():
+            for group in disjoint_groups(mutants, lambda mutant: [function_of(mutant)]):
+                self.running.add(self.pool.submit(_try_listed, group))
 
     def pending_count(self) -> int:
-        return len(self.running)
+        return len(self.running) + len(self.ended)
 
     def wait_for_result(self) -> MutantResult:
-        done = wait(self.running, return_when=FIRST_COMPLETED).done.pop()
-        self.running.remove(done)
-        return done.result()
+        if not self.ended:
+            done = wait(self.running, return_when=FIRST_COMPLETED).done.pop()
+            self.running.remove(done)
+            self.ended = done.result()
+        return self.ended.pop()
 
     def shutdown(self) -> None:
         SourceFileMutationData.save = self.save
@@ -170,34 +186,61 @@ def _collected() -> dict[str, pytest.Item]:
     return {item.nodeid: item for item in items}
 
 
-def _run_mutant(mutant: str, names: Iterable[str]) -> RunResult:
+def _run_as(mode: str, names: Iterable[str]) -> RunResult:
+    """Run tests with no mutant, in one of mutmut's modes: "" or "fail"."""
+    return _run([], [_collected()[name] for name in names], mode)
+
+
+def _run(mutants: list[str], tests: Sequence[pytest.Item], mode: str = "") -> RunResult:
     def mutate() -> None:
-        set_mutant_under_test(mutant)
-        del os.environ["MUTANT_UNDER_TEST"]  # in a program that a test starts, it could connect
+        set_mutant_under_test(mode)
+        del os.environ["MUTANT_UNDER_TEST"]  # a program that a test starts runs the original
+        for mutant in mutants:
+            turn_on(mutant)
         # A mutant may lose its folder, and would then leave files in the system's.
         tempfile.tempdir = str(tests[0].config._tmp_path_factory.getbasetemp())
 
-    tests = [_collected()[name] for name in names]
     with change_cwd(configuration.get_mutants_dir()):
         return run_mutant(tests, mutate, state().duration_by_test)
 
 
-def _try(mutant: str) -> MutantResult:
-    """Run the tests of a mutant's area that reach its function, the likeliest killer first."""
-    began = time.monotonic()
-    function = mutant.rpartition("__mutmut_")[0]
-    tests = state().tests_by_mangled_function_name[function]
-    area = next(folder for prefix, folder in AREAS.items() if mutant.startswith(prefix))
-    own = [test for test in tests if test.startswith(area)] or tests
-    log = configuration.get_mutants_dir() / f"{mutant.rpartition('.')[0]}.log"
+def _area(mutant: str) -> Area:
+    return next(area for prefix, area in AREAS.items() if mutant.startswith(prefix))
+
+
+def _tests_of(mutant: str) -> set[str]:
+    """The tests of its area that reach its function, or else all that reach it."""
+    tests, area = state().tests_by_mangled_function_name[function_of(mutant)], _area(mutant)
+    return {test for test in tests if test.startswith(area)} or tests
+
+
+def _try(mutant: str) -> list[MutantResult]:
+    """Run a mutant's tests, the likeliest killer first."""
+    began, log, hint = time.monotonic(), _log(mutant), _hints().get(mutant)
     log.touch()
-    ordered = likeliest_first(mutant, own, log.read_text(), state().duration_by_test)
-    hint = _hints().get(mutant)
-    result = _run_mutant(mutant, sorted(ordered, key=lambda test: test != hint))
+    ordered = likeliest_first(mutant, _tests_of(mutant), log.read_text(), state().duration_by_test)
+    tests = [_collected()[name] for name in sorted(ordered, key=lambda test: test != hint)]
+    result = _run([mutant], tests)
     seconds = time.monotonic() - began
-    _append(log, mutant, *result[:3])
     if result.verdict == RunVerdict.FAILED and (seconds > _SLOW_KILL_S or result.test == hint):
         _append(log.with_name(HINTS.name), mutant, result.test)
+    return [_record(mutant, result, seconds)]
+
+
+def _try_listed(group: list[str]) -> list[MutantResult]:
+    """Run all the tests of several listed survivors, with those mutants on together."""
+    began, names = time.monotonic(), set().union(*map(_tests_of, group))
+    tests = [test for name, test in _collected().items() if name in names]
+    results = try_together(_run, tests, group)
+    return [_record(*each, (time.monotonic() - began) / len(group)) for each in results]
+
+
+def _log(mutant: str) -> Path:
+    return configuration.get_mutants_dir() / f"{mutant.rpartition('.')[0]}.log"
+
+
+def _record(mutant: str, result: RunResult, seconds: float) -> MutantResult:
+    _append(_log(mutant), mutant, *result[:3])
     return MutantResult(mutant, EXIT_CODES[result.verdict], seconds)
 
 

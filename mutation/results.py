@@ -4,6 +4,7 @@
 """
 
 import difflib
+import functools
 import hashlib
 import json
 import textwrap
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mutation.guard import ROOT
+from mutation.trampolines import function_of
 from mutation.verdict import RunVerdict
 
 WORK = ROOT / ".mutants"
@@ -23,6 +25,7 @@ KINDS = ("equivalent", "tuning")
 EXIT_CODES = {RunVerdict.PASSED: 0, RunVerdict.FAILED: 1, RunVerdict.HUNG: 36, RunVerdict.ERROR: 35}
 """What mutmut shows as survived, killed, timeout and suspicious."""
 
+_RUNNER = "plugin", "together", "trampolines", "verdict"
 _VERDICTS = {code: verdict for verdict, code in EXIT_CODES.items()}
 
 
@@ -47,7 +50,7 @@ def fingerprint(root: Path) -> str:
     """A hash of every file that can change a verdict, by which stale results are noticed."""
     digest = hashlib.sha256()
     files = [*root.glob("src/**/*.py"), *root.glob("tests/**/*.py"), root / "pyproject.toml"]
-    files += [*root.glob("mutation/plugin.py"), *root.glob("mutation/verdict.py")]
+    files += [path for name in _RUNNER for path in root.glob(f"mutation/{name}.py")]
     for path in sorted(files):
         digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
@@ -92,6 +95,26 @@ def listed() -> Counter[Change]:
     return entries
 
 
+def is_listed(mutant: str, work: Path) -> bool:
+    """Whether the lists accept a mutant, given by mutmut's name for it and its folder."""
+    changes = _listed_by_function().get(_plain_name(mutant))
+    file = work / "src" / f"{mutant.rpartition('.')[0].replace('.', '/')}.py"
+    return bool(changes) and next(_changes(file, [mutant])) in changes
+
+
+@functools.cache
+def _listed_by_function() -> dict[str, set[Change]]:
+    found: dict[str, set[Change]] = {}
+    for change in listed():
+        found.setdefault(change.function, set()).add(change)
+    return found
+
+
+def _plain_name(mutant: str) -> str:
+    module, _, name = function_of(mutant).rpartition(".")  # x_name, or xǁClassǁname
+    return f"{module.removeprefix('tenure.')}.{name[2:].replace('ǁ', '.')}"
+
+
 def _changes(mutated: Path, names: list[str]) -> Iterator[Change]:
     lines = mutated.read_text().splitlines()
     spans = json.loads(Path(f"{mutated}.spans").read_text())["spans"]
@@ -102,12 +125,11 @@ def _changes(mutated: Path, names: list[str]) -> Iterator[Change]:
         return [line.strip() for line in text.splitlines() if line.strip()]
 
     for name in names:
-        module, _, mutant = name.rpartition(".")
-        stem = mutant.rpartition("__mutmut_")[0]
-        diff = list(difflib.ndiff(source(f"{stem}__mutmut_orig"), source(mutant)))
+        mutant = name.rpartition(".")[2]
+        original = f"{function_of(mutant)}__mutmut_orig"
+        diff = list(difflib.ndiff(source(original), source(mutant)))
         old, new = (" ".join(d[2:] for d in diff if d.startswith(sign)) for sign in "-+")
-        function = stem[2:].replace("ǁ", ".")  # x_name, or xǁClassǁname
-        yield Change(f"{module.removeprefix('tenure.')}.{function}", old, new)
+        yield Change(_plain_name(name), old, new)
 
 
 def as_toml(change: Change) -> str:

@@ -9,8 +9,8 @@ import pytest
 from mutation.order import report
 from mutation.order.excuses import SURVIVES, TESTED, Excuse, excuses
 from mutation.order.mutants import all_mutants, broken_together, mutants_of
-from mutation.order.trial import disjoint_groups
 from mutation.source import ROOT, definitions_in
+from mutation.together import disjoint_groups
 from mutation.verdict import RunResult, RunVerdict
 
 SOURCE = """
@@ -59,7 +59,7 @@ def test_each_call_is_deleted_and_each_pair_of_steps_is_swapped(tmp_path):
 def test_mutants_that_share_no_statement_are_applied_together(tmp_path):
     (tmp_path / "any.py").write_text("def f():\n    a()\n    b()\n    c()\n    d()\n")
     [definition] = definitions_in(tmp_path / "any.py")
-    groups = disjoint_groups([*mutants_of(definition)])
+    groups = disjoint_groups([*mutants_of(definition)], lambda mutant: mutant.statements)
 
     assert [" ".join(broken_together(group).split()[2:]) for group in groups] == [
         "pass pass pass pass",

@@ -1,4 +1,4 @@
-"""The real `mutmut run`, with this project's plugin, on a project of four functions."""
+"""The real `mutmut run`, with this project's plugin, on a project of a few functions."""
 
 import json
 import socket
@@ -32,6 +32,10 @@ def checked():
 def unchecked():
     return 1
 
+class Small:
+    def method(self):
+        return 1
+
 def ends():
     while False:
         pass
@@ -46,7 +50,7 @@ from tenure import small
 
 def test_all():
     assert b"unchecked__mutmut" not in subprocess.check_output("set", shell=True)
-    assert small.checked() == 1
+    assert small.checked() == small.Small().method() == 1
     small.unchecked(), small.ends(), small.stays_here({})
 """
 
@@ -86,13 +90,14 @@ def test_mutmut_keeps_each_verdict_under_its_own_code(run_mutmut, tmp_path):
 
     results = json.loads((tmp_path / "mutants/src/tenure/small.py.meta").read_text())
     assert {
-        name: results["exit_code_by_key"][f"tenure.small.x_{name}__mutmut_1"]
-        for name in ("checked", "unchecked", "ends", "stays_here")
+        name: results["exit_code_by_key"][f"tenure.small.{name}__mutmut_1"]
+        for name in ("x_checked", "xǁSmallǁmethod", "x_unchecked", "x_ends", "x_stays_here")
     } == {
-        "checked": EXIT_CODES[RunVerdict.FAILED],
-        "unchecked": EXIT_CODES[RunVerdict.PASSED],
-        "ends": EXIT_CODES[RunVerdict.HUNG],
-        "stays_here": EXIT_CODES[RunVerdict.FAILED],
+        "x_checked": EXIT_CODES[RunVerdict.FAILED],
+        "xǁSmallǁmethod": EXIT_CODES[RunVerdict.FAILED],
+        "x_unchecked": EXIT_CODES[RunVerdict.PASSED],
+        "x_ends": EXIT_CODES[RunVerdict.HUNG],
+        "x_stays_here": EXIT_CODES[RunVerdict.FAILED],
     }
 
 

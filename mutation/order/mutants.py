@@ -27,6 +27,7 @@ PROTOCOL = (
     "ledger/session.py:ConnectionSession",
     "replica/aio.py",
     "replica/commit.py",
+    "replica/dropped.py",
     "replica/epoch.py",
     "replica/handle.py",
     "replica/read.py",

@@ -6,7 +6,7 @@ mutant's statement is run.
 
 import builtins
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -15,6 +15,7 @@ import pytest
 from mutation.order.mutants import Mutant, broken_together, probed_text
 from mutation.session import VIRTUAL_TIME_TESTS, BaselineRun, in_parallel, run_baseline
 from mutation.source import apply
+from mutation.together import disjoint_groups, try_together
 from mutation.verdict import RunResult, RunVerdict, run_mutant
 
 MODELS = (
@@ -61,50 +62,22 @@ def try_mutants(
 
 
 def try_survivors(mutants: list[Mutant], tests: list[pytest.Item]) -> dict[str, RunResult]:
-    """Check that the listed survivors still survive, and return each result by name.
-
-    Each needs a run of all the tests, so they are applied in as few groups as can be.
-    """
+    """Check that the listed survivors still survive, and return each result by name."""
     checks = [test for test in tests if test.nodeid.startswith(TESTS) and _is_quick(test)]
-    found = in_parallel(partial(_try_together, checks), list(disjoint_groups(mutants)))
+    groups = list(disjoint_groups(mutants, lambda mutant: mutant.statements))
+    found = in_parallel(partial(_try_group, checks), groups)
     return {name: result for results in found for name, result in results.items()}
 
 
-def disjoint_groups(mutants: list[Mutant]) -> Iterator[list[Mutant]]:
-    """Split the mutants into groups, within which no two change the same statement."""
-    while mutants:
-        group, rest, taken = [], [], set()
-        for mutant in mutants:
-            if taken.isdisjoint(mutant.statements):
-                group.append(mutant)
-                taken |= mutant.statements
-            else:
-                rest.append(mutant)
-        yield group
-        mutants = rest
-
-
-def _try_together(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunResult]:
-    """Apply the whole group. If a test fails, find the mutants that fail it, and retry the rest."""
-
-    def run(mutants: list[Mutant], tests: list[pytest.Item]) -> RunResult:
+def _try_group(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunResult]:
+    def run(mutants: list[Mutant], tests: Sequence[pytest.Item]) -> RunResult:
         def mutate() -> None:
             for siblings in by_function(mutants):
                 apply(siblings[0].definition, broken_together(siblings))
 
         return run_mutant(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
 
-    result = run(group, checks)
-    if result.verdict in (RunVerdict.FAILED, RunVerdict.HUNG):
-        catcher = [check for check in checks if check.nodeid == result.test]
-        alone = {mutant.name: run([mutant], catcher) for mutant in group}
-        rest = [mutant for mutant in group if alone[mutant.name].verdict == RunVerdict.PASSED]
-        if rest != group:
-            return alone | _try_together(checks, rest)
-        result = RunResult(
-            RunVerdict.ERROR, result.test, "fails only on several survivors together"
-        )
-    return {mutant.name: result for mutant in group}
+    return {mutant.name: result for mutant, result in try_together(run, checks, group)}
 
 
 def try_one(

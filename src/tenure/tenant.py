@@ -1,7 +1,6 @@
 """The public handle of one open tenant."""
 
 import asyncio
-import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -100,7 +99,7 @@ class Tenant:
         handle = self._handle
         commit = Commit(handle, strict, self._timeout(timeout))
         handle.check_fence()
-        handle.discard_dropped()
+        handle.dropped.discard()
         handle.transaction_lock.refuse_own_await()
         return await self._queue(handle.services.async_work, 1).run(commit, work)
 
@@ -139,20 +138,16 @@ class Tenant:
         The tenant is not evicted while the connection is open.
         """
         handle = self._handle
-        finalizer = None  # it stays so if an interrupt comes as the finalizer is made
 
         def on_close() -> None:
             handle.remove_user(session)
-            # The finalizer refers to the handle, and an error that the handle keeps may refer to
-            # the connection. Left attached, it would keep both alive for ever.
-            if finalizer:
-                finalizer.detach()
+            handle.dropped.unwatch(session.discard)
 
         new_commit = partial(Read if read_only else Commit, handle, strict)
         state = SessionState(handle.services.settings.connection_setup)
         session = ConnectionSession(state, handle.check_fence, new_commit, on_close, autocommit)
         connection = Connection(session)
-        finalizer = weakref.finalize(connection, handle.dropped.add, session.discard)
+        handle.dropped.watch(connection, session.discard)
         handle.run_in_flight(partial(handle.add_user, session))
         return connection
 

@@ -18,12 +18,12 @@ from tests.router.test_interrupted_lifecycle import entry_of, is_interrupted
 
 
 @pytest.mark.spec("STALL-3")
-def test_a_block_has_ended_before_its_finalizer_is_detached(fleet, tenant):
+def test_a_block_has_ended_before_it_is_no_longer_watched(fleet, tenant):
     def block():
         with tenant.transaction() as db:
             book("1A")(db)
 
-    assert is_interrupted(block, entry_of("finalize.detach"))
+    assert is_interrupted(block, entry_of("DropWatch.unwatch"))
 
     assert not tenant._handle._in_flight
     assert fleet.take_over().run(seats) == ["1A"]
@@ -120,7 +120,7 @@ def test_a_forked_child_does_not_end_its_parents_dropped_connections(tenant, mon
         patch.setattr(tenant._handle.services.fork_guard, "check", in_a_child)
         tenant.release()
 
-    assert tenant._handle.dropped
+    assert tenant._handle.dropped.queued
 
 
 @pytest.mark.spec("LEDGER-2")

@@ -1,4 +1,4 @@
-"""A connection that is dropped without `close`."""
+"""A connection that is dropped without `close`, and a block whose exit never ran."""
 
 import gc
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 import tenure
 from models.defaults import ACME, ALICE, BOB
 from tests.fleet import book, seats
+from tests.interrupts import Interrupt
 
 pytestmark = pytest.mark.spec("STALL-5")
 
@@ -26,7 +27,6 @@ db.execute("create table booking (seat)")
 db.execute("insert into booking values ('1A')")
 db.commit()
 db.execute("insert into booking values ('dropped')")
-del db
 """
 
 
@@ -34,6 +34,12 @@ def with_an_open_write(tenant):
     db = tenant.connect()
     book("dropped")(db)
     return db
+
+
+def with_no_exit(tenant):
+    block = tenant.transaction()
+    book("dropped")(block.__enter__())
+    return block
 
 
 def test_the_next_transaction_rolls_it_back_at_once(fleet, tenant):
@@ -71,13 +77,13 @@ def test_collected_inside_a_lock_it_only_queues_and_a_waiter_goes_on_in_a_second
     with LOCKS[lock](handle):
         del cycle
         gc.collect(1)
-        if not handle.dropped:
+        if not handle.dropped.queued:
             gc.collect()
-        assert len(handle.dropped) == 1
+        assert len(handle.dropped.queued) == 1
         assert handle.ledger.raw.db.in_transaction
 
     assert (waiter.result(), fleet.world.now) == ([], 1)
-    assert not handle.dropped
+    assert not handle.dropped.queued
 
 
 def test_dropped_after_its_handle_has_ended_it_is_harmless(tenant):
@@ -87,7 +93,43 @@ def test_dropped_after_its_handle_has_ended_it_is_harmless(tenant):
     del db
 
     tenant.release()
-    assert not tenant._handle.dropped
+    assert not tenant._handle.dropped.queued
+
+
+def test_a_block_that_is_dropped_inside_a_lock_only_queues(tenant):
+    handle, block = tenant._handle, with_no_exit(tenant)
+
+    with handle.ledger.raw.lock:
+        del block
+        assert handle.ledger.raw.db.in_transaction
+
+    assert tenant.run(seats) == []
+    assert not handle.dropped.watched
+
+
+@pytest.mark.spec("STALL-3")
+@pytest.mark.parametrize("make", [with_an_open_write, with_no_exit])
+def test_no_signal_handler_can_run_in_its_finalizer(tenant, make):
+    users, interrupt = [make(tenant)], Interrupt(0, TimeoutError())
+
+    interrupt.run(users.clear)
+
+    assert (interrupt.where, len(tenant._handle.dropped.queued)) == (None, 1)
+
+
+def test_at_exit_an_open_connection_is_rolled_back_and_a_block_is_waited_for(fleet):
+    replica = fleet.replica()
+    kept = with_an_open_write(replica.open(BOB))
+    block = replica.open().transaction()
+    book("1A")(fleet.start(block.__enter__).result())
+
+    exiting = fleet.start(*replica.runtime.exit_tasks)
+    block.__exit__(None, None, None)
+    exiting.result()
+
+    successor = fleet.replica()
+    assert (successor.open().run(seats), successor.open(BOB).run(seats)) == (["1A"], [])
+    assert (fleet.world.now, kept.in_transaction) == (0, False)
 
 
 @pytest.mark.slow

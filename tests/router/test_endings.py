@@ -71,18 +71,12 @@ def test_a_blocks_commit_that_raises_is_unknown_only_if_it_wrote(
         (book("1A") if wrote else seats)(db)
 
 
-def test_a_block_under_way_is_not_rolled_back_at_exit(tenant):
-    with (block := tenant.transaction()):
-        assert not block._finalizer.atexit
-
-
 @pytest.mark.spec("STALL-5")
 def test_a_closed_connection_leaves_nothing_to_its_finalizer(tenant, handle):
     db = tenant.connect()
     db.create_function("one", 0, lambda: 1)
     db.close()
-    del db
-    assert not handle.dropped
+    assert not handle.dropped.watched
 
 
 @pytest.mark.spec("TIME-2")

@@ -460,3 +460,12 @@ def test_an_interrupt_is_not_retried_as_a_broken_connection(wire, store, monkeyp
     with pytest.raises(TimeoutError):
         store.get("a")
     assert tries == [where]
+
+
+@pytest.mark.spec("STALL-3")
+def test_no_date_goes_through_the_parser_that_swallows_interrupts(wire, store, monkeypatch):
+    monkeypatch.setattr("dateutil.parser.parse", lambda *_, **__: pytest.fail("it was parsed"))
+    entry = "<Key>app/a</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified>"
+    wire.expect(ok(f"<List><IsTruncated>false</IsTruncated><Contents>{entry}</Contents></List>"))
+
+    assert store.list("") == ["a"]

@@ -39,7 +39,8 @@ class ReaderPool:
             )
             if may_grow and self._budget and self._budget.try_acquire((self, self._size)):
                 self._size += 1
-            self.permits.resize(self._size)
+            self.permits.resize(self._size)  # every time, as an interrupt may have come before it
+            # Under the same lock, so that no other read takes the new reader first.
             if permit := self.permits.try_acquire(owner):
                 return permit
         return self.permits.acquire(owner, timeout, wake)

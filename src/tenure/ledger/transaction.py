@@ -279,12 +279,12 @@ class Transaction(ABC):
         for cursor in self._open_rows.copy().values():
             cursor.close()
 
-    def _undo(self, is_refused: object = False) -> None:
+    def _undo(self, refusal: TenureError | None = None) -> None:
         self.begun = False
         self.failure = None
         if self._open_rows:
             self._finish_statements()
-        if is_refused:
+        if refusal:
             self._raw.outwait_interrupt()
         if self._raw.db.in_transaction:
             self._raw.execute_internal("ROLLBACK")
@@ -383,8 +383,8 @@ class WriteTransaction(Transaction):
         self.wrote = True
         self._hooks.append_to_log(changes)
 
-    def _undo(self, is_refused: object = False) -> None:
-        super()._undo(is_refused)
+    def _undo(self, refusal: TenureError | None = None) -> None:
+        super()._undo(refusal)
         keys, self._keys = self._keys, None
         if keys:
             keys.end()

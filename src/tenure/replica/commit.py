@@ -35,7 +35,6 @@ So after any exception a driver also calls `discard`, which frees whatever is st
 
 import inspect
 import math
-import weakref
 from collections.abc import Callable
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
@@ -161,7 +160,7 @@ class Commit:
         # COPY-6: retry a failed flush first, so that unknown outcomes do not pile up.
         if log.failure and log.is_overdue(handle.services.settings.rpo):
             self.call_within_deadline(log.flush_all)
-        handle.discard_dropped()
+        handle.dropped.discard()
         permit = handle.transaction_lock.acquire(self, min(patience, self.time_left()), wake)
         if permit and handle.ledger.is_wal_full():
             self._empty_wal()
@@ -412,7 +411,7 @@ class TransactionBlock:
     """The driver behind `with tenant.transaction()`."""
 
     def __init__(self, handle: Handle, strict: bool, timeout: float | None = None) -> None:
-        self._handle = handle
+        self._dropped = handle.dropped
         self._new_commit = partial(Commit, handle, strict, timeout)
 
     def __enter__(self) -> Connection:
@@ -421,8 +420,7 @@ class TransactionBlock:
             commit.admit()
             db = commit.begin_block()
             # A signal handler can raise as `__exit__` is entered, before any `try` in it.
-            self._finalizer = weakref.finalize(self, self._handle.dropped.add, commit.discard)
-            self._finalizer.atexit = False
+            self._dropped.watch(self, commit.discard)
         except BaseException:
             commit.discard()
             raise
@@ -441,6 +439,6 @@ class TransactionBlock:
             commit.end(error, acknowledge=error is None)
         except BaseException:
             commit.discard()
-            self._finalizer.detach()
+            self._dropped.unwatch(commit.discard)
             raise
-        self._finalizer.detach()
+        self._dropped.unwatch(commit.discard)

@@ -55,6 +55,7 @@ from tenure.ids import TenantKey
 from tenure.lease.holder import TenantLease, is_inside_fence
 from tenure.lease.rules import Position
 from tenure.ledger.file import Ledger
+from tenure.replica.dropped import DropWatch
 from tenure.replica.services import Services
 from tenure.replica.snapshots import SnapshotScheduler
 from tenure.replica.transaction_lock import TransactionLock
@@ -106,8 +107,7 @@ class Handle:
         self.check_fence = lease.check
         self.is_inside_fence: Callable[[], bool] = MethodType(is_inside_fence, lease)
         self.transaction_lock = TransactionLock(runtime)
-        self.dropped: set[Callable[[], None]] = set()
-        """What ends each connection or block that was dropped while open (STALL-5)."""
+        self.dropped = DropWatch()
         reports = self._on_flush_failed, services.events.flushed
         self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
         self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)
@@ -172,13 +172,6 @@ class Handle:
             self._users.discard(user)
             self._mark_used()
 
-    def discard_dropped(self) -> None:
-        """Do what the finalizers have queued. They may run inside any lock, so they only queue."""
-        # Each is taken off only when done, so that an interrupt loses none. They can be repeated.
-        for discard in self.dropped.copy():
-            discard()
-            self.dropped.discard(discard)
-
     def _mark_used(self) -> None:
         self.last_used = self.services.runtime.monotonic()
 
@@ -218,7 +211,7 @@ class Handle:
 
     def start_due_work(self) -> None:
         """Start a retry of a failed flush, a snapshot or an eviction, if due. It never waits."""
-        self.discard_dropped()
+        self.dropped.discard()
         self.ledger.readers.close_idle(self.services.runtime.monotonic())
         if self.log.failure:
             self.background_flush.request()
@@ -249,13 +242,13 @@ class Handle:
     def start_release(self, deadline: float | None) -> Once[None]:
         """Step 1. The wait in step 2 ends at `deadline`, by default `drain_timeout` from now."""
         self.services.fork_guard.check()
-        self.discard_dropped()
+        self.dropped.discard()
         self.transaction_lock.refuse_own_wait()
         return self._start_handoff(deadline)
 
     def start_eviction(self) -> Once[None] | None:
         """If nobody is using the tenant, start a handoff, and return it for the caller to run."""
-        self.discard_dropped()
+        self.dropped.discard()
         with self._mutex:
             is_idle = self.state is SERVING and not (self._in_flight or self._users)
             return self._start_handoff() if is_idle else None

@@ -28,7 +28,7 @@ class Read(Commit):
         return self._permit
 
     def _wait_for_lock(self, patience: float, wake: Signal | None) -> int:
-        self.handle.discard_dropped()
+        self.handle.dropped.discard()
         return self.handle.ledger.readers.acquire(self, min(patience, self.time_left()), wake)
 
     def _new_transaction(self, state: SessionState) -> Transaction:

@@ -308,6 +308,8 @@ class Replica:
 
     def _close_at_exit(self) -> None:
         if self._services.fork_guard.is_here():
+            for handle in self.handles():
+                handle.dropped.queue_connections()
             self.close()
 
 

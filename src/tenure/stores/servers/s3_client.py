@@ -71,6 +71,8 @@ class S3Client:
         )
         session = botocore.session.get_session()
         session.register_component("credential_provider", self._credentials)
+        # tenure uses no date of a reply, and the SDK's date parser swallows interrupts (STALL-3).
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         sdk = boto3.Session(botocore_session=session, region_name=options.get("region")).client(
             "s3", endpoint_url=options.get("endpoint_url"), config=config
         )

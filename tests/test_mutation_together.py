@@ -1,0 +1,37 @@
+"""Listed survivors, tried many at once."""
+
+from types import SimpleNamespace
+
+from mutation.together import try_together
+from mutation.verdict import RunResult, RunVerdict
+
+CHECKS = [SimpleNamespace(nodeid=name) for name in ("first", "second")]
+
+
+def verdicts(fails, group):
+    runs = []
+
+    def run(mutants, checks):
+        runs.append(mutants)
+        failed = (
+            RunResult(RunVerdict.FAILED, c.nodeid) for c in checks if fails(c.nodeid, mutants)
+        )
+        return next(failed, RunResult(RunVerdict.PASSED))
+
+    return {each: result[:2] for each, result in try_together(run, CHECKS, group)}, len(runs)
+
+
+def test_survivors_share_one_run():
+    assert verdicts(lambda *_: False, [1, 2]) == ({1: ("passed", ""), 2: ("passed", "")}, 1)
+
+
+def test_each_that_is_caught_is_named_with_its_own_test():
+    found, _ = verdicts(lambda test, mutants: {"first": 3, "second": 1}[test] in mutants, [1, 2, 3])
+
+    assert found == {1: ("failed", "second"), 2: ("passed", ""), 3: ("failed", "first")}
+
+
+def test_a_failure_that_takes_two_mutants_gives_neither_a_verdict():
+    found, _ = verdicts(lambda _, mutants: len(mutants) == 2, [1, 2])
+
+    assert found == {1: ("error", "first"), 2: ("error", "first")}
