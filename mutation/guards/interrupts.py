@@ -8,6 +8,30 @@ EMBEDDED = STORES + "an_embedded_store_is_left_unlocked_for_every_process"
 
 GUARDS = [
     Guard(
+        "the S3 SDK runs on the main thread",
+        "STALL-3",
+        "S3Client.call",
+        "self._off_main_thread.run(partial(self._slots.run, send_with_good_credentials))",
+        "self._slots.run(send_with_good_credentials)",
+        "tests/stores/test_s3_binding.py::test_no_signal_handler_can_run_inside_the_sdk",
+    ),
+    Guard(
+        "a write commits after its collation has raised",
+        "LEDGER-12",
+        "WriteTransaction._execute",
+        "self._raw.catcher.caught is not None",
+        "False",
+        "tests/ledger/test_exceptions.py::test_a_write_whose_collation_raised_never_commits",
+    ),
+    Guard(
+        "a table whose function raises passes for sound",
+        "SETUP-1",
+        "_check",
+        "False if errors[-1] == _FUNCTION_RAISED else None",
+        "None",
+        "tests/operations/test_own_code.py::test_code_that_raises_fails_the_check_of_that_tenant",
+    ),
+    Guard(
         "an interrupted cleanup is not repeated",
         "STALL-3",
         "with_cleanup",

@@ -43,7 +43,7 @@ class LockDescriptor:
 
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
         self._number = os.open(path, flags, 0o600)
-        _descriptors.add(self)
+        _descriptors.add(weakref.ref(self, _descriptors.discard))
 
     def fileno(self) -> int:
         if self._number < 0:  # the old number may belong to another file by now
@@ -64,8 +64,8 @@ class LockDescriptor:
             os.close(number)
 
 
-_descriptors: weakref.WeakSet[LockDescriptor] = weakref.WeakSet()
-# Not a WeakSet, whose callback is Python code: a signal handler's exception would be lost in it.
+# No WeakSets, whose callback is Python code: a signal handler's exception would be lost in it.
+_descriptors: set[weakref.ref[LockDescriptor]] = set()
 _connections: set[weakref.ref[ForkSafeConnection]] = set()
 
 
@@ -78,7 +78,7 @@ def _leak_connections() -> None:
 
 
 def _close_descriptors() -> None:
-    for descriptor in _descriptors:
+    for descriptor in filter(None, [reference() for reference in _descriptors.copy()]):
         descriptor.close()
 
 

@@ -57,6 +57,11 @@ class _Signal:
             self.set()
 
 
+def is_main_thread() -> bool:
+    """Whether signal handlers run on the caller's thread."""
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class Runtime:
     """Real clocks and threads. Subclass it to inject others."""
 

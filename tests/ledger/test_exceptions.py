@@ -14,7 +14,9 @@ from tenure.ledger import authorizer, file
 from tenure.ledger.callbacks import ExceptionCatcher
 from tenure.ledger.statements import StatementKind
 from tenure.replica.commit import Commit
+from tests.interrupts import as_handler
 from tests.ledger.helpers import (
+    LONG,
     LONG_READ,
     OopsError,
     add,
@@ -75,6 +77,37 @@ def test_what_is_raised_during_tenure_s_own_sql_reaches_the_caller(tenant):
     with pytest.raises(OopsError):
         raw.execute_internal("select 1")
     raw.db.set_progress_handler(None, 0)
+
+
+def test_a_collations_exception_reaches_the_caller_and_a_query_fails_alone(db):
+    db.create_collation("bad", throw(OopsError))
+    add(db, 4)
+    with pytest.raises(OopsError):
+        db.execute(LONG.format(1, "select max(cast(i as text) collate bad) from n"))
+    db.commit()
+    assert xs(db) == [1, 2, 3, 4]
+
+
+def test_a_write_whose_collation_raised_never_commits(tenant):
+    def work(db):
+        db.create_collation("bad", throw(OopsError))
+        db.executescript("create table u (x); insert into u values ('a'), ('b')")
+        with pytest.raises(OopsError):
+            db.execute("create index out_of_order on u (x collate bad)")
+
+    with pytest.raises(sqlite3.OperationalError, match="cut a write short"):
+        tenant.run(work)
+    assert tenant.run(lambda db: db.execute("pragma table_info(u)").fetchall()) == []
+
+
+def test_a_write_that_an_interrupt_cut_short_never_commits(db):
+    add(db, 4)
+    with pytest.raises(TimeoutError):
+        db.executemany("insert into t values (?)", map(as_handler(TimeoutError()), [0]))
+    with pytest.raises(sqlite3.OperationalError, match="cut a write short"):
+        db.commit()
+    db.rollback()
+    assert xs(db) == [1, 2, 3]
 
 
 def test_an_exception_that_sqlite3_dropped_is_not_guessed(tenant, db):

@@ -617,8 +617,8 @@ def test_a_large_temporary_table_spills_and_a_large_transaction_does_not(fleet, 
 
 def test_a_new_ledger_asks_for_uris_and_has_nothing_pending(replica, monkeypatch):
     """Some builds of SQLite take a URI unasked, and others would take it for a file's name."""
-    connect = Mock(wraps=raw_connection.ForkSafeConnection)
-    monkeypatch.setattr(raw_connection, "ForkSafeConnection", connect)
+    connect = Mock(wraps=raw_connection.CatchingConnection)
+    monkeypatch.setattr(raw_connection, "CatchingConnection", connect)
 
     assert not ledger_of(replica.open()).is_pending
     assert connect.call_args.kwargs["uri"]

@@ -11,6 +11,7 @@ import pytest
 import tenure
 from tenure import operations
 from tests.extensions import GUESTS, guest_file, guests, other_code, own_code, sqlite_vec_path
+from tests.interrupts import as_handler
 from tests.operations.support import IDS, problems
 from tests.operations.test_compact import holders
 
@@ -220,3 +221,54 @@ def test_the_manuals_example_of_an_extension_runs(vec, tenant, tmp_path, monkeyp
     exec(example, {"tenure": tenure, "tenant": tenant})
 
     assert (tmp_path / "notes").exists()
+
+
+def raising(name):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    def setup(db):
+        own_code(db)
+        if name == "collation":
+            db.create_collation("backwards", fail)
+        else:
+            db.create_function("mirror", 1, fail, deterministic=True)
+
+    return setup
+
+
+@pytest.fixture
+def indexed(tmp_path):
+    """A file with an index on the collation, and one on the function."""
+    with closing(sqlite3.connect(source := guest_file(tmp_path / "guests.db"))) as db:
+        own_code(db)
+        db.execute("create index by_mirror on guest (mirror(name))")
+    return source
+
+
+@pytest.mark.parametrize("name", ["collation", "function"])
+def test_code_that_raises_fails_the_check_of_that_tenant(fleet, replica, indexed, name):
+    source, wrong = indexed, fleet.replica(setup=raising(name))
+
+    with pytest.raises(tenure.InvalidSourceError, match=r"damaged.*or else setup's collations"):
+        wrong.import_ledger(*IDS, source)
+
+    replica.import_ledger(*IDS, source)
+    [problem] = problems(wrong)
+    assert problem.startswith("the ledger fails integrity_check")
+
+
+@pytest.mark.spec("LEDGER-12")
+def test_an_interrupt_in_a_collation_is_not_taken_for_damage(fleet, tmp_path):
+    def setup(db):
+        own_code(db)
+        db.create_collation("backwards", as_handler(TimeoutError()))
+
+    with pytest.raises(TimeoutError):
+        fleet.replica(setup=setup).import_ledger(*IDS, guest_file(tmp_path / "guests.db"))
+
+
+def test_the_warning_names_all_the_code_that_is_missing(replica, indexed, caplog):
+    replica.import_ledger(*IDS, indexed)
+
+    assert "has no collation backwards, function mirror;" in caplog.text

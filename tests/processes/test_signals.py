@@ -110,5 +110,4 @@ def test_signals_leave_nothing_stuck_lose_nothing_and_arrive_as_themselves(
 
     print(dict(fates))
     assert neighbour.returncode == 0
-    # Python drops what a finalizer raises, and each handle that ends leaves it many to run.
-    assert fates["arrived"] >= 0.98 * SIGNALS, fates
+    assert fates["arrived"] >= 0.995 * SIGNALS, fates

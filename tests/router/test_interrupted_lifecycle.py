@@ -15,6 +15,7 @@ from models.defaults import ACME, ALICE, BOB, KEY
 from tenure.replica import epoch, handle, registry, replica
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 from tests.fleet import book, seats
+from tests.interrupts import as_handler
 
 pytestmark = pytest.mark.spec("STALL-3")
 
@@ -192,3 +193,9 @@ def test_an_interrupted_close_serves_and_renews_nothing(fleet, replica, tenant, 
     replica.close()
     fleet.sleep(1)
     assert fleet.world.tasks == set()
+
+
+def test_an_interrupt_as_the_local_files_are_deleted_arrives(tenant, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):  # noqa: PT012
+        patch.setattr("os.unlink", lambda *_, **__: as_handler(TimeoutError())())
+        tenant.release()

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.spec("STALL-3"), pytest.mark.slow, pytest.mark.realtim
 SIGNALS = 150
 
 
-def interrupt_often(monkeypatch, call, check):
+def interrupt_often(monkeypatch, call, check, share=0.9):
     fates = Counter()
     monkeypatch.setattr(sys, "unraisablehook", id)
     for number in range(SIGNALS):
@@ -27,7 +27,7 @@ def interrupt_often(monkeypatch, call, check):
         fates[raised is alarm.error or alarm.where] += 1
         check()
     print(dict(fates))
-    assert fates[True] >= 0.9 * SIGNALS, fates
+    assert fates[True] >= share * SIGNALS, fates
 
 
 def test_an_interrupted_lease_call_leaves_no_row_locked(url, leases_at, monkeypatch):
@@ -52,4 +52,5 @@ def test_an_interrupted_copy_call_leaves_the_store_usable(copy_server, copies_at
         assert store.get("a") == b"whole"
 
     steps = (lambda: store.put_if_absent("a", b"whole")), (lambda: store.list("a"))
-    interrupt_often(monkeypatch, lambda: random.choice(steps)(), check)
+    share = 1 if url.startswith("s3:") else 0.9  # its SDK never runs on the main thread
+    interrupt_often(monkeypatch, lambda: random.choice(steps)(), check, share)

@@ -104,7 +104,9 @@ class _FakeSqlConnection:
         self.is_closed = False
         self._server = server
         self._silence = os.pipe()
-        self._db = sqlite3.connect(server.path, timeout=0, isolation_level=None)
+        self._db = sqlite3.connect(
+            server.path, timeout=0, isolation_level=None, check_same_thread=False
+        )
         self._db.execute("PRAGMA synchronous = OFF")
         self._db.create_function("now_ms", 0, server.clock.wall_ms)
         self._db.create_function("is_standby", 0, lambda: server.is_standby)

@@ -8,6 +8,7 @@ import hashlib
 import io
 import os
 import re
+import threading
 from contextlib import ExitStack, closing
 from unittest.mock import Mock
 from urllib.parse import parse_qs, urlsplit
@@ -20,6 +21,7 @@ from urllib3 import HTTPResponse
 
 from tenure.errors import StoreUnavailableError, UsageError
 from tenure.stores import open_copy_store
+from tenure.stores.concurrency import OffMainThread
 from tenure.stores.servers.s3 import service_hazards, setting_hazards
 from tenure.stores.servers.s3_client import MAX_REQUESTS
 from tenure.testing import ManualRuntime
@@ -31,6 +33,7 @@ pytestmark = pytest.mark.spec("STORE-15")
 ENDPOINT = "http://127.0.0.1:1"
 DIRECTORY = "bucket--use1-az4--x-s3"
 LOST = ReadTimeoutError(endpoint_url="hunter2")
+_RUN_OFF_MAIN_THREAD = OffMainThread.run
 _one_loader = functools.cache(botocore.loaders.create_loader)  # each would parse 2 MB of JSON
 
 
@@ -78,6 +81,7 @@ class Wire:
 
     def send(self, request):
         self.requests.append(request)
+        self.sender = threading.current_thread()
         if not self.replies or not request.url.startswith(ENDPOINT):
             pytest.fail(f"{request.method} {request.url} was not expected")
         if isinstance(reply := self.replies.pop(0), Exception):
@@ -109,6 +113,7 @@ def wire(monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "9")  # which must change nothing
     monkeypatch.setattr("botocore.session.create_loader", _one_loader)
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    monkeypatch.setattr(OffMainThread, "run", lambda _, call: call())  # so that `send` can fail it
     with ExitStack() as stack:
         wire = Wire(stack)
         monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", wire.send)
@@ -441,31 +446,17 @@ def test_a_rule_is_reported_if_it_takes_copies_away(differences, removes):
 
 
 @pytest.mark.spec("STALL-3")
-@pytest.mark.parametrize("where", ["the request", "the download"])
-def test_an_interrupt_is_not_retried_as_a_broken_connection(wire, store, monkeypatch, where):
-    tries = []
+def test_no_signal_handler_can_run_inside_the_sdk(wire, store, monkeypatch):
+    monkeypatch.setattr(OffMainThread, "run", _RUN_OFF_MAIN_THREAD)
+    wire.expect(ok("whole"))
 
-    def time_out(*_, **__):
-        tries.append(where)
-        try:
-            as_handler(TimeoutError())()
-        except TimeoutError as error:
-            raise ReadTimeoutError(endpoint_url=ENDPOINT) from error
-
-    if where == "the request":
-        monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", time_out)
-    else:
-        wire.expect(ok("whole"))
-        monkeypatch.setattr("botocore.response.StreamingBody.read", time_out)
-    with pytest.raises(TimeoutError):
-        store.get("a")
-    assert tries == [where]
+    assert store.get("a") == b"whole"
+    assert wire.sender is not threading.main_thread()
 
 
 @pytest.mark.spec("STALL-3")
-def test_no_date_goes_through_the_parser_that_swallows_interrupts(wire, store, monkeypatch):
-    monkeypatch.setattr("dateutil.parser.parse", lambda *_, **__: pytest.fail("it was parsed"))
-    entry = "<Key>app/a</Key><LastModified>2026-01-01T00:00:00.000Z</LastModified>"
-    wire.expect(ok(f"<List><IsTruncated>false</IsTruncated><Contents>{entry}</Contents></List>"))
+def test_an_interrupt_as_the_client_is_made_arrives_as_itself(wire, monkeypatch):
+    monkeypatch.setattr("botocore.session.get_session", as_handler(TimeoutError()))
 
-    assert store.list("") == ["a"]
+    with pytest.raises(TimeoutError):
+        wire.open()

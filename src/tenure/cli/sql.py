@@ -30,7 +30,7 @@ from tenure.cli.tenants import export_as_of
 from tenure.errors import LimitError, UnknownTenantError
 from tenure.ids import MIN_KEY_BYTES, TenantKey
 from tenure.ledger.authorizer import refusal
-from tenure.ledger.callbacks import interruptible
+from tenure.ledger.callbacks import CatchingConnection, interruptible
 from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import StatementKind, kind_of, split
 from tenure.replica.workdir import Workdir
@@ -138,7 +138,7 @@ def _run_on_copy(
     with stores.open_router() as router, replica_of(router).scratch(key) as path:
         with ProgressMeter("restoring") as meter:
             point = export_as_of(router, key, str(path), at, False, meter)
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        with closing(CatchingConnection(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             code.apply(db)
             db.isolation_level = None
             db.execute("PRAGMA temp_store = MEMORY")  # so that no row spills into a temporary file

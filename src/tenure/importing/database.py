@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tenure.errors import BusyError, InvalidSourceError, LimitError
+from tenure.ledger.callbacks import CatchingConnection
 from tenure.pages import Progress
 from tenure.runtime import Runtime
 
@@ -150,12 +151,12 @@ def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
-def connect(path: Path, options: str = "mode=rwc") -> closing[sqlite3.Connection]:
+def connect(path: Path, options: str = "mode=rwc") -> closing[CatchingConnection]:
     """A connection that closes with its block, and neither waits for locks nor sends a BEGIN."""
     uri = f"{path.absolute().as_uri()}?{options}"
     # Nearly every statement of a script is new, and a cache would keep the big ones in memory.
     return closing(
-        sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, cached_statements=0)
+        CatchingConnection(uri, uri=True, timeout=0, isolation_level=None, cached_statements=0)
     )
 
 

@@ -10,9 +10,10 @@ import logging
 import re
 import sqlite3
 
+from tenure.calls import is_interrupt
 from tenure.importing.database import primary_code
 from tenure.importing.diagnosis import MISSING_CODE, USE_SETUP
-from tenure.ledger.callbacks import interruptible
+from tenure.ledger.callbacks import CatchingConnection, interruptible
 from tenure.ledger.statements import quoted
 
 OR_SETUP_DIFFERS = "; or else setup's collations or functions are not those that built its indexes"
@@ -21,26 +22,32 @@ _log = logging.getLogger("tenure")
 
 _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 _VIRTUAL_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage = 0"
+_FUNCTION_RAISED = "user-defined function raised exception"
 _MISSING_COLLATION = re.compile(r"no such collation sequence: (.*)", re.DOTALL)
 _MISSING_FUNCTION = re.compile(r"(?:no such|unknown) function: (.*?)(?:\(\))?", re.DOTALL)
 
 
-def is_sound(db: sqlite3.Connection, name: str) -> bool:
-    """Whether the database shows no damage. `name` is what a warning calls it."""
+def is_sound(db: CatchingConnection, name: str) -> bool:
+    """Whether the database shows no damage. `name` is what a warning calls it.
+
+    The application's code once took every row of its indexes. So if it raises now, that is damage.
+    """
     errors: list[str] = []
-    with interruptible(db):
-        if not _is_sound(db, errors):
-            return False
-        # `integrity_check` passes over a virtual table whose module is missing.
-        for (table,) in db.execute(_VIRTUAL_TABLES).fetchall():
-            _try(db, f"PRAGMA table_info({quoted(table)})", errors)
-    if missing := {" ".join(found.groups()) for found in map(MISSING_CODE.match, errors) if found}:
-        _log.warning(
-            "%s was checked only in part, as SQLite has no %s; %s",
-            name,
-            ", ".join(sorted(missing)),
-            USE_SETUP,
-        )
+    try:
+        with interruptible(db):
+            if not _is_sound(db, errors):
+                return False
+            # `integrity_check` passes over a virtual table whose module is missing.
+            for (table,) in db.execute(_VIRTUAL_TABLES).fetchall():
+                _try(db, f"PRAGMA table_info({quoted(table)})", errors)
+    except Exception as error:
+        if is_interrupt(error) or isinstance(error, sqlite3.Error | MemoryError):
+            raise
+        return False  # a collation raised
+    if errors:
+        missing = {" ".join(found.groups()) for found in map(MISSING_CODE.match, errors) if found}
+        lack = ", ".join(sorted(missing)) or "way to run a part of its schema"
+        _log.warning("%s was checked only in part, as SQLite has no %s; %s", name, lack, USE_SETUP)
     return True
 
 
@@ -54,7 +61,7 @@ def _is_sound(db: sqlite3.Connection, errors: list[str]) -> bool:
     # All full checks come first, since a stub would make a later one fail.
     verdicts = {table: _check(db, table, errors) for table in tables}
     return all(
-        _has_sound_pages(db, table) if verdict is None else verdict
+        _has_sound_pages(db, table, errors) if verdict is None else verdict
         for table, verdict in verdicts.items()
     )
 
@@ -65,7 +72,9 @@ def _check(db: sqlite3.Connection, scope: str, errors: list[str]) -> bool | None
     `scope` is a quoted table, or the number of findings at which a check of all tables stops.
     """
     findings = _try(db, f"PRAGMA integrity_check({scope})", errors)
-    return None if findings is None else findings == [("ok",)]
+    if findings is None:
+        return False if errors[-1] == _FUNCTION_RAISED else None
+    return findings == [("ok",)]
 
 
 def _try(db: sqlite3.Connection, sql: str, errors: list[str]) -> list[object] | None:
@@ -79,7 +88,7 @@ def _try(db: sqlite3.Connection, sql: str, errors: list[str]) -> list[object] | 
         return None
 
 
-def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
+def _has_sound_pages(db: sqlite3.Connection, table: str, errors: list[str]) -> bool:
     """Check a table's pages only. Stubs give wrong values, so other findings mean nothing."""
     stubbed: set[str] = set()
     while True:
@@ -89,6 +98,7 @@ def _has_sound_pages(db: sqlite3.Connection, table: str) -> bool:
             if str(error) in stubbed or not _define_stub(db, str(error)):
                 raise
             stubbed.add(str(error))
+            errors.append(str(error))
         else:
             # SQLite lists damaged pages first, under this heading.
             return not first_finding.startswith("*** in database")

@@ -8,7 +8,7 @@ from typing import Self
 from tenure.errors import LimitError
 from tenure.importing.database import pragma, primary_code
 from tenure.importing.scanner import ScriptStatement, error_at
-from tenure.ledger.callbacks import ExceptionCatcher
+from tenure.ledger.callbacks import CatchingConnection
 from tenure.runtime import Runtime
 
 STATEMENT_TIMEOUT_S = 600.0
@@ -34,14 +34,14 @@ class Sandbox:
     sandbox keeps it, and raises it when its `with` block ends (LEDGER-12).
     """
 
-    def __init__(self, db: sqlite3.Connection, max_bytes: int) -> None:
+    def __init__(self, db: CatchingConnection, max_bytes: int) -> None:
         self._db = db
         self._max_bytes = max_bytes
         self._runtime = Runtime()
         self._verb = ""
         self._deadline: float | None = None
         self._refused: str | None = None
-        self._catcher = ExceptionCatcher()
+        self._catcher = db.catcher
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
         db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)
@@ -51,7 +51,6 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # A caught exception made its statement fail, so the script has run nothing since.
         self._catcher.raise_caught()
 
     def run(self, statement: ScriptStatement) -> None:

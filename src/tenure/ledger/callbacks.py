@@ -7,11 +7,12 @@ is entered, before its first line. A generator resumes *inside* its `try`, so ea
 through one, and the handler runs there.
 """
 
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, repeat
 from typing import Any
+
+from tenure.forking import ForkSafeConnection
 
 # How many instructions SQLite's virtual machine runs between two calls of a progress handler.
 STEPS_BETWEEN_CHECKS = 200_000
@@ -67,15 +68,29 @@ class ExceptionCatcher:
             self.caught = error
 
 
+class CatchingConnection(ForkSafeConnection):
+    """A connection with one catcher for all its callbacks, collations included.
+
+    A collation cannot stop its statement, which goes on with wrong answers. Left pending in
+    `sqlite3`, its exception would be lost in the next callback.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.catcher = ExceptionCatcher()
+
+    def create_collation(self, name: str, compare: Callable[[str, str], Any] | None, /) -> None:
+        super().create_collation(name, None if compare is None else self.catcher.wrap(compare))
+
+
 @contextmanager
-def interruptible(db: sqlite3.Connection) -> Iterator[ExceptionCatcher]:
-    """Let signal handlers run during the statements of a plain `sqlite3` connection.
+def interruptible(db: CatchingConnection) -> Iterator[ExceptionCatcher]:
+    """Let signal handlers run during the statements of a connection that is not a ledger's own.
 
     Without a progress handler, Python would run none until a long statement had ended.
     """
-    catcher = ExceptionCatcher()
-    db.set_progress_handler(catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
+    db.set_progress_handler(db.catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
     try:
-        yield catcher
+        yield db.catcher
     finally:
-        catcher.raise_caught()
+        db.catcher.raise_caught()

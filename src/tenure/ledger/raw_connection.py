@@ -16,9 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer
-from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, ExceptionCatcher
+from tenure.ledger.callbacks import STEPS_BETWEEN_CHECKS, CatchingConnection
 from tenure.ledger.setup import ConnectionSetup
 from tenure.runtime import Runtime
 
@@ -45,7 +44,7 @@ class RawConnection:
         self, path: Path, runtime: Runtime, setup: ConnectionSetup, *, read_only: bool
     ) -> None:
         uri = path.absolute().as_uri() + (_READER if read_only else _WRITER)
-        self.db = ForkSafeConnection(uri, uri=True, isolation_level=None, check_same_thread=False)
+        self.db = CatchingConnection(uri, uri=True, isolation_level=None, check_same_thread=False)
         self.read_only = read_only
         try:
             self.shared_definitions = setup.apply(self.db)
@@ -68,7 +67,7 @@ class RawConnection:
         """Whether tenure's own SQL is running."""
         self.blocked_tables: set[str] = set()
         """While `PRAGMA foreign_keys` waits: the tables on either side of a foreign key."""
-        self.catcher = ExceptionCatcher()
+        self.catcher = self.db.catcher
         self.db.set_authorizer(self.catcher.wrap(self._authorize))
         # The progress handler polls the flags above. SQLite's own interrupt() would not do, because
         # it is lost on a statement that is just about to start.

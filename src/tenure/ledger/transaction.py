@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 from weakref import ref
 
+from tenure.calls import is_interrupt
 from tenure.errors import FencedError, LimitError, TenureError
 from tenure.ledger.file import Ledger, is_out_of_room
 from tenure.ledger.foreign_keys import ForeignKeySwitch
@@ -46,6 +47,7 @@ _FOLLOWED = _FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
 _SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
+_CUT_SHORT = "an exception cut a write short, so the rest of this transaction is refused"
 _EXECUTE, _EXECUTE_MANY = sqlite3.Cursor.execute, sqlite3.Cursor.executemany
 # It gives one row, and has SQLite load the schema anew if that has changed.
 _VIEW_QUERY = "SELECT max(rowid) FROM main.sqlite_master"
@@ -359,11 +361,22 @@ class WriteTransaction(Transaction):
         changes_before = self._raw.db.total_changes - self._state.total_changes
         try:
             rows = super()._execute(statement)
+        except BaseException as error:
+            if is_interrupt(error):  # it may have come as a collation was entered
+                self._fail_unless_query(kind)
+            raise
         finally:
             self._state.total_changes = self._raw.db.total_changes - changes_before
+            if self._raw.catcher.caught is not None:
+                self._fail_unless_query(kind)
         if kind in _FOLLOWED and self._keys:
             self._keys.after_statement(sql, kind)
         return rows
+
+    def _fail_unless_query(self, kind: StatementKind) -> None:
+        """A write goes on after its collation has raised, and may put an index out of order."""
+        if kind is not StatementKind.READ:
+            self.failure = self.failure or sqlite3.OperationalError(_CUT_SHORT)
 
     def _was_rolled_back(self) -> bool:
         return self.begun and not self._raw.db.in_transaction and not self.wrote

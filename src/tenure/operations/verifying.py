@@ -12,6 +12,7 @@ from tenure.copies.storage import CopiesView, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
 from tenure.importing.integrity import OR_SETUP_DIFFERS, is_sound
 from tenure.lease.rules import ORIGIN
+from tenure.ledger.callbacks import CatchingConnection
 from tenure.operations.selection import TenantSelection
 from tenure.pages import Progress, user_progress
 from tenure.replica.replica import Replica
@@ -120,7 +121,7 @@ class _Inspection:
             except CopyDamagedError as error:
                 self._restores = False
                 return [str(error)]
-            with closing(sqlite3.connect(path)) as db, suppress(sqlite3.DatabaseError):
+            with closing(CatchingConnection(path)) as db, suppress(sqlite3.DatabaseError):
                 code.apply(db)
                 if is_sound(db, view.key.name):
                     return []

@@ -9,11 +9,11 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from tenure.calls import raise_if_interrupt
+from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import LockDescriptor
@@ -112,14 +112,15 @@ def local_file_errors() -> Iterator[None]:
 
 
 def remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    """Delete what can be deleted. `ignore_errors` would also drop a handler's `TimeoutError`."""
+    shutil.rmtree(folder, onerror=lambda _call, _path, info: raise_if_interrupt(info[1]))
 
 
 def _lock(path: Path) -> LockDescriptor | None:
     """Lock the folder, unless a live process has it locked or it is another user's."""
-    with suppress(OSError):
+    with suppress_failure(OSError):
         descriptor = LockDescriptor(path, _OPEN_FOLDER)
-        with suppress(OSError):
+        with suppress_failure(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.stat().st_uid == os.geteuid():
                 return descriptor

@@ -1,7 +1,8 @@
-"""Two ways in which concurrent calls share a store.
+"""Three ways in which concurrent calls share a store.
 
 `CallBatcher` sends calls that arrive together as one batch, so that they share a round trip.
 `Slots` limits how many calls are under way at once.
+`OffMainThread` keeps signal handlers out of a driver that cannot survive them.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,10 +10,10 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from tenure.calls import raise_if_interrupt
-from tenure.errors import StoreUnavailableError
+from tenure.errors import LimitError, StoreUnavailableError
 from tenure.forking import ForkGuard
-from tenure.runtime import Runtime
-from tenure.waiting import STORE_WAIT_S, FairLock, FairSemaphore, with_cleanup
+from tenure.runtime import Runtime, is_main_thread
+from tenure.waiting import STORE_WAIT_S, FairLock, FairSemaphore, Once, Pool, with_cleanup
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -149,3 +150,31 @@ class Slots:
         return StoreUnavailableError(
             f"earlier calls to {self._store} have not returned in {timeout_s:g} s"
         )
+
+
+class OffMainThread:
+    """Makes the main thread's calls on a worker, where no signal handler runs (STALL-3).
+
+    An interrupted caller leaves at once. Its call goes on, as one that has timed out may.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._runtime = Runtime()  # never an injected one, as signals know only real threads
+        self._fork_guard = ForkGuard()
+        self._pool = Pool(self._runtime, workers)
+
+    def run(self, call: Callable[[], T]) -> T:
+        if not is_main_thread():
+            return call()
+        self._fork_guard.check()
+        once = Once(self._runtime, call)
+        try:
+            self._pool.submit_or_refuse(once.run)
+        except LimitError:  # no thread can start, as during exit
+            once.run()
+        while not once.ends_within(STORE_WAIT_S):
+            pass  # the call has time limits of its own
+        return once.result()
+
+    def close(self) -> None:
+        self._pool.close()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Slots
+from tenure.stores.concurrency import OffMainThread, Slots
 from tenure.stores.hazards import Hazard
 from tenure.stores.rows import check_format
 from tenure.stores.servers.dialects import SqlDialect, StorePart
@@ -72,6 +72,8 @@ class ConnectionPool:
     ) -> None:
         self._connect = connect
         self._slots = Slots(runtime, size, url.timeout_s, str(url))
+        # As it connects, psycopg takes an interrupt for a host that cannot be reached.
+        self._off_main_thread = OffMainThread(size)
         # By slot: the idle connection, and the count of failures when it was given back.
         self._idle: dict[int, tuple[SqlConnection, int]] = {}
         self._failures = 0
@@ -83,7 +85,7 @@ class ConnectionPool:
         """
 
         def in_slot(slot: int) -> T:
-            connection = self._reuse(slot) or self._connect()
+            connection = self._reuse(slot) or self._off_main_thread.run(self._connect)
 
             def use() -> T:
                 result = work(connection)
@@ -113,6 +115,7 @@ class ConnectionPool:
 
     def close(self) -> None:
         self._slots.close()
+        self._off_main_thread.close()
         while self._idle:
             _, (connection, _) = self._idle.popitem()
             connection.close()

@@ -6,6 +6,7 @@ import io
 import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from urllib3.exceptions import HTTPError
 from tenure.calls import raise_if_interrupt
 from tenure.errors import StoreUnavailableError
 from tenure.runtime import Runtime
-from tenure.stores.concurrency import Slots
+from tenure.stores.concurrency import OffMainThread, Slots
 
 T = TypeVar("T")
 
@@ -54,6 +55,8 @@ class S3Client:
         self._bucket = bucket
         self._where = where
         self._slots = Slots(runtime, MAX_REQUESTS, timeout_s, where)
+        # The SDK swallows some interrupts, and others leave its pool of connections locked.
+        self._off_main_thread = OffMainThread(MAX_REQUESTS)
         self._credentials = self._translating_errors(
             lambda: RotatingCredentials(options.get("region"), runtime)
         )
@@ -71,14 +74,11 @@ class S3Client:
         )
         session = botocore.session.get_session()
         session.register_component("credential_provider", self._credentials)
-        # tenure uses no date of a reply, and the SDK's date parser swallows interrupts (STALL-3).
-        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         sdk = boto3.Session(botocore_session=session, region_name=options.get("region")).client(
             "s3", endpoint_url=options.get("endpoint_url"), config=config
         )
         sdk.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
         sdk.meta.events.register("before-parse.s3.GetObject", _read_body)
-        sdk.meta.events.register("needs-retry.s3", _retry_no_interrupt)
         sdk.meta.events.register("after-call.s3", self._note_server)
         return sdk
 
@@ -107,13 +107,14 @@ class S3Client:
                 error.was_retried |= was_retried  # a try before the refusal may have landed
                 raise
 
-        return self._slots.run(send_with_good_credentials)
+        return self._off_main_thread.run(partial(self._slots.run, send_with_good_credentials))
 
     def error(self, cause: str) -> RequestError:
         return RequestError(f"the store at {self._where} cannot be used: {cause}")
 
     def close(self) -> None:
         self._slots.close()
+        self._off_main_thread.close()
         self._sdk.close()
 
     def _note_server(self, http_response: Any, **_: object) -> None:
@@ -145,12 +146,6 @@ def _send_body_at_once(request: Any, **_: object) -> None:
     del request.headers["Expect"]
 
 
-def _retry_no_interrupt(caught_exception: Exception | None, **_: object) -> None:
-    """The SDK would take a signal handler's exception for a broken connection (STALL-3)."""
-    if caught_exception is not None:
-        raise_if_interrupt(caught_exception)
-
-
 def _read_body(response_dict: dict[str, Any], **_: object) -> None:
     """Read a download's body while the SDK can still retry the request (S3-3).
 
@@ -161,8 +156,7 @@ def _read_body(response_dict: dict[str, Any], **_: object) -> None:
     try:
         with closing(response_dict["body"]) as body:
             response_dict["body"] = io.BytesIO(body.read())
-    except (BotoCoreError, HTTPError) as error:
-        raise_if_interrupt(error)
+    except (BotoCoreError, HTTPError):
         # This is how the SDK itself asks for another try of a 200 that went wrong. After the
         # last try, the code ends the sentence "S3 answered ...".
         response_dict["status_code"] = HTTPStatus.INTERNAL_SERVER_ERROR.value
