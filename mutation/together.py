@@ -35,17 +35,15 @@ def try_together(
     checks: Sequence[pytest.Item],
     group: list[M],
 ) -> list[tuple[M, RunResult]]:
-    """`run` the whole group. If a test fails, find the mutants that fail it, and retry the rest."""
-    if not group:
-        return []
-    result = run(group, checks)
-    if result.verdict in (RunVerdict.FAILED, RunVerdict.HUNG):
-        catcher = [check for check in checks if check.nodeid == result.test]
-        alone = [(mutant, run([mutant], catcher)) for mutant in group]
-        if caught := [each for each in alone if each[1].verdict != RunVerdict.PASSED]:
-            rest = [mutant for mutant, result in alone if result.verdict == RunVerdict.PASSED]
-            return caught + try_together(run, checks, rest)
-        result = RunResult(
-            RunVerdict.ERROR, result.test, "fails only on several survivors together"
-        )
-    return [(mutant, result) for mutant in group]
+    """`run` the whole group. If a test fails, each mutant meets it alone, and the rest go on."""
+    results = []
+    while group and checks:
+        result = run(group, checks)
+        if result.verdict not in (RunVerdict.FAILED, RunVerdict.HUNG):
+            return results + [(mutant, result) for mutant in group]
+        failed = [check.nodeid for check in checks].index(result.test)
+        alone = [(mutant, run([mutant], [checks[failed]])) for mutant in group]
+        results += [each for each in alone if each[1].verdict != RunVerdict.PASSED]
+        group = [mutant for mutant, result in alone if result.verdict == RunVerdict.PASSED]
+        checks = checks[failed + 1 :]
+    return results + [(mutant, RunResult(RunVerdict.PASSED)) for mutant in group]

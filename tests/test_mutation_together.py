@@ -31,7 +31,7 @@ def test_each_that_is_caught_is_named_with_its_own_test():
     assert found == {1: ("failed", "second"), 2: ("passed", ""), 3: ("failed", "first")}
 
 
-def test_a_failure_that_takes_two_mutants_gives_neither_a_verdict():
+def test_a_failure_that_takes_two_mutants_catches_neither():
     found, _ = verdicts(lambda _, mutants: len(mutants) == 2, [1, 2])
 
-    assert found == {1: ("error", "first"), 2: ("error", "first")}
+    assert found == {1: ("passed", ""), 2: ("passed", "")}

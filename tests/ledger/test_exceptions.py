@@ -100,6 +100,15 @@ def test_a_write_whose_collation_raised_never_commits(tenant):
     assert tenant.run(lambda db: db.execute("pragma table_info(u)").fetchall()) == []
 
 
+def test_a_query_that_an_interrupt_cut_short_fails_alone(db, monkeypatch):
+    add(db, 4)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):  # noqa: PT012
+        patch.setattr("tenure.ledger.transaction._EXECUTE", as_handler(TimeoutError()))
+        db.execute("select 1")
+    db.commit()
+    assert xs(db) == [1, 2, 3, 4]
+
+
 def test_a_write_that_an_interrupt_cut_short_never_commits(db):
     add(db, 4)
     with pytest.raises(TimeoutError):

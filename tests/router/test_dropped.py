@@ -1,6 +1,7 @@
 """A connection that is dropped without `close`, and a block whose exit never ran."""
 
 import gc
+import sqlite3
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 import tenure
 from models.defaults import ACME, ALICE, BOB
+from tenure.replica.dropped import DropWatch
 from tests.fleet import book, seats
 from tests.interrupts import Interrupt
 
@@ -105,6 +107,30 @@ def test_a_block_that_is_dropped_inside_a_lock_only_queues(tenant):
 
     assert tenant.run(seats) == []
     assert not handle.dropped.watched
+
+
+def test_a_block_that_has_ended_is_no_longer_watched(tenant):
+    committed, refused = tenant.transaction(), tenant.transaction()
+    with committed:
+        pass
+    with pytest.raises(sqlite3.ProgrammingError), refused as db:
+        db.close()
+
+    assert not tenant._handle.dropped.watched
+
+
+def test_two_callers_may_clean_up_after_the_same_one():
+    dropped, calls = DropWatch(), []
+
+    def cleanup():
+        calls.append(cleanup)
+        if len(calls) == 1:
+            dropped.discard()
+
+    dropped.watch(set(), cleanup)
+    dropped.discard()
+
+    assert (len(calls), dropped.queued, dropped.watched) == (2, {}, {})
 
 
 @pytest.mark.spec("STALL-3")
