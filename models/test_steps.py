@@ -147,6 +147,13 @@ def test_a_dropped_connection_keeps_nobody_waiting_for_the_lock(sim):
 
 
 @pytest.mark.spec("STALL-5")
+def test_a_dropped_block_keeps_nobody_waiting_for_the_lock(sim):
+    sim.replicas["a"].tenants[ALICE].tenant.transaction().__enter__().execute("delete from summary")
+
+    assert sim.write("a").done
+
+
+@pytest.mark.spec("STALL-5")
 @pytest.mark.parametrize("is_refused", [False, True])
 def test_a_block_that_has_ended_leaves_nothing_to_its_finalizer(sim, is_refused):
     tenant = sim.replicas["a"].tenants[ALICE].tenant
