@@ -1,7 +1,7 @@
 """Checks that listed survivors still survive, many at once.
 
 Each would need a run of all its tests. If two hide each other, a mutant stays listed that some test
-could catch. No unlisted mutant is tried this way, so none can be missed.
+could catch. A survivor that is not listed cannot be missed.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence

@@ -149,6 +149,7 @@ class Tenant:
         connection = Connection(session)
         handle.dropped.watch(connection, session.discard)
         handle.run_in_flight(partial(handle.add_user, session))
+        handle.services.on_connect()
         return connection
 
     def snapshot(self) -> None:

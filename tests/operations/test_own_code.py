@@ -268,6 +268,23 @@ def test_an_interrupt_in_a_collation_is_not_taken_for_damage(fleet, tmp_path):
         fleet.replica(setup=setup).import_ledger(*IDS, guest_file(tmp_path / "guests.db"))
 
 
+def test_a_signal_in_a_function_is_not_taken_for_damage(fleet, indexed, caplog):
+    signals = [TimeoutError()]
+
+    def mirror(text):
+        if signals:
+            raise signals.pop()
+        return text[::-1]
+
+    def setup(db):
+        own_code(db)
+        db.create_function("mirror", 1, mirror, deterministic=True)
+
+    fleet.replica(setup=setup).import_ledger(*IDS, indexed)
+
+    assert (signals, caplog.messages) == ([], [])
+
+
 def test_the_warning_names_all_the_code_that_is_missing(replica, indexed, caplog):
     replica.import_ledger(*IDS, indexed)
 

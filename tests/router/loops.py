@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import os
 import threading
 
 import pytest
@@ -10,8 +9,7 @@ import pytest
 from tenure import Runtime
 from tests.fleet import Fleet
 
-# Where a wait is broken on purpose, it should not take long to say so.
-LIMIT_S = 1.5 if "__mutmut_" in os.environ.get("MUTANT_UNDER_TEST", "") else 10
+LIMIT_S = 10
 
 
 class ShiftedClockRuntime(Runtime):

@@ -9,6 +9,7 @@ import pytest
 
 import tenure
 from models.defaults import ACME, ALICE, BOB
+from tenure.ledger.transaction import Transaction
 from tenure.replica.dropped import DropWatch
 from tests.fleet import book, seats
 from tests.interrupts import Interrupt
@@ -22,8 +23,9 @@ LOCKS = {
     "commit": lambda handle: handle.ledger.commit_lock,
 }
 AT_EXIT = f"""
-import sys, tenure
+import atexit, sys, tenure
 router = tenure.Router(sys.argv[1], drain_timeout=600)
+atexit.register(router.close)
 db = router.open_tenant({ACME!r}, {ALICE!r}).connect()
 db.execute("create table booking (seat)")
 db.execute("insert into booking values ('1A')")
@@ -149,13 +151,40 @@ def test_at_exit_an_open_connection_is_rolled_back_and_a_block_is_waited_for(fle
     block = replica.open().transaction()
     book("1A")(fleet.start(block.__enter__).result())
 
-    exiting = fleet.start(*replica.runtime.exit_tasks)
+    close, abort = replica.runtime.exit_tasks
+    abort()
+    with pytest.raises(tenure.TenantClosedError, match=r"^the process is exiting$"):
+        kept.commit()
+    closing = fleet.start(close)
     block.__exit__(None, None, None)
-    exiting.result()
+    closing.result()
 
     successor = fleet.replica()
     assert (successor.open().run(seats), successor.open(BOB).run(seats)) == (["1A"], [])
-    assert (fleet.world.now, kept.in_transaction) == (0, False)
+    assert (fleet.world.now, replica.runtime.exit_tasks) == (0, [])
+
+
+def test_at_exit_it_holds_up_no_close_and_an_idle_one_is_left_alone(fleet, replica, tenant):
+    kept, idle = with_an_open_write(tenant), tenant.connect()
+    tenant._handle.add_user("a web request")
+
+    replica.runtime.exit_tasks[-1]()
+
+    assert seats(idle) == []
+    idle.rollback()
+    replica.close()
+    assert (fleet.row().owner, fleet.world.now, kept.in_transaction) == (None, 0, True)
+
+
+def test_a_forked_childs_exit_leaves_it_alone(replica, tenant, monkeypatch):
+    db = with_an_open_write(tenant)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.getpid", lambda: 0)
+        replica.runtime.exit_tasks[-1]()
+
+    db.commit()
+
+    assert tenant.run(seats) == ["dropped"]
 
 
 @pytest.mark.slow
@@ -167,3 +196,18 @@ def test_at_exit_it_is_rolled_back_and_the_lease_is_freed(tmp_path):
     assert ended.stderr == b""
     with tenure.Router(tmp_path) as router:
         assert router.open_tenant(ACME, ALICE).run(seats) == ["1A"]
+
+
+def test_at_exit_it_is_refused_before_it_is_rolled_back(replica, tenant, monkeypatch):
+    db, errors = with_an_open_write(tenant), []
+
+    def finish(transaction):
+        errors.append(transaction._refusal)
+        real(transaction)
+
+    real = Transaction.finish
+    monkeypatch.setattr(Transaction, "finish", finish)
+    replica.runtime.exit_tasks[-1]()
+
+    assert [type(error) for error in errors] == [tenure.TenantClosedError]
+    db.close()

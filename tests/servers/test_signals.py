@@ -52,5 +52,5 @@ def test_an_interrupted_copy_call_leaves_the_store_usable(copy_server, copies_at
         assert store.get("a") == b"whole"
 
     steps = (lambda: store.put_if_absent("a", b"whole")), (lambda: store.list("a"))
-    share = 1 if url.startswith("s3:") else 0.9  # its SDK never runs on the main thread
+    share = 0.98 if url.startswith("s3:") else 0.9  # its SDK never runs on the main thread
     interrupt_often(monkeypatch, lambda: random.choice(steps)(), check, share)

@@ -1,12 +1,10 @@
 """The pool of server connections, on socket pairs."""
 
 import socket
-from unittest.mock import Mock
 
 import pytest
 
 from tenure.errors import StoreUnavailableError
-from tenure.runtime import Runtime, is_main_thread
 from tenure.stores.servers.database import ConnectionPool
 from tenure.stores.servers.url import parse_sql_url
 from tenure.waiting import STORE_WAIT_S
@@ -104,12 +102,3 @@ def test_every_failure_retires_the_connections_that_were_idle(pool):
         with pytest.raises(KeyError):
             pool.run(lambda connection: {}[0])
         assert not before & with_both(pool, lambda *both: {*both})
-
-
-@pytest.mark.spec("STALL-3")
-def test_it_connects_where_no_signal_handler_runs():
-    url = parse_sql_url("mysql://db/x", 4)
-    pool = ConnectionPool(lambda: Mock(is_on_main=is_main_thread()), 1, url, Runtime())
-
-    assert pool.run(lambda connection: connection.is_on_main) is False
-    pool.close()

@@ -20,8 +20,8 @@ from botocore.exceptions import ClientError, ReadTimeoutError
 from urllib3 import HTTPResponse
 
 from tenure.errors import StoreUnavailableError, UsageError
-from tenure.stores import open_copy_store
-from tenure.stores.concurrency import OffMainThread
+from tenure.runtime import is_main_thread
+from tenure.stores import concurrency, open_copy_store
 from tenure.stores.servers.s3 import service_hazards, setting_hazards
 from tenure.stores.servers.s3_client import MAX_REQUESTS
 from tenure.testing import ManualRuntime
@@ -33,7 +33,6 @@ pytestmark = pytest.mark.spec("STORE-15")
 ENDPOINT = "http://127.0.0.1:1"
 DIRECTORY = "bucket--use1-az4--x-s3"
 LOST = ReadTimeoutError(endpoint_url="hunter2")
-_RUN_OFF_MAIN_THREAD = OffMainThread.run
 _one_loader = functools.cache(botocore.loaders.create_loader)  # each would parse 2 MB of JSON
 
 
@@ -113,7 +112,7 @@ def wire(monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "9")  # which must change nothing
     monkeypatch.setattr("botocore.session.create_loader", _one_loader)
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
-    monkeypatch.setattr(OffMainThread, "run", lambda _, call: call())  # so that `send` can fail it
+    monkeypatch.setattr(concurrency, "is_main_thread", lambda: False)  # so `send` can fail a test
     with ExitStack() as stack:
         wire = Wire(stack)
         monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", wire.send)
@@ -447,7 +446,7 @@ def test_a_rule_is_reported_if_it_takes_copies_away(differences, removes):
 
 @pytest.mark.spec("STALL-3")
 def test_no_signal_handler_can_run_inside_the_sdk(wire, store, monkeypatch):
-    monkeypatch.setattr(OffMainThread, "run", _RUN_OFF_MAIN_THREAD)
+    monkeypatch.setattr(concurrency, "is_main_thread", is_main_thread)
     wire.expect(ok("whole"))
 
     assert store.get("a") == b"whole"

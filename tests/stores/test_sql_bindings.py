@@ -8,6 +8,7 @@ from tenure.copies.store import MAX_OBJECT_BYTES
 from tenure.errors import LeaseHeldError, LimitError, StoreMismatchError, StoreUnavailableError
 from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position
 from tenure.lease.store import Renewal
+from tenure.runtime import is_main_thread
 from tenure.stores import open_copy_store, open_lease_store
 from tenure.stores.servers.database import DeniedError, denied
 from tenure.stores.servers.opening import DIALECTS
@@ -319,3 +320,18 @@ def test_a_user_who_may_not_put_lists_and_one_who_may_not_delete_is_refused(serv
     server.hooks["DELETE"] = deny
     with pytest.raises(DeniedError):
         copies.list("")
+
+
+@pytest.mark.spec("STALL-3")
+def test_it_connects_where_no_signal_handler_runs(server, monkeypatch):
+    on_main = []
+
+    def connect(url):
+        on_main.append(is_main_thread())
+        return server.connect(url)
+
+    monkeypatch.setattr("tenure.stores.servers.mysql.MysqlConnection", connect)
+    with closing(open_lease_store(URL)) as store:
+        grant(store)
+
+    assert on_main == [False] * len(server.connections) != []

@@ -71,10 +71,14 @@ def _check(db: sqlite3.Connection, scope: str, errors: list[str]) -> bool | None
 
     `scope` is a quoted table, or the number of findings at which a check of all tables stops.
     """
-    findings = _try(db, f"PRAGMA integrity_check({scope})", errors)
-    if findings is None:
-        return False if errors[-1] == _FUNCTION_RAISED else None
-    return findings == [("ok",)]
+    for _ in range(2):  # a signal's exception in a function looks the same, but comes only once
+        findings = _try(db, f"PRAGMA integrity_check({scope})", errors)
+        if findings is not None:
+            return findings == [("ok",)]
+        if errors[-1] != _FUNCTION_RAISED:
+            return None
+        errors.pop()
+    return False
 
 
 def _try(db: sqlite3.Connection, sql: str, errors: list[str]) -> list[object] | None:

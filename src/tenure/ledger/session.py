@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from tenure.calls import is_interrupt
+from tenure.errors import TenureError
 from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import NO_ROWS, Rows
@@ -240,6 +241,9 @@ class CommitSteps(Protocol):
     def discard(self) -> None:
         """Roll back and release the lock, with no wait for a flush."""
 
+    def abort(self, reason: TenureError) -> None:
+        """From any thread: refuse the rest of the transaction, and roll it back."""
+
 
 class ConnectionSession(BaseSession):
     """The session of a long-lived connection. It makes a new `Commit` for each transaction."""
@@ -310,6 +314,11 @@ class ConnectionSession(BaseSession):
             commit.discard()
         self._commit = self.transaction = None
         self.close()
+
+    def abort(self, reason: TenureError) -> None:
+        """End the open transaction, if there is one. Its own thread may still be using it."""
+        if commit := self._commit:
+            commit.abort(reason)
 
     def enter(self) -> None:
         self.check()

@@ -385,6 +385,11 @@ class Commit:
         self.refuse(reason)
         self.handle.services.expiries.submit(self._free, self.handle)
 
+    def abort(self, reason: TenureError) -> None:
+        """`expire` with no other thread, so it waits for a running statement to stop."""
+        self.refuse(reason)
+        self._free()
+
     def _free(self) -> None:
         # With no transaction yet, `begin` is about to meet the refusal, and frees the lock itself.
         if (transaction := self._transaction) is not None:

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from weakref import ref
 
-from tenure.ledger.connection import Connection
-
 Cleanup = Callable[[], None]
 
 
@@ -27,12 +25,6 @@ class DropWatch:
 
     def unwatch(self, cleanup: Cleanup) -> None:
         self.watched.pop(cleanup, None)
-
-    def queue_connections(self) -> None:
-        """At exit, count every connection as dropped. A block under way still ends by itself."""
-        for cleanup, user in self.watched.copy().items():
-            if isinstance(user(), Connection):
-                self.queued[cleanup] = user
 
     def discard(self) -> None:
         """Run what is queued. Each is taken off only when done, so that an interrupt loses none."""

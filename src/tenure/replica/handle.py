@@ -55,6 +55,7 @@ from tenure.ids import TenantKey
 from tenure.lease.holder import TenantLease, is_inside_fence
 from tenure.lease.rules import Position
 from tenure.ledger.file import Ledger
+from tenure.ledger.session import ConnectionSession
 from tenure.replica.dropped import DropWatch
 from tenure.replica.services import Services
 from tenure.replica.snapshots import SnapshotScheduler
@@ -171,6 +172,12 @@ class Handle:
         with self._mutex:
             self._users.discard(user)
             self._mark_used()
+
+    def abort_connections(self, reason: TenureError) -> None:
+        """At exit, nobody may be left to end a connection's transaction (STALL-5)."""
+        for user in self._users.copy():
+            if isinstance(user, ConnectionSession):
+                user.abort(reason)
 
     def _mark_used(self) -> None:
         self.last_used = self.services.runtime.monotonic()

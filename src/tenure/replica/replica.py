@@ -52,7 +52,7 @@ from tenure.stores.urls import (
     open_lease_store,
 )
 from tenure.tenant import Tenant
-from tenure.waiting import FairLock, with_cleanup
+from tenure.waiting import FairLock, Once, with_cleanup
 
 T = TypeVar("T")
 
@@ -99,6 +99,7 @@ class Replica:
         self.find = self._registry.find
         self.handles = self._registry.handles
         self.note_damage = self._registry.note_damage
+        self._services.on_connect = Once(runtime, self._on_first_connection).run
         self._async_opens = SingleFlight(self._services)
         self._closing = FairLock(runtime)
         self._is_closed = False
@@ -308,9 +309,16 @@ class Replica:
 
     def _close_at_exit(self) -> None:
         if self._services.fork_guard.is_here():
-            for handle in self.handles():
-                handle.dropped.queue_connections()
             self.close()
+
+    def _on_first_connection(self) -> None:
+        """Exit tasks run newest first, so this one precedes an application's own `close`."""
+        self._resources.callback(self.runtime.at_exit(self._abort_connections))
+
+    def _abort_connections(self) -> None:
+        if self._services.fork_guard.is_here():
+            for handle in self.handles():
+                handle.abort_connections(TenantClosedError("the process is exiting"))
 
 
 def _connect_stores(

@@ -38,6 +38,9 @@ class Services:
     another. A flush never waits for a transaction lock, so waiting for a flush cannot deadlock.
     """
 
+    on_connect: Callable[[], None]
+    """`Replica` sets this, to hear of each long-lived connection."""
+
     def __init__(
         self,
         storage: Storage,

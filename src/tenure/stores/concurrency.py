@@ -10,7 +10,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from tenure.calls import raise_if_interrupt
-from tenure.errors import LimitError, StoreUnavailableError
+from tenure.errors import StoreUnavailableError
 from tenure.forking import ForkGuard
 from tenure.runtime import Runtime, is_main_thread
 from tenure.waiting import STORE_WAIT_S, FairLock, FairSemaphore, Once, Pool, with_cleanup
@@ -19,6 +19,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 MAX_BATCH = 64
+
+_WORKER_START_S = 1.0
 
 
 class _Batch(Generic[T, U]):
@@ -155,26 +157,30 @@ class Slots:
 class OffMainThread:
     """Makes the main thread's calls on a worker, where no signal handler runs (STALL-3).
 
-    An interrupted caller leaves at once. Its call goes on, as one that has timed out may.
+    An interrupted caller leaves at once. If its call has begun, it goes on, as one that has timed
+    out may. No call waits for another, so each has only its own time limits.
     """
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self) -> None:
         self._runtime = Runtime()  # never an injected one, as signals know only real threads
         self._fork_guard = ForkGuard()
-        self._pool = Pool(self._runtime, workers)
+        self._pool = Pool(self._runtime, 1)
 
-    def run(self, call: Callable[[], T]) -> T:
+    def run(self, call: Callable[..., T], *arguments: object) -> T:
         if not is_main_thread():
-            return call()
+            return call(*arguments)
         self._fork_guard.check()
-        once = Once(self._runtime, call)
-        try:
-            self._pool.submit_or_refuse(once.run)
-        except LimitError:  # no thread can start, as during exit
-            once.run()
-        while not once.ends_within(STORE_WAIT_S):
-            pass  # the call has time limits of its own
-        return once.result()
+        once = Once(self._runtime, partial(call, *arguments))
+
+        def wait() -> T:
+            self._pool.submit(once.run, key=once)
+            if not self._pool.ensure_worker():  # as during exit
+                once.run()
+            while not once.ends_within(_WORKER_START_S):
+                once.run()  # does nothing if a worker has begun it
+            return once.result()
+
+        return with_cleanup(wait, partial(self._pool.withdraw, once.run, key=once))
 
     def close(self) -> None:
         self._pool.close()

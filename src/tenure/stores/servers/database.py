@@ -4,7 +4,7 @@ import select
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tenure.errors import StoreUnavailableError
@@ -72,8 +72,6 @@ class ConnectionPool:
     ) -> None:
         self._connect = connect
         self._slots = Slots(runtime, size, url.timeout_s, str(url))
-        # As it connects, psycopg takes an interrupt for a host that cannot be reached.
-        self._off_main_thread = OffMainThread(size)
         # By slot: the idle connection, and the count of failures when it was given back.
         self._idle: dict[int, tuple[SqlConnection, int]] = {}
         self._failures = 0
@@ -85,7 +83,7 @@ class ConnectionPool:
         """
 
         def in_slot(slot: int) -> T:
-            connection = self._reuse(slot) or self._off_main_thread.run(self._connect)
+            connection = self._reuse(slot) or self._connect()
 
             def use() -> T:
                 result = work(connection)
@@ -115,7 +113,6 @@ class ConnectionPool:
 
     def close(self) -> None:
         self._slots.close()
-        self._off_main_thread.close()
         while self._idle:
             _, (connection, _) = self._idle.popitem()
             connection.close()
@@ -157,11 +154,13 @@ class Database:
     ) -> None:
         self.dialect = dialect
         self._url = url
-        self._connect = connect
+        # As it connects, psycopg takes an interrupt for a host that cannot be reached.
+        self._off_main_thread = OffMainThread()
+        self._connect = partial(self._off_main_thread.run, connect)
         self._part = part
         self._runtime = runtime
         self._pools: list[ConnectionPool] = []
-        with closing(connect(url)) as connection:
+        with closing(self._connect(url)) as connection:
             identity = self._find(connection)
         self.identity = identity or self._create()
 
@@ -252,3 +251,4 @@ class Database:
     def close(self) -> None:
         for pool in self._pools:
             pool.close()
+        self._off_main_thread.close()

@@ -6,7 +6,6 @@ import io
 import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -56,7 +55,7 @@ class S3Client:
         self._where = where
         self._slots = Slots(runtime, MAX_REQUESTS, timeout_s, where)
         # The SDK swallows some interrupts, and others leave its pool of connections locked.
-        self._off_main_thread = OffMainThread(MAX_REQUESTS)
+        self._off_main_thread = OffMainThread()
         self._credentials = self._translating_errors(
             lambda: RotatingCredentials(options.get("region"), runtime)
         )
@@ -107,7 +106,7 @@ class S3Client:
                 error.was_retried |= was_retried  # a try before the refusal may have landed
                 raise
 
-        return self._off_main_thread.run(partial(self._slots.run, send_with_good_credentials))
+        return self._off_main_thread.run(self._slots.run, send_with_good_credentials)
 
     def error(self, cause: str) -> RequestError:
         return RequestError(f"the store at {self._where} cannot be used: {cause}")
