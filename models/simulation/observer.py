@@ -91,6 +91,8 @@ class TenantObserver:
         """The grants that were given up gracefully."""
         self.parents: dict[int, int] = {}
         """By epoch, the newest base that its opener listed."""
+        self.opens: set[int] = set()
+        """The epochs in `parents` that are plain opens, and so go on from that base."""
         self.deletions: Counter[str] = Counter()
         """By object name, how many deletes have been applied."""
         self._contents: dict[tuple[int, str], bytes] = {}
@@ -237,6 +239,8 @@ class TenantObserver:
             self.parents[operation.epoch] = max(
                 (e for e in bases if e < operation.epoch), default=0
             )
+            if operation.verb == "open":
+                self.opens.add(operation.epoch)
         if request.method == "list" and self._stores.deleted:
             end = end_of(list(map(parse, request.result)), operation.verb == "recover")
             operation.fell_short = end < operation.row.watermark

@@ -19,6 +19,7 @@ from tenure.copies.encoding import key_id
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.points import position_text
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
+from tenure.operations.lineage import NO_RECORD
 
 
 def _check_not_forgotten(point: Position, operation: ClientCall) -> None:
@@ -186,7 +187,20 @@ class Operators:
             return found
         self._coverage.add("a recovery asks which history to go on from")
         lineage = self._observer.lineage(found.choices[0].epochs[-1])
-        return max(found.choices, key=lambda c: (set(c.epochs) <= lineage, c.epochs))
+        parents, opens = self._observer.parents, self._observer.opens
+
+        def likeness(choice: operations.Diagnosis) -> tuple:
+            first, *later = choice.epochs
+            is_true = set(choice.epochs) <= lineage
+            # A deposed opener's late base is offered in place of the one that it continued.
+            stands_in = (
+                first in opens
+                and set(later) <= lineage
+                and parents[first] in map(parents.get, later[:1])
+            )
+            return is_true and first != NO_RECORD, stands_in, is_true, choice.epochs
+
+        return max(found.choices, key=likeness)
 
     def _only_a_base_is_damaged(self) -> bool:
         """Whether only the newest base is damaged, and its parent is stored and not forgotten."""

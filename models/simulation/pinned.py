@@ -316,3 +316,34 @@ def epoch_granted_again_below_a_late_base(sim):
     sim.open("c")
     sim.read("c")
     assert list(sim.reference.shown.values()) == [("w1",), ()]
+
+
+# The checks must raise no false alarm on these.
+
+
+@pinned
+def a_late_base_is_offered_for_the_one_that_it_continued(sim):
+    sim.use_small_chunks()
+    sim.open("c")
+    sim.hold("b", "anywhere", skip=15)
+    sim.import_ledger("b")
+    sim.import_ledger("c", replace=True)
+    sim.open("b")
+    sim.jump_store_clock(10)
+    sim.open("a")
+    sim.damage("base")
+
+
+@pinned
+def a_closing_replicas_write_waits_for_its_held_upload(sim):
+    sim.open("b")
+    sim.hold("b", "after put segment")
+    sim.write("b")
+    sim.jump_store_clock(10)
+    sim.read("b")
+    sim.check_idle_flush()
+    sim.close("b")
+    sim.open("b")
+    sim.hold("b", "in transaction")
+    sim.read("b")
+    sim.check_no_call_waits()

@@ -318,9 +318,11 @@ class Simulation:
 
         Reads and snapshots wait for none, and a transaction only for one within its time limit.
         """
-        if self.scheduler.is_on or any(replica.is_stalled for replica in self.replicas.values()):
-            return
         calls = self.observer.operations.values()
+        # A replica that is closing has left `replicas`, but its calls may still be held.
+        replicas = *self.replicas.values(), *(call.replica for call in calls)
+        if self.scheduler.is_on or any(replica.is_stalled for replica in replicas):
+            return
         is_beside_work = any(call.is_at_work for call in calls)
         if is_beside_work and (self.clients.may_end_reads or {c.verb for c in calls} - _TRAFFIC):
             return  # a handoff or a checkpoint waits for the work, and others wait for that
