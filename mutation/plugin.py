@@ -56,10 +56,9 @@ AREAS = {
     "tenure.": "tests/router/",
 }
 HINTS = Path(__file__).with_name("killers.tsv")
-"""For each mutant that was slow to kill or hung in an earlier run, that test and its verdict."""
+"""For each mutant that was slow to kill or hung in an earlier run, the test to try first."""
 
 _SLOW_KILL_S = 0.15
-_HANGS_PER_CORE = 3  # most of them sleep
 _FIXTURES_S = 0.005  # mutmut's durations leave out a test's set-up
 
 
@@ -115,7 +114,7 @@ class _Runner:
         unwrap_methods(state().tests_by_mangled_function_name)
         gc.collect()
         gc.freeze()  # or each child's first collection copies all of this process's memory
-        self.pool = _new_pool(count)
+        self.pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
         results = [*self.pool.map(_run_as, [""] * count, [names[n::count] for n in range(count)])]
         print(*results, sep="\n")
         return max(EXIT_CODES[result.verdict] for result in results)
@@ -129,7 +128,6 @@ class _Runner:
         self.running: set[Future[list[MutantResult]]] = set()
         self.ended: list[MutantResult] = []
         self.listed: dict[Area, list[str]] = {}
-        self.hanging: list[str] = []
         # mutmut would write a whole module's results again after each of its mutants.
         self.unsaved: set[SourceFileMutationData] = set()
         self.save = SourceFileMutationData.save
@@ -141,19 +139,13 @@ class _Runner:
     def submit(self, mutant_name: str, *_: object) -> None:
         if is_listed(mutant_name, configuration.get_mutants_dir()):
             self.listed.setdefault(_area(mutant_name), []).append(mutant_name)
-        elif _hint(mutant_name).verdict == RunVerdict.HUNG:
-            self.hanging.append(mutant_name)
         else:
             self.running.add(self.pool.submit(_try, mutant_name))
 
     def signal_work_complete(self) -> None:
-        """Try what was put off. A wait for a core makes no hang, so these can share the cores."""
-        self.pool.shutdown()
-        self.pool = _new_pool(_HANGS_PER_CORE * self.max_workers)
         for mutants in self.listed.values():
             for group in disjoint_groups(mutants, lambda mutant: [function_of(mutant)]):
                 self.running.add(self.pool.submit(_try_listed, group))
-        self.running.update(self.pool.submit(_try, mutant) for mutant in self.hanging)
 
     def pending_count(self) -> int:
         return len(self.running) + len(self.ended)
@@ -170,10 +162,6 @@ class _Runner:
         for data in self.unsaved:
             data.save()
         self.pool.shutdown(cancel_futures=True)
-
-
-def _new_pool(workers: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
 
 @functools.cache
@@ -228,7 +216,7 @@ def _tests_of(mutant: str) -> set[str]:
 
 def _try(mutant: str) -> list[MutantResult]:
     """Run a mutant's tests, the likeliest killer first."""
-    began, log, hint = time.monotonic(), _log(mutant), _hint(mutant).test
+    began, log, hint = time.monotonic(), _log(mutant), _hints().get(mutant)
     log.touch()
     ordered = likeliest_first(mutant, _tests_of(mutant), log.read_text(), state().duration_by_test)
     tests = [_collected()[name] for name in sorted(ordered, key=lambda test: test != hint)]
@@ -236,7 +224,7 @@ def _try(mutant: str) -> list[MutantResult]:
     seconds = time.monotonic() - began
     is_caught = result.verdict in (RunVerdict.FAILED, RunVerdict.HUNG)
     if is_caught and (seconds > _SLOW_KILL_S or result.test == hint):
-        _append(log.with_name(HINTS.name), mutant, result.verdict, result.test)
+        _append(log.with_name(HINTS.name), mutant, result.test)
     return [_record(mutant, result, seconds)]
 
 
@@ -257,14 +245,9 @@ def _record(mutant: str, result: RunResult, seconds: float) -> MutantResult:
     return MutantResult(mutant, EXIT_CODES[result.verdict], seconds)
 
 
-def _hint(mutant: str) -> RunResult:
-    return _hints().get(mutant, RunResult(RunVerdict.PASSED))
-
-
 @functools.cache
-def _hints() -> dict[str, RunResult]:
-    rows = (line.split("\t") for line in HINTS.read_text().splitlines())
-    return {mutant: RunResult(RunVerdict(verdict), test) for mutant, verdict, test in rows}
+def _hints() -> dict[str, str]:
+    return dict(line.split("\t") for line in HINTS.read_text().splitlines())
 
 
 def _append(path: Path, *fields: str) -> None:

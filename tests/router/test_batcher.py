@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -226,3 +227,14 @@ async def test_with_no_thread_to_be_had_a_call_fails_at_once(replica, tenants, m
             await write(tenants[0])
 
     assert await tenants[0].run_async(seats) == ["12A"]
+
+
+@on_a_loop
+async def test_with_no_thread_to_be_had_a_waiter_is_woken_without_its_timer(monkeypatch):
+    runtime = tenure.Runtime()
+    monkeypatch.setattr(runtime, "spawn", Mock(side_effect=RuntimeError))
+
+    done = FlushBatcher(runtime, Pool(runtime, 1), Mock()).join(Mock(), 3600)
+    await spin()
+
+    assert done.is_set()
