@@ -115,9 +115,14 @@ def _plain_name(mutant: str) -> str:
     return f"{module.removeprefix('tenure.')}.{name[2:].replace('ǁ', '.')}"
 
 
-def _changes(mutated: Path, names: list[str]) -> Iterator[Change]:
-    lines = mutated.read_text().splitlines()
+@functools.lru_cache(1)  # mutmut hands over a file's mutants one after another
+def _read(mutated: Path) -> tuple[list[str], dict[str, list[int]]]:
     spans = json.loads(Path(f"{mutated}.spans").read_text())["spans"]
+    return mutated.read_text().splitlines(), spans
+
+
+def _changes(mutated: Path, names: list[str]) -> Iterator[Change]:
+    lines, spans = _read(mutated)
 
     def source(function: str) -> list[str]:
         start, end = spans[function]

@@ -34,8 +34,13 @@ def try_together(
     run: Callable[[list[M], Sequence[pytest.Item]], RunResult],
     checks: Sequence[pytest.Item],
     group: list[M],
+    *,
+    must_combine: bool = False,
 ) -> list[tuple[M, RunResult]]:
-    """`run` the whole group. If a test fails, each mutant meets it alone, and the rest go on."""
+    """`run` the whole group. If a test fails, each mutant meets it alone, and the rest go on.
+
+    With `must_combine`, a test that fails only on several mutants together is an error.
+    """
     results = []
     while group and checks:
         result = run(group, checks)
@@ -43,7 +48,10 @@ def try_together(
             return results + [(mutant, result) for mutant in group]
         failed = [check.nodeid for check in checks].index(result.test)
         alone = [(mutant, run([mutant], [checks[failed]])) for mutant in group]
+        if must_combine and all(each.verdict == RunVerdict.PASSED for _, each in alone):
+            error = RunResult(RunVerdict.ERROR, result.test, "fails only on several together")
+            return results + [(mutant, error) for mutant in group]
         results += [each for each in alone if each[1].verdict != RunVerdict.PASSED]
         group = [mutant for mutant, result in alone if result.verdict == RunVerdict.PASSED]
-        checks = checks[failed + 1 :]
+        checks = checks[failed if must_combine else failed + 1 :]
     return results + [(mutant, RunResult(RunVerdict.PASSED)) for mutant in group]

@@ -48,8 +48,10 @@ class Interrupt:
     def _handle(self, frame, event, argument):
         """Like a handler, this is called with the frame that it interrupts."""
         if event == "call":
-            # No handler runs as an exception is thrown into a generator.
-            is_point = frame.f_code.co_code[frame.f_lasti] == _RESUME
+            # No handler runs as an exception is thrown into a generator, or at a RESUME that is
+            # marked as following a `yield from` or an `await`.
+            opcode, mark = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+            is_point = opcode == _RESUME and not mark & 2
         else:
             is_point = event == "c_return" and argument.__name__ != "__enter__"
         if is_point and frame.f_code is not Interrupt.run.__code__:

@@ -8,7 +8,7 @@ from mutation.verdict import RunResult, RunVerdict
 CHECKS = [SimpleNamespace(nodeid=name) for name in ("first", "second")]
 
 
-def verdicts(fails, group):
+def verdicts(fails, group, **options):
     runs = []
 
     def run(mutants, checks):
@@ -18,7 +18,8 @@ def verdicts(fails, group):
         )
         return next(failed, RunResult(RunVerdict.PASSED))
 
-    return {each: result[:2] for each, result in try_together(run, CHECKS, group)}, len(runs)
+    results = try_together(run, CHECKS, group, **options)
+    return {each: result[:2] for each, result in results}, len(runs)
 
 
 def test_survivors_share_one_run():
@@ -35,3 +36,9 @@ def test_a_failure_that_takes_two_mutants_catches_neither():
     found, _ = verdicts(lambda _, mutants: len(mutants) == 2, [1, 2])
 
     assert found == {1: ("passed", ""), 2: ("passed", "")}
+
+
+def test_where_they_must_combine_it_is_an_error_even_behind_one_that_is_caught():
+    found, _ = verdicts(lambda _, on: 3 in on or len(on) == 2, [1, 2, 3], must_combine=True)
+
+    assert found == {1: ("error", "first"), 2: ("error", "first"), 3: ("failed", "first")}

@@ -41,7 +41,7 @@ GUARDS = [
         "an import blames its script for a signal",
         "LEDGER-12",
         "Sandbox.__exit__",
-        "self._catcher.raise_caught()",
+        "self._db.catcher.raise_caught()",
         "pass",
         "tests/importing/test_refusals.py::test_a_signal_is_not_taken_for_a_fault_of_the_script",
     ),

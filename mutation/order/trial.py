@@ -77,7 +77,8 @@ def _try_group(checks: list[pytest.Item], group: list[Mutant]) -> dict[str, RunR
 
         return run_mutant(tests, mutate, {test.nodeid: _USUAL_S for test in tests})
 
-    return {mutant.name: result for mutant, result in try_together(run, checks, group)}
+    results = try_together(run, checks, group, must_combine=True)
+    return {mutant.name: result for mutant, result in results}
 
 
 def try_one(

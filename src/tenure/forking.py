@@ -4,9 +4,11 @@ import ctypes
 import os
 import sqlite3
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 from tenure.errors import UsageError
+
+T = TypeVar("T")
 
 
 class ForkGuard:
@@ -69,16 +71,20 @@ _descriptors: set[weakref.ref[LockDescriptor]] = set()
 _connections: set[weakref.ref[ForkSafeConnection]] = set()
 
 
+def _alive(references: set[weakref.ref[T]]) -> list[T]:
+    return [each for reference in references.copy() if (each := reference()) is not None]
+
+
 def _leak_connections() -> None:
     """In a forked child, keep every inherited connection from ever being finalized."""
     # Raise the C reference count, as a reference held in Python would be dropped at exit.
-    for connection in filter(None, [reference() for reference in _connections.copy()]):
+    for connection in _alive(_connections):
         connection.is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 
 
 def _close_descriptors() -> None:
-    for descriptor in filter(None, [reference() for reference in _descriptors.copy()]):
+    for descriptor in _alive(_descriptors):
         descriptor.close()
 
 

@@ -212,19 +212,12 @@ def test_a_signal_is_not_taken_for_a_fault_of_the_script(build, script, raised):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
 
     previous = signal.signal(signal.SIGVTALRM, handler)
-    others = []
     try:
         for _ in range(10):
-            with pytest.raises((KeyboardInterrupt, SystemExit, InvalidSourceError)) as caught:
+            with pytest.raises(raised):
                 build(script, progress=press_soon)
-            if caught.type is not raised:
-                others.append(str(caught.value))
     finally:
         signal.signal(signal.SIGVTALRM, previous)
-
-    # LIMIT-18: now and then one comes at the very instant that a callback is entered.
-    assert len(others) <= 2
-    assert all("a signal stopped the statement" in other for other in others)
 
 
 @pytest.mark.spec("LEDGER-9")

@@ -57,7 +57,7 @@ def test_a_signal_stops_a_long_query_and_its_exception_reaches_the_caller(db, ra
     assert one(db, LONG_READ.format(1)) == 100_000
 
 
-def test_a_signal_that_waits_when_the_first_callback_is_called_is_kept(raised):
+def test_a_signal_that_waits_when_a_callback_is_entered_is_kept(raised):
     catcher = ExceptionCatcher()
     steps = [SEND_SIGNAL, catcher.wrap(lambda: sqlite3.SQLITE_OK)]
     assert list(map(operator.call, steps)) == [None, sqlite3.SQLITE_DENY]
@@ -121,7 +121,7 @@ def test_a_write_that_an_interrupt_cut_short_never_commits(db):
 
 def test_an_exception_that_sqlite3_dropped_is_not_guessed(tenant, db):
     ledger_of(tenant).raw.db.set_progress_handler(throw(SystemExit), 1000)
-    with pytest.raises(sqlite3.OperationalError, match="signal handler"):
+    with pytest.raises(sqlite3.OperationalError, match="sqlite3 dropped it"):
         db.execute(LONG_READ.format(1))
 
 

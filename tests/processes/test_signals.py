@@ -2,11 +2,11 @@
 
 import gc
 import itertools
+import operator
 import random
 import signal
 import subprocess
 import sys
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -14,7 +14,7 @@ import pytest
 import tenure
 from models.defaults import ACME, KEY
 from tests.interrupts import KINDS
-from tests.router.interrupted import CALLS, SCHEMA, Guest, was_dropped_by_sqlite3
+from tests.router.interrupted import CALLS, SCHEMA, Guest
 
 pytestmark = [pytest.mark.spec("STALL-3"), pytest.mark.slow, pytest.mark.realtime]
 
@@ -63,16 +63,24 @@ class Alarm:
         raise self.error
 
 
+@pytest.fixture
+def no_finalizers():
+    """Remove what is not tenure's and would run at a collection, and drop exceptions (LIMIT-18)."""
+    callbacks = gc.callbacks.copy()  # hypothesis times every collection
+    gc.callbacks.clear()
+    gc.collect()  # what earlier tests have left
+    yield
+    gc.callbacks.extend(callbacks)
+
+
+# A thread whose `start` was interrupted may die inside `threading`, before it runs tenure's code.
+@pytest.mark.filterwarnings("ignore:Exception ignored in thread started by")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", KINDS)
 def test_signals_leave_nothing_stuck_lose_nothing_and_arrive_as_themselves(
-    tmp_path, monkeypatch, request, kind
+    tmp_path, no_finalizers, kind
 ):
-    store, chance, dropped, fates = tmp_path / "store", random.Random(), [], Counter()
-    # hypothesis times every collection in a callback, where exceptions would be dropped too.
-    request.addfinalizer(partial(gc.callbacks.extend, gc.callbacks.copy()))
-    gc.callbacks.clear()
-    monkeypatch.setattr(sys, "unraisablehook", lambda each: dropped.append(each.exc_value))
+    store, chance = tmp_path / "store", random.Random()
     usual = {"key": KEY, "migrations": [SCHEMA], "busy_timeout": PATIENCE_S, "retain": 0}
     command = sys.executable, "-c", NEIGHBOUR, store
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -82,13 +90,7 @@ def test_signals_leave_nothing_stuck_lose_nothing_and_arrive_as_themselves(
         alarm = Alarm(kind())
         tenant = guest.open()
         raised = alarm.run(lambda: call(guest, tenant), chance.uniform(1e-6, 0.002))
-        if raised is alarm.error:
-            fates["arrived"] += 1
-        elif alarm.error in dropped:
-            fates[f"LIMIT-18: in a finalizer, at {alarm.where}"] += 1
-        elif was_dropped_by_sqlite3(alarm, raised):
-            fates["LIMIT-18: as a callback was entered"] += 1
-        else:
+        if raised is not alarm.error:
             raise AssertionError(f"{alarm.error!r} at {alarm.where} gave {raised!r}") from raised
         return alarm
 
@@ -108,6 +110,27 @@ def test_signals_leave_nothing_stuck_lose_nothing_and_arrive_as_themselves(
                 assert other.epoch == router.open_tenant(ACME, SECOND).epoch
         neighbour.stdin.close()
 
-    print(dict(fates))
     assert neighbour.returncode == 0
-    assert fates["arrived"] >= 0.995 * SIGNALS, fates
+
+
+@pytest.mark.spec("LEDGER-12")
+@pytest.mark.parametrize("callback", ["authorizer", "collation"])
+def test_none_is_lost_while_sqlite_does_little_but_enter_callbacks(
+    tmp_path, no_finalizers, callback
+):
+    columns = itertools.count()
+
+    def work(db):
+        if callback == "collation":
+            db.create_collation("slow", operator.gt)
+            db.execute("select x from t order by cast(x as text) collate slow").fetchall()
+        else:  # a new text each time, since a cached statement skips the authorizer
+            db.execute(f"select {'x,' * 500} {next(columns)} from t limit 0")
+
+    with tenure.Router(tmp_path, migrations=[SCHEMA]) as router:
+        tenant = router.open_tenant(ACME, FIRST)
+        tenant.run(lambda db: db.executemany("insert into t values (?)", zip(range(2000))))
+        for _ in range(SIGNALS // 4):
+            alarm, tenant = Alarm(TimeoutError()), router.open_tenant(ACME, FIRST)
+            raised = alarm.run(partial(tenant.read, work), random.uniform(1e-6, 0.002))
+            assert raised is alarm.error, alarm.where

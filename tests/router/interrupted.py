@@ -1,10 +1,8 @@
 """The calls that tests interrupt, and what must hold of the tenant afterwards (STALL-3)."""
 
 import gc
-import sqlite3
 
 import tenure
-from tenure.ledger.callbacks import ExceptionCatcher
 
 SCHEMA = "create table t (x integer primary key)"
 LONG_S = 60
@@ -67,13 +65,6 @@ class Guest:
         return number
 
 
-def was_dropped_by_sqlite3(interrupt, raised):
-    """LIMIT-18: it came as a callback was entered, and the call failed with another error."""
-    is_at_entry = interrupt.where == f"{_CALLBACK.co_qualname}:{_CALLBACK.co_firstlineno}"
-    return is_at_entry and isinstance(raised, sqlite3.OperationalError | tenure.TenantClosedError)
-
-
-_CALLBACK = next(ExceptionCatcher().wrap(int)).__code__
 _ALL = "select x from t"
 
 

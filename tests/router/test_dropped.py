@@ -25,12 +25,13 @@ LOCKS = {
 AT_EXIT = f"""
 import atexit, sys, tenure
 router = tenure.Router(sys.argv[1], drain_timeout=600)
-atexit.register(router.close)
+{{before}}
 db = router.open_tenant({ACME!r}, {ALICE!r}).connect()
 db.execute("create table booking (seat)")
 db.execute("insert into booking values ('1A')")
 db.commit()
 db.execute("insert into booking values ('dropped')")
+{{after}}
 """
 
 
@@ -188,9 +189,13 @@ def test_a_forked_childs_exit_leaves_it_alone(replica, tenant, monkeypatch):
 
 
 @pytest.mark.slow
-def test_at_exit_it_is_rolled_back_and_the_lease_is_freed(tmp_path):
+@pytest.mark.parametrize(
+    ("before", "after"), [("", "del db"), ("", ""), ("atexit.register(router.close)", "")]
+)
+def test_at_exit_it_is_rolled_back_and_the_lease_is_freed(tmp_path, before, after):
+    program = AT_EXIT.format(before=before, after=after)
     ended = subprocess.run(
-        [sys.executable, "-c", AT_EXIT, tmp_path], capture_output=True, timeout=60, check=True
+        [sys.executable, "-c", program, tmp_path], capture_output=True, timeout=60, check=True
     )
 
     assert ended.stderr == b""

@@ -9,7 +9,7 @@ import tenure
 from models.defaults import ACME, ALICE, KEY
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 from tests.interrupts import each_point
-from tests.router.interrupted import CALLS, SCHEMA, Guest, was_dropped_by_sqlite3
+from tests.router.interrupted import CALLS, SCHEMA, Guest
 
 # Real locks and threads, as the virtual ones are Python code that an interrupt would break.
 pytestmark = [pytest.mark.spec("STALL-3"), pytest.mark.realtime]
@@ -33,11 +33,7 @@ def sweep(tmp_path, monkeypatch):
                 raised = interrupt.run(lambda tenant=tenant: CALLS[call](guest, tenant))
                 if interrupt.where is None:
                     assert raised is None
-                elif not (
-                    raised is interrupt.error
-                    or interrupt.error in dropped
-                    or was_dropped_by_sqlite3(interrupt, raised)
-                ):
+                elif raised is not interrupt.error and interrupt.error not in dropped:
                     raise AssertionError(f"at {interrupt.where} it gave {raised!r}") from raised
                 del raised
                 guest.check(interrupt, hand_off=hand_off)

@@ -28,10 +28,12 @@ class CountingRuntime(ShiftedClockRuntime):
 
     def __init__(self):
         self._started = []
+        self.peak = 0
 
     def spawn(self, task):
-        self._started.append(threading.Thread(target=task, daemon=True))
-        self._started[-1].start()
+        self._started.append(thread := threading.Thread(target=task, daemon=True))
+        thread.start()
+        self.peak = max(self.peak, self.threads())
 
     def threads(self):
         return sum(thread.is_alive() for thread in self._started)
@@ -115,6 +117,8 @@ async def assert_threads_are_bounded_and_end(replica, gate, tasks, bound):
     gate.open()
     await asyncio.gather(*tasks)
     await until(lambda: replica.runtime.threads() == 2)
+    # A queued call that runs out of time needs a thread for a moment, and so do the other tenants.
+    assert replica.runtime.peak <= 2 * bound + 16
 
 
 @crowds
@@ -135,13 +139,18 @@ async def test_slow_work(replica, tenant, stuck, gate, count):
 
 @crowds
 @on_a_loop
-async def test_slow_restores(replica, tenant, ids, gate, count):
+async def test_slow_restores(replica, tenant, ids, gate, count, monkeypatch):
     replica.copies.on("list", gate, naming=STUCK, times=count)
     tasks = start(replica.open_tenant_async(*each) for each in ids * 3)
     await gate.holds(count)
 
     await assert_others_are_served(replica, tenant)
 
+    limited = (asyncio.wait_for(replica.open_tenant_async(*each), SHORT_S) for each in ids)
+    assert await error_types(limited) == {TimeoutError}
+    monkeypatch.setattr("tenure.replica.registry.STORE_WAIT_S", SHORT_S)
+    with pytest.raises(BusyError, match="still under way"):
+        replica.open_tenant(*ids[0])
     await assert_threads_are_bounded_and_end(replica, gate, tasks, count)
 
 

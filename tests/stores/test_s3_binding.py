@@ -454,6 +454,28 @@ def test_no_signal_handler_can_run_inside_the_sdk(wire, store, monkeypatch):
 
 
 @pytest.mark.spec("STALL-3")
+@pytest.mark.parametrize("where", ["the request", "the download"])
+def test_with_no_worker_an_interrupt_is_not_retried(wire, store, monkeypatch, where):
+    tries = []
+
+    def time_out(*_, **__):
+        tries.append(where)
+        try:
+            as_handler(TimeoutError())()
+        except TimeoutError as error:
+            raise ReadTimeoutError(endpoint_url=ENDPOINT) from error
+
+    if where == "the request":
+        monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", time_out)
+    else:
+        wire.expect(ok("whole"))
+        monkeypatch.setattr("botocore.response.StreamingBody.read", time_out)
+    with pytest.raises(TimeoutError):
+        store.get("a")
+    assert tries == [where]
+
+
+@pytest.mark.spec("STALL-3")
 def test_an_interrupt_as_the_client_is_made_arrives_as_itself(wire, monkeypatch):
     monkeypatch.setattr("botocore.session.get_session", as_handler(TimeoutError()))
 

@@ -142,8 +142,8 @@ def _run_on_copy(
             code.apply(db)
             db.isolation_level = None
             db.execute("PRAGMA temp_store = MEMORY")  # so that no row spills into a temporary file
-            with interruptible(db) as catcher:
-                db.set_authorizer(catcher.wrap(authorize))
+            with interruptible(db):
+                db.set_authorizer(db.catcher.wrap(authorize))
                 results = _execute(db, statements)
     if point:
         print_error(f"as of {point}")

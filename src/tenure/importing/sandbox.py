@@ -41,17 +41,16 @@ class Sandbox:
         self._verb = ""
         self._deadline: float | None = None
         self._refused: str | None = None
-        self._catcher = db.catcher
         db.text_factory = bytes  # rows are thrown away, and need not be UTF-8
         db.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
-        db.set_progress_handler(self._catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)
+        db.set_progress_handler(db.catcher.wrap(self._is_overdue), _STEPS_PER_TIMEOUT_CHECK)
         self._set_limits()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._catcher.raise_caught()
+        self._db.catcher.raise_caught()
 
     def run(self, statement: ScriptStatement) -> None:
         """Run one statement. Raise SQLite's error, or the sandbox's own if that stopped it."""
@@ -70,9 +69,8 @@ class Sandbox:
         for schema in ("main", "temp"):
             pages = max(1, self._max_bytes // pragma(self._db, f"{schema}.page_size"))
             pragma(self._db, f"{schema}.max_page_count = {pages}")
-        # A cached answer runs no Python code, so no signal handler can run there unseen by the
-        # catcher. Only a VACUUM gets answers that differ, and a new cache follows each VACUUM.
-        self._db.set_authorizer(lru_cache(self._catcher.wrap(self._authorize)))
+        # Cached for speed. Only a VACUUM gets answers that differ, and a new cache follows it.
+        self._db.set_authorizer(lru_cache(self._db.catcher.wrap(self._authorize)))
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
         # A plain VACUUM attaches '', a nameless temporary file.
@@ -114,10 +112,4 @@ class Sandbox:
             return LimitError(
                 f"the statement at line {statement.line} ran for over {STATEMENT_TIMEOUT_S:g} s"
             )
-        if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH) or _was_denied(error):
-            return error_at(statement.line, "a signal stopped the statement; import again")
         return error
-
-
-def _was_denied(error: sqlite3.Error) -> bool:
-    return primary_code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("not authorized")

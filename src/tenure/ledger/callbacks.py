@@ -3,13 +3,14 @@
 Python runs a signal handler when it next runs Python code, which during a statement is one of
 tenure's callbacks. `sqlite3` drops whatever a callback raises, so a Ctrl-C would vanish
 (LEDGER-12). A `try` in the callback is not enough, because a pending handler runs as the function
-is entered, before its first line. A generator resumes *inside* its `try`, so each call first passes
-through one, and the handler runs there.
+is entered, before its first line. So the wrapper is marked as one that CPython enters without
+running handlers, and they run inside its `try`.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain, repeat
+from opcode import opmap
+from types import CodeType
 from typing import Any
 
 from tenure.forking import ForkSafeConnection
@@ -20,14 +21,9 @@ STEPS_BETWEEN_CHECKS = 200_000
 # From a progress handler this interrupts the statement. From the authorizer it is SQLITE_DENY.
 _STOP = 1
 
-
-class _CallsItsNextItem(chain[Any]):
-    """An iterator of functions. Calling it takes the next function and calls that.
-
-    Both steps run in C, so no signal handler can run before the generator has resumed.
-    """
-
-    __call__ = property(next)
+# The argument of a RESUME instruction says what came before it. At this one CPython runs no signal
+# handler, so that an interrupt reaches the innermost of a chain of generators.
+_AFTER_YIELD_FROM = 2
 
 
 class ExceptionCatcher:
@@ -36,7 +32,7 @@ class ExceptionCatcher:
     def __init__(self) -> None:
         self.caught: BaseException | None = None
 
-    def wrap(self, function: Callable[..., int]) -> Any:
+    def wrap(self, function: Callable[..., int]) -> Callable[..., int]:
         """The callback to give to SQLite in place of `function`."""
 
         def call(*arguments: object) -> int:
@@ -47,25 +43,20 @@ class ExceptionCatcher:
                 self.caught = error
             return _STOP
 
-        # A generator ends once it has caught something, and a new one takes its place.
-        callback = _CallsItsNextItem.from_iterable(map(self._hand_out, repeat(call)))
-        next(callback)  # enters the first one's `try`
-        return callback
+        call.__code__ = _with_no_handler_at_entry(call.__code__)
+        return call
 
     def raise_caught(self) -> None:
         caught, self.caught = self.caught, None
         if caught is not None:
             raise caught from caught.__cause__  # without SQLite's "interrupted" as its context
 
-    def _hand_out(self, call: Callable[..., int]) -> Iterator[Callable[..., int]]:
-        """Yield `call` again and again, and catch what a signal handler raises on each resume."""
-        try:
-            while True:
-                yield call
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self.caught = error
+
+def _with_no_handler_at_entry(code: CodeType) -> CodeType:
+    """The same code, but for the argument of the RESUME with which every function starts."""
+    instructions = bytearray(code.co_code)  # each is an opcode and its argument
+    instructions[2 * instructions[::2].index(opmap["RESUME"]) + 1] = _AFTER_YIELD_FROM
+    return code.replace(co_code=bytes(instructions))
 
 
 class CatchingConnection(ForkSafeConnection):
@@ -84,13 +75,13 @@ class CatchingConnection(ForkSafeConnection):
 
 
 @contextmanager
-def interruptible(db: CatchingConnection) -> Iterator[ExceptionCatcher]:
+def interruptible(db: CatchingConnection) -> Iterator[None]:
     """Let signal handlers run during the statements of a connection that is not a ledger's own.
 
     Without a progress handler, Python would run none until a long statement had ended.
     """
     db.set_progress_handler(db.catcher.wrap(lambda: 0), STEPS_BETWEEN_CHECKS)
     try:
-        yield db.catcher
+        yield
     finally:
         db.catcher.raise_caught()

@@ -45,7 +45,7 @@ _FOREIGN_KEYS, _RETURNING = StatementKind.FOREIGN_KEYS, StatementKind.RETURNING
 _FOLLOWED = _FOREIGN_KEYS, StatementKind.SAVEPOINT, StatementKind.SAVEPOINT_END
 # SQLite's codes for a statement that the progress handler or the authorizer stopped.
 _STOPPED_BY_US = sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_AUTH
-_SIGNAL_LOST = "a signal handler's exception stopped the statement, and sqlite3 dropped it"
+_DROPPED = "an exception, as for want of memory or stack, stopped the statement; sqlite3 dropped it"
 _ROLLED_BACK = "SQLite has rolled this transaction back, so the rest of it is refused"
 _CUT_SHORT = "an exception cut a write short, so the rest of this transaction is refused"
 _EXECUTE, _EXECUTE_MANY = sqlite3.Cursor.execute, sqlite3.Cursor.executemany
@@ -246,11 +246,10 @@ class Transaction(ABC):
             raise self.failure from error
         if isinstance(error, sqlite3.Error) and raw.refusal is not None:
             raise sqlite3.NotSupportedError(raw.refusal) from None
-        # A callback stopped the statement, but nobody interrupted or refused it. So a signal
-        # handler raised in the callback. If the catcher has that exception, `guarded` raises it in
-        # place of this one. Otherwise `sqlite3` dropped it, and it is not guessed (LIMIT-18).
+        # A callback stopped the statement, but nobody interrupted or refused it, so it raised. If
+        # the catcher has that exception, `guarded` raises it in place of this one.
         if getattr(error, "sqlite_errorcode", None) in _STOPPED_BY_US and not raw.interrupted:
-            raise sqlite3.OperationalError(_SIGNAL_LOST) from error
+            raise sqlite3.OperationalError(_DROPPED) from error
 
     def _execute(self, statement: _Statement) -> Rows:
         method, sql, parameters, kind = statement
@@ -362,7 +361,7 @@ class WriteTransaction(Transaction):
         try:
             rows = super()._execute(statement)
         except BaseException as error:
-            if is_interrupt(error):  # it may have come as a collation was entered
+            if is_interrupt(error):
                 self._fail_unless_query(kind)
             raise
         finally:

@@ -88,7 +88,10 @@ class Replica:
                 workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
             folders = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
             self.storage = stack.enter_context(closing(Storage(leases, copies, keys, runtime)))
-            self._services = Services(self.storage, folders, terms, settings, on_event, runtime)
+            on_connect = Once(runtime, self._on_first_connection).run
+            self._services = Services(
+                self.storage, folders, terms, settings, on_event, on_connect, runtime
+            )
             stack.callback(self._services.close)
             self._registry = stack.enter_context(closing(Registry(self._services)))
             stack.callback(runtime.at_exit(self._close_at_exit))
@@ -99,7 +102,6 @@ class Replica:
         self.find = self._registry.find
         self.handles = self._registry.handles
         self.note_damage = self._registry.note_damage
-        self._services.on_connect = Once(runtime, self._on_first_connection).run
         self._async_opens = SingleFlight(self._services)
         self._closing = FairLock(runtime)
         self._is_closed = False

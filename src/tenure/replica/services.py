@@ -38,9 +38,6 @@ class Services:
     another. A flush never waits for a transaction lock, so waiting for a flush cannot deadlock.
     """
 
-    on_connect: Callable[[], None]
-    """`Replica` sets this, to hear of each long-lived connection."""
-
     def __init__(
         self,
         storage: Storage,
@@ -48,12 +45,15 @@ class Services:
         terms: Terms,
         settings: Settings,
         on_event: Callable[[Event], object] | None,
+        on_connect: Callable[[], None],
         runtime: Runtime,
     ) -> None:
         self.storage = storage
         self.workdir = workdir
         self.terms = terms
         self.settings = settings
+        self.on_connect = on_connect
+        """Called for each long-lived connection."""
         self.runtime = runtime
         self.renewer = Renewer(storage.leases, terms, runtime)
         self.events = Dispatcher(runtime, on_event)

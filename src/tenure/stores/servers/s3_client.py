@@ -78,6 +78,7 @@ class S3Client:
         )
         sdk.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
         sdk.meta.events.register("before-parse.s3.GetObject", _read_body)
+        sdk.meta.events.register("needs-retry.s3", _retry_no_interrupt)
         sdk.meta.events.register("after-call.s3", self._note_server)
         return sdk
 
@@ -145,6 +146,15 @@ def _send_body_at_once(request: Any, **_: object) -> None:
     del request.headers["Expect"]
 
 
+def _retry_no_interrupt(caught_exception: Exception | None, **_: object) -> None:
+    """The SDK would take a signal handler's exception for a broken connection (STALL-3).
+
+    It meets one only if `OffMainThread` could start no worker, as during exit.
+    """
+    if caught_exception is not None:
+        raise_if_interrupt(caught_exception)
+
+
 def _read_body(response_dict: dict[str, Any], **_: object) -> None:
     """Read a download's body while the SDK can still retry the request (S3-3).
 
@@ -155,7 +165,8 @@ def _read_body(response_dict: dict[str, Any], **_: object) -> None:
     try:
         with closing(response_dict["body"]) as body:
             response_dict["body"] = io.BytesIO(body.read())
-    except (BotoCoreError, HTTPError):
+    except (BotoCoreError, HTTPError) as error:
+        raise_if_interrupt(error)
         # This is how the SDK itself asks for another try of a 200 that went wrong. After the
         # last try, the code ends the sentence "S3 answered ...".
         response_dict["status_code"] = HTTPStatus.INTERNAL_SERVER_ERROR.value
