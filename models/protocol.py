@@ -1,4 +1,4 @@
-"""The protocol of the copies at `rpo=0`: open, commit, snapshot, prune, sweep and forget.
+"""The protocol of the copies at `rpo=0`: open, commit, pack, snapshot, prune, sweep and forget.
 
 There may be any number of epochs, segments and snapshots. Decisions are the shipped scalar
 functions of lease/rules.py and copies/plan.py. The rest is abstracted as follows, each time by
@@ -14,8 +14,10 @@ every one that models/exploration finds, and those that the simulation draws.
   been deleted. It may show or miss whatever else was ever stored.
 - Contents: a write is the segment that holds it, and a history is how many segments of each epoch
   it has. A chunked copy is its manifest. Snapshots are numbered as they are taken, from the empty
-  origin, 0. Merges are not there: no restore needs one, and one that is listed only shows that
-  its last segment was stored.
+  origin, 0. A pack is a second copy of each of its segments, and these may be stored, listed and
+  deleted one by one. Differences and checksums are not there.
+- The archive: any pack or snapshot may go there. A listing need show it only if it must also show
+  the marker of that very epoch.
 - Retention: none. An owner may delete whatever its two newest snapshots do not need, and any
   earlier base.
 
@@ -39,7 +41,7 @@ Sequence = NewType("Sequence", int)
 SnapshotId = NewType("SnapshotId", int)
 """Snapshots are numbered in the order in which they are taken."""
 
-COPIES = "copy store"
+COPIES, ARCHIVE = "copy store", "archive"
 NEW, RESTORED, SERVING = range(3)
 
 _OWNER = 0
@@ -63,6 +65,16 @@ class ProtocolModel(Model):
     segment_deleted: Grid = field(default_factory=Grid)
     snapshot: Table = field(default_factory=Table)
     snapshot_deleted: Table = field(default_factory=Table)
+    pack: Grid = field(default_factory=Grid)
+    """By segment: the same, for a pack that holds it."""
+    pack_deleted: Grid = field(default_factory=Grid)
+    marker: Table = field(default_factory=Table)
+    marker_deleted: Table = field(default_factory=Table)
+
+    pack_archived: Grid = field(default_factory=Grid)
+    snapshot_archived: Table = field(default_factory=Table)
+    spare: Grid = field(default_factory=Grid)
+    """By segment: whether an owner has confirmed since it knew of a pack that holds it."""
 
     snapshots_taken: int = 0
     snapshot_epoch: Table = field(default_factory=Table)
@@ -157,15 +169,28 @@ class ProtocolModel(Model):
             is_listed = self.segment[segment] < epoch and not self.segment_deleted[segment]
             return other != parent or not is_listed or sequence <= head
 
+        def is_no_pack_higher(other: EpochId, sequence: Sequence):
+            at = other, sequence
+            is_listed = self.pack[at] < epoch and not self.pack_deleted[at]
+            is_known = is_listed and self._is_searched(self.pack_archived[at], other, epoch)
+            return other != parent or not is_known or sequence <= head
+
         least = self.snapshot_sequence[newer] if self.snapshot_epoch[newer] == parent else 0
         may_be = head == least or (head > least and self.segment[parent, head])
-        return may_be and self.segment.every(is_not_higher)
+        return may_be and self.segment.every(is_not_higher) and self.pack.every(is_no_pack_higher)
+
+    @one_branch
+    def _is_searched(self, is_archived, of_epoch, epoch):
+        """Whether the opener of `epoch` must list the store in which an object lies."""
+        is_marked = 0 < self.marker[of_epoch] < epoch and not self.marker_deleted[of_epoch]
+        return not is_archived or is_marked
 
     @one_branch
     def _are_newest(self, older, newer, parent, epoch):
         def is_not_newer(other: SnapshotId):
             is_listed = self.snapshot[other] < epoch and not self.snapshot_deleted[other]
-            is_known = self.snapshot_epoch[other] == parent and is_listed
+            is_searched = self._is_searched(self.snapshot_archived[other], parent, epoch)
+            is_known = self.snapshot_epoch[other] == parent and is_listed and is_searched
             return not is_known or other <= older or other == newer
 
         return (
@@ -233,6 +258,35 @@ class ProtocolModel(Model):
         self.acknowledged[epoch] = max(self.acknowledged[epoch], sequence)
         yield Arrow(_owner(epoch), "client", f"acknowledge segment ({epoch}, {sequence})")
 
+    # Packs and the archive.
+
+    @action
+    def put_marker(self, epoch: EpochId):
+        require(self.phase[epoch] != NEW and not self.marker[epoch], "a marker follows a restore")
+        self.marker[epoch] = self.row.epoch
+        yield Arrow(_owner(epoch), COPIES, "put its marker")
+
+    def _store_for(self, epoch, to_archive):
+        require(not to_archive or self.marker[epoch], "the marker is not stored")
+        return ARCHIVE if to_archive else COPIES
+
+    @action
+    def put_pack(self, epoch: EpochId, sequence: Sequence, to_archive):
+        require(self.segment[epoch, sequence], "that segment is not stored")
+        require(not self.pack[epoch, sequence])
+        store = self._store_for(epoch, to_archive)
+        self.pack[epoch, sequence] = self.row.epoch
+        self.pack_archived[epoch, sequence] = 1 if to_archive else 0
+        yield Arrow(_owner(epoch), store, f"put a pack with segment ({epoch}, {sequence})")
+
+    @action
+    def confirm_pack(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
+        """The confirm after an owner's own pack, or the renewal after an opener has listed one."""
+        require(self.phase[epoch] == SERVING, "it has not renewed")
+        require(self.pack[of_epoch, sequence], "no pack holds that segment")
+        yield from self._confirm(epoch)
+        self.spare[of_epoch, sequence] = 1
+
     # Snapshots, and deleting.
 
     @action
@@ -249,10 +303,12 @@ class ProtocolModel(Model):
         )
 
     @action
-    def put_snapshot(self, epoch: EpochId, number: SnapshotId):
+    def put_snapshot(self, epoch: EpochId, number: SnapshotId, to_archive):
         require(self.snapshot_epoch[number] == epoch > 0 and not self.snapshot[number])
+        store = self._store_for(epoch, to_archive)
         self.snapshot[number] = self.row.epoch
-        yield Arrow(_owner(epoch), COPIES, f"put snapshot {number}")
+        self.snapshot_archived[number] = 1 if to_archive else 0
+        yield Arrow(_owner(epoch), store, f"put snapshot {number}")
 
     @action
     def trim(self, epoch: EpochId, older: SnapshotId, newer: SnapshotId):
@@ -279,19 +335,51 @@ class ProtocolModel(Model):
         self.base_deleted[of_epoch] = 1
         yield Arrow(_owner(epoch), COPIES, f"delete the base of epoch {of_epoch}")
 
-    @action
-    def delete_segment(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
-        segment = Position(of_epoch, sequence)
-        require(self.segment[segment])
-        allowed = self._may_delete(
+    @one_branch
+    def _is_needless(self, epoch, of_epoch, sequence):
+        return self._may_delete(
             epoch,
             of_epoch,
             lambda: sequence <= self.inherited[epoch, of_epoch],
-            lambda: plan.is_covered(segment, self.position(self.oldest_kept[epoch])),
+            lambda: plan.is_covered(
+                Position(of_epoch, sequence), self.position(self.oldest_kept[epoch])
+            ),
         )
+
+    @action
+    def delete_segment(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
+        require(self.segment[of_epoch, sequence])
+        allowed = self.spare[of_epoch, sequence] or self._is_needless(epoch, of_epoch, sequence)
         require(allowed, "that segment is still needed")
-        self.segment_deleted[segment] = 1
+        self.segment_deleted[of_epoch, sequence] = 1
         yield Arrow(_owner(epoch), COPIES, f"delete segment ({of_epoch}, {sequence})")
+
+    @action
+    def delete_pack(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
+        require(self.pack[of_epoch, sequence])
+        require(self._is_needless(epoch, of_epoch, sequence), "that pack is still needed")
+        self.pack_deleted[of_epoch, sequence] = 1
+        yield Arrow(_owner(epoch), COPIES, f"delete the pack with ({of_epoch}, {sequence})")
+
+    @action
+    def delete_marker(self, epoch: EpochId, of_epoch: EpochId):
+        oldest, last = self.oldest_kept[epoch], self.inherited[epoch, of_epoch]
+
+        @one_branch
+        def is_kept(number):
+            return number >= oldest and self.snapshot_epoch[number] == of_epoch
+
+        @one_branch
+        def is_named():
+            is_covered = plan.is_covered(Position(of_epoch, last), self.position(oldest))
+            has_snapshot = is_kept(self.older[epoch]) or is_kept(self.newer[epoch])
+            return has_snapshot or (last > 0 and not is_covered)
+
+        require(self.marker[of_epoch])
+        allowed = self._may_delete(epoch, of_epoch, is_named, lambda: False)
+        require(allowed, "the history still holds something of that epoch")
+        self.marker_deleted[of_epoch] = 1
+        yield Arrow(_owner(epoch), COPIES, f"delete the marker of epoch {of_epoch}")
 
     @action
     def delete_snapshot(self, epoch: EpochId, number: SnapshotId):

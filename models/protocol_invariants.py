@@ -20,9 +20,10 @@ class ProtocolInvariants(ProtocolModel):
 
     SEARCH_DOMAIN = range(4)
     TOUR = """acquire restore put_base renew put_segment confirm acknowledge
+        put_marker put_pack confirm_pack delete_segment
         take_snapshot put_snapshot take_snapshot put_snapshot take_snapshot put_snapshot
         trim delete_snapshot release acquire restore put_base renew delete_base
-        acquire mark_forgotten delete_segment"""
+        acquire mark_forgotten delete_pack delete_marker"""
 
     @one_branch
     def is_candidate(self, epoch):
@@ -63,22 +64,39 @@ class ProtocolInvariants(ProtocolModel):
         is_later = self._counts(epoch) and self.floor_at_grant[epoch] < earlier < epoch
         return not is_later or self.acknowledged[earlier] <= self.inherited[epoch, earlier]
 
+    @one_branch
+    def _needs_segment(self, epoch, of_epoch, sequence):
+        """All since the older snapshot, so that a fallback works too."""
+        return (
+            self.is_candidate(epoch)
+            and self._has_segment(epoch, of_epoch, sequence)
+            and (of_epoch, sequence) > self.position(self.oldest_kept[epoch])
+        )
+
+    @one_branch
+    def _can_be_found(self, is_archived, of_epoch):
+        return not is_archived or (self.marker[of_epoch] and not self.marker_deleted[of_epoch])
+
     @invariant
     def needed_segments_are_stored(self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence):
-        """COPY-13, COPY-14: all since the older snapshot, so that a fallback works too."""
-        segment = of_epoch, sequence
-        if not self.is_candidate(epoch) or not self._has_segment(epoch, *segment):
-            return True
-        is_stored = self.segment[segment] and not self.segment_deleted[segment]
-        return is_stored or segment <= self.position(self.oldest_kept[epoch])
+        """COPY-13, COPY-14, COPY-21, COPY-29: by itself, or in a pack that a listing finds."""
+        at = of_epoch, sequence
+        is_loose = self.segment[at] and not self.segment_deleted[at]
+        is_packed = self.pack[at] and not self.pack_deleted[at]
+        is_found = is_packed and self._can_be_found(self.pack_archived[at], of_epoch)
+        return not self._needs_segment(epoch, *at) or is_loose or is_found
+
+    @one_branch
+    def _needs_snapshot(self, epoch, number):
+        is_kept = number > 0 and number >= self.oldest_kept[epoch]
+        return self.is_candidate(epoch) and self.is_in_timeline(number, epoch) and is_kept
 
     @invariant
     def needed_snapshots_are_stored(self, epoch: EpochId, number: SnapshotId):
-        """COPY-13, COPY-14: no prune or sweep deletes a snapshot that a restore may start from."""
-        is_needed = self.is_candidate(epoch) and self.is_in_timeline(number, epoch)
-        if not is_needed or number == 0 or number < self.oldest_kept[epoch]:
-            return True
-        return self.snapshot[number] and not self.snapshot_deleted[number]
+        """COPY-13, COPY-14, COPY-29: nothing deletes or hides one that a restore may start from."""
+        is_found = self._can_be_found(self.snapshot_archived[number], self.snapshot_epoch[number])
+        is_stored = self.snapshot[number] and not self.snapshot_deleted[number]
+        return not self._needs_snapshot(epoch, number) or (is_stored and is_found)
 
     @invariant
     def needed_bases_are_stored(self, epoch: EpochId):
@@ -224,6 +242,53 @@ class ProtocolInvariants(ProtocolModel):
         oldest, following = self.oldest_kept[epoch], self.next_kept[epoch]
         is_in_order = self.older[epoch] <= oldest < following or oldest == following == 0
         return is_in_order and is_sure(oldest) and is_sure(following)
+
+    # Lemmas: packs and the archive.
+
+    @invariant
+    def a_needed_segment_goes_only_for_a_pack_that_stays(
+        self, epoch: EpochId, of_epoch: EpochId, sequence: Sequence
+    ):
+        at = of_epoch, sequence
+        return not self._needs_segment(epoch, *at) or (
+            self.segment[at]
+            and (self.spare[at] or not self.segment_deleted[at])
+            and not self.pack_deleted[at]
+            and not self.marker_deleted[of_epoch]
+        )
+
+    @invariant
+    def a_spare_segments_pack_was_stored_before_the_next_grant(
+        self, epoch: EpochId, sequence: Sequence
+    ):
+        at = epoch, sequence
+        return not self.spare[at] or 0 < self.pack[at] <= self.row.watermark.epoch
+
+    @invariant
+    def a_pack_follows_its_segment_and_its_marker(self, epoch: EpochId, sequence: Sequence):
+        at = epoch, sequence
+        if not self.pack[at]:
+            return not self.pack_deleted[at]
+        is_marked = not self.pack_archived[at] or 0 < self.marker[epoch] <= self.pack[at]
+        return is_marked and 0 < self.segment[at] <= self.pack[at] <= self.row.epoch
+
+    @invariant
+    def a_snapshot_follows_its_marker(self, number: SnapshotId):
+        marker = self.marker[self.snapshot_epoch[number]]
+        return not self.snapshot_archived[number] or 0 < marker <= self.snapshot[number]
+
+    @invariant
+    def a_needed_snapshots_marker_stays(self, epoch: EpochId, number: SnapshotId):
+        is_deleted = self.marker_deleted[self.snapshot_epoch[number]]
+        return not self._needs_snapshot(epoch, number) or not is_deleted
+
+    @invariant
+    def a_candidates_own_marker_stays(self, epoch: EpochId):
+        marker = self.marker[epoch]
+        if not marker:
+            return not self.marker_deleted[epoch]
+        is_in_order = self.phase[epoch] != NEW and 0 < marker <= self.row.epoch
+        return is_in_order and not (self.is_candidate(epoch) and self.marker_deleted[epoch])
 
     # Lemmas: a candidate descends from all that have served.
 

@@ -11,6 +11,7 @@ from tenure.copies import plan
 
 _OPEN = "acquire restore put_base renew"
 _SNAPSHOT = "take_snapshot put_snapshot"
+_PACKED = "put_segment put_pack confirm_pack"
 
 _LOST = (
     "every_later_owner_has_every_acknowledged_write",
@@ -165,6 +166,59 @@ REMOVALS = [
         Edit(plan, "is_earlier", "epoch < own_epoch", "epoch != own_epoch"),
         _NO_BASE,
         f"{_OPEN} {_OPEN}",
+    ),
+    _removal(
+        "a pack is stored before its segments are deleted",
+        "COPY-21",
+        _edit("confirm_pack", "self.pack[of_epoch, sequence]"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_segment confirm_pack",
+    ),
+    _removal(
+        "a confirm comes between a pack and the deletion of its segments",
+        "COPY-21",
+        _edit("confirm_pack", "yield from self._confirm(epoch)", "yield from ()"),
+        _LOST,
+        f"{_OPEN} put_segment confirm acknowledge acquire put_pack confirm_pack delete_segment",
+    ),
+    _removal(
+        "a pack stays although its segments are still there",
+        "COPY-21",
+        _edit(
+            "delete_pack",
+            "self._is_needless(epoch, of_epoch, sequence)",
+            "not self.segment_deleted[of_epoch, sequence]",
+        ),
+        _NO_SEGMENT,
+        f"{_OPEN} {_PACKED} delete_pack",
+    ),
+    _removal(
+        "an opener counts the segments in packs",
+        "COPY-21",
+        _edit("_is_head", "self.pack.every(is_no_pack_higher)"),
+        _LOST,
+        f"{_OPEN} {_PACKED} confirm acknowledge delete_segment acquire",
+    ),
+    _removal(
+        "the marker is stored before anything in the archive",
+        "COPY-29",
+        _edit("_store_for", "not to_archive or self.marker[epoch]"),
+        _NO_SEGMENT,
+        f"{_OPEN} {_PACKED} delete_segment",
+    ),
+    _removal(
+        "a marker stays while the history holds a segment of its epoch",
+        "COPY-29",
+        _edit("delete_marker", "(last > 0 and not is_covered)", "False"),
+        _NO_SEGMENT,
+        f"{_OPEN} put_marker {_PACKED} delete_segment {_OPEN}",
+    ),
+    _removal(
+        "a marker stays while the history holds a snapshot of its epoch",
+        "COPY-29",
+        _edit("delete_marker", "has_snapshot or ", ""),
+        _NO_SNAPSHOT,
+        f"{_OPEN} put_marker {_SNAPSHOT} {_OPEN}",
     ),
     _removal(
         "an opener ignores what is at or below the floor",

@@ -10,13 +10,13 @@ from models.removal import Edit, cases, counterexample, edited
 from models.search import replay, tour
 
 
-@pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15")
+@pytest.mark.spec("COPY-3", "COPY-8", "COPY-13", "COPY-14", "COPY-15", "COPY-21", "COPY-29")
 def test_no_write_is_lost_nothing_needed_is_deleted_and_nothing_forgotten_returns():
     prove_invariants(ProtocolInvariants)
 
 
 def test_the_proof_fails_if_a_listing_may_miss_the_last_segment():
-    edit = Edit(ProtocolModel, "_is_head", "sequence <= head", "sequence <= head + 1")
+    edit = Edit(ProtocolModel, "_is_head", "listed or sequence <= head", "listed or sequence <= head + 1")
     with edited(edit), pytest.raises(AssertionError, match="acknowledged_write can be false"):
         prove_invariants(ProtocolInvariants, only="restore")
 
@@ -31,7 +31,7 @@ def test_the_promises_hold_even_if_a_snapshot_comes_before_the_renewal():
 def test_the_promises_are_about_states_that_can_be_reached():
     world = ProtocolInvariants()
     moves = tour(ProtocolInvariants)
-    replay(world, moves[:-3])
+    replay(world, moves[:-4])
     assert world.is_candidate(2)
     assert world.acknowledged[1] == world.inherited[2, 1] == 1
     assert world.snapshot_deleted[1]
