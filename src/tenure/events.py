@@ -35,6 +35,8 @@ EventKind = Literal[
     "released",
     "release_failed",
     "forgotten",
+    "checksum_mismatch",
+    "converted",
 ]
 
 

@@ -22,7 +22,8 @@ _COUNTERS: dict[EventKind, tuple[str, str]] = {
     "renew_failed": ("tenure_renewal_failures", "Renewals that failed, counted for each tenant"),
     "lost": ("tenure_lost_leases", "Leases that ran out or passed to another owner while open"),
     "flush_failed": ("tenure_flush_failures", "Flushes that failed, and commits with no room"),
-    "snapshot_failed": ("tenure_snapshot_failures", "Snapshots and prunes that failed"),
+    "snapshot_failed": ("tenure_snapshot_failures", "Snapshots, packs and prunes that failed"),
+    "checksum_mismatch": ("tenure_checksum_mismatches", "Changes that a capture missed"),
 }
 
 

@@ -1,11 +1,16 @@
 """What passes from the ledger to the copies: pages, and nothing of what they mean."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 Progress = Callable[[int, int], None]
 """A callback that takes the bytes done so far and the total bytes."""
+
+_READ_BYTES = 1 << 20
 
 
 class Changes(NamedTuple):
@@ -14,6 +19,10 @@ class Changes(NamedTuple):
     pages: dict[int, bytes]
     page_size: int
     page_count: int
+    checksum: int
+    """Of the whole ledger after them."""
+    previous: dict[int, bytes]
+    """What some of those pages held before. These are stored as differences (COPY-26)."""
 
 
 class Image(NamedTuple):
@@ -23,6 +32,29 @@ class Image(NamedTuple):
     """Takes a length and an offset, both in bytes and of whole pages, and gives those bytes."""
     page_size: int
     page_count: int
+    checksum: int
+    """What the pages are expected to give."""
+
+
+def page_checksum(number: int, page: bytes | memoryview) -> int:
+    """COPY-27: a ledger's checksum is the XOR of these, so a page can be taken out and put in."""
+    return xxh3_64_intdigest(page, number)
+
+
+def run_checksum(first_page: int, pages: bytes, page_size: int) -> int:
+    """The share of the ledger's checksum that these consecutive pages have."""
+    checksum, view = 0, memoryview(pages)
+    for number, start in enumerate(range(0, len(pages), page_size), first_page):
+        checksum ^= page_checksum(number, view[start : start + page_size])
+    return checksum
+
+
+def file_checksum(descriptor: int, page_size: int) -> int:
+    checksum = offset = 0
+    while pages := os.pread(descriptor, _READ_BYTES, offset):
+        checksum ^= run_checksum(offset // page_size + 1, pages, page_size)
+        offset += len(pages)
+    return checksum
 
 
 def no_progress(done: int, total: int) -> None:

@@ -42,6 +42,7 @@ class Router:
         store: Location | LeaseStore,
         *,
         copies: Location | CopyStore | None = None,
+        archive: Location | CopyStore | None = None,
         key: bytes | Sequence[bytes] | None = None,
         address: str | None = None,
         ttl: float = DEFAULT_TTL_S,
@@ -81,7 +82,9 @@ class Router:
         )
         if on_event is not None and (not callable(on_event) or iscoroutinefunction(on_event)):
             raise UsageError("on_event must be a plain function that takes an Event")
-        self._replica = Replica(store, copies, key, workdir, terms, settings, on_event, runtime)
+        self._replica = Replica(
+            store, copies, archive, key, workdir, terms, settings, on_event, runtime
+        )
 
     @property
     def address(self) -> str | None:

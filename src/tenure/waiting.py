@@ -299,7 +299,11 @@ class Pool:
             return bool(self._workers)
 
     def map(
-        self, call: Callable[[T], U], items: Iterable[T], timeout: float = STORE_WAIT_S
+        self,
+        call: Callable[[T], U],
+        items: Iterable[T],
+        timeout: float = STORE_WAIT_S,
+        key: Hashable = None,
     ) -> Iterator[U]:
         """`call` of each item, in order, with at most `size` under way or waiting to be taken."""
         ahead: deque[Once[U]] = deque()
@@ -307,7 +311,7 @@ class Pool:
             once = Once(self._runtime, partial(call, item))
             # The first call is not queued, because this thread will run it in `collect`.
             if ahead:
-                self.submit(once.run)
+                self.submit(once.run, key)
             ahead.append(once)
             if len(ahead) == self._size:
                 yield ahead.popleft().collect(timeout)

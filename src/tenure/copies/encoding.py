@@ -1,12 +1,13 @@
 """The bytes of every stored object. spec/format.md gives the layout, and this file implements it.
 
-It has three sections:
+It has four sections:
 
 1. Sealing. Content is compressed, then encrypted with AES-GCM. The object's whole name is
    authenticated with it, so an object that was changed, swapped or moved never verifies (COPY-16).
-2. Parts. A segment, a merge or a snapshot is cut into *parts*, each a header and some pages, and
+2. Parts. A segment or a snapshot is cut into *parts*, each a header and some pages, and
    each sealed as one object. The last part is the *manifest*, and those before it are *chunks*.
-3. Bases. A base holds an epoch's history as sealed JSON, behind a header that needs no key.
+3. Packs. A pack holds small segments as they were stored, behind a *summary* of them all.
+4. Bases. A base holds an epoch's history as sealed JSON, behind a header that needs no key.
 
 There are two levels of keys. Each tenant has a random *data key*, which seals its copies. The
 router's *wrapping key* seals only that data key, which is stored in each base. So a change of
@@ -32,7 +33,7 @@ from tenure.calls import raise_if_interrupt
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Span, Timeline
 from tenure.errors import CopyDamagedError, StoreMismatchError, WrongKeyError
 from tenure.lease.rules import Position
-from tenure.pages import Changes, Image
+from tenure.pages import Changes
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -41,10 +42,12 @@ else:
 
 # Sealing: compressing and encrypting one object.
 
-MAGIC = b"TNR\x01"
-"""Starts every object. Its last byte is the format's version."""
+VERSION = 2
+MAGIC = b"TNR\x02"
+"""Starts every object that is written. Its last byte is the format's version."""
 KEY_BYTES = 32
 
+_READABLE = b"TNR\x01", MAGIC
 _SALT_BYTES = 32
 _INFO = b"tenure object"
 _NONCE = bytes(12)  # a fixed nonce is safe, as each derived key encrypts only one message
@@ -68,22 +71,23 @@ def seal(key: bytes, name: str, content: bytes, header: bytes = b"") -> bytes:
     """Compress and encrypt. `name` and `header` are authenticated, but not included."""
     salt = os.urandom(_SALT_BYTES)
     packed = _compress(content)
-    return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, _associated_data(name, header))
+    associated = _associated_data(MAGIC, name, header)
+    return MAGIC + salt + _cipher(key, salt).encrypt(_NONCE, packed, associated)
 
 
 def unseal(key: bytes, name: str, sealed: bytes, header: bytes = b"") -> bytes:
     """Undo `seal`. Raises `CopyDamagedError` if the bytes, key, name or header differ."""
-    body = len(MAGIC) + _SALT_BYTES
+    magic, body = sealed[: len(MAGIC)], len(MAGIC) + _SALT_BYTES
     cipher = _cipher(key, sealed[len(MAGIC) : body])
     try:
-        if sealed.startswith(MAGIC):
-            packed = cipher.decrypt(
-                _NONCE, memoryview(sealed)[body:], _associated_data(name, header)
-            )
-            return zstd.decompress(packed)
+        associated = _associated_data(magic, name, header)
+        return zstd.decompress(cipher.decrypt(_NONCE, memoryview(sealed)[body:], associated))
     except InvalidTag:
-        pass
-    raise damaged(name, "does not verify")
+        raise damaged(name, "does not verify") from None
+
+
+def version_of(sealed: bytes) -> int:
+    return sealed[len(MAGIC) - 1]
 
 
 def damaged(name: str, how: str) -> CopyDamagedError:
@@ -105,9 +109,9 @@ def _compress(content: bytes) -> bytes:
     return packed
 
 
-def _associated_data(name: str, header: bytes) -> bytes:
-    """AES-GCM's associated data, which ties the content to its name."""
-    return MAGIC + name.encode() + header
+def _associated_data(magic: bytes, name: str, header: bytes) -> bytes:
+    """AES-GCM's associated data, which ties the content to its version and its name."""
+    return magic + name.encode() + header
 
 
 def _cipher(key: bytes, salt: bytes) -> AESGCM:
@@ -115,23 +119,35 @@ def _cipher(key: bytes, salt: bytes) -> AESGCM:
     return AESGCM(HKDF(SHA256(), KEY_BYTES, salt, _INFO).derive(key))
 
 
-# Parts: the pages of a segment, a merge or a snapshot, before they are sealed.
+# Parts: the pages of a segment or a snapshot, before they are sealed.
 
 PART_BYTES = 1 << 20
 """The most page data in one part. It bounds the memory that a snapshot or a restore uses."""
 
-_HEADER = struct.Struct(">QQQIII")
-_RUN = struct.Struct(">II")
+_HEADER = struct.Struct(">QQQIIIQ")
+_RUN = struct.Struct(">I?I")
+# Version 1 has no checksum, and no kind of run: "0s" takes no bytes and reads as false.
+_LAYOUTS = {1: (struct.Struct(">QQQIII"), struct.Struct(">I0sI")), VERSION: (_HEADER, _RUN)}
 
 
 class Header(NamedTuple):
-    """What all parts of one copy have in common. The size is the ledger's, after this copy."""
+    """What all parts of one copy have in common. The last three are the ledger's, after it."""
 
     parent: Position
     """The segment that this copy follows. For a snapshot, the last segment that it holds."""
     time_ms: int
     page_size: int
     page_count: int
+    checksum: int | None = None
+    """Version 1 has none."""
+
+
+class PageRun(NamedTuple):
+    """Consecutive pages, either whole or as their difference from the parent's."""
+
+    first_page: int
+    is_difference: bool
+    data: bytes | memoryview
 
 
 class Part(NamedTuple):
@@ -140,61 +156,79 @@ class Part(NamedTuple):
     header: Header
     number: int
     """Counts from 0. The manifest comes last, so its number is also the count of chunks."""
-    runs: list[tuple[int, memoryview]]
-    """Each run is a page number, and the bytes of consecutive pages that start there."""
+    runs: list[PageRun]
+    stored_bytes: int
+    """The size of the object that it came from."""
 
 
-def bodies_of_changes(changes: Changes) -> list[bytes]:
-    """The bodies of a segment's parts."""
-    # A later commit may have shrunk the ledger, so leave out pages past its end.
-    pages = [item for item in changes.pages.items() if item[0] <= changes.page_count]
-    step = PART_BYTES // changes.page_size
-    return [
-        b"".join(_run(*page) for page in pages[start : start + step])
-        for start in range(0, len(pages), step)
-    ]
+def xor(one: bytes | memoryview, other: bytes | memoryview) -> bytes:
+    """The difference of two pages, or the page that one of them and that difference give."""
+    return (int.from_bytes(one) ^ int.from_bytes(other)).to_bytes(len(one))
 
 
-def bodies_of_image(image: Image) -> tuple[int, Iterator[bytes]]:
-    """How many parts a snapshot has, and their bodies, each read when it is asked for."""
-    size = image.page_size * image.page_count
-    offsets = range(0, size, PART_BYTES)
-    return len(offsets), (
-        _run(offset // image.page_size + 1, image.read(min(PART_BYTES, size - offset), offset))
-        for offset in offsets
-    )
+def run_of_page(changes: Changes, number: int) -> PageRun:
+    page, old = changes.pages[number], changes.previous.get(number)
+    return PageRun(number, bool(old), xor(page, old) if old else page)
 
 
-def bodies_of_pages(image: Image, numbers: Iterable[int]) -> tuple[int, Iterator[bytes]]:
-    """Like `bodies_of_image`, for a merge, which holds only the pages with these numbers."""
-    size, step = image.page_size, PART_BYTES // image.page_size
-    kept = sorted(number for number in numbers if number <= image.page_count)
-    starts = range(0, len(kept), step)
-    return len(starts), (
-        b"".join(_run(n, image.read(size, (n - 1) * size)) for n in kept[start : start + step])
-        for start in starts
-    )
+def encode_part(header: Header, number: int, runs: Iterable[PageRun]) -> bytes:
+    parent, *sizes, checksum = header
+    pieces: list[bytes | memoryview] = [_HEADER.pack(*parent, *sizes, number, checksum)]
+    for first_page, is_difference, data in runs:
+        pieces += _RUN.pack(first_page, is_difference, len(data)), data
+    return b"".join(pieces)
 
 
-def encode_part(header: Header, number: int, body: bytes) -> bytes:
-    return _HEADER.pack(*header.parent, *header[1:], number) + body
-
-
-def decode_part(content: bytes) -> Part:
-    epoch, sequence, time_ms, page_size, page_count, number = _HEADER.unpack_from(content)
+def decode_part(content: bytes | memoryview, sealed: bytes) -> Part:
+    """`sealed` is the object that held the content."""
+    header, run = _LAYOUTS[version_of(sealed)]
+    epoch, sequence, time_ms, page_size, page_count, number, *checksum = header.unpack_from(content)
     runs = []
-    rest = memoryview(content)[_HEADER.size :]
+    rest = memoryview(content)[header.size :]
     while rest:
-        first_page, length = _RUN.unpack_from(rest)
-        rest = rest[_RUN.size :]
-        runs.append((first_page, rest[:length]))
+        first_page, kind, length = run.unpack_from(rest)
+        rest = rest[run.size :]
+        runs.append(PageRun(first_page, bool(kind), rest[:length]))
         rest = rest[length:]
-    return Part(Header(Position(epoch, sequence), time_ms, page_size, page_count), number, runs)
+    shared = Header(Position(epoch, sequence), time_ms, page_size, page_count, *checksum)
+    return Part(shared, number, runs, len(sealed))
 
 
-def _run(first_page: int, pages: bytes) -> bytes:
-    """Encode consecutive pages, behind their first page number and their length."""
-    return _RUN.pack(first_page, len(pages)) + pages
+# Packs: a run of small segments in one object.
+
+_LENGTH = struct.Struct(">I")
+
+
+def summarize(segments: Iterable[Part]) -> bytes:
+    """One encoded part that does what these consecutive segments do."""
+    headers = []
+    # As integers, because a page that every segment changes is XORed hundreds of times.
+    pages: dict[int, tuple[bool, int]] = {}
+    for header, _, runs, _ in segments:
+        headers.append(header)
+        for number, is_difference, data in runs:
+            # A whole page starts over. A difference adds to what came before, and keeps its kind.
+            kind, earlier = pages.get(number, (True, 0)) if is_difference else (False, 0)
+            pages[number] = kind, earlier ^ int.from_bytes(data)
+    last = headers[-1]
+    kept = (
+        PageRun(number, kind, page.to_bytes(last.page_size))
+        for number, (kind, page) in pages.items()
+        if number <= last.page_count
+    )
+    return encode_part(last._replace(parent=headers[0].parent), 0, kept)
+
+
+def encode_items(items: Iterable[bytes]) -> bytes:
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+
+
+def decode_items(content: bytes) -> Iterator[memoryview]:
+    rest = memoryview(content)
+    while rest:
+        end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
+        yield rest[_LENGTH.size : end]
+        rest = rest[end:]
 
 
 # Bases: an epoch's history, and the tenant's data key.
@@ -210,6 +244,8 @@ class Base(NamedTuple):
     history: HistoryTree
     time_ms: int
     retain_ms: int
+    version: int = VERSION
+    """The format in which it was found. It is always written in the newest."""
 
     def __repr__(self) -> str:
         return "<Base>"  # the default would show the data key
@@ -264,7 +300,7 @@ def split_base(data: bytes, name: str) -> tuple[str, Envelope]:
     if crc != _CRC.pack(zlib.crc32(content)):
         raise ValueError("wrong CRC")
     magic, length = _BASE_PREFIX.unpack_from(content)
-    if magic != MAGIC:
+    if magic not in _READABLE:
         raise StoreMismatchError(f"{name} is in format {magic[-1]}; upgrade tenure to read it")
     header, sealed = content[_BASE_PREFIX.size :][:length], content[_BASE_PREFIX.size + length :]
     clear = json.loads(header)
@@ -286,7 +322,7 @@ def decode_base(data: bytes, name: str, store_id: str, keys: Sequence[bytes]) ->
         Branch(_timeline_from_json(timeline), left_ms) for timeline, left_ms in body["branches"]
     )
     history = HistoryTree(_timeline_from_json(body["line"]), tuple(branches))
-    return Base(data_key, history, body["time_ms"], body["retain_ms"])
+    return Base(data_key, history, body["time_ms"], body["retain_ms"], version_of(data))
 
 
 def _timeline_to_json(timeline: Timeline) -> list[Any]:

@@ -10,14 +10,16 @@ differ only in the store calls that they make, `SingleCalls` or `BatchCalls`.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from tenure.calls import as_tenure_error, call_store, is_interrupt
 from tenure.copies import encoding
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
+from tenure.copies.packs import Packer
+from tenure.copies.sealed import SealedObjects, SealedSegment
 from tenure.copies.store import BatchCopyStore
 from tenure.errors import StoreUnavailableError, TenantClosedError, TenureError
 from tenure.lease.holder import TenantLease, confirm_together
@@ -36,7 +38,7 @@ MAX_SHARED_LOGS = 64
 class PendingUpload(NamedTuple):
     """A log's next segment, sealed and ready for a flush."""
 
-    parts: list[tuple[str, bytes]]
+    parts: Iterator[tuple[str, bytes]]
     """The name and bytes of each of its objects, in the order to store them."""
     objects: TenantObjects
     lease: TenantLease
@@ -60,12 +62,11 @@ def upload_then_confirm(calls: FlushCalls, pending: Sequence[PendingUpload]) -> 
 
 
 class SegmentBoundary(NamedTuple):
-    """The end of a segment, where a snapshot or a merge can be taken."""
+    """The end of a segment, where a snapshot can be taken."""
 
     position: Position
     tip: Position
     """The newest segment included: `position`, or an earlier epoch's if this one wrote nothing."""
-    logged_bytes: int
 
 
 class _Segment:
@@ -76,7 +77,7 @@ class _Segment:
         self.changes = changes
         self.begun_at = now
         self.time_ms = wall_ms
-        self.parts: list[tuple[str, bytes]] = []
+        self.sealed: SealedSegment | None = None
 
 
 class Log:
@@ -89,6 +90,7 @@ class Log:
     def __init__(
         self,
         sealed: SealedObjects,
+        packer: Packer,
         lease: TenantLease,
         runtime: Runtime,
         tip: Position,
@@ -96,6 +98,7 @@ class Log:
         on_flushed: Callable[[float, float], None],
     ) -> None:
         self._sealed = sealed
+        self._packer = packer
         self._lease = lease
         self._epoch = lease.epoch
         self._runtime = runtime
@@ -112,10 +115,6 @@ class Log:
         """The number of the segment that holds the newest commit."""
         self.flushed = 0
         """The number of the newest segment that is stored and confirmed."""
-        self.logged_bytes = 0
-        self.uncut_segments = 0
-        self.uncut_pages: set[int] = set()
-        """The pages that were written since the last `cut`."""
         self.failure: TenureError | None = None
         """Why the latest flush failed, if it did."""
 
@@ -123,13 +122,14 @@ class Log:
         """Add a commit's pages to the growing segment, or start a new segment with them."""
         wall_ms = self._runtime.wall_ms()
         with self._lock:
-            self.uncut_pages.update(changes.pages)
             if segment := self._growing:
-                self.logged_bytes -= _size(segment.changes)
-                pages = segment.changes.pages
-                grown = changes._replace(pages=pages)
-                # No call lies between these two lines, so a signal handler's exception cannot
+                pages, previous = segment.changes.pages, segment.changes.previous
+                grown = changes._replace(pages=pages, previous=previous)
+                # COPY-26: a difference is from the segment's parent, not from an earlier commit.
+                untouched = {n: old for n, old in changes.previous.items() if n not in pages}
+                # No call lies between these three lines, so a signal handler's exception cannot
                 # leave the segment with half a commit.
+                previous |= untouched
                 pages |= changes.pages
                 segment.changes = grown
                 segment.time_ms = wall_ms
@@ -138,8 +138,6 @@ class Log:
                 self._unflushed.append(segment)
                 self._growing = segment
                 self.committed += 1
-                self.uncut_segments += 1
-            self.logged_bytes += _size(segment.changes)
 
     def flush(self, through: int, earlier: TenureError | None) -> None:
         """Return once the segments up to number `through` are flushed, or raise.
@@ -186,19 +184,22 @@ class Log:
             return segment
 
     def _seal(self, segment: _Segment) -> PendingUpload:
-        mark_flushed = partial(self._mark_flushed, segment, self._runtime.monotonic())
+        began_at = self._runtime.monotonic()
         # COPY-4: a retry must send the same bytes, and sealing again would draw a new salt.
-        segment.parts = segment.parts or self._sealed.seal_segment(
+        segment.sealed = sealed = segment.sealed or self._sealed.seal_segment(
             Position(self._epoch, segment.sequence),
             self._tip_at(segment.sequence - 1),
             segment.time_ms,
             segment.changes,
         )
-        return PendingUpload(segment.parts, self._sealed.objects, self._lease, mark_flushed)
+        mark_flushed = partial(self._mark_flushed, segment, sealed, began_at)
+        return PendingUpload(sealed.unsent(), self._sealed.objects, self._lease, mark_flushed)
 
-    def _mark_flushed(self, segment: _Segment, began_at: float) -> None:
-        # First, so that a handoff which sees the segment flushed also releases with its position.
+    def _mark_flushed(self, segment: _Segment, sealed: SealedSegment, began_at: float) -> None:
+        # First, so that a handoff which sees the segment flushed also releases with its position,
+        # and a snapshot that waited for it finds it counted.
         self._lease.report_stored(segment.sequence)
+        self._packer.add(segment.sequence, segment.changes, sealed)
         with self._lock:
             self.failure = None
             # No call lies between these two lines, so a signal handler cannot part them.
@@ -223,12 +224,12 @@ class Log:
         return self._seal(segment)
 
     def cut(self) -> SegmentBoundary:
-        """End the newest segment at the newest commit, for a snapshot or a merge."""
+        """End the newest segment at the newest commit, for a snapshot."""
         with self._lock:
             self._growing = None
+            self._packer.cut(self.committed)
             position = Position(self._epoch, self.committed)
-            self.uncut_segments, self.uncut_pages = 0, set()
-            return SegmentBoundary(position, self._tip_at(self.committed), self.logged_bytes)
+            return SegmentBoundary(position, self._tip_at(self.committed))
 
     def is_overdue(self, rpo: float) -> bool:
         """COPY-7: whether the oldest unflushed commit is at least `rpo` seconds old."""

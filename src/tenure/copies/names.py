@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tenure.lease.rules import ORIGIN, Position
 
 _NAME = re.compile(
-    r"e(?P<epoch>\d{16})/(?:(?P<base>base)"
+    r"e(?P<epoch>\d{16})/(?:(?P<base>base)|(?P<marker>archive-[0-9a-f]{32})"
+    r"|pack-(?P<pack>\d{16})-(?P<first>\d{16})"
     r"|(?:segment-(?P<segment>\d{16})|snapshot-(?P<snapshot>\d{16})-(?P<time>\d{16})"
     r"|merge-(?P<merge>\d{16})-\d{16}-(?P<parent_epoch>\d{16})-(?P<parent_sequence>\d{16}))"
     r"(?P<chunk>\.\d{6})?|.*)",
@@ -27,8 +28,11 @@ class Kind(IntEnum):
     BASE = 1
     SNAPSHOT = 2
     MERGE = 3
-    SEGMENT = 4
-    UNKNOWN = 5
+    """Only format 1 has these."""
+    PACK = 4
+    SEGMENT = 5
+    UNKNOWN = 6
+    MARKER = 7
 
 
 class ObjectName(NamedTuple):
@@ -41,7 +45,7 @@ class ObjectName(NamedTuple):
     """A snapshot's time. It is 0 for the other kinds."""
     is_chunk: bool
     parent: Position = ORIGIN
-    """For a merge, the segment just before the first one that it spans."""
+    """For a merge or a pack, the position just before the first segment that it spans."""
 
 
 def base_name(epoch: int) -> str:
@@ -56,9 +60,21 @@ def snapshot_name(position: Position, time_ms: int) -> str:
     return f"e{position.epoch:016}/snapshot-{position.sequence:016}-{time_ms:016}"
 
 
-def merge_name(position: Position, time_ms: int, parent: Position) -> str:
-    after = f"{parent.epoch:016}-{parent.sequence:016}"
-    return f"e{position.epoch:016}/merge-{position.sequence:016}-{time_ms:016}-{after}"
+def pack_name(last: Position, first: int) -> str:
+    return f"e{last.epoch:016}/pack-{last.sequence:016}-{first:016}"
+
+
+def marker_name(epoch: int, archive_id: str) -> str:
+    return f"e{epoch:016}/archive-{archive_id}"
+
+
+def archive_id_in(marker: ObjectName) -> str:
+    return marker.name.removeprefix(marker_name(marker.position.epoch, ""))
+
+
+def manifest_of(name: str) -> str:
+    """The name itself, unless it is a chunk's."""
+    return name.partition(".")[0]
 
 
 def chunk_name(manifest: str, number: int) -> str:
@@ -70,11 +86,14 @@ def parse(name: str) -> ObjectName | None:
     found = _NAME.fullmatch(name)
     if not found:
         return None
-    epoch, base, segment, snapshot, time_ms, merge, *parent, chunk = found.groups()
+    epoch, base, marker, pack, first, segment, snapshot, time_ms, merge, *parent, chunk = (
+        found.groups()
+    )
+    position = Position(int(epoch), int(segment or pack or snapshot or merge or 0))
+    if pack:
+        return ObjectName(Kind.PACK, position, name, 0, False, Position(int(epoch), int(first) - 1))
     if merge:
-        position = Position(int(epoch), int(merge))
         return ObjectName(Kind.MERGE, position, name, 0, bool(chunk), Position(*map(int, parent)))
-    kinds = (base, Kind.BASE), (segment, Kind.SEGMENT), (snapshot, Kind.SNAPSHOT)
-    kind = next((kind for part, kind in kinds if part), Kind.UNKNOWN)
-    position = Position(int(epoch), int(segment or snapshot or 0))
+    kinds = (segment, Kind.SEGMENT), (snapshot, Kind.SNAPSHOT), (base, Kind.BASE)
+    kind = next((kind for part, kind in (*kinds, (marker, Kind.MARKER)) if part), Kind.UNKNOWN)
     return ObjectName(kind, position, name, int(time_ms or 0), bool(chunk))

@@ -10,7 +10,9 @@ alone, and never picks an object of a later epoch, because it may have been depo
 it.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from tenure.copies.names import Kind, ObjectName
@@ -19,8 +21,10 @@ from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 KEPT_SNAPSHOTS = 2
 """A timeline keeps at least this many: the newest, and one to fall back to if that is damaged."""
 
-# The kinds that make up the log. A merge is kept for as long as its last segment is.
-_LOG = Kind.SEGMENT, Kind.MERGE
+# The kinds that make up the log.
+_LOG = Kind.SEGMENT, Kind.PACK, Kind.MERGE
+# Those of them that hold the segments themselves.
+_HOLDERS = Kind.SEGMENT, Kind.PACK
 
 
 # Rules that only compare numbers. The z3 models run this very code on symbolic values.
@@ -101,6 +105,23 @@ class HistoryTree(NamedTuple):
     branches: tuple[Branch, ...] = ()
 
 
+class PackIndex:
+    """Finds the listed pack that holds a segment."""
+
+    def __init__(self, listing: Iterable[ObjectName]) -> None:
+        self._packs = sorted(copy for copy in listing if copy.kind is Kind.PACK)
+
+    def holding(self, segment: Position) -> ObjectName | None:
+        index = bisect_left(self._packs, segment, key=lambda pack: pack.position)
+        return next((p for p in self._packs[index : index + 1] if p.parent < segment), None)
+
+
+def span_of(copy: ObjectName) -> Span:
+    """The segments that an object of the log holds. A merge counts as its last one."""
+    epoch, last = copy.position
+    return Span(epoch, copy.parent.sequence + 1 if copy.kind is Kind.PACK else last, last)
+
+
 def base_to_continue(listing: Iterable[ObjectName], floor: int) -> int | None:
     """COPY-8: the highest epoch above the floor that has a base."""
     epochs = (copy.position.epoch for copy in listing if copy.kind is Kind.BASE)
@@ -114,7 +135,7 @@ def unexpected_object(
     for copy in listing:
         if not is_earlier(copy.position.epoch, own_epoch):
             return copy
-        if copy.kind is Kind.SEGMENT and is_unreported(copy.position.epoch, lease):
+        if copy.kind in _LOG and is_unreported(copy.position.epoch, lease):
             return copy
     return None
 
@@ -143,7 +164,7 @@ def continued(timeline: Timeline, listing: Sequence[ObjectName], head: Position)
         if snapshot.position == ORIGIN:
             # The empty ledger has no object, so it counts as pruned once the first segment is.
             first = next(positions(spans), None)
-            return any(c.kind is Kind.SEGMENT and c.position == first for c in whole)
+            return any(span_of(c)[:2] == first for c in whole if c.kind in _HOLDERS)
         return snapshot in listed
 
     # The two newest are never pruned. If one is missing, that is damage, so it stays in the
@@ -201,9 +222,11 @@ def garbage(
 
     def is_named(copy: ObjectName) -> bool:
         """Whether to keep an object of an earlier epoch."""
-        epoch, sequence = copy.position
+        epoch, first, last = span_of(copy)
         if copy.kind in _LOG:
-            return any(span.first <= sequence <= span.last for span in spans.get(epoch, ()))
+            return any(span.first <= last and first <= span.last for span in spans.get(epoch, ()))
+        if copy.kind is Kind.MARKER:
+            return epoch in spans or any(each.position.epoch == epoch for each in snapshots)
         if copy.kind is Kind.SNAPSHOT:
             return Snapshot(copy.position, copy.time_ms) in snapshots
         # An unknown object may be a newer version's. The previous base is kept as a spare.
@@ -228,3 +251,17 @@ def garbage(
 def forgotten(listing: Iterable[ObjectName], floor: int) -> list[ObjectName]:
     """COPY-15: what a forget deletes. The bases go first, because they hold the data key."""
     return sorted(copy for copy in listing if is_forgotten(copy.position.epoch, floor))
+
+
+def in_stages(doomed: Iterable[ObjectName]) -> Iterator[list[str]]:
+    """COPY-28: the names in stages. A stage may go in any order, once all before it are gone."""
+
+    def stage(copy: ObjectName) -> tuple[object, ...]:
+        # `continued` offers the empty ledger until its first segment is gone. So each object that
+        # may hold that one goes alone, oldest first, and before the rest of the log.
+        if copy.kind in _HOLDERS and not copy.is_chunk and span_of(copy).first == 1:
+            return Kind.MERGE, True, copy.position.epoch
+        return copy.kind, copy.is_chunk
+
+    for _, copies in groupby(sorted(sorted(doomed), key=stage), stage):
+        yield [copy.name for copy in copies]

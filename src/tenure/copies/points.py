@@ -8,17 +8,17 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from tenure.copies import names, plan
+from tenure.copies import plan
 from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.objects import SealedObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import HistoryTree, Snapshot, Span, Timeline
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.storage import Storage
 from tenure.errors import CopyDamagedError, UsageError
-from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
 
 When = str | tuple[int, int] | datetime | timedelta
@@ -102,13 +102,14 @@ class RestorableRange(NamedTuple):
 def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> list[RestorableRange]:
     """OPS-1: the ranges of all branches and of the current timeline, oldest first."""
     manifests = [copy for copy in listing if not copy.is_chunk]
-    segments = {copy.position for copy in manifests if copy.kind is Kind.SEGMENT}
+    held = (plan.span_of(copy) for copy in manifests if copy.kind in (Kind.SEGMENT, Kind.PACK))
+    stored = sorted(held)
     snapshots = {Snapshot(c.position, c.time_ms) for c in manifests if c.kind is Kind.SNAPSHOT}
 
     def split(timeline: Timeline, left_ms: int | None) -> Iterator[RestorableRange]:
         """End a range at each missing segment. The next starts at the next listed snapshot."""
         ahead = [s for s in timeline.snapshots if s in snapshots or s.position == ORIGIN]
-        for hole in (at for at in plan.positions(timeline.spans) if at not in segments):
+        for hole in _holes(timeline.spans, stored):
             if not ahead:
                 return
             if ahead[0].position < hole:
@@ -121,6 +122,16 @@ def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> li
             yield RestorableRange(plan.timeline_from(ahead, timeline.spans), left_ms, None)
 
     return [part for each in (*history.branches, (history.timeline, None)) for part in split(*each)]
+
+
+def _holes(spans: Iterable[Span], stored: Iterable[Span]) -> Iterator[Position]:
+    """The segments of `spans` that are not stored. `stored` must be sorted."""
+    by_epoch = {epoch: list(group) for epoch, group in groupby(stored, lambda span: span.epoch)}
+    for epoch, first, last in spans:
+        wanted = first
+        for each in *by_epoch.get(epoch, ()), Span(epoch, last + 1, last):
+            yield from plan.positions([Span(epoch, wanted, min(each.first - 1, last))])
+            wanted = max(wanted, each.last + 1)
 
 
 def before(segment: Position) -> Position:
@@ -164,11 +175,11 @@ class RestorePoints:
     """One tenant's restorable points. It downloads segments where it needs their dates."""
 
     def __init__(
-        self, storage: Storage, key: TenantKey, base: Base, listing: Iterable[ObjectName]
+        self, storage: Storage, objects: TenantObjects, base: Base, listing: Iterable[ObjectName]
     ) -> None:
         self._storage = storage
         self.ranges = restorable_ranges(base.history, listing)
-        self.sealed = SealedObjects(storage.objects(key), base.data_key)
+        self.sealed = SealedObjects(objects, base.data_key)
 
     def timeline_to(self, target: Position | int) -> Timeline:
         """The timeline that ends at a position, or at the last flush by a time in milliseconds."""
@@ -216,7 +227,7 @@ class RestorePoints:
 
     def _dated(self, segment: Position) -> tuple[Position, int]:
         """Download a segment's manifest, and return the segment with its time."""
-        return segment, self.sealed.get_part(names.segment_name(segment)).header.time_ms
+        return segment, self.sealed.get_segment(segment).header.time_ms
 
     def _describe(self, restorable: RestorableRange) -> str:
         timeline, until_ms = restorable.timeline, self.until_ms(restorable)

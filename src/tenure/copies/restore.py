@@ -5,10 +5,12 @@ A restore writes pages into a plain file, without SQLite:
 1. Write the newest snapshot. If it is damaged, fall back to the one before it (COPY-9). That loses
    nothing, because the timeline has every segment since its oldest snapshot.
 2. Apply each later segment in order: write its pages, and cut the file to its page count. Where a
-   merge spans a run of segments, apply the merge instead (COPY-21).
+   shortcut spans a run of segments, apply that instead (steps.py).
+3. Check the file against the last copy's checksum (COPY-27).
 
-Each segment and merge names its parent, the segment that it follows, and is refused unless the file
-stands exactly there. So copies of different histories are never mixed.
+Each segment and shortcut names its parent, the segment that it follows, and is refused unless the
+file stands exactly there. So copies of different histories are never mixed, and a difference is
+applied only once.
 
 Downloads run ahead on a pool, by a bounded number of parts, so the ledger is never held in memory.
 """
@@ -18,14 +20,14 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from tenure.copies import names
-from tenure.copies.encoding import Part, damaged
-from tenure.copies.merges import Backlog, RestoreStep, restore_steps
+from tenure.copies.encoding import Header, Part, damaged, xor
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import Snapshot, Span, Timeline, spans_after
+from tenure.copies.sealed import SealedObjects
+from tenure.copies.steps import FETCH_COST, RestoreStep, restore_steps
 from tenure.errors import CopyDamagedError
 from tenure.lease.rules import ORIGIN, Position
-from tenure.pages import Progress
+from tenure.pages import Progress, file_checksum
 from tenure.waiting import Pool
 
 
@@ -34,7 +36,9 @@ class Restored(NamedTuple):
 
     tip: Position
     """The last segment that the file holds."""
-    backlog: Backlog
+    log_cost: int
+    """What the copies after the snapshot cost to restore (ROUTE-8)."""
+    checksum: int
     skipped: tuple[Snapshot, ...]
     """The damaged snapshots that it fell back past."""
 
@@ -49,9 +53,9 @@ def restore(
 ) -> Restored:
     """Write the timeline's newest state to `path`, falling back past damaged snapshots.
 
-    `listing` serves only to find merges. Without it, every segment is fetched.
+    `listing` serves only to find shortcuts. Without it, every segment is applied.
     """
-    with path.open("wb") as file:
+    with path.open("w+b") as file:
         writer = _Writer(sealed, file, pool, progress)
         skipped: list[Snapshot] = []
         for snapshot in reversed(timeline.snapshots):
@@ -67,9 +71,9 @@ def restore(
         try:
             replayed = writer.replay(spans, tip, listing)
         except CopyDamagedError:
-            if not any(copy.kind is Kind.MERGE for copy in listing):
+            if not any(copy.kind in (Kind.PACK, Kind.MERGE) for copy in listing):
                 raise
-            # The damage may be in a merge, so start over and use only the segments.
+            # The damage may be in a shortcut, so start over and use only the segments.
             replayed = writer.replay(spans, writer.start_from(snapshot), ())
         return Restored(*replayed, tuple(skipped))
 
@@ -84,6 +88,8 @@ class _Writer:
         self._file = file
         self._pool = pool
         self._progress = progress
+        self._last: tuple[str, Header] | None = None
+        """The name and header of the copy that was applied last."""
 
     def start_from(self, snapshot: Snapshot) -> Position:
         """Replace the file's content with a snapshot. Returns the last segment that it holds."""
@@ -102,29 +108,37 @@ class _Writer:
 
     def replay(
         self, spans: Sequence[Span], tip: Position, listing: Sequence[ObjectName]
-    ) -> tuple[Position, Backlog]:
-        """Apply these segments, or merges of them, to a file that stands at `tip`."""
+    ) -> tuple[Position, int, int]:
+        """Apply these segments to a file that stands at `tip`. Returns most of `Restored`."""
 
-        def fetch(step: RestoreStep) -> tuple[RestoreStep, Part]:
-            return step, self._sealed.get_part(step.name)
+        def fetch(step: RestoreStep) -> tuple[RestoreStep, str, Part]:
+            if step.shortcut:
+                return step, step.shortcut.name, self._sealed.get_shortcut(step.shortcut)
+            return step, names.segment_name(step.position), self._sealed.get_segment(step.position)
 
-        backlog = Backlog(tip)
-        done, total = 0, sum(span.last - span.first + 1 for span in spans)
-        for step, manifest in self._pool.map(fetch, restore_steps(spans, tip, listing)):
+        cost = applied = done = 0
+        total = sum(span.last - span.first + 1 for span in spans)
+        for step, name, manifest in self._pool.map(fetch, restore_steps(spans, tip, listing)):
             if manifest.header.parent != tip:
-                raise damaged(self._sealed.objects.prefix + step.name, "belongs to another history")
-            size = manifest.header.page_size
-            pages = {
-                number
-                for part in self._apply(step.name, manifest)
-                for first, run in part.runs
-                for number in range(first, first + len(run) // size)
-            }
-            backlog.add_replayed(step, pages, size)
+                raise damaged(self._sealed.objects.prefix + name, "belongs to another history")
+            for part in self._apply(name, manifest):
+                applied += sum(len(run.data) for run in part.runs)
+                cost += FETCH_COST + part.stored_bytes
             tip, done = step.position, done + step.segments
             # The total is an estimate: the remaining segments are assumed to be of average size.
-            self._progress(backlog.replayed_bytes, backlog.replayed_bytes * total // done)
-        return tip, backlog
+            self._progress(applied, applied * total // done)
+        return tip, cost + applied, self._checked_checksum()
+
+    def _checked_checksum(self) -> int:
+        """COPY-27: the file's checksum, which must be that of the last copy, if that has one."""
+        if not self._last:
+            return 0
+        name, header = self._last
+        self._file.flush()
+        checksum = file_checksum(self._file.fileno(), header.page_size)
+        if header.checksum not in (None, checksum):
+            raise damaged(self._sealed.objects.prefix + name, "has another ledger's checksum")
+        return checksum
 
     def _apply(self, name: str, manifest: Part) -> Iterator[Part]:
         """Write one copy's chunks and then its manifest, and yield each part once it is written."""
@@ -135,9 +149,13 @@ class _Writer:
             yield self._write(chunk)
         yield self._write(manifest)
         self._file.truncate(manifest.header.page_size * manifest.header.page_count)
+        self._last = name, manifest.header
 
     def _write(self, part: Part) -> Part:
-        for first_page, pages in part.runs:
-            self._file.seek((first_page - 1) * part.header.page_size)
+        for first_page, is_difference, data in part.runs:
+            offset = (first_page - 1) * part.header.page_size
+            self._file.seek(offset)
+            pages = xor(data, self._file.read(len(data))) if is_difference else data
+            self._file.seek(offset)
             self._file.write(pages)
         return part

@@ -13,12 +13,15 @@ from typing import NamedTuple, cast
 from tenure.calls import call_store_retrying
 from tenure.copies import encoding, names, plan
 from tenure.copies.encoding import Base
+from tenure.copies.garbage import Collector
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import Timeline
 from tenure.copies.restore import Restored, restore
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.store import CopyStore
 from tenure.errors import (
+    BusyError,
     CopyDamagedError,
     StoreMismatchError,
     TenantExistsError,
@@ -30,6 +33,8 @@ from tenure.lease.store import LeaseStore
 from tenure.pages import Progress
 from tenure.runtime import Runtime
 from tenure.waiting import Pool
+
+MAX_READ_TRIES = 10
 
 _FETCHES = 8
 
@@ -44,16 +49,23 @@ class StoredHistory(NamedTuple):
 
 
 class Storage:
-    """Both stores, the wrapping keys (newest first), and the threads that download copies."""
+    """The stores, the wrapping keys (newest first), and the threads that fetch and delete."""
 
     def __init__(
-        self, leases: LeaseStore, copies: CopyStore, keys: Sequence[bytes], runtime: Runtime
+        self,
+        leases: LeaseStore,
+        copies: CopyStore,
+        archive: CopyStore | None,
+        keys: Sequence[bytes],
+        runtime: Runtime,
     ) -> None:
         self.leases = leases
         self.copies = copies
+        self.archive = archive
         self.keys = keys
         self.runtime = runtime
         self.fetches = Pool(runtime, _FETCHES)
+        self.collector = Collector(runtime)
 
     def read_row(self, key: TenantKey) -> LeaseRecord:
         return call_store_retrying(self.leases.read, key.name)
@@ -63,7 +75,7 @@ class Storage:
         return call_store_retrying(self.leases.identity)
 
     def objects(self, key: TenantKey) -> TenantObjects:
-        return TenantObjects(self.copies, key)
+        return TenantObjects(self.copies, key, self.archive)
 
     def find_history(
         self, objects: TenantObjects, listing: list[ObjectName], row: LeaseRecord, own_epoch: int
@@ -98,6 +110,7 @@ class Storage:
         return restore(sealed, timeline, path, self.fetches, progress, listing)
 
     def close(self) -> None:
+        self.collector.close()
         self.fetches.close()
 
 
@@ -118,7 +131,18 @@ class CopiesView:
         if must_exist:
             require_existing(key, self.row)
         # Listed after the row was read, so that it reaches at least to the row's watermark.
-        self.listing = self.objects.listing()
+        self.listing = self._list_twice()
+        self.objects.may_be_packed_meanwhile = True
+
+    def _list_twice(self) -> list[ObjectName]:
+        """COPY-30: a listing that has not missed both a new pack and the segments in it."""
+        listing = self.objects.listing()
+        for _ in range(MAX_READ_TRIES):
+            later = self.objects.listing()
+            if all(c.is_chunk or c.kind is Kind.SEGMENT for c in {*later} - {*listing}):
+                return listing
+            listing = later
+        raise keeps_changing_error()
 
     def find_history(self) -> StoredHistory | None:
         """What the next open would find. It raises what that open would raise."""
@@ -143,12 +167,23 @@ class CopiesView:
         return is_same_lease and now.watermark.epoch == then.watermark.epoch
 
     def is_unchanged(self) -> bool:
-        """Whether nothing has happened since the listing, except commits past its end."""
+        """Whether nothing has happened since the listing, but packing and commits past its end."""
         newest = max((copy.position for copy in self.listing), default=ORIGIN)
-        changed = set(self.listing).symmetric_difference(self.objects.listing())
+        then, now = set(self.listing), set(self.objects.listing())
+
+        def is_packing(copy: ObjectName) -> bool:
+            if copy.kind is Kind.SEGMENT:
+                return bool(self.objects.packs.holding(copy.position))
+            return copy.kind in (Kind.PACK, Kind.MARKER) and copy in now
+
+        changed = (copy for copy in then ^ now if not is_packing(copy))
         kinds = Kind.BASE, Kind.SNAPSHOT
         has_moved = any(copy.position <= newest or copy.kind in kinds for copy in changed)
         return not has_moved and self.is_same_epoch()
+
+
+def keeps_changing_error() -> BusyError:
+    return BusyError(f"the tenant changed under {MAX_READ_TRIES} readings in a row; try again")
 
 
 def newest_base(

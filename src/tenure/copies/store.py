@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 MAX_OBJECT_BYTES = 8 << 20
+MAX_DELETES = 1000
 
 
 class CopyStore(Protocol):

@@ -19,6 +19,7 @@ and checkpoint (LEDGER-2). If they have changed, or a commit may have missed the
 *stops*: it refuses all further work, and the tenant must be opened again from its copies.
 """
 
+import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -26,6 +27,7 @@ from functools import partial
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
+from tenure.ledger.changes import ChangeTracker
 from tenure.ledger.raw_connection import RawConnection
 from tenure.ledger.readers import DESCRIPTORS_PER_READER, ReaderPool
 from tenure.ledger.session_state import StateSwitcher
@@ -43,6 +45,7 @@ MAX_WAL_BYTES = 256 << 20
 # The writer and tenure each open the main file and the WAL, and so does the first reader.
 DESCRIPTORS_PER_LEDGER = 4 + DESCRIPTORS_PER_READER
 
+_MAX_PAGE_BYTES = 1 << 16
 _SPILL_TO_DISK = "PRAGMA temp_store = FILE"  # STALL-4
 # SQLite allocates 20 pages at once for a new cache, unless that is too small for them. Starting it
 # small, and then restoring its usual limit, saves 70 KB on a connection that reads little.
@@ -81,6 +84,7 @@ class Ledger:
     """The live SQLite file of one open tenant. Its caller runs one transaction at a time.
 
     `reader_budget` has a permit for each reader after the first. With none, there is one reader.
+    `checksum` is that of the file as it is given.
     """
 
     def __init__(
@@ -91,11 +95,14 @@ class Ledger:
         foreign_keys: bool,
         setup: ConnectionSetup = NO_SETUP,
         reader_budget: FairSemaphore | None = None,
+        checksum: int = 0,
     ) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             raise UsageError(f"SQLite {sqlite3.sqlite_version} is too old; tenure needs 3.35")
         self._connect = partial(RawConnection, path, runtime, setup)
         self._set_foreign_keys = _FOREIGN_KEYS.format(foreign_keys)
+        with path.open("a+b") as file:
+            first_bytes = os.pread(file.fileno(), _MAX_PAGE_BYTES, 0)
         with ExitStack() as opened:
             self.raw = raw = opened.enter_context(closing(self._connect(read_only=False)))
             for sql in *_WRITER_SETUP, self._set_foreign_keys:
@@ -105,6 +112,10 @@ class Ledger:
             self.writer = StateSwitcher(raw)
             self._main = opened.enter_context(closing(WatchedFile(path)))
             self._wal = opened.enter_context(closing(WatchedFile(Path(f"{path}-wal"))))
+            self._wal_offsets: dict[int, int] = {}
+            """Where the newest version of each page in the WAL lies."""
+            first_page = first_bytes[: self._page_size]
+            self.tracker = ChangeTracker(checksum, first_page, self._read_page)
             opened.pop_all()
         self.readers = ReaderPool(runtime, self._connect_reader, reader_budget)
         self.commit_lock = runtime.lock()
@@ -113,8 +124,6 @@ class Ledger:
         self.on_untrusted: Callable[[], None] = lambda: None
         """Called if the ledger stops itself. It must not wait, as `raw.lock` may be held."""
         self.is_pending = False
-        self._wal_offsets: dict[int, int] = {}
-        """Where the newest version of each page in the WAL lies."""
         self._pinned = False
 
     # Commits.
@@ -171,7 +180,8 @@ class Ledger:
         commit = read_frames(self._wal, stamp.size)
         if not commit:
             raise TamperedError
-        changes = commit.changes
+        page_count = self.size_bytes // self._page_size
+        changes = self.tracker.follow(commit, page_count, self._read_page)
         # The pages go to the log before the WAL is marked as read. An exception, such as a signal
         # handler's, can come between the two. In this order the WAL then fails its next check, so
         # nothing more commits. In the other order the files would look sound while the log lacked a
@@ -182,6 +192,14 @@ class Ledger:
         self.size_bytes = changes.page_size * changes.page_count
         self._wal.known = stamp
         return True
+
+    def _read_page(self, number: int) -> bytes:
+        """The page as of the last commit that was captured. It is zeros if it was never written."""
+        size = self._page_size
+        if frame := self._wal_offsets.get(number):
+            return self._wal.read(size, frame)
+        offset = (number - 1) * size
+        return self._main.read(size, offset) if offset < self._main.known.size else bytes(size)
 
     # Reads.
 
@@ -222,7 +240,8 @@ class Ledger:
             self._check_or_stop()
             self._pinned = True
             read = partial(self._read_image, self._wal_offsets.copy())
-            return Image(read, self._page_size, self.size_bytes // self._page_size)
+            page_count = self.size_bytes // self._page_size
+            return Image(read, self._page_size, page_count, self.tracker.checksum)
 
     def unpin(self) -> None:
         self._pinned = False

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenure.calls import raise_if_interrupt
-from tenure.pages import Changes
 
 # https://sqlite.org/fileformat.html#the_write_ahead_log. Checksums are skipped: they cost ten
 # times the commit, and these frames were written a moment ago by this very process.
@@ -40,7 +39,8 @@ class FileStamp(NamedTuple):
 class WalCommit(NamedTuple):
     """One commit, as read from the WAL."""
 
-    changes: Changes
+    pages: dict[int, bytes]
+    page_count: int
     offsets: dict[int, int]
     """Where in the WAL each of its pages lies."""
 
@@ -124,4 +124,4 @@ def read_frames(wal: WatchedFile, end: int) -> WalCommit | None:
             raise TamperedError
         pages[number] = frame[_FRAME.size :]
         offsets[number] = offset + _FRAME.size
-    return WalCommit(Changes(pages, page_size, page_count), offsets) if page_count else None
+    return WalCommit(pages, page_count, offsets) if page_count else None

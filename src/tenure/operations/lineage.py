@@ -17,8 +17,9 @@ from typing import NamedTuple
 from tenure.copies import encoding, names, plan, points
 from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import Branch, HistoryTree, Snapshot, Timeline
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.storage import Storage, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
@@ -152,7 +153,7 @@ def _lineages_without_base(
         else:
             with suppress(CopyDamagedError):
                 sealed = SealedObjects(objects, parent.found.base.data_key)
-                tip = sealed.get_part(names.segment_name(Position(epoch, 1))).header.parent
+                tip = sealed.get_segment(Position(epoch, 1)).header.parent
                 timeline = _without_late_uploads(timeline, tip)
                 fits = _tip_of(sealed, timeline) == tip
         history = HistoryTree(plan.continued(timeline, listing, head), branches)

@@ -26,7 +26,7 @@ def history(router: Router, organization: str, tenant_id: str) -> History:
 
     def read(view: CopiesView) -> History:
         base = view.existing().base
-        points = RestorePoints(view.storage, key, base, view.listing)
+        points = RestorePoints(view.storage, view.objects, base, view.listing)
         periods = (period_of(points, each, view.storage.fetches) for each in points.ranges)
         return History(tuple(periods), base.retain_ms / 1000)
 
@@ -43,7 +43,7 @@ def locate(router: Router, organization: str, tenant_id: str, when: When | None 
 
     def read(view: CopiesView) -> Point:
         base = view.existing().base
-        points = RestorePoints(view.storage, view.key, base, view.listing)
+        points = RestorePoints(view.storage, view.objects, base, view.listing)
         timeline = base.history.timeline if target is None else points.timeline_to(target)
         return last_point(points, timeline)
 

@@ -74,7 +74,7 @@ def diagnose(
         if not (problem := _problem(replica, view, report)):
             return None
         with replica.scratch(key) as path:
-            salvage = Salvage(replica.storage, key, view.listing, view.row, path, report)
+            salvage = Salvage(replica.storage, view.objects, view.listing, view.row, path, report)
             return _diagnosis(problem, salvage.outcomes())
 
     with user_progress(progress) as report:
@@ -124,8 +124,12 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     row = replica.storage.read_row(key)
     if exists(row) or row.floor:
         return False
-    theirs, ours = TenantObjects(source, key), replica.storage.objects(key)
-    missing = sorted(set(theirs.listing()) - set(ours.listing()), reverse=True)
+    theirs, ours = TenantObjects(source, key, replica.storage.archive), replica.storage.objects(key)
+    # What is in the archive stays there, and the markers that name it come along.
+    absent = set(theirs.listing()) - set(ours.listing())
+    missing = sorted(
+        (each for each in absent if theirs.store_of(each.name) is source), reverse=True
+    )
 
     def copy(listed: ObjectName) -> None:
         ours.put(listed.name, theirs.get(listed.name))
@@ -177,7 +181,7 @@ def _restart_from_salvage(
     listing = epoch.objects.listing()
     _require_newest(epoch, listing)
     with replica.scratch(epoch.key) as path:
-        salvage = Salvage(replica.storage, epoch.key, listing, epoch.row, path, progress)
+        salvage = Salvage(replica.storage, epoch.objects, listing, epoch.row, path, progress)
         outcomes = salvage.outcomes()
         diagnosis, chosen = _diagnosis(problem, outcomes), outcomes[0]
         if diagnosis.choices:

@@ -12,13 +12,11 @@ from functools import partial
 from tenure.calls import call_store_retrying
 from tenure.copies import encoding, plan
 from tenure.copies.encoding import key_id
-from tenure.copies.merges import Backlog
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.storage import CopiesView, require_existing
 from tenure.errors import BusyError, CopyDamagedError, StoreMismatchError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease import rules
-from tenure.lease.rules import ORIGIN
 from tenure.lease.terms import check_seconds
 from tenure.operations.selection import TenantSelection
 from tenure.replica.replica import Replica
@@ -116,4 +114,4 @@ def _write_new_base(replica: Replica, key: TenantKey) -> None:
         start = epoch.find_history()
         # If the tenant was forgotten meanwhile, it must not come back as an empty one.
         if start.previous_base:
-            epoch.write_base_renew_and_sweep(start, start.base.history, Backlog(ORIGIN))
+            epoch.write_base_renew_and_sweep(start, start.base.history)

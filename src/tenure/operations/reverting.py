@@ -47,7 +47,8 @@ def rollback(
             listing, base, _, sealed = start
 
             def timeline_in(listed: list[ObjectName]) -> Timeline:
-                return RestorePoints(storage, key, base, listed).timeline_to(point.position)
+                past = RestorePoints(storage, epoch.objects, base, listed)
+                return past.timeline_to(point.position)
 
             with replica.scratch(key) as path:
                 try:

@@ -1,20 +1,20 @@
 """Finding the newest ledger that can still be restored from copies that an open refuses."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tenure.copies import names, plan, points
+from tenure.copies import plan, points
 from tenure.copies.names import ObjectName
-from tenure.copies.objects import SealedObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import Timeline
 from tenure.copies.points import RestorePoints
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.storage import Storage
 from tenure.errors import CopyDamagedError
-from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.lineage import NO_RECORD, Lineage, lineages
 from tenure.operations.when import Point, last_point
@@ -35,7 +35,7 @@ class Salvage:
     def __init__(
         self,
         storage: Storage,
-        key: TenantKey,
+        objects: TenantObjects,
         listing: Sequence[ObjectName],
         row: LeaseRecord,
         path: Path,
@@ -43,12 +43,12 @@ class Salvage:
     ) -> None:
         listing = [c for c in listing if not plan.is_forgotten(c.position.epoch, row.floor)]
         self._storage = storage
-        self._key = key
+        self._objects = objects
         self._listing = listing
         self._row = row
         self._path = path
         self._progress = progress
-        self.lineages = lineages(storage, storage.objects(key), listing, row)
+        self.lineages = lineages(storage, objects, listing, row)
 
     def outcomes(self) -> list[Salvaged]:
         """One for each distinct ledger and loss. If there is only one, its ledger is at `path`."""
@@ -65,9 +65,9 @@ class Salvage:
         listing, row = self._listing, self._row
         reported = row.watermark if exists(row) else ORIGIN
         if lineage and lineage.epochs[0] != NO_RECORD:
-            past = RestorePoints(self._storage, self._key, lineage.found.base, listing)
+            past = RestorePoints(self._storage, self._objects, lineage.found.base, listing)
             whole, newest = lineage.history.timeline, lineage.epochs[-1]
-            if timeline := _restore_most(past.sealed, whole, partial(self._build, past.sealed)):
+            if timeline := _restore_most(whole, partial(self._restores, past.sealed)):
                 head = plan.head_of(listing, newest)
                 is_all = timeline == whole and not plan.ends_before_watermark(head, row)
                 known = max(head, reported)
@@ -75,39 +75,26 @@ class Salvage:
         self._path.write_bytes(b"")
         return Salvaged(lineage, None, max([reported, *(copy.position for copy in listing)]))
 
-    def _build(self, sealed: SealedObjects, timeline: Timeline) -> None:
-        self._storage.restore(sealed, timeline, self._listing, self._path, self._progress)
+    def _restores(self, sealed: SealedObjects, timeline: Timeline) -> bool:
+        try:
+            self._storage.restore(sealed, timeline, self._listing, self._path, self._progress)
+        except CopyDamagedError:
+            return False
+        return True
 
 
-def _restore_most(
-    sealed: SealedObjects, timeline: Timeline, build: Callable[[Timeline], object]
-) -> Timeline | None:
+def _restore_most(timeline: Timeline, restores: Callable[[Timeline], bool]) -> Timeline | None:
     """Restore the timeline up to its first bad segment, and return the part restored."""
-    with suppress(CopyDamagedError):
-        build(timeline)
+    if restores(timeline):
         return timeline
-    for snapshot in reversed(timeline.snapshots):
-        name = names.snapshot_name(*snapshot)
-        tip = ORIGIN if snapshot.position == ORIGIN else _parent_if_whole(sealed, name)
-        if tip is None:
-            continue
-        reached = snapshot.position
-        for position in plan.positions(plan.spans_after(timeline.spans, reached)):
-            if _parent_if_whole(sealed, names.segment_name(position)) != tip:
-                break
-            reached = tip = position
-        most = points.cut(timeline, reached)
-        build(most)
-        return most
+
+    def fails(at: Position) -> bool:
+        return not restores(points.cut(timeline, at))
+
+    for start, _ in reversed(timeline.snapshots):
+        if not fails(start):
+            # Only a restore shows a wrong checksum, so the segment is found by bisection.
+            reached = [start, *plan.positions(plan.spans_after(timeline.spans, start))]
+            most = points.cut(timeline, reached[bisect_left(reached, True, 1, key=fails) - 1])
+            return most if restores(most) else None
     return None
-
-
-def _parent_if_whole(sealed: SealedObjects, name: str) -> Position | None:
-    """The segment that this copy follows, or None if any part of the copy is damaged."""
-    try:
-        manifest = sealed.get_part(name)
-        for number in range(manifest.number):
-            sealed.get_part(names.chunk_name(name, number))
-    except CopyDamagedError:
-        return None
-    return manifest.header.parent

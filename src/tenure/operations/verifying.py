@@ -4,10 +4,12 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
 from tenure.copies import encoding, names, plan, points
-from tenure.copies.names import Kind
-from tenure.copies.objects import SealedObjects
+from tenure.copies.encoding import Part
+from tenure.copies.names import Kind, ObjectName
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.storage import CopiesView, StoredHistory
 from tenure.errors import CopyDamagedError, StoreMismatchError, TenureError, UnknownTenantError
 from tenure.importing.integrity import OR_SETUP_DIFFERS, is_sound
@@ -19,6 +21,7 @@ from tenure.replica.replica import Replica
 from tenure.router import Router, replica_of
 
 _UNSOUND = "the ledger fails integrity_check; export it to see how, or roll it back"
+_NAME = attrgetter("name")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,20 +101,23 @@ class _Inspection:
     def _check_copies(
         self, sealed: SealedObjects, view: CopiesView, found: StoredHistory
     ) -> Iterator[str]:
-        def check(name: str) -> str | None:
+        def check(copy: ObjectName) -> str | None:
             try:
-                part = sealed.get_part(name)
-                if name not in chunks:
-                    for chunk in {names.chunk_name(name, n) for n in range(part.number)} - chunks:
+                part = _read(sealed, copy)
+                if not copy.is_chunk:
+                    for chunk in {
+                        names.chunk_name(copy.name, n) for n in range(part.number)
+                    } - chunks:
                         sealed.get_part(chunk)
             except CopyDamagedError as error:
                 return str(error)
-            self.good.add(name)
+            self.good.add(copy.name)
             return None
 
         chunks = {copy.name for copy in view.listing if copy.is_chunk}
-        wanted = sorted({*_retained(view, found), *_needed(view, found)} - self.good)
-        return filter(None, self._replica.storage.fetches.map(check, wanted))
+        wanted = {*_retained(view, found), *filter(None, map(names.parse, _needed(view, found)))}
+        unchecked = sorted((copy for copy in wanted if copy.name not in self.good), key=_NAME)
+        return filter(None, self._replica.storage.fetches.map(check, unchecked))
 
     def _check_ledger(self, view: CopiesView, found: StoredHistory) -> list[str]:
         code = self._replica.connection_setup
@@ -129,13 +135,21 @@ class _Inspection:
         return [_UNSOUND + OR_SETUP_DIFFERS if code.setup else _UNSOUND]
 
 
-def _retained(view: CopiesView, found: StoredHistory) -> Iterator[str]:
+def _read(sealed: SealedObjects, copy: ObjectName) -> Part:
+    if copy.kind is Kind.PACK:
+        return sealed.get_shortcut(copy)
+    if copy.kind is Kind.SEGMENT and not copy.is_chunk:
+        return sealed.get_segment(copy.position)
+    return sealed.get_part(copy.name)
+
+
+def _retained(view: CopiesView, found: StoredHistory) -> Iterator[ObjectName]:
     """The listed copies that are not garbage. Garbage may be sealed under a key that is gone."""
     garbage = set(plan.garbage(view.listing, found.base.history, found.epoch, None))
     for copy in view.listing:
-        is_sealed = copy.kind not in (Kind.BASE, Kind.UNKNOWN)
+        is_sealed = copy.kind not in (Kind.BASE, Kind.MARKER, Kind.UNKNOWN)
         if is_sealed and copy.position.epoch <= found.epoch and copy not in garbage:
-            yield copy.name
+            yield copy
 
 
 def _needed(view: CopiesView, found: StoredHistory) -> Iterator[str]:
@@ -144,7 +158,7 @@ def _needed(view: CopiesView, found: StoredHistory) -> Iterator[str]:
     newest = timeline.snapshots[-plan.KEPT_SNAPSHOTS :]
     yield from (names.snapshot_name(*each) for each in newest if each.position != ORIGIN)
     since = plan.positions(plan.spans_after(timeline.spans, newest[0].position))
-    yield from map(names.segment_name, since)
+    yield from (names.segment_name(at) for at in since if not view.objects.packs.holding(at))
     # A prune deletes a snapshot before its segments, so a gap after a listed snapshot is damage.
     for restorable in points.restorable_ranges(found.base.history, view.listing):
         if restorable.hole:

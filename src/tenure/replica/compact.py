@@ -51,7 +51,7 @@ def compact(handle: Handle, db: Connection, step: Callable[[str], None] = lambda
         step("storing the first snapshot")
         handle.snapshots.take()
         step("storing the second snapshot, and deleting the history")
-        handle.snapshots.take(retain_ms=0)
+        handle.snapshots.take_and_erase()
 
     handle.run_in_flight(replace_copies)
 

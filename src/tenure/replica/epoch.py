@@ -31,11 +31,10 @@ from typing import NamedTuple, Self
 from tenure.calls import outcome_unknown
 from tenure.copies import encoding, names, plan
 from tenure.copies.encoding import Base
-from tenure.copies.merges import Backlog
 from tenure.copies.names import ObjectName
-from tenure.copies.objects import SealedObjects
 from tenure.copies.plan import KEPT_SNAPSHOTS, Branch, HistoryTree, Snapshot, Timeline
 from tenure.copies.restore import Restored
+from tenure.copies.sealed import SealedObjects
 from tenure.copies.snapshotter import Snapshotter
 from tenure.copies.storage import StoredHistory, newest_base, require_absent, require_existing
 from tenure.errors import CopyDamagedError, LeaseHeldError, StoreMismatchError, TenureError
@@ -75,11 +74,10 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
             start = epoch.find_history()  # step 2
             ledger, restored = epoch.restore(start, folder)  # step 3
             registry.defer(key, ledger.close)
-            history, backlog = start.base.history, restored.backlog
+            history, cost = start.base.history, restored.log_cost
             if restored.skipped:
-                history = epoch.replace_damaged_snapshots(start, restored, ledger)
-                backlog = Backlog(restored.tip)
-            snapshotter = epoch.write_base_renew_and_sweep(start, history, backlog)  # steps 4 to 6
+                history, cost = epoch.replace_damaged_snapshots(start, restored, ledger), 0
+            snapshotter = epoch.write_base_renew_and_sweep(start, history, cost)  # steps 4 to 6
         handle = Handle(
             services, key, epoch.lease, ledger, folder, snapshotter, restored.tip, registry.remove
         )
@@ -112,7 +110,7 @@ def import_image(
         snapshot = epoch.put_snapshot(start, ORIGIN, image, progress)
         with outcome_unknown(_IMPORT_UNKNOWN):
             history = HistoryTree(Timeline((snapshot,)), branches)
-            epoch.write_base_renew_and_sweep(start, history, Backlog(ORIGIN))
+            epoch.write_base_renew_and_sweep(start, history)
 
 
 def forget_tenant(services: Services, registry: Registry, key: TenantKey) -> bool:
@@ -135,8 +133,8 @@ def forget_tenant(services: Services, registry: Registry, key: TenantKey) -> boo
         with outcome_unknown(_FORGET_UNKNOWN):
             # The floor rises first. No open restores anything below it, even if the deletes fail.
             epoch.lease.mark_forgotten()
-            doomed = plan.forgotten(objects.listing(), epoch.lease.epoch)
-            objects.delete(copy.name for copy in doomed)
+            doomed = plan.forgotten(objects.listing(with_strays=True), epoch.lease.epoch)
+            storage.collector.delete(objects, doomed)
         services.workdir.remove_dead_folders()
         services.events.emit("forgotten", key, epoch.lease.epoch)
     return exists(epoch.row)
@@ -229,9 +227,8 @@ class Epoch:
             )
         options = settings.max_ledger_bytes, settings.foreign_keys, settings.connection_setup
         path = building.rename(folder / _LIVE) / _LEDGER
-        return Ledger(
-            path, self._services.runtime, *options, self._services.reader_budget
-        ), restored
+        runtime, budget = self._services.runtime, self._services.reader_budget
+        return Ledger(path, runtime, *options, budget, restored.checksum), restored
 
     def replace_damaged_snapshots(
         self, start: StartingPoint, restored: Restored, ledger: Ledger
@@ -255,7 +252,7 @@ class Epoch:
         return snapshot
 
     def write_base_renew_and_sweep(
-        self, start: StartingPoint, history: HistoryTree, backlog: Backlog
+        self, start: StartingPoint, history: HistoryTree, log_cost: int = 0
     ) -> Snapshotter:
         """Steps 4 to 6: make `history` the tenant's history. Returns what maintains it from now."""
         storage, draft, name = self._storage, start.base, names.base_name(self.lease.epoch)
@@ -263,13 +260,15 @@ class Epoch:
         whole_name = self.key.prefix + name
         data = encoding.encode_base(base, whole_name, storage.store_id(), storage.keys[0])
         runtime, previous = self._services.runtime, start.previous_base
-        snapshotter = Snapshotter(start.sealed, self.lease, runtime, base, data, previous, backlog)
+        snapshotter = Snapshotter(start.sealed, self.lease, runtime, base, data, previous, log_cost)
         self.objects.put(name, data)
         # The renewal also records in the row that this epoch has a base, so that a later open
         # notices if the copy store loses it.
         self.lease.report_stored(0)
         self.lease.renew()
-        snapshotter.sweep(start.listing)
+        if draft.version != encoding.VERSION:
+            self._services.events.emit("converted", self.key, self.lease.epoch)
+        storage.collector.sweep(start.sealed, start.listing, snapshotter.garbage(start.listing))
         return snapshotter
 
     def restart_from_file(self, start: StartingPoint, path: Path, progress: Progress) -> None:
@@ -292,7 +291,7 @@ class Epoch:
                 start.sealed.put_snapshot(snapshot, own, image, progress)
         history = HistoryTree(Timeline(snapshots), (*branches, Branch(timeline, now_ms)))
         with outcome_unknown(_RESTART_UNKNOWN):
-            self.write_base_renew_and_sweep(start, history, Backlog(ORIGIN))
+            self.write_base_renew_and_sweep(start, history)
 
     @contextmanager
     def confirming_before_errors(self) -> Iterator[None]:

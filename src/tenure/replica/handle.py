@@ -16,7 +16,7 @@ A handoff frees the lease so that the next owner can start at once, with every c
 1. Refuse new work.
 2. Wait for the work in flight, for at most `drain_timeout`.
 3. Flush the log, and heal the copies if they are known to be damaged.
-4. Store a snapshot if one is due, so that the next open is quick.
+4. Store a snapshot if one is due, and pack the last segments, so that the next open is quick.
 5. Release the lease.
 6. End: close the ledger and delete its local files.
 
@@ -40,6 +40,7 @@ from pathlib import Path
 from types import MethodType
 
 from tenure.calls import as_tenure_error
+from tenure.copies.archive import WrongArchiveError
 from tenure.copies.log import Log
 from tenure.copies.snapshotter import Snapshotter
 from tenure.errors import (
@@ -109,11 +110,11 @@ class Handle:
         self.is_inside_fence: Callable[[], bool] = MethodType(is_inside_fence, lease)
         self.transaction_lock = TransactionLock(runtime)
         self.dropped = DropWatch()
-        reports = self._on_flush_failed, services.events.flushed
-        self.log = Log(snapshotter.sealed, lease, runtime, tip, *reports)
+        reports = partial(self._on_copying, "flush_failed"), services.events.flushed
+        self.log = Log(snapshotter.sealed, snapshotter.packer, lease, runtime, tip, *reports)
         self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)
         self.snapshots = SnapshotScheduler(
-            services, ledger, self.log, snapshotter, self._on_snapshot
+            services, ledger, self.log, snapshotter, self._on_copying
         )
         self.state = SERVING
         self.last_used = runtime.monotonic()
@@ -410,16 +411,11 @@ class Handle:
         self._start_handoff()
         self._hand_off_in_background()
 
-    def _on_flush_failed(self, error: TenureError) -> None:
-        self.emit("flush_failed", error)
-        self._end_if_deposed(error)
-
-    def _on_snapshot(self, error: TenureError | None) -> None:
-        self.emit("snapshot_failed" if error else "snapshot", error)
-        self._end_if_deposed(error)
-
-    def _end_if_deposed(self, error: TenureError | None) -> None:
-        if isinstance(error, LeaseLostError | StoreMismatchError):
+    def _on_copying(self, kind: EventKind, error: TenureError | None) -> None:
+        """Report how a flush, a snapshot or a pack went, and end if it shows another owner."""
+        self.emit(kind, error)
+        is_deposed = isinstance(error, LeaseLostError | StoreMismatchError)
+        if is_deposed and not isinstance(error, WrongArchiveError):
             self._end("lost", error)
 
     def emit(self, kind: EventKind, error: TenureError | None) -> None:

@@ -14,7 +14,13 @@ from tempfile import gettempdir
 from typing import TypeVar
 
 from tenure.copies.points import RestorePoints, When, parse_when
-from tenure.copies.storage import CopiesView, Storage, require_absent
+from tenure.copies.storage import (
+    MAX_READ_TRIES,
+    CopiesView,
+    Storage,
+    keeps_changing_error,
+    require_absent,
+)
 from tenure.copies.store import CopyStore
 from tenure.disk import is_writable
 from tenure.errors import (
@@ -56,8 +62,6 @@ from tenure.waiting import FairLock, Once, with_cleanup
 
 T = TypeVar("T")
 
-MAX_READ_TRIES = 10
-
 _WORK = "work"
 _STILL_CLOSING = "another caller is still closing this router"
 _POLLS_PER_TERM = 40
@@ -70,6 +74,7 @@ class Replica:
         self,
         store: Location | LeaseStore,
         copies: Location | CopyStore | None,
+        archive: Location | CopyStore | None,
         key: bytes | Sequence[bytes] | None,
         workdir: Location | None,
         terms: Terms,
@@ -82,12 +87,15 @@ class Replica:
         # Closing undoes these in reverse order: the tenants first, and the stores last.
         with ExitStack() as stack:
             leases, copies = _connect_stores(store, copies, runtime, stack)
+            if archive is not None:
+                archive = _connect_copies("archive", archive, runtime, stack)
             if folder and not keys:
                 keys = folder_keys(folder, partial(holds_tenants, leases, copies))
             if workdir is None:
                 workdir = folder / _WORK if folder and is_writable(folder) else gettempdir()
             folders = stack.enter_context(closing(Workdir(Path(workdir).absolute(), runtime)))
-            self.storage = stack.enter_context(closing(Storage(leases, copies, keys, runtime)))
+            self.storage = Storage(leases, copies, archive, keys, runtime)
+            stack.callback(self.storage.close)
             on_connect = Once(runtime, self._on_first_connection).run
             self._services = Services(
                 self.storage, folders, terms, settings, on_event, on_connect, runtime
@@ -248,7 +256,7 @@ class Replica:
                     if is_bad and needs_healing():
                         self.note_damage(key)
                     return result
-        raise BusyError(f"the tenant changed under {MAX_READ_TRIES} readings in a row; try again")
+        raise keeps_changing_error()
 
     def export(
         self, key: TenantKey, target: Path, at: When | None, replace: bool, progress: Progress
@@ -261,7 +269,8 @@ class Replica:
                 return self._restore_newest(key, path, progress)
 
             def read(view: CopiesView) -> None:
-                points = RestorePoints(self.storage, key, view.existing().base, view.listing)
+                base = view.existing().base
+                points = RestorePoints(self.storage, view.objects, base, view.listing)
                 timeline = points.timeline_to(point)
                 self.storage.restore(points.sealed, timeline, view.listing, path, progress)
 
@@ -336,10 +345,16 @@ def _connect_stores(
     _check_methods("store", store, LeaseStore)
     if copies is None:
         raise UsageError("with a lease store given as an object, copies= is needed too")
+    return store, _connect_copies("copies", copies, runtime, stack)
+
+
+def _connect_copies(
+    argument: str, copies: Location | CopyStore, runtime: Runtime, stack: ExitStack
+) -> CopyStore:
     if isinstance(copies, str | os.PathLike):
         copies = stack.enter_context(closing(open_copy_store(copies, runtime=runtime)))
-    _check_methods("copies", copies, CopyStore)
-    return store, copies
+    _check_methods(argument, copies, CopyStore)
+    return copies
 
 
 def _check_methods(argument: str, given: object, port: type) -> None:

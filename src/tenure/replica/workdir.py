@@ -20,7 +20,7 @@ from tenure.forking import LockDescriptor
 from tenure.ids import TenantKey
 from tenure.ledger.file import leave_wal_mode
 from tenure.ledger.wal import TamperedError
-from tenure.pages import Image
+from tenure.pages import Image, file_checksum
 from tenure.runtime import Runtime
 
 _PREFIX = "tenure-replica-"
@@ -134,7 +134,8 @@ def open_image(path: Path) -> Iterator[Image]:
     with closing(sqlite3.connect(path)) as db:
         [(page_size, page_count)] = db.execute(_SIZES)
     with path.open("rb") as file:
-        yield Image(partial(os.pread, file.fileno()), page_size, page_count)
+        checksum = file_checksum(file.fileno(), page_size)
+        yield Image(partial(os.pread, file.fileno()), page_size, page_count, checksum)
 
 
 def write_export(
