@@ -1,5 +1,7 @@
 """The fixtures that every test may use, and the default of running on every core."""
 
+import gc
+
 import pytest
 
 from tenure import Runtime
@@ -28,6 +30,16 @@ def crashes(monkeypatch):
     monkeypatch.setattr(Runtime, "report_crash", lambda *both: (found.append(both[1]), log(*both)))
     yield found
     assert not found
+
+
+@pytest.fixture
+def no_finalizers():
+    """Remove what is not tenure's and would run at a collection, and drop exceptions (LIMIT-18)."""
+    callbacks = gc.callbacks.copy()  # hypothesis times every collection
+    gc.callbacks.clear()
+    gc.collect()  # what earlier tests have left
+    yield
+    gc.callbacks.extend(callbacks)
 
 
 @pytest.fixture

@@ -24,6 +24,14 @@ GUARDS = [
         "tests/ledger/test_exceptions.py::test_a_write_whose_collation_raised_never_commits",
     ),
     Guard(
+        "SQL in a user function takes the exception of the write around it",
+        "LEDGER-12",
+        "Transaction.guarded",
+        "keep=raw.running > 0",
+        "keep=False",
+        "tests/ledger/test_exceptions.py::test_sql_in_a_user_function_does_not_hide_that_a_collation_raised",
+    ),
+    Guard(
         "a table whose function raises passes for sound",
         "SETUP-1",
         "_check",

@@ -119,7 +119,7 @@ GUARDS = [
         "a forked child closes its parent's connections",
         "ROUTE-11",
         "_leak_connections",
-        "in _connections.copy()",
+        "in _alive(_connections)",
         "in ()",
         "tests/processes/test_fork.py::test_a_child_that_drops_a_ledger_leaves_its_wal",
     ),

@@ -4,6 +4,9 @@ import ctypes
 import os
 import sqlite3
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from tenure.errors import UsageError
@@ -28,10 +31,24 @@ class ForkGuard:
 
 
 class ForkSafeConnection(sqlite3.Connection):
-    """A connection that a forked child never closes: closing would delete the parent's WAL."""
+    """A connection that a forked child never closes: closing would delete the parent's WAL.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    Any thread may use it, and an interrupt may leave it to the garbage collector.
+    """
+
+    # From Python 3.13 the usual finalizer warns, and loses a signal's exception as it does so. This
+    # one runs no Python code. It closes the connection, or does nothing if that was never opened.
+    __del__ = property(attrgetter("_finalize"))
+    _finalize: Callable[[], object] = tuple
+
+    def __init__(self, database: str | os.PathLike[str], **options: Any) -> None:
+        try:
+            super().__init__(database, check_same_thread=False, **options)
+            self._finalize = self.close
+        except BaseException:
+            with suppress(sqlite3.ProgrammingError):  # if it was not open yet
+                self.close()
+            raise
         self.is_inherited = False
         """Whether this is a forked child's copy. Asking is far cheaper than `ForkGuard.check`."""
         _connections.add(weakref.ref(self, _connections.discard))

@@ -1,19 +1,22 @@
 """An exception from outside, by a signal or for want of memory, in a statement or a commit."""
 
 import _thread
+import gc
 import operator
 import signal
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import pytest
 
 from tenure import OutcomeUnknownError, TenantClosedError
+from tenure.forking import ForkSafeConnection
 from tenure.ledger import authorizer, file
 from tenure.ledger.callbacks import ExceptionCatcher
 from tenure.ledger.statements import StatementKind
 from tenure.replica.commit import Commit
+from tests.fleet import descriptors
 from tests.interrupts import as_handler
 from tests.ledger.helpers import (
     LONG,
@@ -98,6 +101,58 @@ def test_a_write_whose_collation_raised_never_commits(tenant):
     with pytest.raises(sqlite3.OperationalError, match="cut a write short"):
         tenant.run(work)
     assert tenant.run(lambda db: db.execute("pragma table_info(u)").fetchall()) == []
+
+
+@pytest.mark.parametrize("inner", ["the tenant's", "tenure's own"])
+def test_sql_in_a_user_function_does_not_hide_that_a_collation_raised(tenant, inner):
+    raw = ledger_of(tenant).raw
+
+    def work(db):
+        def run_inner_sql():
+            with suppress(OopsError):
+                if inner == "tenure's own":
+                    db._session.transaction.guarded(raw.execute_internal, "select 1")
+                else:
+                    db.execute("select 1")
+
+        db.create_collation("bad", throw(OopsError))
+        db.create_function("inner_sql", 0, run_inner_sql)
+        db.executescript("create table u (x collate bad unique); insert into u values ('a')")
+        with pytest.raises(OopsError):
+            db.execute("insert into u values ('b') returning inner_sql()")
+
+    with pytest.raises(sqlite3.OperationalError, match="cut a write short"):
+        tenant.run(work)
+
+
+def test_a_write_of_text_that_its_collation_cannot_be_given_never_commits(tenant):
+    def work(db):
+        db.create_collation("own", operator.gt)
+        db.executescript("create table u (x collate own); create index i on u (x)")
+        db.execute("insert into u values ('a')")
+        with pytest.raises(UnicodeDecodeError):
+            db.execute("insert into u values (cast(x'ff' as text))")
+
+    with pytest.raises(sqlite3.OperationalError, match="cut a write short"):
+        tenant.run(work)
+
+
+@pytest.mark.spec("STALL-3")
+def test_a_connection_left_to_the_collector_is_closed_with_no_python_code(
+    tmp_path, no_finalizers, raised
+):
+    before, left = descriptors(), [ForkSafeConnection(tmp_path / "left.db")]
+    with pytest.raises(type(raised)):  # noqa: PT012
+        list(map(operator.call, [SEND_SIGNAL, left.clear, gc.collect]))
+        descriptors()
+    assert descriptors() == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_connection_that_could_not_be_opened_is_collected_quietly(tmp_path):
+    with pytest.raises(sqlite3.OperationalError):
+        ForkSafeConnection(tmp_path / "no" / "such.db")
+    gc.collect(1)
 
 
 def test_a_query_that_an_interrupt_cut_short_fails_alone(db, monkeypatch):

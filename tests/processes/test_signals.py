@@ -1,6 +1,5 @@
 """Real signals, whose handler raises at a random instant of a tenant's calls."""
 
-import gc
 import itertools
 import operator
 import random
@@ -61,16 +60,6 @@ class Alarm:
     def _handle(self, number, frame):
         self.where = f"{frame.f_code.co_qualname}:{frame.f_lineno}"
         raise self.error
-
-
-@pytest.fixture
-def no_finalizers():
-    """Remove what is not tenure's and would run at a collection, and drop exceptions (LIMIT-18)."""
-    callbacks = gc.callbacks.copy()  # hypothesis times every collection
-    gc.callbacks.clear()
-    gc.collect()  # what earlier tests have left
-    yield
-    gc.callbacks.extend(callbacks)
 
 
 # A thread whose `start` was interrupted may die inside `threading`, before it runs tenure's code.

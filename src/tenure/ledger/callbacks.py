@@ -46,8 +46,11 @@ class ExceptionCatcher:
         call.__code__ = _with_no_handler_at_entry(call.__code__)
         return call
 
-    def raise_caught(self) -> None:
-        caught, self.caught = self.caught, None
+    def raise_caught(self, *, keep: bool = False) -> None:
+        """`keep` is for SQL inside a user function, as the statement around it must fail too."""
+        caught = self.caught
+        if not keep:
+            self.caught = None
         if caught is not None:
             raise caught from caught.__cause__  # without SQLite's "interrupted" as its context
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any, Self
 
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import BaseSession
 from tenure.ledger.statements import quoted, split
@@ -163,5 +164,5 @@ class Cursor:
 def _cursor_with_columns(description: Any) -> sqlite3.Cursor:
     """A real cursor, as `sqlite3.Row` needs, with these column names and no way to the ledger."""
     columns = ", ".join(f"0 AS {quoted(name)}" for name, *_ in description)
-    with closing(sqlite3.connect(":memory:")) as db:
+    with closing(ForkSafeConnection(":memory:")) as db:
         return db.execute(f"SELECT {columns} WHERE 0")

@@ -26,6 +26,7 @@ from functools import partial
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.raw_connection import RawConnection
 from tenure.ledger.readers import DESCRIPTORS_PER_READER, ReaderPool
 from tenure.ledger.session_state import StateSwitcher
@@ -329,5 +330,5 @@ def is_out_of_room(error: sqlite3.Error) -> bool:
 
 def leave_wal_mode(path: Path) -> None:
     """Turn a restored file into one that needs no WAL beside it."""
-    with closing(sqlite3.connect(path)) as db:
+    with closing(ForkSafeConnection(path)) as db:
         db.execute(_PLAIN)

@@ -10,9 +10,9 @@ for that, and expects the pragma to work. There are three cases:
 - The caller sent its own BEGIN or SAVEPOINT. The pragma is ignored, as in SQLite.
 """
 
-import sqlite3
 from contextlib import closing
 
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.raw_connection import RawConnection
 from tenure.ledger.statements import StatementKind, words_of
 
@@ -104,7 +104,7 @@ class ForeignKeySwitch:
 
 def _setting_after(sql: str, before: int) -> int:
     """The setting that `sql` leaves. On and off have many spellings, so let SQLite parse it."""
-    with closing(sqlite3.connect(_MEMORY)) as db:
+    with closing(ForkSafeConnection(_MEMORY)) as db:
         db.execute(_SET.format(before))
         db.execute(sql)
         after: int = db.execute(_GET).fetchone()[0]

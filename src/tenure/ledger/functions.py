@@ -10,6 +10,8 @@ from contextlib import closing
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from tenure.forking import ForkSafeConnection
+
 _MEMORY = ":memory:"
 # Each built-in function, and whether a call to it on another connection gives the same result. That
 # holds for a scalar ('s') that is deterministic (0x800), except the JSON functions, whose results
@@ -94,7 +96,7 @@ def _remover(name: str, narg: int) -> ConnectionAction:
 
 def _checked(definition: Definition) -> Definition:
     """Try it on a scratch connection, so that it fails here and not in every later transaction."""
-    with closing(sqlite3.connect(_MEMORY)) as db:
+    with closing(ForkSafeConnection(_MEMORY)) as db:
         definition.install(db)
     return definition
 
@@ -102,11 +104,11 @@ def _checked(definition: Definition) -> Definition:
 @lru_cache(maxsize=1)
 def _built_in() -> dict[bytes, int]:
     """SQLite's own functions, and whether each can be replaced."""
-    with closing(sqlite3.connect(_MEMORY)) as db:
+    with closing(ForkSafeConnection(_MEMORY)) as db:
         return dict(db.execute(_LIST_FUNCTIONS))
 
 
 def _call_built_in(name: str, *arguments: object) -> Any:
-    with closing(sqlite3.connect(_MEMORY)) as db:
+    with closing(ForkSafeConnection(_MEMORY)) as db:
         [(value,)] = db.execute(_CALL.format(name, ",".join("?" * len(arguments))), arguments)
         return value

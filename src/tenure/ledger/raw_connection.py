@@ -44,7 +44,7 @@ class RawConnection:
         self, path: Path, runtime: Runtime, setup: ConnectionSetup, *, read_only: bool
     ) -> None:
         uri = path.absolute().as_uri() + (_READER if read_only else _WRITER)
-        self.db = CatchingConnection(uri, uri=True, isolation_level=None, check_same_thread=False)
+        self.db = CatchingConnection(uri, uri=True, isolation_level=None)
         self.read_only = read_only
         try:
             self.shared_definitions = setup.apply(self.db)
@@ -86,7 +86,7 @@ class RawConnection:
         finally:
             self.is_internal = False
             if self.catcher.caught is not None:
-                self.catcher.raise_caught()
+                self.catcher.raise_caught(keep=self.running > 1)
 
     def outwait_interrupt(self) -> None:
         """Return once SQLite's own interrupt has lapsed, which it does when no statement is open.

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from tenure.calls import raise_if_interrupt
 from tenure.errors import UsageError
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.functions import ConnectionAction, Definition, folded
 
 _MEMORY = ":memory:"
@@ -100,7 +101,7 @@ class ConnectionSetup:
         self.setup = setup
         # The process may change its folder before the next connection is opened.
         self.extensions = tuple(map(os.path.abspath, extensions))
-        with closing(sqlite3.connect(_MEMORY)) as db:
+        with closing(ForkSafeConnection(_MEMORY)) as db:
             self._native = {key for path in self.extensions for key in _try_extension(db, path)}
             self._defined = self._run_setup(db).keys()
 

@@ -226,7 +226,7 @@ class Transaction(ABC):
                 raw.running -= 1
                 raw.refusal = None
                 if raw.catcher.caught is not None:
-                    raw.catcher.raise_caught()
+                    raw.catcher.raise_caught(keep=raw.running > 0)
 
     def _translate_error(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
@@ -361,7 +361,8 @@ class WriteTransaction(Transaction):
         try:
             rows = super()._execute(statement)
         except BaseException as error:
-            if is_interrupt(error):
+            # `sqlite3` cannot pass a collation any text that is not UTF-8.
+            if isinstance(error, UnicodeDecodeError) or is_interrupt(error):
                 self._fail_unless_query(kind)
             raise
         finally:

@@ -21,7 +21,6 @@ An import, a rollback, a recovery and a rekey take the same steps, with a histor
 choosing in step 4, and release the lease where an open would serve.
 """
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -39,6 +38,7 @@ from tenure.copies.restore import Restored
 from tenure.copies.snapshotter import Snapshotter
 from tenure.copies.storage import StoredHistory, newest_base, require_absent, require_existing
 from tenure.errors import CopyDamagedError, LeaseHeldError, StoreMismatchError, TenureError
+from tenure.forking import ForkSafeConnection
 from tenure.ids import TenantKey
 from tenure.lease.holder import TenantLease, free_unused_grant
 from tenure.lease.rules import ORIGIN, Position, exists
@@ -284,7 +284,7 @@ class Epoch:
         snapshots = tuple(Snapshot(own, now_ms + number) for number in range(KEPT_SNAPSHOTS))
         if not path.stat().st_size:
             # A snapshot of no pages would have no object at all, so write the first page.
-            with closing(sqlite3.connect(path)) as db:
+            with closing(ForkSafeConnection(path)) as db:
                 db.execute(_FIRST_PAGE)
         with open_image(path) as image:
             for snapshot in snapshots:

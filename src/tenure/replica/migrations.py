@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from tenure.calls import raise_if_interrupt
 from tenure.errors import MigrationError, TenureError, UsageError
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.connection import Connection
 from tenure.ledger.statements import quoted
 
@@ -154,7 +155,7 @@ def _no_new_flaws(db: Connection, last_step: int) -> Iterator[None]:
     try:
         # A database with no name spills to a temporary file, so memory stays bounded. It holds only
         # hashes of the values, so no row is written outside the private folder.
-        with closing(sqlite3.connect("")) as tally:
+        with closing(ForkSafeConnection("")) as tally:
             tally.execute(_MAKE_TALLY)
             old_keys = {(key.child, key.columns) for key in _keys(db)}
             tally.executemany(_ADD_FLAW, _flaws(db, old_keys, is_after=False))

@@ -16,7 +16,7 @@ from pathlib import Path
 from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
-from tenure.forking import LockDescriptor
+from tenure.forking import ForkSafeConnection, LockDescriptor
 from tenure.ids import TenantKey
 from tenure.ledger.file import leave_wal_mode
 from tenure.ledger.wal import TamperedError
@@ -131,7 +131,7 @@ def _lock(path: Path) -> LockDescriptor | None:
 @contextmanager
 def open_image(path: Path) -> Iterator[Image]:
     """The pages of a database file that no connection has open."""
-    with closing(sqlite3.connect(path)) as db:
+    with closing(ForkSafeConnection(path)) as db:
         [(page_size, page_count)] = db.execute(_SIZES)
     with path.open("rb") as file:
         yield Image(partial(os.pread, file.fileno()), page_size, page_count)

@@ -246,9 +246,7 @@ class SqliteFile:
         return LockDescriptor(self._lock_path, os.O_RDWR)
 
     def _connect(self) -> sqlite3.Connection:
-        db = ForkSafeConnection(
-            self._path, timeout=LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False
-        )
+        db = ForkSafeConnection(self._path, timeout=LOCK_TIMEOUT_S, isolation_level=None)
         self._resources.callback(db.close)
         return db
 
@@ -367,7 +365,7 @@ class ReadOnlyFile:
             # the pragma below keep the WAL's index in memory.
             options = "mode=ro&vfs=unix-none" if len(stamps) > 1 else "immutable=1"
             uri = f"{self._path.as_uri()}?{options}"
-            self._db = ForkSafeConnection(uri, uri=True, check_same_thread=False)
+            self._db = ForkSafeConnection(uri, uri=True)
             self._db.execute(_NO_SHARED_INDEX)
             self._seen = stamps
         return self._db
