@@ -16,7 +16,9 @@ def test_no_write_is_lost_nothing_needed_is_deleted_and_nothing_forgotten_return
 
 
 def test_the_proof_fails_if_a_listing_may_miss_the_last_segment():
-    edit = Edit(ProtocolModel, "_is_head", "listed or sequence <= head", "listed or sequence <= head + 1")
+    edit = Edit(
+        ProtocolModel, "_is_head", "listed or sequence <= head", "listed or sequence <= head + 1"
+    )
     with edited(edit), pytest.raises(AssertionError, match="acknowledged_write can be false"):
         prove_invariants(ProtocolInvariants, only="restore")
 

@@ -49,11 +49,11 @@ def run_checksum(first_page: int, pages: bytes, page_size: int) -> int:
     return checksum
 
 
-def file_checksum(descriptor: int, page_size: int) -> int:
-    checksum = offset = 0
-    while pages := os.pread(descriptor, _READ_BYTES, offset):
+def file_checksum(descriptor: int, page_size: int, page_count: int) -> int:
+    checksum, size = 0, page_size * page_count
+    for offset in range(0, size, _READ_BYTES):
+        pages = os.pread(descriptor, min(_READ_BYTES, size - offset), offset)
         checksum ^= run_checksum(offset // page_size + 1, pages, page_size)
-        offset += len(pages)
     return checksum
 
 

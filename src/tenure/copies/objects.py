@@ -47,7 +47,7 @@ class TenantObjects:
             archive = require_archive(self._archive, wanted, self.prefix)
         if archive is not None:
             archived = self._list(archive)
-            self._archived |= {names.manifest_of(copy.name): archive for copy in archived}
+            self._archived = {names.manifest_of(copy.name): archive for copy in archived}
             found = list({*found, *archived})  # the two may be one store
         self.packs = PackIndex(found)
         return found

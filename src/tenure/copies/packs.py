@@ -74,7 +74,7 @@ class Packer:
             run = self._run
             # A restore fetches a run as one object, and applies each of its pages once.
             fetches = 0 if run.segments else segment.parts
-            pages = changes.pages.keys() - run.pages
+            pages = set(changes.pages) - run.pages
             cost = fetches * FETCH_COST + len(data) + len(pages) * changes.page_size
             self.cost += cost
             if sequence > self._cut_at:

@@ -135,7 +135,7 @@ class _Writer:
             return 0
         name, header = self._last
         self._file.flush()
-        checksum = file_checksum(self._file.fileno(), header.page_size)
+        checksum = file_checksum(self._file.fileno(), header.page_size, header.page_count)
         if header.checksum not in (None, checksum):
             raise damaged(self._sealed.objects.prefix + name, "has another ledger's checksum")
         return checksum

@@ -27,6 +27,7 @@ from functools import partial
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
+from tenure.forking import ForkSafeConnection
 from tenure.ledger.changes import ChangeTracker
 from tenure.ledger.raw_connection import RawConnection
 from tenure.ledger.readers import DESCRIPTORS_PER_READER, ReaderPool
@@ -35,7 +36,7 @@ from tenure.ledger.setup import NO_SETUP, ConnectionSetup
 from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
 from tenure.pages import Changes, Image
 from tenure.runtime import Runtime
-from tenure.waiting import FairSemaphore
+from tenure.waiting import FairSemaphore, with_cleanup
 
 OLDEST_SQLITE = (3, 35)
 # A commit that leaves the WAL larger than this is followed by a checkpoint, if nothing prevents it.
@@ -55,6 +56,8 @@ _GROW_CACHE_ON_DEMAND = (
     "PRAGMA schema_version",
     "PRAGMA cache_size = -2000",
 )
+_NEVER_SPILL = "PRAGMA main.cache_spill = 2147483647"
+_SPILL = "PRAGMA main.cache_spill = 1"
 _WRITER_SETUP = (
     "PRAGMA synchronous = OFF",  # durability comes from the copies
     "PRAGMA journal_mode = WAL",
@@ -62,13 +65,14 @@ _WRITER_SETUP = (
     # Keep uncommitted pages out of the WAL. Before SQLite 3.50.2, such a spill and a ROLLBACK TO
     # can leave committed frames with no salt, which wal.py would take for tampering. OFF would keep
     # temporary tables in memory too, so this is a number of pages that no ledger reaches.
-    "PRAGMA main.cache_spill = 2147483647",
+    _NEVER_SPILL,
     "PRAGMA secure_delete = ON",
     _SPILL_TO_DISK,
     "SELECT count(*) FROM sqlite_master",  # creates the WAL
     *_GROW_CACHE_ON_DEMAND,
 )
 _READER_SETUP = "PRAGMA query_only = ON", _SPILL_TO_DISK, *_GROW_CACHE_ON_DEMAND
+_VACUUM = "VACUUM"
 _PAGE_SIZE = "PRAGMA page_size"
 _MAX_PAGES = "PRAGMA max_page_count = {}"
 _FOREIGN_KEYS = "PRAGMA foreign_keys = {:d}"
@@ -160,6 +164,22 @@ class Ledger:
                 # files are left in a bad state, the next commit's check finds that.
                 with suppress(sqlite3.Error, TamperedError):
                     self.readers.if_unused(self._checkpoint)
+
+    def vacuum(self, take_pages: Callable[[Changes], None]) -> None:
+        """COPY-31: with no spill, SQLite would hold both the old and the new ledger in memory.
+
+        A VACUUM has no savepoint, so its spill is harmless.
+        """
+
+        def spill_and_vacuum() -> None:
+            self.raw.execute_internal(_SPILL)
+            self.commit(_VACUUM, take_pages)
+
+        with_cleanup(spill_and_vacuum, self._stop_spilling)
+
+    def _stop_spilling(self) -> None:
+        if not self.raw.stopped:
+            self.raw.execute_internal(_NEVER_SPILL)
 
     def _run_commit(self, sql: str) -> None:
         try:
@@ -348,5 +368,5 @@ def is_out_of_room(error: sqlite3.Error) -> bool:
 
 def leave_wal_mode(path: Path) -> None:
     """Turn a restored file into one that needs no WAL beside it."""
-    with closing(sqlite3.connect(path)) as db:
+    with closing(ForkSafeConnection(path)) as db:
         db.execute(_PLAIN)

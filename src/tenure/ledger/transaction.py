@@ -226,7 +226,7 @@ class Transaction(ABC):
                 raw.running -= 1
                 raw.refusal = None
                 if raw.catcher.caught is not None:
-                    raw.catcher.raise_caught()
+                    raw.catcher.raise_caught(keep=raw.running > 0)
 
     def _translate_error(self, error: BaseException) -> None:
         """Note whether the transaction is over, and raise a clearer error if there is one."""
@@ -337,7 +337,7 @@ class WriteTransaction(Transaction):
 
     def vacuum(self) -> None:
         """Run VACUUM and capture its pages. It commits by itself, so BEGIN must not precede it."""
-        self.guarded(lambda sql: self._ledger.commit(sql, self._take_pages), "VACUUM")
+        self.guarded(self._ledger.vacuum, self._take_pages)
 
     def _enter(self) -> None:
         self._switcher.enter(self._state)
@@ -361,7 +361,8 @@ class WriteTransaction(Transaction):
         try:
             rows = super()._execute(statement)
         except BaseException as error:
-            if is_interrupt(error):
+            # `sqlite3` cannot pass a collation any text that is not UTF-8.
+            if isinstance(error, UnicodeDecodeError) or is_interrupt(error):
                 self._fail_unless_query(kind)
             raise
         finally:
