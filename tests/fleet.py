@@ -7,9 +7,11 @@ from typing import NamedTuple
 import tenure
 from models.defaults import ACME, ALICE, KEY, TTL
 from models.world import VirtualRuntime, World
+from tenure.copies import packs
 from tenure.copies.store import BatchCopyStore
 from tenure.lease.store import BatchLeaseStore
 from tenure.stores import open_copy_store, open_lease_store
+from tenure.tenant import handle_of
 
 NAME = f"{ACME}/{ALICE}"
 
@@ -26,6 +28,17 @@ def seats(db):
     if not db.execute("select 1 from sqlite_master where name = 'booking'").fetchall():
         return []
     return [seat for (seat,) in db.execute("select seat from booking order by rowid")]
+
+
+def pack_early(monkeypatch, segments):
+    """Pack every run of this many segments, in the background and at a handoff."""
+    monkeypatch.setattr(packs, "PACK_SEGMENTS", segments)
+    monkeypatch.setattr(packs, "MIN_SEGMENTS", segments)
+
+
+def collect(tenant):
+    """Wait for the deletions that the tenant's replica has begun in the background."""
+    handle_of(tenant).services.storage.collector.wait(TTL)
 
 
 def descriptors():

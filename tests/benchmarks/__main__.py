@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.benchmarks import growth, litestream, many_tenants, plot, transactions
+from tests.benchmarks import growth, history, litestream, many_tenants, plot, transactions
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -22,9 +22,12 @@ BENCHMARKS = {
         transactions.one_tenant,
         litestream.opening,
         litestream.loss,
+        history.long_history,
+        history.handoff,
+        history.archive,
         growth.ledger_size,
         growth.known_tenants,
-        growth.age,
+        growth.many_opens,
         growth.tiny_commits,
         many_tenants.requests,
     )

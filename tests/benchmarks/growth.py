@@ -8,7 +8,9 @@ from functools import partial
 import tenure
 from models.defaults import ACME
 from tenure.lease.rules import LeaseRecord, Position
+from tenure.router import replica_of
 from tenure.stores import open_copy_store, open_lease_store
+from tests.benchmarks.history import sizes
 from tests.benchmarks.many_tenants import metered
 from tests.benchmarks.measure import (
     Figure,
@@ -70,43 +72,34 @@ def known_tenants(folder, scale):
         yield commit_ratio("Commit time, 100,000 known tenants against 10,000", many, few, scale)
 
 
-def age(folder, scale):
+def many_opens(folder, scale):
     """A ledger's log grows and is pruned in a cycle, so each side is sampled along one."""
 
-    def rewrite(db):
-        db.execute("update t set v = random()")
+    def grow(router, opens):
+        for _ in range(opens):
+            tenant = router.open_tenant(ACME, tenant_id(0))
+            tenant.run(lambda db: db.execute("update t set v = random()"))
+            tenant.release()
 
-    def commits(router, count):
-        for _ in range(count):
-            router.open_tenant(ACME, tenant_id(0)).run(rewrite)
-
-    def opens(router, count):
-        for _ in range(count):
-            commits(router, 1)
-            router.open_tenant(ACME, tenant_id(0)).release()
-
-    def sample(router, copies, grow, step):
-        grow(router, step)
-        router.open_tenant(ACME, tenant_id(0)).release()
+    def sample(router, copies):
+        grow(router, 1)
         seconds = timed(lambda: router.open_tenant(ACME, tenant_id(0)))
-        return seconds, sum(len(copies.get(name)) for name in copies.list(""))
+        replica_of(router).storage.collector.wait(60)
+        return seconds, sum(sizes(copies))
 
-    for what, grow, young, step in ("commits", commits, 10_000, 131), ("opens", opens, 100, 1):
-        with ExitStack() as stack:
-            sides = []
-            for count in scale(10 * young), scale(young):
-                router, _, copies = stack.enter_context(
-                    metered(folder / f"{what}{count}", retain=0)
-                )
-                ready(router)
-                grow(router, count)
-                sides.append(partial(sample, router, copies, grow, scale(step)))
-            old, new = zip(*[[side() for side in sides] for _ in range(scale(16))], strict=True)
-        (old_s, old_bytes), (new_s, new_bytes) = zip(*old, strict=True), zip(*new, strict=True)
-        against = f"after {10 * young:,} {what} against {young:,}"
-        yield time_ratio(f"Open time {against}", old_s, new_s)
-        detail = f"{p50(old_bytes) / 1000:,.0f} KB / {p50(new_bytes) / 1000:,.0f} KB"
-        yield Figure(f"Stored bytes {against}", p50(old_bytes) / p50(new_bytes), detail)
+    with ExitStack() as stack:
+        sides = []
+        for count in scale(1000), scale(100):
+            router, _, copies = stack.enter_context(metered(folder / str(count), retain=0))
+            ready(router)
+            grow(router, count)
+            sides.append(partial(sample, router, copies))
+        old, new = zip(*[[side() for side in sides] for _ in range(scale(32))], strict=True)
+    (old_s, old_bytes), (new_s, new_bytes) = zip(*old, strict=True), zip(*new, strict=True)
+    against = "after 1,000 opens against 100"
+    yield time_ratio(f"Open time {against}", old_s, new_s)
+    detail = f"{p50(old_bytes) / 1000:,.0f} KB / {p50(new_bytes) / 1000:,.0f} KB"
+    yield Figure(f"Stored bytes {against}", p50(old_bytes) / p50(new_bytes), detail)
 
 
 def tiny_commits(folder, scale):

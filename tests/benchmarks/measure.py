@@ -84,7 +84,7 @@ class Metered:
 
     def __init__(self, store, delay=0):
         self._store = store
-        self._delay = delay
+        self.delay = delay
         self.calls = Counter()
         self.bytes_put = 0
 
@@ -94,8 +94,8 @@ class Metered:
         def call(*args):
             self.calls[method] += 1
             self.bytes_put += len(args[1]) if method == "put_if_absent" else 0
-            if self._delay:
-                time.sleep(self._delay)
+            if self.delay:
+                time.sleep(self.delay)
             return target(*args)
 
         return call

@@ -232,7 +232,7 @@ def postgresql(folder, scale):
         p50(theirs) / p50(ours),
         f"{show(p50(ours))} / {show(p50(theirs))}",
         p99(theirs) / p99(ours),
-        must=1.5,
+        must=1.75,
         aim=3,
         more_is_better=True,
     )

@@ -11,7 +11,7 @@ from models import format_reader
 from models.defaults import ACME, ALICE, KEY, TTL
 from tenure import TenureError
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
-from tests.fleet import NAME, book, seats
+from tests.fleet import NAME, book, collect, seats
 
 PREFIX = f"{NAME}/"
 PAGE = 4096
@@ -93,9 +93,10 @@ def base_of(fleet, epoch, key=KEY):
 
 
 def write(tenant, *steps):
-    """Book each seat in a commit of its own. `SNAPSHOT` takes one."""
+    """Book each seat in a commit of its own. `SNAPSHOT` takes one, and prunes."""
     for step in steps:
         tenant.snapshot() if step is SNAPSHOT else tenant.run(book(step))
+        collect(tenant)
 
 
 SNAPSHOT = object()

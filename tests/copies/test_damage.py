@@ -7,12 +7,13 @@ import pytest
 from models.defaults import ACME, ALICE, BOB, KEY
 from models.world import START_MS
 from tenure import CopyDamagedError, StoreUnavailableError
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
 from tenure.copies.plan import Snapshot, Timeline
 from tenure.copies.restore import restore
+from tenure.copies.sealed import SealedObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, Position
-from tenure.pages import Image, no_progress
+from tenure.pages import Image, no_progress, run_checksum
 from tenure.waiting import Pool
 from tests.copies.support import (
     PAGE,
@@ -33,7 +34,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import NAME, seats
+from tests.fleet import NAME, collect, seats
 
 HARMS = {
     "first bit": lambda data: flipped(data, 0),
@@ -202,7 +203,8 @@ def test_after_a_fallback_there_are_two_good_snapshots_again(fleet):
     flip(fleet, "1/snapshot-2")
     fleet.sleep(1)
     with fleet.replica(retain=0) as replica:
-        write(replica.open(), "2A")
+        collect(tenant := replica.open())
+        write(tenant, "2A")
 
     changes = [call for call in sent(replica) if call.startswith(("put", "delete"))]
     assert changes == ["put 2/snapshot-0", "put 2/base", "delete 1/snapshot-2", "put 2/segment-1"]
@@ -229,7 +231,9 @@ def test_a_fallback_goes_past_every_damaged_snapshot_to_the_origin(fleet, replic
 def test_a_fallback_starts_from_an_empty_file(fleet, tmp_path):
     sealed = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), KEY)
     origin, damaged = Snapshot(ORIGIN, 0), Snapshot(Position(1, 0), 1)
-    image = Image(lambda length, offset: b"x" * length, PAGE, 5)
+    image = Image(
+        lambda length, offset: b"x" * length, PAGE, 5, run_checksum(1, b"x" * 5 * PAGE, PAGE)
+    )
     sealed.put_snapshot(damaged, ORIGIN, image, no_progress)
     flip(fleet, "1/snapshot-0.1")
     path = tmp_path / "restored"

@@ -6,7 +6,10 @@ import pytest
 
 from models.defaults import ACME, ALICE
 from tenure import BusyError, CopyDamagedError, OutcomeUnknownError, UnknownTenantError
-from tenure.replica.replica import MAX_READ_TRIES
+from tenure.copies.storage import MAX_READ_TRIES
+from tenure.ids import TenantKey
+from tenure.lease.rules import Position
+from tenure.router import replica_of
 from tests.copies.support import (
     PAGE,
     PREFIX,
@@ -19,7 +22,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import book
+from tests.fleet import book, pack_early
 
 pytestmark = pytest.mark.spec("COPY-17")
 
@@ -40,7 +43,7 @@ def test_an_export_reads_the_row_before_and_after_and_writes_to_no_store(replica
 
     assert exported(replica, folder) == ["1A", "1B"]
     fetches = "get 1/base", "get 1/snapshot-1", "get 1/segment-2"
-    assert sent(replica) == ["read", "list", *fetches, "read"]
+    assert sent(replica) == ["read", "list", "list", *fetches, "read"]
 
 
 def test_a_tenant_that_was_never_written_exports_empty(replica, owner, folder):
@@ -73,11 +76,96 @@ def test_a_listing_that_a_prune_overtook_gives_no_empty_ledger(
 ):
     """It need show only what was there from its start to its end: here, the base."""
     write(owner, "1A", SNAPSHOT, SNAPSHOT)
-    listings = iter([[whole(fleet, "1/base")]])
+    listings = iter([[whole(fleet, "1/base")]] * 2)
     truth = fleet.copies.list(PREFIX)
     monkeypatch.setattr(fleet.copies, "list", lambda prefix: next(listings, truth))
 
     assert exported(replica, folder) == ["1A"]
+
+
+@pytest.mark.spec("COPY-30")
+def test_a_listing_that_missed_both_a_pack_and_its_segments_is_made_again(
+    fleet, replica, owner, folder, monkeypatch
+):
+    pack_early(monkeypatch, 2)
+    write(owner, "1A", SNAPSHOT, "1B", "1C")
+    fleet.sleep(1)
+    truth = fleet.copies.list(PREFIX)
+    listings = iter([[name for name in truth if "pack" not in name]])
+    monkeypatch.setattr(fleet.copies, "list", lambda prefix: next(listings, truth))
+
+    assert exported(replica, folder) == ["1A", "1B", "1C"]
+    assert sent(replica).count("list") == 3
+
+
+@pytest.mark.spec("COPY-30")
+def test_new_segments_and_chunks_are_no_reason_to_list_again(fleet, replica, owner, folder):
+    def go_on():
+        write(owner, "1B")
+        fleet.copies.objects[f"{PREFIX}e{1:016}/snapshot-{2:016}-{0:016}.000000"] = b""
+
+    write(owner, "1A")
+    replica.copies.on("list", go_on, after=True)
+
+    assert exported(replica, folder) == ["1A"]
+    assert sent(replica).count("list") == 2
+
+
+@pytest.mark.spec("COPY-30")
+def test_it_gives_up_if_each_listing_shows_something_new(replica, owner, folder):
+    replica.copies.on("list", owner.snapshot, times=100)
+
+    with pytest.raises(BusyError, match="under 10 readings"):
+        exported(replica, folder)
+    assert sent(replica).count("list") == 1 + MAX_READ_TRIES
+
+
+@pytest.mark.spec("COPY-30")
+def test_segments_that_are_packed_meanwhile_are_found_with_no_new_start(
+    fleet, replica, owner, folder, monkeypatch
+):
+    def pack(segments):
+        monkeypatch.setattr("tenure.copies.packs.PACK_SEGMENTS", segments)
+        fleet.sleep(1)
+
+    pack_early(monkeypatch, 2)
+    pack(9)
+    write(owner, "1A", "1B", SNAPSHOT, "1C", "1D")
+    replica.copies.on("get", lambda: pack(2), naming="snapshot")
+
+    assert exported(replica, folder) == ["1A", "1B", "1C", "1D"]
+    calls = sent(replica)
+    assert (calls.count("get 1/base"), calls.count("get 1/pack-4-3")) == (1, 1)
+
+
+@pytest.mark.spec("COPY-30")
+def test_lost_segments_are_looked_for_in_new_packs_only_once(fleet, replica, owner):
+    write(owner, "1A", "1B", "1C", "1D")
+    view = replica_of(replica).view(TenantKey(ACME, ALICE))
+    sent(replica)
+
+    found = [view.objects.packed_meanwhile(Position(1, number)) for number in (1, 2)]
+
+    assert (found, sent(replica)) == ([None, None], ["list"])
+
+
+@pytest.mark.spec("COPY-30")
+def test_damage_is_reported_though_the_owner_goes_on_packing(
+    fleet, replica, owner, folder, monkeypatch
+):
+    pack_early(monkeypatch, 3)
+    write(owner, "1A", SNAPSHOT, "1B")
+    name, numbers = flip(fleet, "1/base"), itertools.count()
+
+    def pack():
+        write(owner, *(str(next(numbers)) for _ in range(3)))
+        fleet.sleep(1)
+
+    replica.copies.on("get", pack, naming="base", times=100)
+
+    with pytest.raises(CopyDamagedError, match=name):
+        exported(replica, folder)
+    assert sent(replica).count("get 1/base") == 1
 
 
 def test_a_takeover_before_the_listing_is_no_mismatch(fleet, replica, owner, folder):
@@ -110,7 +198,7 @@ def test_an_acquire_during_the_read_starts_it_over(fleet, replica, folder):
     replica.copies.on("get", lambda: fleet.leases.acquire(f"{ACME}/{ALICE}", "other", None, 1000))
 
     assert exported(replica, folder) == ["1A"]
-    assert sent(replica).count("list") == 2
+    assert sent(replica).count("list") == 4
 
 
 @pytest.mark.spec("COPY-15")
@@ -132,7 +220,7 @@ def test_it_gives_up_on_a_tenant_that_never_stands_still(fleet, replica, folder)
 
     with pytest.raises(BusyError):
         exported(replica, folder)
-    assert (sent(replica).count("list"), list(folder.iterdir())) == (MAX_READ_TRIES, [])
+    assert (sent(replica).count("list"), list(folder.iterdir())) == (2 * MAX_READ_TRIES, [])
 
 
 def test_damage_is_reported_though_the_owner_goes_on_committing(fleet, replica, owner, folder):

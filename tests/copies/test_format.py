@@ -22,12 +22,14 @@ from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
     base_of,
+    deaths,
     exported,
     flip,
     ledger_file,
     refusal,
     seats_in,
     serve,
+    short,
     whole,
     write,
 )
@@ -63,6 +65,27 @@ def read_independently(fleet, folder, line=None, start=-1):
 def test_format_1_exports_opens_and_takes_more_writes(fleet, replica, tmp_path):
     assert exported(replica, tmp_path) == STORED_SEATS
     assert serve(fleet, "5A") == serve(fleet) == [*STORED_SEATS, "5A"]
+
+
+@pytest.mark.usefixtures("format_1")
+def test_the_first_open_converts_it_and_rewrites_nothing(fleet, replica):
+    before = dict(fleet.copies.objects)
+    for _ in range(2):
+        replica.open().release()
+
+    assert fleet.heard(replica).count("converted") == 1
+    old, new = (
+        {name: data for name, data in fleet.copies.objects.items() if data[3] == version}
+        for version in (1, 2)
+    )
+    assert (old.items() <= before.items(), [*map(short, new)]) == (True, ["5/base", "6/base"])
+
+
+@pytest.mark.usefixtures("format_1")
+def test_a_first_open_cut_off_at_any_store_call_loses_nothing(fleet, tmp_path):
+    for _ in deaths(fleet, lambda replica: replica.open().release(), retain=None):
+        assert serve(fleet, "5A", retain=None) == [*STORED_SEATS, "5A"]
+        assert read_independently(fleet, tmp_path, start=0) == [*STORED_SEATS, "5A"]
 
 
 @pytest.mark.usefixtures("format_1")
@@ -107,10 +130,10 @@ def test_the_specification_describes_what_is_written_today(fleet, replica, tmp_p
 def test_a_newer_version_is_refused_by_name(fleet):
     serve(fleet)
     name = whole(fleet, "1/base")
-    newer = b"TNR\x02 laid out in some other way"
+    newer = b"TNR\x03 laid out in some other way"
     fleet.copies.objects[name] = newer + zlib.crc32(newer).to_bytes(4)
 
-    assert f"{name} is in format 2; upgrade" in refusal(fleet, StoreMismatchError)
+    assert f"{name} is in format 3; upgrade" in refusal(fleet, StoreMismatchError)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +144,9 @@ def test_a_newer_version_is_refused_by_name(fleet):
         (f"{E}segment-{34:016}.000000", Kind.SEGMENT, 34, 0, True),
         (f"{E}snapshot-{0:016}-{56:016}", Kind.SNAPSHOT, 0, 56, False),
         (f"{E}snapshot-{34:016}-{56:016}.000007", Kind.SNAPSHOT, 34, 56, True),
+        (f"{E}archive-{'0f' * 16}", Kind.MARKER, 0, 0, False),
+        (f"{E}archive-0f", Kind.UNKNOWN, 0, 0, False),
+        (f"{E}pack-{34:016}-{1:016}.000000", Kind.UNKNOWN, 0, 0, False),
         (f"{E}base.000000", Kind.UNKNOWN, 0, 0, False),
         (f"{E}base\n", Kind.UNKNOWN, 0, 0, False),
         (f"{E}segment-34", Kind.UNKNOWN, 0, 0, False),
@@ -130,6 +156,13 @@ def test_a_newer_version_is_refused_by_name(fleet):
 )
 def test_what_a_name_says(name, kind, sequence, time_ms, is_chunk):
     assert names.parse(name) == (kind, (12, sequence), name, time_ms, is_chunk, (0, 0))
+
+
+def test_the_name_of_a_pack_or_a_merge_gives_both_of_its_ends():
+    pack, merge = f"{E}pack-{9:016}-{7:016}", f"{E}merge-{9:016}-{5:016}-{2:016}-{7:016}.000001"
+
+    assert names.parse(pack) == (Kind.PACK, (12, 9), pack, 0, False, (12, 6))
+    assert names.parse(merge) == (Kind.MERGE, (12, 9), merge, 0, True, (2, 7))
 
 
 @pytest.mark.parametrize("name", ["", "base", "e12/base", f"x/{E}base", f"e{'٣' * 16}/base"])

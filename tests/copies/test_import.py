@@ -121,6 +121,7 @@ def test_with_no_retain_the_replaced_history_goes_at_once(fleet, replace):
     serve(fleet, "old", SNAPSHOT)
 
     replace(fleet.replica(retain=0))
+    fleet.world.settle()
 
     assert stored(fleet) == ["1/base", "2/base", "2/snapshot-0"]
 

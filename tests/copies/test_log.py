@@ -13,7 +13,9 @@ from tenure import (
     TenantLease,
 )
 from tenure.copies.log import Log
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
+from tenure.copies.packs import Packer
+from tenure.copies.sealed import SealedObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord, Position
 from tenure.pages import Changes
@@ -47,7 +49,8 @@ def log(replica, lease, failures, flushes):
         flushes.append(times)
 
     sealed = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, ALICE)), KEY)
-    return Log(sealed, lease, replica.runtime, INHERITED, failures.append, on_flushed)
+    packer = Packer(sealed, lease, replica.runtime, 0)
+    return Log(sealed, packer, lease, replica.runtime, INHERITED, failures.append, on_flushed)
 
 
 def pages(letters):
@@ -55,8 +58,8 @@ def pages(letters):
     return {n: letter.encode() * PAGE for n, letter in enumerate(letters, 1) if letter != "."}
 
 
-def commit(log, letters="a"):
-    log.append(Changes(pages(letters), PAGE, len(letters)))
+def commit(log, letters="a", previous="", checksum=7):
+    log.append(Changes(pages(letters), PAGE, len(letters), checksum, pages(previous)))
 
 
 def segment(fleet, sequence):
@@ -105,12 +108,12 @@ def test_each_segment_names_its_parent_and_the_time_of_its_last_commit(fleet, lo
     log.flush_all()
     commit(log, "c.d")
     fleet.sleep(2)
-    commit(log, "e...")
+    commit(log, "e...", checksum=9)
     fleet.sleep(3)
     log.flush_all()
 
-    assert segment(fleet, 1) == (INHERITED, START_MS, PAGE, 2, pages("ab"))
-    assert segment(fleet, 2) == ((1, 1), START_MS + 2000, PAGE, 4, pages("e.d"))
+    assert segment(fleet, 1) == (INHERITED, START_MS, PAGE, 2, 7, pages("ab"), set())
+    assert segment(fleet, 2) == ((1, 1), START_MS + 2000, PAGE, 4, 9, pages("e.d"), set())
 
 
 @pytest.mark.spec("COPY-4")
@@ -142,11 +145,10 @@ def test_commits_during_an_upload_wait_for_it_and_share_the_next_segment(fleet, 
 
 @pytest.mark.spec("COPY-4")
 def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, log):
-    assert log.cut() == ((1, 0), INHERITED, 0)
+    assert log.cut() == ((1, 0), INHERITED)
     commit(log, "ab")
     commit(log, ".cd")
-    assert (log.uncut_segments, log.uncut_pages) == (1, {1, 2, 3})
-    assert log.cut() == ((1, 1), (1, 1), 3 * PAGE)
+    assert log.cut() == ((1, 1), (1, 1))
     commit(log, "e..")
 
     log.flush(1, None)
@@ -154,8 +156,7 @@ def test_a_cut_ends_the_segment_and_a_flush_goes_no_further_than_asked(fleet, lo
 
     commit(log, ".f.")
     commit(log, ".g.")
-    assert (log.uncut_segments, log.uncut_pages) == (1, {1, 2})
-    assert log.cut() == ((1, 2), (1, 2), 5 * PAGE)
+    assert log.cut() == ((1, 2), (1, 2))
 
 
 @pytest.mark.spec("COPY-4")
@@ -229,6 +230,32 @@ def test_a_large_segment_goes_in_chunks_with_its_manifest_last(fleet, replica, l
 
     assert sent(replica) == ["put 1/segment-1.0", "put 1/segment-1.1", "put 1/segment-1", "read"]
     assert segment(fleet, 1).pages == pages("abc.de")
+
+
+@pytest.mark.spec("COPY-2", "COPY-4", "COPY-31")
+@pytest.mark.usefixtures("small_parts")
+def test_a_retry_goes_on_from_the_chunk_that_failed_with_the_same_bytes(fleet, replica, log):
+    commit(log, "abcdefg")
+    replica.copies.fail("put_if_absent", naming=".000001", after=True, times=2)
+    with pytest.raises(StoreUnavailableError):
+        log.flush_all()
+    sent(replica)
+
+    log.flush_all()
+
+    chunks = "put 1/segment-1.1", "get 1/segment-1.1", "put 1/segment-1.2"
+    assert sent(replica) == [*chunks, "put 1/segment-1", "read"]
+    assert segment(fleet, 1).pages == pages("abcdefg")
+
+
+@pytest.mark.spec("COPY-26")
+def test_a_shared_segments_differences_are_from_its_parent(fleet, log):
+    commit(log, "bc..", previous="a...")
+    commit(log, "defg", previous="bcd.")
+    log.flush_all()
+
+    first, third = (bytes([ord(old) ^ ord(new)]) * PAGE for old, new in ("ad", "df"))
+    assert segment(fleet, 1)[-2:] == (pages(".e.g") | {1: first, 3: third}, {1, 3})
 
 
 @pytest.mark.spec("COPY-5", "COPY-6")

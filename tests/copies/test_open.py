@@ -124,6 +124,7 @@ def test_the_chunks_of_a_segment_with_no_manifest_are_ignored_and_swept(fleet, r
     assert "1/segment-2.0" in stored(fleet)
 
     assert fleet.take_over().run(seats) == ["1A"]
+    fleet.world.settle()
     assert stored(fleet) == ["1/base", "1/segment-1", "1/segment-1.0", "2/base"]
 
 

@@ -1,11 +1,10 @@
 """Snapshots, and what a prune and a sweep may delete."""
 
-import itertools
-
 import pytest
 
 from tenure import LeaseLostError, LimitError, StoreUnavailableError
 from tenure.copies import snapshotter
+from tenure.tenant import handle_of
 from tests.copies.support import (
     PAGE,
     PREFIX,
@@ -36,7 +35,7 @@ def test_a_prune_uploads_confirms_and_deletes_what_the_previous_snapshot_covers(
     write(tenant, "1A", SNAPSHOT, "1B", "1C", SNAPSHOT, "1D")
     sent(replica)
 
-    tenant.snapshot()
+    write(tenant, SNAPSHOT)
 
     assert sent(replica) == [
         *("put 1/snapshot-4", "read", "list"),
@@ -187,18 +186,6 @@ def test_what_is_stored_does_not_grow_with_the_number_of_opens(fleet):
 
 
 @pytest.mark.spec("COPY-14")
-def test_a_sweep_is_bounded_and_the_next_goes_on(fleet):
-    serve(fleet, "1A", "1B", "1C", SNAPSHOT, SNAPSHOT)
-    slow = fleet.replica(retain=0)
-    slow.copies.on("delete", lambda: slow.runtime.sleep(snapshotter.SWEEP_S / 2), times=9)
-
-    slow.open().release()
-    assert [name for name in stored(fleet) if "segment" in name] == ["1/segment-3"]
-    serve(fleet, retain=0)
-    assert stored(fleet) == ["1/snapshot-3", "1/snapshot-3", "2/base", "3/base"]
-
-
-@pytest.mark.spec("COPY-14")
 @pytest.mark.parametrize("error", [ConnectionError, LimitError])
 def test_a_sweep_that_fails_does_not_fail_the_open(fleet, replica, error):
     def fail():
@@ -223,40 +210,48 @@ def test_names_of_another_shape_are_left_alone(fleet):
 
 
 @pytest.mark.spec("ROUTE-8")
-@pytest.mark.parametrize(("least_pages", "commits"), [(0, 2), (5, 3)])
-def test_a_snapshot_is_due_when_the_log_outgrows_the_ledger(
-    fleet, monkeypatch, least_pages, commits
+@pytest.mark.parametrize(
+    ("cost", "ledger_bytes", "is_due"),
+    [
+        (4 << 20, 0, False),
+        ((4 << 20) + 1, 0, True),
+        (5 << 20, 5 << 20, False),
+        (5 << 20, 5e6, True),
+    ],
+)
+def test_a_snapshot_is_due_when_the_log_costs_more_than_the_ledger(
+    tenant, cost, ledger_bytes, is_due
 ):
-    """The ledger has three pages. The first commit logs all three, and each later one two."""
-    monkeypatch.setattr(snapshotter, "MIN_LOG_BYTES", least_pages * PAGE)
-    tenant = fleet.replica().open()
-    for number in range(commits + 1):
-        write(tenant, str(number))
-        fleet.sleep(1)
+    snapshotter = handle_of(tenant).snapshots._snapshotter
+    snapshotter.packer.cost = cost
 
-    assert snapshots(fleet) == [f"1/snapshot-{commits}"]
+    assert snapshotter.is_due(ledger_bytes, 3600) == is_due
+
+
+@pytest.mark.spec("ROUTE-8")
+def test_even_the_cheapest_log_is_a_change(tenant):
+    snapshotter = handle_of(tenant).snapshots._snapshotter
+    snapshotter.packer.cost = 1
+
+    assert snapshotter.is_due(PAGE, 0)
 
 
 @pytest.mark.spec("ROUTE-8")
 @pytest.mark.parametrize(
-    ("ballast", "expected"), [(0, ["5/snapshot-3", "8/snapshot-3"]), (200 * PAGE, [])]
+    ("ballast", "expected"), [(0, ["4/snapshot-1", "7/snapshot-1"]), (200 * PAGE, ["7/snapshot-1"])]
 )
 def test_a_short_log_over_many_epochs_gets_a_snapshot_unless_that_is_dearer(
     fleet, monkeypatch, ballast, expected
 ):
+    """Each epoch adds an object, which costs as much as 32 pages, and three pages."""
     replica = fleet.replica()
-    monkeypatch.setattr(snapshotter, "MAX_LOG_EPOCHS", 3)
+    monkeypatch.setattr(snapshotter, "MIN_LOG_COST", 96 * PAGE)
     tenant = replica.open()
     tenant.run(lambda db: db.execute("create table t as select zeroblob(?)", (ballast,)))
-    tenant.snapshot()
+    write(tenant, "0", SNAPSHOT)
     tenant.release()
-    numbers = itertools.count()
-    for _ in range(8):
-        tenant = replica.open()
-        for _ in range(2):  # the second round is as long, but lies in one epoch
-            write(tenant, *(str(next(numbers)) for _ in range(3)))
-            fleet.sleep(1)
-        tenant.release()
+    for number in range(1, 8):
+        serve(fleet, str(number))
 
     assert snapshots(fleet)[1:] == expected
 

@@ -9,7 +9,9 @@ from models.format_reader import read_copy
 from tenure import LeaseLostError, StoreMismatchError, StoreUnavailableError, TenantLease
 from tenure.copies import log as log_module
 from tenure.copies.log import MAX_SHARED_BYTES, BatchCalls, Log
-from tenure.copies.objects import SealedObjects, TenantObjects
+from tenure.copies.objects import TenantObjects
+from tenure.copies.packs import Packer
+from tenure.copies.sealed import SealedObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord
 from tenure.pages import Changes
@@ -34,8 +36,15 @@ def logs(replica, reports):
         lease = TenantLease(replica.leases, ACME, tenant_id, ttl=600, runtime=replica.runtime)
         lease.acquire()
         sealed = SealedObjects(TenantObjects(replica.copies, TenantKey(ACME, tenant_id)), KEY)
+        packer = Packer(sealed, lease, replica.runtime, 0)
         log = Log(
-            sealed, lease, replica.runtime, ORIGIN, reports.append, lambda *t: reports.append(t)
+            sealed,
+            packer,
+            lease,
+            replica.runtime,
+            ORIGIN,
+            reports.append,
+            lambda *t: reports.append(t),
         )
         commit(log, tenant_id[-1])
         return log
@@ -57,7 +66,8 @@ def flush(replica, logs):
 
 
 def commit(log, letter, pages=1):
-    log.append(Changes(dict.fromkeys(range(1, pages + 1), letter.encode() * PAGE), PAGE, pages))
+    written = dict.fromkeys(range(1, pages + 1), letter.encode() * PAGE)
+    log.append(Changes(written, PAGE, pages, 0, {}))
 
 
 def test_one_call_stores_all_and_then_one_confirms_all(fleet, replica, logs, flush, reports):

@@ -11,8 +11,9 @@ from tenure import TenantClosedError, UsageError
 from tenure.ledger import file
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER, Ledger, leave_wal_mode
 from tenure.ledger.wal import TamperedError
+from tenure.pages import page_checksum, run_checksum
 from tests.fleet import descriptors
-from tests.ledger.helpers import add, files, ledger_of, one, pages, xs
+from tests.ledger.helpers import add, after, files, ledger_of, one, pages, xs
 
 pytestmark = pytest.mark.spec("LEDGER-1")
 
@@ -130,7 +131,84 @@ def test_a_ledger_needs_only_a_taker_of_its_pages(replica, tmp_path, monkeypatch
     path, commits = tmp_path / "ledger", []
     with closing(Ledger(path, replica.runtime, 1 << 20, True)) as ledger:
         ledger.commit("PRAGMA user_version = 1", commits.append)
-        assert commits == [({1: path.read_bytes()}, 4096, 1)]
+        page = path.read_bytes()
+        assert commits == [({1: page}, 4096, 1, page_checksum(1, page), {})]
+
+
+@pytest.fixture
+def bare(replica, tmp_path):
+    """A function that commits SQL to a ledger, checks the checksum, and gives the changes."""
+    with closing(Ledger(tmp_path / "ledger", replica.runtime, 1 << 22, True)) as ledger:
+
+        def commit(*statements):
+            taken = []
+            for sql in "BEGIN", *statements:
+                ledger.raw.execute_internal(sql)
+            ledger.commit("COMMIT", taken.append)
+            read, size, count, checksum = ledger.pin()
+            assert taken[0].checksum == checksum == run_checksum(1, read(size * count, 0), size)
+            return taken[0]
+
+        yield commit
+
+
+@pytest.mark.spec("COPY-26", "COPY-27")
+def test_a_small_commit_says_what_its_pages_replaced(bare):
+    first = bare("create table t (x)")
+    second = bare("insert into t values (zeroblob(5000))")
+
+    assert (first.previous, second.previous) == ({}, first.pages)
+    assert sorted(second.pages) == [1, 2, 3]
+
+
+@pytest.mark.spec("COPY-26", "COPY-31")
+@pytest.mark.parametrize(("rows", "kept"), [(64, 64), (65, 0)])
+def test_a_large_one_does_not(bare, rows, kept):
+    bare("create table t (x)", *["insert into t values (zeroblob(4000))"] * rows)
+
+    assert len(bare("update t set x = randomblob(4000)").previous) == kept
+
+
+@pytest.mark.spec("COPY-27")
+def test_pages_that_sqlite_adds_and_never_writes_are_captured(bare):
+    bare("pragma secure_delete = off", "create table t (x)")
+
+    changes = bare("insert into t values (zeroblob(30000))", "delete from t", "create table u (x)")
+
+    assert set(range(3, changes.page_count + 1)) <= changes.pages.keys()
+    assert bytes(4096) in changes.pages.values()
+
+
+@pytest.mark.spec("COPY-26")
+def test_a_fallback_past_a_snapshot_of_the_file_as_sqlite_opened_it_restores_exactly(
+    fleet, replica, tmp_path
+):
+    """The imported file is not in WAL mode, so the open changes page 1."""
+    with closing(sqlite3.connect(tmp_path / "source")) as source:
+        source.execute("create table t (x)")
+    replica.import_ledger(ACME, ALICE, tmp_path / "source")
+    replica.open().snapshot()
+    replica.open().release()
+    tenant = replica.open()
+    tenant.run(lambda db: add(db, 1))
+    tenant.run(lambda db: add_blobs(db, 1, 1))
+    [snapshot] = [name for name in fleet.copies.objects if f"{2:016}/snapshot" in name]
+    del fleet.copies.objects[snapshot]
+
+    assert_restores(fleet, tenant)
+
+
+@pytest.mark.spec("COPY-31")
+def test_only_a_vacuum_may_spill(fleet, tenant, auto, monkeypatch):
+    raw, seen = ledger_of(tenant).raw, []
+    raw.execute_internal("PRAGMA cache_size = 2")
+    add_blobs(auto, 50, 4000)
+    after(monkeypatch, "VACUUM", lambda: seen.extend(raw.execute_internal("PRAGMA cache_spill")))
+
+    auto.execute("vacuum")
+
+    assert (seen, raw.execute_internal("PRAGMA cache_spill")) == ([(2,)], [(2**31 - 1,)])
+    assert_restores(fleet, tenant)
 
 
 def test_a_deleted_row_is_gone_from_the_pages(tenant, auto):

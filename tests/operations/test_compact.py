@@ -7,10 +7,9 @@ import pytest
 from models import format_reader
 from models.defaults import KEY
 from tenure import operations
-from tenure.copies import merges
 from tenure.replica.compact import compact
 from tests.copies.support import PREFIX, flip, serve, write
-from tests.fleet import seats
+from tests.fleet import pack_early, seats
 from tests.operations.support import IDS, problems
 
 pytestmark = pytest.mark.spec("OPS-12")
@@ -24,10 +23,12 @@ TABLES = {
 
 
 def holders(fleet, secret=None):
-    """The objects that hold the secret, decrypted."""
+    """The objects, and the segments in packs, that hold the secret once decrypted."""
     objects = fleet.copies.objects
     data_key = format_reader.newest_line(objects, PREFIX, KEY)[0].data_key
     sealed = {name: data for name, data in objects.items() if not name.endswith("base")}
+    for pack in [name for name in sealed if "/pack-" in name]:
+        sealed |= format_reader.read_pack(objects, pack, data_key)[1]
     secret = secret or SECRET.encode()
     return [n for n, data in sealed.items() if secret in format_reader.unseal(data_key, n, data)]
 
@@ -39,7 +40,7 @@ def sql(tenant, text, *values):
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize("rpo", [0, 5])
 def test_no_stored_object_holds_a_deleted_row(fleet, monkeypatch, kind, rpo):
-    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    pack_early(monkeypatch, 2)
     replica = fleet.replica(rpo=rpo)
     tenant = replica.open()
     sql(tenant, TABLES[kind])
@@ -53,6 +54,9 @@ def test_no_stored_object_holds_a_deleted_row(fleet, monkeypatch, kind, rpo):
     tenant.compact()
 
     assert holders(fleet) == []
+    # A difference could hide the secret from that search, so none may be left.
+    fleet.sleep(1)
+    assert not [name for name in fleet.objects() if "segment" in name or "pack" in name]
     assert not any(SECRET.encode() in f.read_bytes() for f in fleet.workdir.rglob("ledger.db*"))
     assert sql(tenant, "select body from note") == [("kept",)]
     assert problems(replica) == ()

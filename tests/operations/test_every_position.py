@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from models.defaults import TTL
 from models.hypothesis_settings import quick
 from tenure import UsageError, operations
-from tenure.copies import merges
+from tenure.copies import packs
 from tests.copies.support import EditableLeases, UnorderedCopies, ledger_file
 from tests.fleet import Fleet, book
 from tests.operations.support import IDS, at
@@ -118,7 +118,10 @@ class Story:
 
 
 def tell(steps):
-    with tempfile.TemporaryDirectory() as folder, patch.object(merges, "MIN_SEGMENTS", 3):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(packs, MIN_SEGMENTS=2, PACK_SEGMENTS=3),
+    ):
         story = Story(Path(folder))
         with closing(story.fleet):
             for step in steps:

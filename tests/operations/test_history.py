@@ -11,7 +11,7 @@ from tenure.lease.rules import ORIGIN, Position
 from tenure.operations import Period, Point
 from tenure.router import replica_of
 from tests.copies.support import PREFIX, SNAPSHOT, exported, flip, ledger_file, serve, whole, write
-from tests.fleet import NAME
+from tests.fleet import NAME, collect
 from tests.operations.support import IDS, at, noted_damage, spans, writes
 
 
@@ -48,13 +48,13 @@ def test_what_a_deposed_owner_prunes_late_is_not_offered(fleet, tmp_path):
     tenant = old.open()
     write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
     held = old.copies.hold("delete")
-    pruning = fleet.start(tenant.snapshot)
+    tenant.snapshot()
     write(fleet.take_over(), "4D")
     reader = fleet.replica()
     assert spans(reader) == [("1:1", "2:1")]
 
     held.release()
-    pruning.result()
+    collect(tenant)
 
     assert spans(reader) == [("1:2", "2:1")]
     with pytest.raises(UsageError, match=r"holds 1:2 \(.*Z\) to 2:1 \(.*Z\), until now"):
@@ -231,10 +231,11 @@ def test_a_point_in_a_later_epoch_has_all_of_the_earlier_ones(fleet, replica, tm
     [
         (names.segment_name(Position(1, 2)), True),
         (names.snapshot_name(Position(1, 2), 0), False),
-        (names.merge_name(Position(1, 1), 0, ORIGIN), False),
+        (names.chunk_name(names.segment_name(Position(1, 1)), 0), False),
+        (names.pack_name(Position(1, 1), 1), True),
     ],
 )
-def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
+def test_only_packs_and_commits_past_its_end_leave_a_reading_standing(fleet, replica, name, stands):
     before_any = replica_of(replica).view(TenantKey(*IDS))
     serve(fleet, "1A")
     view = replica_of(replica).view(TenantKey(*IDS))
@@ -245,11 +246,11 @@ def test_only_commits_past_its_end_leave_a_reading_standing(fleet, replica, name
 
 
 @pytest.mark.spec("OPS-4", "COPY-25")
-def test_good_news_is_not_listed_again_and_only_damage_is_passed_on(fleet, replica):
+def test_good_news_is_not_listed_a_third_time_and_only_damage_is_passed_on(fleet, replica):
     serve(fleet, "1A", "2B")
     noted = noted_damage(replica)
     located(replica)
-    assert (replica.methods().count("list"), noted) == (1, [])
+    assert (replica.methods().count("list"), noted) == (2, [])
 
     flip(fleet, "1/base")
     with pytest.raises(CopyDamagedError):

@@ -29,7 +29,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import NAME, book, seats
+from tests.fleet import NAME, book, pack_early, seats
 from tests.operations.support import IDS, NEW_KEY, lose_the_lease_store, problems, writes
 
 pytestmark = pytest.mark.spec("OPS-8")
@@ -407,3 +407,30 @@ def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_
     [outcome] = Salvage(inner.storage, key, [], forgotten, tmp_path / "db", None).outcomes()
 
     assert (fleet.row().epoch, outcome.lost_through) == (0, ORIGIN)
+
+
+@pytest.mark.spec("OPS-10", "COPY-29")
+def test_a_move_takes_the_markers_along_and_leaves_the_archive_where_it_is(fleet):
+    archive = UnorderedCopies()
+    serve(fleet, "1A", SNAPSHOT, "1B", archive=archive)
+    source, fleet.copies, archived = fleet.copies, UnorderedCopies(), dict(archive.objects)
+    lose_the_lease_store(fleet)
+    replica = fleet.replica(archive=archive)
+
+    operations.copy_in(replica, *IDS, source)
+
+    assert (fleet.copies.objects, archive.objects) == (source.objects, archived)
+    operations.recover(replica, *IDS)
+    assert serve(fleet, archive=archive) == ["1A", "1B"]
+
+
+@pytest.mark.spec("OPS-9", "COPY-21")
+def test_a_damaged_pack_loses_its_flushes_and_no_earlier_one(fleet, monkeypatch):
+    pack_early(monkeypatch, 2)
+    serve(fleet, "1A", "1B", "1C")
+    serve(fleet, "2A", "2B")
+    flip(fleet, "2/pack-2-1")
+
+    found = operations.diagnose(fleet.replica(), *IDS)
+
+    assert (found.saved.position, found.lost_through) == ((1, 3), (2, 2))

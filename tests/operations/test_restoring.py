@@ -3,8 +3,8 @@
 import pytest
 
 from tenure import operations
-from tenure.copies import merges
-from tests.copies.support import sent, serve
+from tests.copies.support import PAGE, sent, serve
+from tests.fleet import pack_early
 from tests.operations.support import IDS, lose_the_lease_store
 
 CALLS = {
@@ -18,10 +18,10 @@ CALLS = {
 
 @pytest.mark.spec("ROUTE-16")
 @pytest.mark.parametrize("verb", [*CALLS, "salvage"])
-def test_it_takes_the_short_way_through_a_merge_and_tells_how_far_it_is(
+def test_it_takes_the_short_way_through_a_pack_and_tells_how_far_it_is(
     fleet, monkeypatch, tmp_path, verb
 ):
-    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    pack_early(monkeypatch, 2)
     serve(fleet, "1A", "2B", "3C")
     if verb == "salvage":
         lose_the_lease_store(fleet)
@@ -30,6 +30,6 @@ def test_it_takes_the_short_way_through_a_merge_and_tells_how_far_it_is(
     call = CALLS.get(verb, CALLS["diagnose"])
     call(replica, tmp_path / "out.db", progress=lambda *step: steps.append(step))
 
-    fetched = [call for call in sent(replica) if call.startswith("get 1/merge")]
-    assert len(fetched) == (2 if verb == "verify" else 1), "verify also checks each object"
+    assert "get 1/pack-3-1" in sent(replica)
+    assert {done for done, _ in steps} == {3 * PAGE}, "the summary is one step, of three pages"
     assert steps[-1][0] == steps[-1][1] > 0

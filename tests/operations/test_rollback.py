@@ -11,7 +11,7 @@ from tenure import (
     operations,
 )
 from tests.copies.support import SNAPSHOT, flip, sent, serve, stored, write
-from tests.fleet import seats
+from tests.fleet import collect, seats
 from tests.operations.support import IDS, problems, spans, writes
 
 pytestmark = pytest.mark.spec("OPS-5")
@@ -79,12 +79,13 @@ def test_a_deposed_owners_late_prune_and_a_damaged_snapshot_together_lose_nothin
     tenant = old.open()
     write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
     held = old.copies.hold("delete")
-    pruning = fleet.start(tenant.snapshot)
+    tenant.snapshot()
+    fleet.world.settle()
     fleet.let_the_store_clock_pass()
 
     rollback(replica, "1:1")
     held.release()
-    pruning.result()
+    collect(tenant)
     flip(fleet, "2/snapshot-0")
 
     assert "1/snapshot-1" not in stored(fleet)
@@ -96,9 +97,10 @@ def test_a_point_that_a_late_prune_takes_meanwhile_is_refused_and_nothing_change
     tenant = old.open()
     write(tenant, "1A", SNAPSHOT, "2B", SNAPSHOT, "3C")
     held = old.copies.hold("delete")
-    pruning = fleet.start(tenant.snapshot)
+    tenant.snapshot()
+    fleet.world.settle()
     fleet.let_the_store_clock_pass()
-    replica.copies.on("get", lambda: (held.release(), pruning.result()), naming="snapshot")
+    replica.copies.on("get", lambda: (held.release(), collect(tenant)), naming="snapshot")
 
     with pytest.raises(UsageError, match="holds 1:2"):
         rollback(replica, "1:1")

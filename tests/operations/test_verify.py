@@ -5,10 +5,11 @@ import pytest
 
 from models.defaults import ACME, ALICE, BOB, CAROL
 from tenure import operations
-from tenure.copies import merges
 from tenure.operations import verifying
 from tests.copies.support import (
+    PREFIX,
     SNAPSHOT,
+    UnorderedCopies,
     flip,
     flipped,
     ledger_file,
@@ -18,7 +19,7 @@ from tests.copies.support import (
     whole,
     write,
 )
-from tests.fleet import NAME, book
+from tests.fleet import NAME, book, pack_early
 from tests.operations.support import (
     IDS,
     NEW_KEY,
@@ -34,14 +35,14 @@ UNSOUND = "the ledger fails integrity_check; export it to see how, or roll it ba
 
 
 def test_one_flipped_bit_in_any_object_is_found_and_named(fleet, replica, small_parts, monkeypatch):
-    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
+    pack_early(monkeypatch, 2)
     serve(fleet, "1A", SNAPSHOT, "2B", "3C")
     operations.rollback(replica, *IDS, "1:2")
     serve(fleet, "4D", SNAPSHOT, "5E")
     objects = fleet.copies.objects
     assert list(operations.verify(replica)) == [operations.Verified(*IDS, len(objects), ())]
     assert {"2/base", "1/snapshot-1.0", "1/segment-1.0"} <= set(stored(fleet))
-    assert any("merge" in name for name in objects)
+    assert any("pack" in name for name in objects)
 
     for number, (name, data) in enumerate(list(objects.items())):
         objects[name] = flipped(data, number * 37 % len(data))
@@ -158,3 +159,28 @@ def test_only_damage_that_would_fail_an_open_is_passed_on(fleet, replica, victim
     found = noted_damage(replica)
 
     assert (len(problems(replica)), found) == (1, noted)
+
+
+@pytest.mark.spec("COPY-21", "COPY-29")
+@pytest.mark.parametrize("first", [1, 3, 5])
+def test_a_missing_pack_is_named_by_its_first_segment(fleet, monkeypatch, first):
+    pack_early(monkeypatch, 2)
+    archive = UnorderedCopies()
+    steps = "A", "B", SNAPSHOT, "C", "D", SNAPSHOT, "E", "F", SNAPSHOT, SNAPSHOT
+    serve(fleet, SNAPSHOT, *steps, archive=archive)
+    replica = fleet.replica(archive=archive)
+    assert list(operations.verify(replica)) == [operations.Verified(*IDS, 1 + 5 + 3, ())]
+
+    archive.delete(f"{PREFIX}e{1:016}/pack-{first + 1:016}-{first:016}")
+
+    [problem] = problems(replica)
+    assert f"segment-{first:016} is missing" in problem
+
+
+@pytest.mark.spec("COPY-30")
+def test_segments_that_are_packed_during_the_check_are_no_problem(fleet, replica, monkeypatch):
+    tenant = fleet.replica().open()
+    write(tenant, "A", "B")
+    replica.copies.on("get", lambda: (pack_early(monkeypatch, 2), fleet.sleep(1)), naming="base")
+
+    assert (problems(replica), stored(fleet)) == ((), ["1/base", "1/pack-2-1"])

@@ -13,6 +13,7 @@ import tenure
 from tenure import operations
 from tenure.stores import open_copy_store
 from tenure.testing import ManualRuntime
+from tests.fleet import pack_early
 from tests.released import pin
 from tests.released.pin import FILLER, FORGOTTEN, KEPT, note
 
@@ -103,6 +104,72 @@ def test_it_opens_whole_and_writing_goes_on(store):
         operations.rollback(router, *KEPT, tuple(mistake["position"]))
         assert router.open_tenant(*KEPT).run(notes_in) == [5]
         assert problems(router) == [(KEPT[1], ())]
+
+
+def import_an_export(store, router):
+    store.exported(router)
+    router.import_ledger(*KEPT, store.root / "export.db", replace=True)
+
+
+def recover_from_a_lost_base(store, router):
+    with store.copies() as copies:
+        copies.delete(max(name for name in store.names(KEPT) if name.endswith("/base")))
+    assert operations.recover(router, *KEPT).lost_through is None
+
+
+VERBS = {
+    "open": lambda _, router: router.open_tenant(*KEPT).snapshot(),
+    "rollback": lambda _, router: operations.rollback(router, *KEPT, "0s"),
+    "import": import_an_export,
+    "recover": recover_from_a_lost_base,
+    "rekey": lambda _, router: all(each.changed for each in operations.rekey(router)),
+}
+
+
+@pytest.fixture(params=pin.RELEASES, ids=lambda release: release.name)
+def mixed(request, tmp_path, monkeypatch):
+    """A released store that has gone on in today's format, with a pack in an archive."""
+    pack_early(monkeypatch, 2)
+    store = Store(request.param, "folder", tmp_path / "store")
+    store.settings["archive"] = f"file:{tmp_path / 'archive'}"
+    with store.router() as router:
+        tenant = router.open_tenant(*KEPT)
+        for number in 201, 202, 203:
+            with tenant.transaction() as db:
+                db.execute("insert into note values (?, ?, ?, ?)", note(number))
+    store.past = [
+        (point["position"], point["notes"]) for point in store.contents["points"].values()
+    ]
+    store.past.append(((tenant.epoch, 2), [*store.notes, 201, 202]))
+    store.notes = [*store.notes, 201, 202, 203]
+    assert len([*tmp_path.glob("archive/**/pack-*")]) == 1
+    return store
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_a_history_of_both_formats_stays_whole_under_each_verb(mixed, verb):
+    with mixed.router(key=[bytes(32), pin.NEW_KEY] if verb == "rekey" else pin.NEW_KEY) as router:
+        VERBS[verb](mixed, router)
+
+        assert router.open_tenant(*KEPT).run(notes_in) == mixed.notes
+        for position, notes in mixed.past:
+            assert mixed.exported(router, tuple(position)) == notes
+        assert problems(router) == [(KEPT[1], ())]
+
+
+def test_a_compact_and_a_forget_leave_nothing_of_either_format(mixed, tmp_path):
+    def left():
+        archived = (path.name for path in tmp_path.glob("archive/acme/**/*") if path.is_file())
+        names = *archived, *(name.rpartition("/")[2] for name in mixed.names(KEPT))
+        return sorted(name.partition("-")[0] for name in names if "." not in name)
+
+    with mixed.router() as router:
+        router.open_tenant(*KEPT).compact()
+        assert left() == ["archive", "base", "base", "snapshot", "snapshot"]
+        assert mixed.exported(router) == mixed.notes
+
+        router.forget(*KEPT)
+        assert left() == []
 
 
 def test_its_chunked_snapshots_and_its_merge_are_what_is_read(store):

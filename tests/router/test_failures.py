@@ -16,7 +16,7 @@ from tenure import (
     TenureError,
     operations,
 )
-from tenure.copies.objects import SealedObjects
+from tenure.copies.sealed import SealedObjects
 from tenure.ledger.transaction import WriteTransaction
 from tenure.replica.handle import Handle
 from tenure.waiting import run_and_report

@@ -1,8 +1,12 @@
 import pytest
 
-from tenure import BusyError, LeaseLostError, StoreUnavailableError
-from tenure.copies import merges
-from tests.fleet import book, seats
+from models.defaults import ACME, ALICE
+from tenure import BusyError, CopyDamagedError, LeaseLostError, StoreUnavailableError, operations
+from tenure.copies import packs
+from tenure.ledger.changes import ChangeTracker
+from tenure.metrics import RouterCollector
+from tenure.tenant import handle_of
+from tests.fleet import NAME, book, pack_early, seats
 
 pytestmark = pytest.mark.spec("ROUTE-8")
 
@@ -218,6 +222,7 @@ def test_history_is_kept_for_retain(fleet, settings, age, kept):
 
     replica.runtime.skew += age
     replica.open().snapshot()
+    fleet.world.settle()
 
     assert len(snapshots(fleet)) == kept
 
@@ -229,6 +234,7 @@ def test_without_a_retain_a_tenant_keeps_its_own(fleet):
 
     for _ in range(4):
         tenant.snapshot()
+    fleet.world.settle()
 
     assert len(snapshots(fleet)) == 2
 
@@ -238,42 +244,154 @@ def stored(fleet, kind):
 
 
 @pytest.mark.spec("COPY-21")
-def test_a_run_of_segments_is_merged_in_the_background_and_at_a_handoff(fleet, monkeypatch):
-    monkeypatch.setattr(merges, "MIN_SEGMENTS", 3)
+def test_a_long_run_is_packed_in_the_background_and_a_shorter_one_at_a_handoff(fleet, monkeypatch):
+    pack_early(monkeypatch, 2)
+    monkeypatch.setattr(packs, "PACK_SEGMENTS", 3)
     replica = fleet.replica()
     tenant = replica.open()
-    for seats_booked, count in ("AB", 0), ("C", 1), ("", 1), ("DE", 1):
-        for seat in seats_booked:
+    for booked, counts in ("AB", [0, 2]), ("C", [1, 0]), ("", [1, 0]), ("DE", [1, 2]):
+        for seat in booked:
             tenant.run(book(seat))
         fleet.sleep(1)
-        assert len(stored(fleet, "merge")) == count
+        assert [len(stored(fleet, kind)) for kind in ("pack", "segment")] == counts
+    assert not handle_of(tenant).is_free_to_go()
 
-    tenant.run(book("F"))
     tenant.release()
 
-    assert len(stored(fleet, "merge")) == 2
     assert fleet.heard(replica, "renewed")[2:] == ["released"]
-    assert replica.open().run(seats) == list("ABCDEF")
+    assert [len(stored(fleet, kind)) for kind in ("pack", "segment")] == [2, 0]
+    assert replica.open().run(seats) == list("ABCDE")
     assert replica.methods().count("get") == 3
 
 
 @pytest.mark.spec("COPY-21")
-def test_a_merge_that_failed_is_made_good_after_the_next_commit(fleet, monkeypatch):
-    monkeypatch.setattr(merges, "MIN_SEGMENTS", 2)
-    replica = fleet.replica()
-    tenant = replica.open()
-    tenant.run(lambda db: db.execute("create table other as select 7 as x"))
+def test_in_the_background_a_short_run_waits_although_the_one_before_it_is_packed(
+    fleet, tenant, monkeypatch
+):
+    monkeypatch.setattr(packs, "MIN_SEGMENTS", 2)
+    for seat in "ABCD":
+        tenant.run(book(seat))
+        if seat == "B":
+            tenant.snapshot()
+
+    fleet.sleep(1)
+
+    assert [len(stored(fleet, kind)) for kind in ("pack", "segment")] == [1, 2]
+
+
+@pytest.mark.spec("COPY-21")
+def test_a_pack_that_failed_is_tried_again(fleet, replica, tenant, monkeypatch):
+    pack_early(monkeypatch, 2)
     tenant.run(book("A"))
-    replica.copies.fail(PUT, naming="merge", times=2)
-    fleet.sleep(10)
-    assert (fleet.heard(replica, "renewed")[2:], stored(fleet, "merge")) == (
-        ["snapshot_failed"],
-        [],
+    tenant.run(book("B"))
+    replica.copies.fail(PUT, naming="pack", times=2)
+    fleet.sleep(5)
+    assert (fleet.heard(replica, "renewed")[2:], stored(fleet, "pack")) == (["snapshot_failed"], [])
+
+    fleet.sleep(1)
+
+    assert [len(stored(fleet, kind)) for kind in ("pack", "segment")] == [1, 0]
+
+
+@pytest.mark.spec("COPY-28")
+def test_no_snapshot_or_handoff_waits_for_deletes_and_their_failure_is_reported(fleet):
+    replica = fleet.replica(retain=0)
+    tenant, stuck = replica.open(), replica.copies.hold("delete")
+    for seat in "ABC":
+        tenant.run(book(seat))
+        tenant.snapshot()
+        fleet.world.settle()
+    tenant.release()
+    assert (fleet.world.now, fleet.row().owner, stuck.reached.wait(0)) == (0, None, True)
+    assert "snapshot_failed" not in fleet.heard(replica)
+
+    replica.copies.down = True
+    stuck.release()
+
+    fleet.world.settle()
+    assert (replica.events[-1].kind, "ConnectionError" in replica.events[-1].error) == (
+        "snapshot_failed",
+        True,
     )
 
+
+@pytest.mark.spec("OPS-12")
+def test_a_compact_waits_for_a_pack_under_way_and_for_its_own_deletes(
+    fleet, replica, tenant, monkeypatch
+):
+    pack_early(monkeypatch, 2)
+    upload = replica.copies.hold(PUT, naming="pack")
+    tenant.run(book("A"))
     tenant.run(book("B"))
+    fleet.sleep(1)
+    compacting = fleet.start(lambda: (tenant.compact(), fleet.objects())[1])
+
+    upload.release()
+
+    assert compacting.result()[1:] == snapshots(fleet)
+    assert fleet.heard(replica, "renewed")[2:] == ["snapshot"] * 2
+
+
+def miss_a_page(tenant, monkeypatch):
+    """Commit a row, and capture nothing of its page, as a fault in the capture would."""
+    real = ChangeTracker.follow
+
+    def follow(tracker, commit, *rest):
+        del commit.pages[max(commit.pages)]
+        return real(tracker, commit, *rest)
+
+    tenant.run(lambda db: db.executescript("create table a (x); create table b (x)"))
+    with monkeypatch.context() as patch:
+        patch.setattr(ChangeTracker, "follow", follow)
+        tenant.run(
+            lambda db: db.executescript("insert into a values (1); insert into b values (2)")
+        )
+
+
+@pytest.mark.spec("COPY-27", "LIMIT-52")
+def test_a_capture_that_misses_a_page_is_reported_and_healed_by_the_next_snapshot(
+    fleet, replica, tenant, monkeypatch
+):
+    collector = RouterCollector(replica)
+    miss_a_page(tenant, monkeypatch)
+
+    tenant.snapshot()
+    tenant.run(lambda db: db.execute("insert into b values (3)"))
+    tenant.snapshot()
+
+    assert fleet.heard(replica)[2:] == ["checksum_mismatch", *["snapshot"] * 3]
+    counts = {each.name: each.samples[0].value for each in collector.collect()}
+    assert (counts["tenure_checksum_mismatches"], len(snapshots(fleet))) == (1, 3)
+    for name in snapshots(fleet)[1:]:
+        fleet.copies.delete(f"{NAME}/{name}")
+    assert fleet.take_over().run(lambda db: db.execute("select x from b").fetchall()) == [
+        (2,),
+        (3,),
+    ]
+
+
+@pytest.mark.spec("COPY-27")
+def test_if_that_healing_fails_the_handoff_heals(fleet, replica, tenant, monkeypatch):
+    miss_a_page(tenant, monkeypatch)
+    replica.copies.fail(PUT, times=2)
+    with pytest.raises(StoreUnavailableError):
+        tenant.snapshot()
+    fleet.world.settle()
+    assert "missed a change" in replica.events[2].error
+
     tenant.release()
 
-    assert len(stored(fleet, "merge")) == 1
-    with replica.open().transaction() as db:
-        assert (seats(db), db.execute("select x from other").fetchall()) == (["A", "B"], [(7,)])
+    assert replica.open().run(lambda db: db.execute("select x from b").fetchall()) == [(2,)]
+
+
+@pytest.mark.spec("COPY-27", "LIMIT-52")
+def test_a_later_change_of_a_missed_page_is_refused_and_a_recovery_stops_before_it(
+    fleet, replica, tenant, monkeypatch
+):
+    miss_a_page(tenant, monkeypatch)
+    tenant.run(lambda db: db.execute("insert into b values (3)"))
+    tenant.abandon()
+
+    with pytest.raises(CopyDamagedError, match=f"{NAME}/.*3 has another ledger's checksum"):
+        fleet.take_over()
+    assert operations.diagnose(replica, ACME, ALICE).saved.position == (1, 2)
