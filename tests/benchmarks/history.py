@@ -70,7 +70,7 @@ def long_history(folder, scale):
         yield time_ratio(work, *times, must=1.5, aim=1.1)
 
 
-class DatedRuntime(tenure.Runtime):
+class HourRuntime(tenure.Runtime):
     """Only the date on the copies moves."""
 
     hours = 0
@@ -80,7 +80,7 @@ class DatedRuntime(tenure.Runtime):
 
 
 def handoff(folder, scale):
-    clock, copies = DatedRuntime(), Metered(MemoryCopyStore())
+    clock, copies = HourRuntime(), Metered(MemoryCopyStore())
     usual = {"copies": copies, "key": KEY, "runtime": clock, "workdir": folder}
     router = partial(tenure.Router, MemoryLeaseStore(), **usual)
     with router() as old, router() as new:
