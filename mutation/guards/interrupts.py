@@ -42,7 +42,7 @@ GUARDS = [
     Guard(
         "an interrupt leaves the embedded store in its transaction",
         "STALL-3",
-        "SqliteFile.write",
+        "SqliteFile._transact",
         "with_cleanup(transact, self._writer.rollback)",
         "transact()",
         EMBEDDED,

@@ -54,9 +54,9 @@ GUARDS = [
     Guard(
         "a delete of what is gone waits for no standby",
         "STORE-20",
-        "ServerCopyStore.delete",
-        "if not connection.execute(_DELETE, (name,)).changed:",
-        "if not connection.execute(_DELETE, (name,)):",
+        "ServerCopyStore.delete_many",
+        "if not _delete(connection, some):",
+        "if _delete(connection, some) < 0:",
         NO_WRITE,
     ),
     Guard(

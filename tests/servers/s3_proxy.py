@@ -89,7 +89,7 @@ class _ProxyHandler(S3Handler):
         else:
             self.forward(body, fault)
 
-    do_GET = do_PUT = do_DELETE = serve  # noqa: N815
+    do_GET = do_PUT = do_DELETE = do_POST = serve  # noqa: N815
 
     def forward(self, body, fault):
         if fault == CHANGE_THE_UPLOAD:

@@ -6,6 +6,7 @@ changed, nor of one made in an S3 Express session.
 
 import base64
 import hashlib
+import re
 import threading
 import zlib
 from http.server import ThreadingHTTPServer
@@ -46,6 +47,8 @@ class Service(ThreadingHTTPServer):
             return self.put(key, headers, body)
         if method == "DELETE":
             return self.delete(key)
+        if method == "POST":
+            return self.delete_many(headers, body)
         if key:
             return self.get(key)
         if "list-type" in query:
@@ -74,6 +77,14 @@ class Service(ThreadingHTTPServer):
 
     def delete(self, key):
         self.objects.pop(key, None)
+
+    def delete_many(self, headers, body):
+        self.check_digest(headers, body)
+        keys = re.findall("<Key>(.*?)</Key>", body.decode())
+        for key in keys:
+            self.delete(key)
+        entries = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+        return f"<DeleteResult>{entries}</DeleteResult>".encode()
 
     def rank(self, key):
         return key
@@ -115,6 +126,9 @@ class Google(_WithoutNewChecksums):
     def delete(self, key):
         self.get(key)
         super().delete(key)
+
+    def delete_many(self, headers, body):
+        raise S3Error(400, "NotImplemented")
 
     def lifecycle(self):
         rule = "<Rule><Action><Delete/></Action><Condition><Age>30</Age></Condition></Rule>"
@@ -190,4 +204,4 @@ class _ServiceHandler(S3Handler):
         else:
             self.reply(200, {}, content or b"")
 
-    do_GET = do_PUT = do_DELETE = serve  # noqa: N815
+    do_GET = do_PUT = do_DELETE = do_POST = serve  # noqa: N815

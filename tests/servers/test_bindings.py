@@ -32,7 +32,7 @@ def test_the_lease_store_conforms(url, leases_at):
     check_lease_store(leases_at(url))
 
 
-@pytest.mark.spec("COPY-1", "STORE-15")
+@pytest.mark.spec("COPY-1", "STORE-15", "STORE-27")
 def test_the_copy_store_conforms(copy_server, copies_at):
     check_copy_store(copies_at(copy_server.new_url()))
 

@@ -74,6 +74,7 @@ def test_a_tenant_is_written_restored_and_forgotten(service, tmp_path):
 )
 def test_tenure_check_tells_the_truth(service, may_fail, warnings, tmp_path, monkeypatch):
     monkeypatch.setattr("tenure.testing.copy_checks._LONG_LISTING", 20)  # pages are short here
+    monkeypatch.setattr("tenure.testing.copy_checks.MAX_DELETES", 20)
 
     result = CliRunner().invoke(
         main, ["check", "--json", "--store", str(tmp_path), "--copies", service.url()]
@@ -107,6 +108,16 @@ def test_a_put_looks_first_where_it_has_no_condition(service, store):
     assert [store.put_if_absent(name, b"second") for name in "ab"] == [False, True]
     assert service.methods == ["GET", "GET", "PUT"]
     assert service.objects == {"app/a": b"first", "app/b": b"second"}
+
+
+@pytest.mark.spec("S3-10")
+def test_many_objects_are_deleted_in_one_request_where_the_service_can(service, store):
+    service.objects = {f"app/{number}": b"x" for number in range(21)}
+
+    store.delete_many([*map(str, range(20)), "missing"])
+
+    assert [*service.objects] == ["app/20"]
+    assert service.methods.count("DELETE") == (21 if isinstance(service, Google) else 0)
 
 
 @pytest.mark.spec("S3-7")

@@ -21,7 +21,7 @@ def test_check_reports_each_check_and_the_round_trips_and_leaves_no_tenant(tmp_p
     entries = json.loads(result.stdout)
     times = [entry for entry in entries if entry["status"] == "time"]
     assert result.exit_code == 0
-    assert [entry["status"] for entry in entries if entry not in times] == ["ok"] * 23
+    assert [entry["status"] for entry in entries if entry not in times] == ["ok"] * 24
     assert [entry["name"] for entry in times] == ["read", "renew", "put", "get", "delete"]
     assert all(0 < entry["median_ms"] <= entry["max_ms"] for entry in times)
     assert tenure("status", "--store", tmp_path, "--json").stdout == "[]\n"
@@ -38,7 +38,7 @@ def test_check_fails_on_a_store_that_falls_short(tmp_path, monkeypatch):
 
     assert result.exit_code == 1
     assert "failed   copies  long_listing       1050 objects were stored, and 1000" in result.stdout
-    assert result.stdout.endswith("22 ok, 1 failed, 0 to look at\n")
+    assert result.stdout.endswith("23 ok, 1 failed, 0 to look at\n")
     assert [path.name for path in (tmp_path / "copies").rglob("*")] == ["_drafts"]
 
 

@@ -30,7 +30,7 @@ def test_the_embedded_lease_store_conforms(tmp_path):
         check_lease_store(store, runtime=clock)
 
 
-@pytest.mark.spec("COPY-1")
+@pytest.mark.spec("COPY-1", "STORE-27")
 @pytest.mark.realtime
 @pytest.mark.parametrize("scheme", ["sqlite", "file"])
 def test_the_local_copy_stores_conform(tmp_path, scheme):
@@ -266,6 +266,20 @@ def test_each_lease_check_catches_a_store_broken_in_its_way(name):
 @pytest.mark.parametrize("name", BROKEN_COPY_STORES)
 def test_each_copy_check_catches_a_store_broken_in_its_way(name):
     assert name in findings(check_copy_store, BROKEN_COPY_STORES[name]())
+
+
+@pytest.mark.spec("STORE-27")
+@pytest.mark.parametrize("fault", ["stops early", "deletes by prefix"])
+def test_a_faulty_delete_of_many_is_caught(fault, monkeypatch):
+    class Faulty(MemoryCopyStore):
+        def delete_many(self, names):
+            prefixed = self.list(names[0]) if names else []
+            for name in names[:999] if fault == "stops early" else [*names, *prefixed]:
+                self.delete(name)
+
+    monkeypatch.setattr("tenure.testing.copy_checks._CHECKS", ())
+
+    assert findings(check_copy_store, Faulty()) == ["bulk_deletion"]
 
 
 def test_a_store_that_lists_everything_loses_nothing_to_its_check():

@@ -83,6 +83,18 @@ def test_a_delete_is_synced_and_takes_empty_folders_with_it(store, root, synced)
     assert tree(root) == ["_drafts"]
 
 
+@pytest.mark.spec("STORE-27")
+def test_a_delete_of_many_syncs_each_folder_once(store, root, synced):
+    for name in ("a/1", "a/2", "a/kept", "b/1"):
+        store.put_if_absent(name, b"x")
+    synced.clear()
+
+    store.delete_many(["a/missing", "a/1", "b/1", "c/missing", "a/kept/below", "a/2"])
+
+    assert [each for each in synced if isinstance(each, str)] == ["a", "b"]
+    assert tree(root) == ["_drafts", "a", "a/kept"]
+
+
 @pytest.mark.parametrize("step", ["os.fsync", "os.mkdir", "os.link"])
 def test_a_full_disk_leaves_no_file_and_work_resumes(store, root, monkeypatch, step):
     def full(*_):

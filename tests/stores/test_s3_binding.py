@@ -3,6 +3,7 @@
 The SDK's transport is replaced, so nothing is sent. tests/servers holds it to MinIO.
 """
 
+import base64
 import functools
 import hashlib
 import io
@@ -48,6 +49,11 @@ def page(*names, token="", truncated="true"):
     keys = "".join(f"<Contents><Key>{name}</Key></Contents>" for name in names)
     more = token and f"<NextContinuationToken>{token}</NextContinuationToken>"
     return ok(f"<List><IsTruncated>{truncated}</IsTruncated>{more}{keys}</List>")
+
+
+def deleted(*keys, errors=""):
+    entries = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+    return ok(f"<DeleteResult>{entries}{errors}</DeleteResult>")
 
 
 CUT = ok("who", **{"Content-Length": "5"})
@@ -253,6 +259,57 @@ def test_only_one_code_means_a_missing_key(wire, store, method):
     for code in "NoSuchBucket", "404", "300":
         with unusable(f"S3 answered {code}"):
             getattr(store, method)("a")
+
+
+@pytest.mark.spec("S3-10")
+def test_many_objects_are_deleted_by_one_request_with_an_md5(wire, store):
+    wire.expect(deleted("app/a", "app/b"))
+
+    store.delete_many([])
+    store.delete_many(["a", "b"])
+
+    [post] = wire.requests
+    assert re.findall(b"<Key>(.*?)</Key>", post.body) == [b"app/a", b"app/b"]
+    assert post.headers["Content-MD5"] == base64.b64encode(hashlib.md5(post.body).digest())
+    assert not [name for name in post.headers if "checksum" in name]
+
+
+@pytest.mark.spec("S3-10")
+def test_a_directory_bucket_gets_a_crc_with_a_delete_of_many(wire):
+    wire.expect(SESSION, deleted("a"))
+
+    wire.open(DIRECTORY).delete_many(["a"])
+
+    headers = wire.requests[1].headers
+    assert ("x-amz-checksum-crc32" in headers, "Content-MD5" in headers) == (True, False)
+
+
+@pytest.mark.spec("S3-10", "STORE-27")
+def test_a_key_that_a_reply_of_200_leaves_is_deleted_singly_or_raises(wire, store):
+    error = "<Error><Key>app/b</Key><Code>InternalError</Code></Error>"
+    wire.expect(deleted("app/a", errors=error), refusal(404, "NoSuchBucket"))
+
+    with unusable("S3 answered NoSuchBucket"):
+        store.delete_many(["a", "b"])
+    assert wire.lines() == ["POST /bucket", "DELETE /bucket/app/b"]
+
+    wire.expect(refusal(404, "NoSuchBucket"))
+    with unusable("S3 answered NoSuchBucket"):
+        store.delete_many(["a", "b"])
+
+
+@pytest.mark.spec("S3-10")
+@pytest.mark.parametrize("reply", [refusal(400), refusal(405), UNKNOWN, ok("<html/>")])
+def test_a_service_with_no_delete_of_many_gets_single_deletes(wire, store, monkeypatch, reply):
+    monkeypatch.setattr("tenure.stores.servers.s3.PARALLEL_DELETES", 2)
+    spawn = Mock(side_effect=RuntimeError)  # as during exit
+    monkeypatch.setattr(wire.clock, "spawn", spawn)
+    wire.expect(reply, ok(), MISSING, ok())
+
+    store.delete_many(["a", "b", "c"])
+
+    assert wire.lines()[1:] == [f"DELETE /bucket/app/{name}" for name in "acb"]
+    assert [callable(*call.args) for call in spawn.call_args_list] == [True, True]
 
 
 @pytest.mark.spec("S3-3")

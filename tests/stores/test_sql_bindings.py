@@ -300,6 +300,21 @@ def test_what_changes_no_copy_still_waits_for_a_standby(server, copies, has_stan
     assert {(name[:13], data) for name, data in puts} == {("a", b"x"), ("tenure-touch-", b"")}
 
 
+@pytest.mark.spec("STORE-20", "STORE-27")
+def test_many_copies_are_deleted_in_a_few_transactions_that_each_write(server, copies, monkeypatch):
+    monkeypatch.setattr("tenure.stores.servers.sql_stores.DELETES_PER_TRANSACTION", 2)
+    copies.put_all([(name, b"x") for name in "abcd"])
+    copies.get("a")
+    server.sent.clear()
+
+    copies.delete_many([])
+    copies.delete_many(["a", "b", "x", "y", "c"])
+
+    one, touch = "BEGIN DELETE COMMIT", "BEGIN DELETE INSERT DELETE COMMIT"
+    assert server.verbs() == f"{one} {touch} {one}"
+    assert copies.list("") == ["d"]
+
+
 @pytest.mark.spec("STORE-20")
 def test_a_put_whose_rival_is_undone_by_a_failover_is_stored(server, copies):
     copies.put_if_absent("a", b"rival")

@@ -48,7 +48,9 @@ def test_local_stores_are_made_where_the_location_says(tmp_path, location, lease
     open_lease_store(location).close()
     open_copy_store(copies_beside(location)).close()
 
-    files = (p for p in tmp_path.rglob("*") if p.is_file() and p.suffix != ".lock")
+    files = (
+        p for p in tmp_path.rglob("*") if p.is_file() and p.suffix not in (".lock", ".reserve")
+    )
     assert {str(path.relative_to(tmp_path)) for path in files} == {leases, copies}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 MAX_OBJECT_BYTES = 8 << 20
+MAX_DELETES = 1000
 
 
 class CopyStore(Protocol):
@@ -25,6 +26,20 @@ class CopyStore(Protocol):
 
     def delete(self, name: str) -> None:
         """Remove the object, if it is there."""
+
+
+class BulkDeleting(Protocol):
+    """A copy store's optional fifth method (STORE-27).
+
+    Look for it on the store's class. A user's wrapper that forwards unknown attributes would
+    otherwise seem to have it, and deletes would bypass the wrapper.
+    """
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        """Remove up to `MAX_DELETES` objects, in any order and not atomically.
+
+        A name that is missing is no error. It raises if any of the objects may be left.
+        """
 
 
 class BatchCopyStore(ABC):

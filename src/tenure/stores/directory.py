@@ -106,14 +106,24 @@ class DirectoryCopyStore:
             return [*_walk(self._locate(above) if slash else self._root, above + slash, start)]
 
     def delete(self, name: str) -> None:
-        path = self._locate(name)
+        self.delete_many([name])
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        by_folder: dict[Path, builtins.list[Path]] = {}
+        for path in map(self._locate, names):
+            by_folder.setdefault(path.parent, []).append(path)
+        for folder, paths in by_folder.items():
+            self._delete_from(folder, paths)
+
+    def _delete_from(self, folder: Path, paths: Sequence[Path]) -> None:
         with self._translating_errors(), suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()
-            disk.sync(path.parent)
+            for path in paths:
+                path.unlink(missing_ok=True)
+            disk.sync(folder)
         # Remove the folders that this leaves empty. The first that is not empty ends the loop.
         with suppress_failure(OSError):
-            for folder in self._folders_of(path):
-                folder.rmdir()
+            for each in self._folders_of(paths[0]):
+                each.rmdir()
 
     def close(self) -> None:
         """Nothing is held between calls."""

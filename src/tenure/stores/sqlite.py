@@ -2,6 +2,10 @@
 
 The two stores come first. Under each lies a `SqliteFile`, or a `ReadOnlyFile` if the file cannot be
 written.
+
+A file shrinks by SQLite's `auto_vacuum`: a commit that frees pages moves the file's last pages into
+their place, and the next checkpoint cuts the end off (FILE-6). `reserve` explains how deletes work
+on a full disk.
 """
 
 from __future__ import annotations
@@ -12,10 +16,11 @@ import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tenure.calls import raise_if_interrupt
+from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.copies.store import BatchCopyStore
 from tenure.disk import is_writable, make_file, make_folders
 from tenure.errors import LeaseHeldError, StoreUnavailableError
@@ -24,6 +29,7 @@ from tenure.lease.rules import LeaseRecord, has_expired
 from tenure.lease.store import BatchLeaseStore, Decide, RuledLeaseStore
 from tenure.runtime import Runtime
 from tenure.stores.concurrency import CallBatcher
+from tenure.stores.reserve import Reserve
 from tenure.stores.rows import (
     COLUMNS,
     FORMAT,
@@ -86,7 +92,13 @@ _COPIES = "tenure_copy"
 _PUT = "INSERT INTO tenure_copy VALUES (?, ?) ON CONFLICT DO NOTHING"
 _GET = "SELECT data FROM tenure_copy WHERE name = ?"
 _LIST = "SELECT name FROM tenure_copy WHERE name >= ? AND name < ?"
-_DELETE = "DELETE FROM tenure_copy WHERE name = ?"
+_MEASURE = "SELECT total(length(data)) FROM tenure_copy WHERE name IN ({slots})"
+_DELETE = "DELETE FROM tenure_copy WHERE name IN ({slots})"
+
+MAX_DELETE_BYTES = 4 << 20
+"""How much one transaction deletes. It writes about as much to the WAL, and puts wait for it."""
+MAX_UNRESERVED_BYTES = 32 << 10
+"""How much may be put between two looks at the reserve. To look at each put would slow commits."""
 
 
 class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
@@ -108,8 +120,7 @@ class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
         return LeaseRecord()
 
     def read_all(self, names: Sequence[str]) -> Sequence[LeaseRecord]:
-        query = _READ_LEASES.format(slots=",".join("?" * len(names)))
-        return in_order(names, self._file.read(query, names))
+        return in_order(names, self._file.read(_with_slots(_READ_LEASES, names), names))
 
     def list(self, prefix: str, after: str, limit: int) -> builtins.list[tuple[str, LeaseRecord]]:
         rows = self._file.read(_LIST_LEASES, (*name_range(prefix), after, limit))
@@ -129,7 +140,7 @@ class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
             for name, record in decide(rows, self.now_ms()).items():
                 db.execute(_UPDATE_LEASE if name in rows else _INSERT_LEASE, to_row(name, record))
 
-        self._file.write(work)
+        self._file.write_even_if_full(work)
 
     def close(self) -> None:
         self._file.close()
@@ -138,7 +149,10 @@ class SqliteLeaseStore(RuledLeaseStore, BatchLeaseStore):
 class SqliteCopyStore(BatchCopyStore):
     """Copies in one file. Concurrent puts share a transaction, and so its fsync."""
 
+    _unreserved_bytes = 0
+
     def __init__(self, path: Path, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._file = open_file(path, _COPIES, COPY_SCHEMA, runtime)
         self._puts = CallBatcher(runtime, self._put_batch)
 
@@ -149,6 +163,11 @@ class SqliteCopyStore(BatchCopyStore):
         return self._puts.call_all(objects)
 
     def _put_batch(self, objects: Sequence[tuple[str, bytes]]) -> Sequence[bool]:
+        size_bytes = sum(len(name) + len(data) for name, data in objects)
+        self._unreserved_bytes += size_bytes
+        if self._unreserved_bytes > MAX_UNRESERVED_BYTES:
+            self._file.reserve_for(size_bytes)
+            self._unreserved_bytes = 0
         return self._file.write(lambda db: [db.execute(_PUT, o).rowcount == 1 for o in objects])
 
     def get(self, name: str) -> bytes | None:
@@ -160,15 +179,33 @@ class SqliteCopyStore(BatchCopyStore):
         return [name for (name,) in self._file.read(_LIST, name_range(prefix))]
 
     def delete(self, name: str) -> None:
-        self._file.write(lambda db: db.execute(_DELETE, (name,)))
+        self.delete_many([name])
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        """Delete in one transaction, or half by half if the objects are too large for one."""
+        [(size_bytes,)] = self._file.read(_with_slots(_MEASURE, names), names)
+        half = len(names) // 2
+        if half and size_bytes > MAX_DELETE_BYTES:
+            self.delete_many(names[:half])
+            self._runtime.sleep(_GIVE_WAY_S)
+            self.delete_many(names[half:])
+        else:
+            self._file.erase(lambda db: db.execute(_with_slots(_DELETE, names), names))
 
     def close(self) -> None:
         self._file.close()
 
 
+def _with_slots(sql: str, values: Sequence[object]) -> str:
+    return sql.format(slots=",".join("?" * len(values)))
+
+
 LOCK_TIMEOUT_S = 10.0
+MAX_REBUILD_BYTES = 128 << 20
+"""A file that holds more is not rebuilt, as all writers wait for that, and it is done in memory."""
 
 _POLL_S = 0.0005
+_GIVE_WAY_S = 2 * _POLL_S  # long enough for a process that polls for the lock to find it free
 _USUAL_MODE = 0o644
 _PRIVATE_MODE = 0o600
 _SETUP = (
@@ -178,6 +215,15 @@ _SETUP = (
     "PRAGMA secure_delete = ON",
     "PRAGMA journal_size_limit = 16777216",
 )
+# This takes effect only before a file's first page is written, or at a VACUUM.
+_SHRINK_FROM_NOW = "PRAGMA auto_vacuum = FULL"
+_CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
+_CHECKPOINT_AND_EMPTY = "PRAGMA wal_checkpoint(TRUNCATE)"
+_REBUILD = f"{_SHRINK_FROM_NOW}; PRAGMA temp_store = MEMORY; VACUUM; {_CHECKPOINT_AND_EMPTY}"
+_READ_USE = """SELECT auto_vacuum, (page_count - freelist_count) * page_size
+    FROM pragma_auto_vacuum, pragma_page_count, pragma_freelist_count, pragma_page_size"""
+_COUNT_PAGES = "PRAGMA page_count"
+_READ_PAGE_SIZE = "PRAGMA page_size"
 _NO_SHARED_INDEX = "PRAGMA locking_mode = EXCLUSIVE"
 _BEGIN = "BEGIN IMMEDIATE"
 _CREATE_META = "CREATE TABLE IF NOT EXISTS tenure_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
@@ -203,6 +249,8 @@ class SqliteFile:
     A read therefore never waits for a write.
     """
 
+    _page_bytes = 4096  # SQLite's default, until the file has been read
+
     def __init__(self, path: Path, table: str, schema: Sequence[str], runtime: Runtime) -> None:
         self._path = path
         self._lock_path = Path(f"{path}.lock")
@@ -210,6 +258,7 @@ class SqliteFile:
         self._fork_guard = ForkGuard()
         self._writing = FairLock(runtime)
         self._reading = runtime.lock()
+        self._reserve = Reserve(path)
         self._resources = ExitStack()
         try:
             self._open(table, schema)
@@ -227,7 +276,6 @@ class SqliteFile:
         self._resources.callback(lambda: self._lock.close())
         self._writer = self._connect()
         self._reader = self._connect()
-        self._exclusively(lambda: [self._writer.execute(sql).fetchall() for sql in _SETUP])
 
         def create(db: sqlite3.Connection) -> str:
             db.execute(_CREATE_META)
@@ -239,7 +287,16 @@ class SqliteFile:
                     db.execute(sql)
             return str(identity)
 
-        self.identity = self.write(create)
+        def set_up_and_create() -> str:
+            if not self._path.stat().st_size:
+                self._writer.execute(_SHRINK_FROM_NOW)
+            for sql in _SETUP:
+                self._writer.execute(sql).fetchall()
+            [(self._page_bytes,)] = self._writer.execute(_READ_PAGE_SIZE)
+            return self._transact(create)
+
+        # Even a reader needs space, for the WAL's index.
+        self.identity = self._with_room(set_up_and_create)
 
     def _open_lock(self) -> LockDescriptor:
         make_file(self._lock_path, _PRIVATE_MODE)
@@ -262,14 +319,61 @@ class SqliteFile:
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` as one durable transaction, with every other writer kept out."""
+        return self._exclusively(partial(self._transact, work))
 
+    def reserve_for(self, more_bytes: int) -> None:
+        """Make the reserve whole, for a file that is about to grow. Raises if the disk is full."""
+        self._exclusively(partial(self._fit_reserve, more_bytes))
+
+    def write_even_if_full(self, work: Callable[[sqlite3.Connection], object]) -> None:
+        """`write`, for a change that the clearing of a full disk depends on (FILE-7)."""
+        self._with_room(partial(self._transact, work))
+
+    def erase(self, work: Callable[[sqlite3.Connection], object]) -> None:
+        """`write_even_if_full`, and then give back the space that `work` has freed (FILE-6)."""
+
+        def erase_and_shrink() -> None:
+            self._transact(work)
+            # A WAL that keeps its length makes commits faster, so it is emptied only in need.
+            self._try(_CHECKPOINT_AND_EMPTY if self._reserve.is_needed() else _CHECKPOINT)
+            [(shrinks, used_bytes)] = self._writer.execute(_READ_USE)
+            if not shrinks and used_bytes <= min(MAX_REBUILD_BYTES, self._reserve.free_bytes() / 2):
+                self._try(_REBUILD)
+
+        self._with_room(erase_and_shrink)
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def transact() -> T:
             self._writer.execute(_BEGIN)
             result = work(self._writer)
             self._writer.commit()
             return result
 
-        return self._exclusively(lambda: with_cleanup(transact, self._writer.rollback))
+        return with_cleanup(transact, self._writer.rollback)
+
+    def _with_room(self, work: Callable[[], T]) -> T:
+        """Run `work` exclusively, and lend it the reserve if the disk is nearly full."""
+
+        def borrow_and_work() -> T:
+            if self._reserve.is_needed():
+                self._reserve.release()
+                self._try(_CHECKPOINT)  # the WAL then starts over, in the space that it has
+            return work()
+
+        def put_back() -> None:
+            with suppress_failure(OSError, sqlite3.Error):
+                self._fit_reserve()
+
+        return self._exclusively(partial(with_cleanup, borrow_and_work, put_back))
+
+    def _fit_reserve(self, more_bytes: int = 0) -> None:
+        [(pages,)] = self._writer.execute(_COUNT_PAGES)
+        self._reserve.fit(pages * self._page_bytes + more_bytes)
+
+    def _try(self, script: str) -> None:
+        """Run SQL that only tidies the file, and whose failure therefore fails no call."""
+        with suppress_failure(sqlite3.OperationalError):
+            self._writer.executescript(script)
 
     def _exclusively(self, work: Callable[[], T]) -> T:
         """Run `work` with the writers of this process and of all others locked out.
@@ -352,6 +456,11 @@ class ReadOnlyFile:
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         raise _unavailable(self._path, "this user can only read it")
+
+    write_even_if_full = erase = write
+
+    def reserve_for(self, more_bytes: int) -> None:
+        """There is no reserve, and the write that follows is refused."""
 
     def close(self) -> None:
         with self._reading:

@@ -2,13 +2,15 @@
 
 import os
 from functools import partial
+from typing import cast
 
-from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
+from tenure.copies.store import MAX_DELETES, MAX_OBJECT_BYTES, BulkDeleting, CopyStore
 from tenure.runtime import Runtime
 from tenure.testing.checking import RACERS, ROUNDS, CheckRun, OnResult, expect, require, run_checks
 
 _LONG_LISTING = 1050  # S3 answers with 1,000 names a page
 _MAX_LOOKS = 200
+_BULK_STRIDE = 100
 _EVERY_BYTE = bytes(range(256)) + b"\\'\0 "
 
 CopyCheckRun = CheckRun[CopyStore]
@@ -22,7 +24,8 @@ def check_copy_store(
     It is safe on a store in use: about 1,100 objects, 15 MiB in all, are written under throwaway
     organizations and deleted again. No check can tell whether a put would survive a power cut.
     """
-    run_checks(store, _CHECKS, _clean_up, runtime, on_result)
+    checks = (*_CHECKS, _BULK_CHECK) if hasattr(type(store), "delete_many") else _CHECKS
+    run_checks(store, checks, _clean_up, runtime, on_result)
 
 
 def _new_name(run: CopyCheckRun) -> str:
@@ -125,6 +128,21 @@ def _deletion(run: CopyCheckRun) -> None:
     expect("the object under a freed name", run.store.get(name), b"new")
 
 
+def _bulk_deletion(run: CopyCheckRun) -> None:
+    stem = _new_name(run)
+    names = [f"{stem}.{number:06d}" for number in range(MAX_DELETES)]
+    # Most of the names are missing. The first and the last are not.
+    stored, neighbours = [*names[::_BULK_STRIDE], names[-1]], [stem, f"{names[0]}0"]
+    for name in (*stored, *neighbours):
+        run.store.put_if_absent(name, b"old")
+        run.store.get(name)  # gives a cache the chance to keep it
+    for batch in (names, stored, []):
+        cast(BulkDeleting, run.store).delete_many(batch)
+        expect("the listing after a delete of many", _listing(run, run.prefix), neighbours)
+    for name in stored:
+        expect("a deleted object", run.store.get(name), None)
+
+
 def _clean_up(run: CopyCheckRun) -> None:
     # A store whose listing ignores the prefix must not lose real copies to its check.
     _delete(run, [n for n in run.store.list(run.prefix) if n.startswith(run.prefix)])
@@ -145,3 +163,4 @@ _CHECKS = (
     (_long_listing, "a listing goes past 1,000 objects"),
     (_deletion, "a delete removes one object at once, and may be repeated"),
 )
+_BULK_CHECK = _bulk_deletion, "a delete of 1,000 names removes just those, and may be repeated"

@@ -6,27 +6,30 @@ service. `s3_client` sends the requests.
 
 from __future__ import annotations
 
-import base64
 import builtins
-import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+from tenure.calls import suppress_failure
 from tenure.errors import UsageError
 from tenure.runtime import Runtime
 from tenure.stores.hazards import Hazard
-from tenure.stores.servers.s3_client import MAX_TRIES, RequestError, S3Client
+from tenure.stores.servers.s3_client import MAX_TRIES, RequestError, S3Client, content_md5
 from tenure.stores.servers.url import check_options, parse_options, take_timeout
+from tenure.waiting import Once
 
 TIMEOUT_S = 10
 # How many pages in a row may add no name to a listing. It is high because a correct listing can
 # have many empty pages, as when the bucket keeps a marker for each deleted object.
 MAX_IDLE_PAGES = 10_000
+PARALLEL_DELETES = 8
 
 _CONFLICT_PAUSE_S = 0.05
-_DIRECTORY_SUFFIXES = "--x-s3", "--xa-s3"  # of an S3 Express bucket, and of its access point
+# What services that lack `DeleteObjects` answer to it. Google's answer is a 400.
+_NO_BULK_DELETE = HTTPStatus.BAD_REQUEST, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED
 _GOOGLE_SERVER = "UploadServer"
 _OPTIONS = "endpoint_url", "region"
 _URL = re.compile(
@@ -53,10 +56,10 @@ class S3CopyStore:
             raise UsageError("endpoint_url is http://host:port or https://host, with no password")
         where = f"s3://{found['bucket']}{found['path']}"
         self._prefix = f"{found['path']}/".lstrip("/")
-        self._is_directory = found["bucket"].endswith(_DIRECTORY_SUFFIXES)
         self._refuses_conditions = False
         self._runtime = runtime
         self._client = S3Client(found["bucket"], where, options, timeout_s, runtime)
+        self._is_directory = self._client.is_directory
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
         if not self._looks_first():
@@ -150,6 +153,46 @@ class S3CopyStore:
         except RequestError as error:
             _raise_unless_key_is_missing(error)  # Google reports a missing key, though S3 does not
 
+    def delete_many(self, names: Sequence[str]) -> None:
+        """Delete in one request, and then singly whatever that may have left (S3-10).
+
+        A reply of 200 can hold an error for each key. A single delete of such a key tries again,
+        and raises if the error lasts.
+        """
+        if names:
+            deleted = self._delete_in_bulk([self._prefix + name for name in names])
+            self._delete_singly([name for name in names if self._prefix + name not in deleted])
+
+    def _delete_in_bulk(self, keys: Sequence[str]) -> set[str]:
+        """Return the keys that the service reports as deleted."""
+        try:
+            reply = self._client.call(
+                "delete_objects", Delete={"Objects": [{"Key": key} for key in keys]}
+            )
+        except RequestError as error:
+            if error.status not in _NO_BULK_DELETE:
+                raise
+            return set()
+        return {entry["Key"] for entry in reply.get("Deleted", ())}
+
+    def _delete_singly(self, names: Sequence[str]) -> None:
+        """Delete on a few threads, each of which stops at its first error."""
+
+        def delete_share(first: int) -> None:
+            for name in names[first::PARALLEL_DELETES]:
+                self.delete(name)
+
+        threads = range(min(len(names), PARALLEL_DELETES))
+        jobs = [Once(self._runtime, partial(delete_share, first)) for first in threads]
+        for job in jobs:
+            with suppress_failure(RuntimeError):  # no thread can be started, as during exit
+                self._runtime.spawn(job.run)
+        for job in jobs:
+            job.run()  # does nothing if a thread has begun it
+            job.wait()  # so that no delete is still under way when an error is raised
+        for job in jobs:
+            job.result()
+
     def hazards(self) -> builtins.list[Hazard]:
         # The settings come first, as their replies say which service this is.
         found = setting_hazards(self._client, self._prefix, is_directory=self._is_directory)
@@ -160,8 +203,7 @@ class S3CopyStore:
 
 
 def _md5_argument(data: bytes) -> dict[str, str]:
-    digest = hashlib.md5(data, usedforsecurity=False).digest()
-    return {"ContentMD5": base64.b64encode(digest).decode()}
+    return {"ContentMD5": content_md5(data)}
 
 
 def _raise_unless_key_is_missing(error: RequestError) -> None:

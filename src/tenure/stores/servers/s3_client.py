@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import io
 import math
 from collections.abc import Callable, Mapping
@@ -30,6 +32,10 @@ REREAD_PAUSE_S = 1
 # A bad key is a 401 or a 403, but a bad token is a 400.
 _REFUSED_STATUSES = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
 _REFUSED_CODES = "ExpiredToken", "InvalidToken", "TokenRefreshRequired"
+_DIRECTORY_SUFFIXES = "--x-s3", "--xa-s3"  # of an S3 Express bucket, and of its access point
+_CRC_HEADERS = "x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm"
+_MD5_HEADER = "Content-MD5"
+_SIGNING_A_BULK_DELETE = "before-sign.s3.DeleteObjects"
 
 
 class RequestError(StoreUnavailableError):
@@ -51,6 +57,7 @@ class S3Client:
         self, bucket: str, where: str, options: Mapping[str, str], timeout_s: int, runtime: Runtime
     ) -> None:
         self.server = ""
+        self.is_directory = bucket.endswith(_DIRECTORY_SUFFIXES)
         self._bucket = bucket
         self._where = where
         self._slots = Slots(runtime, MAX_REQUESTS, timeout_s, where)
@@ -80,6 +87,8 @@ class S3Client:
         sdk.meta.events.register("before-parse.s3.GetObject", _read_body)
         sdk.meta.events.register("needs-retry.s3", _retry_no_interrupt)
         sdk.meta.events.register("after-call.s3", self._note_server)
+        if not self.is_directory:
+            sdk.meta.events.register(_SIGNING_A_BULK_DELETE, _replace_crc_with_md5)
         return sdk
 
     def call(self, method: str, **arguments: object) -> Any:
@@ -144,6 +153,17 @@ class S3Client:
 def _send_body_at_once(request: Any, **_: object) -> None:
     """Drop `Expect: 100-continue`, which costs a round trip before the body is sent (S3-1)."""
     del request.headers["Expect"]
+
+
+def _replace_crc_with_md5(request: Any, **_: object) -> None:
+    """The SDK gives `DeleteObjects` a CRC32, but many services demand an MD5 (S3-10)."""
+    for name in _CRC_HEADERS:
+        del request.headers[name]
+    request.headers[_MD5_HEADER] = content_md5(request.body)
+
+
+def content_md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def _retry_no_interrupt(caught_exception: Exception | None, **_: object) -> None:

@@ -203,10 +203,12 @@ def _insert(connection: SqlConnection, template: str, rows: Sequence[Sequence[ob
 
 BULK_CONNECTIONS = 3
 MAX_SMALL_BYTES = 256 << 10
+DELETES_PER_TRANSACTION = 100
+"""MySQL copies each deleted object to its binary log, and other commits wait while it does."""
 
 _GET = "SELECT data FROM tenure_copy WHERE name = %s"
 _LIST_COPIES = "SELECT name FROM tenure_copy WHERE name >= %s AND name < %s"
-_DELETE = "DELETE FROM tenure_copy WHERE name = %s"
+_DELETE = "DELETE FROM tenure_copy WHERE name IN {names}"
 
 _Object = tuple[str, bytes]
 
@@ -266,7 +268,7 @@ class ServerCopyStore(BatchCopyStore):
 
     def _touch(self, connection: SqlConnection) -> None:
         """Insert a row and delete it, so that the commit waits for the standby."""
-        connection.execute(_DELETE, (self._put_dummy(connection),))
+        _delete(connection, [self._put_dummy(connection)])
 
     def _put_dummy(self, connection: SqlConnection) -> str:
         name = f"tenure-touch-{new_identity()}"
@@ -285,7 +287,7 @@ class ServerCopyStore(BatchCopyStore):
             nonlocal dummy
             rows = self._database.read(connection, _LIST_COPIES, name_range(prefix))
             dummy = self._put_dummy(connection)
-            connection.execute(_DELETE, (dummy,))
+            _delete(connection, [dummy])
             return [name for (name,) in rows]
 
         # A new owner builds on what it lists, so a failover must undo none of it. Touch the table
@@ -304,14 +306,24 @@ class ServerCopyStore(BatchCopyStore):
         return self._bulk_pool.run(partial(self._database.read, query=query, parameters=parameters))
 
     def delete(self, name: str) -> None:
-        def delete(connection: SqlConnection) -> None:
-            if not connection.execute(_DELETE, (name,)).changed:
+        self.delete_many([name])
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        def delete(some: Sequence[str], connection: SqlConnection) -> None:
+            if not _delete(connection, some):
                 self._touch(connection)
 
-        self._database.transact(self._bulk_pool, delete)
+        for start in range(0, len(names), DELETES_PER_TRANSACTION):
+            some = names[start : start + DELETES_PER_TRANSACTION]
+            self._database.transact(self._bulk_pool, partial(delete, some))
 
     def hazards(self) -> builtins.list[Hazard]:
         return self._bulk_pool.run(self._database.hazards)
 
     def close(self) -> None:
         self._database.close()
+
+
+def _delete(connection: SqlConnection, names: Sequence[str]) -> int:
+    """Delete these copies, and return how many there were."""
+    return connection.execute(_DELETE.format(names=_placeholders(names)), names).changed

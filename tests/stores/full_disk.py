@@ -1,0 +1,58 @@
+"""Fills the small file system at `<folder>/disk`, and forgets a tenant. test_space.py runs it."""
+
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import tenure
+
+KEY = bytes(32)
+LARGE, SMALL = (("acme", tenure.tenant_id(KEY, "login", name)) for name in ("large", "small"))
+
+
+def write(router, ids, size_bytes):
+    def insert(db):
+        db.execute("create table if not exists item (data)")
+        db.execute("insert into item values (randomblob(?))", (size_bytes,))
+
+    router.open_tenant(*ids).run(insert)
+
+
+def take_all_space(disk):
+    with suppress(OSError), open(disk / "other", "ab", buffering=0) as other:
+        while True:
+            other.write(bytes(4096))
+    assert shutil.disk_usage(disk).free == 0
+
+
+def main(folder, filler, which_router):
+    disk = folder / "disk"
+
+    def new_router():
+        return tenure.Router(disk / "store", key=KEY, workdir=folder / "work")
+
+    router = new_router()
+    write(router, SMALL, 10)
+    router.open_tenant(*SMALL).release()
+    with suppress(tenure.TenureError):
+        for _ in range(100 if filler == "the tenant" else 3):
+            write(router, LARGE, 3_000_000)
+    take_all_space(disk)
+    if which_router == "new":
+        with suppress(tenure.TenureError):
+            router.close()
+        take_all_space(disk)
+        router = new_router()
+
+    with router:
+        assert router.forget(*LARGE, wait=15)
+
+        assert shutil.disk_usage(disk).free > 9_000_000
+        write(router, SMALL, 1_000_000)
+        count = router.open_tenant(*SMALL).run(lambda db: [*db.execute("select 1 from item")])
+        assert len(count) == 2
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])
