@@ -22,7 +22,7 @@ def test_sound_stores_pass_and_keep_nothing_of_the_check(url, leases_at, copies_
     result = CliRunner().invoke(main, ["check", "--store", url])
 
     assert result.exit_code == 0, result.output
-    assert result.stdout.endswith("25 ok, 0 failed, 0 to look at\n")
+    assert result.stdout.endswith("26 ok, 0 failed, 0 to look at\n")
     assert "hunter2" not in result.output
     rows = dict(leases.list("", "", 1000))
     assert rows.pop("acme/a") == held

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import tenure
+from tenure.testing import ManualRuntime
 
 KEY = bytes(32)
 LARGE, SMALL = (("acme", tenure.tenant_id(KEY, "login", name)) for name in ("large", "small"))
@@ -27,10 +28,10 @@ def take_all_space(disk):
 
 
 def main(folder, filler, which_router):
-    disk = folder / "disk"
+    disk, clock = folder / "disk", ManualRuntime()
 
     def new_router():
-        return tenure.Router(disk / "store", key=KEY, workdir=folder / "work")
+        return tenure.Router(disk / "store", key=KEY, workdir=folder / "work", runtime=clock)
 
     router = new_router()
     write(router, SMALL, 10)
@@ -42,11 +43,12 @@ def main(folder, filler, which_router):
     if which_router == "new":
         with suppress(tenure.TenureError):
             router.close()
+        clock.advance(60)  # an owner that cannot flush leaves its lease to run out
         take_all_space(disk)
         router = new_router()
 
     with router:
-        assert router.forget(*LARGE, wait=15)
+        assert router.forget(*LARGE)
 
         assert shutil.disk_usage(disk).free > 9_000_000
         write(router, SMALL, 1_000_000)

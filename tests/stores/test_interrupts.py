@@ -14,7 +14,7 @@ from tenure.stores.directory import DirectoryCopyStore
 from tenure.stores.servers.database import Database
 from tenure.stores.servers.sql_stores import ServerCopyStore
 from tenure.stores.servers.url import parse_sql_url
-from tenure.stores.sqlite import SqliteFile
+from tenure.stores.sqlite import SqliteCopyStore, SqliteFile
 from tests.interrupts import arrives, as_handler, each_point
 from tests.stores.sql_server import DIALECT, FakeSqlServer
 from tests.stores.test_batching import BusyBatcher
@@ -50,6 +50,16 @@ def test_an_embedded_store_is_left_unlocked_for_every_process(tmp_path):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         for point in each_point():
             arrives(point, partial(file.read, "select * from t", ()))
+
+
+@pytest.mark.slow
+def test_an_embedded_store_is_left_unlocked_by_a_put_and_a_delete(tmp_path):
+    with closing(SqliteCopyStore(tmp_path / "store.db", NoWaits())) as store:
+        for call in partial(store.put_if_absent, "a", b"x"), partial(store.delete, "a"):
+            for point in each_point():
+                arrives(point, call)
+                assert_unlocked(tmp_path / "store.db")
+                assert store.put_all([("b", b""), ("b", b"")])[1] is False
 
 
 def test_a_sql_store_is_left_with_no_open_transaction_and_all_its_connections(tmp_path):

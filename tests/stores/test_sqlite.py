@@ -75,8 +75,8 @@ def test_copies_are_rows_that_outlive_the_store_object(tmp_path):
 def test_puts_that_queue_share_a_transaction_and_get_their_own_answers(tmp_path, monkeypatch):
     runtime, gate = WatchedRuntime(), ThreadGate()
     with closing(SqliteCopyStore(tmp_path / "copies.db", runtime)) as store:
-        write = store._file.write
-        monkeypatch.setattr(store._file, "write", lambda work: gate.arrive() or write(work))
+        write = store._file._exclusively
+        monkeypatch.setattr(store._file, "_exclusively", lambda work: gate.arrive() or write(work))
         calls = [in_thread(store.put_if_absent, "a", b"first")]
         gate.next_arrival()
         for put in [("b", b"first"), ("a", b"second"), ("b", b"second"), ("c", b"first")]:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.copies.store import BatchCopyStore
@@ -168,6 +168,8 @@ class SqliteCopyStore(BatchCopyStore):
         if self._unreserved_bytes > MAX_UNRESERVED_BYTES:
             self._file.reserve_for(size_bytes)
             self._unreserved_bytes = 0
+        if len(objects) == 1:
+            return [self._file.write_statement(_PUT, objects[0]) == 1]
         return self._file.write(lambda db: [db.execute(_PUT, o).rowcount == 1 for o in objects])
 
     def get(self, name: str) -> bytes | None:
@@ -321,6 +323,10 @@ class SqliteFile:
         """Run `work` as one durable transaction, with every other writer kept out."""
         return self._exclusively(partial(self._transact, work))
 
+    def write_statement(self, sql: str, parameters: Sequence[object]) -> int:
+        """`write` for one statement, which saves a BEGIN and a COMMIT. Counts the rows changed."""
+        return self._exclusively(lambda: self._writer.execute(sql, parameters).rowcount)
+
     def reserve_for(self, more_bytes: int) -> None:
         """Make the reserve whole, for a file that is about to grow. Raises if the disk is full."""
         self._exclusively(partial(self._fit_reserve, more_bytes))
@@ -454,13 +460,10 @@ class ReadOnlyFile:
             raise _unavailable(self._path, error) from error
         raise _unavailable(self._path, "it is read-only here, and changed while it was read")
 
-    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def write(self, *_: object) -> NoReturn:
         raise _unavailable(self._path, "this user can only read it")
 
-    write_even_if_full = erase = write
-
-    def reserve_for(self, more_bytes: int) -> None:
-        """There is no reserve, and the write that follows is refused."""
+    write_statement = write_even_if_full = erase = reserve_for = write
 
     def close(self) -> None:
         with self._reading:
