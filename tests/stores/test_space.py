@@ -126,8 +126,9 @@ def test_a_new_file_needs_no_rebuild_and_opening_it_again_writes_nothing(store, 
     assert size(path, "-wal") == before
 
 
-def test_a_failure_to_shrink_fails_no_delete(store, monkeypatch):
-    monkeypatch.setattr(sqlite, "_CHECKPOINT", "SELECT no_such_column")
+@pytest.mark.parametrize("statement", ["_CHECKPOINT", "_COUNT_PAGES"])
+def test_a_failure_to_tidy_up_fails_no_delete(store, monkeypatch, statement):
+    monkeypatch.setattr(sqlite, statement, "SELECT no_such_column")
     store.put_if_absent("a", b"x")
 
     store.delete("a")
@@ -147,6 +148,17 @@ def test_a_reserve_is_private_takes_real_space_and_has_a_limit(path, monkeypatch
 
     assert written == [2 * STEP_BYTES, STEP_BYTES, STEP_BYTES, 0]
     assert file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.spec("FILE-7")
+def test_a_reserve_is_fitted_to_the_file_and_to_what_is_being_put(store, path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Reserve, "fit", lambda _, store_bytes: asked.append(store_bytes))
+
+    store.delete("a")
+    store.put_if_absent("a", LARGE)
+
+    assert asked == [size(path), size(path) + len("a") + len(LARGE)]
 
 
 @pytest.mark.spec("FILE-5")
