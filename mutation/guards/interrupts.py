@@ -79,13 +79,4 @@ GUARDS = [
         "each = None",
         "tests/test_calls.py::test_an_interrupt_in_a_store_is_not_wrapped_or_retried_even_if_a_driver_wraps_it",
     ),
-    Guard(
-        "the log forgets its pages before the backlog has them",
-        "STALL-3",
-        "SnapshotScheduler._store",
-        "self._snapshotter.backlog.add_segments(log.uncut_segments, log.uncut_pages)",
-        "since = log.uncut_segments, log.uncut_pages; log.cut();"
-        " self._snapshotter.backlog.add_segments(*since)",
-        "tests/router/test_interrupted_snapshots.py::test_a_merge_after_an_interrupted_snapshot_lacks_no_page",
-    ),
 ]

@@ -253,7 +253,7 @@ _CAPTURE_GUARDS = [
         "capture: cache_spill=ON",
         1,
         "_WRITER_SETUP",
-        '"PRAGMA main.cache_spill = 2147483647",',
+        "_NEVER_SPILL,",
         "",
         "test_capture.py::test_a_transaction_too_big_for_the_cache_leaves_no_frame_behind",
     ),

@@ -102,7 +102,7 @@ GUARDS = [
     Guard(
         "spill: a large temporary table stays in memory",
         "STALL-4",
-        "_WRITER_SETUP",
+        "_NEVER_SPILL",
         "main.cache_spill = 2147483647",
         "cache_spill = OFF",
         _LEDGER + "a_large_temporary_table_spills_and_a_large_transaction_does_not",

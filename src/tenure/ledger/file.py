@@ -119,7 +119,7 @@ class Ledger:
             self._wal_offsets: dict[int, int] = {}
             """Where the newest version of each page in the WAL lies."""
             first_page = first_bytes[: self._page_size]
-            self.tracker = ChangeTracker(checksum, first_page, self._read_page)
+            self._tracker = ChangeTracker(checksum, first_page, self._read_page)
             opened.pop_all()
         self.readers = ReaderPool(runtime, self._connect_reader, reader_budget)
         self.commit_lock = runtime.lock()
@@ -201,7 +201,7 @@ class Ledger:
         if not commit:
             raise TamperedError
         page_count = self.size_bytes // self._page_size
-        changes = self.tracker.follow(commit, page_count, self._read_page)
+        changes = self._tracker.follow(commit, page_count, self._read_page)
         # The pages go to the log before the WAL is marked as read. An exception, such as a signal
         # handler's, can come between the two. In this order the WAL then fails its next check, so
         # nothing more commits. In the other order the files would look sound while the log lacked a
@@ -261,7 +261,12 @@ class Ledger:
             self._pinned = True
             read = partial(self._read_image, self._wal_offsets.copy())
             page_count = self.size_bytes // self._page_size
-            return Image(read, self._page_size, page_count, self.tracker.checksum)
+            return Image(read, self._page_size, page_count, self._tracker.checksum)
+
+    def correct_checksum(self, difference: int) -> None:
+        """COPY-27: a snapshot has found the checksum to be off by this much."""
+        with self.commit_lock:
+            self._tracker.checksum ^= difference
 
     def unpin(self) -> None:
         self._pinned = False

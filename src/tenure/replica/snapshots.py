@@ -176,7 +176,6 @@ class SnapshotScheduler:
         except ChecksumMismatchError as error:
             # COPY-27: the live file is the truth, and the stored history does not lead to it.
             self.note_damage()
-            with self._ledger.commit_lock:
-                self._ledger.tracker.checksum ^= error.difference
+            self._ledger.correct_checksum(error.difference)
             self._report("checksum_mismatch", error)
             raise
