@@ -19,7 +19,7 @@ def pytest_cmdline_main(config):
 
 @pytest.fixture(autouse=True)
 def _no_ambient_settings(monkeypatch):
-    for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES":
+    for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES", "TENURE_ARCHIVE":
         monkeypatch.delenv(name, raising=False)
 
 

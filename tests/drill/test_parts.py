@@ -8,12 +8,21 @@ from itertools import count, islice
 import pytest
 
 from tenure import Runtime, StoreUnavailableError
+from tenure.copies.names import pack_name, segment_name
 from tenure.drill.cluster import DrillClient
 from tenure.drill.faults import STALL_POLLS, StallDetector, lock_files, schedule
 from tenure.drill.history import CallKind, CallOutcome, FaultKind
-from tenure.drill.messages import CallReply, LinkState
-from tenure.drill.replica import AdjustableRuntime, StoreLink
-from tenure.stores import open_copy_store, open_lease_store
+from tenure.drill.messages import (
+    CallReply,
+    Conditions,
+    LinkState,
+    PackRead,
+    PackStored,
+    ReplicaSetup,
+)
+from tenure.drill.replica import AdjustableRuntime, CopyStoreProxy, DrillReplica, StoreLink
+from tenure.router import replica_of
+from tenure.stores import Position, open_copy_store, open_lease_store
 from tests.cli.calls import failure
 
 
@@ -97,13 +106,46 @@ def test_a_delayed_call_lands_when_the_line_is_back():
     assert landed.wait(10)
 
 
+@pytest.mark.spec("DRILL-2")
+def test_a_cut_from_the_copy_store_is_one_from_the_archive_too(tmp_path):
+    stores = {name: str(tmp_path / name) for name in ("store", "copies", "archive")}
+    setup = ReplicaSetup(**stores, key=bytes(32), organization="acme", ttl=1, workdir=tmp_path)
+    replica = DrillReplica(setup, Runtime(), lambda _: None)
+
+    with replica._router as router:
+        archive = replica_of(router).storage.archive
+        assert archive.list("") == []
+        replica.handle_message(Conditions(copies=LinkState.CUT))
+        with pytest.raises(StoreUnavailableError):
+            archive.list("")
+
+
+@pytest.mark.spec("DRILL-14")
+def test_only_packs_that_the_store_took_or_returned_are_reported(tmp_path):
+    pack, segment = pack_name(Position(1, 2), 1), segment_name(Position(1, 1))
+    reports = []
+
+    with closing(open_copy_store(tmp_path)) as store:
+        proxy = CopyStoreProxy(store, StoreLink(Runtime()), reports.append)
+        for name in pack, segment:
+            assert proxy.get(name) is None
+            assert [proxy.put_if_absent(name, b"x") for _ in range(2)] == [True, False]
+            assert proxy.get(name) == b"x"
+
+    assert [(type(each), each.name) for each in reports] == [(PackStored, pack), (PackRead, pack)]
+
+
 @pytest.mark.spec("DRILL-3")
 @pytest.mark.parametrize("form", ["{}", "sqlite:{}", "sqlite://{}"])
 def test_the_watched_locks_are_those_that_the_stores_make(tmp_path, form):
-    store, copies = form.format(tmp_path / "a"), form.format(tmp_path / "b")
+    store, copies, archive = (form.format(tmp_path / name) for name in "abc")
 
-    with closing(open_lease_store(store)), closing(open_copy_store(copies)):
-        watched = sorted(file.resolve() for file in lock_files(store, copies))
+    with (
+        closing(open_lease_store(store)),
+        closing(open_copy_store(copies)),
+        closing(open_copy_store(archive)),
+    ):
+        watched = sorted(file.resolve() for file in lock_files(store, copies, archive))
 
     assert watched == sorted(tmp_path.rglob("*.lock")) != []
 
@@ -143,6 +185,7 @@ def test_what_a_dead_replica_left_unanswered_is_unknown():
         ("--ttl", "61"),
         ("--report", "missing/drill.svg"),
         ("--store", ""),
+        ("--archive", "ftp://user:hunter2@127.0.0.1/db"),
         ("--store", "ftp://user:hunter2@127.0.0.1/db"),
     ],
 )

@@ -26,6 +26,8 @@ def history():
     builder.fault(FaultKind.FREEZE, second, stalled=True)
     builder.write(2, 3, 4, outcome=CallOutcome.REFUSED)
     builder.history.released.add((1, 3))
+    builder.history.packs_stored |= {"read", "unread"}
+    builder.history.packs_read |= {"read", "stored just before a kill"}
     builder.grant(3, 4)
     kept.append(builder.write(3, 4, 4))
     builder.grant(3, 5)
@@ -42,6 +44,7 @@ def test_the_counts(history):
     assert (figures.acknowledged, figures.lost, figures.refused) == (5, 1, 1)
     assert (figures.unknown, figures.unknown_kept) == (2, 1)
     assert (figures.takeovers, figures.handoffs, figures.stalls) == (1, 1, 1)
+    assert (figures.packs, figures.packs_read) == (2, 1)
     assert figures.faults == {"freeze": 1, "kill": 1}
 
 

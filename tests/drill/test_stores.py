@@ -20,6 +20,7 @@ from tests.servers.throwaway import Minio, Mysql, Postgresql, running
 
 SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 15))
 SERVER_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 40))
+ARCHIVE_SECONDS = float(os.environ.get("TENURE_DRILL_SECONDS", 5))
 # On a busy machine, a server's round trips can use up the drill's default.
 SERVER_TTL = float(os.environ.get("TENURE_DRILL_TTL", 2))
 LEAST_TAKEOVERS = 200 if SECONDS >= 400 else 1
@@ -44,13 +45,14 @@ def passes(drill, takeovers):
     return result
 
 
-@pytest.mark.spec("DRILL-11")
+@pytest.mark.spec("DRILL-11", "DRILL-14")
 def test_embedded(tmp_path):
     report = tmp_path / "drill.svg"
 
     with drilling(tmp_path, "--seconds", SECONDS, "--json", "--report", report) as drill:
         result = passes(drill, takeovers=SECONDS / 3)
 
+    assert result["packs"] >= result["packs_read"] > 0
     title = ElementTree.parse(report).getroot()[0].text
     assert f"{result['takeovers']:,} takeovers" in title
 
@@ -66,6 +68,24 @@ def test_postgresql_and_s3_with_a_crash_of_both_servers(tmp_path, monkeypatch):
         minio.use(monkeypatch)
         urls = postgresql.new_url(), minio.new_url()
         drill_through_a_restart(tmp_path, *urls, [postgresql, minio])
+
+
+@pytest.mark.spec("DRILL-14", "COPY-21", "COPY-29")
+def test_postgresql_with_an_s3_archive(tmp_path, monkeypatch):
+    with running(Postgresql) as postgresql, running(Minio) as minio:
+        minio.use(monkeypatch)
+        store, archive = postgresql.new_url(), minio.new_url()
+        options = "--seconds", ARCHIVE_SECONDS, "--ttl", SERVER_TTL, "--store", store, "--json"
+        options += "--seed", seed_that_starts_with(FaultKind.CUT_COPIES, FaultKind.KILL)
+
+        with drilling(tmp_path, *options, TENURE_ARCHIVE=archive) as drill:
+            result = passes(drill, takeovers=1)
+
+        assert result["packs"] >= LEAST_TAKEOVERS
+        assert "://" not in drill.remarks()
+        for url, left in (store, []), (archive, ["archive-id"]):
+            with closing(open_copy_store(url)) as objects:
+                assert list(objects.list("")) == left
 
 
 def drill_through_a_restart(folder, store, copies, servers):

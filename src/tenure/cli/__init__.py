@@ -38,8 +38,8 @@ from tenure.cli.failures import FailureReportingGroup
 def main() -> None:
     """One SQLite database per tenant, one writer at a time, no acknowledged write lost.
 
-    Stores come from --store and --copies after the verb, or from TENURE_STORE and TENURE_COPIES.
-    Keys come only from the environment.
+    Stores come from --store, --copies and --archive after the verb, or from TENURE_STORE,
+    TENURE_COPIES and TENURE_ARCHIVE. Keys come only from the environment.
 
     \b
     Example:

@@ -4,8 +4,8 @@ import os
 import re
 import secrets
 import statistics
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Literal
 
@@ -40,7 +40,6 @@ _PARTS: tuple[StorePart, ...] = ("leases", "copies")
 _SAMPLES = 21
 _SAMPLE_BYTES = 4096
 _SAMPLE_TTL_MS = 60_000
-_WIDTHS = 7, 6, 17, 0
 
 CheckStatus = Literal["ok", "failed", "warning", "time"]
 
@@ -122,15 +121,16 @@ def schema(server: str, only: StorePart | None, user: str | None) -> None:
 class _CheckReport:
     """The findings of `check`: a table that is printed as it grows, or a JSON list at the end."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, labels: Iterable[str]) -> None:
         self._as_json = as_json
+        self._widths = 7, max(map(len, labels)), 17, 0
         self._entries: list[dict[str, object]] = []
         self._runtime = Runtime()
 
     def _add(self, status: CheckStatus, store: str, name: str, detail: str, **more: float) -> None:
         self._entries.append(dict(status=status, store=store, name=name, detail=detail, **more))
         if not self._as_json:
-            print_result([table_line([status, store, name, detail], _WIDTHS)])
+            print_result([table_line([status, store, name, detail], self._widths)])
 
     def add_result(self, store: str, result: CheckResult) -> None:
         status: CheckStatus = "failed" if result.problem else "ok"
@@ -180,14 +180,19 @@ def check(as_json: bool, stores: StoreLocations) -> None:
     Example:
       tenure check --store ./data
     """
-    report = _CheckReport(as_json)
-    with (
-        closing(open_lease_store(stores.store)) as leases,
-        closing(open_copy_store(stores.copies or copies_beside(stores.store))) as copies,
-    ):
+    locations = {"copies": stores.copies or copies_beside(stores.store), "archive": stores.archive}
+    with ExitStack() as stack:
+        leases = stack.enter_context(closing(open_lease_store(stores.store)))
+        copy_stores = {
+            label: stack.enter_context(closing(open_copy_store(location)))
+            for label, location in locations.items()
+            if location is not None
+        }
+        report = _CheckReport(as_json, ["leases", *copy_stores])
         try:
             _check_leases(leases, report)
-            _check_copies(copies, report)
+            for label, copies in copy_stores.items():
+                _check_copies(label, copies, report)
         finally:
             report.finish()
     if report.count("failed"):
@@ -209,13 +214,13 @@ def _check_leases(leases: LeaseStore, report: _CheckReport) -> None:
         leases.release(name, holder, ORIGIN)
 
 
-def _check_copies(copies: CopyStore, report: _CheckReport) -> None:
+def _check_copies(label: str, copies: CopyStore, report: _CheckReport) -> None:
     with suppress(ConformanceError):
-        check_copy_store(copies, on_result=partial(report.add_result, "copies"))
-    report.add_hazards("copies", copies)
+        check_copy_store(copies, on_result=partial(report.add_result, label))
+    report.add_hazards(label, copies)
     stem, data = CheckRun(copies, Runtime()).new_name(), os.urandom(_SAMPLE_BYTES)
     try:
-        report.add_timing("copies", "put", lambda n: copies.put_if_absent(f"{stem}/{n}", data))
-        report.add_timing("copies", "get", lambda n: copies.get(f"{stem}/{n}"))
+        report.add_timing(label, "put", lambda n: copies.put_if_absent(f"{stem}/{n}", data))
+        report.add_timing(label, "get", lambda n: copies.get(f"{stem}/{n}"))
     finally:
-        report.add_timing("copies", "delete", lambda n: copies.delete(f"{stem}/{n}"))
+        report.add_timing(label, "delete", lambda n: copies.delete(f"{stem}/{n}"))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from tenure.cli import options
 from tenure.cli.failures import Failure
 from tenure.cli.output import ProgressLine, print_error, print_result
 from tenure.drill.checker import DrillViolation, check
@@ -69,13 +70,8 @@ def _writable(_context: click.Context, _option: click.Parameter, path: Path | No
     metavar="FOLDER|URL",
     help="Where the leases are, if not in a temporary folder.",
 )
-@click.option(
-    "--copies",
-    envvar="TENURE_COPIES",
-    show_envvar=True,
-    metavar="FOLDER|URL",
-    help="Where the copies are, if not beside the leases.",
-)
+@options.copies
+@options.archive
 def drill(
     seconds: float,
     seed: int | None,
@@ -84,6 +80,7 @@ def drill(
     report: Path | None,
     store: str | None,
     copies: str | None,
+    archive: str | None,
 ) -> None:
     """Kill, freeze and cut off real replicas, and check that no write is lost.
 
@@ -95,7 +92,9 @@ def drill(
       tenure drill --seconds 15 --report drill.svg
     """
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
-    plan = DrillPlan(store=store, copies=copies, seconds=seconds, seed=seed, ttl=ttl)
+    plan = DrillPlan(
+        store=store, copies=copies, archive=archive, seconds=seconds, seed=seed, ttl=ttl
+    )
     with _sigterm_as_interrupt(), _DrillProgress(seconds) as observer:
         history = run_drill(plan, observer)
     violations = check(history)
@@ -168,6 +167,7 @@ def _table(figures: Figures) -> Iterator[str]:
         ("takeovers", figures.takeovers, ""),
         ("handoffs", figures.handoffs, ""),
         ("stalls", figures.stalls, ""),
+        ("packs", figures.packs, f"of which {figures.packs_read:,} were read back"),
     ]
     if times := figures.failover:
         spread = f"median {times.median_s:.2f} s, slowest {times.max_s:.2f} s"

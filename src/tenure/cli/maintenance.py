@@ -147,7 +147,8 @@ def recover(
     if source is not None and (dry_run or accept_loss):
         raise click.UsageError("--from goes with neither --dry-run nor --accept-loss")
     # Only the copies must exist, since a lost lease store is one of the things to recover from.
-    (stores if source is None else StoreLocations(source, source)).require_copies()
+    # That includes the archive even with --from, which leaves archived objects where they are.
+    (stores if source is None else StoreLocations(source, source, stores.archive)).require_copies()
     with ExitStack() as stack:
         router = stack.enter_context(stores.open_router())
         source_copies = (

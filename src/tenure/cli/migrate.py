@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import click
 
-from tenure import Connection, Router
+from tenure import Connection
 from tenure.cli import options
 from tenure.cli.failures import Failure, with_remedy
 from tenure.cli.options import StoreLocations
@@ -127,15 +127,8 @@ class _Migrator:
         self._latest = len(scripts)
         self._wait = wait
         self._applied: list[str] = []
-        self._router = Router(
-            stores.store,
-            copies=stores.copies,
-            retain=None,
-            foreign_keys=foreign_keys,
-            migrations=[self._step(script) for script in scripts],
-            setup=code.setup,
-            extensions=code.extensions,
-        )
+        steps = [self._step(script) for script in scripts]
+        self._router = stores.new_router(code, foreign_keys=foreign_keys, migrations=steps)
 
     def tenants(self, organization: str | None) -> list[TenantKey]:
         listed = self._router.tenants(organization)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from tenure import Router
+from tenure import Event, Router
 from tenure.cli.failures import Failure
 from tenure.cli.output import print_error
 from tenure.copies.points import parse_when
@@ -20,6 +20,7 @@ from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.ledger.setup import NO_SETUP, ConnectionSetup, Setup, cause_of
 from tenure.operations.selection import TenantSelection
+from tenure.replica.migrations import Migration
 from tenure.stores.urls import COPIES_FILE, LEASES_FILE, copies_beside, local_path
 
 Verb = Callable[..., None]
@@ -32,41 +33,59 @@ _MAX_ANSWER_CHARS = 80
 
 @dataclass(frozen=True, slots=True)
 class StoreLocations:
-    """The values of --store and --copies. Making one opens nothing."""
+    """The values of --store, --copies and --archive. Making one opens nothing."""
 
     store: str
     copies: str | None
+    archive: str | None
 
     def missing_path(self) -> Path | None:
         """The file of a local store that does not exist yet, and that opening would create."""
-        files = (self.store, LEASES_FILE), (self.copies, COPIES_FILE)
+        files = (self.store, LEASES_FILE), (self.copies, COPIES_FILE), (self.archive, COPIES_FILE)
         paths = (local_path(location, file) for location, file in files if location is not None)
         return next((path for path in paths if path and not path.exists()), None)
 
     def require_existing(self) -> None:
         """Fail if a local store is missing, so that a mistyped path does not create one."""
         if path := self.missing_path():
-            raise Failure(f"there is no store at {path}; check --store and --copies")
+            raise Failure(f"there is no store at {path}; check --store, --copies and --archive")
 
     def require_copies(self) -> None:
-        """Fail if the copy store is local and missing. The lease store need not exist."""
+        """Fail if the copy store or the archive is local and missing. The lease store may be."""
         path = local_path(self.copies or copies_beside(self.store), COPIES_FILE)
         if path and not path.exists():
             raise Failure(f"there are no copies at {path}; check where they are")
+        path = None if self.archive is None else local_path(self.archive, COPIES_FILE)
+        if path and not path.exists():
+            raise Failure(f"there is no archive at {path}; check --archive")
+
+    def new_router(
+        self,
+        code: ConnectionSetup,
+        *,
+        key: bytes | None = None,
+        foreign_keys: bool = True,
+        migrations: Sequence[Migration] = (),
+    ) -> Router:
+        # With no `retain` of its own, a command never shortens the history that a service keeps.
+        return Router(
+            self.store,
+            copies=self.copies,
+            archive=self.archive,
+            key=key,
+            retain=None,
+            foreign_keys=foreign_keys,
+            migrations=migrations,
+            setup=code.setup,
+            extensions=code.extensions,
+            on_event=_remark_on,
+        )
 
     @contextmanager
     def open_router(
         self, code: ConnectionSetup = NO_SETUP, *, key: bytes | None = None
     ) -> Iterator[Router]:
-        # With no `retain` of its own, a command never shortens the history that a service keeps.
-        router = Router(
-            self.store,
-            copies=self.copies,
-            key=key,
-            retain=None,
-            setup=code.setup,
-            extensions=code.extensions,
-        )
+        router = self.new_router(code, key=key)
         try:
             yield router
         except BaseException:
@@ -80,8 +99,38 @@ class StoreLocations:
             print_error(f"tenure: done, but the lease is left to run out: {error}")
 
 
+def _remark_on(event: Event) -> None:
+    """CLI-6: tell of what has a lasting effect, and yet does not show in the verb's result."""
+    name = TenantKey(event.organization, event.tenant_id).name
+    if event.kind == "converted":
+        print_error(
+            f"converted {name} from format 1 to 2; older versions of tenure can no longer open it"
+        )
+    elif event.kind == "checksum_mismatch":
+        print_error(
+            f"tenure: checksum_mismatch: the copies of {name} had missed a change, so its ledger"
+            " is stored anew; run `tenure verify`, and report this as a bug"
+        )
+
+
+copies = click.option(
+    "--copies",
+    envvar="TENURE_COPIES",
+    show_envvar=True,
+    metavar="FOLDER|URL",
+    help="Where the copies are, if not beside the leases.",
+)
+archive = click.option(
+    "--archive",
+    envvar="TENURE_ARCHIVE",
+    show_envvar=True,
+    metavar="FOLDER|URL",
+    help="Where packs and snapshots are, if not with the other copies.",
+)
+
+
 def stores(verb: Verb) -> Verb:
-    """Adds --store and --copies, and passes them on as `stores`."""
+    """Adds --store, --copies and --archive, and passes them on as `stores`."""
 
     @click.option(
         "--store",
@@ -91,16 +140,11 @@ def stores(verb: Verb) -> Verb:
         metavar="FOLDER|URL",
         help="Where the leases are.",
     )
-    @click.option(
-        "--copies",
-        envvar="TENURE_COPIES",
-        show_envvar=True,
-        metavar="FOLDER|URL",
-        help="Where the copies are, if not beside the leases.",
-    )
+    @copies
+    @archive
     @functools.wraps(verb)
-    def with_stores(store: str, copies: str | None, **rest: Any) -> None:
-        verb(stores=StoreLocations(store, copies), **rest)
+    def with_stores(store: str, copies: str | None, archive: str | None, **rest: Any) -> None:
+        verb(stores=StoreLocations(store, copies, archive), **rest)
 
     return with_stores
 

@@ -47,7 +47,8 @@ def print_result(lines: Iterable[str]) -> None:
 def print_error(message: str, *, end: str = "\n") -> None:
     """Write an error, a remark or progress to stderr. If stderr is closed, the work goes on."""
     with suppress(OSError):
-        print(escape_controls(message), end=end, file=sys.stderr, flush=True)
+        # As one write, because remarks on events come from another thread.
+        print(escape_controls(message) + end, end="", file=sys.stderr, flush=True)
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

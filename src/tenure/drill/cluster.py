@@ -286,6 +286,10 @@ class Cluster:
                     self._newest_grants[tenant] = max(grant, self._newest_grants.get(tenant, grant))
                 case messages.Releasing(tenant, epoch):
                     self.history.released.add((tenant, epoch))
+                case messages.PackStored(name):
+                    self.history.packs_stored.add(name)
+                case messages.PackRead(name):
+                    self.history.packs_read.add(name)
                 case messages.ErrorReport(tenant, text):
                     self._alarm(child, tenant, text)
 

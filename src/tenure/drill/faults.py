@@ -143,10 +143,10 @@ class FaultInjector:
         return all(self._cluster.last_writes[lease.tenant].epoch > lease.epoch for lease in held)
 
 
-def lock_files(store: str, copies: str) -> list[Path]:
-    """Return the lock files of those of the two stores that are embedded."""
-    files = (store, LEASES_FILE), (copies, COPIES_FILE)
-    paths = (local_path(location, file, schemes=["sqlite"]) for location, file in files)
+def lock_files(store: str, copies: str, archive: str | None) -> list[Path]:
+    """Return the lock files of those stores that are embedded."""
+    files = (store, LEASES_FILE), (copies, COPIES_FILE), (archive, COPIES_FILE)
+    paths = (local_path(location, file, schemes=["sqlite"]) for location, file in files if location)
     return [Path(f"{path}.lock") for path in paths if path]
 
 

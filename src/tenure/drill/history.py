@@ -112,6 +112,8 @@ class DrillHistory:
     grants: list[ObservedGrant] = field(default_factory=list)
     released: set[tuple[int, int]] = field(default_factory=set)
     """Each tenant and epoch whose owner asked the store to free the lease."""
+    packs_stored: set[str] = field(default_factory=set)
+    packs_read: set[str] = field(default_factory=set)
     faults: list[Fault] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
     ledgers: dict[int, LedgerRows] = field(default_factory=dict)

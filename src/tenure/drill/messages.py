@@ -23,6 +23,7 @@ class ReplicaSetup:
 
     store: str = field(repr=False)
     copies: str = field(repr=False)
+    archive: str | None = field(repr=False)
     key: bytes = field(repr=False)
     organization: str
     ttl: float
@@ -44,6 +45,7 @@ class Conditions:
 
     leases: LinkState = LinkState.UP
     copies: LinkState = LinkState.UP
+    """The link to the copy store, and to the archive."""
     clock_rate: float = 1.0
     wall_offset_ms: int = 0
 
@@ -86,6 +88,18 @@ class Releasing(NamedTuple):
     epoch: int
 
 
+class PackStored(NamedTuple):
+    """Reports that a store has accepted a new pack from the replica."""
+
+    name: str
+
+
+class PackRead(NamedTuple):
+    """Reports that a store has returned a pack to the replica."""
+
+    name: str
+
+
 class ErrorReport(NamedTuple):
     """Reports an error that no fault explains. The drill records it as an `Alarm`."""
 
@@ -94,4 +108,4 @@ class ErrorReport(NamedTuple):
 
 
 ToReplica = ReplicaSetup | Conditions | CallRequest
-FromReplica = CallReply | Ready | Granted | Releasing | ErrorReport
+FromReplica = CallReply | Ready | Granted | Releasing | PackStored | PackRead | ErrorReport

@@ -2,7 +2,7 @@
 
 The router has no hooks for faults. They come from what it is given: a runtime whose clocks the
 drill can change, and proxies of the stores whose calls the drill can cut, delay or leave
-unanswered.
+unanswered. It differs from a service's router only in that it packs much shorter runs.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from tenure import (
     TenantClosedError,
     TenureError,
 )
+from tenure.copies import packs
 from tenure.drill import messages, workload
 from tenure.drill.history import CallKind, CallOutcome, LedgerTail
 from tenure.drill.messages import CallReply, CallRequest, FromReplica, LinkState
@@ -48,6 +49,7 @@ T = TypeVar("T")
 _SHORTEST_WAIT_S = 0.005
 _REPLY_LOSS_RATE = 0.5
 _PR_SET_PDEATHSIG = 1
+_PACK_SEGMENTS = 2
 
 
 class DrillReplica:
@@ -68,10 +70,15 @@ class DrillReplica:
         # unavailable is reported as an outage and not as this replica's error.
         limit_s = 2 * STORE_OUTAGE_S + 10 * setup.ttl
         leases = retry_store_errors(real, limit_s, partial(open_lease_store, setup.store))
-        copies = retry_store_errors(real, limit_s, partial(open_copy_store, setup.copies))
+
+        def open_copies(location: str) -> CopyStore:
+            store = retry_store_errors(real, limit_s, partial(open_copy_store, location))
+            return CopyStoreProxy(store, self._to_copies, report)
+
         self._router = Router(
             LeaseStoreProxy(leases, self._to_leases, report),
-            copies=CopyStoreProxy(copies, self._to_copies),
+            copies=open_copies(setup.copies),
+            archive=None if setup.archive is None else open_copies(setup.archive),
             key=setup.key,
             ttl=setup.ttl,
             # Frequent snapshots and no retention make faults also hit snapshots, prunes and sweeps.
@@ -262,23 +269,39 @@ class LeaseStoreProxy:
 
 
 class CopyStoreProxy:
-    """A copy store behind a `StoreLink`."""
+    """A copy store behind a `StoreLink`, which reports the packs stored and read to the drill."""
 
-    def __init__(self, store: CopyStore, link: StoreLink) -> None:
+    def __init__(
+        self, store: CopyStore, link: StoreLink, report: Callable[[FromReplica], None]
+    ) -> None:
         self._store = store
         self._call = link.call
+        self._report = report
 
     def put_if_absent(self, name: str, data: bytes) -> bool:
-        return self._call(lambda: self._store.put_if_absent(name, data))
+        def call() -> bool:
+            is_new = self._store.put_if_absent(name, data)
+            if is_new and _is_pack(name):
+                self._report(messages.PackStored(name))
+            return is_new
+
+        return self._call(call)
 
     def get(self, name: str) -> bytes | None:
-        return self._call(lambda: self._store.get(name))
+        data = self._call(lambda: self._store.get(name))
+        if data is not None and _is_pack(name):
+            self._report(messages.PackRead(name))
+        return data
 
     def list(self, prefix: str) -> builtins.list[str]:
         return self._call(lambda: builtins.list(self._store.list(prefix)))
 
     def delete(self, name: str) -> None:
         self._call(lambda: self._store.delete(name))
+
+
+def _is_pack(name: str) -> bool:
+    return "/pack-" in name
 
 
 def _die_with_parent() -> None:
@@ -304,6 +327,8 @@ def main(inbox: Pipe, reports: Pipe) -> None:
     # Report a thread that dies. A replica without its renewals or uploads would otherwise look
     # merely slow (DRILL-6).
     threading.excepthook = lambda died: report(_error_report(None, died.exc_value, " in a thread"))
+    # No owner lasts long enough in a drill to fill a pack of the usual size (DRILL-14).
+    packs.PACK_SEGMENTS = packs.MIN_SEGMENTS = _PACK_SEGMENTS
     try:
         _die_with_parent()
         replica = DrillReplica(inbox.recv(), real, report)

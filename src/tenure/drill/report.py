@@ -61,6 +61,8 @@ class Figures:
     takeovers: int
     handoffs: int
     stalls: int
+    packs: int
+    packs_read: int
     faults: dict[str, int]
     failover: FailoverTimes | None
 
@@ -79,6 +81,8 @@ def summarize(history: DrillHistory, violations: Sequence[DrillViolation], ttl: 
         takeovers=takeovers,
         handoffs=handoffs,
         stalls=sum(fault.stalled for fault in history.faults),
+        packs=len(history.packs_stored),
+        packs_read=len(history.packs_stored & history.packs_read),
         faults=dict(Counter(sorted(fault.kind.value for fault in history.faults))),
         failover=_times(_failovers(history), ttl),
     )

@@ -45,6 +45,7 @@ class DrillPlan:
 
     store: str | None = field(repr=False)
     copies: str | None = field(repr=False)
+    archive: str | None = field(repr=False)
     seconds: float
     seed: int
     ttl: float
@@ -67,6 +68,7 @@ def run_drill(plan: DrillPlan, observer: DrillObserver) -> DrillHistory:
         setup = ReplicaSetup(
             store=store,
             copies=str(copies_beside(store)) if plan.copies is None else plan.copies,
+            archive=plan.archive,
             key=secrets.token_bytes(KEY_BYTES),
             organization=f"drill-{secrets.token_hex(8)}",
             ttl=plan.ttl,
@@ -98,7 +100,11 @@ class DrillAuditor:
         self._organization = setup.organization
         self._runtime = runtime
         self._router = Router(
-            setup.store, copies=setup.copies, key=setup.key, workdir=setup.workdir
+            setup.store,
+            copies=setup.copies,
+            archive=setup.archive,
+            key=setup.key,
+            workdir=setup.workdir,
         )
 
     def create(self) -> None:
@@ -166,7 +172,7 @@ class _DrillRun:
         self._first_fault_at: float | None = None
         self._history = DrillHistory()
         self._cluster = Cluster(setup, self._history, self._now, self._show_progress)
-        locks = lock_files(setup.store, setup.copies)
+        locks = lock_files(setup.store, setup.copies, setup.archive)
         self._injector = FaultInjector(self._cluster, plan.ttl, locks)
 
     def run(self, auditor: DrillAuditor) -> DrillHistory:
