@@ -5,10 +5,17 @@ import re
 import pytest
 
 from models.defaults import ACME, ALICE, BOB
-from tenure import OutcomeUnknownError, StoreMismatchError, StoreUnavailableError, UsageError
+from tenure import (
+    OutcomeUnknownError,
+    StoreMismatchError,
+    StoreUnavailableError,
+    UsageError,
+    operations,
+)
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
+    EditableLeases,
     UnorderedCopies,
     exported,
     ledger_file,
@@ -185,6 +192,34 @@ def test_it_may_be_the_copy_store_itself(fleet, tmp_path):
     assert serve(fleet, "B", "C", archive=fleet.copies) == list("ABC")
     assert replica.forget(ACME, ALICE)
     assert list(fleet.copies.objects) == [ID]
+
+
+@pytest.mark.spec("OPS-10", "COPY-15")
+@pytest.mark.parametrize("was_its_own_archive", [False, True])
+def test_after_a_move_that_makes_the_old_store_the_archive_both_are_erased(
+    fleet, was_its_own_archive
+):
+    old = fleet.copies
+    serve(fleet, "A", SNAPSHOT, "B", archive=old if was_its_own_archive else None)
+    fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
+    replica = fleet.replica(archive=old)
+    operations.copy_in(replica, ACME, ALICE, old)
+    assert stored(fleet) == held(old)
+    operations.recover(replica, ACME, ALICE)
+    assert replica.open().run(seats) == ["A", "B"]
+
+    replica.forget(ACME, ALICE)
+
+    assert (stored(fleet), held(old)) == ([], [])
+
+
+def test_each_object_is_deleted_only_where_it_lies(fleet, archive):
+    serve(fleet, "A", SNAPSHOT, archive=archive)
+    replica, _ = linked(fleet, archive)
+
+    replica.forget(ACME, ALICE)
+
+    assert replica.methods().count("delete") == 4
 
 
 @pytest.mark.spec("OPS-12")

@@ -139,6 +139,17 @@ def test_segments_that_are_packed_meanwhile_are_found_with_no_new_start(
 
 
 @pytest.mark.spec("COPY-30")
+def test_a_reader_looks_again_for_as_long_as_it_finds_new_packs(fleet, replica, owner, monkeypatch):
+    pack_early(monkeypatch, 1)
+    view = replica_of(replica).view(TenantKey(ACME, ALICE))
+
+    for number in 1, 2:
+        write(owner, str(number))
+        fleet.sleep(1)
+        assert view.objects.packed_meanwhile(Position(1, number))
+
+
+@pytest.mark.spec("COPY-30")
 def test_lost_segments_are_looked_for_in_new_packs_only_once(fleet, replica, owner):
     write(owner, "1A", "1B", "1C", "1D")
     view = replica_of(replica).view(TenantKey(ACME, ALICE))

@@ -75,6 +75,14 @@ def test_a_store_that_can_gets_batches(collector):
     assert store.batches == [whole[:1000], whole[1000:]]
 
 
+def test_a_batchs_failure_is_the_stores(collector):
+    store = BulkCopies()
+    store.batches = None
+
+    with pytest.raises(StoreUnavailableError):
+        collector.delete(objects_of(store), segments(1))
+
+
 def test_a_wrapper_that_forwards_unknown_methods_is_not_bypassed(replica, collector):
     link = FleetLink(BulkCopies(), replica.runtime, replica.calls)
 

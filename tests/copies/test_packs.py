@@ -13,7 +13,7 @@ from tenure import (
     StoreUnavailableError,
     TenantLease,
 )
-from tenure.copies import names, packs
+from tenure.copies import encoding, names, packs
 from tenure.copies.objects import TenantObjects
 from tenure.copies.packs import Packer
 from tenure.copies.plan import PackIndex, Span
@@ -78,6 +78,34 @@ def test_a_restore_takes_the_longest_merges_that_end_in_its_history():
     steps = restore_steps([Span(1, 1, 3), Span(2, 1, 2)], ORIGIN, listing)
 
     assert list(steps) == [((1, 1), 1, None), ((2, 1), 3, longest), ((2, 2), 1, None)]
+
+
+@pytest.mark.spec("COPY-20")
+def test_a_merge_may_span_epochs_and_stands_in_for_its_segments(fleet, replica, tmp_path):
+    for seat in "ABC":
+        serve(fleet, seat)
+    key, heard = base_of(fleet, 3).data_key, []
+    sealed = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), key)
+    content = encoding.summarize(sealed.get_segment(Position(epoch, 1)) for epoch in (1, 2, 3))
+    name = PREFIX + merge((3, 1), ORIGIN).name
+    fleet.copies.objects[name] = encoding.seal(key, name, content)
+    fleet.copies.delete(whole(fleet, "2/segment-1"))
+
+    assert exported(replica, tmp_path, progress=lambda *told: heard.append(told)) == list("ABC")
+    assert heard == [(3 * PAGE, 3 * PAGE)]
+
+
+@pytest.mark.spec("COPY-27")
+def test_a_file_that_lacks_the_last_copys_checksum_is_refused(fleet, replica, tenant):
+    write(tenant, "A")
+    handle_of(tenant).ledger.correct_checksum(1)
+    write(tenant, "B")
+    tenant.release()
+    collect(tenant)
+
+    told = refusal(fleet, CopyDamagedError)
+
+    assert f"{PREFIX}e{1:016}/segment-{2:016} has another ledger's checksum;" in told
 
 
 def test_a_restore_takes_the_summary_of_each_pack_that_it_needs_whole():
@@ -443,6 +471,12 @@ def test_a_pack_goes_whole_once_the_older_kept_snapshot_covers_it(fleet):
     tenant.release()
 
     assert stored(fleet) == ["1/base", "1/snapshot-6", "1/snapshot-6"]
+
+
+def test_a_run_between_the_two_kept_snapshots_is_still_packed(fleet):
+    serve(fleet, "A", "B", SNAPSHOT, "C", "D", SNAPSHOT, retain=0)
+
+    assert stored(fleet) == ["1/base", "1/pack-4-3", "1/snapshot-2", "1/snapshot-4"]
 
 
 def test_the_empty_ledger_stays_a_fallback_while_a_pack_holds_its_first_segment(fleet):

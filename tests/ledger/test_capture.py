@@ -9,8 +9,9 @@ import pytest
 from models.defaults import ACME, ALICE, BOB
 from tenure import TenantClosedError, UsageError
 from tenure.ledger import file
+from tenure.ledger.changes import ChangeTracker
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER, Ledger, leave_wal_mode
-from tenure.ledger.wal import TamperedError
+from tenure.ledger.wal import TamperedError, WalCommit
 from tenure.pages import page_checksum, run_checksum
 from tests.fleet import descriptors
 from tests.ledger.helpers import add, after, files, ledger_of, one, pages, xs
@@ -170,13 +171,18 @@ def test_a_large_one_does_not(bare, rows, kept):
 
 
 @pytest.mark.spec("COPY-27")
-def test_pages_that_sqlite_adds_and_never_writes_are_captured(bare):
-    bare("pragma secure_delete = off", "create table t (x)")
+def test_pages_that_sqlite_adds_and_never_writes_are_captured(tenant):
+    """A ledger meets one at 1 GiB, where SQLite keeps a page for its locks."""
+    read = ledger_of(tenant)._read_page
+    tracker = ChangeTracker(0, b"", read)
 
-    changes = bare("insert into t values (zeroblob(30000))", "delete from t", "create table u (x)")
+    changes = tracker.follow(WalCommit({1: read(1), 3: b"x" * 4096}, 4, {}), 1, read)
 
-    assert set(range(3, changes.page_count + 1)) <= changes.pages.keys()
-    assert bytes(4096) in changes.pages.values()
+    assert changes.pages == {1: read(1), 2: read(2), 3: b"x" * 4096, 4: bytes(4096)}
+    whole = b"".join(page for _, page in sorted(changes.pages.items()))
+    assert changes.checksum == run_checksum(1, whole, 4096)
+    ledger_of(tenant).empty_wal()
+    assert read(4) == bytes(4096)
 
 
 @pytest.mark.spec("COPY-26")

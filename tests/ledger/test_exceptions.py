@@ -64,7 +64,9 @@ def test_a_signal_that_waits_when_a_callback_is_entered_is_kept(raised):
     catcher = ExceptionCatcher()
     steps = [SEND_SIGNAL, catcher.wrap(lambda: sqlite3.SQLITE_OK)]
     assert list(map(operator.call, steps)) == [None, sqlite3.SQLITE_DENY]
-    assert catcher.caught is raised
+    with pytest.raises(type(raised)):
+        catcher.raise_caught()
+    assert catcher.caught is None
 
 
 def test_what_is_raised_inside_the_authorizer_reaches_the_caller(db, monkeypatch):
@@ -80,6 +82,20 @@ def test_what_is_raised_during_tenure_s_own_sql_reaches_the_caller(tenant):
     with pytest.raises(OopsError):
         raw.execute_internal("select 1")
     raw.db.set_progress_handler(None, 0)
+
+
+def test_tenure_s_own_sql_works_again_within_the_same_call(tenant):
+    raw = ledger_of(tenant).raw
+
+    def fail_and_go_on(sql):
+        raw.catcher.caught = OopsError()
+        with pytest.raises(OopsError):
+            raw.execute_internal(sql)
+        return raw.execute_internal(sql)
+
+    assert tenant.run(lambda db: db._session.transaction.guarded(fail_and_go_on, "select 7")) == [
+        (7,)
+    ]
 
 
 def test_a_collations_exception_reaches_the_caller_and_a_query_fails_alone(db):

@@ -166,10 +166,10 @@ def test_only_damage_that_would_fail_an_open_is_passed_on(fleet, replica, victim
 def test_a_missing_pack_is_named_by_its_first_segment(fleet, monkeypatch, first):
     pack_early(monkeypatch, 2)
     archive = UnorderedCopies()
-    steps = "A", "B", SNAPSHOT, "C", "D", SNAPSHOT, "E", "F", SNAPSHOT, SNAPSHOT
+    steps = "A", "B", SNAPSHOT, "C", "D", SNAPSHOT, "E", "F", SNAPSHOT
     serve(fleet, SNAPSHOT, *steps, archive=archive)
     replica = fleet.replica(archive=archive)
-    assert list(operations.verify(replica)) == [operations.Verified(*IDS, 1 + 5 + 3, ())]
+    assert list(operations.verify(replica)) == [operations.Verified(*IDS, 1 + 4 + 3, ())]
 
     archive.delete(f"{PREFIX}e{1:016}/pack-{first + 1:016}-{first:016}")
 

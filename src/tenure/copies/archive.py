@@ -16,6 +16,8 @@ ID_NAME = "archive-id"
 
 _ID_BYTES = 16
 _ID = re.compile(r"[0-9a-f]{32}")
+_NONE_GIVEN = "none was given; pass archive=, --archive or TENURE_ARCHIVE"
+_ANOTHER_GIVEN = f"the one given has another {ID_NAME} or none; check where it points"
 
 
 class WrongArchiveError(StoreMismatchError):
@@ -39,10 +41,7 @@ def claim_id(archive: CopyStore) -> str:
 
 def require_archive(archive: CopyStore | None, wanted: set[str], prefix: str) -> CopyStore:
     """The archive, if it is the one that the markers under `prefix` name."""
-    if archive is None:
-        told = "none was given; pass archive=, --archive or TENURE_ARCHIVE"
-    elif wanted == {stored_id(archive)}:
+    if archive is not None and wanted == {stored_id(archive)}:
         return archive
-    else:
-        told = f"the one given has another {ID_NAME} or none; check where it points"
+    told = _NONE_GIVEN if archive is None else _ANOTHER_GIVEN
     raise WrongArchiveError(f"{prefix} uses the archive {', '.join(sorted(wanted))}, but {told}")

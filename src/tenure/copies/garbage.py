@@ -13,7 +13,7 @@ from itertools import groupby
 from tenure.calls import call_store
 from tenure.copies import plan
 from tenure.copies.names import Kind, ObjectName
-from tenure.copies.objects import TenantObjects
+from tenure.copies.objects import TenantObjects, delete_each
 from tenure.copies.sealed import SealedObjects
 from tenure.copies.store import MAX_DELETES
 from tenure.errors import TenantClosedError, TenureError
@@ -94,7 +94,7 @@ class Collector:
             try:
                 job()
             finally:
-                self._pending.pop(job, None)
+                del self._pending[job]
 
         if self._jobs.backlog(objects.prefix) < MAX_WAITING:
             self._pending[job] = once = Once(self._runtime, run)
@@ -116,12 +116,11 @@ class Collector:
 
 def _batches(objects: TenantObjects, stage: Sequence[str]) -> Iterator[Task]:
     """The calls that delete these objects. They may run at the same time."""
-    for store, group in groupby(stage, objects.store_of):
+    for store, names in objects.by_store(stage):
         # Asked of the class, so that a wrapper which forwards unknown attributes is not bypassed.
         delete_many = getattr(type(store), "delete_many", None)
-        size, names = MAX_DELETES if delete_many else DELETES_PER_THREAD, list(group)
-        for batch in (names[start : start + size] for start in range(0, len(names), size)):
-            if delete_many:
-                yield partial(call_store, delete_many, store, [objects.prefix + n for n in batch])
-            else:
-                yield partial(objects.delete, batch)
+        size = MAX_DELETES if delete_many else DELETES_PER_THREAD
+        for start in range(0, len(names), size):
+            yield partial(
+                call_store, delete_many or delete_each, store, names[start : start + size]
+            )

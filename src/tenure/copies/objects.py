@@ -5,7 +5,7 @@ came. A put is safe to repeat because an owner never writes two different conten
 (COPY-2): if the name is taken by the same bytes, it succeeded.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from tenure.calls import call_store, call_store_retrying
 from tenure.copies import names
@@ -34,6 +34,8 @@ class TenantObjects:
         """Set by a reader with no lease (COPY-30)."""
         self._archived: dict[str, CopyStore] = {}
         """The archive, by the name of each manifest that was listed or put there."""
+        self._in_both: set[str] = set()
+        """As after a move that has made the old copy store the archive."""
         self._marked: set[int] = set()
 
     def listing(self, *, with_strays: bool = False) -> list[ObjectName]:
@@ -48,7 +50,8 @@ class TenantObjects:
         if archive is not None:
             archived = self._list(archive)
             self._archived = {names.manifest_of(copy.name): archive for copy in archived}
-            found = list({*found, *archived})  # the two may be one store
+            self._in_both = {copy.name for copy in {*found} & {*archived}}
+            found = list({*found, *archived})
         self.packs = PackIndex(found)
         return found
 
@@ -64,12 +67,22 @@ class TenantObjects:
             self.may_be_packed_meanwhile = bool(self.packs.holding(segment))
         return self.packs.holding(segment)
 
-    def store_of(self, name: str) -> CopyStore:
+    def _store_of(self, name: str) -> CopyStore:
         return self._archived.get(names.manifest_of(name), self._store)
+
+    def is_only_archived(self, name: str) -> bool:
+        return names.manifest_of(name) in self._archived and name not in self._in_both
+
+    def by_store(self, wanted: Sequence[str]) -> Iterator[tuple[CopyStore, list[str]]]:
+        """Each store, with the whole names of those objects that lie in it."""
+        yield self._store, [self.prefix + n for n in wanted if not self.is_only_archived(n)]
+        if self._archive is not None:
+            archived = (n for n in wanted if names.manifest_of(n) in self._archived)
+            yield self._archive, [self.prefix + name for name in archived]
 
     def get(self, name: str) -> bytes:
         """The object's bytes. Raises `CopyDamagedError` if it is missing."""
-        data = call_store_retrying(self.store_of(name).get, self.prefix + name)
+        data = call_store_retrying(self._store_of(name).get, self.prefix + name)
         if data is None:
             raise damaged(self.prefix + name, "is missing")
         return data
@@ -85,17 +98,22 @@ class TenantObjects:
             self._archived[manifest] = self._archive
 
     def put(self, name: str, data: bytes) -> None:
-        store, whole = self.store_of(name), self.prefix + name
+        store, whole = self._store_of(name), self.prefix + name
         if len(data) > MAX_OBJECT_BYTES:
             raise LimitError(f"{whole} would be over {MAX_OBJECT_BYTES} bytes; lower retain")
         # COPY-4: if the name is taken, an earlier try whose reply was lost may have stored it.
         if not call_store_retrying(store.put_if_absent, whole, data):
             _require_same_bytes(store, whole, data)
 
-    def delete(self, doomed: Iterable[str]) -> None:
+    def delete(self, doomed: Sequence[str]) -> None:
         """For a few objects. garbage.py deletes many."""
-        for name in doomed:
-            call_store(self.store_of(name).delete, self.prefix + name)
+        for store, whole in self.by_store(doomed):
+            delete_each(store, whole)
+
+
+def delete_each(store: CopyStore, whole_names: Iterable[str]) -> None:
+    for name in whole_names:
+        call_store(store.delete, name)
 
 
 def _require_same_bytes(store: CopyStore, whole: str, data: bytes) -> None:

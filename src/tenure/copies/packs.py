@@ -11,6 +11,7 @@ A run ends at a snapshot, so that a prune can drop its pack whole.
 """
 
 from collections import deque
+from contextlib import suppress
 
 from tenure.copies import names
 from tenure.copies.names import Kind, ObjectName
@@ -36,8 +37,9 @@ MAX_RUNS = 8
 class SegmentRun:
     """Consecutive segments as they were stored, and the numbers of the pages that they changed."""
 
-    def __init__(self, first: int) -> None:
-        self.first = first
+    first = 0
+
+    def __init__(self) -> None:
         self.segments: list[bytes] = []
         self.stored_bytes = 0
         self.pages: set[int] = set()
@@ -57,7 +59,7 @@ class Packer:
         self._lease = lease
         self._lock = runtime.lock()
         self._ended: deque[SegmentRun] = deque(maxlen=MAX_RUNS)
-        self._run = SegmentRun(1)
+        self._run = SegmentRun()
         self._added = self._cut_at = 0
         self.cost = cost
         self._cost_past_cut = 0
@@ -70,7 +72,8 @@ class Packer:
             self._added, data = sequence, segment.manifest()
             is_small = segment.parts == 1 and len(data) <= MAX_SEGMENT_BYTES
             if not (is_small and self._continues(sequence, changes.page_size)):
-                self._end_run(sequence)
+                self._end_run()
+                self._run.first = sequence
             run = self._run
             # A restore fetches a run as one object, and applies each of its pages once.
             fetches = 0 if run.segments else segment.parts
@@ -94,8 +97,8 @@ class Packer:
             and len(run.pages) * page_size < MAX_PAGE_BYTES
         )
 
-    def _end_run(self, following: int) -> None:
-        run, self._run = self._run, SegmentRun(following)
+    def _end_run(self) -> None:
+        run, self._run = self._run, SegmentRun()
         if len(run.segments) >= MIN_SEGMENTS:
             self._ended.append(run)
 
@@ -118,17 +121,19 @@ class Packer:
         with self._lock:
             self._ended = deque(filter(is_kept, self._ended), MAX_RUNS)
             if not is_kept(self._run):
-                self._run = SegmentRun(self._added + 1)
+                self._run = SegmentRun()
 
     def is_due(self, is_last_chance: bool) -> bool:
-        least = MIN_SEGMENTS if is_last_chance else PACK_SEGMENTS
-        return bool(self._ended) or len(self._run.segments) >= least
+        return bool(self._ended) or self._is_long_enough(is_last_chance)
+
+    def _is_long_enough(self, is_last_chance: bool) -> bool:
+        return len(self._run.segments) >= (MIN_SEGMENTS if is_last_chance else PACK_SEGMENTS)
 
     def take_runs(self, is_last_chance: bool) -> list[SegmentRun]:
         """The runs to `store` now, oldest first."""
         with self._lock:
-            if len(self._run.segments) >= (MIN_SEGMENTS if is_last_chance else PACK_SEGMENTS):
-                self._end_run(self._added + 1)
+            if self._is_long_enough(is_last_chance):
+                self._end_run()
             return list(self._ended)
 
     def store(self, run: SegmentRun) -> list[ObjectName]:
@@ -140,7 +145,7 @@ class Packer:
         objects.send_to_archive(epoch, name)
         objects.put(name, data)
         self._lease.confirm()
-        with self._lock:
-            self._ended = deque((each for each in self._ended if each is not run), MAX_RUNS)
+        with self._lock, suppress(ValueError):  # newer runs may have pushed it out
+            self._ended.remove(run)
         positions = (Position(epoch, run.first + n) for n in range(len(run.segments)))
         return [ObjectName(Kind.SEGMENT, at, names.segment_name(at), 0, False) for at in positions]

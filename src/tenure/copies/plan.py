@@ -113,7 +113,8 @@ class PackIndex:
 
     def holding(self, segment: Position) -> ObjectName | None:
         index = bisect_left(self._packs, segment, key=lambda pack: pack.position)
-        return next((p for p in self._packs[index : index + 1] if p.parent < segment), None)
+        is_held = index < len(self._packs) and self._packs[index].parent < segment
+        return self._packs[index] if is_held else None
 
 
 def span_of(copy: ObjectName) -> Span:

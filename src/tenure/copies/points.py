@@ -129,9 +129,10 @@ def _holes(spans: Iterable[Span], stored: Iterable[Span]) -> Iterator[Position]:
     by_epoch = {epoch: list(group) for epoch, group in groupby(stored, lambda span: span.epoch)}
     for epoch, first, last in spans:
         wanted = first
-        for each in *by_epoch.get(epoch, ()), Span(epoch, last + 1, last):
+        for each in by_epoch.get(epoch, ()):
             yield from plan.positions([Span(epoch, wanted, min(each.first - 1, last))])
             wanted = max(wanted, each.last + 1)
+        yield from plan.positions([Span(epoch, wanted, last)])
 
 
 def before(segment: Position) -> Position:

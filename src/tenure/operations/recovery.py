@@ -128,7 +128,7 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     # What is in the archive stays there, and the markers that name it come along.
     absent = set(theirs.listing()) - set(ours.listing())
     missing = sorted(
-        (each for each in absent if theirs.store_of(each.name) is source), reverse=True
+        (each for each in absent if not theirs.is_only_archived(each.name)), reverse=True
     )
 
     def copy(listed: ObjectName) -> None:

@@ -67,7 +67,7 @@ class Salvage:
         if lineage and lineage.epochs[0] != NO_RECORD:
             past = RestorePoints(self._storage, self._objects, lineage.found.base, listing)
             whole, newest = lineage.history.timeline, lineage.epochs[-1]
-            if timeline := _restore_most(whole, partial(self._restores, past.sealed)):
+            if timeline := _restore_most(whole, partial(self._build, past.sealed)):
                 head = plan.head_of(listing, newest)
                 is_all = timeline == whole and not plan.ends_before_watermark(head, row)
                 known = max(head, reported)
@@ -75,26 +75,28 @@ class Salvage:
         self._path.write_bytes(b"")
         return Salvaged(lineage, None, max([reported, *(copy.position for copy in listing)]))
 
-    def _restores(self, sealed: SealedObjects, timeline: Timeline) -> bool:
-        try:
-            self._storage.restore(sealed, timeline, self._listing, self._path, self._progress)
-        except CopyDamagedError:
-            return False
-        return True
+    def _build(self, sealed: SealedObjects, timeline: Timeline) -> None:
+        self._storage.restore(sealed, timeline, self._listing, self._path, self._progress)
 
 
-def _restore_most(timeline: Timeline, restores: Callable[[Timeline], bool]) -> Timeline | None:
+def _restore_most(timeline: Timeline, build: Callable[[Timeline], object]) -> Timeline | None:
     """Restore the timeline up to its first bad segment, and return the part restored."""
-    if restores(timeline):
-        return timeline
 
     def fails(at: Position) -> bool:
-        return not restores(points.cut(timeline, at))
+        try:
+            build(points.cut(timeline, at))
+        except CopyDamagedError:
+            return True
+        return False
 
+    if not fails(points.end(timeline)):
+        return timeline
     for start, _ in reversed(timeline.snapshots):
         if not fails(start):
             # Only a restore shows a wrong checksum, so the segment is found by bisection.
-            reached = [start, *plan.positions(plan.spans_after(timeline.spans, start))]
-            most = points.cut(timeline, reached[bisect_left(reached, True, 1, key=fails) - 1])
-            return most if restores(most) else None
+            positions = [start, *plan.positions(plan.spans_after(timeline.spans, start))]
+            reached = positions[bisect_left(positions, True, key=fails) - 1]
+            most = points.cut(timeline, reached)
+            build(most)
+            return most
     return None

@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from operator import attrgetter
 
 from tenure.copies import encoding, names, plan, points
 from tenure.copies.encoding import Part
@@ -21,7 +20,6 @@ from tenure.replica.replica import Replica
 from tenure.router import Router, replica_of
 
 _UNSOUND = "the ledger fails integrity_check; export it to see how, or roll it back"
-_NAME = attrgetter("name")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +114,7 @@ class _Inspection:
 
         chunks = {copy.name for copy in view.listing if copy.is_chunk}
         wanted = {*_retained(view, found), *filter(None, map(names.parse, _needed(view, found)))}
-        unchecked = sorted((copy for copy in wanted if copy.name not in self.good), key=_NAME)
+        unchecked = sorted(copy for copy in wanted if copy.name not in self.good)
         return filter(None, self._replica.storage.fetches.map(check, unchecked))
 
     def _check_ledger(self, view: CopiesView, found: StoredHistory) -> list[str]:
