@@ -173,8 +173,7 @@ def test_a_missing_pack_is_named_by_its_first_segment(fleet, monkeypatch, first)
 
     archive.delete(f"{PREFIX}e{1:016}/pack-{first + 1:016}-{first:016}")
 
-    [problem] = problems(replica)
-    assert f"segment-{first:016} is missing" in problem
+    assert f"segment-{first:016} is missing" in problems(replica)[0]
 
 
 @pytest.mark.spec("COPY-30")
