@@ -102,6 +102,9 @@ class Packer:
     def cut(self, sequence: int) -> None:
         """A snapshot is about to be taken at this segment, and no later one exists yet."""
         with self._lock:
+            if self._added == self._cut_at < sequence:
+                # `add` has yet to see the segment after the last cut, and would now miss that cut.
+                self._end_run(self._added + 1)
             self._cut_at, self._cost_past_cut = sequence, 0
 
     def cover(self) -> None:
