@@ -11,6 +11,7 @@ are sealed, so a write is taken to lie in the first segment that was sent after 
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partialmethod
 from typing import Self
 
 from models.protocol import SERVING, ProtocolModel
@@ -20,7 +21,7 @@ from models.traces import TraceEvent
 from tenure.copies import encoding, names, plan
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import Snapshot, Timeline
-from tenure.lease.rules import ORIGIN, LeaseRecord
+from tenure.lease.rules import ORIGIN, LeaseRecord, Position
 
 
 class TraceError(AssertionError):
@@ -65,6 +66,10 @@ class Interpretation:
         self.name = ""
         self.owners: dict[int, str] = {}
         self.listings: dict[int, tuple[frozenset[ObjectName], ...]] = {}
+        self.half_listings: dict[int, tuple[frozenset[ObjectName], ...]] = {}
+        """By epoch, its listings that show a marker, and so count only with one of the archive."""
+        self.unconfirmed: frozenset[Position] = frozenset()
+        """The segments that lie in a pack which no confirm has followed yet."""
         self.snapshots = (Snapshot(ORIGIN, 0),)
         self.segments_sent: dict[int, int] = {}
         self.unfinished: frozenset[tuple] = frozenset()
@@ -128,6 +133,14 @@ class Interpretation:
             if granted and name == self.name and watermark != ORIGIN:
                 require(watermark.epoch == holder.epoch, "it reports another's epoch")
                 self._do("renew", self._own(replica, holder.epoch), watermark.sequence)
+                self._confirm_packs(
+                    holder.epoch, {at for at in self.unconfirmed if at[0] < holder.epoch}
+                )
+
+    def _confirm_packs(self, epoch: int, packed: set[Position]) -> None:
+        for segment in packed:
+            self._do("confirm_pack", epoch, *segment)
+        self.unconfirmed -= packed
 
     def _leases_release_applied(self, replica, granted, _, holder, watermark):
         if granted:
@@ -146,6 +159,8 @@ class Interpretation:
         sent = self.segments_sent.get(epoch, 0)
         with suppress(NotEnabledError):
             self._do("confirm", epoch, sent if model.segment[epoch, sent] else sent - 1)
+        with suppress(NotEnabledError):
+            self._confirm_packs(epoch, {at for at in self.unconfirmed if at.epoch == epoch})
         timeline = [
             number for number in range(len(self.snapshots)) if model.is_in_timeline(number, epoch)
         ]
@@ -155,9 +170,18 @@ class Interpretation:
 
     def _copies_list_returned(self, replica, listed, _):
         listing = frozenset(filter(None, map(self._parse, listed)))
+        is_half = any(copy.kind is Kind.MARKER for copy in listing)
+        listings = self.half_listings if is_half else self.listings
         for epoch, owner in self.owners.items():
             if owner == replica and not self.model.phase[epoch]:
-                self.listings[epoch] = (*self.listings.get(epoch, ()), listing)
+                listings[epoch] = (*listings.get(epoch, ()), listing)
+
+    def _archive_list_returned(self, replica, listed, _):
+        archived = frozenset(filter(None, map(self._parse, listed)))
+        for epoch, halves in self.half_listings.items():
+            if self.owners[epoch] == replica:
+                wholes = (half | archived for half in halves)
+                self.listings[epoch] = (*self.listings.get(epoch, ()), *wholes)
 
     def _copies_put_if_absent_sent(self, replica, _, name, data):
         copy = self._parse(name)
@@ -167,16 +191,25 @@ class Interpretation:
         self.unfinished = self.unfinished | whole if copy.is_chunk else self.unfinished - whole
         if copy.kind is Kind.SEGMENT:
             self.segments_sent[epoch] = max(self.segments_sent.get(epoch, 0), sequence)
-        elif copy.kind is Kind.MERGE:
-            require(self.model.segment[epoch, sequence], "a merge is sent before its last segment")
+        elif copy.kind is Kind.PACK:
+            require(self.model.segment[epoch, sequence], "a pack is sent before its last segment")
+            is_cut = any(copy.parent < each.position < copy.position for each in self.snapshots)
+            require(not is_cut, "that pack spans a snapshot")
         elif copy.kind is Kind.BASE and not self.model.phase[epoch]:
             require(epoch in self.listings, "it has not listed since its grant")
+            self.half_listings.pop(epoch, None)
             self._restore(epoch, list(self.listings.pop(epoch)[0]))
             if self.keys:
                 self._require_restored(epoch, name, data)
         elif copy.kind is Kind.SNAPSHOT and _snapshot(copy) not in self.snapshots:
             self._do("take_snapshot", epoch, sequence)
             self.snapshots += (_snapshot(copy),)
+
+    def _archive_put_if_absent_sent(self, replica, _, name, data):
+        self._copies_put_if_absent_sent(replica, None, name, data)
+        copy = self._parse(name)
+        require(copy.kind in (Kind.PACK, Kind.SNAPSHOT), "that belongs in the copy store")
+        require(self.model.marker[copy.position.epoch], "the marker is not stored")
 
     def _restore(self, epoch: int, listing: list[ObjectName]) -> None:
         model = self.model
@@ -206,7 +239,7 @@ class Interpretation:
         require(snapshot in self.snapshots, "nobody has sent that snapshot")
         return self.snapshots.index(snapshot)
 
-    def _copies_put_if_absent_applied(self, replica, _, name, data):
+    def _copies_put_if_absent_applied(self, replica, _, name, data, to_archive=False):
         model, copy = self.model, self._parse(name)
         epoch, sequence = copy.position
         if copy.is_chunk:
@@ -216,12 +249,20 @@ class Interpretation:
         elif copy.kind is Kind.SEGMENT and not model.segment[epoch, sequence]:
             self._do("put_segment", epoch, sequence - 1)
         elif copy.kind is Kind.SNAPSHOT and not model.snapshot[self._number(_snapshot(copy))]:
-            self._do("put_snapshot", epoch, self._number(_snapshot(copy)))
+            self._do("put_snapshot", epoch, self._number(_snapshot(copy)), to_archive)
+        elif copy.kind is Kind.MARKER and not model.marker[epoch]:
+            self._do("put_marker", epoch)
+        elif copy.kind is Kind.PACK and not model.pack[epoch, sequence]:
+            for segment in held_by(copy):
+                self._do("put_pack", *segment, to_archive)
+                self.unconfirmed |= {segment}
+
+    _archive_put_if_absent_applied = partialmethod(_copies_put_if_absent_applied, to_archive=True)
 
     def _copies_delete_applied(self, replica, _, name):
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
-        if _whole(copy) in self.unfinished or copy.kind is Kind.MERGE:
+        if _whole(copy) in self.unfinished:
             return
         if copy.is_chunk:
             # The model has no chunks. One may go only if its manifest, once stored, could.
@@ -230,20 +271,26 @@ class Interpretation:
             trial._copies_delete_applied(replica, None, manifest)
             return
         if copy.kind is Kind.BASE:
-            action, target = "delete_base", [copy.position.epoch]
-        elif copy.kind is Kind.SEGMENT:
-            action, target = "delete_segment", copy.position
+            action, targets = "delete_base", [[copy.position.epoch]]
+        elif copy.kind is Kind.MARKER:
+            action, targets = "delete_marker", [[copy.position.epoch]]
+        elif copy.kind is Kind.SNAPSHOT:
+            action, targets = "delete_snapshot", [[self._number(_snapshot(copy))]]
         else:
-            action, target = "delete_snapshot", [self._number(_snapshot(copy))]
+            action = "delete_pack" if copy.kind is Kind.PACK else "delete_segment"
+            targets = held_by(copy)
         # A delete does not say which of its replica's epochs sent it.
         refusal = NotEnabledError("it was never granted an epoch")
         for epoch in (epoch for epoch, owner in self.owners.items() if owner == replica):
             try:
-                self._do(action, epoch, *target)
+                for target in targets:
+                    self._do(action, epoch, *target)
                 return
             except NotEnabledError as error:
                 refusal = error
         raise refusal
+
+    _archive_delete_applied = _copies_delete_applied
 
     def _client_serve_returned(self, replica, _, epoch):
         is_serving = self.model.phase[self._own(replica, epoch)] == SERVING
@@ -255,6 +302,12 @@ class Interpretation:
     def _client_acknowledge_returned(self, replica, _, epoch, label):
         require((epoch, label) in self.writes, "the trace does not show when it was made")
         self._do("acknowledge", self._own(replica, epoch), self.writes[epoch, label])
+
+
+def held_by(copy: ObjectName) -> list[Position]:
+    """The segments in a pack. For a segment, that one."""
+    first = copy.parent.sequence + 1 if copy.kind is Kind.PACK else copy.position.sequence
+    return [Position(copy.position.epoch, n) for n in range(first, copy.position.sequence + 1)]
 
 
 def _handler(call: TraceEvent) -> str:

@@ -92,9 +92,9 @@ def test_a_script_that_can_never_succeed_fails():
         explore(Scenario("no open", {"a": "write"}))
 
 
-def test_a_scenario_about_merges_that_stores_none_fails():
+def test_a_scenario_about_packs_that_stores_none_fails():
     with pytest.raises(InvariantViolation, match="no state has the kind of copy"):
-        explore(replace(BY_NAME["damage and a merge"], constants={}))
+        explore(replace(BY_NAME["a renewal during a pack"], constants={}))
 
 
 def test_a_router_that_is_not_a_function_of_its_answers_fails(monkeypatch):

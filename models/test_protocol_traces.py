@@ -11,7 +11,7 @@ from models.traces import TraceEvent
 from tenure.copies import plan
 from tenure.errors import OutcomeUnknownError
 from tenure.lease.holder import TenantLease
-from tenure.router import Router
+from tenure.router import Router, replica_of
 from tenure.runtime import Runtime
 from tenure.stores.sqlite import SqliteCopyStore, SqliteLeaseStore
 
@@ -52,7 +52,7 @@ class Fleet:
         self.trace = []
         self.one_at_a_time = threading.Lock()
         self._folder, self._stack, self._clock = folder, stack, StoreClock()
-        self._replicas = {}
+        self._replicas, self._routers = {}, {}
         self._leases = stack.enter_context(closing(SqliteLeaseStore(folder / "l.db", self._clock)))
         self._copies = stack.enter_context(closing(SqliteCopyStore(folder / "c.db", self._clock)))
 
@@ -65,8 +65,9 @@ class Fleet:
     def take_over(self, replica):
         """Any earlier owner is none the wiser, as only the store's clock moves."""
         self._clock.now_ms += TTL * 1000
-        tenant = self.router(replica).open_tenant(*IDS)
-        self._replicas[tenant] = replica
+        router = self.router(replica)
+        tenant = router.open_tenant(*IDS)
+        self._replicas[tenant], self._routers[tenant] = replica, router
         self._stack.callback(tenant.abandon)
         return tenant
 
@@ -82,7 +83,11 @@ class Fleet:
     def write_and_snapshot(self, tenant, times):
         for _ in range(times):
             self.write(tenant)
-            tenant.snapshot()
+            self.snapshot(tenant)
+
+    def snapshot(self, tenant):
+        tenant.snapshot()
+        replica_of(self._routers[tenant]).storage.collector.wait(60)
 
 
 @pytest.fixture
@@ -137,7 +142,7 @@ def test_a_deposed_owners_prune_is_rejected(fleet, monkeypatch):
     fleet.write_and_snapshot(old, 1)
     fleet.take_over("b")
     monkeypatch.setattr(TenantLease, "confirm", lambda lease: None)
-    old.snapshot()
+    fleet.snapshot(old)
     with pytest.raises(TraceError, match="still needed"):
         check_trace(fleet.trace)
 

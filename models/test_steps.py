@@ -323,8 +323,8 @@ def test_nothing_is_acknowledged_after_an_abandon(sim):
 
 @pytest.mark.spec("COPY-21")
 @pytest.mark.parametrize("failing", ["pin", "flush"])
-def test_a_merge_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
-    sim.merge_early()
+def test_a_pack_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
+    sim.pack_early()
     tenant = sim.replicas["a"].tenants[ALICE].tenant
     tenant.run(lambda db: db.execute("create table once as select 1"))
     with patch.object(Ledger if failing == "pin" else Log, failing, side_effect=LimitError("")):
@@ -332,11 +332,43 @@ def test_a_merge_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
     for _ in range(3):
         sim.write("a")
     sim.wait(TTL)
-    assert any(copy.kind is Kind.MERGE for copy in sim.stores.listing())
+    assert any(copy.kind is Kind.PACK for copy in sim.stores.listing())
     _depose_and(sim, sim.open, "b")
 
     successor = sim.replicas["b"].tenants[ALICE].tenant
     assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
+
+
+@pytest.mark.spec("COPY-29")
+@pytest.mark.parametrize("hangs", [False, True])
+def test_commits_go_on_while_the_archive_is_down(hangs):
+    with Simulation() as sim:
+        sim.pack_early()
+        sim.use_an_archive()
+        sim.open("a")
+        sim.hold("a", "before put pack") if hangs else sim.cut("a", "archive")
+        for _ in range(6):
+            assert sim.write("a").result() is None
+            sim.wait(TTL)
+        assert not any(copy.kind is Kind.PACK for copy in sim.stores.listing())
+        sim.mend("a")
+        sim.wait(TTL)
+
+        assert {copy.kind for copy in sim.stores.listing()} == {Kind.BASE, Kind.MARKER, Kind.PACK}
+        finish(sim)
+
+
+@pytest.mark.spec("COPY-26")
+def test_commits_that_share_a_segment_give_differences_from_its_parent(sim):
+    sim.hold("a", "before put segment")
+    for _ in range(3):
+        sim.write("a")
+    sim.resume("a")
+    _depose_and(sim, sim.open, "b")
+    sim.read("b")
+
+    assert sim.reference.restored[2] == ("w1", "w2", "w3", "w4")
+    assert sim.observer.retention.states.keys() == {(1, 0), (1, 1), (1, 2), (1, 3), (2, 0)}
 
 
 @pytest.mark.spec("COPY-25")

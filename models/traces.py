@@ -33,7 +33,7 @@ class TraceEvent(NamedTuple):
     """
 
     replica: str
-    store: Literal["leases", "copies", "client"]
+    store: Literal["leases", "copies", "archive", "client"]
     method: str
     args: tuple
     result: object

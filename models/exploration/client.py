@@ -17,7 +17,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Protocol
 
+import tenure
 from models.exploration.promises import (
+    ChecksumMismatch,
     Ended,
     EpochPromise,
     Forgotten,
@@ -30,9 +32,10 @@ from models.exploration.promises import (
     Written,
 )
 from models.exploration.stores import TENANT, WRITES, PortCall, parse
-from tenure import OutcomeUnknownError, Router, TenureError, operations
+from tenure import Event, OutcomeUnknownError, Router, TenureError, operations
 from tenure.copies.names import Kind
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
+from tenure.router import replica_of
 
 MARKERS = RACE, START, OBSERVE, ERASE = "race", "start", "observe", "erase"
 """Markers are sent like store calls, so that the search orders them among the real ones.
@@ -86,6 +89,8 @@ class ScriptRunner:
         self._diagnosis = self._undo = None
         self._on_first_write: Callable[[], None] | None = None
         self._verb = ""
+        self._failure: str | None = None
+        """The latest error of the snapshots, packs and deletes that run in the background."""
         self._is_granted = False
         """Whether the current verb has acquired the lease itself."""
 
@@ -124,6 +129,12 @@ class ScriptRunner:
         """Take note of a store's answer."""
         if request.method == "acquire" and isinstance(answer, LeaseRecord):
             self._epoch, self._is_granted = answer.epoch, True
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "checksum_mismatch":
+            self._host.report(ChecksumMismatch())
+        elif event.kind == "snapshot_failed":
+            self._failure = event.error
 
     def _step_later(self, number: int, word: str) -> None:
         self._host.call(START, word)
@@ -197,7 +208,12 @@ class ScriptRunner:
         self._snapshot()
         # Further than an earlier owner's prune went, or its snapshots would still be young.
         self._host.set_date_forward(2 * DAY_S * self.tenant.epoch)
+        self._failure = None
         self._snapshot()
+        replica_of(self._router).storage.collector.wait(DAY_S)
+        self._host.pass_time(0)  # so that the events arrive
+        if self._failure:
+            raise getattr(tenure, self._failure.partition(":")[0])(self._failure)
 
     def _release(self) -> None:
         shown = self._shown
@@ -213,8 +229,12 @@ class ScriptRunner:
         self.tenant.abandon()
 
     def _tick(self) -> None:
-        """Let the timers fire: a renewal is sent, and any snapshot, merge or retry that is due."""
+        """Let the timers fire: a renewal is sent, and any snapshot, pack or retry that is due."""
         self._host.pass_time(TICK_S)
+
+    def _pack(self) -> None:
+        """Let a pack that is due begin, in too short a time for a renewal."""
+        self._host.pass_time(TICK_S / 4)
 
     def _acknowledged(self, rows: RowLabels, strict: bool, promised=frozenset()) -> None:
         """Report a read, and promise its rows except own writes younger than `rpo` (COPY-7)."""

@@ -8,7 +8,7 @@ from models.exploration.client import MARKERS
 from models.exploration.promises import EpochPromise, LedgerRead, OutsideModel, Written
 from models.exploration.replica import NO_ANSWER, NumberedCall, ReplicaNode
 from models.exploration.scenarios import KEY, OLD_KEY, Scenario
-from models.exploration.stores import COPY_METHODS, LeaseHeld, PortCall, StoreState
+from models.exploration.stores import ARCHIVE, COPY_METHODS, LeaseHeld, PortCall, StoreState
 from models.traces import TraceEvent
 
 
@@ -68,8 +68,13 @@ class Conformance:
                 yield from self._acknowledge(index, now, "returned")
 
     def _call(self, index: int, request: PortCall, answer: object, phase: str) -> TraceEvent:
-        store = "copies" if request.method in COPY_METHODS else "leases"
-        return TraceEvent(self._names[index], store, *request, answer, phase)
+        store, (method, args) = "leases", request
+        if method in COPY_METHODS:
+            store = "archive" if args[0].startswith(ARCHIVE) else "copies"
+            args = args[0].removeprefix(ARCHIVE), *args[1:]
+        if method == "list":
+            args, answer = args[:1], answer and tuple(n.removeprefix(ARCHIVE) for n in answer)
+        return TraceEvent(self._names[index], store, method, args, answer, phase)
 
     def _acknowledge(
         self, index: int, writes: Iterable[Written], phase: str

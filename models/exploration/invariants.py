@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from functools import cache, lru_cache
 
-from models.exploration.client import ERASERS
+from models.abstraction import held_by
+from models.exploration.client import ERASE, ERASERS
 from models.exploration.promises import (
     Ended,
     InvariantViolation,
@@ -12,9 +13,9 @@ from models.exploration.promises import (
     PromiseChecker,
     RowLabels,
 )
-from models.exploration.replica import NumberedCall, ReplicaNode, ReplicaTree
+from models.exploration.replica import NO_ANSWER, NumberedCall, ReplicaNode, ReplicaTree
 from models.exploration.scenarios import OLD_KEY, Scenario
-from models.exploration.stores import PortCall, StoreState, parse
+from models.exploration.stores import ARCHIVE, PortCall, StoreState, parse
 from tenure import (
     CopyDamagedError,
     FencedError,
@@ -24,7 +25,7 @@ from tenure import (
     StoreUnavailableError,
 )
 from tenure.copies.encoding import key_id
-from tenure.copies.names import Kind
+from tenure.copies.names import Kind, ObjectName
 
 # What a lost lease or a failed call may lead to. Any other error needs a reason.
 _USUAL_ERRORS = FencedError, LeaseHeldError, OutcomeUnknownError, StoreUnavailableError
@@ -48,7 +49,8 @@ def erased_by(verb: str, stores: StoreState, in_flight: list[PortCall]) -> froze
         is_base = parse(name).kind is Kind.BASE
         if verb == "rekey":
             return is_base and key_id(OLD_KEY).encode() in data
-        return verb == "forget" or not is_base
+        is_own_marker = parse(name)[:2] == (Kind.MARKER, (stores.row.epoch, 0))
+        return verb == "forget" or not (is_base or is_own_marker)
 
     return frozenset(name for name, data in stores.objects | own if must_go(name, data))
 
@@ -69,6 +71,7 @@ class InvariantChecker:
         self._check_ledger = cache(self._check_ledger)
         self._endings = cache(self._endings)
         self._put_back = cache(self._put_back)
+        self._erased_packs = cache(_erased_packs)
 
     def check_state(self, stores: StoreState, nodes: tuple[ReplicaNode, ...]) -> None:
         """Check that a newcomer would read all that was promised, if every replica stopped here."""
@@ -83,6 +86,11 @@ class InvariantChecker:
                 raise InvariantViolation(
                     f"COPY-25: {parse(name).name} is put back, but was never damaged"
                 )
+        for name in self._erased_packs(node):
+            if name in dict(stores.objects) or any(name in s.request.args for s in node.waiting):
+                raise InvariantViolation(f"COPY-21: {parse(name).name} outlasts an erasure")
+        if stores.damaged_kind() is Kind.PACK:
+            _check_segments_are_kept(node, stores)
         for _, verb, error in self._endings(index, node):
             if error is None and verb in ERASERS:
                 left = [name for name, _ in stores.objects if (index, name) in stores.to_erase]
@@ -116,6 +124,9 @@ class InvariantChecker:
     def _endings(self, index: int, node: ReplicaNode) -> list[Ended]:
         if _puts([node]) and len(dict(sent := _puts(node.history()))) < len(sent):
             raise InvariantViolation("COPY-2: two contents are sent under one name")
+        for name, *_ in _sent([node], "delete"):
+            if parse(name).kind is Kind.MARKER:
+                _check_marker_goes_last(parse(name), node)
         endings = [event for event in node.events if isinstance(event, Ended)]
         self._succeeded |= {(index, each.number) for each in endings if each.error is None}
         return endings
@@ -147,10 +158,60 @@ class InvariantChecker:
 
 
 def _puts(nodes: list[ReplicaNode]) -> set[tuple[str, bytes]]:
+    return _sent(nodes, "put_if_absent")
+
+
+def _sent(nodes: list[ReplicaNode], method: str) -> set[tuple]:
     calls = (
         event.request for node in nodes for event in node.events if isinstance(event, NumberedCall)
     )
-    return {call.args for call in calls if call.method == "put_if_absent"}
+    return {call.args for call in calls if call.method == method}
+
+
+def _answers(node: ReplicaNode, method: str) -> list[tuple[str, object]]:
+    """The name and the answer of each such call that the replica has heard back from."""
+    steps = (each.step for each in node.history() if each.step)
+    return [(s.request.args[0], answer) for s, answer in steps if s.request.method == method]
+
+
+def _erased_packs(node: ReplicaNode) -> set[str]:
+    """The replica's own packs that hold a segment from before its finished compact or forget.
+
+    An upload that got no answer may still land, and is left out (OPS-L8).
+    """
+    done = {f.verb for f in node.facts if isinstance(f, Ended) and not f.error}
+    if not (done := done & {"compact", "forget"}):
+        return set()
+    segments, erased, packs = set(), set(), set()
+    events = (event for each in node.history() for event in each.events)
+    for method, args in (event.request for event in events if isinstance(event, NumberedCall)):
+        if method == ERASE and args[0] in done:
+            erased |= segments
+        elif method == "put_if_absent" and (copy := parse(args[0])).kind is Kind.SEGMENT:
+            segments.add(copy.position)
+        elif method == "put_if_absent" and copy.kind is Kind.PACK and erased & {*held_by(copy)}:
+            packs.add(args[0])
+    return packs - {name for name, got in _answers(node, "put_if_absent") if got == NO_ANSWER}
+
+
+def _check_marker_goes_last(marker: ObjectName, node: ReplicaNode) -> None:
+    """COPY-29: all that the replica has seen of that epoch in the archive must be gone."""
+    seen = {name for _, found in _answers(node, "list") if found != NO_ANSWER for name in found}
+    gone = {name for name, answer in _answers(node, "delete") if answer != NO_ANSWER}
+    for name in sorted(seen - gone):
+        if name.startswith(ARCHIVE) and parse(name).position.epoch == marker.position.epoch:
+            raise InvariantViolation(f"COPY-29: a marker is deleted before {parse(name).name}")
+
+
+def _check_segments_are_kept(node: ReplicaNode, stores: StoreState) -> None:
+    """COPY-21: only one who has had the damaged pack whole may delete its segments for it."""
+    name, damaged = stores.damaged
+    for copy in (parse(doomed) for (doomed,) in _sent([node], "delete")):
+        if copy.kind is not Kind.SEGMENT or copy.position not in held_by(parse(name)):
+            continue
+        read = {data for each, data in _answers(node, "get") if each == name}
+        if read == {damaged} and not _is_covered(copy, stores):
+            raise InvariantViolation(f"COPY-21: {copy.name} is deleted for a damaged pack")
 
 
 def _run_alone(
@@ -170,7 +231,8 @@ def _run_alone(
 def _may_refuse(stores: StoreState) -> bool:
     """Whether the damage may make an open fail (COPY-9, COPY-10, COPY-21).
 
-    Only damage to the newest base may, or to a segment that a restore could need.
+    Only damage to the newest base may, or to the last copy of a segment that a restore could
+    need.
     """
     if not stores.damaged:
         return False
@@ -180,6 +242,16 @@ def _may_refuse(stores: StoreState) -> bool:
         # COPY-25: an owner deletes its damaged base before it puts it back.
         is_bad = stores.damaged in stores.objects or damaged not in stored
         return is_bad and damaged.position.epoch >= newest
-    snapshots = (copy.position for copy in stored if copy.kind is Kind.SNAPSHOT)
-    is_covered = any(at.epoch == newest and at >= damaged.position for at in snapshots)
-    return damaged.kind is Kind.SEGMENT and stores.damaged in stores.objects and not is_covered
+    log = Kind.SEGMENT, Kind.PACK
+    if damaged.kind not in log or stores.damaged not in stores.objects:
+        return False
+    whole = {at for copy in stored if copy.kind in log and copy != damaged for at in held_by(copy)}
+    return not whole.issuperset(held_by(damaged)) and not _is_covered(damaged, stores)
+
+
+def _is_covered(copy: ObjectName, stores: StoreState) -> bool:
+    """Whether a snapshot of the newest epoch holds this segment or pack."""
+    stored = [parse(name) for name, _ in stores.objects]
+    newest = max((each.position.epoch for each in stored if each.kind is Kind.BASE), default=0)
+    snapshots = (each.position for each in stored if each.kind is Kind.SNAPSHOT)
+    return any(at.epoch == newest and at >= copy.position for at in snapshots)

@@ -73,6 +73,12 @@ class OutsideModel(NamedTuple):
     """An operator's verb has made a write that the z3 model has no step for."""
 
 
+class ChecksumMismatch(NamedTuple):
+    """An owner has found that its ledger is not what its commits add up to."""
+
+    requirement: str = "COPY-27"
+
+
 class Ended(NamedTuple):
     """A step of a script is over."""
 
@@ -88,6 +94,8 @@ class PromiseChecker:
         def of(kind):
             return sorted(fact for fact in facts if type(fact) is kind)
 
+        if of(ChecksumMismatch):
+            raise InvariantViolation("COPY-27: a snapshot finds that the capture missed a change")
         self._written = {fact.label: fact for fact in of(Written)}
         self._refused = {fact.label for fact in of(Refused)}
         self._reads = of(LedgerRead)

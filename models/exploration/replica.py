@@ -14,15 +14,29 @@ from typing import NamedTuple
 
 from models.exploration.client import TICK_S, ScriptRunner
 from models.exploration.promises import InvariantViolation
-from models.exploration.stores import COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
+from models.exploration.stores import ARCHIVE, COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
 from models.world import VirtualRuntime, VirtualSignal, World
 from tenure import LeaseHeldError, Router, TenureError
+from tenure.copies.archive import ID_NAME
 
 NO_ANSWER = "no answer"
 MAX_CALLS = 500
 
 # A renewal falls due at each tick, and the fence closes at the fourth.
 _TTL_S = 5 * TICK_S
+_ARCHIVE_ID = b"a" * 32
+_PAGE_BREAK = "e0000000000000001/q"
+"""Between the first epoch's packs and its segments."""
+
+
+class ReplicaSetup(NamedTuple):
+    """A router's settings, and how the stores serve it. scenarios.py explains each."""
+
+    settings: dict
+    has_archive: bool
+    lists_in_pages: bool
+    deletes_first: bool
+    repeats_listings: bool
 
 
 class NumberedCall(NamedTuple):
@@ -70,11 +84,11 @@ class ReplicaTree:
     router must first replay that node's history.
     """
 
-    def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
+    def __init__(self, name: str, script: str, setup: ReplicaSetup, folder: Path) -> None:
         self.name = name
         self.script = script
         self.runs = 1
-        self._new_run = partial(_RouterRun, name, script, settings, folder)
+        self._new_run = partial(_RouterRun, name, script, setup, folder)
         self._run = self._new_run()
         self.root = self._at = ReplicaNode(*self._run.progress())
 
@@ -115,20 +129,29 @@ class _DatedRuntime(VirtualRuntime):
 class _RouterRun:
     """One real router running its script. Each store call waits until `answer` is called for it."""
 
-    def __init__(self, name: str, script: str, settings: dict, folder: Path) -> None:
+    def __init__(self, name: str, script: str, setup: ReplicaSetup, folder: Path) -> None:
         self.folder = folder
+        self._deletes_first = setup.deletes_first
         self._name = name
         self._world = World()
         self._runtime = _DatedRuntime(self._world)
         self._draws, self._numbers = itertools.count(), itertools.count()
         self._events: list[tuple] = []
         self._waiting: dict[NumberedCall, Callable[[object], None]] = {}
+        self._listed: tuple[str, ...] | None = None
+        """The answer to the latest call, if that was a listing."""
         self._tasks = 0
         self._is_closed = False
         with self._running():
             leases, copies = self._port(LEASE_METHODS), self._port(COPY_METHODS)
             # Neither can race with anything: the id is constant, and no script lists tenants.
             leases.identity, leases.list = lambda: "store", None
+            if setup.lists_in_pages:
+                copies.list = self._list_in_pages
+            elif setup.repeats_listings:
+                copies.list = self._list_or_repeat
+            settings = setup.settings | {"on_event": lambda event: self._client.on_event(event)}
+            settings["archive"] = self._archive() if setup.has_archive else None
             own = {"copies": copies, "ttl": _TTL_S, "workdir": folder, "runtime": self._runtime}
             self._router = Router(leases, **own, **settings)
             self._world.settle()
@@ -144,6 +167,9 @@ class _RouterRun:
                 f"ASSUME-7: {self._name} waits for something, but not for a store"
             )
         events, self._events = tuple(self._events), []
+        deletes = tuple(sent for sent in self._waiting if sent.request.method == "delete")
+        if deletes and self._deletes_first:
+            return events, deletes
         # A restore fetches several objects at once. They are answered in the order sent.
         later_gets = [sent for sent in self._waiting if sent.request.method == "get"][1:]
         return events, tuple(sent for sent in self._waiting if sent not in later_gets)
@@ -179,6 +205,7 @@ class _RouterRun:
             raise ConnectionError
         request = PortCall(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))
         self._client.sending(request)
+        self._listed = None
         sent, answered, answers = (
             NumberedCall(next(self._numbers), request),
             VirtualSignal(self._world),
@@ -221,6 +248,26 @@ class _RouterRun:
 
     def _port(self, methods: tuple[str, ...]) -> SimpleNamespace:
         return SimpleNamespace(**{method: partial(self.call, method) for method in methods})
+
+    def _archive(self) -> SimpleNamespace:
+        def call(method: str, name: str, *data: bytes) -> object:
+            if name == ID_NAME:  # it is constant, and so races with nothing
+                return _ARCHIVE_ID
+            answer = self.call(method, ARCHIVE + name, *data)
+            return [each.removeprefix(ARCHIVE) for each in answer] if method == "list" else answer
+
+        return SimpleNamespace(**{method: partial(call, method) for method in COPY_METHODS})
+
+    def _list_or_repeat(self, prefix: str) -> tuple[str, ...]:
+        """Give the second of two listings in a row the first one's answer, as if at one instant."""
+        listed, self._listed = self._listed, None
+        if listed is None:
+            listed = self._listed = self.call("list", prefix)
+        return listed
+
+    def _list_in_pages(self, prefix: str) -> tuple[str, ...]:
+        middle = prefix + _PAGE_BREAK
+        return self.call("list", prefix, "", middle) + self.call("list", prefix, middle)
 
     def _random_bytes(self, count: int) -> bytes:
         return hashlib.shake_128(f"{self._name} {next(self._draws)}".encode()).digest(count)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 
 from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
+from models.exploration.replica import ReplicaSetup
 from tenure import TenantExistsError, UnknownTenantError, UsageError
 from tenure.copies.names import Kind, ObjectName
 
@@ -19,13 +20,20 @@ class Scenario:
 
     name: str
     scripts: Mapping[str, str]
-    """By replica, in the language of client.py. A replica named "old" has only the old key."""
+    """By replica, in the language of client.py. "old" has only the old key, and no archive."""
     faults: int = 0
     """How many calls may get no answer. A call's immediate retry may then fail too."""
     damage: bool = False
     """Whether any one stored object may be damaged, at any moment."""
     last_runs_alone: bool = False
     """The last replica starts at any moment, and the others then wait until its script ends."""
+    archive: bool = False
+    paged: bool = False
+    """The last replica, which must take no lease, lists in two calls: packs, and then segments."""
+    slow_listings: bool = False
+    """Whether anything may happen between the two listings of a reader with no lease."""
+    slow_deletes: bool = False
+    """Whether a replica's other calls may overtake its deletes. With `&` they always may."""
     rpo: float = 0
     retain: float = 0
     refusals: tuple[type[Exception], ...] = ()
@@ -42,21 +50,37 @@ class Scenario:
         scripts = " ".join(self.scripts.values())
         return not self.damage and not any(verb in scripts for verb in _BEYOND_THE_MODEL)
 
-    def settings_of(self, replica: str) -> dict:
+    def setup_of(self, replica: str) -> ReplicaSetup:
         keys = [OLD_KEY] if replica == "old" else [KEY, OLD_KEY]
-        return {"key": keys, "rpo": self.rpo, "retain": self.retain}
+        return ReplicaSetup(
+            {"key": keys, "rpo": self.rpo, "retain": self.retain},
+            has_archive=self.archive and replica != "old",
+            lists_in_pages=self.paged and replica == list(self.scripts)[-1],
+            repeats_listings=not self.slow_listings,
+            deletes_first=not self.slow_deletes and "&" not in self.scripts.get(replica, ""),
+        )
 
 
-def _is_merge(copy: ObjectName) -> bool:
-    return copy.kind is Kind.MERGE
+def _is_pack(copy: ObjectName) -> bool:
+    return copy.kind is Kind.PACK
+
+
+def _is_marker(copy: ObjectName) -> bool:
+    return copy.kind is Kind.MARKER
 
 
 def _is_chunk(copy: ObjectName) -> bool:
     return copy.is_chunk
 
 
-_EARLY_MERGES = {"tenure.copies.merges.MIN_SEGMENTS": 2}
-_MERGES = {"constants": _EARLY_MERGES, "must_store": _is_merge}
+_EARLY_PACKS = {
+    "tenure.copies.packs.PACK_SEGMENTS": 2,
+    "tenure.copies.packs.MIN_SEGMENTS": 2,
+    "tenure.replica.registry.MAINTENANCE_S": TICK_S / 4,
+}
+_PACKS = {"constants": _EARLY_PACKS, "must_store": _is_pack}
+_ARCHIVE = {"archive": True, "must_store": _is_marker}
+_TWO_WRITES = "open write write"
 _CHUNKS = {"constants": {"tenure.copies.encoding.PART_BYTES": 4096}, "must_store": _is_chunk}
 _NEW_LIFE = "forget open write release"
 _TWO_SNAPSHOTS = "open write snapshot write snapshot"
@@ -109,12 +133,68 @@ SMALL = [
     ),
     *_checking(
         "COPY-21",
-        _scenario("a merge", "open write write / tick write", "open", **_MERGES),
+        _scenario("a pack", f"{_TWO_WRITES} / pack write", "open", **_PACKS),
+        _scenario("a renewal during a pack", f"{_TWO_WRITES} / tick", **_PACKS),
+        _scenario("a pack with a failed call", f"{_TWO_WRITES} / release", **_PACKS, faults=1),
+        _scenario("a pack at a handoff", f"{_TWO_WRITES} / release", "open", **_PACKS),
+        _scenario("a pack and a prune", f"{_TWO_WRITES} pack / prune", "open", **_PACKS),
         _scenario(
-            "a merge after an outage",
-            "open write write! snapshot! write snapshot! write tick! / write write tick",
-            constants=_EARLY_MERGES | {"tenure.replica.snapshots.RETRY_S": 0},
-            must_store=_is_merge,
+            "packs between snapshots",
+            f"{_TWO_WRITES} snapshot / write snapshot strict_write strict_write release",
+            **_PACKS,
+            retain=DAY_S,
+            rpo=TICK_S,
+        ),
+        _scenario(
+            "a pack after an outage",
+            "open write write! snapshot! write snapshot! write tick! / write write release",
+            constants=_EARLY_PACKS | {"tenure.replica.snapshots.RETRY_S": 0},
+            must_store=_is_pack,
+        ),
+        _scenario("a compact beside a pack", f"{_TWO_WRITES} / pack compact", **_PACKS),
+        _scenario(
+            "a compact before a pack",
+            f"{_TWO_WRITES} / compact write write release",
+            **_PACKS,
+        ),
+        _scenario("a forget beside a pack", f"{_TWO_WRITES} / pack forget", **_PACKS),
+    ),
+    *_checking(
+        "COPY-17 COPY-30",
+        _scenario("an export beside a pack", f"{_TWO_WRITES} / release", "export", **_PACKS),
+        _scenario("a listing in pages", f"{_TWO_WRITES} / pack", "export", **_PACKS, paged=True),
+        _scenario(
+            "an export beside an archive", f"{_TWO_WRITES} / pack", "export", **_PACKS, archive=True
+        ),
+        _scenario("an export lists beside a prune", "open write snapshot / prune", "export"),
+        slow_listings=True,
+    ),
+    *_checking(
+        "COPY-28",
+        _scenario("deletes beside a handoff", f"{_TWO_SNAPSHOTS} / snapshot release", "open"),
+        _scenario(
+            "parallel deletes",
+            "open write write write / prune",
+            "open",
+            constants={"tenure.copies.garbage.DELETES_PER_THREAD": 1},
+            last_runs_alone=True,
+        ),
+        slow_deletes=True,
+    ),
+    *_checking(
+        "COPY-29",
+        _scenario("an archived pack", f"{_TWO_WRITES} / release", "open", **_PACKS, archive=True),
+        _scenario("an archive with a failed call", "open write / snapshot", **_ARCHIVE, faults=1),
+        _scenario("a marker is pruned", "open write snapshot /", "open prune", **_ARCHIVE),
+        _scenario(
+            "a new life with an archive",
+            "open write / snapshot",
+            "forget open write snapshot",
+            **_ARCHIVE,
+            last_runs_alone=True,
+        ),
+        _scenario(
+            "an archive is added", "open prune", old="open write snapshot / write", **_ARCHIVE
         ),
     ),
     *_checking(
@@ -200,7 +280,9 @@ SMALL = [
         "COPY-9 COPY-10 OPS-8 OPS-9",
         _scenario("damage and a takeover", f"{_TWO_SNAPSHOTS} write /", "open write"),
         _scenario("damage and a prune", f"{_TWO_SNAPSHOTS} / write prune", "open"),
-        _scenario("damage and a merge", "open write write tick /", "open", **_MERGES),
+        _scenario(
+            "damage and a pack", f"{_TWO_WRITES} / release", "open", **_PACKS, last_runs_alone=True
+        ),
         _scenario("damage and two owners", "open write / write", "open write"),
         _scenario("a recovery beside an owner", "open write / write", "diagnose recover"),
         damage=True,
@@ -220,7 +302,7 @@ SMALL = [
 
 # With one more failed call, each of these alone would take minutes.
 _TOO_LARGE = {
-    *("a handoff and back", "a merge", "a forget and an opener", "a rekey"),
+    *("a handoff and back", "a pack", "a forget and an opener", "a rekey"),
     *("a recovery beside an owner", "an owner heals", "a forgotten owner heals"),
 }
 _VERBS = "open write", "open prune", "open compact", "forget", "replace", "rollback:1.1"

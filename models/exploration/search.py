@@ -16,7 +16,7 @@ from models.exploration.moves import GlobalState, Move, MoveGenerator, MoveKind
 from models.exploration.promises import Ended, EpochPromise, Written, show
 from models.exploration.replica import ReplicaNode, ReplicaTree
 from models.exploration.scenarios import Scenario
-from models.exploration.stores import WRITES, LeaseHeld, PortCall, StoreState, parse
+from models.exploration.stores import ARCHIVE, WRITES, LeaseHeld, PortCall, StoreState, parse
 from tenure.lease.rules import LeaseRecord
 
 MAX_STATES = 5_000_000
@@ -48,7 +48,7 @@ def explore(scenario: Scenario) -> SearchCounts:
         made: list[ReplicaTree] = []
 
         def new_replica(name: str, script: str) -> ReplicaTree:
-            replica = ReplicaTree(name, script, scenario.settings_of(name), folder)
+            replica = ReplicaTree(name, script, scenario.setup_of(name), folder)
             made.append(stack.enter_context(closing(replica)))
             return replica
 
@@ -199,12 +199,15 @@ def _call(request: PortCall) -> str:
         return f"begins {args[0]}" if args else "begins to read"
     if method in ("put_if_absent", "get", "delete"):
         return f"{method.partition('_')[0]} {_name(args[0])}"
+    if method == "list" and args[0].startswith(ARCHIVE):
+        return "list the archive"
     return "read the row" if method == "read" else method.replace("_", " ")
 
 
 def _name(name: str) -> str:
     copy = parse(name)
-    return f"{'chunk of ' * copy.is_chunk}{copy.kind.name.lower()} {tuple(copy.position)}"
+    where = "archived " * name.startswith(ARCHIVE)
+    return f"{'chunk of ' * copy.is_chunk}{where}{copy.kind.name.lower()} {tuple(copy.position)}"
 
 
 def _answer(move: Move) -> str:

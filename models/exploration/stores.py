@@ -1,4 +1,7 @@
-"""Both stores as one value, and every answer that they may give to a call."""
+"""All stores as one value, and every answer that they may give to a call.
+
+The archive's objects lie among the others, with `ARCHIVE` before their names.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +16,7 @@ from tenure.lease.store import RuledLeaseStore
 
 TENANT = "acme", "t-" + "a" * 32
 PREFIX = "{}/{}/".format(*TENANT)
+ARCHIVE = "archive:"
 
 LEASE_METHODS = "now_ms", "read", "acquire", "renew", "release", "mark_forgotten"
 COPY_METHODS = "put_if_absent", "get", "list", "delete"
@@ -76,8 +80,10 @@ class StoreState(NamedTuple):
     def _get(self, name: str):
         return self, dict(self.objects).get(name)
 
-    def _list(self, prefix: str):
-        return self, tuple(sorted(name for name, _ in self.objects if name.startswith(prefix)))
+    def _list(self, prefix: str, start: str = "", end: str = "~"):
+        """The names from `start` up to `end`, which makes one page of a listing."""
+        found = (name for name, _ in self.objects if name.startswith(prefix))
+        return self, tuple(sorted(name for name in found if start <= name < end))
 
     def _put_if_absent(self, name: str, data: bytes):
         if name in dict(self.objects):
@@ -92,7 +98,7 @@ class StoreState(NamedTuple):
 
 @cache
 def parse(name: str) -> ObjectName:
-    return names.parse(name.removeprefix(PREFIX))
+    return names.parse(name.removeprefix(ARCHIVE).removeprefix(PREFIX))
 
 
 class _OneRow(RuledLeaseStore):

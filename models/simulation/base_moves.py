@@ -21,7 +21,7 @@ _STORE_CALLS = {
     "write": ("put segment", "put segment", "read"),
     "read": ("read",),
     "snapshot": ("put snapshot", "read", "list", "delete"),
-    "release": ("release", "release", "put snapshot", "put merge"),
+    "release": ("release", "release", "put snapshot", "put pack"),
     "vacuum": ("put segment", "put chunk"),
     "open": _OPEN,
     "import_ledger": (*_OPEN, "put snapshot"),
@@ -71,9 +71,17 @@ class BaseMoves:
         if self.has_a_small_wal:
             sim.use_a_small_wal()
         self.timeouts = pick([[None], [None], [None, None, None, 0.5, 3]])
-        self.merges_early = self.chance(4)
-        if self.merges_early:
-            sim.merge_early()
+        self.packs_early = False
+        if self.chance(4):
+            self.pack_early()
+        self.has_archive = self.chance(4)
+        if self.has_archive:
+            sim.use_an_archive()
+
+    def pack_early(self) -> None:
+        if not self.packs_early:
+            self.packs_early = True
+            self.sim.pack_early()
 
     def settings(self) -> dict[str, list[float]]:
         """For each setting of this run, the values that a replica may have."""
@@ -150,7 +158,7 @@ class BaseMoves:
         if then == "hold again":
             sim.hold(name, ANYWHERE, skip=self.pick(range(4)))
         elif then == "outage":  # or the retry would succeed
-            sim.cut(name, "leases", "copies")
+            sim.cut(name, "leases", "copies", "archive")
         free(name, nth=nth)
         if replica.link.down:
             sim.cut(name)

@@ -47,7 +47,7 @@ def _counterexample(guard: Guard) -> Counterexample:
 
 CLIENT, LEASES, COPIES = "client", "lease store", "copy store"
 
-_PARTIES = {"leases": LEASES, "copies": COPIES}
+_PARTIES = {"leases": LEASES, "copies": COPIES, "archive": "archive"}
 
 
 def narrate(trace: Iterable[TraceEvent]) -> list[Arrow]:

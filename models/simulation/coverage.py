@@ -4,10 +4,11 @@ A goal is a sentence. Whatever part of the simulation notices one adds it to the
 and the tests fail if a goal of these lists is never reached.
 """
 
+from models.abstraction import held_by
 from models.simulation.network import StoreRequest
 from models.simulation.replica import SimulatedReplica
-from tenure.copies.names import Kind
-from tenure.lease.rules import LeaseRecord
+from tenure.copies.names import Kind, ObjectName
+from tenure.lease.rules import LeaseRecord, Position
 
 FAULT_GOALS = (
     "a takeover comes between an upload and its confirm",
@@ -20,7 +21,13 @@ FAULT_GOALS = (
     "a retried put finds its own bytes",
     "an acquire lands after it has failed",
     "a restore falls back to an older snapshot",
-    "a restore fetches a merge",
+    "a segment holds a difference",
+    "a restore fetches a pack",
+    "a restore fetches from the archive",
+    "a pack lands after a successor's listing",
+    "a successor deletes the segments of a pack",
+    "a marker is deleted",
+    "a commit succeeds in the archive's outage",
     "an import replaces a ledger",
     "an unknown outcome survives",
     "an unknown outcome vanishes",
@@ -69,6 +76,7 @@ RETENTION_GOALS = (
     "a point is exported after a prune of older ones",
     "a point of an abandoned branch is exported",
     "a point is exported by its time",
+    "a point is exported from inside a pack",
     "a history outlasts retain, and is deleted",
 )
 
@@ -95,9 +103,15 @@ class Coverage(set):
         """The row's epoch when an opener last listed the copies."""
         self._opening: set[str] = set()
         self._exporting: set[str] = set()
+        self._pruning: set[str] = set()
+        """The replicas whose background deletes are a prune's, and no sweep's or pack's."""
+        self._packed_by: dict[Position, str] = {}
+        """By segment, who stored the pack that holds it, until that pack is deleted."""
 
     def follow(self, request: StoreRequest, verb: str, row: LeaseRecord) -> None:
         what, replica = request.what, request.replica
+        if what in ("acquire", "put pack"):
+            self._pruning.discard(replica)
         if what == "acquire" and request.result == row and self._unconfirmed - {replica}:
             self.add("a takeover comes between an upload and its confirm")
         elif what == "read":
@@ -107,12 +121,17 @@ class Coverage(set):
             self._opening.add(replica)
         elif what == "list" and verb == "export":
             self._exporting.add(replica)
+        elif what == "list" and verb == "snapshot":
+            self._pruning.add(replica)
         elif what == "release" and verb == "evict":
             self.add("a tenant is evicted")
-        elif what == "get" and request.copy.kind is Kind.MERGE:
-            self.add("a restore fetches a merge")
+        elif what == "get" and verb in ("open", "export"):
+            if request.copy.kind is Kind.PACK:
+                self.add("a restore fetches a pack")
+            if request.store == "archive":
+                self.add("a restore fetches from the archive")
         elif what == "delete":
-            self._follow_delete(replica, verb, row)
+            self._follow_delete(request.copy, replica, verb, row)
         elif what.startswith("put "):
             self._follow_put(request, row)
 
@@ -124,21 +143,31 @@ class Coverage(set):
         elif verb == "write":
             self._unconfirmed.discard(replica)
 
-    def _follow_delete(self, replica: str, verb: str, row: LeaseRecord) -> None:
+    def _follow_delete(self, copy: ObjectName, replica: str, verb: str, row: LeaseRecord) -> None:
+        if copy.kind is Kind.MARKER:
+            self.add("a marker is deleted")
+        elif copy.kind is Kind.PACK:
+            for segment in held_by(copy):
+                self._packed_by.pop(segment, None)
+        elif copy.kind is Kind.SEGMENT and self._packed_by.get(copy.position, replica) != replica:
+            self.add("a successor deletes the segments of a pack")
+        is_prune = not verb and replica in self._pruning
         if verb == "forget" and row.epoch > row.floor:
             self.add("a forget deletes after a successor has begun")
-        if verb == "snapshot" and self._opening - {replica}:
+        if is_prune and self._opening - {replica}:
             self.add("a prune runs beside a successor's open")
-        if verb == "snapshot" and self._exporting:
+        if is_prune and self._exporting:
             self.add("a prune runs beside an export")
 
     def _follow_put(self, request: StoreRequest, row: LeaseRecord) -> None:
         kind, epoch = request.what.removeprefix("put "), request.copy.position.epoch
+        if kind == "pack":
+            self._packed_by |= dict.fromkeys(held_by(request.copy), request.replica)
         if not request.result:
             self.add("a retried put finds its own bytes")
         elif kind == "segment" and epoch <= row.floor:
             self.add("a write lands after the tenant was forgotten")
-        elif kind in ("segment", "base") and epoch < self._listed_in:
+        elif kind in ("segment", "base", "pack") and epoch < self._listed_in:
             self.add(f"a {kind} lands after a successor's listing")
         elif kind == "segment" and epoch == row.epoch:
             self._unconfirmed.add(request.replica)

@@ -27,11 +27,11 @@ class FaultMoves(BaseMoves):
         name = self.serving_owner()
         for _ in range(self.pick([1, 2, 3])):
             self.random_call(name, self.pick(["write", "write", "snapshot", "read"]))
-        for _ in range(self.pick([1, 2, 4]) if self.merges_early else 0):
+        for _ in range(self.pick([1, 2, 4]) if self.packs_early else 0):
             self.sim.write(name)
             self.sim.write(name)
             if self.chance(4):
-                self.sim.hold(name, "before put merge")
+                self.sim.hold(name, "before put pack")
             self.sim.wait(1)
 
     def call(self) -> None:
@@ -135,6 +135,29 @@ class FaultMoves(BaseMoves):
             sim.snapshot(owner)
         self.resolve_held_call(other)
 
+    def race_a_pack(self) -> None:
+        """An owner is held as it packs, while another replica exports or takes over."""
+        self.pack_early()
+        sim, owner = self.sim, self.serving_owner()
+        sim.write(owner)
+        sim.write(owner)
+        if self.has_archive and self.chance(2):
+            sim.check_archive_outage(owner)
+            sim.wait(1)
+            sim.cut(owner)
+            return
+        sim.hold(owner, self.pick(["before put pack", "after put pack", "before delete"]))
+        sim.wait(1)
+        if self.chance(3):
+            other = self.other_than(owner)
+            sim.hold(other, self.pick(["after list", "before get"]))
+            sim.export(other)
+            self.resolve_held_call(owner)
+            self.resolve_held_call(other)
+        else:
+            self.depose(owner)
+            self.resolve_held_call(owner)
+
     def race_a_forget(self) -> None:
         """A forget loses its lease halfway, and a successor starts the tenant anew."""
         sim, name = self.sim, self.serving_owner()
@@ -150,7 +173,7 @@ class FaultMoves(BaseMoves):
         verb, call = self.pick(_LATE_CALLS)
         name = self.begin_and_hold(verb, f"before {call}")
         if self.chance(2):
-            sim.cut(name, "leases", "copies")
+            sim.cut(name, "leases", "copies", "archive")
         sim.time_out(name)
         sim.cut(name)
         self.pick([self.end_lease, self.depose])(name)
@@ -174,7 +197,8 @@ class FaultMoves(BaseMoves):
         sim, pick, name = self.sim, self.pick, self.pick([self.owner(), *NAMES])
         match pick([*self.faults, "renewal"]):
             case "cut":
-                sim.cut(name, *pick([["leases"], ["copies"], ["leases", "copies"]]))
+                stores = [["leases"], ["copies"], ["leases", "copies"]]
+                sim.cut(name, *pick(stores + [["archive"]] * self.has_archive))
             case "lag":
                 sim.lag(name, pick([0.125, 0.5, 2]))
             case "pause":
@@ -200,8 +224,8 @@ class FaultMoves(BaseMoves):
         if not self.harms:
             return
         harm, kind = pick(self.harms), pick(["snapshot", "snapshot", "segment", "segment", "base"])
-        if self.merges_early and self.chance(2):
-            kind = "merge"
+        if self.packs_early and self.chance(2):
+            kind = "pack"
         self.work()
         owner = self.owner()
         self.random_call(owner, "snapshot" if kind == "snapshot" else "write")
@@ -227,6 +251,7 @@ FAULT_WEIGHTS = {
     FaultMoves.pause_a_read: 1,
     FaultMoves.outlast_a_time_limit: 1,
     FaultMoves.race_a_prune: 1,
+    FaultMoves.race_a_pack: 1,
     FaultMoves.race_a_forget: 1,
     FaultMoves.time_out: 2,
     FaultMoves.take_over: 1,

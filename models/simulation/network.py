@@ -27,7 +27,11 @@ ANYWHERE = "anywhere"
 POINTS_IN_WORK = BEFORE_QUERIES, IN_TRANSACTION = "before its queries", "in transaction"
 """Where a client's own code can be held. Only a read on a reader stops at the first."""
 
-_PORTS = {"leases": (LeaseStore, BatchLeaseStore), "copies": (CopyStore, BatchCopyStore)}
+_PORTS = {
+    "leases": (LeaseStore, BatchLeaseStore),
+    "copies": (CopyStore, BatchCopyStore),
+    "archive": (CopyStore,),
+}
 _READS = "identity", "read", "read_all", "list", "get"
 
 
@@ -54,7 +58,7 @@ class StoreRequest:
 
     @property
     def copy(self) -> ObjectName | None:
-        return parse(self.args[0]) if self.store == "copies" else None
+        return parse(self.args[0]) if self.store != "leases" else None
 
     @functools.cached_property
     def what(self) -> str:
@@ -153,7 +157,7 @@ class NetworkLink:
         self.severed = False
 
     def port(self, store: str) -> _StoreProxy:
-        """The object to give a router as its `leases` or `copies` store."""
+        """The object to give a router as its `leases`, `copies` or `archive` store."""
         methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
         return _StoreProxy(**{name: partial(self._call, store, name) for name in methods})
 

@@ -24,7 +24,7 @@ from models.simulation.retention_reference import RetentionReference
 from models.simulation.stores import TenantStores, end_of
 from models.traces import TraceEvent
 from tenure import Event
-from tenure.copies.names import Kind
+from tenure.copies.names import Kind, ObjectName
 from tenure.lease.rules import LeaseRecord, Position
 
 _CONTINUE = "open", "rekey", "recover"
@@ -48,6 +48,8 @@ class ClientCall:
     """The lease row as of its latest acquire or read."""
     unnoticed: Promise | None = None
     """What is left of a promise, if copies were deleted and its listing could not show that."""
+    listing: list[ObjectName] = field(default_factory=list)
+    """Its latest listing of the copy store."""
     fell_short: bool = False
     """Whether its listing ended before the watermark."""
     changed_copies: bool = False
@@ -95,6 +97,8 @@ class TenantObserver:
         """The epochs in `parents` that are plain opens, and so go on from that base."""
         self.deletions: Counter[str] = Counter()
         """By object name, how many deletes have been applied."""
+        self.background_failures = 0
+        """How many `snapshot_failed` events there were. Failed deletes show only as those."""
         self._contents: dict[tuple[int, str], bytes] = {}
         self.kept_before: dict[Position, tuple[int, LedgerState]] = {}
         """By segment, the grant that sent it and what that grant had promised by then."""
@@ -109,6 +113,8 @@ class TenantObserver:
             self._follow(request, phase, self.tenant_of(replica).grants)
             self.holders.observe(request, phase, replica)
             self.retention.observe(request, phase, replica, self.rows[-1])
+            if self.retention.has_read_a_difference:
+                self.coverage.add("a segment holds a difference")
         except Exception as error:
             self.violations.append(error)
 
@@ -159,6 +165,9 @@ class TenantObserver:
         """Take note of a router's event, and check what the end of a handle promises."""
         if event.skipped:
             self.coverage.add("a restore falls back to an older snapshot")
+        self.background_failures += event.kind == "snapshot_failed"
+        if event.kind == "checksum_mismatch":
+            self.violations.append(SpecViolation("COPY-27", "the capture has missed a change"))
         if event.kind not in ("released", "release_failed", "lost"):
             return
         replica_tenant = self.tenant_of(replica)
@@ -234,15 +243,26 @@ class TenantObserver:
     def _copy_applied(self, request: StoreRequest, operation: ClientCall) -> None:
         if request.method in ("put_if_absent", "delete"):
             operation.changed_copies = True
-        if request.method == "list" and operation.grant and not operation.changed_copies:
-            bases = [c.position.epoch for c in map(parse, request.result) if c.kind is Kind.BASE]
+        if request.method != "list":
+            return
+        listing = list(map(parse, request.result))
+        if request.store == "archive":
+            self._listed(operation.listing + listing, operation)
+        else:
+            operation.listing = listing
+            if not any(copy.kind is Kind.MARKER for copy in listing):
+                self._listed(listing, operation)
+
+    def _listed(self, listing: list[ObjectName], operation: ClientCall) -> None:
+        if operation.grant and not operation.changed_copies:
+            bases = [copy.position.epoch for copy in listing if copy.kind is Kind.BASE]
             self.parents[operation.epoch] = max(
                 (e for e in bases if e < operation.epoch), default=0
             )
             if operation.verb == "open":
                 self.opens.add(operation.epoch)
-        if request.method == "list" and self._stores.deleted:
-            end = end_of(list(map(parse, request.result)), operation.verb == "recover")
+        if self._stores.deleted:
+            end = end_of(listing, operation.verb == "recover")
             operation.fell_short = end < operation.row.watermark
             is_blind = not operation.fell_short and self._stores.was_deleted_past(end)
             operation.unnoticed = self._remains(end) if is_blind else None

@@ -211,6 +211,16 @@ class RetentionMoves(FaultMoves):
         sim.resume(name)
         sim.audit()
 
+    def fill_a_pack(self) -> None:
+        """Some flushes of different times come to lie only in a pack."""
+        self.pack_early()
+        sim, name = self.sim, self.serving_owner()
+        for _ in range(3):
+            sim.write(name)
+            sim.wait(0.25)
+        sim.wait(1)
+        sim.audit()
+
     def change_owner(self) -> None:
         """Let another replica take over, which prunes the history by its own `retain`."""
         self._let_time_pass()
@@ -231,6 +241,7 @@ RETENTION_WEIGHTS = {
     RetentionMoves.grow: 3,
     RetentionMoves.branch: 5,
     RetentionMoves.share_a_flush: 3,
+    RetentionMoves.fill_a_pack: 1,
     RetentionMoves.change_owner: 2,
     RetentionMoves.outlast: 2,
 }

@@ -12,6 +12,7 @@ from models.simulation import workload
 from models.simulation.ledger_reference import LedgerReference, LedgerState, demand, show
 from models.simulation.network import StoreRequest
 from models.simulation.observer import ClientCall, TenantObserver
+from models.simulation.process import FOREVER
 from models.simulation.retention_audit import offered_points
 from models.simulation.stores import TenantStores
 from tenure import CopyDamagedError, StoreMismatchError, Tenant, TenureError, UsageError, operations
@@ -20,6 +21,7 @@ from tenure.copies.names import Kind, ObjectName
 from tenure.copies.points import position_text
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position, exists
 from tenure.operations.lineage import NO_RECORD
+from tenure.router import replica_of
 
 
 def _check_not_forgotten(point: Position, operation: ClientCall) -> None:
@@ -241,13 +243,13 @@ class Operators:
             self._coverage.add(f"a rekey {how}")
         for copy in self._left_of(before):
             if copy.kind is Kind.BASE and copy not in self._stores.damaged:
-                data = self._stores.copies.get(f"{self._stores.name}/{copy.name}")
+                data = self._stores.get(copy)
                 header = json.loads(data[8:][: int.from_bytes(data[4:8])])
                 is_new = header["key"] == key_id(replica.keys[0])
                 demand(is_new, "OPS-11", f"rekey leaves {copy.name} under the old key")
 
     def compact(self, operation: ClientCall, tenant: Tenant) -> None:
-        before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
+        before = self._history_of(tenant)
         tenant.compact()
         if not operation.replica.has_crashed:
             left = [copy.name for copy in self._left_of(before)]
@@ -258,15 +260,24 @@ class Operators:
     def outlast_retain(self, operation: ClientCall, tenant: Tenant) -> None:
         """Take two snapshots over `retain` apart, and check that older copies go (COPY-13)."""
         replica = operation.replica
-        before = [copy for copy in self._stores.listing() if copy.kind is not Kind.BASE]
+        before = self._history_of(tenant)
         tenant.snapshot()
         replica.process.sleep(replica.retain + 1)
+        failures = self._observer.background_failures
         tenant.snapshot()
-        if not replica.has_crashed and self._retention.has_true_dates:
+        replica_of(replica.router, may_be_closed=True).storage.collector.wait(FOREVER)
+        replica.process.sleep(0)  # so that the events arrive
+        has_failed = replica.has_crashed or self._observer.background_failures > failures
+        if not has_failed and self._retention.has_true_dates:
             left = [copy.name for copy in self._left_of(before)]
             demand(not left, "COPY-13", f"retain is over, and a prune leaves {left}")
             if before and replica.retain:
                 self._coverage.add("a history outlasts retain, and is deleted")
+
+    def _history_of(self, tenant: Tenant) -> list[ObjectName]:
+        """All that is stored, except for the bases and this owner's marker."""
+        listing, own_marker = self._stores.listing(), (Kind.MARKER, (tenant.epoch, 0))
+        return [copy for copy in listing if copy.kind is not Kind.BASE and copy[:2] != own_marker]
 
     def _left_of(self, before: list[ObjectName]) -> list[ObjectName]:
         """Those of the copies that are still stored, and were never deleted."""
@@ -291,12 +302,8 @@ class Operators:
         """The ledger that this base starts from, by format_reader.py, or None if that is gone."""
         name, data = request.args
         _, data_key, body = format_reader.read_base({name: data}, name, operation.replica.keys[0])
-        copies = self._stores.copies
-        names = (
-            f"{self._stores.name}/{c.name}"
-            for c in set(self._stores.listing()) - self._stores.damaged
-        )
-        objects = {name: copies.get(name) for name in names}
+        whole = set(self._stores.listing()) - self._stores.damaged
+        objects = {f"{self._stores.name}/{copy.name}": self._stores.get(copy) for copy in whole}
         for start in 0, 1:
             with suppress(KeyError):
                 pages = format_reader.read_ledger(

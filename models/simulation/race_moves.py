@@ -44,7 +44,7 @@ class RaceMoves(FaultMoves):
             self._traffic(name, self.pick([4, 6, 8]))
 
     def burst_beside_timers(self) -> None:
-        """Run a burst just as renewals, merges, periodic snapshots and evictions fall due."""
+        """Run a burst just as renewals, packs, periodic snapshots and evictions fall due."""
         sim, name = self.sim, self.serving_owner()
         sim.write(name)
         sim.write(name)

@@ -86,7 +86,7 @@ def try_each_stop(race: RacePair, stats: RunStats) -> None:
 def _set_up(sim: Simulation, race: RacePair) -> None:
     sim.configure("a", rpo=race.rpo, retain=0)
     if "tick" in race.stopped + race.meanwhile:
-        sim.merge_early()
+        sim.pack_early()
     _take(sim, "open, write")
 
 

@@ -40,6 +40,7 @@ class SimulatedReplica:
         on_event: Callable[["SimulatedReplica", Event], None],
         settings: dict[str, float],
         prefers_new_key: bool,
+        has_archive: bool,
     ) -> None:
         self.name = name
         self.rpo = settings.get("rpo", 0)
@@ -50,6 +51,7 @@ class SimulatedReplica:
         self.router = Router(
             self.link.port("leases"),
             copies=self.link.port("copies"),
+            archive=self.link.port("archive") if has_archive else None,
             key=self.keys,
             workdir=workdir,
             runtime=self.process,

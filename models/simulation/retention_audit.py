@@ -19,6 +19,7 @@ from models.simulation.replica import NEW_KEY
 from models.simulation.stores import TenantStores
 from models.world import START_MS, VirtualRuntime, World
 from tenure import CopyStore, LeaseStore, Router, TenureError, operations
+from tenure.copies.names import Kind
 from tenure.copies.points import position_text, to_time
 from tenure.lease.rules import Position, exists
 
@@ -28,12 +29,14 @@ _MILLISECOND = 0.001
 class RetentionAuditor:
     """Exports through a router of its own, which no fault of the network reaches."""
 
-    def __init__(self, world: World, folder: Path, leases: LeaseStore, copies: CopyStore) -> None:
+    def __init__(
+        self, world: World, folder: Path, leases: LeaseStore, copies: CopyStore, archive: CopyStore
+    ) -> None:
         self._world = world
         self._path = folder / "audit.db"
         settings = {"key": [KEY, NEW_KEY], "workdir": folder / "audit", "retain": None}
-        runtime = VirtualRuntime(world)
-        self._start = functools.partial(Router, leases, copies=copies, runtime=runtime, **settings)
+        settings |= {"copies": copies, "archive": archive, "runtime": VirtualRuntime(world)}
+        self._start = functools.partial(Router, leases, **settings)
         self._router: Router | None = None
 
     def close(self) -> None:
@@ -61,6 +64,11 @@ class RetentionAuditor:
         for point in owed:
             demand(point in offered, "COPY-13", f"{position_text(point)} is gone within retain")
             observer.retention.check_export(point, self._export(stores, point))
+        listing = stores.listing()
+        loose = {copy.position for copy in listing if copy.kind is not Kind.PACK}
+        packs = (copy for copy in listing if copy.kind is Kind.PACK)
+        if any(pack.parent < at < pack.position for pack in packs for at in {*owed} - loose):
+            observer.coverage.add("a point is exported from inside a pack")
         if any(period.until and period.last.position in owed for period in history.periods):
             observer.coverage.add("a point of an abandoned branch is exported")
         if len(owed) > 1 and min(observer.retention.sent_at) < offered[0]:

@@ -12,6 +12,7 @@ are sent, by format_reader.py, which shares no code with a restore.
 import math
 
 from models import format_reader
+from models.abstraction import held_by
 from models.simulation import workload
 from models.simulation.ledger_reference import LedgerState, SpecViolation, demand, extends, show
 from models.simulation.network import StoreRequest
@@ -40,6 +41,9 @@ class RetentionReference:
         self._granted_at: dict[int, float] = {}
         self._stored: set[Position] = set()
         self._safe: set[Position] = set()
+        self._packed: set[Position] = set()
+        self._snapshots: set[Position] = set()
+        self.has_read_a_difference = False
         self.states: dict[Position, LedgerState] = {}
         self.sent_at: dict[Position, float] = {}
         self.horizon = -math.inf
@@ -53,7 +57,9 @@ class RetentionReference:
         if self._stores.was_rolled_back:
             return
         if phase == "sent" and request.what in ("put base", "delete"):
-            self.give_up(replica.retain)
+            copy = request.copy
+            if copy.kind is not Kind.SEGMENT or copy.position not in self._packed:
+                self.give_up(replica.retain)
         if phase == "applied" and request.method == "acquire":
             self._granted_at.setdefault(row.epoch, self._world.now)
         elif phase == "sent" and request.method == "put_if_absent":
@@ -103,7 +109,7 @@ class RetentionReference:
     def _put_sent(
         self, copy: ObjectName, name: str, data: bytes, replica: SimulatedReplica
     ) -> None:
-        if name in self._objects:
+        if name in self._objects or copy.kind is Kind.MARKER:
             return
         self._objects[name] = data
         point, epoch = copy.position, copy.position.epoch
@@ -117,28 +123,46 @@ class RetentionReference:
             self._read(copy, name)
 
     def _read(self, copy: ObjectName, name: str) -> None:
-        """Decode an upload. A snapshot or merge must hold the same as the segments before it."""
+        """Decode an upload. A snapshot or pack must hold the same as the segments before it."""
         point, (epoch, sequence) = copy.position, copy.position
         follows = Position(epoch, sequence - 1) if copy.kind is Kind.SEGMENT else point
         text = f"{copy.name} is sent before {position_text(follows)} is stored"
         demand(follows in self._stored, "COPY-4", text)
+        if copy.kind is Kind.PACK:
+            self._read_pack(copy, name)
+            return
         try:
             part = format_reader.read_copy(self._objects, name, self._bases[epoch].data_key)
         except KeyError:
             raise SpecViolation("COPY-2", f"{copy.name} is sent before its chunks") from None
         if copy.kind is Kind.SEGMENT:
             self._state(follows)
-            self._images[point] = _applied(part, self._images[follows])
+            self._images[point] = _applied(copy, part, self._images[follows])
+            self.has_read_a_difference |= bool(part.differences)
             self.states[point] = workload.read_image(self._images[point])
-        elif copy.kind is Kind.SNAPSHOT:
-            state, held = workload.read_image(_applied(part, b"")), self._state(point)
+        else:
+            self._snapshots.add(point)
+            image = _applied(copy, part, b"")
+            state, held = workload.read_image(image), self._state(point)
             text = f"{position_text(point)} held {show(held)}, but its snapshot has {show(state)}"
             demand(state == held, "OPS-2", text)
-        elif (parent := self._images.get(part.parent)) is not None:
-            is_same = _applied(part, parent) == self._images[point]
-            demand(is_same, "COPY-21", f"{copy.name} gives other pages than its segments")
+            # Before an epoch's first segment, SQLite may have changed page 1 (COPY-26).
+            is_same = not sequence or image == self._images[point]
+            demand(is_same, "COPY-27", f"{copy.name} has other pages than its segments give")
+
+    def _read_pack(self, pack: ObjectName, name: str) -> None:
+        data_key = self._bases[pack.position.epoch].data_key
+        summary, segments = format_reader.read_pack(self._objects, name, data_key)
+        is_same = segments.items() <= self._objects.items()
+        demand(is_same, "COPY-21", f"{pack.name} holds other bytes than its segments")
+        is_same = _applied(pack, summary, self._images[pack.parent]) == self._images[pack.position]
+        demand(is_same, "COPY-21", f"{pack.name} gives other pages than its segments")
+        is_cut = any(pack.parent < at < pack.position for at in self._snapshots)
+        demand(not is_cut, "COPY-21", f"{pack.name} spans a snapshot")
 
     def _put_applied(self, copy: ObjectName, row: LeaseRecord) -> None:
+        if copy.kind is Kind.PACK:
+            self._packed.update(held_by(copy))
         if copy.kind in (Kind.BASE, Kind.SEGMENT) and not copy.is_chunk:
             self._stored.add(copy.position)
             if copy.position.epoch == row.epoch:
@@ -154,9 +178,9 @@ class RetentionReference:
         return self.states[point]
 
 
-def _applied(copy: format_reader.DecodedCopy, image: bytes) -> bytes:
-    size = copy.page_size
-    pages = (
-        copy.pages.get(n + 1) or image[n * size : (n + 1) * size] for n in range(copy.page_count)
-    )
-    return b"".join(page.ljust(size, b"\0") for page in pages)
+def _applied(copy: ObjectName, content: format_reader.DecodedCopy, parent: bytes) -> bytes:
+    demand(content.checksum is not None, "COPY-27", f"{copy.name} has no checksum")
+    try:
+        return format_reader.applied(content, parent)
+    except AssertionError as error:
+        raise SpecViolation("COPY-26", f"{copy.name} does not fit its parent: {error}") from None

@@ -29,11 +29,11 @@ from models.simulation.process import SimulatedProcess
 from models.simulation.replica import SimulatedReplica
 from models.simulation.retention_audit import RetentionAuditor
 from models.simulation.retention_reference import RetentionReference
-from models.simulation.stores import TenantStores
+from models.simulation.stores import Archive, TenantStores
 from models.simulation.transactions import CallOptions
 from models.world import Stuck, VirtualRuntime, VirtualSignal, VirtualTask, World
 from tenure import CopyDamagedError, Event, StoreMismatchError
-from tenure.copies import encoding, merges
+from tenure.copies import encoding, garbage, packs
 from tenure.ledger import file
 from tenure.stores import open_copy_store, open_lease_store
 
@@ -111,10 +111,11 @@ class Simulation:
         """The lease store's clock."""
         self._leases = stack.enter_context(closing(open_lease_store(self.folder, runtime=clock)))
         self._copies = stack.enter_context(closing(open_copy_store(self.folder, runtime=clock)))
-        stores = {"leases": self._leases, "copies": self._copies}
+        self._archive, self._has_archive = Archive(), False
+        stores = {"leases": self._leases, "copies": self._copies, "archive": self._archive}
         self.network = Network(stores, self.scheduler, self._observe)
         self._loop = VirtualEventLoop(self.world)
-        self._auditor = RetentionAuditor(self.world, self.folder, self._leases, self._copies)
+        self._auditor = RetentionAuditor(self.world, self.folder, *stores.values())
         self.replicas: dict[str, SimulatedReplica] = {}
         self._started: dict[str, SimulatedReplica] = {}
         """Every replica that has ever started, under a unique name such as `a2`."""
@@ -163,10 +164,15 @@ class Simulation:
             simulated.clients.may_end_reads = True
 
     @step
-    def merge_early(self) -> None:
-        """Merge every two segments, and every two merges."""
-        self._leave_the_model()
-        self._resources.enter_context(patch.multiple(merges, MIN_SEGMENTS=2, FAN_IN=2))
+    def pack_early(self) -> None:
+        """Pack every two segments, and give each delete a thread of its own."""
+        self._resources.enter_context(patch.multiple(packs, PACK_SEGMENTS=2, MIN_SEGMENTS=2))
+        self._resources.enter_context(patch.object(garbage, "DELETES_PER_THREAD", 1))
+
+    @step
+    def use_an_archive(self) -> None:
+        """Give every replica the archive. None may have started yet."""
+        self._has_archive = not self._started
 
     @step
     def prefer_the_new_key(self, name: str) -> None:
@@ -337,6 +343,27 @@ class Simulation:
             demand(call.is_at_work or is_queued, "READ-1" if is_beside_work else "ROUTE-3", text)
 
     @step
+    def check_archive_outage(self, name: str) -> None:
+        """An owner that can commit must still do so once it has failed to reach the archive."""
+        replica = self._replica(name)
+
+        def commits() -> bool:
+            options = CallOptions("run", False, None)
+            write = self._on_tenant(name, "write", self.clients.transact, options, strict=True)
+            self.world.settle()
+            return bool(write and write.done and write.result() is None)
+
+        self._stop_interleaving()
+        replica.link.mend()
+        is_sound = not (self.stores.is_harmed() or self.stores.was_rolled_back)
+        if self._has_archive and is_sound and commits():
+            replica.link.down = {"archive"}
+            self._on_tenant(name, "snapshot", lambda _, handle: handle.snapshot())
+            self.world.settle()
+            demand(commits(), "COPY-29", "a commit fails in the archive's outage")
+            self.observer.coverage.add("a commit succeeds in the archive's outage")
+
+    @step
     def check_idle_flush(self) -> None:
         """Wait a round of renewals, in which a fault-free owner must flush and report by itself."""
         self._stop_interleaving()
@@ -391,7 +418,7 @@ class Simulation:
 
     @step
     def cut(self, name: str, *stores: str) -> None:
-        """Cut the replica off from these stores, `leases` or `copies`, and reconnect any other."""
+        """Cut the replica off from `leases`, `copies` or `archive`, and reconnect any other."""
         self._replica(name).link.down = set(stores)
 
     @step
@@ -500,13 +527,17 @@ class Simulation:
                 self._leave_the_model()
             process = SimulatedProcess(self.world, self.scheduler)
             place = process, self.network, self.folder / "work", self._on_event
-            replica = SimulatedReplica(unique, *place, settings, name in self._rekeyed)
+            replica = SimulatedReplica(
+                unique, *place, settings, name in self._rekeyed, self._has_archive
+            )
             self.replicas[name] = started[unique] = replica
         return self.replicas[name]
 
     def _new_tenant(self, tenant: str) -> SimulatedTenant:
         (folder := self.folder / tenant).mkdir()
-        stores = TenantStores(self.folder, self._leases, self._copies, TENANTS[tenant])
+        stores = TenantStores(
+            self.folder, self._leases, self._copies, self._archive, TENANTS[tenant]
+        )
         reference = LedgerReference()
         observer = TenantObserver(
             stores, reference, RetentionReference(self.world, stores), self._started

@@ -20,11 +20,11 @@ _SWEEPS = [
         "    self._in_flight.discard(work)",
     ),
     (
-        "a merge forgets the pages of a commit that joined a segment",
-        "COPY-21",
+        "a segment forgets the checksum of a commit that joined it",
+        "COPY-27",
         "Log.append",
-        "self.uncut_pages.update(changes.pages)",
-        "self.uncut_pages.update(() if self._growing else changes.pages)",
+        "segment.changes = grown",
+        "segment.changes = grown._replace(checksum=segment.changes.checksum)",
     ),
     (
         "a flush reports what is only committed",
@@ -161,12 +161,8 @@ _SWEEPS = [
         "a snapshot is cut before the commit lock",
         "OPS-2",
         "SnapshotScheduler._store",
-        "with self._ledger.commit_lock:",
-        "with self._ledger.commit_lock:\n"
-        "    self._snapshotter.backlog.add_segments(log.uncut_segments, log.uncut_pages)\n"
-        "    boundary = log.cut()\n"
-        "image = self._ledger.pin()\n"
-        "if False:",
+        "with self._ledger.commit_lock:\nimage = self._ledger.pin()\nboundary = log.cut()",
+        "with self._ledger.commit_lock:\n    boundary = log.cut()\nimage = self._ledger.pin()",
     ),
     (
         "a commit joins the segment that a snapshot has cut",
@@ -502,8 +498,8 @@ _RECOVERIES = [
         "a salvage stops one flush early",
         "OPS-8",
         "_restore_most",
-        "most = points.cut(timeline, reached)",
-        "most = points.cut(timeline, max(snapshot.position, points.before(reached)))",
+        "bisect_left(reached, True, 1, key=fails) - 1",
+        "max(0, bisect_left(reached, True, 1, key=fails) - 2)",
     ),
 ]
 

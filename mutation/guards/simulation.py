@@ -66,7 +66,8 @@ GUARDS = [
         "COPY-14",
         "Epoch.write_base_renew_and_sweep",
         "self.lease.renew()",
-        "snapshotter.sweep(start.listing)\nself.lease.renew()",
+        "storage.collector.sweep(start.sealed, start.listing, snapshotter.garbage(start.listing))\n"
+        "self.lease.renew()",
     ),
     _guard(
         "snapshots_by_a_deposed_owner",
@@ -81,8 +82,8 @@ GUARDS = [
         "forget deletes above its floor",
         "COPY-15",
         "forget_tenant",
-        "plan.forgotten(objects.listing(), epoch.lease.epoch)",
-        "objects.listing()",
+        "plan.forgotten(objects.listing(with_strays=True), epoch.lease.epoch)",
+        "objects.listing(with_strays=True)",
     ),
     _guard(
         "open_after_half_a_forget",
