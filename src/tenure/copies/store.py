@@ -28,6 +28,20 @@ class CopyStore(Protocol):
         """Remove the object, if it is there."""
 
 
+class BulkDeleting(Protocol):
+    """A copy store's optional fifth method (STORE-27).
+
+    Look for it on the store's class. A user's wrapper that forwards unknown attributes would
+    otherwise seem to have it, and deletes would bypass the wrapper.
+    """
+
+    def delete_many(self, names: Sequence[str]) -> None:
+        """Remove up to `MAX_DELETES` objects, in any order and not atomically.
+
+        A name that is missing is no error. It raises if any of the objects may be left.
+        """
+
+
 class BatchCopyStore(ABC):
     """A copy store that can also serve a shared flush (COPY-22).
 
