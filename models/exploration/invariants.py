@@ -189,9 +189,10 @@ def _erased_packs(node: ReplicaNode) -> set[str]:
             erased |= segments
         elif method == "put_if_absent" and (copy := parse(args[0])).kind is Kind.SEGMENT:
             segments.add(copy.position)
-        elif method == "put_if_absent" and copy.kind is Kind.PACK and erased & {*held_by(copy)}:
+        elif method == "put_if_absent" and copy.kind is Kind.PACK:
             packs.add(args[0])
-    return packs - {name for name, got in _answers(node, "put_if_absent") if got == NO_ANSWER}
+    packs -= {name for name, answer in _answers(node, "put_if_absent") if answer == NO_ANSWER}
+    return {name for name in packs if erased.intersection(held_by(parse(name)))}
 
 
 def _check_marker_goes_last(marker: ObjectName, node: ReplicaNode) -> None:

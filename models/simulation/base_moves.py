@@ -77,6 +77,8 @@ class BaseMoves:
         self.has_archive = self.chance(4)
         if self.has_archive:
             sim.use_an_archive()
+        if self.chance(4):
+            sim.delete_in_batches()
 
     def pack_early(self) -> None:
         if not self.packs_early:

@@ -27,6 +27,7 @@ FAULT_GOALS = (
     "a pack lands after a successor's listing",
     "a successor deletes the segments of a pack",
     "a marker is deleted",
+    "one call deletes several copies",
     "a commit succeeds in the archive's outage",
     "an import replaces a ledger",
     "an unknown outcome survives",
@@ -82,9 +83,11 @@ RETENTION_GOALS = (
 
 
 def goals_of_batch(batch: StoreRequest, replica: SimulatedReplica) -> list[str]:
-    """The goal that a shared call for several tenants has reached, if any."""
+    """The goal that a call for several tenants or copies has reached, if any."""
     if batch.method == "put_all":
         return ["one upload carries several tenants"]
+    if batch.method == "delete_many":
+        return ["one call deletes several copies"]
     if batch.method == "renew":
         is_mixed = len(set(batch.result)) > 1
         return ["one renewal is granted to some tenants, and not to others"] * is_mixed

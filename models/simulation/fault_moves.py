@@ -141,11 +141,6 @@ class FaultMoves(BaseMoves):
         sim, owner = self.sim, self.serving_owner()
         sim.write(owner)
         sim.write(owner)
-        if self.has_archive and self.chance(2):
-            sim.check_archive_outage(owner)
-            sim.wait(1)
-            sim.cut(owner)
-            return
         sim.hold(owner, self.pick(["before put pack", "after put pack", "before delete"]))
         sim.wait(1)
         if self.chance(3):
@@ -157,6 +152,12 @@ class FaultMoves(BaseMoves):
         else:
             self.depose(owner)
             self.resolve_held_call(owner)
+
+    def lose_the_archive(self) -> None:
+        """The owner goes on working while it cannot reach the archive, if the run has one."""
+        if self.has_archive:
+            self.sim.check_archive_outage(self.serving_owner())
+        self.work()
 
     def race_a_forget(self) -> None:
         """A forget loses its lease halfway, and a successor starts the tenant anew."""
@@ -242,7 +243,8 @@ class FaultMoves(BaseMoves):
 
 
 FAULT_WEIGHTS = {
-    FaultMoves.work: 3,
+    FaultMoves.work: 2,
+    FaultMoves.lose_the_archive: 1,
     FaultMoves.call: 2,
     FaultMoves.interrupt: 7,
     FaultMoves.overlap: 3,

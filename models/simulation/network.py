@@ -63,7 +63,7 @@ class StoreRequest:
     @functools.cached_property
     def what(self) -> str:
         """The method, or for a put its kind: `put base`, `put segment`, `put chunk` and so on."""
-        if self.method in ("put_all", "read_all"):
+        if self.method in ("put_all", "read_all", "delete_many"):
             return self.parts()[0].what
         if self.method != "put_if_absent" or not (copy := self.copy):
             return self.method
@@ -77,7 +77,7 @@ class StoreRequest:
 
     def parts(self) -> list["StoreRequest"]:
         """Split a batch into the requests that its tenants would have sent alone."""
-        if self.method not in ("put_all", "read_all", "renew"):
+        if self.method not in ("put_all", "read_all", "renew", "delete_many"):
             return [self]
         [items] = self.args
         return list(map(self._part, items, self.result or [None] * len(items)))
@@ -87,6 +87,8 @@ class StoreRequest:
             return replace(self, method="put_if_absent", args=item, result=result)
         if self.method == "read_all":
             return replace(self, method="read", args=(item,), result=result)
+        if self.method == "delete_many":
+            return replace(self, method="delete", args=(item,))
         return replace(self, args=([item],), result=None if result is None else [result])
 
 
@@ -106,6 +108,8 @@ class Network:
         self._scheduler = scheduler
         self.note = watch
         self.numbers = itertools.count(1)
+        self.deletes_in_batches = False
+        """Whether the copy store offers `delete_many` to the replicas that start from now on."""
         self.late: list[StoreRequest] = []
         """Writes that their senders saw fail, and that may still be applied."""
 
@@ -123,6 +127,13 @@ class Network:
 @BatchLeaseStore.register
 class _StoreProxy(SimpleNamespace):
     """A store as a router sees it, which takes batches as the embedded stores do."""
+
+
+class _BatchDeletingProxy(_StoreProxy):
+    """One that also has `delete_many`, which a router looks for in the class."""
+
+    def delete_many(self, names: list[str]) -> None:
+        self.send("delete_many", names)
 
 
 class Resolution(Enum):
@@ -159,7 +170,10 @@ class NetworkLink:
     def port(self, store: str) -> _StoreProxy:
         """The object to give a router as its `leases`, `copies` or `archive` store."""
         methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
-        return _StoreProxy(**{name: partial(self._call, store, name) for name in methods})
+        calls = {name: partial(self._call, store, name) for name in methods}
+        if store == "copies" and self._network.deletes_in_batches:
+            return _BatchDeletingProxy(**calls, send=partial(self._call, store))
+        return _StoreProxy(**calls)
 
     def set_breakpoint(self, point: str, skip: int) -> None:
         """Hold the next task that reaches this point, after letting `skip` arrivals pass."""

@@ -170,6 +170,10 @@ class Simulation:
         self._resources.enter_context(patch.object(garbage, "DELETES_PER_THREAD", 1))
 
     @step
+    def delete_in_batches(self) -> None:
+        self.network.deletes_in_batches = True
+
+    @step
     def use_an_archive(self) -> None:
         """Give every replica the archive. None may have started yet."""
         self._has_archive = not self._started

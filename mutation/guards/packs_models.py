@@ -129,6 +129,14 @@ GUARDS = [
         "return copy.kind % Kind.MARKER, copy.is_chunk",
     ),
     Guard(
+        "models: a commit needs the archive",
+        "COPY-29",
+        "SealedObjects.seal_segment",
+        "return SealedSegment(seal_part, count)",
+        "self.objects.send_to_archive(position.epoch, '')\nreturn SealedSegment(seal_part, count)",
+        _STEPS + "commits_go_on_while_the_archive_is_down",
+    ),
+    Guard(
         "models: a difference is from an earlier commit of its own segment",
         "COPY-26",
         "Log.append",
