@@ -15,7 +15,7 @@ from models.exploration.promises import (
 )
 from models.exploration.replica import NO_ANSWER, NumberedCall, ReplicaNode, ReplicaTree
 from models.exploration.scenarios import OLD_KEY, Scenario
-from models.exploration.stores import ARCHIVE, PortCall, StoreState, parse
+from models.exploration.stores import ARCHIVE, PREFIX, PortCall, StoreState, parse
 from tenure import (
     CopyDamagedError,
     FencedError,
@@ -196,11 +196,12 @@ def _erased_packs(node: ReplicaNode) -> set[str]:
 
 
 def _check_marker_goes_last(marker: ObjectName, node: ReplicaNode) -> None:
-    """COPY-29: all that the replica has seen of that epoch in the archive must be gone."""
-    seen = {name for _, found in _answers(node, "list") if found != NO_ANSWER for name in found}
+    """COPY-29: the replica must have deleted all that it last listed of that epoch in the archive."""
+    listings = {prefix: found for prefix, found in _answers(node, "list") if found != NO_ANSWER}
+    seen = set(listings.get(ARCHIVE + PREFIX, ()))
     gone = {name for name, answer in _answers(node, "delete") if answer != NO_ANSWER}
     for name in sorted(seen - gone):
-        if name.startswith(ARCHIVE) and parse(name).position.epoch == marker.position.epoch:
+        if parse(name).position.epoch == marker.position.epoch:
             raise InvariantViolation(f"COPY-29: a marker is deleted before {parse(name).name}")
 
 

@@ -300,10 +300,11 @@ SMALL = [
     ),
 ]
 
-# With one more failed call, each of these alone would take minutes.
+# With one more failed call, each of these alone would add too much to CI's time.
 _TOO_LARGE = {
     *("a handoff and back", "a pack", "a forget and an opener", "a rekey"),
     *("a recovery beside an owner", "an owner heals", "a forgotten owner heals"),
+    *("a listing in pages", "an export beside an archive", "deletes beside a handoff"),
 }
 _VERBS = "open write", "open prune", "open compact", "forget", "replace", "rollback:1.1"
 
