@@ -196,7 +196,7 @@ def _erased_packs(node: ReplicaNode) -> set[str]:
 
 
 def _check_marker_goes_last(marker: ObjectName, node: ReplicaNode) -> None:
-    """COPY-29: the replica must have deleted all that it last listed of that epoch in the archive."""
+    """COPY-29: the replica must have deleted all of that epoch in its latest archive listing."""
     listings = {prefix: found for prefix, found in _answers(node, "list") if found != NO_ANSWER}
     seen = set(listings.get(ARCHIVE + PREFIX, ()))
     gone = {name for name, answer in _answers(node, "delete") if answer != NO_ANSWER}
