@@ -27,7 +27,11 @@ ANYWHERE = "anywhere"
 POINTS_IN_WORK = BEFORE_QUERIES, IN_TRANSACTION = "before its queries", "in transaction"
 """Where a client's own code can be held. Only a read on a reader stops at the first."""
 
-_PORTS = {"leases": (LeaseStore, BatchLeaseStore), "copies": (CopyStore, BatchCopyStore)}
+_PORTS = {
+    "leases": (LeaseStore, BatchLeaseStore),
+    "copies": (CopyStore, BatchCopyStore),
+    "archive": (CopyStore,),
+}
 _READS = "identity", "read", "read_all", "list", "get"
 
 
@@ -54,12 +58,12 @@ class StoreRequest:
 
     @property
     def copy(self) -> ObjectName | None:
-        return parse(self.args[0]) if self.store == "copies" else None
+        return parse(self.args[0]) if self.store != "leases" else None
 
     @functools.cached_property
     def what(self) -> str:
         """The method, or for a put its kind: `put base`, `put segment`, `put chunk` and so on."""
-        if self.method in ("put_all", "read_all"):
+        if self.method in ("put_all", "read_all", "delete_many"):
             return self.parts()[0].what
         if self.method != "put_if_absent" or not (copy := self.copy):
             return self.method
@@ -73,7 +77,7 @@ class StoreRequest:
 
     def parts(self) -> list["StoreRequest"]:
         """Split a batch into the requests that its tenants would have sent alone."""
-        if self.method not in ("put_all", "read_all", "renew"):
+        if self.method not in ("put_all", "read_all", "renew", "delete_many"):
             return [self]
         [items] = self.args
         return list(map(self._part, items, self.result or [None] * len(items)))
@@ -83,6 +87,8 @@ class StoreRequest:
             return replace(self, method="put_if_absent", args=item, result=result)
         if self.method == "read_all":
             return replace(self, method="read", args=(item,), result=result)
+        if self.method == "delete_many":
+            return replace(self, method="delete", args=(item,))
         return replace(self, args=([item],), result=None if result is None else [result])
 
 
@@ -102,6 +108,8 @@ class Network:
         self._scheduler = scheduler
         self.note = watch
         self.numbers = itertools.count(1)
+        self.deletes_in_batches = False
+        """Whether the copy store offers `delete_many` to the replicas that start from now on."""
         self.late: list[StoreRequest] = []
         """Writes that their senders saw fail, and that may still be applied."""
 
@@ -119,6 +127,13 @@ class Network:
 @BatchLeaseStore.register
 class _StoreProxy(SimpleNamespace):
     """A store as a router sees it, which takes batches as the embedded stores do."""
+
+
+class _BatchDeletingProxy(_StoreProxy):
+    """One that also has `delete_many`, which a router looks for in the class."""
+
+    def delete_many(self, names: list[str]) -> None:
+        self.send("delete_many", names)
 
 
 class Resolution(Enum):
@@ -153,9 +168,12 @@ class NetworkLink:
         self.severed = False
 
     def port(self, store: str) -> _StoreProxy:
-        """The object to give a router as its `leases` or `copies` store."""
+        """The object to give a router as its `leases`, `copies` or `archive` store."""
         methods = (name for port in _PORTS[store] for name in vars(port) if name[0] != "_")
-        return _StoreProxy(**{name: partial(self._call, store, name) for name in methods})
+        calls = {name: partial(self._call, store, name) for name in methods}
+        if store == "copies" and self._network.deletes_in_batches:
+            return _BatchDeletingProxy(**calls, send=partial(self._call, store))
+        return _StoreProxy(**calls)
 
     def set_breakpoint(self, point: str, skip: int) -> None:
         """Hold the next task that reaches this point, after letting `skip` arrivals pass."""
