@@ -262,7 +262,7 @@ class Interpretation:
     def _copies_delete_applied(self, replica, _, name):
         copy = self._parse(name)
         require(copy and copy.kind is not Kind.UNKNOWN, "that is no copy's name")
-        if _whole(copy) in self.unfinished:
+        if _whole(copy) in self.unfinished or copy.kind is Kind.NOTICE:
             return
         if copy.is_chunk:
             # The model has no chunks. One may go only if its manifest, once stored, could.

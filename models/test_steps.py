@@ -354,7 +354,8 @@ def test_commits_go_on_while_the_archive_is_down(hangs):
         sim.mend("a")
         sim.wait(TTL)
 
-        assert {copy.kind for copy in sim.stores.listing()} == {Kind.BASE, Kind.MARKER, Kind.PACK}
+        kinds = {copy.kind for copy in sim.stores.listing()}
+        assert kinds == {Kind.BASE, Kind.NOTICE, Kind.MARKER, Kind.PACK}
         finish(sim)
 
 

@@ -17,7 +17,8 @@ from models.exploration.promises import InvariantViolation
 from models.exploration.stores import ARCHIVE, COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
 from models.world import VirtualRuntime, VirtualSignal, World
 from tenure import LeaseHeldError, Router, TenureError
-from tenure.copies.archive import ID_NAME
+from tenure.copies.archive import ID_NAME, claim_name
+from tenure.copies.names import notice_name
 
 NO_ANSWER = "no answer"
 MAX_CALLS = 500
@@ -29,7 +30,7 @@ _PAGE_BREAK = "e0000000000000001/q"
 """Between the first epoch's packs and its segments."""
 
 
-class ReplicaSetup(NamedTuple):
+class ExploredSetup(NamedTuple):
     """A router's settings, and how the stores serve it. scenarios.py explains each."""
 
     settings: dict
@@ -37,6 +38,9 @@ class ReplicaSetup(NamedTuple):
     lists_in_pages: bool
     deletes_first: bool
     repeats_listings: bool
+
+
+_CONSTANT_NAMES = claim_name(_ARCHIVE_ID.decode()), notice_name(0).partition("/")[2]
 
 
 class NumberedCall(NamedTuple):
@@ -84,7 +88,7 @@ class ReplicaTree:
     router must first replay that node's history.
     """
 
-    def __init__(self, name: str, script: str, setup: ReplicaSetup, folder: Path) -> None:
+    def __init__(self, name: str, script: str, setup: ExploredSetup, folder: Path) -> None:
         self.name = name
         self.script = script
         self.runs = 1
@@ -129,7 +133,7 @@ class _DatedRuntime(VirtualRuntime):
 class _RouterRun:
     """One real router running its script. Each store call waits until `answer` is called for it."""
 
-    def __init__(self, name: str, script: str, setup: ReplicaSetup, folder: Path) -> None:
+    def __init__(self, name: str, script: str, setup: ExploredSetup, folder: Path) -> None:
         self.folder = folder
         self._deletes_first = setup.deletes_first
         self._name = name
@@ -201,6 +205,9 @@ class _RouterRun:
 
     def call(self, method: str, *args: object) -> object:
         """Record a call, wait for the search to answer it, and return or raise as a store would."""
+        # These hold nothing of a tenant, and no choice about its objects depends on them.
+        if args and str(args[0]).endswith(_CONSTANT_NAMES):
+            return True
         if self._is_closed:
             raise ConnectionError
         request = PortCall(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 
 from models.exploration.client import DAY_S, TICK_S, NotRekeyedError
-from models.exploration.replica import ReplicaSetup
+from models.exploration.replica import ExploredSetup
 from tenure import TenantExistsError, UnknownTenantError, UsageError
 from tenure.copies.names import Kind, ObjectName
 
@@ -50,9 +50,9 @@ class Scenario:
         scripts = " ".join(self.scripts.values())
         return not self.damage and not any(verb in scripts for verb in _BEYOND_THE_MODEL)
 
-    def setup_of(self, replica: str) -> ReplicaSetup:
+    def setup_of(self, replica: str) -> ExploredSetup:
         keys = [OLD_KEY] if replica == "old" else [KEY, OLD_KEY]
-        return ReplicaSetup(
+        return ExploredSetup(
             {"key": keys, "rpo": self.rpo, "retain": self.retain},
             has_archive=self.archive and replica != "old",
             lists_in_pages=self.paged and replica == list(self.scripts)[-1],

@@ -275,9 +275,10 @@ class Operators:
                 self._coverage.add("a history outlasts retain, and is deleted")
 
     def _history_of(self, tenant: Tenant) -> list[ObjectName]:
-        """All that is stored, except for the bases and this owner's marker."""
+        """All that is stored, except for the bases, their notices and this owner's marker."""
         listing, own_marker = self._stores.listing(), (Kind.MARKER, (tenant.epoch, 0))
-        return [copy for copy in listing if copy.kind is not Kind.BASE and copy[:2] != own_marker]
+        history = (copy for copy in listing if copy.kind not in (Kind.BASE, Kind.NOTICE))
+        return [copy for copy in history if copy[:2] != own_marker]
 
     def _left_of(self, before: list[ObjectName]) -> list[ObjectName]:
         """Those of the copies that are still stored, and were never deleted."""

@@ -109,7 +109,7 @@ class RetentionReference:
     def _put_sent(
         self, copy: ObjectName, name: str, data: bytes, replica: SimulatedReplica
     ) -> None:
-        if name in self._objects or copy.kind is Kind.MARKER:
+        if name in self._objects or copy.kind in (Kind.MARKER, Kind.NOTICE):
             return
         self._objects[name] = data
         point, epoch = copy.position, copy.position.epoch

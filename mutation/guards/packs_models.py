@@ -96,7 +96,7 @@ GUARDS = [
         "the archive is listed before the copy store",
         "COPY-29",
         "TenantObjects.listing",
-        "found = self._list(self._store)",
+        "found, archive = self._list(self._store), self._archive",
         "early, listed = self._list(self._archive), self._list(self._store)\n"
         "self._archived = {names.manifest_of(copy.name): self._archive for copy in early}\n"
         "self.packs = PackIndex(early)\n"

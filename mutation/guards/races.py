@@ -498,8 +498,8 @@ _RECOVERIES = [
         "a salvage stops one flush early",
         "OPS-8",
         "_restore_most",
-        "bisect_left(reached, True, 1, key=fails) - 1",
-        "max(0, bisect_left(reached, True, 1, key=fails) - 2)",
+        "bisect_left(positions, True, key=fails) - 1",
+        "max(0, bisect_left(positions, True, key=fails) - 2)",
     ),
 ]
 

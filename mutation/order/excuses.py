@@ -28,10 +28,9 @@ ESSENTIAL = (
     *("Commit._on_deadline", "Commit.expire", "Commit._free"),
     # An open (COPY-8, COPY-14).
     *("Epoch.put_snapshot", "Epoch.write_base_renew_and_sweep"),
-    "Snapshotter.sweep",
     # A prune (COPY-13).
     *("SnapshotScheduler._snapshot", "Snapshotter.store", "Snapshotter.prune"),
-    "TenantObjects.delete",
+    *("SnapshotScheduler._delete_later", "Collector._call", "delete_each"),
     # A forget (COPY-15).
     "forget_tenant",
 )
@@ -42,6 +41,7 @@ NO_STEPS = (
     "Log._mark_flushed: without self._on_flushed()",
     "SnapshotScheduler._snapshot: without self._report()",
     "forget_tenant: without services.events.emit()",
+    "Epoch.write_base_renew_and_sweep: without self._services.events.emit()",
 )
 _CONFIRM = re.compile(r"without [\w.]*confirm\w*\(\)")
 

@@ -21,8 +21,11 @@ from mutation.source import FUNCTIONS, SOURCE, SourceDefinition, definitions_in
 
 PROTOCOL = (
     "lease/holder.py",
+    "copies/garbage.py",
     "copies/log.py",
     "copies/objects.py",
+    "copies/packs.py",
+    "copies/sealed.py",
     "copies/snapshotter.py",
     "ledger/session.py:ConnectionSession",
     "replica/aio.py",

@@ -50,12 +50,15 @@ class UnorderedCopies(MemoryCopyStore):
 
 def short(name):
     """`2/base`, `2/segment-5`, `2/snapshot-5`, and `2/snapshot-5.0` for a chunk."""
+    name = re.sub(r"merge-9{16}.*", "notice", name)
     timeless = re.sub(r"(snapshot-\d+)-\d+", r"\1", name.removeprefix(f"{PREFIX}e"))
     return re.sub(r"\b0+(?=\d)", "", timeless)
 
 
 def stored(fleet):
-    return [short(name) for name in sorted(fleet.copies.list(PREFIX))]
+    """All but the notices for older readers, which test_format.py looks at."""
+    found = map(short, sorted(fleet.copies.list(PREFIX)))
+    return [name for name in found if not name.endswith("notice")]
 
 
 def whole(fleet, short_name):

@@ -8,10 +8,10 @@ from models.defaults import ACME, ALICE, BOB
 from tenure import (
     OutcomeUnknownError,
     StoreMismatchError,
-    StoreUnavailableError,
     UsageError,
     operations,
 )
+from tenure.tenant import handle_of
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
@@ -67,7 +67,7 @@ def test_packs_and_snapshots_go_there_and_the_rest_stays(fleet, archive, tmp_pat
 
     assert held(archive) == ["1/pack-3-2", "1/snapshot-3", "1/snapshot-3.0"]
     assert kinds(fleet) == ["1/marker", "1/base", "1/segment-1", "1/segment-1.0", "1/segment-4"]
-    marker, archive_id = min(fleet.copies.objects), archive.get(ID)
+    marker, archive_id = min(fleet.copies.list(PREFIX)), archive.get(ID)
     assert (marker[-32:].encode(), fleet.copies.get(marker)) == (archive_id, archive_id)
     assert exported(fleet.replica(archive=archive), tmp_path, at="1:2") == ["A", "B"]
     assert serve(fleet, archive=archive) == list("ABCD")
@@ -80,10 +80,10 @@ def test_the_marker_comes_first_and_once_and_the_copy_store_is_listed_first(flee
 
     write(tenant, SNAPSHOT, SNAPSHOT)
 
-    calls = [call.partition("archive-")[0] or "?" for call in sent(replica)]
+    calls = [call.partition("archive-")[0] for call in sent(replica) if "get" not in call]
     assert calls == [
-        *("get ", "put ", "get ", "put 1/", "put 1/snapshot-0", "read"),
-        *("put 1/snapshot-0", "read", "list", "get ", "list"),
+        *("put ", "put ", "put 1/notice", "put 1/", "put 1/snapshot-0", "read"),
+        *("put 1/snapshot-0", "read", "list", "list"),
     ]
 
 
@@ -93,7 +93,7 @@ def test_all_tenants_and_all_who_ask_at_once_get_one_id(fleet, archive):
 
     replica.open(BOB).snapshot()
 
-    assert len({name[-32:] for name in fleet.copies.list("") if "archive" in name}) == 1
+    assert len({name[-32:] for name in fleet.copies.list("") if "/archive" in name}) == 1
 
 
 def test_it_can_be_added_to_a_tenant_whose_history_lies_in_the_copy_store(fleet, archive):
@@ -148,9 +148,30 @@ def test_an_id_that_was_put_back_by_hand_may_end_its_line(fleet, archive):
 def test_a_damaged_id_gets_into_no_marker(fleet, archive, junk):
     archive.objects[ID] = junk
 
-    with pytest.raises(StoreUnavailableError, match="archive-id holds no id"):
+    with pytest.raises(StoreMismatchError, match="archive-id is damaged"):
         fleet.replica(archive=archive).open().snapshot()
-    assert kinds(fleet) == ["1/base"]
+    assert [*map(short, fleet.copies.objects)] == ["1/base"]
+
+
+def test_another_deployment_stores_and_deletes_nothing_there(fleet, archive):
+    serve(fleet, "A", "B", archive=archive)
+    before = dict(archive.objects)
+    fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
+    other = fleet.replica(archive=archive)
+
+    with pytest.raises(StoreMismatchError, match="another deployment's"):
+        other.open().snapshot()
+
+    assert other.forget(ACME, ALICE)
+    assert archive.objects == before
+
+
+def test_an_owner_forgets_where_its_deleted_objects_lay(fleet, archive):
+    tenant = fleet.replica(archive=archive, retain=0).open()
+
+    write(tenant, *[SNAPSHOT] * 4)
+
+    assert len(handle_of(tenant).snapshots._snapshotter.sealed.objects._archived) == 2
 
 
 def test_something_that_is_no_store_is_refused(fleet):
@@ -173,16 +194,22 @@ def test_its_outage_fails_no_commit_and_what_waited_is_packed_afterwards(fleet, 
     assert (held(archive), kinds(fleet)) == (["1/pack-2-1", "1/pack-4-3"], ["1/marker", "1/base"])
 
 
-def test_an_owner_whose_archive_is_swapped_serves_on(fleet, archive):
-    tenant = fleet.replica(archive=archive, retain=0).open()
-    write(tenant, "A", SNAPSHOT)
+@pytest.mark.parametrize("in_this_epoch", [False, True])
+def test_an_owner_whose_archive_is_swapped_stores_nothing_there_and_serves_on(
+    fleet, archive, in_this_epoch
+):
+    if not in_this_epoch:
+        serve(fleet, "A", SNAPSHOT, archive=archive)
+    tenant = fleet.replica(archive=archive).open()
+    if in_this_epoch:
+        write(tenant, "A", SNAPSHOT)
     archive.objects.clear()
 
-    with pytest.raises(StoreMismatchError):
+    with pytest.raises(StoreMismatchError, match=f"{PREFIX} uses the archive"):
         tenant.snapshot()
 
     write(tenant, "B")
-    assert tenant.run(seats) == ["A", "B"]
+    assert (tenant.run(seats), archive.objects) == (["A", "B"], {})
 
 
 def test_it_may_be_the_copy_store_itself(fleet, tmp_path):
@@ -191,7 +218,7 @@ def test_it_may_be_the_copy_store_itself(fleet, tmp_path):
 
     assert serve(fleet, "B", "C", archive=fleet.copies) == list("ABC")
     assert replica.forget(ACME, ALICE)
-    assert list(fleet.copies.objects) == [ID]
+    assert fleet.copies.list(PREFIX) == []
 
 
 @pytest.mark.spec("OPS-10", "COPY-15")
@@ -204,7 +231,7 @@ def test_after_a_move_that_makes_the_old_store_the_archive_both_are_erased(
     fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
     replica = fleet.replica(archive=old)
     operations.copy_in(replica, ACME, ALICE, old)
-    assert stored(fleet) == held(old)
+    assert sorted(fleet.copies.list(PREFIX)) == sorted(old.list(PREFIX))
     operations.recover(replica, ACME, ALICE)
     assert replica.open().run(seats) == ["A", "B"]
 
@@ -219,7 +246,7 @@ def test_each_object_is_deleted_only_where_it_lies(fleet, archive):
 
     replica.forget(ACME, ALICE)
 
-    assert replica.methods().count("delete") == 4
+    assert replica.methods().count("delete") == 5
 
 
 @pytest.mark.spec("OPS-12")

@@ -84,7 +84,7 @@ def test_a_listing_that_a_prune_overtook_gives_no_empty_ledger(
 
 
 @pytest.mark.spec("COPY-30")
-def test_a_listing_that_missed_both_a_pack_and_its_segments_is_made_again(
+def test_a_listing_that_missed_both_a_pack_and_its_segments_gets_that_pack(
     fleet, replica, owner, folder, monkeypatch
 ):
     pack_early(monkeypatch, 2)
@@ -95,7 +95,34 @@ def test_a_listing_that_missed_both_a_pack_and_its_segments_is_made_again(
     monkeypatch.setattr(fleet.copies, "list", lambda prefix: next(listings, truth))
 
     assert exported(replica, folder) == ["1A", "1B", "1C"]
-    assert sent(replica).count("list") == 3
+    assert sent(replica).count("list") == 2
+
+
+@pytest.mark.spec("COPY-30")
+@pytest.mark.parametrize("skipped", ["pack-2-1", "pack-4-3"])
+def test_a_gap_that_a_pack_has_filled_since_starts_it_over(
+    fleet, replica, owner, folder, monkeypatch, skipped
+):
+    pack_early(monkeypatch, 2)
+    for pair in "AB", "CD", "EF":
+        write(owner, *pair)
+        fleet.sleep(1)
+    truth, name = fleet.copies.list(PREFIX), whole(fleet, f"1/{skipped}")
+    listings = iter([[each for each in truth if each != name]] * 2)
+    monkeypatch.setattr(fleet.copies, "list", lambda prefix: next(listings, truth))
+
+    assert exported(replica, folder, at="1:5") == list("ABCDE")
+
+
+@pytest.mark.spec("COPY-30")
+def test_a_reading_stands_beside_segments_that_were_packed_before_it(
+    fleet, replica, owner, monkeypatch
+):
+    pack_early(monkeypatch, 2)
+    write(owner, "A", "B")
+    fleet.sleep(1)
+
+    assert replica_of(replica).view(TenantKey(ACME, ALICE)).is_unchanged()
 
 
 @pytest.mark.spec("COPY-30")

@@ -21,6 +21,7 @@ from tenure.lease.rules import LeaseRecord, Position
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
+    UnorderedCopies,
     base_of,
     deaths,
     exported,
@@ -33,6 +34,7 @@ from tests.copies.support import (
     whole,
     write,
 )
+from tests.fleet import pack_early
 
 pytestmark = pytest.mark.spec("COPY-20")
 
@@ -125,6 +127,27 @@ def test_the_specification_describes_what_is_written_today(fleet, replica, tmp_p
         ["store", "key", "data_key"],
         fleet.leases.identity(),
     )
+
+
+@pytest.mark.parametrize("hidden_by", ["a pack", "an archive"])
+def test_an_older_reader_finds_no_segment_missing_and_so_reaches_the_base(
+    fleet, monkeypatch, hidden_by
+):
+    def notices():
+        return [name.removeprefix(PREFIX) for name in fleet.copies.list(PREFIX) if "merge" in name]
+
+    pack_early(monkeypatch, 2)
+    archive = UnorderedCopies() if hidden_by == "an archive" else None
+    serve(fleet, "A", archive=archive)
+    assert notices() == []
+
+    serve(fleet, *(("B", SNAPSHOT) if archive else ("B", "C")), archive=archive)
+
+    assert notices() == [f"e{2:016}/merge-{'9' * 16}-{0:016}-{0:016}-{0:016}"]
+    assert names.parse(*notices())[:2] == (Kind.NOTICE, (2, 0))
+    for _ in range(2):
+        serve(fleet, archive=archive)
+    assert notices() == []
 
 
 def test_a_newer_version_is_refused_by_name(fleet):

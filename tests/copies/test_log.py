@@ -248,6 +248,16 @@ def test_a_retry_goes_on_from_the_chunk_that_failed_with_the_same_bytes(fleet, r
     assert segment(fleet, 1).pages == pages("abcdefg")
 
 
+@pytest.mark.spec("COPY-31")
+@pytest.mark.usefixtures("small_parts")
+def test_a_segment_that_has_grown_large_takes_whole_pages(fleet, log):
+    for letters in "b..", ".b.", "..b":
+        commit(log, letters, previous=letters.replace("b", "a"))
+    log.flush_all()
+
+    assert segment(fleet, 1).differences == {1, 2}
+
+
 @pytest.mark.spec("COPY-26")
 def test_a_shared_segments_differences_are_from_its_parent(fleet, log):
     commit(log, "bc..", previous="a...")

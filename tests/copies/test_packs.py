@@ -188,6 +188,15 @@ def test_a_run_ends_at_a_snapshot_even_if_its_segments_are_flushed_after_the_cut
     assert runs.taken() == [(1, 3), (4, 5), (7, 8)]
 
 
+def test_a_run_ends_at_each_of_two_snapshots_in_a_row(runs):
+    runs.add_small(2)
+    for sequence in 2, 2, 4:
+        runs.packer.cut(sequence)
+    runs.add_small(4)
+
+    assert runs.taken() == [(1, 2), (3, 4), (5, 6)]
+
+
 @pytest.mark.parametrize(("excess", "expected"), [(0, [(1, 5)]), (1, [(1, 2), (4, 5)])])
 def test_a_large_segment_is_in_no_run(runs, monkeypatch, excess, expected):
     page = os.urandom(PAGE)
@@ -273,7 +282,7 @@ def test_a_pack_is_stored_and_confirmed_before_its_segments_may_go(replica, runs
 
     spare = runs.packer.store(run)
 
-    assert sent(replica) == ["put 1/pack-4-3", "read"]
+    assert sent(replica) == ["put 1/notice", "put 1/pack-4-3", "read"]
     assert spare == [names.parse(names.segment_name(Position(1, n))) for n in (3, 4)]
     assert runs.taken() == [(1, 2)]
 
@@ -293,7 +302,8 @@ def test_a_retry_sends_the_same_bytes(replica, runs):
     with pytest.raises(StoreUnavailableError):
         runs.packer.store(*runs.packer.take_runs(True))
 
-    assert len(runs.packer.store(*runs.packer.take_runs(True))) == 2
+    [run] = runs.packer.take_runs(True)
+    assert runs.packer.store(run) == runs.packer.store(run) != []
 
 
 # With real routers.

@@ -185,7 +185,7 @@ def test_what_a_dead_replica_left_unanswered_is_unknown():
         ("--ttl", "61"),
         ("--report", "missing/drill.svg"),
         ("--store", ""),
-        ("--archive", "ftp://user:hunter2@127.0.0.1/db"),
+        ("--archive", "file:archive"),
         ("--store", "ftp://user:hunter2@127.0.0.1/db"),
     ],
 )

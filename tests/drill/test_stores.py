@@ -83,9 +83,9 @@ def test_postgresql_with_an_s3_archive(tmp_path, monkeypatch):
 
         assert result["packs"] >= LEAST_TAKEOVERS
         assert "://" not in drill.remarks()
-        for url, left in (store, []), (archive, ["archive-id"]):
+        for url in store, archive:
             with closing(open_copy_store(url)) as objects:
-                assert list(objects.list("")) == left
+                assert [name[:10] for name in objects.list("")] == ["archive-id"]
 
 
 def drill_through_a_restart(folder, store, copies, servers):

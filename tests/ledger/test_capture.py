@@ -204,6 +204,20 @@ def test_a_fallback_past_a_snapshot_of_the_file_as_sqlite_opened_it_restores_exa
     assert_restores(fleet, tenant)
 
 
+@pytest.mark.spec("COPY-27")
+def test_a_correction_also_finds_the_pages_in_the_wal_anew(fleet, tenant, auto):
+    add_blobs(auto, 70, 4000)
+    ledger = ledger_of(tenant)
+    offsets, checksum = ledger._wal_offsets, ledger.pin().checksum
+    ledger._wal_offsets = {}
+
+    ledger.correct_checksum(5)
+
+    assert (ledger._wal_offsets, ledger.pin().checksum) == (offsets, checksum ^ 5)
+    ledger.close()
+    ledger.correct_checksum(5)
+
+
 @pytest.mark.spec("COPY-31")
 def test_only_a_vacuum_may_spill(fleet, tenant, auto, monkeypatch):
     raw, seen = ledger_of(tenant).raw, []

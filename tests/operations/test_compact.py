@@ -1,3 +1,4 @@
+import re
 import sqlite3
 import struct
 from contextlib import closing
@@ -26,7 +27,7 @@ def holders(fleet, secret=None):
     """The objects, and the segments in packs, that hold the secret once decrypted."""
     objects = fleet.copies.objects
     data_key = format_reader.newest_line(objects, PREFIX, KEY)[0].data_key
-    sealed = {name: data for name, data in objects.items() if not name.endswith("base")}
+    sealed = {name: data for name, data in objects.items() if not re.search("base|merge-9", name)}
     for pack in [name for name in sealed if "/pack-" in name]:
         sealed |= format_reader.read_pack(objects, pack, data_key)[1]
     secret = secret or SECRET.encode()

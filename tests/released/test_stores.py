@@ -165,7 +165,7 @@ def test_a_compact_and_a_forget_leave_nothing_of_either_format(mixed, tmp_path):
 
     with mixed.router() as router:
         router.open_tenant(*KEPT).compact()
-        assert left() == ["archive", "base", "base", "snapshot", "snapshot"]
+        assert left() == ["archive", "base", "base", "merge", "merge", "snapshot", "snapshot"]
         assert mixed.exported(router) == mixed.notes
 
         router.forget(*KEPT)

@@ -3,7 +3,7 @@ import pytest
 from models.defaults import ACME, ALICE
 from tenure import BusyError, CopyDamagedError, LeaseLostError, StoreUnavailableError, operations
 from tenure.copies import packs
-from tenure.ledger.changes import ChangeTracker
+from tenure.ledger import wal
 from tenure.metrics import RouterCollector
 from tenure.tenant import handle_of
 from tests.fleet import NAME, book, pack_early, seats
@@ -328,21 +328,21 @@ def test_a_compact_waits_for_a_pack_under_way_and_for_its_own_deletes(
 
     upload.release()
 
-    assert compacting.result()[1:] == snapshots(fleet)
+    assert compacting.result()[2:] == snapshots(fleet)  # after the base and its notice
     assert fleet.heard(replica, "renewed")[2:] == ["snapshot"] * 2
 
 
 def miss_a_page(tenant, monkeypatch):
     """Commit a row, and capture nothing of its page, as a fault in the capture would."""
-    real = ChangeTracker.follow
 
-    def follow(tracker, commit, *rest):
-        del commit.pages[max(commit.pages)]
-        return real(tracker, commit, *rest)
+    def read_frames(*arguments):
+        commit = wal.read_frames(*arguments)
+        del commit.offsets[max(commit.pages)], commit.pages[max(commit.pages)]
+        return commit
 
     tenant.run(lambda db: db.executescript("create table a (x); create table b (x)"))
     with monkeypatch.context() as patch:
-        patch.setattr(ChangeTracker, "follow", follow)
+        patch.setattr("tenure.ledger.file.read_frames", read_frames)
         tenant.run(
             lambda db: db.executescript("insert into a values (1); insert into b values (2)")
         )
@@ -389,6 +389,7 @@ def test_a_later_change_of_a_missed_page_is_refused_and_a_recovery_stops_before_
     fleet, replica, tenant, monkeypatch
 ):
     miss_a_page(tenant, monkeypatch)
+    handle_of(tenant).ledger.empty_wal()
     tenant.run(lambda db: db.execute("insert into b values (3)"))
     tenant.abandon()
 

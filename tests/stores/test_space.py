@@ -229,3 +229,18 @@ def test_forget_clears_a_disk_that_is_really_full(tmp_path, filler, router):
     done = subprocess.run([*on_small_disk, *script], capture_output=True, text=True, timeout=60)
 
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.spec("FILE-6")
+def test_tidying_waits_for_no_outside_reader(store, path, disk):
+    fill(store, "ab")
+    disk.free, writer, asked = 0, store._file._writer, []
+    with closing(sqlite3.connect(path, isolation_level=None)) as backup:
+        backup.executescript("begin; select * from tenure_copy")
+        writer.set_trace_callback(asked.append)
+
+        store.delete("a")
+
+    before = [asked[n - 1].strip() for n, sql in enumerate(asked) if "wal_checkpoint" in sql]
+    assert before == ["PRAGMA busy_timeout = 0;"] * 2
+    assert writer.execute("PRAGMA busy_timeout").fetchall() == [(10_000,)]

@@ -91,6 +91,9 @@ def drill(
     Example:
       tenure drill --seconds 15 --report drill.svg
     """
+    if archive is not None and store is None and copies is None:
+        # The temporary store would claim the archive, and the real one would then be refused.
+        raise click.UsageError("an archive serves one copy store; give its --store or --copies too")
     seed = secrets.randbelow(_SEEDS) if seed is None else seed
     plan = DrillPlan(
         store=store, copies=copies, archive=archive, seconds=seconds, seed=seed, ttl=ttl

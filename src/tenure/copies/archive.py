@@ -3,6 +3,9 @@
 Bases and fresh segments stay in the first store, so a commit never waits for this one. A tenant's
 *markers* there name the archive by its id, so that a missing or wrong one is never taken for lost
 copies. objects.py writes the markers, and decides where each object goes.
+
+The copy store in turn holds a *claim* to the archive. Without one, a second deployment that was
+given the same archive would take the first one's objects for its own garbage.
 """
 
 import re
@@ -10,12 +13,13 @@ import secrets
 
 from tenure.calls import call_store_retrying
 from tenure.copies.store import CopyStore
-from tenure.errors import StoreMismatchError, StoreUnavailableError
+from tenure.errors import StoreMismatchError
 
 ID_NAME = "archive-id"
 
 _ID_BYTES = 16
-_ID = re.compile(r"[0-9a-f]{32}")
+_ID = re.compile(rb"\s*([0-9a-f]{32})\s*")
+_FOREIGN = f"the archive is another deployment's, or its {ID_NAME} is damaged; use another prefix"
 _NONE_GIVEN = "none was given; pass archive=, --archive or TENURE_ARCHIVE"
 _ANOTHER_GIVEN = f"the one given has another {ID_NAME} or none; check where it points"
 
@@ -25,18 +29,37 @@ class WrongArchiveError(StoreMismatchError):
 
 
 def stored_id(archive: CopyStore) -> str | None:
-    data = call_store_retrying(archive.get, ID_NAME)
-    return None if data is None else data.decode(errors="replace").strip()
+    """The archive's id, or None unless it has one. White space may surround it."""
+    found = _ID.fullmatch(call_store_retrying(archive.get, ID_NAME) or b"")
+    return found and found[1].decode()
 
 
-def claim_id(archive: CopyStore) -> str:
-    """The archive's id, which the first to ask gives it."""
-    if (found := stored_id(archive)) is None:
-        call_store_retrying(archive.put_if_absent, ID_NAME, secrets.token_hex(_ID_BYTES).encode())
-        found = stored_id(archive)
-    if not (found and _ID.fullmatch(found)):
-        raise StoreUnavailableError(f"the archive's object {ID_NAME} holds no id; restore it")
-    return found
+def claim_name(archive_id: str) -> str:
+    return f"{ID_NAME}-{archive_id}"
+
+
+def claimed_id(archive: CopyStore, copies: CopyStore) -> str | None:
+    """The archive's id, if it is this copy store's."""
+    found = stored_id(archive)
+    return found if found and call_store_retrying(copies.get, claim_name(found)) else None
+
+
+def claim(archive: CopyStore, copies: CopyStore) -> str:
+    """The archive's id. One that has none yet gets one, and becomes this copy store's."""
+    if found := claimed_id(archive, copies):
+        return found
+    if call_store_retrying(archive.get, ID_NAME) is None:
+        new_id = secrets.token_hex(_ID_BYTES)
+        # The claim first, so that no failure leaves an id that nobody has claimed.
+        put_claim(copies, new_id)
+        call_store_retrying(archive.put_if_absent, ID_NAME, new_id.encode())
+    if found := claimed_id(archive, copies):
+        return found
+    raise WrongArchiveError(_FOREIGN)
+
+
+def put_claim(copies: CopyStore, archive_id: str) -> None:
+    call_store_retrying(copies.put_if_absent, claim_name(archive_id), archive_id.encode())
 
 
 def require_archive(archive: CopyStore | None, wanted: set[str], prefix: str) -> CopyStore:

@@ -5,7 +5,7 @@ so the deletes need no lease, and may go on after a handoff. If they fail or nev
 sweep or prune finds the same garbage.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -37,10 +37,11 @@ class Collector:
         self._pending: dict[Task, Once[None]] = {}
         self._is_closed = False
 
-    def delete(self, objects: TenantObjects, doomed: Iterable[ObjectName]) -> None:
+    def delete(self, objects: TenantObjects, doomed: Sequence[ObjectName]) -> None:
         """Return once they are gone. A failure leaves every later stage alone."""
         for stage in plan.in_stages(doomed):
             list(self._calls.map(self._call, _batches(objects, stage), key=objects.prefix))
+        objects.note_deleted(doomed)
 
     def _call(self, batch: Task) -> None:
         if self._is_closed:
@@ -85,7 +86,7 @@ class Collector:
 
         with suppress(TenureError):
             # At once, because a base holds the data key under a key that may be on its way out.
-            self.delete(objects, (copy for copy in doomed if copy.kind is Kind.BASE))
+            self.delete(objects, [copy for copy in doomed if copy.kind is Kind.BASE])
             if rest or packed:
                 self._submit(objects, job)
 

@@ -127,6 +127,8 @@ class Log:
                 grown = changes._replace(pages=pages, previous=previous)
                 # COPY-26: a difference is from the segment's parent, not from an earlier commit.
                 untouched = {n: old for n, old in changes.previous.items() if n not in pages}
+                if _size(segment.changes) >= encoding.PART_BYTES:  # COPY-31
+                    untouched.clear()
                 # No call lies between these three lines, so a signal handler's exception cannot
                 # leave the segment with half a commit.
                 previous |= untouched

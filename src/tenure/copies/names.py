@@ -5,12 +5,17 @@ A name gives the object's kind and position, so a restore or a deletion is plann
 
 import re
 from enum import IntEnum
+from itertools import compress
 from typing import NamedTuple
 
 from tenure.lease.rules import ORIGIN, Position
 
+# A reader of format 1 takes this for a merge past every watermark. So it reports no lost segments,
+# and goes on to the base, which it refuses by its version.
+_NOTICE = "-".join(["merge", "9" * 16, *["0" * 16] * 3])
 _NAME = re.compile(
-    r"e(?P<epoch>\d{16})/(?:(?P<base>base)|(?P<marker>archive-[0-9a-f]{32})"
+    rf"e(?P<epoch>\d{{16}})/(?:(?P<base>base)|(?P<notice>{_NOTICE})"
+    r"|(?P<marker>archive-[0-9a-f]{32})"
     r"|pack-(?P<pack>\d{16})-(?P<first>\d{16})"
     r"|(?:segment-(?P<segment>\d{16})|snapshot-(?P<snapshot>\d{16})-(?P<time>\d{16})"
     r"|merge-(?P<merge>\d{16})-\d{16}-(?P<parent_epoch>\d{16})-(?P<parent_sequence>\d{16}))"
@@ -32,7 +37,8 @@ class Kind(IntEnum):
     PACK = 4
     SEGMENT = 5
     UNKNOWN = 6
-    MARKER = 7
+    NOTICE = 7
+    MARKER = 8
 
 
 class ObjectName(NamedTuple):
@@ -64,6 +70,10 @@ def pack_name(last: Position, first: int) -> str:
     return f"e{last.epoch:016}/pack-{last.sequence:016}-{first:016}"
 
 
+def notice_name(epoch: int) -> str:
+    return f"e{epoch:016}/{_NOTICE}"
+
+
 def marker_name(epoch: int, archive_id: str) -> str:
     return f"e{epoch:016}/archive-{archive_id}"
 
@@ -86,7 +96,7 @@ def parse(name: str) -> ObjectName | None:
     found = _NAME.fullmatch(name)
     if not found:
         return None
-    epoch, base, marker, pack, first, segment, snapshot, time_ms, merge, *parent, chunk = (
+    epoch, base, notice, marker, pack, first, segment, snapshot, time_ms, merge, *parent, chunk = (
         found.groups()
     )
     position = Position(int(epoch), int(segment or pack or snapshot or merge or 0))
@@ -94,6 +104,7 @@ def parse(name: str) -> ObjectName | None:
         return ObjectName(Kind.PACK, position, name, 0, False, Position(int(epoch), int(first) - 1))
     if merge:
         return ObjectName(Kind.MERGE, position, name, 0, bool(chunk), Position(*map(int, parent)))
-    kinds = (segment, Kind.SEGMENT), (snapshot, Kind.SNAPSHOT), (base, Kind.BASE)
-    kind = next((kind for part, kind in (*kinds, (marker, Kind.MARKER)) if part), Kind.UNKNOWN)
+    parts = segment, snapshot, base, notice, marker
+    kinds = Kind.SEGMENT, Kind.SNAPSHOT, Kind.BASE, Kind.NOTICE, Kind.MARKER
+    kind = next(compress(kinds, parts), Kind.UNKNOWN)
     return ObjectName(kind, position, name, int(time_ms or 0), bool(chunk))

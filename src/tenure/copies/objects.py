@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tenure.calls import call_store, call_store_retrying
 from tenure.copies import names
-from tenure.copies.archive import claim_id, require_archive
-from tenure.copies.encoding import damaged
+from tenure.copies.archive import claim, claimed_id, require_archive
+from tenure.copies.encoding import MAGIC, damaged
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import PackIndex
 from tenure.copies.store import MAX_OBJECT_BYTES, CopyStore
@@ -36,20 +36,23 @@ class TenantObjects:
         """The archive, by the name of each manifest that was listed or put there."""
         self._in_both: set[str] = set()
         """As after a move that has made the old copy store the archive."""
-        self._marked: set[int] = set()
+        self._archive_ids: set[str] = set()
+        """Those that its markers name. There is at most one."""
+        self._put_already: set[str] = set()
 
     def listing(self, *, with_strays: bool = False) -> list[ObjectName]:
         """COPY-29: the copy store comes first, because segments move from there to the archive.
 
         `with_strays` lists the archive even if no marker names it, as a late upload may lie there.
         """
-        found = self._list(self._store)
-        archive = self._archive if with_strays else None
+        found, archive = self._list(self._store), self._archive
         if wanted := {names.archive_id_in(copy) for copy in found if copy.kind is Kind.MARKER}:
-            archive = require_archive(self._archive, wanted, self.prefix)
-        if archive is not None:
+            archive = require_archive(archive, wanted, self.prefix)
+            self._archive_ids = wanted
+        if archive is not None and (wanted or (with_strays and claimed_id(archive, self._store))):
             archived = self._list(archive)
-            self._archived = {names.manifest_of(copy.name): archive for copy in archived}
+            # Added to, because other threads may list at the same time, and end in any order.
+            self._archived |= {names.manifest_of(copy.name): archive for copy in archived}
             self._in_both = {copy.name for copy in {*found} & {*archived}}
             found = list({*found, *archived})
         self.packs = PackIndex(found)
@@ -61,11 +64,10 @@ class TenantObjects:
 
     def packed_meanwhile(self, segment: Position) -> ObjectName | None:
         """COPY-30: the pack that has replaced a segment since the listing, if there can be one."""
-        if self.may_be_packed_meanwhile:
-            self.listing()
-            # A segment that is really lost fails the reading, so do not list again for each.
-            self.may_be_packed_meanwhile = bool(self.packs.holding(segment))
-        return self.packs.holding(segment)
+        pack = PackIndex(self.listing() if self.may_be_packed_meanwhile else ()).holding(segment)
+        if not pack:  # it is really lost, which fails the reading, so do not list again for each
+            self.may_be_packed_meanwhile = False
+        return pack
 
     def _store_of(self, name: str) -> CopyStore:
         return self._archived.get(names.manifest_of(name), self._store)
@@ -89,13 +91,31 @@ class TenantObjects:
 
     def send_to_archive(self, epoch: int, manifest: str) -> None:
         """Have this pack or snapshot put in the archive, if there is one."""
-        if self._archive is not None:
+        if (archive := self._archive) is not None:
+            # Each time, or an archive that was swapped or unmounted would swallow the object.
+            if self._archive_ids:
+                require_archive(archive, self._archive_ids, self.prefix)
+            else:
+                self._archive_ids = {claim(archive, self._store)}
+            [archive_id] = self._archive_ids
+            self.put_notice(epoch)
             # COPY-29: the marker comes first, so that whoever must find the object looks there.
-            if epoch not in self._marked:
-                archive_id = claim_id(self._archive)
-                self.put(names.marker_name(epoch, archive_id), archive_id.encode())
-                self._marked.add(epoch)
-            self._archived[manifest] = self._archive
+            self._put_once(names.marker_name(epoch, archive_id), archive_id.encode())
+            self._archived[manifest] = archive
+
+    def put_notice(self, epoch: int) -> None:
+        """COPY-20: call this before the epoch stores what a reader of format 1 cannot see."""
+        self._put_once(names.notice_name(epoch), MAGIC)
+
+    def _put_once(self, name: str, data: bytes) -> None:
+        if name not in self._put_already:
+            self.put(name, data)
+            self._put_already.add(name)
+
+    def note_deleted(self, deleted: Iterable[ObjectName]) -> None:
+        """So that an owner's memory does not grow with its packs."""
+        for copy in deleted:
+            self._archived.pop(copy.name, None)
 
     def put(self, name: str, data: bytes) -> None:
         store, whole = self._store_of(name), self.prefix + name

@@ -107,7 +107,7 @@ class Packer:
         with self._lock:
             if self._added == self._cut_at < sequence:
                 # `add` has yet to see the segment after the last cut, and would now miss that cut.
-                self._end_run(self._added + 1)
+                self._end_run()
             self._cut_at, self._cost_past_cut = sequence, 0
 
     def cover(self) -> None:
@@ -145,6 +145,7 @@ class Packer:
         # COPY-2: a retry must send the same bytes, and sealing again would draw a new salt.
         run.pack = run.pack or self._sealed.seal_pack(Position(epoch, run.first), run.segments)
         name, data = run.pack
+        objects.put_notice(epoch)
         objects.send_to_archive(epoch, name)
         objects.put(name, data)
         self._lease.confirm()

@@ -25,6 +25,8 @@ KEPT_SNAPSHOTS = 2
 _LOG = Kind.SEGMENT, Kind.PACK, Kind.MERGE
 # Those of them that hold the segments themselves.
 _HOLDERS = Kind.SEGMENT, Kind.PACK
+# A stage of deletion that sorts after the merges' chunks, and so just before the packs.
+_FIRST_SEGMENTS = Kind.MERGE, True
 
 
 # Rules that only compare numbers. The z3 models run this very code on symbolic values.
@@ -186,6 +188,17 @@ def positions(spans: Iterable[Span]) -> Iterator[Position]:
             yield Position(span.epoch, sequence)
 
 
+def holes(spans: Iterable[Span], listing: Iterable[ObjectName]) -> Iterator[Position]:
+    """The segments of `spans` that the listing has neither by themselves nor in a pack."""
+    stored = sorted(span_of(c) for c in listing if c.kind in _HOLDERS and not c.is_chunk)
+    by_epoch = {epoch: list(group) for epoch, group in groupby(stored, lambda span: span.epoch)}
+    for epoch, wanted, last in spans:
+        for each in by_epoch.get(epoch, ()):
+            yield from positions([Span(epoch, wanted, min(each.first - 1, last))])
+            wanted = max(wanted, each.last + 1)
+        yield from positions([Span(epoch, wanted, last)])
+
+
 def spans_after(spans: Iterable[Span], snapshot: Position) -> Iterator[Span]:
     """The segments that a restore from this snapshot applies, in order."""
     for span in spans:
@@ -230,7 +243,8 @@ def garbage(
             return epoch in spans or any(each.position.epoch == epoch for each in snapshots)
         if copy.kind is Kind.SNAPSHOT:
             return Snapshot(copy.position, copy.time_ms) in snapshots
-        # An unknown object may be a newer version's. The previous base is kept as a spare.
+        # An unknown object may be a newer version's. The previous base is kept as a spare, with
+        # its notice.
         return copy.kind is Kind.UNKNOWN or epoch == previous_base
 
     def is_superseded(copy: ObjectName) -> bool:
@@ -261,7 +275,7 @@ def in_stages(doomed: Iterable[ObjectName]) -> Iterator[list[str]]:
         # `continued` offers the empty ledger until its first segment is gone. So each object that
         # may hold that one goes alone, oldest first, and before the rest of the log.
         if copy.kind in _HOLDERS and not copy.is_chunk and span_of(copy).first == 1:
-            return Kind.MERGE, True, copy.position.epoch
+            return *_FIRST_SEGMENTS, copy.position.epoch
         return copy.kind, copy.is_chunk
 
     for _, copies in groupby(sorted(sorted(doomed), key=stage), stage):

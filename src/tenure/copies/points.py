@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from itertools import groupby, takewhile
+from itertools import takewhile
 from typing import NamedTuple
 
 from tenure.copies import plan
@@ -102,14 +102,12 @@ class RestorableRange(NamedTuple):
 def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> list[RestorableRange]:
     """OPS-1: the ranges of all branches and of the current timeline, oldest first."""
     manifests = [copy for copy in listing if not copy.is_chunk]
-    held = (plan.span_of(copy) for copy in manifests if copy.kind in (Kind.SEGMENT, Kind.PACK))
-    stored = sorted(held)
     snapshots = {Snapshot(c.position, c.time_ms) for c in manifests if c.kind is Kind.SNAPSHOT}
 
     def split(timeline: Timeline, left_ms: int | None) -> Iterator[RestorableRange]:
         """End a range at each missing segment. The next starts at the next listed snapshot."""
         ahead = [s for s in timeline.snapshots if s in snapshots or s.position == ORIGIN]
-        for hole in _holes(timeline.spans, stored):
+        for hole in plan.holes(timeline.spans, manifests):
             if not ahead:
                 return
             if ahead[0].position < hole:
@@ -122,17 +120,6 @@ def restorable_ranges(history: HistoryTree, listing: Iterable[ObjectName]) -> li
             yield RestorableRange(plan.timeline_from(ahead, timeline.spans), left_ms, None)
 
     return [part for each in (*history.branches, (history.timeline, None)) for part in split(*each)]
-
-
-def _holes(spans: Iterable[Span], stored: Iterable[Span]) -> Iterator[Position]:
-    """The segments of `spans` that are not stored. `stored` must be sorted."""
-    by_epoch = {epoch: list(group) for epoch, group in groupby(stored, lambda span: span.epoch)}
-    for epoch, first, last in spans:
-        wanted = first
-        for each in by_epoch.get(epoch, ()):
-            yield from plan.positions([Span(epoch, wanted, min(each.first - 1, last))])
-            wanted = max(wanted, each.last + 1)
-        yield from plan.positions([Span(epoch, wanted, last)])
 
 
 def before(segment: Position) -> Position:

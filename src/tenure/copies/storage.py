@@ -16,7 +16,7 @@ from tenure.copies.encoding import Base
 from tenure.copies.garbage import Collector
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.objects import TenantObjects
-from tenure.copies.plan import Timeline
+from tenure.copies.plan import Span, Timeline
 from tenure.copies.restore import Restored, restore
 from tenure.copies.sealed import SealedObjects
 from tenure.copies.store import CopyStore
@@ -37,6 +37,8 @@ from tenure.waiting import Pool
 MAX_READ_TRIES = 10
 
 _FETCHES = 8
+# What an owner stores as it packs.
+_OF_PACKING = Kind.PACK, Kind.NOTICE, Kind.MARKER
 
 
 class StoredHistory(NamedTuple):
@@ -139,8 +141,10 @@ class CopiesView:
         listing = self.objects.listing()
         for _ in range(MAX_READ_TRIES):
             later = self.objects.listing()
-            if all(c.is_chunk or c.kind is Kind.SEGMENT for c in {*later} - {*listing}):
-                return listing
+            new = [c for c in {*later} - {*listing} if not (c.is_chunk or c.kind is Kind.SEGMENT)]
+            # A busy owner stores a pack every second, so starting over for each might never end.
+            if all(copy.kind in _OF_PACKING for copy in new):
+                return listing + new
             listing = later
         raise keeps_changing_error()
 
@@ -174,11 +178,14 @@ class CopiesView:
         def is_packing(copy: ObjectName) -> bool:
             if copy.kind is Kind.SEGMENT:
                 return bool(self.objects.packs.holding(copy.position))
-            return copy.kind in (Kind.PACK, Kind.MARKER) and copy in now
+            return copy.kind in _OF_PACKING and copy in now
 
         changed = (copy for copy in then ^ now if not is_packing(copy))
         kinds = Kind.BASE, Kind.SNAPSHOT
         has_moved = any(copy.position <= newest or copy.kind in kinds for copy in changed)
+        # The listing may have skipped what was stored while it ran, and packed since.
+        gaps = plan.holes([Span(newest.epoch, 1, newest.sequence)], then)
+        has_moved |= any(map(self.objects.packs.holding, gaps))
         return not has_moved and self.is_same_epoch()
 
 

@@ -23,7 +23,7 @@ import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from tenure.errors import LimitError, TenantClosedError, UsageError
@@ -33,7 +33,7 @@ from tenure.ledger.raw_connection import RawConnection
 from tenure.ledger.readers import DESCRIPTORS_PER_READER, ReaderPool
 from tenure.ledger.session_state import StateSwitcher
 from tenure.ledger.setup import NO_SETUP, ConnectionSetup
-from tenure.ledger.wal import TamperedError, WatchedFile, read_frames
+from tenure.ledger.wal import TamperedError, WatchedFile, find_pages, read_frames
 from tenure.pages import Changes, Image
 from tenure.runtime import Runtime
 from tenure.waiting import FairSemaphore, with_cleanup
@@ -259,14 +259,20 @@ class Ledger:
         with self.commit_lock:
             self._check_or_stop()
             self._pinned = True
-            read = partial(self._read_image, self._wal_offsets.copy())
+            # The WAL only grows while it is pinned, so it is searched later, with no lock.
+            read = partial(self._read_image, cache(self._search_of_wal()))
             page_count = self.size_bytes // self._page_size
             return Image(read, self._page_size, page_count, self._tracker.checksum)
+
+    def _search_of_wal(self) -> Callable[[], dict[int, int]]:
+        return partial(find_pages, self._wal, self._wal.known.size, self._page_size)
 
     def correct_checksum(self, difference: int) -> None:
         """COPY-27: a snapshot has found the checksum to be off by this much."""
         with self.commit_lock:
             self._tracker.checksum ^= difference
+            with suppress(TamperedError):  # the next check of the files reports that
+                self._wal_offsets = self._search_of_wal()()
 
     def unpin(self) -> None:
         self._pinned = False
@@ -312,10 +318,11 @@ class Ledger:
         self._main.close()
         self._wal.close()
 
-    def _read_image(self, wal_offsets: dict[int, int], length: int, offset: int) -> bytes:
+    def _read_image(self, search: Callable[[], dict[int, int]], length: int, offset: int) -> bytes:
         """Read whole pages of a pinned image, and make sure that the files have not changed."""
         size = self._page_size
         try:
+            wal_offsets = search()
             # A page past the main file's end is in the WAL, or else was never written.
             in_main = max(0, min(length, self._main.known.size - offset))
             data = bytearray(self._main.read(in_main, offset).ljust(length, b"\0"))

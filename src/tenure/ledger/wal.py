@@ -21,6 +21,7 @@ from tenure.calls import raise_if_interrupt
 # times the commit, and these frames were written a moment ago by this very process.
 _HEADER = struct.Struct(">8xI4x8s8x")  # page size, salt
 _FRAME = struct.Struct(">II8s8x")  # page number, page count if it ends a commit, salt
+_FRAMES_PER_READ = 64
 _READ_WRITE = "r+b"
 
 
@@ -125,3 +126,17 @@ def read_frames(wal: WatchedFile, end: int) -> WalCommit | None:
         pages[number] = frame[_FRAME.size :]
         offsets[number] = offset + _FRAME.size
     return WalCommit(pages, page_count, offsets) if page_count else None
+
+
+def find_pages(wal: WatchedFile, end: int, page_size: int) -> dict[int, int]:
+    """Where the newest version of each page lies in the WAL, up to `end`.
+
+    COPY-27: this shares nothing with `read_frames`, so that a snapshot can check the capture.
+    """
+    frame_size = _FRAME.size + page_size
+    found = {}
+    for start in range(_HEADER.size, end, frame_size * _FRAMES_PER_READ):
+        frames = wal.read(min(frame_size * _FRAMES_PER_READ, end - start), start)
+        for offset in range(0, len(frames), frame_size):
+            found[_FRAME.unpack_from(frames, offset)[0]] = start + offset + _FRAME.size
+    return found

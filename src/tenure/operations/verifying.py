@@ -145,7 +145,7 @@ def _retained(view: CopiesView, found: StoredHistory) -> Iterator[ObjectName]:
     """The listed copies that are not garbage. Garbage may be sealed under a key that is gone."""
     garbage = set(plan.garbage(view.listing, found.base.history, found.epoch, None))
     for copy in view.listing:
-        is_sealed = copy.kind not in (Kind.BASE, Kind.MARKER, Kind.UNKNOWN)
+        is_sealed = copy.kind not in (Kind.BASE, Kind.NOTICE, Kind.MARKER, Kind.UNKNOWN)
         if is_sealed and copy.position.epoch <= found.epoch and copy not in garbage:
             yield copy
 

@@ -222,6 +222,8 @@ _SHRINK_FROM_NOW = "PRAGMA auto_vacuum = FULL"
 _CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 _CHECKPOINT_AND_EMPTY = "PRAGMA wal_checkpoint(TRUNCATE)"
 _REBUILD = f"{_SHRINK_FROM_NOW}; PRAGMA temp_store = MEMORY; VACUUM; {_CHECKPOINT_AND_EMPTY}"
+_NO_WAITS = "PRAGMA busy_timeout = 0; "
+_USUAL_WAITS = f"PRAGMA busy_timeout = {LOCK_TIMEOUT_S * 1000:.0f}"
 _READ_USE = """SELECT auto_vacuum, (page_count - freelist_count) * page_size
     FROM pragma_auto_vacuum, pragma_page_count, pragma_freelist_count, pragma_page_size"""
 _COUNT_PAGES = "PRAGMA page_count"
@@ -375,9 +377,13 @@ class SqliteFile:
         self._reserve.fit(pages * self._page_bytes + more_bytes)
 
     def _try(self, script: str) -> None:
-        """Run SQL that only tidies the file, and whose failure therefore fails no call."""
+        """Run SQL that only tidies the file, and whose failure therefore fails no call.
+
+        It waits for no reader, such as a backup, because all writers would wait with it.
+        """
+        run = self._writer.executescript
         with suppress_failure(sqlite3.OperationalError):
-            self._writer.executescript(script)
+            with_cleanup(partial(run, _NO_WAITS + script), partial(run, _USUAL_WAITS))
 
     def _exclusively(self, work: Callable[[], T]) -> T:
         """Run `work` with the writers of this process and of all others locked out.
