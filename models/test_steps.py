@@ -339,6 +339,21 @@ def test_a_pack_has_the_pages_that_a_failed_snapshot_was_to_take(sim, failing):
     assert successor.run(lambda db: db.execute("select * from once").fetchall()) == [(1,)]
 
 
+@pytest.mark.spec("COPY-19", "ROUTE-8")
+def test_a_ledger_that_stands_still_gets_no_further_snapshot():
+    with Simulation() as sim:
+        sim.configure("a", snapshot_interval=1)
+        sim.open("a")
+        sim.write("a")
+        sim.wait(2)
+        stored = sim.stores.listing()
+
+        sim.wait(3)
+
+        assert Kind.SNAPSHOT in {copy.kind for copy in stored}
+        assert sim.stores.listing() == stored
+
+
 @pytest.mark.spec("COPY-29")
 @pytest.mark.parametrize("hangs", [False, True])
 def test_commits_go_on_while_the_archive_is_down(hangs):

@@ -17,7 +17,7 @@ from models.exploration.promises import InvariantViolation
 from models.exploration.stores import ARCHIVE, COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
 from models.world import VirtualRuntime, VirtualSignal, World
 from tenure import LeaseHeldError, Router, TenureError
-from tenure.copies.archive import ID_NAME, claim_name
+from tenure.copies.archive import ID_NAME, REVOKED, claim_name
 from tenure.copies.names import notice_name
 
 NO_ANSWER = "no answer"
@@ -207,7 +207,7 @@ class _RouterRun:
         """Record a call, wait for the search to answer it, and return or raise as a store would."""
         # These hold nothing of a tenant, and no choice about its objects depends on them.
         if args and str(args[0]).endswith(_CONSTANT_NAMES):
-            return True
+            return b"there"
         if self._is_closed:
             raise ConnectionError
         request = PortCall(method, tuple(tuple(a) if isinstance(a, list) else a for a in args))
@@ -260,6 +260,8 @@ class _RouterRun:
         def call(method: str, name: str, *data: bytes) -> object:
             if name == ID_NAME:  # it is constant, and so races with nothing
                 return _ARCHIVE_ID
+            if name.startswith(REVOKED):  # no scenario moves to other stores
+                return None
             answer = self.call(method, ARCHIVE + name, *data)
             return [each.removeprefix(ARCHIVE) for each in answer] if method == "list" else answer
 

@@ -185,6 +185,7 @@ SMALL = [
         "COPY-29",
         _scenario("an archived pack", f"{_TWO_WRITES} / release", "open", **_PACKS, archive=True),
         _scenario("an archive with a failed call", "open write / snapshot", **_ARCHIVE, faults=1),
+        _scenario("a marker after an outage", "open write snapshot! / snapshot", **_ARCHIVE),
         _scenario("a marker is pruned", "open write snapshot /", "open prune", **_ARCHIVE),
         _scenario(
             "a new life with an archive",

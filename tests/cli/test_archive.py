@@ -66,7 +66,10 @@ def test_every_verb_works_with_the_archive_and_forget_empties_it(archived):
     assert parse(tenure("status", "--last-flush", "--json").stdout)[0]["last_flush"]
     tenure(*CALLS[-1])
     claim = f"archive-id-{Path('archive/archive-id').read_text()}"
-    assert (names_in("data"), names_in("file:archive")) == ([claim], ["archive-id"])
+    assert (names_in("data"), names_in("file:archive")) == (
+        [claim, "archive-in-use"],
+        ["archive-id"],
+    )
 
 
 @pytest.mark.parametrize(

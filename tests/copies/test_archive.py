@@ -82,7 +82,7 @@ def test_the_marker_comes_first_and_once_and_the_copy_store_is_listed_first(flee
 
     calls = [call.partition("archive-")[0] for call in sent(replica) if "get" not in call]
     assert calls == [
-        *("put ", "put ", "put 1/notice", "put 1/", "put 1/snapshot-0", "read"),
+        *("put ", "put ", "put ", "put 1/notice", "put 1/", "put 1/snapshot-0", "read"),
         *("put 1/snapshot-0", "read", "list", "list"),
     ]
 
@@ -164,6 +164,66 @@ def test_another_deployment_stores_and_deletes_nothing_there(fleet, archive):
 
     assert other.forget(ACME, ALICE)
     assert archive.objects == before
+
+
+@pytest.mark.spec("OPS-10")
+def test_after_a_move_the_old_copy_store_stores_and_deletes_nothing_there(fleet, archive):
+    serve(fleet, "A", SNAPSHOT, archive=archive)
+    source, left_behind = fleet.copies, fleet.replica(archive=archive)
+    fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
+    with fleet.replica(archive=archive) as replica:
+        operations.copy_in(replica, ACME, ALICE, source)
+        operations.recover(replica, ACME, ALICE)
+    before = dict(archive.objects)
+
+    with pytest.raises(StoreMismatchError, match="newer than"):
+        left_behind.open()
+    collect(tenant := left_behind.open())
+    with pytest.raises(StoreMismatchError, match="another deployment's"):
+        tenant.snapshot()
+
+    assert archive.objects == before
+    assert serve(fleet, SNAPSHOT, archive=archive) == ["A"]
+    assert fleet.copies.get("archive-in-use")
+
+
+@pytest.mark.spec("OPS-10")
+def test_a_move_of_the_leases_alone_keeps_the_claim(fleet, archive):
+    serve(fleet, "A", SNAPSHOT, archive=archive)
+    fleet.leases = EditableLeases(fleet.store_runtime)
+    replica = fleet.replica(archive=archive)
+
+    operations.copy_in(replica, ACME, ALICE, fleet.copies)
+
+    assert operations.recover(replica, ACME, ALICE).lost_through is None
+
+
+def test_an_archive_that_is_found_empty_gets_no_second_id(fleet, archive):
+    serve(fleet, SNAPSHOT, archive=archive)
+    archive.objects.clear()
+
+    with pytest.raises(StoreMismatchError, match="has no archive-id"):
+        fleet.replica(archive=archive).open(BOB).snapshot()
+    assert archive.objects == {}
+
+
+def test_each_further_object_costs_one_check_of_the_id(fleet, archive):
+    replica, _ = linked(fleet, archive)
+    write(replica.open(), SNAPSHOT)
+    sent(replica)
+
+    write(replica.open(), SNAPSHOT)
+
+    assert sent(replica) == [f"get {ID}", "put 1/snapshot-0", "read"]
+
+
+def test_a_deletion_of_what_is_not_there_needs_no_archive(fleet, archive):
+    serve(fleet)
+    serve(fleet)
+
+    serve(fleet, archive=archive)
+
+    assert stored(fleet) == ["2/base", "3/base"]
 
 
 def test_an_owner_forgets_where_its_deleted_objects_lay(fleet, archive):

@@ -169,3 +169,16 @@ def test_an_open_waits_only_for_the_old_bases(fleet):
     fleet.world.settle()
     deleted = [short(call.args[0]) for call in replica.calls if call.method == "delete"]
     assert deleted == ["1/base", "1/segment-1"]
+
+
+@pytest.mark.spec("COPY-14")
+def test_a_sweep_that_cannot_delete_an_old_base_leaves_what_that_names(fleet):
+    serve(fleet, "1A", SNAPSHOT, SNAPSHOT)
+    serve(fleet)
+    replica = fleet.replica(retain=0)
+    replica.copies.fail("delete", naming="base")
+
+    replica.open()
+
+    fleet.world.settle()
+    assert stored(fleet)[:2] == ["1/base", "1/segment-1"]

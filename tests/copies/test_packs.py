@@ -108,6 +108,17 @@ def test_a_file_that_lacks_the_last_copys_checksum_is_refused(fleet, replica, te
     assert f"{PREFIX}e{1:016}/segment-{2:016} has another ledger's checksum;" in told
 
 
+@pytest.mark.spec("COPY-27")
+@pytest.mark.usefixtures("small_parts")
+def test_a_snapshot_with_a_wrong_checksum_takes_its_chunks_back(fleet, tenant):
+    write(tenant, "A")
+    handle_of(tenant).ledger.correct_checksum(1)
+
+    tenant.snapshot()
+
+    assert stored(fleet).count("1/snapshot-1.0") == stored(fleet).count("1/snapshot-1") == 2
+
+
 def test_a_restore_takes_the_summary_of_each_pack_that_it_needs_whole():
     listing = [pack(1, 1, 2), pack(1, 3, 5), pack(2, 1, 2), pack(2, 3, 4)]
 

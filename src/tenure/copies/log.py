@@ -125,10 +125,10 @@ class Log:
             if segment := self._growing:
                 pages, previous = segment.changes.pages, segment.changes.previous
                 grown = changes._replace(pages=pages, previous=previous)
+                # COPY-31: a segment that has grown large takes whole pages.
+                olds = changes.previous if _size(segment.changes) < encoding.PART_BYTES else {}
                 # COPY-26: a difference is from the segment's parent, not from an earlier commit.
-                untouched = {n: old for n, old in changes.previous.items() if n not in pages}
-                if _size(segment.changes) >= encoding.PART_BYTES:  # COPY-31
-                    untouched.clear()
+                untouched = {number: old for number, old in olds.items() if number not in pages}
                 # No call lies between these three lines, so a signal handler's exception cannot
                 # leave the segment with half a commit.
                 previous |= untouched

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tenure.calls import call_store, call_store_retrying
 from tenure.copies import names
-from tenure.copies.archive import claim, claimed_id, require_archive
+from tenure.copies.archive import claim, claimed_id, require_archive, require_claim
 from tenure.copies.encoding import MAGIC, damaged
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import PackIndex
@@ -38,6 +38,7 @@ class TenantObjects:
         """As after a move that has made the old copy store the archive."""
         self._archive_ids: set[str] = set()
         """Those that its markers name. There is at most one."""
+        self._claimed_id: str | None = None
         self._put_already: set[str] = set()
 
     def listing(self, *, with_strays: bool = False) -> list[ObjectName]:
@@ -76,11 +77,12 @@ class TenantObjects:
         return names.manifest_of(name) in self._archived and name not in self._in_both
 
     def by_store(self, wanted: Sequence[str]) -> Iterator[tuple[CopyStore, list[str]]]:
-        """Each store, with the whole names of those objects that lie in it."""
+        """For a deletion: each store, with the whole names of those objects that lie in it."""
         yield self._store, [self.prefix + n for n in wanted if not self.is_only_archived(n)]
-        if self._archive is not None:
-            archived = (n for n in wanted if names.manifest_of(n) in self._archived)
-            yield self._archive, [self.prefix + name for name in archived]
+        archived = [self.prefix + n for n in wanted if names.manifest_of(n) in self._archived]
+        if self._archive is not None and archived:
+            require_claim(self._archive, self._store)
+            yield self._archive, archived
 
     def get(self, name: str) -> bytes:
         """The object's bytes. Raises `CopyDamagedError` if it is missing."""
@@ -95,9 +97,8 @@ class TenantObjects:
             # Each time, or an archive that was swapped or unmounted would swallow the object.
             if self._archive_ids:
                 require_archive(archive, self._archive_ids, self.prefix)
-            else:
-                self._archive_ids = {claim(archive, self._store)}
-            [archive_id] = self._archive_ids
+            archive_id = self._claimed_id = self._claimed_id or claim(archive, self._store)
+            self._archive_ids = {archive_id}
             self.put_notice(epoch)
             # COPY-29: the marker comes first, so that whoever must find the object looks there.
             self._put_once(names.marker_name(epoch, archive_id), archive_id.encode())

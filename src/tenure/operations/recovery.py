@@ -13,7 +13,7 @@ from functools import partial
 
 from tenure.calls import call_store
 from tenure.copies import plan
-from tenure.copies.archive import claimed_id, put_claim
+from tenure.copies.archive import move_claim
 from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.objects import TenantObjects
@@ -135,8 +135,8 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     def copy(listed: ObjectName) -> None:
         ours.put(listed.name, theirs.get(listed.name))
 
-    if (archive := replica.storage.archive) is not None and (found := claimed_id(archive, source)):
-        put_claim(replica.storage.copies, found)
+    if (archive := replica.storage.archive) is not None:
+        move_claim(archive, source, replica.storage.copies)
     # The bases go last, newest first, so that an interrupted copy never passes for a whole history.
     bases = [listed for listed in missing if listed.kind is Kind.BASE]
     others = (listed for listed in missing if listed.kind is not Kind.BASE)
