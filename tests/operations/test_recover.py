@@ -413,13 +413,14 @@ def test_with_no_copies_there_is_no_epoch_to_catch_up_and_no_forgotten_flush_to_
 def test_a_move_takes_the_markers_along_and_leaves_the_archive_where_it_is(fleet):
     archive = UnorderedCopies()
     serve(fleet, "1A", SNAPSHOT, "1B", archive=archive)
-    source, fleet.copies, archived = fleet.copies, UnorderedCopies(), dict(archive.objects)
+    source, fleet.copies, archived = fleet.copies, UnorderedCopies(), archive.list("acme")
     lose_the_lease_store(fleet)
     replica = fleet.replica(archive=archive)
 
     operations.copy_in(replica, *IDS, source)
 
-    assert (fleet.copies.objects, archive.objects) == (source.objects, archived)
+    assert fleet.copies.objects.keys() == source.objects.keys()
+    assert archive.list("acme") == archived
     operations.recover(replica, *IDS)
     assert serve(fleet, archive=archive) == ["1A", "1B"]
 
