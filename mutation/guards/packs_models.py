@@ -148,8 +148,8 @@ GUARDS = [
         "models: a commit leaves its new pages out of the checksum",
         "COPY-27",
         "ChangeTracker.follow",
-        "checksum ^= page_checksum(number, page)",
-        "checksum ^= page_checksum(number, page) if number <= old_count else 0",
+        "checksum ^= page_checksum(page, number)",
+        "checksum ^= page_checksum(page, number) if number <= old_count else 0",
         _STEPS + "commits_that_share_a_segment_give_differences_from_its_parent",
     ),
 ]

@@ -1,8 +1,12 @@
 """What passes from the ledger to the copies: pages, and nothing of what they mean."""
 
 import os
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from itertools import chain, count
+from operator import xor
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -36,17 +40,16 @@ class Image(NamedTuple):
     """What the pages are expected to give."""
 
 
-def page_checksum(number: int, page: bytes | memoryview) -> int:
-    """COPY-27: a ledger's checksum is the XOR of these, so a page can be taken out and put in."""
-    return xxh3_64_intdigest(page, number)
+page_checksum: Callable[[bytes, int], int] = xxh3_64_intdigest
+"""Of a page and its number. A ledger's checksum is the XOR of these, so a commit can take a page
+out and put another in (COPY-27)."""
 
 
 def run_checksum(first_page: int, pages: bytes, page_size: int) -> int:
     """The share of the ledger's checksum that these consecutive pages have."""
-    checksum, view = 0, memoryview(pages)
-    for number, start in enumerate(range(0, len(pages), page_size), first_page):
-        checksum ^= page_checksum(number, view[start : start + page_size])
-    return checksum
+    # With no Python code for each page, as every restore and snapshot passes all of them.
+    each = chain.from_iterable(struct.iter_unpack(f"{page_size}s", pages))
+    return reduce(xor, map(page_checksum, each, count(first_page)), 0)
 
 
 def file_checksum(descriptor: int, page_size: int, page_count: int) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 import tenure
 from models.defaults import ACME, KEY
 from tenure.ledger.file import DESCRIPTORS_PER_LEDGER
+from tenure.router import replica_of
 from tenure.stores import open_copy_store, open_lease_store
 from tests.benchmarks.measure import Figure, Metered, tenant_id
 from tests.benchmarks.transactions import insert, point_read, ready
@@ -92,6 +93,7 @@ def requests(folder, scale):
         tenant.snapshot()
         tenant.release()
         ready(router).release()
+        replica_of(router).storage.collector.wait(60)
         since(*stores)
         router.open_tenant(ACME, tenant_id(0)).release()
         yield figure("Store requests an open and its handoff", since(*stores), 1)

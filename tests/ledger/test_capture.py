@@ -133,7 +133,7 @@ def test_a_ledger_needs_only_a_taker_of_its_pages(replica, tmp_path, monkeypatch
     with closing(Ledger(path, replica.runtime, 1 << 20, True)) as ledger:
         ledger.commit("PRAGMA user_version = 1", commits.append)
         page = path.read_bytes()
-        assert commits == [({1: page}, 4096, 1, page_checksum(1, page), {})]
+        assert commits == [({1: page}, 4096, 1, page_checksum(page, 1), {})]
 
 
 @pytest.fixture

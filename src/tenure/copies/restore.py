@@ -153,9 +153,10 @@ class _Writer:
 
     def _write(self, part: Part) -> Part:
         for first_page, is_difference, data in part.runs:
-            offset = (first_page - 1) * part.header.page_size
-            self._file.seek(offset)
-            pages = xor(data, self._file.read(len(data))) if is_difference else data
+            offset, pages = (first_page - 1) * part.header.page_size, data
+            if is_difference:
+                self._file.seek(offset)
+                pages = xor(data, self._file.read(len(data)))
             self._file.seek(offset)
             self._file.write(pages)
         return part

@@ -20,8 +20,8 @@ class ChangeTracker:
 
     def __init__(self, checksum: int, first_page: bytes, read_page: ReadPage) -> None:
         if first_page:
-            checksum ^= page_checksum(1, first_page)
-        self.checksum = checksum ^ page_checksum(1, read_page(1))
+            checksum ^= page_checksum(first_page, 1)
+        self.checksum = checksum ^ page_checksum(read_page(1), 1)
         self._is_first = True
 
     def follow(self, commit: WalCommit, old_count: int, read_old: ReadPage) -> Changes:
@@ -35,14 +35,14 @@ class ChangeTracker:
         is_small = len(pages) * page_size <= MAX_DIFFERENCE_BYTES
         checksum, previous = self.checksum, {}
         for number, page in pages.items():
-            checksum ^= page_checksum(number, page)
+            checksum ^= page_checksum(page, number)
             if number <= old_count:
                 old = read_old(number)
-                checksum ^= page_checksum(number, old)
+                checksum ^= page_checksum(old, number)
                 if is_small:
                     previous[number] = old
         for number in range(count + 1, old_count + 1):
-            checksum ^= page_checksum(number, read_old(number))
+            checksum ^= page_checksum(read_old(number), number)
         if self._is_first:
             # COPY-26: whole, so that the segment fits a page 1 from before or after the open.
             pages[1] = pages.get(1) or read_old(1)
