@@ -25,6 +25,7 @@ BENCHMARKS = {
         history.long_history,
         history.handoff,
         history.archive,
+        history.visits,
         growth.ledger_size,
         growth.known_tenants,
         growth.many_opens,

@@ -76,7 +76,7 @@ class HourRuntime(tenure.Runtime):
     hours = 0
 
     def wall_ms(self):
-        return super().wall_ms() + self.hours * HOUR_MS
+        return super().wall_ms() + round(self.hours * HOUR_MS)
 
 
 def handoff(folder, scale):
@@ -117,3 +117,34 @@ def archive(folder, scale):
             samples = alternate(*commits, scale(10), 500)
     work = "A commit on PostgreSQL with an archive 30 ms away, time against one with none"
     yield time_ratio(work, *samples, must=1.2, aim=1)
+
+
+class Bucket(Metered):
+    """Like S3, it deletes many objects in one request."""
+
+    def delete_many(self, names):
+        self.calls["delete_many"] += 1
+        for name in names:
+            self._store.delete(name)
+
+
+def visits(folder, scale):
+    """The tenant of the estimate in docs/performance.md: ten commits, every 200 minutes."""
+    for has_archive in False, True:
+        clock, bucket, count = HourRuntime(), Bucket(MemoryCopyStore()), scale(72)
+        near = Bucket(MemoryCopyStore())
+        stores = {"copies": near, "archive": bucket} if has_archive else {"copies": bucket}
+        usual = {"key": KEY, "runtime": clock, "workdir": folder}
+        with tenure.Router(MemoryLeaseStore(), **stores, **usual) as router:
+            ready(router).release()
+            for _ in range(2):  # the first round fills `retain`
+                bucket.calls.clear()
+                for _ in range(count):
+                    clock.hours += 200 / 60
+                    commit_rows(router, 10).release()
+                    replica_of(router).storage.collector.wait(60)
+        detail = ", ".join(f"{n / count:.1f} {call}" for call, n in sorted(bucket.calls.items()))
+        work = (
+            f"Requests of a visit to a bucket as the {'archive' if has_archive else 'copy store'}"
+        )
+        yield Figure(work, bucket.calls.total() / count, detail)
