@@ -17,6 +17,10 @@ def pytest_cmdline_main(config):
     return (yield)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the imports and tests again
+
+
 @pytest.fixture(autouse=True)
 def _no_ambient_settings(monkeypatch):
     for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES", "TENURE_ARCHIVE":

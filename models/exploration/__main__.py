@@ -1,6 +1,7 @@
 """`python -m models.exploration` explores the large scenarios, one to a core."""
 
 import argparse
+import gc
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -8,6 +9,9 @@ from models.exploration.scenarios import LARGE
 from models.exploration.search import SearchCounts, explore
 
 MIN_STATES = 1_000_000
+
+# A search keeps nearly all that it makes, so the collector would walk it again and again in vain.
+_RARE_COLLECTIONS = 20_000, 10, 50
 
 
 def main() -> None:
@@ -20,7 +24,7 @@ def main() -> None:
 
     print(f"{'Scenario':32}{'States':>11}{'Steps':>11}{'Outside the model':>19}")
     found = []
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(initializer=gc.set_threshold, initargs=_RARE_COLLECTIONS) as pool:
         for scenario, counts in zip(scenarios, pool.map(explore, scenarios), strict=True):
             print(_row(scenario.name, counts), flush=True)
             found.append(counts)
