@@ -47,7 +47,7 @@ class Reserve:
             make_file(self._path, _MODE)
             with open(self._path, "ab", opener=_open_no_link) as file:
                 # Growing by `truncate` would leave a hole, which takes no space.
-                file.write(bytes(max(wanted - file.tell(), 0)))
+                file.writelines(bytes(STEP_BYTES) for _ in range(file.tell(), wanted, STEP_BYTES))
                 file.truncate(wanted)
 
     def _size_bytes(self) -> int | None:
