@@ -11,6 +11,10 @@ from tenure import (
     UsageError,
     operations,
 )
+from tenure.copies.objects import TenantObjects
+from tenure.copies.plan import PackIndex
+from tenure.ids import TenantKey
+from tenure.lease.rules import Position
 from tenure.tenant import handle_of
 from tests.copies.support import (
     PREFIX,
@@ -224,6 +228,38 @@ def test_a_deletion_of_what_is_not_there_needs_no_archive(fleet, archive):
     serve(fleet, archive=archive)
 
     assert stored(fleet) == ["2/base", "3/base"]
+
+
+def test_a_tenant_with_no_marker_opens_without_it(fleet, archive):
+    serve(fleet, SNAPSHOT, archive=archive)
+    replica, link = linked(fleet, archive)
+    link.down = True
+
+    assert replica.open(BOB).run(seats) == []
+
+
+@pytest.mark.spec("COPY-30")
+def test_an_older_listing_that_ends_later_hides_nothing(fleet, archive, monkeypatch):
+    serve(fleet, "A", "B", archive=archive)
+    objects = TenantObjects(fleet.copies, TenantKey(ACME, ALICE), archive)
+    pack = PackIndex(objects.listing()).holding(Position(1, 1))
+    monkeypatch.setattr(archive, "list", lambda _: [])
+
+    objects.listing()
+
+    assert objects.get(pack.name) == archive.get(PREFIX + pack.name)
+
+
+@pytest.mark.usefixtures("small_parts")
+def test_a_failed_snapshot_takes_its_chunks_back_from_there(fleet, archive):
+    replica, link = linked(fleet, archive)
+    link.fail("put_if_absent", naming=".000001", times=2)
+    write(replica.open(), "long" * 3000)
+
+    with pytest.raises(StoreUnavailableError):
+        replica.open().snapshot()
+
+    assert held(archive) == []
 
 
 def test_an_owner_forgets_where_its_deleted_objects_lay(fleet, archive):

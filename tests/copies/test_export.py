@@ -99,13 +99,13 @@ def test_a_listing_that_missed_both_a_pack_and_its_segments_gets_that_pack(
 
 
 @pytest.mark.spec("COPY-30")
-@pytest.mark.parametrize("skipped", ["pack-2-1", "pack-4-3"])
+@pytest.mark.parametrize("skipped", ["pack-1-1", "pack-3-2"])
 def test_a_gap_that_a_pack_has_filled_since_starts_it_over(
     fleet, replica, owner, folder, monkeypatch, skipped
 ):
-    pack_early(monkeypatch, 2)
-    for pair in "AB", "CD", "EF":
-        write(owner, *pair)
+    pack_early(monkeypatch, 1)
+    for run in "A", "BC", "DEF":
+        write(owner, *run)
         fleet.sleep(1)
     truth, name = fleet.copies.list(PREFIX), whole(fleet, f"1/{skipped}")
     listings = iter([[each for each in truth if each != name]] * 2)

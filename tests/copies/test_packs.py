@@ -16,7 +16,7 @@ from tenure import (
 from tenure.copies import encoding, names, packs
 from tenure.copies.objects import TenantObjects
 from tenure.copies.packs import Packer
-from tenure.copies.plan import PackIndex, Span
+from tenure.copies.plan import PackIndex, Span, holes
 from tenure.copies.sealed import SealedObjects
 from tenure.copies.steps import FETCH_COST, restore_steps
 from tenure.ids import TenantKey
@@ -140,6 +140,16 @@ def test_a_pack_holds_the_segments_from_its_first_to_its_last():
     assert found == [*[pack(1, 1, 2)] * 2, *[None] * 5, *[pack(2, 3, 4)] * 2, None]
 
 
+def test_a_hole_is_a_segment_that_is_neither_listed_nor_in_a_pack():
+    segment = names.segment_name(Position(1, 5))
+    others = [merge((1, 4), ORIGIN), names.parse(names.chunk_name(segment, 0))]
+    listing = [pack(1, 2, 3), pack(1, 6, 7), pack(2, 1, 2), pack(2, 7, 9), *others]
+
+    found = holes([Span(1, 1, 8), Span(2, 2, 3)], listing)
+
+    assert list(found) == [(1, 1), (1, 4), (1, 5), (1, 8), (2, 3)]
+
+
 # The packer, driven directly with made-up pages.
 
 
@@ -182,9 +192,10 @@ def test_a_run_is_due_once_it_is_long_or_at_the_last_chance(runs, monkeypatch):
     for is_last_chance, due in (True, []), (False, []), (False, [(1, 3)]), (True, [(1, 3)]):
         runs.add_small(1)
         assert runs.taken(is_last_chance) == due
+    runs.packer.store(*runs.packer.take_runs(False))
     runs.add_small(1)
 
-    assert runs.taken() == [(1, 3), (4, 5)]
+    assert runs.taken() == [(4, 5)]
 
 
 def test_a_run_ends_at_a_snapshot_even_if_its_segments_are_flushed_after_the_cut(runs):

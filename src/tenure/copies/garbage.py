@@ -18,7 +18,7 @@ from tenure.copies.sealed import SealedObjects
 from tenure.copies.store import MAX_DELETES
 from tenure.errors import TenantClosedError, TenureError
 from tenure.runtime import Runtime
-from tenure.waiting import Once, Pool, Task
+from tenure.waiting import Once, Pool, Task, run_and_report
 
 PARALLEL_DELETES = 8
 DELETES_PER_THREAD = 16
@@ -92,10 +92,8 @@ class Collector:
 
     def _submit(self, objects: TenantObjects, job: Callable[[], None]) -> None:
         def run() -> None:
-            try:
-                job()
-            finally:
-                del self._pending[job]
+            run_and_report(self._runtime, job)
+            del self._pending[job]
 
         if self._jobs.backlog(objects.prefix) < MAX_WAITING:
             self._pending[job] = once = Once(self._runtime, run)
