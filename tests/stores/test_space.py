@@ -146,7 +146,7 @@ def test_a_reserve_is_private_takes_real_space_and_has_a_limit(path, monkeypatch
         Reserve(path).fit(store_bytes)
         assert size(file) == steps * STEP_BYTES
 
-    assert written == [2 * STEP_BYTES, STEP_BYTES, STEP_BYTES, 0]
+    assert written == [STEP_BYTES] * 4
     assert file.stat().st_mode & 0o777 == 0o600
 
 
