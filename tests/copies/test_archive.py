@@ -8,6 +8,7 @@ from models.defaults import ACME, ALICE, BOB
 from tenure import (
     OutcomeUnknownError,
     StoreMismatchError,
+    StoreUnavailableError,
     UsageError,
     operations,
 )
