@@ -206,9 +206,9 @@ _DELETING = [
     _guard(
         "forget deletes the bases last",
         "COPY-15",
-        "forgotten",
-        "floor))",
-        "floor))[::-1]",
+        "in_stages",
+        "sorted(sorted(doomed), key=stage)",
+        "sorted(sorted(doomed), key=stage)[::-1]",
         "forget::forget_checks_then_raises_the_floor_then_deletes_with_bases_first",
     ),
     _guard(

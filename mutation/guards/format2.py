@@ -75,6 +75,14 @@ GUARDS = [
         EXPORT + "a_listing_that_missed_both_a_pack_and_its_segments_gets_that_pack",
     ),
     Guard(
+        "a periodic snapshot overlaps a caller's",
+        "ROUTE-8",
+        "SnapshotScheduler._run_due_if_free",
+        "self._lock.try_acquire(owner := object())",
+        "owner := object()",
+        SNAPSHOTS + "snapshots_of_one_tenant_never_overlap",
+    ),
+    Guard(
         "a snapshot waits for its deletes",
         "COPY-28",
         "Collector.delete_later",

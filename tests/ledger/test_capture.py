@@ -187,18 +187,14 @@ def test_pages_that_sqlite_adds_and_never_writes_are_captured(tenant):
 
 @pytest.mark.spec("COPY-26")
 def test_a_fallback_past_a_snapshot_of_the_file_as_sqlite_opened_it_restores_exactly(
-    fleet, replica, tmp_path
+    fleet, replica
 ):
-    """The imported file is not in WAL mode, so the open changes page 1."""
-    with closing(sqlite3.connect(tmp_path / "source")) as source:
-        source.execute("create table t (x)")
-    replica.import_ledger(ACME, ALICE, tmp_path / "source")
+    """A new ledger has no pages, until the open writes page 1."""
     replica.open().snapshot()
     replica.open().release()
     tenant = replica.open()
-    tenant.run(lambda db: add(db, 1))
     tenant.run(lambda db: add_blobs(db, 1, 1))
-    [snapshot] = [name for name in fleet.copies.objects if f"{2:016}/snapshot" in name]
+    [snapshot] = [name for name in fleet.copies.objects if "snapshot" in name]
     del fleet.copies.objects[snapshot]
 
     assert_restores(fleet, tenant)
