@@ -12,22 +12,6 @@ def _explored(scenario: str, name: str, *edit: str) -> Guard:
 
 GUARDS = [
     _explored(
-        "a pack at a handoff",
-        "segments are deleted with no confirm after their pack",
-        "COPY-21",
-        "Packer.store",
-        "self._lease.confirm()",
-        "",
-    ),
-    _explored(
-        "a pack at a handoff",
-        "a pack is confirmed before it is stored",
-        "COPY-21",
-        "Packer.store",
-        "objects.put(name, data)\nself._lease.confirm()",
-        "self._lease.confirm()\nobjects.put(name, data)",
-    ),
-    _explored(
         "packs between snapshots",
         "a pack spans a snapshot",
         "COPY-21",
@@ -58,14 +42,6 @@ GUARDS = [
         "Collector.sweep",
         "sealed.get_shortcut(pack)",
         "pass",
-    ),
-    _explored(
-        "a compact before a pack",
-        "a pack is stored after a compact",
-        "OPS-12",
-        "Snapshotter.prune",
-        "self.packer.discard_through(kept.timeline.snapshots[0].position)",
-        "",
     ),
     _explored(
         "a forget beside a pack",

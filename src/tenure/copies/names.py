@@ -28,6 +28,7 @@ class Kind(IntEnum):
     """The kinds of object, in the order in which they are deleted.
 
     Each goes before what it depends on, so a deletion that stops halfway leaves nothing dangling.
+    The bases go first of all, because they hold the data key.
     """
 
     BASE = 1

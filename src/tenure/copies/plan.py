@@ -264,7 +264,7 @@ def garbage(
 
 
 def forgotten(listing: Iterable[ObjectName], floor: int) -> list[ObjectName]:
-    """COPY-15: what a forget deletes. The bases go first, because they hold the data key."""
+    """COPY-15: what a forget deletes."""
     return sorted(copy for copy in listing if is_forgotten(copy.position.epoch, floor))
 
 
