@@ -17,7 +17,7 @@ from models.exploration.promises import InvariantViolation
 from models.exploration.stores import ARCHIVE, COPY_METHODS, LEASE_METHODS, LeaseHeld, PortCall
 from models.world import VirtualRuntime, VirtualSignal, World
 from tenure import LeaseHeldError, Router, TenureError
-from tenure.copies.archive import ID_NAME, REVOKED, claim_name
+from tenure.copies.archive import ID_NAME, IN_USE, REVOKED, claim_name
 from tenure.copies.names import notice_name
 
 NO_ANSWER = "no answer"
@@ -40,7 +40,7 @@ class ExploredSetup(NamedTuple):
     repeats_listings: bool
 
 
-_CONSTANT_NAMES = claim_name(_ARCHIVE_ID.decode()), notice_name(0).partition("/")[2]
+_CONSTANT_NAMES = IN_USE, claim_name(_ARCHIVE_ID.decode()), notice_name(0).partition("/")[2]
 
 
 class NumberedCall(NamedTuple):

@@ -84,7 +84,9 @@ def try_each_stop(race: RacePair, stats: RunStats) -> None:
 
 
 def _set_up(sim: Simulation, race: RacePair) -> None:
-    sim.configure("a", rpo=race.rpo, retain=0)
+    # A tick that is stopped should have a periodic snapshot to take.
+    timers = {"snapshot_interval": 1} if "tick" in race.stopped else {}
+    sim.configure("a", rpo=race.rpo, retain=0, **timers)
     if "tick" in race.stopped + race.meanwhile:
         sim.pack_early()
     _take(sim, "open, write")

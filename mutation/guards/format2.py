@@ -4,6 +4,7 @@ from mutation.guard import Guard
 
 PACKS = "tests/copies/test_packs.py::test_"
 ARCHIVE = "tests/copies/test_archive.py::test_"
+CLAIM = "tests/copies/test_claim.py::test_"
 EXPORT = "tests/copies/test_export.py::test_"
 GARBAGE = "tests/copies/test_garbage.py::test_"
 SNAPSHOTS = "tests/router/test_snapshots.py::test_"
@@ -75,14 +76,6 @@ GUARDS = [
         EXPORT + "a_listing_that_missed_both_a_pack_and_its_segments_gets_that_pack",
     ),
     Guard(
-        "a periodic snapshot overlaps a caller's",
-        "ROUTE-8",
-        "SnapshotScheduler._run_due_if_free",
-        "self._lock.try_acquire(owner := object())",
-        "owner := object()",
-        SNAPSHOTS + "snapshots_of_one_tenant_never_overlap",
-    ),
-    Guard(
         "a snapshot waits for its deletes",
         "COPY-28",
         "Collector.delete_later",
@@ -109,18 +102,18 @@ GUARDS = [
     Guard(
         "a second deployment may use the archive",
         "COPY-29",
-        "claimed_id",
-        "_claim_in(copies, found)",
+        "require_claim",
+        "_token(copies, found)",
         "'any'",
-        ARCHIVE + "another_deployment_stores_and_deletes_nothing_there",
+        CLAIM + "another_deployment_stores_and_deletes_nothing_there",
     ),
     Guard(
         "the copy store that was moved from keeps its claim",
         "COPY-29",
         "move_claim",
-        "(token := _claim_in(source, found)) != _claim_in(target, found)",
+        "token != _token(target, found)",
         "False",
-        ARCHIVE + "after_a_move_the_old_copy_store_stores_and_deletes_nothing_there",
+        CLAIM + "after_a_move_the_old_copy_store_stores_and_deletes_nothing_there",
     ),
     Guard(
         "a snapshot sees the WAL as the capture did",

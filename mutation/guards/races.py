@@ -194,6 +194,15 @@ _SWEEPS = [
         "self._requests = 0",
     ),
 ]
+_SLOW_SWEEPS = [
+    (
+        "a periodic snapshot overlaps a caller's",
+        "ROUTE-8",
+        "SnapshotScheduler._run_due_if_free",
+        "self._lock.try_acquire(owner := object())",
+        "owner := object()",
+    ),
+]
 _RACES = [
     (
         "a release carries no new watermark",
@@ -496,6 +505,7 @@ _RECOVERIES = [
 
 _BY_TEST = {
     "test_no_stop_in_a_call_breaks_a_promise": _SWEEPS,
+    "test_no_stop_anywhere_breaks_a_promise": _SLOW_SWEEPS,
     "test_walks_break_no_promise[races]": _RACES,
     "test_walks_break_no_promise[rpo]": _LAGGING,
     "test_a_batch_in_any_order_credits_the_right_tenants": _BATCHES,

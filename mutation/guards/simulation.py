@@ -82,8 +82,8 @@ GUARDS = [
         "forget deletes above its floor",
         "COPY-15",
         "forget_tenant",
-        "plan.forgotten(objects.listing(with_strays=True), epoch.lease.epoch)",
-        "objects.listing(with_strays=True)",
+        "plan.forgotten(objects.listing(), epoch.lease.epoch)",
+        "objects.listing()",
     ),
     _guard(
         "open_after_half_a_forget",

@@ -65,10 +65,10 @@ def test_every_verb_works_with_the_archive_and_forget_empties_it(archived):
     assert seats() == ["1F"]
     assert parse(tenure("status", "--last-flush", "--json").stdout)[0]["last_flush"]
     tenure(*CALLS[-1])
-    claim = f"archive-id-{Path('archive/archive-id').read_text()}"
+    claim = f"archive.claim-{Path('archive/archive.id').read_text()}"
     assert (names_in("data"), names_in("file:archive")) == (
-        [claim, "archive-in-use"],
-        ["archive-id"],
+        [claim, "archive.in-use"],
+        ["archive.id"],
     )
 
 
@@ -80,7 +80,7 @@ def test_a_missing_or_wrong_archive_is_refused_by_name(archived, monkeypatch, op
     monkeypatch.delenv("TENURE_ARCHIVE")
     Path("other").mkdir()
     before = names_in("data"), names_in("file:archive")
-    archive_id = Path("archive/archive-id").read_text()
+    archive_id = Path("archive/archive.id").read_text()
 
     for call in CALLS:
         told = tenure(*call, *options, code=1).output
@@ -131,13 +131,17 @@ def test_a_move_needs_the_archive_and_leaves_its_objects_where_they_are(archived
 
 
 def test_check_judges_the_archive_as_it_does_the_copy_store(monkeypatch):
+    # A subclass, because `isinstance` would remember a method patched onto the class itself.
+    class Forgetful(DirectoryCopyStore):
+        def hazards(self):
+            return [Hazard(text="it forgets", voids=True)]
+
     checked = []
     monkeypatch.setattr("tenure.cli.deployment.check_lease_store", lambda *_, **__: None)
     monkeypatch.setattr(
         "tenure.cli.deployment.check_copy_store", lambda store, **_: checked.append(store)
     )
-    hazard = Hazard(text="it forgets", voids=True)
-    monkeypatch.setattr(DirectoryCopyStore, "hazards", lambda _: [hazard], raising=False)
+    monkeypatch.setattr("tenure.stores.urls.DirectoryCopyStore", Forgetful)
 
     found = parse(tenure("check", "--archive=file:archive", "--json", code=1).stdout)
 
@@ -145,5 +149,28 @@ def test_check_judges_the_archive_as_it_does_the_copy_store(monkeypatch):
     assert [(each["status"], each["name"]) for each in found if each["store"] == "archive"] == [
         ("failed", "settings"),
         *(("time", call) for call in ("put", "get", "delete")),
+        ("ok", "claim"),
     ]
     assert names_in("file:archive") == []
+
+
+def test_check_fails_on_an_archive_that_the_copy_store_may_not_use(archived, monkeypatch):
+    def claim(*options, code):
+        return parse(tenure("check", "--json", *options, code=code).stdout)[-1]["detail"]
+
+    for check in "check_lease_store", "check_copy_store":
+        monkeypatch.setattr(f"tenure.cli.deployment.{check}", lambda *_, **__: None)
+
+    assert Path("archive/archive.id").read_text() in claim(code=0)
+    assert "another deployment's" in claim("--store=other", code=1)
+    assert "has no archive.id" in claim("--archive=file:empty", code=1)
+
+
+@pytest.mark.parametrize("organization", ["archive", "archive-id", "archive-in-use"])
+def test_no_organization_collides_with_the_archives_own_objects(archived, organization):
+    stores = "--store=other", "--copies=file:copies", "--archive=file:second"
+
+    for each in "acme", organization:
+        tenure("import", each, TENANT, "scripts/1.sql", *stores)
+
+    assert tenure("verify", *stores).stdout.count(" ok") == 2

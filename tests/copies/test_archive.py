@@ -35,7 +35,7 @@ from tests.fleet import FleetLink, collect, pack_early, seats
 
 pytestmark = pytest.mark.spec("COPY-29")
 
-ID = "archive-id"
+ID = "archive.id"
 
 
 @pytest.fixture(autouse=True)
@@ -85,20 +85,11 @@ def test_the_marker_comes_first_and_once_and_the_copy_store_is_listed_first(flee
 
     write(tenant, SNAPSHOT, SNAPSHOT)
 
-    calls = [call.partition("archive-")[0] for call in sent(replica) if "get" not in call]
+    calls = [call.partition("archive")[0] for call in sent(replica) if "get" not in call]
     assert calls == [
         *("put ", "put ", "put ", "put 1/notice", "put 1/", "put 1/snapshot-0", "read"),
         *("put 1/snapshot-0", "read", "list", "list"),
     ]
-
-
-def test_all_tenants_and_all_who_ask_at_once_get_one_id(fleet, archive):
-    replica, link = linked(fleet, archive)
-    link.on("put_if_absent", lambda: serve(fleet, SNAPSHOT, archive=archive), naming=ID)
-
-    replica.open(BOB).snapshot()
-
-    assert len({name[-32:] for name in fleet.copies.list("") if "/archive" in name}) == 1
 
 
 def test_it_can_be_added_to_a_tenant_whose_history_lies_in_the_copy_store(fleet, archive):
@@ -135,7 +126,7 @@ def test_a_missing_or_wrong_one_is_refused_by_name(fleet, archive, tmp_path, giv
     told = refusal(fleet, StoreMismatchError, archive=other)
 
     assert f"{PREFIX} uses the archive {archive.get(ID).decode()}, but " in told
-    assert ("pass archive=" if other is None else "another archive-id or none") in told
+    assert ("pass archive=" if other is None else "another archive.id or none") in told
     for call in lambda: exported(replica, tmp_path), lambda: replica.forget(ACME, ALICE):
         with pytest.raises(StoreMismatchError, match="uses the archive"):
             call()
@@ -147,69 +138,6 @@ def test_an_id_that_was_put_back_by_hand_may_end_its_line(fleet, archive):
     archive.objects[ID] += b"\r\n"
 
     assert serve(fleet, archive=archive) == ["A", "B"]
-
-
-@pytest.mark.parametrize("junk", [b"", b"\xff" * 32, b"0" * 33])
-def test_a_damaged_id_gets_into_no_marker(fleet, archive, junk):
-    archive.objects[ID] = junk
-
-    with pytest.raises(StoreMismatchError, match="archive-id is damaged"):
-        fleet.replica(archive=archive).open().snapshot()
-    assert [*map(short, fleet.copies.objects)] == ["1/base"]
-
-
-def test_another_deployment_stores_and_deletes_nothing_there(fleet, archive):
-    serve(fleet, "A", "B", archive=archive)
-    before = dict(archive.objects)
-    fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
-    other = fleet.replica(archive=archive)
-
-    with pytest.raises(StoreMismatchError, match="another deployment's"):
-        other.open().snapshot()
-
-    assert other.forget(ACME, ALICE)
-    assert archive.objects == before
-
-
-@pytest.mark.spec("OPS-10")
-def test_after_a_move_the_old_copy_store_stores_and_deletes_nothing_there(fleet, archive):
-    serve(fleet, "A", SNAPSHOT, archive=archive)
-    source, left_behind = fleet.copies, fleet.replica(archive=archive)
-    fleet.copies, fleet.leases = UnorderedCopies(), EditableLeases(fleet.store_runtime)
-    with fleet.replica(archive=archive) as replica:
-        operations.copy_in(replica, ACME, ALICE, source)
-        operations.recover(replica, ACME, ALICE)
-    before = dict(archive.objects)
-
-    with pytest.raises(StoreMismatchError, match="newer than"):
-        left_behind.open()
-    collect(tenant := left_behind.open())
-    with pytest.raises(StoreMismatchError, match="another deployment's"):
-        tenant.snapshot()
-
-    assert archive.objects == before
-    assert serve(fleet, SNAPSHOT, archive=archive) == ["A"]
-    assert fleet.copies.get("archive-in-use")
-
-
-@pytest.mark.spec("OPS-10")
-def test_a_move_of_the_leases_alone_keeps_the_claim(fleet, archive):
-    serve(fleet, "A", SNAPSHOT, archive=archive)
-    fleet.leases = EditableLeases(fleet.store_runtime)
-    replica = fleet.replica(archive=archive)
-
-    operations.copy_in(replica, ACME, ALICE, fleet.copies)
-
-    assert operations.recover(replica, ACME, ALICE).lost_through is None
-
-
-def test_an_archive_that_is_found_empty_gets_no_second_id(fleet, archive):
-    serve(fleet, SNAPSHOT, archive=archive)
-    archive.objects.clear()
-
-    with pytest.raises(StoreMismatchError, match="has no archive-id"):
-        fleet.replica(archive=archive).open(BOB).snapshot()
-    assert archive.objects == {}
 
 
 def test_each_further_object_costs_one_check_of_the_id(fleet, archive):
@@ -405,3 +333,47 @@ def test_a_frozen_forget_cannot_take_the_marker_of_the_next_life(fleet, archive)
     forget.result()
 
     assert serve(fleet, archive=archive) == ["C", "D"]
+
+
+def lose_markers(fleet):
+    for name in fleet.copies.list(PREFIX):
+        if "/archive-" in name:
+            fleet.copies.delete(name)
+
+
+@pytest.mark.spec("COPY-25")
+def test_an_owner_that_heals_puts_its_marker_back(fleet, archive):
+    with fleet.replica(archive=archive) as replica:
+        write(replica.open(), "A", "B", SNAPSHOT, "C")
+        fleet.sleep(1)
+        lose_markers(fleet)
+
+        assert next(operations.verify(replica, ACME, ALICE)).problems
+
+    assert serve(fleet, archive=archive) == list("ABC")
+
+
+@pytest.mark.spec("OPS-18")
+def test_a_recovery_finds_what_lost_markers_led_to(fleet, archive):
+    serve(fleet, "A", "B", SNAPSHOT, "C", archive=archive)
+    lose_markers(fleet)
+    replica = fleet.replica(archive=archive)
+
+    found = operations.diagnose(replica, ACME, ALICE)
+
+    assert (found.saved.position, found.lost_through) == ((1, 3), None)
+    assert operations.recover(replica, ACME, ALICE) == found
+    assert replica.open().run(seats) == list("ABC")
+
+
+@pytest.mark.spec("OPS-18", "OPS-8")
+def test_a_recovery_passes_the_epochs_that_only_the_archive_knows_of(fleet, archive):
+    serve(fleet, "A", SNAPSHOT, archive=archive)
+    lose_markers(fleet)
+    archive.put_if_absent(f"{PREFIX}e{5:016}/snapshot-{0:016}-{0:016}", b"of a lost epoch")
+    fleet.leases = EditableLeases(fleet.store_runtime)
+    replica = fleet.replica(archive=archive)
+
+    operations.recover(replica, ACME, ALICE, accept=operations.diagnose(replica, ACME, ALICE))
+
+    assert (replica.open().epoch, replica.open().run(seats)) == (7, ["A"])

@@ -15,6 +15,7 @@ from tenure.cli import options
 from tenure.cli.failures import Failure
 from tenure.cli.options import StoreLocations
 from tenure.cli.output import json_list, print_result, table_line
+from tenure.copies.archive import WrongArchiveError, require_claim_unless_new
 from tenure.copies.store import CopyStore
 from tenure.errors import UsageError
 from tenure.ids import MIN_KEY_BYTES, tenant_id
@@ -136,6 +137,14 @@ class _CheckReport:
         status: CheckStatus = "failed" if result.problem else "ok"
         self._add(status, store, result.name, result.problem or result.promise)
 
+    def add_claim(self, archive: CopyStore, copies: CopyStore) -> None:
+        try:
+            found = require_claim_unless_new(archive, copies)
+        except WrongArchiveError as error:
+            self._add("failed", "archive", "claim", str(error))
+        else:
+            self._add("ok", "archive", "claim", f"ours, id {found}" if found else "still unused")
+
     def add_hazards(self, store: str, binding: object) -> None:
         """Report the store's settings that put a guarantee at risk, if it can inspect them."""
         if not isinstance(binding, Inspectable):
@@ -193,6 +202,8 @@ def check(as_json: bool, stores: StoreLocations) -> None:
             _check_leases(leases, report)
             for label, copies in copy_stores.items():
                 _check_copies(label, copies, report)
+            if "archive" in copy_stores:
+                report.add_claim(copy_stores["archive"], copy_stores["copies"])
         finally:
             report.finish()
     if report.count("failed"):

@@ -13,19 +13,19 @@ import os
 import re
 import secrets
 
-from tenure.calls import call_store_retrying
+from tenure.calls import call_store, call_store_retrying
 from tenure.copies.store import CopyStore
 from tenure.errors import StoreMismatchError
 
-ID_NAME = "archive-id"
-REVOKED = "archive-revoked-"
+# The dot keeps these apart from the names of organizations.
+ID_NAME = "archive.id"
+REVOKED = "archive.revoked-"
+IN_USE = "archive.in-use"
+_CLAIM = "archive.claim-"
 
-_IN_USE = "archive-in-use"
 _YES = b"yes"
 _ID_BYTES = 16
 _ID = re.compile(rb"\s*([0-9a-f]{32})\s*")
-_FOREIGN = f"the archive is another deployment's, or its {ID_NAME} is damaged; use another prefix"
-_EMPTY = f"these copies have an archive, but the one given has no {ID_NAME}; check its place"
 _NONE_GIVEN = "none was given; pass archive=, --archive or TENURE_ARCHIVE"
 _ANOTHER_GIVEN = f"the one given has another {ID_NAME} or none; check where it points"
 
@@ -34,66 +34,95 @@ class WrongArchiveError(StoreMismatchError):
     """A tenant's archive is not the one given. Unlike other mismatches, it shows no rival owner."""
 
 
-def stored_id(archive: CopyStore) -> str | None:
-    """The archive's id, or None unless it has one. White space may surround it."""
-    found = _ID.fullmatch(call_store_retrying(archive.get, ID_NAME) or b"")
-    return found and found[1].decode()
-
-
-def claim_name(archive_id: str) -> str:
-    return f"{ID_NAME}-{archive_id}"
-
-
-def _claim_in(copies: CopyStore, archive_id: str) -> str | None:
-    """The random token by which the archive knows this copy store."""
-    data = call_store_retrying(copies.get, claim_name(archive_id))
-    return None if data is None else data.hex()
-
-
-def claimed_id(archive: CopyStore, copies: CopyStore) -> str | None:
-    """The archive's id, if it is this copy store's."""
-    if (found := stored_id(archive)) and (token := _claim_in(copies, found)):
-        return found if call_store_retrying(archive.get, REVOKED + token) is None else None
-    return None
+def require_archive(archive: CopyStore | None, wanted: set[str], prefix: str) -> CopyStore:
+    """The archive, if it is the one that the markers under `prefix` name."""
+    if archive is not None and wanted == {_id_in(archive, ID_NAME)}:
+        return archive
+    told = _NONE_GIVEN if archive is None else _ANOTHER_GIVEN
+    raise WrongArchiveError(f"{prefix} uses the archive {', '.join(sorted(wanted))}, but {told}")
 
 
 def require_claim(archive: CopyStore, copies: CopyStore) -> str:
-    if found := claimed_id(archive, copies):
-        return found
-    raise WrongArchiveError(_FOREIGN)
+    """The archive's id, if it is this copy store's."""
+    if not (found := _id_in(archive, ID_NAME)):
+        raise WrongArchiveError(f"the archive's {ID_NAME} is damaged or gone; check its place")
+    if not (token := _token(copies, found)):
+        raise WrongArchiveError(
+            f"the archive is another deployment's, as the copy store has no {claim_name(found)};"
+            " use another prefix, or see docs/copies.md if that object was lost"
+        )
+    if call_store_retrying(archive.get, REVOKED + token) is not None:
+        raise WrongArchiveError(
+            "the archive has moved to another copy store; use that one, or if the move recovered"
+            f" no tenant, undo it by deleting {REVOKED}{token} in the archive"
+        )
+    return found
+
+
+def has_claim(archive: CopyStore, copies: CopyStore) -> bool:
+    try:
+        require_claim(archive, copies)
+    except WrongArchiveError:
+        return False
+    return True
+
+
+def require_claim_unless_new(archive: CopyStore, copies: CopyStore) -> str | None:
+    """`require_claim`, but None for an archive that this copy store may yet claim."""
+    # Read in the reverse of the order that `claim` writes in, as another replica may be claiming.
+    in_use = _id_in(copies, IN_USE)
+    if call_store_retrying(archive.get, ID_NAME) is not None:
+        return require_claim(archive, copies)
+    # An archive that is lost or unmounted looks new. With a second id, none could serve all.
+    if in_use:
+        raise WrongArchiveError(
+            f"these copies use the archive {in_use}, but the one given has no {ID_NAME}; check its"
+            f" place, or if no tenant uses that archive any more, delete {IN_USE} in the copy store"
+        )
+    return None
 
 
 def claim(archive: CopyStore, copies: CopyStore) -> str:
     """The archive's id. One that has none yet gets one, and becomes this copy store's."""
-    if call_store_retrying(archive.get, ID_NAME) is None:
-        # An archive that is lost or unmounted looks new. With a second id, none could serve all.
-        if call_store_retrying(copies.get, _IN_USE):
-            raise WrongArchiveError(_EMPTY)
+    if not (found := require_claim_unless_new(archive, copies)):
         new_id = secrets.token_hex(_ID_BYTES)
         # The claim first, so that no failure leaves an id that nobody has claimed.
         _put_claim(copies, new_id)
         call_store_retrying(archive.put_if_absent, ID_NAME, new_id.encode())
-        call_store_retrying(copies.put_if_absent, _IN_USE, _YES)
-    return require_claim(archive, copies)
+        found = require_claim(archive, copies)
+    call_store_retrying(copies.put_if_absent, IN_USE, found.encode())
+    return found
 
 
 def move_claim(archive: CopyStore, source: CopyStore, target: CopyStore) -> None:
-    """OPS-10: if the archive is `source`'s, make it `target`'s. It is safe to repeat."""
-    if found := claimed_id(archive, source):
+    """OPS-10: if the archive was ever `source`'s, make it `target`'s. It is safe to repeat."""
+    if not ((found := _id_in(archive, ID_NAME)) and (token := _token(source, found))):
+        return
+    if not has_claim(archive, target):
+        require_claim(archive, source)  # or two moves from one source would both have the archive
+        call_store(target.delete, claim_name(found))  # an earlier move may have revoked it
         _put_claim(target, found)
-        call_store_retrying(target.put_if_absent, _IN_USE, _YES)
-        # The two may be one store under two names.
-        if (token := _claim_in(source, found)) != _claim_in(target, found):
-            call_store_retrying(archive.put_if_absent, f"{REVOKED}{token}", _YES)
+    claim(archive, target)
+    # The two may be one store under two names.
+    if token != _token(target, found):
+        call_store_retrying(archive.put_if_absent, REVOKED + token, _YES)
+
+
+def claim_name(archive_id: str) -> str:
+    return _CLAIM + archive_id
 
 
 def _put_claim(copies: CopyStore, archive_id: str) -> None:
     call_store_retrying(copies.put_if_absent, claim_name(archive_id), os.urandom(_ID_BYTES))
 
 
-def require_archive(archive: CopyStore | None, wanted: set[str], prefix: str) -> CopyStore:
-    """The archive, if it is the one that the markers under `prefix` name."""
-    if archive is not None and wanted == {stored_id(archive)}:
-        return archive
-    told = _NONE_GIVEN if archive is None else _ANOTHER_GIVEN
-    raise WrongArchiveError(f"{prefix} uses the archive {', '.join(sorted(wanted))}, but {told}")
+def _token(copies: CopyStore, archive_id: str) -> str | None:
+    """What the claim holds. By this the archive knows the copy store."""
+    data = call_store_retrying(copies.get, claim_name(archive_id))
+    return None if data is None else data.hex()
+
+
+def _id_in(store: CopyStore, name: str) -> str | None:
+    """The archive's id that this object holds, if it does. White space may surround it."""
+    found = _ID.fullmatch(call_store_retrying(store.get, name) or b"")
+    return found and found[1].decode()

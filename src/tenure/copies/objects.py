@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tenure.calls import call_store, call_store_retrying
 from tenure.copies import names
-from tenure.copies.archive import claim, claimed_id, require_archive, require_claim
+from tenure.copies.archive import claim, has_claim, require_archive, require_claim
 from tenure.copies.encoding import MAGIC, damaged
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.plan import PackIndex
@@ -32,6 +32,8 @@ class TenantObjects:
         self.packs = PackIndex(())
         self.may_be_packed_meanwhile = False
         """Set by a reader with no lease (COPY-30)."""
+        self.lists_strays = False
+        """Whether to list the archive with no marker too, for a late upload or a lost marker."""
         self._archived: dict[str, CopyStore] = {}
         """The archive, by the name of each manifest that was listed or put there."""
         self._in_both: set[str] = set()
@@ -41,16 +43,13 @@ class TenantObjects:
         self._claimed_id: str | None = None
         self._put_already: set[str] = set()
 
-    def listing(self, *, with_strays: bool = False) -> list[ObjectName]:
-        """COPY-29: the copy store comes first, because segments move from there to the archive.
-
-        `with_strays` lists the archive even if no marker names it, as a late upload may lie there.
-        """
+    def listing(self) -> list[ObjectName]:
+        """COPY-29: the copy store comes first, because segments move from there to the archive."""
         found, archive = self._list(self._store), self._archive
         if wanted := {names.archive_id_in(copy) for copy in found if copy.kind is Kind.MARKER}:
             archive = require_archive(archive, wanted, self.prefix)
             self._archive_ids = wanted
-        if archive is not None and (wanted or (with_strays and claimed_id(archive, self._store))):
+        if archive is not None and (wanted or self._may_have_strays(archive)):
             archived = self._list(archive)
             # Added to, because other threads may list at the same time, and end in any order.
             self._archived |= {names.manifest_of(copy.name): archive for copy in archived}
@@ -58,6 +57,9 @@ class TenantObjects:
             found = list({*found, *archived})
         self.packs = PackIndex(found)
         return found
+
+    def _may_have_strays(self, archive: CopyStore) -> bool:
+        return self.lists_strays and has_claim(archive, self._store)
 
     def _list(self, store: CopyStore) -> list[ObjectName]:
         found = call_store_retrying(lambda: list(store.list(self.prefix)))
@@ -112,6 +114,10 @@ class TenantObjects:
         if name not in self._put_already:
             self.put(name, data)
             self._put_already.add(name)
+
+    def note_damage(self) -> None:
+        """COPY-25: the marker and the notice may be lost, so put them again when next needed."""
+        self._put_already.clear()
 
     def note_deleted(self, deleted: Iterable[ObjectName]) -> None:
         """So that an owner's memory does not grow with its packs."""

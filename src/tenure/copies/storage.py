@@ -148,6 +148,13 @@ class CopiesView:
             listing = later
         raise keeps_changing_error()
 
+    def add_strays(self) -> None:
+        """OPS-18: add what lies in the archive, if the markers that would lead there are lost."""
+        if not any(copy.kind is Kind.MARKER for copy in self.listing):
+            self.objects.lists_strays = True
+            is_archived = self.objects.is_only_archived
+            self.listing += [copy for copy in self.objects.listing() if is_archived(copy.name)]
+
     def find_history(self) -> StoredHistory | None:
         """What the next open would find. It raises what that open would raise."""
         return self.storage.find_history(self.objects, self.listing, self.row, self.row.epoch + 1)

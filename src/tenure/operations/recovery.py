@@ -74,6 +74,7 @@ def diagnose(
     def read(view: CopiesView) -> Diagnosis | None:
         if not (problem := _problem(replica, view, report)):
             return None
+        view.add_strays()
         with replica.scratch(key) as path:
             salvage = Salvage(replica.storage, view.objects, view.listing, view.row, path, report)
             return _diagnosis(problem, salvage.outcomes())
@@ -127,7 +128,8 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
         return False
     theirs, ours = TenantObjects(source, key, replica.storage.archive), replica.storage.objects(key)
     # What is in the archive stays there, and the markers that name it come along.
-    absent = set(theirs.listing()) - set(ours.listing())
+    at_source = theirs.listing()
+    absent = set(at_source) - set(ours.listing())
     missing = sorted(
         (each for each in absent if not theirs.is_only_archived(each.name)), reverse=True
     )
@@ -135,7 +137,8 @@ def copy_in(router: Router, organization: str, tenant_id: str, source: CopyStore
     def copy(listed: ObjectName) -> None:
         ours.put(listed.name, theirs.get(listed.name))
 
-    if (archive := replica.storage.archive) is not None:
+    # The claim covers every tenant, so a mistyped id must not move it.
+    if at_source and (archive := replica.storage.archive) is not None:
         move_claim(archive, source, replica.storage.copies)
     # The bases go last, newest first, so that an interrupted copy never passes for a whole history.
     bases = [listed for listed in missing if listed.kind is Kind.BASE]
@@ -181,6 +184,7 @@ def _restart_from_salvage(
     replica: Replica, epoch: Epoch, problem: str, accept: Diagnosis | None, progress: Progress
 ) -> Diagnosis:
     """Diagnose again, now under the lease, and go on from the outcome if it was accepted."""
+    epoch.objects.lists_strays = True
     listing = epoch.objects.listing()
     _require_newest(epoch, listing)
     with replica.scratch(epoch.key) as path:
@@ -212,8 +216,9 @@ def _with_other_branches(possible: Sequence[Lineage], start: Base) -> Base:
 
 def _catch_up(replica: Replica, key: TenantKey, progress: Progress) -> None:
     """OPS-8: raise the row's epoch to the copies'. It only ever rises by one, at each acquire."""
-    storage, terms = replica.storage, replica.terms
-    stored = max((copy.position.epoch for copy in storage.objects(key).listing()), default=0)
+    storage, terms, objects = replica.storage, replica.terms, replica.storage.objects(key)
+    objects.lists_strays = True
+    stored = max((copy.position.epoch for copy in objects.listing()), default=0)
     row, leases = storage.read_row(key), storage.leases
     if stored - row.epoch > MAX_EPOCH_STEPS:
         raise LimitError(f"the copies are over {MAX_EPOCH_STEPS:,} epochs ahead of the lease store")

@@ -133,7 +133,8 @@ def forget_tenant(services: Services, registry: Registry, key: TenantKey) -> boo
         with outcome_unknown(_FORGET_UNKNOWN):
             # The floor rises first. No open restores anything below it, even if the deletes fail.
             epoch.lease.mark_forgotten()
-            doomed = plan.forgotten(objects.listing(with_strays=True), epoch.lease.epoch)
+            objects.lists_strays = True
+            doomed = plan.forgotten(objects.listing(), epoch.lease.epoch)
             storage.collector.delete(objects, doomed)
         services.workdir.remove_dead_folders()
         services.events.emit("forgotten", key, epoch.lease.epoch)
