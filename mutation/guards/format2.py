@@ -95,7 +95,7 @@ GUARDS = [
         "any archive passes for the tenant's",
         "COPY-29",
         "require_archive",
-        "wanted == {stored_id(archive)}",
+        "wanted == {_id_in(archive, ID_NAME)}",
         "True",
         ARCHIVE + "a_missing_or_wrong_one_is_refused_by_name",
     ),

@@ -75,7 +75,9 @@ def test_the_first_open_converts_it_and_rewrites_nothing(fleet, replica):
     for _ in range(2):
         replica.open().release()
 
-    assert fleet.heard(replica).count("converted") == 1
+    fleet.world.settle()
+    converted = [event.epoch for event in replica.events if event.kind == "converted"]
+    assert converted == [fleet.row().epoch - 1]
     old, new = (
         {name: data for name, data in fleet.copies.objects.items() if data[3] == version}
         for version in (1, 2)

@@ -182,3 +182,16 @@ def test_a_sweep_that_cannot_delete_an_old_base_leaves_what_that_names(fleet):
 
     fleet.world.settle()
     assert stored(fleet)[:2] == ["1/base", "1/segment-1"]
+
+
+@pytest.mark.spec("ROUTE-17")
+def test_a_crash_in_a_deletion_is_reported(fleet, replica, collector):
+    def crash(_):
+        raise ZeroDivisionError
+
+    replica.copies.fail("delete")
+
+    collector.delete_later(objects_of(replica.copies), segments(1), crash)
+    collector.wait(1)
+
+    assert (type(fleet.world.crashes.pop()), collector._pending) == (ZeroDivisionError, {})

@@ -16,12 +16,12 @@ from tenure import (
 from tenure.copies import encoding, names, packs
 from tenure.copies.objects import TenantObjects
 from tenure.copies.packs import Packer
-from tenure.copies.plan import PackIndex, Span, holes
+from tenure.copies.plan import PackIndex, Snapshot, Span, holes
 from tenure.copies.sealed import SealedObjects
 from tenure.copies.steps import FETCH_COST, restore_steps
 from tenure.ids import TenantKey
 from tenure.lease.rules import ORIGIN, LeaseRecord, Position
-from tenure.pages import Changes
+from tenure.pages import Changes, Image, no_progress
 from tenure.tenant import handle_of
 from tests.copies.support import (
     PAGE,
@@ -386,6 +386,19 @@ def test_each_flush_in_a_pack_can_be_restored_from_one_fetch_of_it(fleet, replic
         assert sent(replica).count("get 1/pack-5-2") == 1
 
 
+def test_a_reader_keeps_only_two_packs_in_memory(fleet, replica):
+    serve(fleet, "A", "B", SNAPSHOT, "C", "D", SNAPSHOT, "E", "F")
+    objects = TenantObjects(replica.copies, TenantKey(ACME, ALICE))
+    sealed = SealedObjects(objects, base_of(fleet, 1).data_key)
+    objects.listing()
+
+    for sequence in 1, 3, 2, 5, 4:
+        sealed.get_segment(Position(1, sequence))
+
+    fetched = [call.removeprefix("get 1/pack-") for call in sent(replica)[1:]]
+    assert fetched == ["2-1", "4-3", "6-5", "4-3"]
+
+
 @pytest.mark.spec("COPY-10")
 def test_a_damaged_pack_is_named(fleet):
     serve(fleet, "A", "B")
@@ -539,3 +552,14 @@ def test_a_handoff_cut_off_at_any_store_call_loses_nothing(fleet):
     acknowledged = []
     for _ in deaths(fleet, write_and_hand_off):
         assert serve(fleet)[: len(acknowledged)] == acknowledged
+
+
+@pytest.mark.spec("COPY-27")
+def test_a_snapshot_whose_checksum_is_wrong_is_not_stored_and_says_why(fleet):
+    sealed = SealedObjects(TenantObjects(fleet.copies, TenantKey(ACME, ALICE)), KEY)
+    image = Image(lambda *_: bytes(PAGE), PAGE, 1, checksum=0)
+
+    with pytest.raises(CopyDamagedError, match="the capture missed a change"):
+        sealed.put_snapshot(Snapshot(Position(1, 0), 0), ORIGIN, image, no_progress)
+
+    assert stored(fleet) == []

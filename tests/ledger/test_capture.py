@@ -186,6 +186,15 @@ def test_pages_that_sqlite_adds_and_never_writes_are_captured(tenant):
 
 
 @pytest.mark.spec("COPY-26")
+def test_an_epochs_first_commit_holds_page_1_whole_even_if_it_leaves_it_alone(tenant):
+    read = ledger_of(tenant)._read_page
+
+    changes = ChangeTracker(0, b"", read).follow(WalCommit({2: b"x" * 4096}, 2, {}), 2, read)
+
+    assert (changes.pages[1], changes.previous) == (read(1), {2: read(2)})
+
+
+@pytest.mark.spec("COPY-26")
 def test_a_fallback_past_a_snapshot_of_the_file_as_sqlite_opened_it_restores_exactly(
     fleet, replica
 ):

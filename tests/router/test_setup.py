@@ -12,7 +12,7 @@ from models.world import START_MS, VirtualRuntime, World
 from tenure import Router, TenantClosedError, UsageError, WrongKeyError, operations
 from tenure.keys import folder_keys
 from tenure.replica import workdir
-from tests.fleet import book, seats
+from tests.fleet import book, descriptors, seats
 
 
 def mode(path):
@@ -119,6 +119,22 @@ def test_the_stores_that_a_router_opens_run_on_its_runtime(tmp_path, monkeypatch
         assert not writer.done
     writer.result()
     router.close()
+
+
+@pytest.mark.spec("ROUTE-14", "COPY-29")
+def test_so_does_its_archive_which_it_also_closes(tmp_path):
+    world, before = World(), descriptors()
+    router = Router(tmp_path, archive=tmp_path / "archive", runtime=VirtualRuntime(world))
+    tenant = router.open_tenant(ACME, ALICE)
+
+    with (tmp_path / "archive/copies.db.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        snapshot = world.start(tenant.snapshot)
+        assert not snapshot.done
+    snapshot.result()
+    router.close()
+
+    assert descriptors() <= before
 
 
 @pytest.mark.spec("COPY-16")

@@ -130,10 +130,10 @@ def forget_tenant(services: Services, registry: Registry, key: TenantKey) -> boo
                     encoding.check_base_header(
                         objects.get(name), key.prefix + name, storage.store_id()
                     )
+        objects.lists_strays = True
         with outcome_unknown(_FORGET_UNKNOWN):
             # The floor rises first. No open restores anything below it, even if the deletes fail.
             epoch.lease.mark_forgotten()
-            objects.lists_strays = True
             doomed = plan.forgotten(objects.listing(), epoch.lease.epoch)
             storage.collector.delete(objects, doomed)
         services.workdir.remove_dead_folders()
