@@ -2,15 +2,16 @@
 
 import pytest
 
-from models.defaults import ACME, ALICE, BOB
+from models.defaults import ACME, ALICE, BOB, KEY
 from tenure import StoreUnavailableError, TenantClosedError
 from tenure.copies import garbage, names, plan
 from tenure.copies.garbage import Collector
 from tenure.copies.objects import TenantObjects
+from tenure.copies.sealed import SealedObjects
 from tenure.ids import TenantKey
 from tenure.lease.rules import Position
 from tests.copies.support import PREFIX, SNAPSHOT, UnorderedCopies, serve, short, stored
-from tests.fleet import FleetLink
+from tests.fleet import FleetLink, collect
 
 pytestmark = pytest.mark.spec("COPY-28")
 
@@ -195,3 +196,38 @@ def test_a_crash_in_a_deletion_is_reported(fleet, replica, collector):
     collector.wait(1)
 
     assert (type(fleet.world.crashes.pop()), collector._pending) == (ZeroDivisionError, {})
+
+
+def test_opens_that_come_faster_than_the_deletes_do_not_multiply_them(fleet):
+    for seat in "ABCD":
+        serve(fleet, seat)
+    serve(fleet, SNAPSHOT, SNAPSHOT)
+    replica = fleet.replica(retain=0)
+    held = replica.copies.hold("delete", naming="segment")
+    for _ in range(5):
+        replica.open().release()
+
+    held.release()
+    collect(replica.open())
+
+    deleted = [short(call.args[0]) for call in replica.calls if call.method == "delete"]
+    assert deleted.count("4/segment-1") <= 3
+    assert not [name for name in stored(fleet) if "segment" in name]
+
+
+def test_a_sweep_replaces_only_its_own_tenants_deletions_that_wait(fleet, replica, collector, slow):
+    def segment(number):
+        return segments(number)[-1:]
+
+    for objects in slow, objects_of(replica.copies, BOB):
+        for number in 1, 2:
+            collector.delete_later(objects, segment(number), pytest.fail)
+    waiter = fleet.start(collector.wait, 100)
+
+    collector.sweep(SealedObjects(slow, KEY), [], segment(3))
+
+    waiter.result()
+    collector.wait(100)
+    deleted = [(ALICE in call.args[0], call.args[0][-1]) for call in replica.calls]
+    assert sorted(deleted) == [(False, "2"), (False, "3"), (True, "2"), (True, "4")]
+    assert (fleet.world.now, collector._pending) == (2, {})

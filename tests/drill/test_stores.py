@@ -85,7 +85,7 @@ def test_postgresql_with_an_s3_archive(tmp_path, monkeypatch):
         assert "://" not in drill.remarks()
         for url in store, archive:
             with closing(open_copy_store(url)) as objects:
-                assert [name for name in objects.list("") if not name.startswith("archive-")] == []
+                assert [name for name in objects.list("") if not name.startswith("archive.")] == []
 
 
 def drill_through_a_restart(folder, store, copies, servers):

@@ -88,12 +88,24 @@ class Collector:
             # At once, because a base holds the data key under a key that may be on its way out.
             self.delete(objects, [copy for copy in doomed if copy.kind is Kind.BASE])
             if rest or packed:
+                self._withdraw_waiting(objects)
                 self._submit(objects, job)
+
+    def _withdraw_waiting(self, objects: TenantObjects) -> None:
+        """A sweep finds all the garbage that these would delete.
+
+        If each open queued that garbage once more, deletes that fell behind would never catch up.
+        """
+        for job, once in list(self._pending.items()):
+            if self._jobs.withdraw(once.run, objects.prefix):
+                del self._pending[job]
+                once.run()  # it now does nothing, but ends a `wait`
 
     def _submit(self, objects: TenantObjects, job: Callable[[], None]) -> None:
         def run() -> None:
-            run_and_report(self._runtime, job)
-            del self._pending[job]
+            if job in self._pending:
+                run_and_report(self._runtime, job)
+                del self._pending[job]
 
         if self._jobs.backlog(objects.prefix) < MAX_WAITING:
             self._pending[job] = once = Once(self._runtime, run)
