@@ -79,7 +79,7 @@ GUARDS = [
         "a snapshot waits for its deletes",
         "COPY-28",
         "Collector.delete_later",
-        "self._submit(objects, job)",
+        "self._submit(objects, job, is_all=is_all)",
         "job()",
         SNAPSHOTS + "no_snapshot_or_handoff_waits_for_deletes_and_their_failure_is_reported",
     ),

@@ -57,7 +57,7 @@ GUARDS = [
         "OPS-12",
         "SnapshotScheduler.take_and_erase",
         "self._collector.delete(self._snapshotter.sealed.objects, self._snapshotter.prune(0))",
-        "self._delete_later(self._snapshotter.prune(0))",
+        "self._delete_later(self._snapshotter.prune(0), is_all=True)",
     ),
     _explored(
         "a listing in pages",

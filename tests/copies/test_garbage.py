@@ -103,7 +103,7 @@ def test_one_tenants_deletions_wait_for_each_other_and_for_nobody_else(
     fleet, replica, collector, slow
 ):
     for objects in slow, slow, objects_of(replica.copies, BOB):
-        collector.delete_later(objects, segments(128), pytest.fail)
+        collector.delete_later(objects, segments(128), pytest.fail, is_all=False)
 
     fleet.sleep(15.5)
     assert len(replica.calls) == 256
@@ -115,7 +115,9 @@ def test_a_failure_is_reported_and_ends_the_later_stages(replica, collector):
     failures, base = [], names.parse(names.base_name(1))
     replica.copies.fail("delete")
 
-    collector.delete_later(objects_of(replica.copies), [*segments(1), base], failures.append)
+    collector.delete_later(
+        objects_of(replica.copies), [*segments(1), base], failures.append, is_all=False
+    )
     collector.wait(1)
 
     assert ([*map(type, failures)], replica.methods()) == ([StoreUnavailableError], ["delete"])
@@ -124,7 +126,7 @@ def test_a_failure_is_reported_and_ends_the_later_stages(replica, collector):
 def test_past_the_bound_deletions_are_left(fleet, replica, collector, slow, monkeypatch):
     monkeypatch.setattr(garbage, "MAX_WAITING", 2)
     for _ in range(3):
-        collector.delete_later(slow, segments(1), pytest.fail)
+        collector.delete_later(slow, segments(1), pytest.fail, is_all=False)
 
     collector.wait(100)
 
@@ -135,7 +137,7 @@ def test_a_close_gives_them_a_second_in_all_and_then_stops_them(fleet, replica, 
     failures = []
     fleet.sleep(5)
     for _ in range(3):
-        collector.delete_later(slow, segments(2), failures.append)
+        collector.delete_later(slow, segments(2), failures.append, is_all=False)
 
     collector.close()
 
@@ -147,7 +149,7 @@ def test_a_close_gives_them_a_second_in_all_and_then_stops_them(fleet, replica, 
 def test_a_close_ends_its_threads_at_once(fleet, collector, replica):
     fleet.world.settle()
     before = len(fleet.world.tasks)
-    collector.delete_later(objects_of(replica.copies), segments(17), pytest.fail)
+    collector.delete_later(objects_of(replica.copies), segments(17), pytest.fail, is_all=False)
     fleet.world.settle()
 
     collector.close()
@@ -192,13 +194,13 @@ def test_a_crash_in_a_deletion_is_reported(fleet, replica, collector):
 
     replica.copies.fail("delete")
 
-    collector.delete_later(objects_of(replica.copies), segments(1), crash)
+    collector.delete_later(objects_of(replica.copies), segments(1), crash, is_all=False)
     collector.wait(1)
 
     assert (type(fleet.world.crashes.pop()), collector._pending) == (ZeroDivisionError, {})
 
 
-def test_opens_that_come_faster_than_the_deletes_do_not_multiply_them(fleet):
+def test_opens_that_outpace_the_deletes_do_not_multiply_them(fleet):
     for seat in "ABCD":
         serve(fleet, seat)
     serve(fleet, SNAPSHOT, SNAPSHOT)
@@ -215,16 +217,22 @@ def test_opens_that_come_faster_than_the_deletes_do_not_multiply_them(fleet):
     assert not [name for name in stored(fleet) if "segment" in name]
 
 
-def test_a_sweep_replaces_only_its_own_tenants_deletions_that_wait(fleet, replica, collector, slow):
+@pytest.mark.parametrize("is_sweep", [True, False])
+def test_a_sweep_or_a_prune_replaces_only_its_own_tenants_deletions_that_wait(
+    fleet, replica, collector, slow, is_sweep
+):
     def segment(number):
         return segments(number)[-1:]
 
     for objects in slow, objects_of(replica.copies, BOB):
         for number in 1, 2:
-            collector.delete_later(objects, segment(number), pytest.fail)
+            collector.delete_later(objects, segment(number), pytest.fail, is_all=False)
     waiter = fleet.start(collector.wait, 100)
 
-    collector.sweep(SealedObjects(slow, KEY), [], segment(3))
+    if is_sweep:
+        collector.sweep(SealedObjects(slow, KEY), [], segment(3))
+    else:
+        collector.delete_later(slow, segment(3), pytest.fail, is_all=True)
 
     waiter.result()
     collector.wait(100)

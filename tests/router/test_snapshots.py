@@ -294,6 +294,34 @@ def test_a_pack_that_failed_is_tried_again(fleet, replica, tenant, monkeypatch):
 
 
 @pytest.mark.spec("COPY-28")
+def test_a_packs_deletes_replace_no_others(fleet, replica, tenant, monkeypatch):
+    pack_early(monkeypatch, 2)
+    stuck = replica.copies.hold("delete")
+    for seat in "ABCDEF":
+        tenant.run(book(seat))
+        fleet.sleep(1)
+
+    stuck.release()
+
+    fleet.world.settle()
+    assert [len(stored(fleet, kind)) for kind in ("pack", "segment")] == [3, 0]
+
+
+@pytest.mark.spec("COPY-28")
+def test_a_prunes_deletes_replace_those_that_wait(fleet):
+    replica = fleet.replica(retain=0)
+    tenant, stuck = replica.open(), replica.copies.hold("delete")
+    for _ in range(6):
+        tenant.snapshot()
+        fleet.world.settle()
+
+    stuck.release()
+
+    fleet.world.settle()
+    assert (len(snapshots(fleet)), replica.methods().count("delete")) == (2, 1 + 4)
+
+
+@pytest.mark.spec("COPY-28")
 def test_no_snapshot_or_handoff_waits_for_deletes_and_their_failure_is_reported(fleet):
     replica = fleet.replica(retain=0)
     tenant, stuck = replica.open(), replica.copies.hold("delete")

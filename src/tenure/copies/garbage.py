@@ -53,7 +53,11 @@ class Collector:
         objects: TenantObjects,
         doomed: Sequence[ObjectName],
         on_failure: Callable[[TenureError], None],
+        *,
+        is_all: bool,
     ) -> None:
+        """`is_all` says that `doomed` is all the garbage of a listing, as a prune's is."""
+
         def job() -> None:
             try:
                 self.delete(objects, doomed)
@@ -61,7 +65,7 @@ class Collector:
                 on_failure(error)
 
         if doomed:
-            self._submit(objects, job)
+            self._submit(objects, job, is_all=is_all)
 
     def sweep(
         self, sealed: SealedObjects, listing: Sequence[ObjectName], doomed: Sequence[ObjectName]
@@ -88,28 +92,27 @@ class Collector:
             # At once, because a base holds the data key under a key that may be on its way out.
             self.delete(objects, [copy for copy in doomed if copy.kind is Kind.BASE])
             if rest or packed:
-                self._withdraw_waiting(objects)
-                self._submit(objects, job)
+                self._submit(objects, job, is_all=True)
 
-    def _withdraw_waiting(self, objects: TenantObjects) -> None:
-        """A sweep finds all the garbage that these would delete.
-
-        If each open queued that garbage once more, deletes that fell behind would never catch up.
-        """
-        for job, once in list(self._pending.items()):
-            if self._jobs.withdraw(once.run, objects.prefix):
-                del self._pending[job]
-                once.run()  # it now does nothing, but ends a `wait`
-
-    def _submit(self, objects: TenantObjects, job: Callable[[], None]) -> None:
+    def _submit(self, objects: TenantObjects, job: Task, *, is_all: bool) -> None:
         def run() -> None:
             if job in self._pending:
                 run_and_report(self._runtime, job)
                 del self._pending[job]
 
+        # A listing also finds the garbage that is queued already. If each one queued it once more,
+        # deletes that fell behind would never catch up.
+        if is_all:
+            self._withdraw_waiting(objects)
         if self._jobs.backlog(objects.prefix) < MAX_WAITING:
             self._pending[job] = once = Once(self._runtime, run)
             self._jobs.submit(once.run, objects.prefix)
+
+    def _withdraw_waiting(self, objects: TenantObjects) -> None:
+        for job, once in list(self._pending.items()):
+            if self._jobs.withdraw(once.run, objects.prefix):
+                del self._pending[job]
+                once.run()  # it now does nothing, but ends a `wait`
 
     def wait(self, seconds: float) -> None:
         """Return once the deletions asked for so far have ended, or after `seconds`."""

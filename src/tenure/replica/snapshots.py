@@ -134,15 +134,16 @@ class SnapshotScheduler:
     def _pack(self, is_last_chance: bool) -> None:
         packer = self._snapshotter.packer
         for run in packer.take_runs(is_last_chance):
-            self._delete_later(packer.store(run))
+            self._delete_later(packer.store(run), is_all=False)
 
     def _snapshot(self) -> None:
         self._store_or_heal()
-        self._delete_later(self._snapshotter.prune())
+        self._delete_later(self._snapshotter.prune(), is_all=True)
         self._report("snapshot", None)
 
-    def _delete_later(self, doomed: list[ObjectName]) -> None:
-        self._collector.delete_later(self._snapshotter.sealed.objects, doomed, self._report_failure)
+    def _delete_later(self, doomed: list[ObjectName], *, is_all: bool) -> None:
+        objects = self._snapshotter.sealed.objects
+        self._collector.delete_later(objects, doomed, self._report_failure, is_all=is_all)
 
     def _store_or_heal(self) -> None:
         try:
