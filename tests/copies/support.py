@@ -192,3 +192,9 @@ def _cut_off_at(replica, moment):
     for link, methods in (replica.leases, _LEASE_CALLS), (replica.copies, _COPY_CALLS):
         for method, after in itertools.product(methods, (False, True)):
             link.on(method, step, after=after, times=10_000)
+
+
+def lose_markers(fleet):
+    for name in fleet.copies.list(PREFIX):
+        if "/archive-" in name:
+            fleet.copies.delete(name)

@@ -24,6 +24,7 @@ from tests.copies.support import (
     UnorderedCopies,
     exported,
     ledger_file,
+    lose_markers,
     refusal,
     sent,
     serve,
@@ -335,12 +336,6 @@ def test_a_frozen_forget_cannot_take_the_marker_of_the_next_life(fleet, archive)
     assert serve(fleet, archive=archive) == ["C", "D"]
 
 
-def lose_markers(fleet):
-    for name in fleet.copies.list(PREFIX):
-        if "/archive-" in name:
-            fleet.copies.delete(name)
-
-
 @pytest.mark.spec("COPY-25")
 def test_an_owner_that_heals_puts_its_marker_back(fleet, archive):
     with fleet.replica(archive=archive) as replica:
@@ -351,29 +346,3 @@ def test_an_owner_that_heals_puts_its_marker_back(fleet, archive):
         assert next(operations.verify(replica, ACME, ALICE)).problems
 
     assert serve(fleet, archive=archive) == list("ABC")
-
-
-@pytest.mark.spec("OPS-18")
-def test_a_recovery_finds_what_lost_markers_led_to(fleet, archive):
-    serve(fleet, "A", "B", SNAPSHOT, "C", archive=archive)
-    lose_markers(fleet)
-    replica = fleet.replica(archive=archive)
-
-    found = operations.diagnose(replica, ACME, ALICE)
-
-    assert (found.saved.position, found.lost_through) == ((1, 3), None)
-    assert operations.recover(replica, ACME, ALICE) == found
-    assert replica.open().run(seats) == list("ABC")
-
-
-@pytest.mark.spec("OPS-18", "OPS-8")
-def test_a_recovery_passes_the_epochs_that_only_the_archive_knows_of(fleet, archive):
-    serve(fleet, "A", SNAPSHOT, archive=archive)
-    lose_markers(fleet)
-    archive.put_if_absent(f"{PREFIX}e{5:016}/snapshot-{0:016}-{0:016}", b"of a lost epoch")
-    fleet.leases = EditableLeases(fleet.store_runtime)
-    replica = fleet.replica(archive=archive)
-
-    operations.recover(replica, ACME, ALICE, accept=operations.diagnose(replica, ACME, ALICE))
-
-    assert (replica.open().epoch, replica.open().run(seats)) == (7, ["A"])

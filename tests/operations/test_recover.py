@@ -17,11 +17,14 @@ from tenure.operations import recovery
 from tenure.operations.salvage import Salvage
 from tenure.router import replica_of
 from tests.copies.support import (
+    PREFIX,
     SNAPSHOT,
+    EditableLeases,
     UnorderedCopies,
     exported,
     flip,
     ledger_file,
+    lose_markers,
     refusal,
     serve,
     short,
@@ -435,3 +438,31 @@ def test_a_damaged_pack_loses_its_flushes_and_no_earlier_one(fleet, monkeypatch)
     found = operations.diagnose(fleet.replica(), *IDS)
 
     assert (found.saved.position, found.lost_through) == ((1, 3), (2, 2))
+
+
+@pytest.mark.spec("OPS-18")
+def test_a_recovery_finds_what_lost_markers_led_to(fleet):
+    archive = UnorderedCopies()
+    serve(fleet, "A", "B", SNAPSHOT, "C", archive=archive)
+    lose_markers(fleet)
+    replica = fleet.replica(archive=archive)
+
+    found = operations.diagnose(replica, ACME, ALICE)
+
+    assert (found.saved.position, found.lost_through) == ((1, 3), None)
+    assert operations.recover(replica, ACME, ALICE) == found
+    assert replica.open().run(seats) == list("ABC")
+
+
+@pytest.mark.spec("OPS-18", "OPS-8")
+def test_a_recovery_passes_the_epochs_that_only_the_archive_knows_of(fleet):
+    archive = UnorderedCopies()
+    serve(fleet, "A", SNAPSHOT, archive=archive)
+    lose_markers(fleet)
+    archive.put_if_absent(f"{PREFIX}e{5:016}/snapshot-{0:016}-{0:016}", b"of a lost epoch")
+    fleet.leases = EditableLeases(fleet.store_runtime)
+    replica = fleet.replica(archive=archive)
+
+    operations.recover(replica, ACME, ALICE, accept=operations.diagnose(replica, ACME, ALICE))
+
+    assert (replica.open().epoch, replica.open().run(seats)) == (7, ["A"])
