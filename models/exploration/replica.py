@@ -156,7 +156,9 @@ class _RouterRun:
                 copies.list = self._list_or_repeat
             settings = setup.settings | {"on_event": lambda event: self._client.on_event(event)}
             settings["archive"] = self._archive() if setup.has_archive else None
-            own = {"copies": copies, "ttl": _TTL_S, "workdir": folder, "runtime": self._runtime}
+            # A workdir of its own, or each new router would probe the other replicas' folders.
+            settings["workdir"] = folder / name
+            own = {"copies": copies, "ttl": _TTL_S, "runtime": self._runtime}
             self._router = Router(leases, **own, **settings)
             self._world.settle()
             self._client = ScriptRunner(name, self, self._router, settings.get("rpo", 0))

@@ -441,7 +441,8 @@ def test_a_damaged_pack_loses_its_flushes_and_no_earlier_one(fleet, monkeypatch)
 
 
 @pytest.mark.spec("OPS-18")
-def test_a_recovery_finds_what_lost_markers_led_to(fleet):
+def test_a_recovery_finds_what_lost_markers_led_to(fleet, monkeypatch):
+    pack_early(monkeypatch, 2)
     archive = UnorderedCopies()
     serve(fleet, "A", "B", SNAPSHOT, "C", archive=archive)
     lose_markers(fleet)
