@@ -163,7 +163,7 @@ def test_check_fails_on_an_archive_that_the_copy_store_may_not_use(archived, mon
 
     assert Path("archive/archive.id").read_text() in claim(code=0)
     assert "another deployment's" in claim("--store=other", code=1)
-    assert "has no archive.id" in claim("--archive=file:empty", code=1)
+    assert "archive.id or none" in claim("--archive=file:empty", code=1)
 
 
 @pytest.mark.parametrize("organization", ["archive", "archive-id", "archive-in-use"])

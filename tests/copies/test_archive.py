@@ -79,7 +79,7 @@ def test_packs_and_snapshots_go_there_and_the_rest_stays(fleet, archive, tmp_pat
     assert serve(fleet, archive=archive) == list("ABCD")
 
 
-def test_the_marker_comes_first_and_once_and_the_copy_store_is_listed_first(fleet, archive):
+def test_the_marker_comes_first_and_the_copy_store_is_listed_first(fleet, archive):
     replica, _ = linked(fleet, archive, retain=0)
     tenant = replica.open()
     assert sent(replica).count("list") == 1
@@ -89,7 +89,7 @@ def test_the_marker_comes_first_and_once_and_the_copy_store_is_listed_first(flee
     calls = [call.partition("archive")[0] for call in sent(replica) if "get" not in call]
     assert calls == [
         *("put ", "put ", "put ", "put 1/notice", "put 1/", "put 1/snapshot-0", "read"),
-        *("put 1/snapshot-0", "read", "list", "list"),
+        *("put 1/notice", "put 1/", "put 1/snapshot-0", "read", "list", "list"),
     ]
 
 
@@ -148,7 +148,7 @@ def test_each_further_object_costs_one_check_of_the_id(fleet, archive):
 
     write(replica.open(), SNAPSHOT)
 
-    assert sent(replica) == [f"get {ID}", "put 1/snapshot-0", "read"]
+    assert [call for call in sent(replica) if "get" in call] == [f"get {ID}"]
 
 
 def test_a_deletion_of_what_is_not_there_needs_no_archive(fleet, archive):
@@ -346,3 +346,25 @@ def test_an_owner_that_heals_puts_its_marker_back(fleet, archive):
         assert next(operations.verify(replica, ACME, ALICE)).problems
 
     assert serve(fleet, archive=archive) == list("ABC")
+
+
+@pytest.mark.spec("COPY-25")
+def test_what_a_marker_holds_does_not_matter(fleet, archive):
+    tenant = fleet.replica(archive=archive).open()
+    write(tenant, "A", SNAPSHOT)
+    fleet.copies.objects[min(fleet.copies.list(PREFIX))] = b"damaged"
+
+    tenant.snapshot()
+
+    assert held(archive) == ["1/snapshot-1"] * 2
+
+
+@pytest.mark.spec("OPS-12")
+def test_a_compact_erases_the_archive_although_the_marker_was_lost(fleet, archive):
+    tenant = fleet.replica(archive=archive).open()
+    write(tenant, "A", SNAPSHOT, "B")
+    lose_markers(fleet)
+
+    tenant.compact()
+
+    assert held(archive) == ["1/snapshot-3"] * 2

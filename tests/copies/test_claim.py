@@ -103,7 +103,7 @@ def test_an_archive_that_is_found_empty_gets_no_second_id(fleet, archive):
     archive_id = archive.objects[ID].decode()
     archive.objects.clear()
 
-    with pytest.raises(StoreMismatchError, match=f"{archive_id}, but .* has no archive.id"):
+    with pytest.raises(StoreMismatchError, match=f"{archive_id}, but .* or none"):
         fleet.replica(archive=archive).open(BOB).snapshot()
     assert archive.objects == {}
 
@@ -136,6 +136,7 @@ def test_an_archive_that_was_only_tried_can_be_given_up(fleet, archive):
     fleet.copies.delete(object_to_blame(fleet, other, "in-use"))
 
     assert serve(fleet, "A", SNAPSHOT, archive=other) == ["A"]
+    assert object_to_blame(fleet, archive, "in-use") == IN_USE
 
 
 def test_a_lost_claim_can_be_put_back_by_hand(fleet, archive):
@@ -169,6 +170,34 @@ def test_a_move_cannot_take_another_deployments_archive(fleet, archive):
         move(fleet, archive, fleet.copies)
 
     assert archive.objects == before
+
+
+@pytest.mark.spec("OPS-10")
+@pytest.mark.parametrize("wrong_for", ["source", "target"])
+def test_a_move_gives_neither_copy_store_a_second_archive(fleet, archive, wrong_for):
+    fleet.replica(archive=archive).open(BOB).snapshot()
+    serve(fleet, "A")
+    source, given = fleet.copies, UnorderedCopies() if wrong_for == "source" else archive
+    use_new_stores(fleet)
+    if wrong_for == "target":
+        fleet.replica(archive=UnorderedCopies()).open(BOB).snapshot()
+    before = dict(fleet.copies.objects), dict(given.objects)
+
+    with pytest.raises(StoreMismatchError, match="the copy store uses the archive"):
+        operations.copy_in(fleet.replica(archive=given), ACME, ALICE, source)
+
+    assert (fleet.copies.objects, given.objects) == before
+
+
+@pytest.mark.spec("OPS-10")
+def test_a_first_move_sends_no_delete_that_could_land_late(fleet, archive):
+    serve(fleet, SNAPSHOT, archive=archive)
+    source = fleet.copies
+    use_new_stores(fleet)
+
+    operations.copy_in(replica := fleet.replica(archive=archive), ACME, ALICE, source)
+
+    assert "delete" not in replica.methods()
 
 
 @pytest.mark.spec("OPS-10")

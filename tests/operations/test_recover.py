@@ -447,6 +447,8 @@ def test_a_recovery_finds_what_lost_markers_led_to(fleet, monkeypatch):
     serve(fleet, "A", "B", SNAPSHOT, "C", archive=archive)
     lose_markers(fleet)
     replica = fleet.replica(archive=archive)
+    with pytest.raises(StoreMismatchError, match="but none was given"):
+        operations.diagnose(fleet.replica(), ACME, ALICE)
 
     found = operations.diagnose(replica, ACME, ALICE)
 

@@ -34,12 +34,21 @@ class WrongArchiveError(StoreMismatchError):
     """A tenant's archive is not the one given. Unlike other mismatches, it shows no rival owner."""
 
 
-def require_archive(archive: CopyStore | None, wanted: set[str], prefix: str) -> CopyStore:
-    """The archive, if it is the one that the markers under `prefix` name."""
+def require_archive(archive: CopyStore | None, wanted: set[str], user: str) -> CopyStore:
+    """The archive, if it is the one that `user` names, as a tenant does by its markers."""
     if archive is not None and wanted == {_id_in(archive, ID_NAME)}:
         return archive
     told = _NONE_GIVEN if archive is None else _ANOTHER_GIVEN
-    raise WrongArchiveError(f"{prefix} uses the archive {', '.join(sorted(wanted))}, but {told}")
+    raise WrongArchiveError(f"{user} uses the archive {', '.join(sorted(wanted))}, but {told}")
+
+
+def require_no_other(archive: CopyStore | None, copies: CopyStore) -> None:
+    """Raise if the copy store has begun to use an archive, and this is not that one.
+
+    An archive that is lost or unmounted looks new. With a second one, none could serve all tenants.
+    """
+    if in_use := _id_in(copies, IN_USE):
+        require_archive(archive, {in_use}, f"according to {IN_USE}, the copy store")
 
 
 def require_claim(archive: CopyStore, copies: CopyStore) -> str:
@@ -69,17 +78,9 @@ def has_claim(archive: CopyStore, copies: CopyStore) -> bool:
 
 def require_claim_unless_new(archive: CopyStore, copies: CopyStore) -> str | None:
     """`require_claim`, but None for an archive that this copy store may yet claim."""
-    # Read in the reverse of the order that `claim` writes in, as another replica may be claiming.
-    in_use = _id_in(copies, IN_USE)
-    if call_store_retrying(archive.get, ID_NAME) is not None:
-        return require_claim(archive, copies)
-    # An archive that is lost or unmounted looks new. With a second id, none could serve all.
-    if in_use:
-        raise WrongArchiveError(
-            f"these copies use the archive {in_use}, but the one given has no {ID_NAME}; check its"
-            f" place, or if no tenant uses that archive any more, delete {IN_USE} in the copy store"
-        )
-    return None
+    require_no_other(archive, copies)
+    is_new = call_store_retrying(archive.get, ID_NAME) is None
+    return None if is_new else require_claim(archive, copies)
 
 
 def claim(archive: CopyStore, copies: CopyStore) -> str:
@@ -96,11 +97,14 @@ def claim(archive: CopyStore, copies: CopyStore) -> str:
 
 def move_claim(archive: CopyStore, source: CopyStore, target: CopyStore) -> None:
     """OPS-10: if the archive was ever `source`'s, make it `target`'s. It is safe to repeat."""
+    for copies in source, target:
+        require_no_other(archive, copies)
     if not ((found := _id_in(archive, ID_NAME)) and (token := _token(source, found))):
         return
     if not has_claim(archive, target):
         require_claim(archive, source)  # or two moves from one source would both have the archive
-        call_store(target.delete, claim_name(found))  # an earlier move may have revoked it
+        if _token(target, found):  # an earlier move has revoked it
+            call_store(target.delete, claim_name(found))
         _put_claim(target, found)
     claim(archive, target)
     # The two may be one store under two names.

@@ -41,7 +41,6 @@ class TenantObjects:
         self._archive_ids: set[str] = set()
         """Those that its markers name. There is at most one."""
         self._claimed_id: str | None = None
-        self._put_already: set[str] = set()
 
     def listing(self) -> list[ObjectName]:
         """COPY-29: the copy store comes first, because segments move from there to the archive."""
@@ -103,21 +102,16 @@ class TenantObjects:
             self._archive_ids = {archive_id}
             self.put_notice(epoch)
             # COPY-29: the marker comes first, so that whoever must find the object looks there.
-            self._put_once(names.marker_name(epoch, archive_id), archive_id.encode())
+            self._ensure(names.marker_name(epoch, archive_id), archive_id.encode())
             self._archived[manifest] = archive
 
     def put_notice(self, epoch: int) -> None:
         """COPY-20: call this before the epoch stores what a reader of format 1 cannot see."""
-        self._put_once(names.notice_name(epoch), MAGIC)
+        self._ensure(names.notice_name(epoch), MAGIC)
 
-    def _put_once(self, name: str, data: bytes) -> None:
-        if name not in self._put_already:
-            self.put(name, data)
-            self._put_already.add(name)
-
-    def note_damage(self) -> None:
-        """COPY-25: the marker and the notice may be lost, so put them again when next needed."""
-        self._put_already.clear()
+    def _ensure(self, name: str, data: bytes) -> None:
+        """Put an object of which only the name matters. Each time, since it may have been lost."""
+        call_store_retrying(self._store.put_if_absent, self.prefix + name, data)
 
     def note_deleted(self, deleted: Iterable[ObjectName]) -> None:
         """So that an owner's memory does not grow with its packs."""

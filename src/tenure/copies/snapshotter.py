@@ -88,7 +88,6 @@ class Snapshotter:
     def heal_base(self) -> None:
         """COPY-25: if this epoch's base is changed or gone, put the original bytes back."""
         objects, name = self.sealed.objects, base_name(self._lease.epoch)
-        objects.note_damage()
         with suppress(CopyDamagedError):
             if objects.get(name) == self._sealed_base:
                 return

@@ -13,7 +13,7 @@ from functools import partial
 
 from tenure.calls import call_store
 from tenure.copies import plan
-from tenure.copies.archive import move_claim
+from tenure.copies.archive import move_claim, require_no_other
 from tenure.copies.encoding import Base
 from tenure.copies.names import Kind, ObjectName
 from tenure.copies.objects import TenantObjects
@@ -161,6 +161,8 @@ def _problem(replica: Replica, view: CopiesView, progress: Progress) -> str | No
             with replica.scratch(view.key) as path:
                 view.restore(found, path, progress)
     except (CopyDamagedError, StoreMismatchError) as error:
+        # OPS-18: without the archive, a tenant whose markers are lost would seem to have lost more.
+        require_no_other(replica.storage.archive, replica.storage.copies)
         # Every message reads "cause; what to do". The advice would be to run this very command.
         return str(error).partition(";")[0]
     if found and not exists(view.row):
