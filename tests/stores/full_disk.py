@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import tenure
+from tenure.router import replica_of
 from tenure.testing import ManualRuntime
 
 KEY = bytes(32)
@@ -39,7 +40,11 @@ def main(folder, filler, which_router):
     with suppress(tenure.TenureError):
         for _ in range(100 if filler == "the tenant" else 3):
             write(router, LARGE, 3_000_000)
-    take_all_space(disk)
+    # LIMIT-53: not while background work has borrowed a reserve, whose space the file would take.
+    storage = replica_of(router).storage
+    storage.copies._file._exclusively(
+        lambda: storage.leases._file._exclusively(lambda: take_all_space(disk))
+    )
     if which_router == "new":
         with suppress(tenure.TenureError):
             router.close()
