@@ -314,9 +314,8 @@ def test_an_extension_that_writes_as_it_loads_is_refused(refusal, loads):
 
 @pytest.mark.spec("SETUP-2")
 def test_a_python_that_cannot_load_extensions_is_refused(refusal, monkeypatch):
-    lacking = {"enable_load_extension": property(throw(AttributeError()))}
-    factory = type("Lacking", (sqlite3.Connection,), lacking)
-    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=factory))
+    lacking = property(throw(AttributeError()))
+    monkeypatch.setattr(ForkSafeConnection, "enable_load_extension", lacking, raising=False)
 
     assert "this Python cannot load extensions" in str(refusal(extensions=["native"]))
 
