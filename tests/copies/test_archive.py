@@ -148,7 +148,8 @@ def test_each_further_object_costs_one_check_of_the_id(fleet, archive):
 
     write(replica.open(), SNAPSHOT)
 
-    assert [call for call in sent(replica) if "get" in call] == [f"get {ID}"]
+    marker = f"put 1/archive-{archive.get(ID).decode()}"
+    assert sent(replica) == [f"get {ID}", "put 1/notice", marker, "put 1/snapshot-0", "read"]
 
 
 def test_a_deletion_of_what_is_not_there_needs_no_archive(fleet, archive):

@@ -19,7 +19,6 @@ from tenure.router import replica_of
 from tests.copies.support import (
     PREFIX,
     SNAPSHOT,
-    EditableLeases,
     UnorderedCopies,
     exported,
     flip,
@@ -463,7 +462,7 @@ def test_a_recovery_passes_the_epochs_that_only_the_archive_knows_of(fleet):
     serve(fleet, "A", SNAPSHOT, archive=archive)
     lose_markers(fleet)
     archive.put_if_absent(f"{PREFIX}e{5:016}/snapshot-{0:016}-{0:016}", b"of a lost epoch")
-    fleet.leases = EditableLeases(fleet.store_runtime)
+    lose_the_lease_store(fleet)
     replica = fleet.replica(archive=archive)
 
     operations.recover(replica, ACME, ALICE, accept=operations.diagnose(replica, ACME, ALICE))
