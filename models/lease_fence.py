@@ -1,8 +1,12 @@
-"""A holder that is inside its fence is the one that the row names, given ASSUME-3.
+"""A holder that is inside its fence is the one that the row names, given ASSUME-3 and ASSUME-8.
 
 The row names one grant, so at most one holder is inside its fence (HOLD-2). The model follows one
 arbitrary replica through any number of grants. All other replicas, and this one's calls that land
 after it gave up on them, are the `stray_` actions, which send any request at any moment.
+
+Another replica may release this one's lease if it finds its work folder's lock free (DEAD-2).
+`_may_find` is ASSUME-8, and `release_for_the_dead` is the test that workdir.py makes. Both are written
+by hand, and named guards hold the shipped code to that test.
 
 Every decision is a shipped rule. The order in which `TenantLease` makes them is written by hand
 here, so HOLD-1's order of steps and HOLD-6 are premises, and lease_machine.py holds the real one to
@@ -22,6 +26,7 @@ from tenure.lease.rules import ORIGIN, Holder, LeaseRecord, Position, Refusal
 
 ME = 1
 REPLICA = f"replica {ME + 1}"
+CONTENDER = "a contender"
 
 IDLE, SENT, GRANTED = range(3)
 
@@ -44,7 +49,8 @@ class FenceModel(Model):
 
     SETTINGS = "ttl", "margin", "ttl_ms"
     TOUR = """send give_up hand_back stray_acquire stray_renew stray_mark_forgotten stray_release
-        send grant receive send_release start_again pass_time send grant receive send grant"""
+        send grant receive send_release start_again pass_time send grant receive send grant
+        die release_for_the_dead"""
 
     ttl: int = 10_000
     margin: int = 2_000
@@ -56,6 +62,7 @@ class FenceModel(Model):
     now: int = 0
     held: FenceGrant = NO_GRANT
     is_over: bool = False
+    is_dead: bool = False
     call: int = IDLE
     awaited: FenceGrant = NO_GRANT
     released: int = 0
@@ -103,7 +110,7 @@ class FenceModel(Model):
     def send_release(self):
         require(self.call == IDLE and self.held.epoch)
         self.is_over = True
-        self.released = self.held.epoch
+        self.released = max(self.released, self.held.epoch)
         yield Arrow(REPLICA, STORE, f"release epoch {self.released}, which is slow to arrive")
 
     @action
@@ -114,9 +121,27 @@ class FenceModel(Model):
 
     @action
     def start_again(self):
-        require(self.call == IDLE)
+        require(self.call == IDLE and not self.is_dead)
         self.held, self.is_over = NO_GRANT, False
         yield Arrow(REPLICA, REPLICA, "makes a new holder")
+
+    @action
+    def die(self):
+        """Its calls may still land. A process that takes its place has another owner id."""
+        self.is_dead = self.is_over = True
+        yield Arrow(REPLICA, REPLICA, "dies")
+
+    @action
+    def release_for_the_dead(self, epoch, is_its_folder, is_unlocked):
+        """The contender has heard nothing of the owner, and looks at a folder that names it."""
+        require(0 < epoch <= self.row.epoch and self._may_find(is_its_folder, is_unlocked))
+        require(is_unlocked and is_its_folder)
+        self.released = max(self.released, epoch)
+        yield Arrow(CONTENDER, STORE, f"release epoch {epoch} for the silent {REPLICA}")
+
+    def _may_find(self, is_its_folder, is_unlocked):
+        """ASSUME-8: its own folder is locked while it lives. A copy of the folder need not be."""
+        return self.is_dead or not (is_its_folder and is_unlocked)
 
     @action
     def pass_time(self, ticks, now_ms):
@@ -197,6 +222,10 @@ class FenceModel(Model):
         )
 
     @invariant
+    def the_dead_hold_nothing(self):
+        return self.is_over or not self.is_dead
+
+    @invariant
     def a_released_grant_is_not_used(self):
         return self.is_over or not self.held.epoch or self.held.epoch > self.released
 
@@ -251,5 +280,15 @@ REMOVALS = [
         "a holder is over before it sends its release",
         "HOLD-6",
         Edit(FenceModel, "send_release", "self.is_over = True", "pass"),
+    ),
+    _removal(
+        "silence is no proof of death",
+        "DEAD-2",
+        Edit(FenceModel, "release_for_the_dead", "is_unlocked and is_its_folder", "is_its_folder"),
+    ),
+    _removal(
+        "a copied folder is no proof of death",
+        "DEAD-2",
+        Edit(FenceModel, "release_for_the_dead", "is_unlocked and is_its_folder", "is_unlocked"),
     ),
 ]

@@ -17,12 +17,12 @@ def test_epochs_floor_and_watermark_only_rise_and_an_epoch_has_one_owner():
     tour(RowModel)
 
 
-@pytest.mark.spec("HOLD-2")
+@pytest.mark.spec("HOLD-2", "DEAD-3")
 def test_at_most_one_holder_is_inside_its_fence():
     prove_invariants(FenceModel)
 
     world = FenceModel()
-    replay(world, tour(FenceModel))
+    replay(world, tour(FenceModel)[:-2])  # until it dies
     assert world.held.epoch == world.row.epoch > 1
     assert rules.is_inside_fence(world.now, world.held.deadline)
 
