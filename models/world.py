@@ -12,6 +12,7 @@ from collections import deque
 
 from greenlet import getcurrent, greenlet
 
+from models.virtual_network import VirtualNetwork
 from tenure import Runtime
 
 START_MS = 1_800_000_000_000
@@ -31,6 +32,8 @@ class World:
         """How many mutexes the running task holds."""
         self.tasks = set()
         self.crashes = []
+        self.acceptors = {}
+        """The listening sockets, by host and port."""
         self._main = getcurrent()
         self._ready = deque()
         self._preempted = []
@@ -200,7 +203,7 @@ class _VirtualLock:
                 self._world.wake(self._waiters.pop(0))
 
 
-class VirtualRuntime(Runtime):
+class VirtualRuntime(Runtime, VirtualNetwork):
     """The `Runtime` of one machine in a world. Its clocks can be shifted or frozen."""
 
     def __init__(self, world):
@@ -209,6 +212,7 @@ class VirtualRuntime(Runtime):
         """Added to both clocks. Raising it is a pause that no timer has noticed yet."""
         self.frozen_at = None
         self.exit_tasks = []
+        self.streams = []
 
     def freeze_clock(self):
         self.frozen_at = self.monotonic()

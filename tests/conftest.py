@@ -23,7 +23,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _no_ambient_settings(monkeypatch):
-    for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES", "TENURE_ARCHIVE":
+    for name in "TENURE_KEY", "TENURE_STORE", "TENURE_COPIES", "TENURE_ARCHIVE", "TENURE_LISTEN":
         monkeypatch.delenv(name, raising=False)
 
 

@@ -41,7 +41,7 @@ TENANTS = {"alice": ALICE, "bob": BOB, "carol": CAROL}
 """Steps that name no tenant are about the first."""
 
 # Nothing here outlives the process, and on a disk most of the time would go to fsync.
-_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+MEMORY_FOLDER = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _SMALL_PART_BYTES = 8192
 _SMALL_WAL = {"CHECKPOINT_BYTES": 16 << 10, "MAX_WAL_BYTES": 48 << 10}
 _SWITCHES_PER_STEP = 20_000
@@ -102,7 +102,7 @@ class Simulation:
 
     def __init__(self) -> None:
         self._resources = stack = ExitStack()
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=MEMORY_FOLDER)))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)  # one warning for each fault would bury the report
         self.world = World()

@@ -39,6 +39,7 @@ from tenure.ledger.cursor import Cursor, RowFactory
 from tenure.ledger.setup import Setup, SetupConnection
 from tenure.listing import TenantInfo
 from tenure.pages import Progress
+from tenure.remote.ref import TenantRef
 from tenure.replica.migrations import Migration
 from tenure.router import Router
 from tenure.runtime import Runtime, Signal
@@ -79,6 +80,7 @@ __all__ = [
     "TenantExistsError",
     "TenantInfo",
     "TenantLease",
+    "TenantRef",
     "TenureError",
     "TimeLimitError",
     "UnknownTenantError",

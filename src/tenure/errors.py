@@ -1,11 +1,7 @@
 """Every error, sorted by what the caller does next. None holds a key, password, claim or row."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tenure.lease.rules import LeaseRecord
+from tenure.lease.rules import LeaseRecord
+from tenure.owners import describe_owner, listens
 
 
 class TenureError(Exception):
@@ -46,16 +42,36 @@ class MigrationError(TenureError):
 class LeaseHeldError(TenureError):
     """Another replica owns the tenant: `record.owner` and `record.address` say which."""
 
+    _unreachable: str | None = None
+
     def __init__(self, record: LeaseRecord) -> None:
         super().__init__(record)
         self.record = record
 
     def __str__(self) -> str:
-        where = f" at {self.record.address}" if self.record.address else ""
+        record = self.record
+        where = f" at {record.address}" if record.address else ""
+        held = f"the tenant is held by {describe_owner(record)}{where}, in epoch {record.epoch}"
+        if not listens(record):
+            return (
+                f"{held}; it takes no calls, not even --request-handoff, so give its router"
+                " listen=, or wait for the lease to end"
+            )
+        if self._unreachable:
+            return (
+                f"{held}, but {self._unreachable}; give its router the same key and a listen= that"
+                " this process can reach, or wait for the lease to end"
+            )
         return (
-            f"the tenant is held by {self.record.owner}{where}, in epoch {self.record.epoch};"
-            " send the work there, or wait for the lease to end"
+            f"{held}; reach it with router.tenant(), ask for it with request_handoff=True or"
+            " --request-handoff, or wait for the lease to end"
         )
+
+
+def note_unreachable(error: LeaseHeldError, why: str) -> LeaseHeldError:
+    """Have the error's message say why its owner could not be reached."""
+    error._unreachable = why
+    return error
 
 
 class FencedError(TenureError):

@@ -1,7 +1,8 @@
-"""Keeping a forked child away from its parent's leases, connections and files."""
+"""Keeping a forked child away from its parent's leases, connections, sockets and files."""
 
 import ctypes
 import os
+import socket
 import sqlite3
 import weakref
 from collections.abc import Callable
@@ -55,14 +56,11 @@ class ForkSafeConnection(sqlite3.Connection):
 
 
 class LockDescriptor:
-    """A file descriptor for `flock`, which a forked child closes at once.
-
-    A child shares its parent's locks, and would otherwise keep them held after the parent died.
-    """
+    """A file descriptor for `flock`, which a forked child closes at once."""
 
     def __init__(self, path: str | os.PathLike[str], flags: int) -> None:
         self._number = os.open(path, flags, 0o600)
-        _descriptors.add(weakref.ref(self, _descriptors.discard))
+        close_in_forked_children(self)
 
     def fileno(self) -> int:
         if self._number < 0:  # the old number may belong to another file by now
@@ -84,8 +82,13 @@ class LockDescriptor:
 
 
 # No WeakSets, whose callback is Python code: a signal handler's exception would be lost in it.
-_descriptors: set[weakref.ref[LockDescriptor]] = set()
+_descriptors: set[weakref.ref[LockDescriptor | socket.socket]] = set()
 _connections: set[weakref.ref[ForkSafeConnection]] = set()
+
+
+def close_in_forked_children(descriptor: LockDescriptor | socket.socket) -> None:
+    """Or a child would keep it open after the parent has died, and so hide that death."""
+    _descriptors.add(weakref.ref(descriptor, _descriptors.discard))
 
 
 def _alive(references: set[weakref.ref[T]]) -> list[T]:

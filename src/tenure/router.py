@@ -17,12 +17,14 @@ from tenure.lease.terms import DEFAULT_TTL_S, check_seconds, make_terms
 from tenure.ledger.setup import ConnectionSetup, Setup
 from tenure.listing import PAGE, TenantInfo, list_tenants
 from tenure.pages import Progress, user_progress
+from tenure.remote.peers import Peers, listen_setting
+from tenure.remote.ref import TenantRef
 from tenure.replica.migrations import Migration, check_migrations
 from tenure.replica.replica import Replica
 from tenure.replica.settings import DEFAULT_RETAIN_S, MAX_WAIT_S, Settings, usual_max_open
 from tenure.runtime import Runtime
 from tenure.stores.urls import Location
-from tenure.tenant import Tenant
+from tenure.tenant import Tenant, handle_of
 
 DEFAULT_MAX_LEDGER_BYTES = 2 << 30
 
@@ -45,6 +47,8 @@ class Router:
         archive: Location | CopyStore | None = None,
         key: bytes | Sequence[bytes] | None = None,
         address: str | None = None,
+        listen: str | None = None,
+        balance: bool | None = None,
         ttl: float = DEFAULT_TTL_S,
         margin: float | None = None,
         rpo: float = 0,
@@ -66,6 +70,9 @@ class Router:
     ) -> None:
         runtime = runtime or Runtime()
         terms = make_terms(None, address, ttl, margin)
+        endpoint = listen_setting(listen, address)
+        if not isinstance(balance, bool | None):
+            raise UsageError("balance must be True, False or None")
         settings = Settings(
             rpo=rpo,
             snapshot_interval=snapshot_interval,
@@ -85,6 +92,11 @@ class Router:
         self._replica = Replica(
             store, copies, archive, key, workdir, terms, settings, on_event, runtime
         )
+        try:
+            self._peers = Peers(self._replica, endpoint, balance)
+        except BaseException:
+            self._replica.close()
+            raise
 
     @property
     def address(self) -> str | None:
@@ -101,20 +113,44 @@ class Router:
         """This replica's id in the leases that it holds."""
         return self._replica.terms.owner
 
+    def tenant(self, organization: str, tenant_id: str, *, create: bool = True) -> TenantRef:
+        """The tenant wherever it is, now or later. This calls no store and no other replica.
+
+        The first call makes a router that has no address listen on loopback.
+        """
+        key = TenantKey(organization, tenant_id)
+        peers_of(self).prepare_for_refs()
+        return TenantRef(self._peers, key, bool(create))
+
     def open_tenant(
-        self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
+        self,
+        organization: str,
+        tenant_id: str,
+        *,
+        wait: float = 0,
+        create: bool = True,
+        request_handoff: bool = False,
     ) -> Tenant:
         """Take the tenant's lease and restore its ledger, unless it is open here already.
 
-        Waits up to `wait` for another owner's lease to end, then raises `LeaseHeldError`.
+        Waits up to `wait` for another owner's lease to end, then raises `LeaseHeldError`. With
+        `request_handoff`, here and in the other calls that take the lease, it first asks that owner
+        to hand the tenant off.
         """
         key = TenantKey(organization, tenant_id)
-        return self._replica.retry_while_held(wait, partial(self._replica.open, key, bool(create)))
+        attempt, ask = (
+            partial(self._replica.open, key, bool(create)),
+            self._peers.asker(key, request_handoff),
+        )
+        return _given_out(self._replica.retry_while_held(wait, attempt, ask))
 
-    def forget(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
+    def forget(
+        self, organization: str, tenant_id: str, *, wait: float = 0, request_handoff: bool = False
+    ) -> bool:
         """Erase the tenant for good, and return whether it existed. It is safe to repeat."""
         key = TenantKey(organization, tenant_id)
-        return self._replica.retry_while_held(wait, partial(self._replica.forget, key))
+        ask = self._peers.asker(key, request_handoff)
+        return self._replica.retry_while_held(wait, partial(self._replica.forget, key), ask)
 
     def import_ledger(
         self,
@@ -124,6 +160,7 @@ class Router:
         *,
         replace: bool = False,
         wait: float = 0,
+        request_handoff: bool = False,
         progress: Progress | None = None,
     ) -> None:
         """Make a SQLite file or a SQL script the tenant's ledger, whole or not at all.
@@ -131,8 +168,9 @@ class Router:
         `progress(done, total)` hears of the bytes read, and then of the bytes stored.
         """
         key = TenantKey(organization, tenant_id)
+        ask = self._peers.asker(key, request_handoff)
         with user_progress(progress) as report:
-            replica_of(self).import_ledger(key, Path(path), replace, wait, report)
+            replica_of(self).import_ledger(key, Path(path), replace, wait, ask, report)
 
     def export(
         self,
@@ -171,19 +209,29 @@ class Router:
         self.close()
 
     async def open_tenant_async(
-        self, organization: str, tenant_id: str, *, wait: float = 0, create: bool = True
+        self,
+        organization: str,
+        tenant_id: str,
+        *,
+        wait: float = 0,
+        create: bool = True,
+        request_handoff: bool = False,
     ) -> Tenant:
         check_seconds("wait", wait, 0, MAX_WAIT_S)
         key = TenantKey(organization, tenant_id)
         if tenant := self._replica.find(key):
-            return tenant
+            return _given_out(tenant)
         attempt = partial(self._replica.open_async, key, bool(create))
-        return await self._replica.retry_while_held_async(wait, attempt)
+        ask = self._peers.asker(key, request_handoff)
+        return _given_out(await self._replica.retry_while_held_async(wait, attempt, ask))
 
-    async def forget_async(self, organization: str, tenant_id: str, *, wait: float = 0) -> bool:
-        call = partial(self.forget, organization, tenant_id)
-        attempt = partial(self._replica.offload, call, TenantKey(organization, tenant_id))
-        return await self._replica.retry_while_held_async(wait, attempt)
+    async def forget_async(
+        self, organization: str, tenant_id: str, *, wait: float = 0, request_handoff: bool = False
+    ) -> bool:
+        key = TenantKey(organization, tenant_id)
+        attempt = partial(self._replica.offload, partial(self.forget, organization, tenant_id), key)
+        ask = self._peers.asker(key, request_handoff)
+        return await self._replica.retry_while_held_async(wait, attempt, ask)
 
     async def import_ledger_async(
         self,
@@ -193,10 +241,11 @@ class Router:
         *,
         replace: bool = False,
         wait: float = 0,
+        request_handoff: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        call = partial(self.import_ledger, organization, tenant_id, path)
-        call = partial(call, replace=replace, wait=wait, progress=progress)
+        call = partial(self.import_ledger, organization, tenant_id, path, replace=replace)
+        call = partial(call, wait=wait, request_handoff=request_handoff, progress=progress)
         await self._replica.offload(call, TenantKey(organization, tenant_id))
 
     async def export_async(
@@ -230,6 +279,17 @@ class Router:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
+
+
+def _given_out(tenant: Tenant) -> Tenant:
+    handle_of(tenant).is_given_out = True
+    return tenant
+
+
+def peers_of(router: Router) -> Peers:
+    """For tenure's own parts: how an open router deals with other replicas."""
+    router._replica.check_open()
+    return router._peers
 
 
 def replica_of(router: Router, *, may_be_closed: bool = False) -> Replica:

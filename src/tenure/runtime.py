@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import multiprocessing.util
 import threading
 import time
 import traceback
@@ -62,6 +63,12 @@ def is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _after_threads(task: Callable[[], object]) -> None:
+    """Wait for the program's own threads first, as Python does before it runs `atexit` tasks."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    task()
+
+
 class Runtime:
     """Real clocks and threads. Subclass it to inject others."""
 
@@ -99,5 +106,10 @@ class Runtime:
 
     def at_exit(self, task: Callable[[], object]) -> Callable[[], None]:
         """Run `task` when the process exits normally. Returns the call that cancels this."""
+        if multiprocessing.parent_process():
+            # Such a child may end in `os._exit`, which skips `atexit`.
+            return multiprocessing.util.Finalize(
+                None, _after_threads, [task], exitpriority=0
+            ).cancel
         atexit.register(task)
         return lambda: atexit.unregister(task)

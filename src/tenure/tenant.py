@@ -53,7 +53,8 @@ class Tenant:
         self, *, strict: bool = False, timeout: float | None = None
     ) -> AbstractContextManager[Connection, None]:
         """One transaction. An exception rolls it back; leaving the block acknowledges it."""
-        return TransactionBlock(self._handle, strict, self._timeout(timeout))
+        new_commit = partial(Commit, self._handle, strict, self._timeout(timeout))
+        return TransactionBlock(self._handle.dropped, new_commit)
 
     def run(
         self, work: Callable[[Connection], T], *, strict: bool = False, timeout: float | None = None

@@ -6,18 +6,11 @@ reached. A request passes through these modules:
 - `middleware` names the request's tenant. It also starts and stops the worker.
 - `routing` opens the tenant at the front, or else forwards the request to its owner.
 - `protocol` is what the two workers say to each other, and `listener` is the owner's end of it.
+  They say it over a link (tenure/link), which `transport` moves onto the event loop.
 - `handling` runs the application at the owner, and turns a failed transaction into 503 or 504.
 - `shutdown` tracks the running requests, so that a stopping worker can hand its tenants off.
 - `watchdog` notices a blocked event loop. It and `shutdown` give tenants up through `handoff`.
 """
-
-try:
-    import msgpack  # type: ignore[import-untyped]  # noqa: F401
-    import websockets  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"tenure.asgi needs {error.name}; install tenure[asgi]", name=error.name
-    ) from error
 
 from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, TenantIds
 from tenure.asgi.middleware import TenantMiddleware

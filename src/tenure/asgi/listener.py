@@ -1,33 +1,21 @@
-"""The owner's side of forwarding: a private listener that runs other workers' requests."""
+"""The owner's side of forwarding: it runs the requests that other workers offer."""
 
 import asyncio
-import errno
-import ipaddress
-import secrets
-from collections.abc import Sequence
 from contextlib import suppress
-
-from websockets.asyncio.server import Server, ServerConnection, serve
+from typing import Any
 
 from tenure.asgi.handling import run_request
 from tenure.asgi.interface import SERVICE_RESTART, App, Message, Resolve, Scope, log, tenant_of
-from tenure.asgi.protocol import (
-    CHALLENGE_BYTES,
-    IDLE_S,
-    OPTIONS,
-    Frame,
-    LinkLostError,
-    MessageChannel,
-    Offer,
-    OfferSigner,
-    PeerLink,
-    Signer,
-)
+from tenure.asgi.protocol import IDLE_S, MessageChannel, Offer
 from tenure.asgi.shutdown import RequestTracker
-from tenure.errors import TenantClosedError, UsageError
+from tenure.asgi.transport import AsyncLink
+from tenure.errors import InvalidIdError, TenantClosedError
 from tenure.ids import TenantKey
-from tenure.router import Router, replica_of
-from tenure.tenant import Tenant
+from tenure.link.frames import Frame, unexpected_error
+from tenure.link.link import Link
+from tenure.link.network import LinkLostError
+from tenure.router import Router, peers_of
+from tenure.tenant import Tenant, handle_of
 
 MAX_LINKS = 10_000
 CLOSE_S = 2.0
@@ -36,103 +24,81 @@ CLOSE_S = 2.0
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
-def check_host(host: str) -> None:
-    """Require one specific IP address, because other workers read it from the lease."""
-    with suppress(ValueError):
-        if isinstance(host, str) and not ipaddress.ip_address(host).is_unspecified:
-            return
-    raise UsageError("host must be one IP address at which the other workers reach this machine")
-
-
-class PeerListener:
-    """A WebSocket server that verifies offers, and runs those whose tenant is open here."""
+class OfferServer:
+    """Takes links over from the router's listener, and runs offers whose tenant is open here."""
 
     def __init__(self, app: App, resolve: Resolve, router: Router, tracker: RequestTracker) -> None:
         self._app = app
         self._resolve = resolve
-        self._replica = replica_of(router, may_be_closed=True)
+        self._peers = peers_of(router)
+        self._replica = self._peers.replica
         self._tracker = tracker
-        self._signer = Signer(self._replica.storage.keys)
-        self._link_tasks: set[asyncio.Task[None]] = set()
-        self._server: Server | None = None
+        self._loop = asyncio.get_running_loop()
+        self._links: dict[asyncio.Task[None], AsyncLink | None] = {}
+        self._is_closed = False
         self.base_scope: Scope | None = None
         """What a request inherits from the lifespan. Offers are declined until it is set."""
 
-    async def open(self, host: str, ports: Sequence[int]) -> str:
-        """Listen on the first free port, and return the address."""
-        for port in ports:
-            try:
-                self._server = await serve(
-                    self._serve_connection, host, port, close_timeout=CLOSE_S, **OPTIONS
-                )
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise
-            else:
-                [socket] = self._server.sockets
-                name = f"[{host}]" if ":" in host else host
-                return f"ws://{name}:{socket.getsockname()[1]}"
-        raise UsageError("all of ports are in use; allow two for each worker, old and new")
+    def take_over(self, link: Link) -> None:
+        """Called on the listener's thread."""
+        try:
+            self._loop.call_soon_threadsafe(self._start, link)
+        except RuntimeError:  # the loop is closed
+            link.close()
 
     async def close(self) -> None:
-        """Stop listening. Handlers that still run see a disconnect, and are then cancelled."""
-        server, self._server = self._server, None
-        if server:
-            server.close()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(server.wait_closed(), CLOSE_S)
-        for task in self._link_tasks:
+        """Take no more offers. Handlers that still run see a disconnect, and are then cancelled."""
+        self._is_closed = True
+        for link in filter(None, self._links.values()):
+            link.close()
+        if self._links:
+            await asyncio.wait(self._links, timeout=CLOSE_S)
+        for task in self._links:
             task.cancel()
 
-    async def _serve_connection(self, connection: ServerConnection) -> None:
-        task = asyncio.current_task()
-        if task is None or len(self._link_tasks) >= MAX_LINKS:
-            return
-        self._link_tasks.add(task)
+    def _start(self, link: Link) -> None:
+        if self._is_closed or len(self._links) >= MAX_LINKS:
+            return link.close()
+        task = self._loop.create_task(self._serve_link(link))
+        self._links[task] = None
+        task.add_done_callback(self._links.pop)
+        return None
+
+    async def _serve_link(self, made: Link) -> None:
+        link = await AsyncLink.take_over(made)
         try:
+            if task := asyncio.current_task():
+                self._links[task] = link
             with suppress(LinkLostError):
-                await self._serve_link(PeerLink(connection))
+                while not self._is_closed:
+                    _, offer = await link.read(IDLE_S, Frame.OFFER)
+                    await self._serve_offer(link, *_parse(offer))
         finally:
-            self._link_tasks.remove(task)
+            link.abort()
 
-    async def _serve_link(self, link: PeerLink) -> None:
-        """Prove this worker's identity, and then serve one offer after another (WEB-4)."""
-        owner, challenge = self._replica.terms.owner, secrets.token_bytes(CHALLENGE_BYTES)
-        _, theirs = await link.read(IDLE_S, Frame.HELLO)
-        proof = self._signer.sign("greeting", owner, theirs)
-        await link.write(IDLE_S, Frame.GREETING, (proof, challenge))
-        offers = OfferSigner(self._signer, owner, challenge)
-        while True:
-            _, signed = await link.read(IDLE_S, Frame.OFFER)
-            try:
-                offer = offers.verify(*signed)
-            except TypeError:  # the frame is malformed
-                offer = None
-            if offer is None:
-                return await link.write(IDLE_S, Frame.REFUSE, "the signature is wrong")
-            if offer.expires_ms <= self._replica.runtime.wall_ms():
-                return await link.write(IDLE_S, Frame.REFUSE, "it has expired; check the clocks")
-            await self._serve_offer(link, offer)
-
-    async def _serve_offer(self, link: PeerLink, offer: Offer) -> None:
-        """Answer a verified offer. If it is accepted, run the request on the front's GO."""
-        key = TenantKey(offer.organization, offer.tenant_id)
-        # The listener never opens a tenant or forwards a request, so no request can travel in a
-        # circle (WEB-6).
+    async def _serve_offer(self, link: AsyncLink, key: TenantKey, offer: Offer) -> None:
+        """Answer an offer. If it is accepted, run the request on the front's GO."""
+        # This never opens a tenant or forwards a request, so no request can travel in a circle
+        # (WEB-6).
         tenant = self._find(key)
         if tenant is None or self.base_scope is None:
-            return await link.write(IDLE_S, Frame.DECLINE)
+            return await self._decline(link, key)
         scope = _new_scope(self.base_scope, offer)
         if not await self._resolves_to(key, scope):
             return await link.write(IDLE_S, Frame.REFUSE, "resolve does not name the same tenant")
         with self._tracker.admit(tenant, scope) as admitted:
-            if not admitted:
-                return await link.write(IDLE_S, Frame.DECLINE)
-            await link.write(IDLE_S, Frame.ACCEPT)
-            # Wait for GO, because the front may have given up and gone elsewhere (WEB-7).
-            await link.read(offer.silence_s, Frame.GO)
-            async with MessageChannel(link, offer.silence_s) as channel:
-                return await channel.end(failed=not await self._run(tenant, scope, channel))
+            if admitted:
+                size = self._peers.giver.size_if_movable(handle_of(tenant))
+                await link.write(IDLE_S, Frame.ACCEPT, (self._replica.count(), size))
+                # Wait for GO, because the front may have given up and gone elsewhere (WEB-7).
+                await link.read(offer.silence_s, Frame.GO)
+                async with MessageChannel(link, offer.silence_s) as channel:
+                    return await channel.end(failed=not await self._run(tenant, scope, channel))
+        return await self._decline(link, key)
+
+    async def _decline(self, link: AsyncLink, key: TenantKey) -> None:
+        await self._tracker.wait_while_held(key, lambda: link.is_open)
+        await link.write(IDLE_S, Frame.DECLINE)
 
     def _find(self, key: TenantKey) -> Tenant | None:
         with suppress(TenantClosedError):
@@ -178,3 +144,17 @@ def _new_scope(base: Scope, offer: Offer) -> Scope:
     """Build a forwarded request's scope from the lifespan's scope and the offer."""
     headers, state = list(offer.request["headers"]), dict(base.get("state", {}))
     return {**base, **offer.request, "asgi": dict(_ASGI), "headers": headers, "state": state}
+
+
+def _parse(fields: Any) -> tuple[TenantKey, Offer]:
+    match fields:
+        case (
+            organization,
+            tenant_id,
+            float(silence_s),
+            {"type": _, "headers": tuple()} as request,
+        ):
+            with suppress(InvalidIdError):
+                offer = Offer(organization, tenant_id, silence_s, dict(request))
+                return TenantKey(organization, tenant_id), offer
+    raise unexpected_error()

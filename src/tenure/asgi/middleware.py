@@ -1,21 +1,22 @@
 """The middleware, and the start-up and shutdown of the worker behind it."""
 
 import asyncio
+import ipaddress
 import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from tenure.asgi.handling import BAD_IDS, ResponseSender
 from tenure.asgi.interface import App, Message, Receive, Resolve, Scope, Send, tenant_of
-from tenure.asgi.listener import PeerListener, check_host
+from tenure.asgi.listener import OfferServer
 from tenure.asgi.routing import PeerClient, RequestDispatcher
 from tenure.asgi.shutdown import RequestTracker, on_sigterm
 from tenure.asgi.watchdog import LoopWatchdog
 from tenure.errors import InvalidIdError, UsageError
-from tenure.router import Router
-
-_PORTS = range(1 << 16)
+from tenure.link.network import LOOPBACK, PORTS, Endpoint
+from tenure.remote.balance import Balancer
+from tenure.router import Router, peers_of
 
 
 class TenantMiddleware:
@@ -23,7 +24,8 @@ class TenantMiddleware:
 
     `router()` makes each worker's router at start-up. `resolve(scope)`, plain or async, gives
     `(organization, tenant_id)`, or `None` to pass the request by. Other workers reach this one at
-    `host`, on the first free one of `ports`; port 0 is any.
+    `host`, on the first free one of `ports`; port 0 is any. With neither given, they reach it
+    at the router's `listen`, if it has one.
     """
 
     def __init__(
@@ -39,14 +41,14 @@ class TenantMiddleware:
             raise UsageError("router must be a function that makes a Router: each worker needs one")
         if not callable(resolve):
             raise UsageError("resolve must be a function of the ASGI scope")
-        if not (isinstance(ports, Sequence) and ports and all(port in _PORTS for port in ports)):
+        if not (isinstance(ports, Sequence) and ports and all(port in PORTS for port in ports)):
             raise UsageError("ports must be a list or a range of port numbers")
-        check_host(host)
+        _check_host(host)
         self.app = app
         self._make_router = router
         self._resolve = resolve
-        self._host = host
-        self._ports = ports
+        endpoint = Endpoint(host, tuple(ports))
+        self._endpoint = None if endpoint == Endpoint(LOOPBACK) else endpoint
         self._dispatcher: RequestDispatcher | None = None
         self._handing_off: asyncio.Task[None] | None = None
 
@@ -98,10 +100,10 @@ class TenantMiddleware:
         """Start the worker's parts, and stop them in the reverse order at the end (WEB-1)."""
         async with AsyncExitStack() as stack:
             router = await stack.enter_async_context(self._make_router())
-            tracker, peers = RequestTracker(router), PeerClient(router)
-            stack.callback(peers.close)
-            listener = PeerListener(self.app, self._resolve, router, tracker)
-            router.address = await listener.open(self._host, self._ports)
+            tracker, client, peers = RequestTracker(router), PeerClient(router), peers_of(router)
+            stack.callback(client.close)
+            listener = OfferServer(self.app, self._resolve, router, tracker)
+            peers.serve_requests(listener.take_over, self._endpoint)
             stack.push_async_callback(listener.close)  # in case the application fails to start
 
             # The application gets a copy of the scope, because it may write to it. The state inside
@@ -111,19 +113,29 @@ class TenantMiddleware:
             # At shutdown, the tenants are handed off while the listener still runs (WEB-10).
             stack.push_async_callback(listener.close)
             stack.push_async_callback(tracker.hand_off)
-            stack.callback(self._stop)
-            stack.enter_context(on_sigterm(partial(self._begin_handoffs, tracker)))
+            stack.callback(self._stop, peers.balancer)
+            stack.enter_context(on_sigterm(partial(self._begin_handoffs, tracker, peers.balancer)))
             listener.base_scope = scope
-            self._dispatcher = RequestDispatcher(self.app, router, tracker, peers)
+            self._dispatcher = RequestDispatcher(self.app, router, tracker, client)
             yield
 
-    def _begin_handoffs(self, tracker: RequestTracker) -> None:
+    def _begin_handoffs(self, tracker: RequestTracker, balancer: Balancer) -> None:
+        balancer.is_on = False
         self._handing_off = asyncio.create_task(tracker.keep_handing_off())
 
-    def _stop(self) -> None:
+    def _stop(self, balancer: Balancer) -> None:
+        balancer.is_on = False
         if self._handing_off:
             self._handing_off.cancel()
         self._dispatcher = self._handing_off = None
+
+
+def _check_host(host: str) -> None:
+    """Require one specific IP address, because other workers read it from the lease."""
+    with suppress(ValueError):
+        if isinstance(host, str) and not ipaddress.ip_address(host).is_unspecified:
+            return
+    raise UsageError("host must be one IP address at which the other workers reach this machine")
 
 
 def _describe(error: Exception) -> str:

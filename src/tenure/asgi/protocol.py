@@ -1,53 +1,28 @@
-"""The protocol with which a front forwards a request to the owner, over a WebSocket.
+"""The protocol with which a front forwards a request to the owner, over a link.
 
     front                       owner
-    HELLO      ──────────────▶                              once for each connection
-               ◀──────────────  GREETING
-    OFFER      ──────────────▶                              for each request
+    OFFER      ──────────────▶
                ◀──────────────  ACCEPT, DECLINE or REFUSE
     GO         ──────────────▶
     MESSAGE, CREDIT, HEARTBEAT  in both directions
     END                         from each end
 
-The greeting proves that the owner has the router's key, and the offer's signature proves that the
-front has it (WEB-4). The application starts only on GO. Until then the front may give up and try
-elsewhere, and afterwards it never sends the request again (WEB-7).
+The application starts only on GO. Until then the front may give up and try elsewhere, and afterwards
+it never sends the request again (WEB-7). A link carries one request after another.
 """
 
 import asyncio
-import hmac
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
-import msgpack  # type: ignore[import-untyped]
-from websockets.asyncio.connection import Connection
-from websockets.exceptions import ConnectionClosed
-from websockets.protocol import State
-
 from tenure.asgi.interface import DENIAL, Message, Scope
+from tenure.asgi.transport import AsyncLink
+from tenure.link.frames import Frame
+from tenure.link.network import LinkLostError
 
-MAX_FRAME_BYTES = 4 << 20
 IDLE_S = 10.0
 
-OPTIONS: dict[str, Any] = {
-    "compression": None,
-    "max_size": MAX_FRAME_BYTES,
-    "open_timeout": IDLE_S,
-    # The library's pings can wait for ever behind a full buffer, so `MessageChannel` sends
-    # heartbeats of its own.
-    "ping_interval": None,
-    # The library logs frames, which hold headers (WEB-11). This logger is outside the logging
-    # hierarchy, so no configuration can switch it on by mistake.
-    "logger": logging.Logger(__name__, logging.CRITICAL),
-}
-
-OFFER_LIFE_MS = 60_000
-CHALLENGE_BYTES = 16
-
-_PURPOSE = b"tenure forwarding 1"
 _FORWARDED_KEYS = (
     *("type", "http_version", "method", "scheme", "root_path", "path", "raw_path"),
     *("query_string", "headers", "client", "server", "subprotocols"),
@@ -59,64 +34,7 @@ MAX_PIECE_BYTES = 256 << 10
 
 _CREDIT_BATCH = WINDOW // 2
 _HEARTBEATS_PER_SILENCE = 5
-
-
-class Frame(IntEnum):
-    """The kinds of frame. Keep the numbers: old and new workers meet in a rolling deploy."""
-
-    HELLO = 1  # front: a challenge
-    GREETING = 2  # owner: its signature, and a challenge in return
-    OFFER = 3  # front: a request, signed
-    ACCEPT = 4
-    DECLINE = 5  # the tenant is not open here now
-    REFUSE = 6  # with a reason; trying again will not help
-    GO = 7
-    MESSAGE = 8  # an ASGI message
-    CREDIT = 9  # room for more messages
-    HEARTBEAT = 10
-    END = 11  # the sender's last frame of this request
-
-
 _CHANNEL_FRAMES = Frame.MESSAGE, Frame.CREDIT, Frame.HEARTBEAT, Frame.END
-
-
-class LinkLostError(OSError):
-    """The other worker is gone, silent, or not speaking this protocol."""
-
-
-class PeerLink:
-    """A connection between two workers. Each frame is a msgpack pair of a kind and a value."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    @property
-    def is_open(self) -> bool:
-        return self._connection.state is State.OPEN
-
-    async def write(self, timeout: float, kind: Frame, value: object = None) -> None:
-        try:
-            async with asyncio.timeout(timeout):
-                await self._connection.send(msgpack.packb((kind, value)))
-        except (ConnectionClosed, TimeoutError):
-            self.abort()
-            raise LinkLostError("it has closed the connection, or does not read") from None
-
-    async def read(self, timeout: float, *expected: Frame) -> tuple[Frame, Any]:
-        """Return the next frame. Raise `LinkLostError` unless it is of an expected kind."""
-        try:
-            async with asyncio.timeout(timeout):
-                data = await self._connection.recv()
-        except (ConnectionClosed, TimeoutError):
-            raise LinkLostError("it has closed the connection, or is silent") from None
-        try:
-            kind, value = msgpack.unpackb(data, use_list=False)
-            return expected[expected.index(kind)], value
-        except (TypeError, ValueError):
-            raise LinkLostError("it sent something unexpected") from None
-
-    def abort(self) -> None:
-        self._connection.transport.abort()
 
 
 class Offer(NamedTuple):
@@ -124,7 +42,6 @@ class Offer(NamedTuple):
 
     organization: str
     tenant_id: str
-    expires_ms: int
     silence_s: float
     """How long either end may be silent. The front sets it, as their lease terms may differ."""
     request: dict[str, Any]
@@ -138,53 +55,6 @@ def portable_scope(scope: Scope) -> dict[str, Any]:
     return request
 
 
-class Signer:
-    """Makes and checks HMAC signatures, with keys derived from the router's.
-
-    It signs with every key and accepts any. During a key rotation, two workers therefore need only
-    one key in common.
-    """
-
-    def __init__(self, router_keys: Sequence[bytes]) -> None:
-        self._keys = [hmac.digest(key, _PURPOSE, "sha256") for key in router_keys]
-
-    def sign(self, *fields: object) -> list[bytes]:
-        message = msgpack.packb(fields)
-        return [hmac.digest(key, message, "sha256") for key in self._keys]
-
-    def verify(self, signatures: Sequence[bytes], *fields: object) -> bool:
-        expected = self.sign(*fields)
-        return any(hmac.compare_digest(given, ours) for given in signatures for ours in expected)
-
-
-class OfferSigner:
-    """Signs or verifies the offers on one connection.
-
-    A signature covers the listener's random challenge and the offer's number on the connection. A
-    recorded offer therefore cannot be replayed, and the listener need not remember past offers.
-    """
-
-    def __init__(self, signer: Signer, owner: str, challenge: bytes) -> None:
-        self._signer = signer
-        self._owner = owner
-        self._challenge = challenge
-        self._offers = 0
-
-    def sign(self, offer: Offer) -> tuple[bytes, list[bytes]]:
-        payload = msgpack.packb(offer)
-        return payload, self._signer.sign(*self._next_fields(payload))
-
-    def verify(self, payload: bytes, signatures: Sequence[bytes]) -> Offer | None:
-        if not self._signer.verify(signatures, *self._next_fields(payload)):
-            return None
-        return Offer(*msgpack.unpackb(payload, use_list=False))
-
-    def _next_fields(self, payload: bytes) -> tuple[object, ...]:
-        """Count one more offer, and return the fields that its signature covers."""
-        self._offers += 1
-        return "offer", self._owner, self._challenge, self._offers, payload
-
-
 class MessageChannel:
     """Carries one request's ASGI messages over a link. Both ends use it (WEB-3, WEB-8).
 
@@ -193,7 +63,7 @@ class MessageChannel:
     frozen worker, and never a slow handler or a slow client.
     """
 
-    def __init__(self, link: PeerLink, silence_s: float) -> None:
+    def __init__(self, link: AsyncLink, silence_s: float) -> None:
         self._link = link
         self._silence_s = silence_s
         self._inbox: asyncio.Queue[Message | None] = asyncio.Queue()  # bounded by the credit
@@ -250,12 +120,14 @@ class MessageChannel:
             with suppress(LinkLostError):
                 while self.peer_failed is None:
                     kind, value = await self._link.read(self._silence_s, *_CHANNEL_FRAMES)
-                    if kind is Frame.MESSAGE:
+                    if kind == Frame.MESSAGE:
+                        if self._inbox.qsize() >= WINDOW:
+                            raise LinkLostError("it sends without credit")
                         self._inbox.put_nowait(value)
-                    elif kind is Frame.CREDIT:
+                    elif kind == Frame.CREDIT:
                         for _ in range(_CREDIT_BATCH):
                             self._credit.release()
-                    elif kind is Frame.END:
+                    elif kind == Frame.END:
                         self.peer_failed = bool(value)
         finally:
             # Wake whoever waits in `receive` or `send`.
@@ -267,7 +139,7 @@ class MessageChannel:
             await asyncio.sleep(self._silence_s / _HEARTBEATS_PER_SILENCE)
             await self._write_control(Frame.HEARTBEAT)
 
-    async def _write_control(self, kind: Frame, value: object = None) -> None:
+    async def _write_control(self, kind: int, value: object = None) -> None:
         # A lost link is left for `_read` to report, after the messages that did arrive.
         with suppress(LinkLostError):
             await self._link.write(self._silence_s, kind, value)

@@ -8,47 +8,31 @@ request is admitted somewhere, or its `RetryBudget` is spent.
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections import deque
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
-
-from websockets.asyncio.client import connect
-from websockets.exceptions import WebSocketException
-from websockets.uri import parse_uri
+from functools import partial
 
 from tenure.asgi.handling import NOT_APPLIED, UNKNOWN, ResponseSender, run_request
 from tenure.asgi.interface import App, Receive, Scope, Send, log
-from tenure.asgi.protocol import (
-    CHALLENGE_BYTES,
-    IDLE_S,
-    OFFER_LIFE_MS,
-    OPTIONS,
-    Frame,
-    LinkLostError,
-    MessageChannel,
-    Offer,
-    OfferSigner,
-    PeerLink,
-    Signer,
-    portable_scope,
-)
+from tenure.asgi.protocol import IDLE_S, MessageChannel, Offer, portable_scope
 from tenure.asgi.shutdown import RequestTracker
+from tenure.asgi.transport import AsyncLink
 from tenure.errors import BusyError, LeaseHeldError, OutcomeUnknownError, TenureError
 from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord
-from tenure.router import Router, replica_of
+from tenure.link.dialer import MAX_IDLE_LINKS
+from tenure.link.frames import Frame
+from tenure.link.link import Link, silence_limit
+from tenure.link.network import LinkLostError
+from tenure.remote.asking import ask_for_handoff
+from tenure.remote.search import Backoff
+from tenure.replica.aio import ThreadCall
+from tenure.router import Router, peers_of
 from tenure.tenant import Tenant
 
 MAX_OWNERS = 8
-MAX_ROUTES = 10_000
-MAX_IDLE_LINKS = 128
 
-_FIRST_PAUSE_S = 0.005
-_LONGEST_PAUSE_S = 0.2
 _OFFERS_PER_TERM = 4
-
-_MAX_SILENCE_TERMS = 0.75
 
 
 class OwnerUnreachableError(TenureError):
@@ -59,14 +43,6 @@ class OfferRefusedError(TenureError):
     """The owner will not take the request however often it is offered. Nothing was applied."""
 
 
-class AuthenticatedLink(NamedTuple):
-    """A link on which the other worker has proved who it is."""
-
-    owner: str | None
-    link: PeerLink
-    offers: OfferSigner
-
-
 class RetryBudget:
     """Limits one request's retries to a lease term for each owner, and to `MAX_OWNERS` owners."""
 
@@ -75,7 +51,7 @@ class RetryBudget:
         self._ttl = ttl
         self._deadline = self._now() + ttl
         self._epochs: set[int] = set()
-        self._pause_s = _FIRST_PAUSE_S
+        self._backoff = Backoff()
 
     def offer_timeout(self, epoch: int) -> float:
         """Return the timeout for one offer. A new epoch moves the deadline to a term from now."""
@@ -90,9 +66,7 @@ class RetryBudget:
         return self._now() >= self._deadline
 
     async def pause(self) -> None:
-        """Sleep before the next try, with exponential backoff."""
-        await asyncio.sleep(min(self._pause_s, self._deadline - self._now()))
-        self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+        await asyncio.sleep(min(self._backoff.next_pause(), self._deadline - self._now()))
 
 
 class RequestDispatcher:
@@ -103,11 +77,10 @@ class RequestDispatcher:
     ) -> None:
         self._app = app
         self._router = router
-        self._ttl = replica_of(router, may_be_closed=True).terms.ttl
+        self._ttl = peers_of(router).replica.terms.ttl
         self._tracker = tracker
         self._peers = peers
-        self._routes: dict[TenantKey, LeaseRecord] = {}
-        """A cache of leases, which saves a store call. A stale entry costs only a failed offer."""
+        self._routes = peers_of(router).routes
 
     async def dispatch(self, key: TenantKey, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as admission:
@@ -122,7 +95,7 @@ class RequestDispatcher:
 
     async def _find_target(
         self, key: TenantKey, scope: Scope, admission: ExitStack
-    ) -> Tenant | AuthenticatedLink:
+    ) -> Tenant | AsyncLink:
         """Return the tenant if it is open here, or a link on which its owner has accepted.
 
         This is the only retry loop. It is safe because no handler has run and no body has been
@@ -142,8 +115,8 @@ class RequestDispatcher:
             elif (timeout := budget.offer_timeout(found.epoch)) > 0:
                 try:
                     return await self._offer(found, key, scope, timeout)
-                except (OwnerUnreachableError, LinkLostError, TimeoutError) as error:
-                    reason = f"its owner is at {found.address}, but {str(error) or 'is silent'}"
+                except (OwnerUnreachableError, LinkLostError) as error:
+                    reason = f"its owner is at {found.address}, but {error}"
             else:
                 self._routes.pop(key, None)
             if was_spent and budget.is_spent():
@@ -159,57 +132,56 @@ class RequestDispatcher:
 
     async def _offer(
         self, lease: LeaseRecord, key: TenantKey, scope: Scope, timeout: float
-    ) -> AuthenticatedLink:
+    ) -> AsyncLink:
         """Offer the request to the lease's owner, and cache the lease only if it accepts."""
         try:
-            async with asyncio.timeout(timeout):
-                peer = await self._peers.offer(lease, key, scope)
+            link = await self._peers.offer(lease, key, scope, timeout)
         except Exception:
             self._routes.pop(key, None)
             raise
-        self._routes[key] = lease
-        if len(self._routes) > MAX_ROUTES:
-            del self._routes[next(iter(self._routes))]
-        return peer
+        self._routes.remember(key, lease)
+        return link
 
 
 class PeerClient:
     """Forwards requests to other workers, and keeps idle links to them for reuse."""
 
     def __init__(self, router: Router) -> None:
-        replica = replica_of(router, may_be_closed=True)
-        self._signer = Signer(replica.storage.keys)
-        self._wall_ms = replica.runtime.wall_ms
-        self._silence_s = replica.terms.ttl * _MAX_SILENCE_TERMS
-        self._idle: deque[AuthenticatedLink] = deque()
+        self._peers = peers_of(router)
+        self._replica = self._peers.replica
+        self._silence_s = silence_limit(self._replica.terms.ttl)
+        self._idle: deque[AsyncLink] = deque()
 
-    async def offer(self, lease: LeaseRecord, key: TenantKey, scope: Scope) -> AuthenticatedLink:
+    async def offer(
+        self, lease: LeaseRecord, key: TenantKey, scope: Scope, timeout: float
+    ) -> AsyncLink:
         """Get the owner to accept. If this fails or is cancelled, no handler runs."""
-        expires_ms = self._wall_ms() + OFFER_LIFE_MS
-        request = portable_scope(scope)
-        offer = Offer(key.organization, key.tenant_id, expires_ms, self._silence_s, request)
-        peer = self._take_idle(lease.owner) or await self._connect(lease)
+        offer = Offer(key.organization, key.tenant_id, self._silence_s, portable_scope(scope))
+        deadline = self._replica.runtime.monotonic() + timeout
+        link = self._take_idle(lease.owner) or await self._connect(lease, key, deadline)
         try:
-            await peer.link.write(IDLE_S, Frame.OFFER, peer.offers.sign(offer))
-            answer, why = await peer.link.read(IDLE_S, Frame.ACCEPT, Frame.DECLINE, Frame.REFUSE)
-            if answer is Frame.REFUSE:
-                raise OfferRefusedError(f"{lease.address} refused the offer: {why}")
+            await link.write(IDLE_S, Frame.OFFER, offer)
+            time_left = deadline - self._replica.runtime.monotonic()
+            answer, detail = await link.read(time_left, Frame.ACCEPT, Frame.DECLINE, Frame.REFUSE)
+            if answer == Frame.REFUSE:
+                raise OfferRefusedError(f"{lease.address} refused the offer: {detail}")
         except BaseException:
-            peer.link.abort()
+            link.abort()
             raise
-        if answer is Frame.DECLINE:
-            self._put_idle(peer)
+        if answer == Frame.DECLINE:
+            self._put_idle(link)
             raise OwnerUnreachableError("it does not have the tenant open")
-        return peer
+        self._peers.balancer.note(key, lease, *detail)
+        return link
 
     async def relay(
-        self, peer: AuthenticatedLink, key: TenantKey, receive: Receive, sender: ResponseSender
+        self, link: AsyncLink, key: TenantKey, receive: Receive, sender: ResponseSender
     ) -> None:
         """Send GO, and pass messages both ways. The request is never retried after this (WEB-7)."""
-        async with MessageChannel(peer.link, self._silence_s) as channel:
+        async with MessageChannel(link, self._silence_s) as channel:
             with suppress(LinkLostError):
-                await peer.link.write(self._silence_s, Frame.GO)
-            upload = asyncio.create_task(_upload(receive, channel, peer.link))
+                await link.write(self._silence_s, Frame.GO)
+            upload = asyncio.create_task(_upload(receive, channel, link))
             try:
                 while message := await channel.receive():
                     await sender.send(message)
@@ -217,7 +189,7 @@ class PeerClient:
                 upload.cancel()
             if channel.peer_failed is not None:
                 await channel.end()
-                self._put_idle(peer)
+                self._put_idle(link)
         if sender.complete:
             return
         if upload.done() and not upload.cancelled() and (upload_error := upload.result()):
@@ -230,49 +202,47 @@ class PeerClient:
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().link.abort()
+            self._idle.pop().abort()
 
-    async def _connect(self, lease: LeaseRecord) -> AuthenticatedLink:
+    async def _connect(self, lease: LeaseRecord, key: TenantKey, deadline: float) -> AsyncLink:
+        replica, dialer = self._replica, self._peers.dialer
+        made: list[Link] = []
+
+        def connect() -> None:
+            time_left = deadline - replica.runtime.monotonic()
+            link = dialer.connect(lease, time_left, for_requests=True)
+            if link.has_application:
+                return made.append(link)
+            link.close()
+            with suppress(BusyError):  # its work has not ended yet, and the request tries again
+                ask_for_handoff(replica, dialer, key, lease, timeout=time_left)  # WEB-15
+            raise OwnerUnreachableError("it runs no application")
+
+        call = ThreadCall(self._peers.async_starts, key, connect)
+        too_late = partial(OwnerUnreachableError, "it does not answer")
+        call.must_start_within(deadline - replica.runtime.monotonic(), too_late)
         try:
-            uri = parse_uri(address := lease.address or "")
-            # Given a host and a port, the library follows no redirect to another. Proxy settings
-            # are ignored too (WEB-5).
-            connection = await connect(address, host=uri.host, port=uri.port, proxy=None, **OPTIONS)
-        except (OSError, ValueError, WebSocketException) as error:
-            raise OwnerUnreachableError(f"connecting failed with {type(error).__name__}") from None
-        link = PeerLink(connection)
-        try:
-            offers = await self._handshake(link, lease.owner or "")
-            return AuthenticatedLink(lease.owner, link, offers)
+            await call.result()
         except BaseException:
-            link.abort()
+            for link in made:
+                link.close()
             raise
+        return await AsyncLink.take_over(made[0])
 
-    async def _handshake(self, link: PeerLink, owner: str) -> OfferSigner:
-        """Make the listener prove who it is: anybody may have a dead owner's port (WEB-4)."""
-        challenge = secrets.token_bytes(CHALLENGE_BYTES)
-        await link.write(IDLE_S, Frame.HELLO, challenge)
-        _, greeting = await link.read(IDLE_S, Frame.GREETING)
-        with suppress(TypeError, ValueError):
-            proof, theirs = greeting
-            if self._signer.verify(proof, "greeting", owner, challenge):
-                return OfferSigner(self._signer, owner, theirs)
-        raise OwnerUnreachableError("what listens there is not the owner, or has another key")
-
-    def _take_idle(self, owner: str | None) -> AuthenticatedLink | None:
-        for peer in reversed(self._idle):
-            if peer.owner == owner and peer.link.is_open:
-                self._idle.remove(peer)
-                return peer
+    def _take_idle(self, owner: str | None) -> AsyncLink | None:
+        for link in reversed(self._idle):
+            if link.owner == owner and link.is_open:
+                self._idle.remove(link)
+                return link
         return None
 
-    def _put_idle(self, peer: AuthenticatedLink) -> None:
-        self._idle.append(peer)
+    def _put_idle(self, link: AsyncLink) -> None:
+        self._idle.append(link)
         if len(self._idle) > MAX_IDLE_LINKS:
-            self._idle.popleft().link.abort()
+            self._idle.popleft().abort()
 
 
-async def _upload(receive: Receive, channel: MessageChannel, link: PeerLink) -> Exception | None:
+async def _upload(receive: Receive, channel: MessageChannel, link: AsyncLink) -> Exception | None:
     """Pass the client's messages on to the owner, and return the error if `receive` raises.
 
     Outer middleware raises there, for example, when a body is too large.

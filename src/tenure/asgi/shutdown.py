@@ -15,6 +15,8 @@ from types import FrameType
 from tenure.asgi.handoff import HANDOFF_FAILED, give_up
 from tenure.asgi.interface import Scope, log
 from tenure.errors import LimitError
+from tenure.ids import TenantKey
+from tenure.remote.giving import WebRequest, pause_for_requests
 from tenure.replica.aio import ThreadCall
 from tenure.replica.handle import Handle
 from tenure.router import Router, replica_of
@@ -22,14 +24,12 @@ from tenure.tenant import Tenant, handle_of
 from tenure.waiting import Pool
 
 HANDOFF_POLL_S = 0.25
-MAX_PAUSE_S = 1.0
-
-_PAUSES_PER_TERM = 4
 
 LINGER_S = 1.0
 """How long SIGTERM is kept from the server, so that busy clients get `Connection: close` first."""
 
 _CLOSE_DELAY_S = 0.05
+_HOLD_POLL_S = 0.005
 
 
 class RequestTracker:
@@ -37,7 +37,7 @@ class RequestTracker:
 
     def __init__(self, router: Router) -> None:
         self._replica = replica_of(router, may_be_closed=True)
-        self._pause_s = min(self._replica.terms.ttl / _PAUSES_PER_TERM, MAX_PAUSE_S)
+        self._pause_s = pause_for_requests(self._replica.terms.ttl)
         self._in_flight: dict[Handle, set[asyncio.Future[None]]] = {}
         self._paused: set[Handle] = set()
         self._handoffs: dict[Handle, asyncio.Task[None]] = {}
@@ -49,11 +49,13 @@ class RequestTracker:
         """Yield whether the request may run. If so, the tenant is not evicted meanwhile (WEB-2)."""
         handle = handle_of(tenant)
         # The request is counted before the check, or an eviction could begin between the two.
-        handle.add_user(request := object())
+        is_websocket = scope["type"] == "websocket"
+        handle.add_user(request := object() if is_websocket else WebRequest())
         try:
-            if handle in self._paused or not handle.is_usable():
+            is_held = handle in self._paused or handle.key in self._replica.holds
+            if is_held or not handle.is_usable():
                 yield False
-            elif scope["type"] == "websocket":
+            elif is_websocket:
                 # A WebSocket may stay open for ever, so a handoff does not wait for it.
                 yield True
             else:
@@ -61,6 +63,11 @@ class RequestTracker:
                     yield True
         finally:
             handle.remove_user(request)
+
+    async def wait_while_held(self, key: TenantKey, is_wanted: Callable[[], bool]) -> None:
+        """MOVE-2: wait while the tenant is on its way to a replica that has asked for it."""
+        while key in self._replica.holds and is_wanted():
+            await asyncio.sleep(_HOLD_POLL_S)
 
     async def keep_handing_off(self) -> None:
         """Hand off every tenant that is or becomes open here, until cancelled.

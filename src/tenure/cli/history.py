@@ -7,7 +7,7 @@ import click
 
 from tenure import operations
 from tenure.cli import options
-from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.options import IfHeld, StoreLocations, confirm
 from tenure.cli.output import ProgressMeter, json_list, print_error, print_result, table
 from tenure.copies.points import position_text, time_text
 from tenure.ids import TenantKey
@@ -63,10 +63,10 @@ def _ends(first: Point, last: Point) -> tuple[str, ...]:
 @options.point_in_time("--to", required=True)
 @options.yes
 @options.as_json
-@options.wait
+@options.if_held
 @options.stores
 def rollback(
-    tenant: TenantKey, to: str, yes: bool, as_json: bool, wait: float, stores: StoreLocations
+    tenant: TenantKey, to: str, yes: bool, as_json: bool, if_held: IfHeld, stores: StoreLocations
 ) -> None:
     """Make a tenant's ledger what it was at an earlier point.
 
@@ -74,7 +74,7 @@ def rollback(
 
     \b
     Example:
-      tenure rollback acme "$TENANT" --to 15m --wait --store ./data
+      tenure rollback acme "$TENANT" --to 15m --request-handoff --store ./data
     """
     ids = tenant.organization, tenant.tenant_id
     stores.require_existing()
@@ -85,7 +85,7 @@ def rollback(
             undo = f"can be undone for {retain:,.0f} s" if retain else "CANNOT be undone"
             confirm(f"This undoes every write to {tenant.name} after {point}, and {undo}.")
         with ProgressMeter("restoring", "storing") as meter:
-            done = operations.rollback(router, *ids, point.position, wait=wait, progress=meter)
+            done = operations.rollback(router, *ids, point.position, **if_held, progress=meter)
     back = done.undo and position_text(done.undo)
     if as_json:
         fields = {"to": position_text(point.position), "to_time": time_text(point.time)}
@@ -101,14 +101,14 @@ def rollback(
 @options.tenant_ids
 @options.yes
 @options.as_json
-@options.wait
+@options.if_held
 @options.application_code
 @options.stores
 def compact(
     tenant: TenantKey,
     yes: bool,
     as_json: bool,
-    wait: float,
+    if_held: IfHeld,
     code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
@@ -118,14 +118,14 @@ def compact(
 
     \b
     Example:
-      tenure compact acme "$TENANT" --wait --store ./data
+      tenure compact acme "$TENANT" --request-handoff --store ./data
     """
     ids = tenant.organization, tenant.tenant_id
     stores.require_existing()
     if not yes:
         confirm(f"This deletes all the history of {tenant.name} for good, and keeps its ledger.")
     with stores.open_router(code) as router:
-        opened = router.open_tenant(*ids, wait=wait, create=False)
+        opened = router.open_tenant(*ids, **if_held, create=False)
         [handle] = replica_of(router).handles()
         with closing(opened.connect(autocommit=True)) as db:
             compaction.compact(handle, db, lambda step: print_error(f"compacting: {step}"))

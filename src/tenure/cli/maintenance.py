@@ -9,7 +9,7 @@ import click
 from tenure import CopyStore, Router, operations
 from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.options import IfHeld, StoreLocations, confirm
 from tenure.cli.output import ProgressMeter, TenantOutcome, counts_text, print_error, print_outcomes
 from tenure.copies.encoding import key_id
 from tenure.errors import TenureError, UnknownTenantError
@@ -76,10 +76,14 @@ def verify(
 @click.command()
 @options.optional_ids
 @options.as_json
-@options.wait
+@options.if_held
 @options.stores
 def rekey(
-    organization: str | None, tenant: str | None, as_json: bool, wait: float, stores: StoreLocations
+    organization: str | None,
+    tenant: str | None,
+    as_json: bool,
+    if_held: IfHeld,
+    stores: StoreLocations,
 ) -> None:
     """Wrap every tenant's data key under the first key in TENURE_KEY.
 
@@ -97,7 +101,7 @@ def rekey(
 
     stores.require_existing()
     with stores.open_router() as router:
-        _report(map(outcome, operations.rekey(router, organization, tenant, wait=wait)), as_json)
+        _report(map(outcome, operations.rekey(router, organization, tenant, **if_held)), as_json)
         # With the keys in the wrong order every tenant is "current" too, and the user would then
         # discard the key that they need. So name the one to keep.
         first = key_id(replica_of(router).storage.keys[0])
@@ -117,7 +121,7 @@ def rekey(
 @click.option("--from", "source", metavar="FOLDER|URL", help="First fetch the copies from here.")
 @options.yes
 @options.as_json
-@options.wait
+@options.if_held
 @options.stores
 def recover(
     organization: str | None,
@@ -128,7 +132,7 @@ def recover(
     source: str | None,
     yes: bool,
     as_json: bool,
-    wait: float,
+    if_held: IfHeld,
     stores: StoreLocations,
 ) -> None:
     """Make tenants open again after damage, or under a restored, new or other lease store.
@@ -155,7 +159,7 @@ def recover(
             None if source is None else stack.enter_context(closing(open_copy_store(source)))
         )
         command = _RecoverCommand(
-            router, source_copies, wait, stack.enter_context(ProgressMeter("restoring"))
+            router, source_copies, if_held, stack.enter_context(ProgressMeter("restoring"))
         )
         if organization is not None and tenant is not None:
             tenants = [(organization, tenant)]
@@ -179,7 +183,7 @@ class _RecoverCommand(NamedTuple):
 
     router: Router
     source: CopyStore | None
-    wait: float
+    if_held: IfHeld
     meter: ProgressMeter
 
     def for_each(
@@ -236,7 +240,7 @@ class _RecoverCommand(NamedTuple):
                 self.router,
                 *ids,
                 accept=accept,
-                wait=self.wait,
+                **self.if_held,
                 progress=self.meter,
                 epoch_progress=epochs,
             )

@@ -16,7 +16,7 @@ import click
 from tenure import Connection
 from tenure.cli import options
 from tenure.cli.failures import Failure, with_remedy
-from tenure.cli.options import StoreLocations
+from tenure.cli.options import IfHeld, StoreLocations
 from tenure.cli.output import TenantOutcome, counts_text, print_error, print_outcomes, print_result
 from tenure.errors import (
     InvalidSourceError,
@@ -64,7 +64,7 @@ class MigrationScript(NamedTuple):
 )
 @click.option("--no-foreign-keys", "unchecked", is_flag=True, help="Do not check foreign keys.")
 @options.as_json
-@options.wait
+@options.if_held
 @options.application_code
 @options.stores
 def migrate(
@@ -73,7 +73,7 @@ def migrate(
     folder: Path,
     unchecked: bool,
     as_json: bool,
-    wait: float,
+    if_held: IfHeld,
     code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
@@ -90,7 +90,7 @@ def migrate(
     scripts = _read_scripts(folder)
     stores.require_existing()
     outcomes = []
-    migrator = _Migrator(stores, scripts, not unchecked, wait, code)
+    migrator = _Migrator(stores, scripts, not unchecked, if_held, code)
     try:
         keys = [only] if only else migrator.tenants(organization)
         for done, outcome in enumerate(migrator.migrate_all(keys), 1):
@@ -121,11 +121,11 @@ class _Migrator:
         stores: StoreLocations,
         scripts: list[MigrationScript],
         foreign_keys: bool,
-        wait: float,
+        if_held: IfHeld,
         code: ConnectionSetup,
     ) -> None:
         self._latest = len(scripts)
-        self._wait = wait
+        self._if_held = if_held
         self._applied: list[str] = []
         steps = [self._step(script) for script in scripts]
         self._router = stores.new_router(code, foreign_keys=foreign_keys, migrations=steps)
@@ -155,7 +155,7 @@ class _Migrator:
     def _migrate(self, key: TenantKey) -> TenantOutcome:
         self._applied.clear()
         ids = key.organization, key.tenant_id
-        tenant = self._router.open_tenant(*ids, wait=self._wait, create=False)
+        tenant = self._router.open_tenant(*ids, **self._if_held, create=False)
         try:
             [(version,)] = tenant.run(lambda db: db.execute("PRAGMA user_version").fetchall())
         finally:

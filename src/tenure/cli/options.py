@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
@@ -29,6 +29,15 @@ DEFAULT_WAIT_S = 30
 MAX_WAIT_S = 86_400
 
 _MAX_ANSWER_CHARS = 80
+# With an address of its own, a command never listens, even where TENURE_LISTEN is set (CLI-7).
+ADDRESS = "the tenure command"
+
+
+class IfHeld(TypedDict):
+    """What to do about another owner, as the keywords of the calls that take a lease."""
+
+    wait: float
+    request_handoff: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +82,7 @@ class StoreLocations:
             copies=self.copies,
             archive=self.archive,
             key=key,
+            address=ADDRESS,
             retain=None,
             foreign_keys=foreign_keys,
             migrations=migrations,
@@ -245,7 +255,7 @@ def _check_wait(_context: click.Context, _option: click.Parameter, seconds: floa
     return seconds
 
 
-wait = click.option(
+_wait = click.option(
     "--wait",
     type=float,
     callback=_check_wait,
@@ -255,6 +265,23 @@ wait = click.option(
     metavar="[SECONDS]",
     help=f"Wait for another owner's lease to end; {DEFAULT_WAIT_S} s if no number is given.",
 )
+_request_handoff = click.option(
+    "--request-handoff", is_flag=True, help="Ask another owner to hand the tenant off."
+)
+
+
+def if_held(verb: Verb) -> Verb:
+    """Adds --wait and --request-handoff, and passes them on as `if_held`."""
+
+    @_wait
+    @_request_handoff
+    @functools.wraps(verb)
+    def with_choices(wait: float, request_handoff: bool, **rest: Any) -> None:
+        verb(if_held=IfHeld(wait=wait, request_handoff=request_handoff), **rest)
+
+    return with_choices
+
+
 yes = click.option("--yes", is_flag=True, help="Do not ask.")
 at = point_in_time("--at")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")

@@ -8,16 +8,17 @@ import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
 from typing import NamedTuple
 
 import click
 
-from tenure import Connection, Router, Runtime, Tenant
+from tenure import Connection, Router, Runtime, Tenant, TenantRef
 from tenure.cli import options
 from tenure.cli.failures import Failure, with_remedy
-from tenure.cli.options import StoreLocations
+from tenure.cli.options import IfHeld, StoreLocations
 from tenure.cli.output import (
     ProgressMeter,
     json_list,
@@ -34,7 +35,7 @@ from tenure.ledger.callbacks import CatchingConnection, interruptible
 from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import StatementKind, kind_of, split
 from tenure.replica.workdir import Workdir
-from tenure.router import replica_of
+from tenure.router import peers_of, replica_of
 
 MAX_SQL_BYTES = 64 << 20
 MAX_RESULT_BYTES = 512 << 20
@@ -62,7 +63,7 @@ class _MissingTable(Failure):
 @click.option("--read-only", is_flag=True, help="Read from the copies, and take no lease.")
 @options.at
 @options.as_json
-@options.wait
+@options.if_held
 @options.application_code
 @options.stores
 def sql(
@@ -71,14 +72,15 @@ def sql(
     read_only: bool,
     at: str | None,
     as_json: bool,
-    wait: float,
+    if_held: IfHeld,
     code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
     """Run SQL on a tenant's ledger, as one transaction.
 
-    Rows are printed once it is acknowledged. With no SQL, or -, it comes from standard input.
-    Only SQL that writes, and succeeds, creates a tenant. --at implies --read-only.
+    If the tenant is in use, it runs at the owner. Rows are printed once it is acknowledged. With
+    no SQL, or -, it comes from standard input. Only SQL that writes, and succeeds, creates a
+    tenant. --at implies --read-only.
 
     \b
     Example:
@@ -87,7 +89,7 @@ def sql(
     if read_only or at is not None:
         results = _run_on_copy(stores, code, tenant, _statements(text), at)
     else:
-        results = _run_on_tenant(stores, code, tenant, _statements(text), wait)
+        results = _run_on_tenant(stores, code, tenant, _statements(text), if_held)
     print_result(json_list(_objects(results)) if as_json else _tables(results))
 
 
@@ -155,20 +157,31 @@ def _run_on_tenant(
     code: ConnectionSetup,
     key: TenantKey,
     statements: list[str],
-    wait: float,
+    if_held: IfHeld,
 ) -> list[ResultSet]:
-    """Run the statements as the tenant's owner. Only a write creates a tenant or a store."""
+    """Run the statements here or at the tenant's owner. Only a write creates a tenant or a store."""
     is_new = stores.missing_path() is not None
     if is_new and not _would_write(code, key, statements):
         stores.require_existing()
     with stores.open_router(code) as router:
+
+        def run(create: bool) -> list[ResultSet]:
+            if if_held["request_handoff"]:
+                opened = router.open_tenant(
+                    key.organization, key.tenant_id, create=create, **if_held
+                )
+                return _run(opened, statements)
+            # It waits for an owner that it cannot reach only as long as --wait says.
+            tenant = TenantRef(peers_of(router), key, create, is_patient=False)
+            attempt = partial(_run, tenant, statements)
+            return replica_of(router).retry_while_held(if_held["wait"], attempt)
+
         try:
-            tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait, create=is_new)
+            return run(create=is_new)
         except UnknownTenantError:
             if not _would_write(code, key, statements):
                 raise
-            tenant = router.open_tenant(key.organization, key.tenant_id, wait=wait)
-        return _run(tenant, statements)
+        return run(create=True)
 
 
 def _would_write(code: ConnectionSetup, key: TenantKey, statements: list[str]) -> bool:
@@ -183,6 +196,7 @@ def _would_write(code: ConnectionSetup, key: TenantKey, statements: list[str]) -
         Router(
             workdir.new_folder(key),
             key=secrets.token_bytes(MIN_KEY_BYTES),
+            address=options.ADDRESS,
             setup=code.setup,
             extensions=code.extensions,
         ) as router,
@@ -197,7 +211,7 @@ def _would_write(code: ConnectionSetup, key: TenantKey, statements: list[str]) -
         return bool(throwaway.run(lambda db: db.execute(_IS_NOT_EMPTY).fetchone()[0]))
 
 
-def _run(tenant: Tenant, statements: list[str]) -> list[ResultSet]:
+def _run(tenant: Tenant | TenantRef, statements: list[str]) -> list[ResultSet]:
     # SQLite cannot run a VACUUM inside a transaction.
     if len(statements) == 1 and kind_of(statements[0]) is StatementKind.VACUUM:
         with closing(tenant.connect(autocommit=True)) as db:

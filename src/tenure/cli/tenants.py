@@ -13,7 +13,7 @@ import click
 from tenure import Router, Runtime
 from tenure.cli import options
 from tenure.cli.failures import Failure
-from tenure.cli.options import StoreLocations, confirm
+from tenure.cli.options import IfHeld, StoreLocations, confirm
 from tenure.cli.output import (
     ProgressMeter,
     json_list,
@@ -30,6 +30,7 @@ from tenure.lease.store import LeaseStore
 from tenure.ledger.setup import ConnectionSetup
 from tenure.listing import TenantInfo, list_tenants
 from tenure.operations import Point, locate
+from tenure.owners import describe_owner, listens
 from tenure.stores import open_lease_store
 from tenure.waiting import Pool
 
@@ -44,8 +45,9 @@ _STATUS_WIDTHS = {
     "epoch": 5,
     "watermark": 9,
     "last_flush": 24,
-    "owner": 32,
-    "address": 0,
+    "owner": 52,
+    "address": 24,
+    "where": 0,
 }
 
 
@@ -119,7 +121,12 @@ def _describe(info: TenantInfo, now_ms: int) -> dict[str, Any]:
         "watermark": record.watermark._asdict(),
         "owner": record.owner,
         "address": record.address,
+        "where": _where(record) if record.owner else None,
     }
+
+
+def _where(record: rules.LeaseRecord) -> str:
+    return f"{describe_owner(record)}, which takes {'calls' if listens(record) else 'no calls'}"
 
 
 def _status_table(described: Iterable[dict[str, Any]], columns: list[str]) -> Iterator[str]:
@@ -137,12 +144,12 @@ def _status_table(described: Iterable[dict[str, Any]], columns: list[str]) -> It
 @click.command()
 @options.tenant_ids
 @options.yes
-@options.wait
+@options.if_held
 @options.stores
-def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) -> None:
+def forget(tenant: TenantKey, yes: bool, if_held: IfHeld, stores: StoreLocations) -> None:
     """Delete a tenant's ledger and all its history, for good.
 
-    It asks first, and needs no key.
+    It asks first, and needs no key unless it is to request a handoff.
 
     \b
     Example:
@@ -151,9 +158,10 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) ->
     stores.require_existing()
     if not yes:
         confirm(f"This deletes the ledger of {tenant.name} and all its history, for good.")
-    # A router must have a key, but forgetting never uses it.
-    with stores.open_router(key=secrets.token_bytes(MIN_KEY_BYTES)) as router:
-        existed = router.forget(tenant.organization, tenant.tenant_id, wait=wait)
+    # A router must have a key, but only the link to an owner uses it here.
+    key = None if if_held["request_handoff"] else secrets.token_bytes(MIN_KEY_BYTES)
+    with stores.open_router(key=key) as router:
+        existed = router.forget(tenant.organization, tenant.tenant_id, **if_held)
     print_error(
         f"forgot {tenant.name}" if existed else f"there is no tenant {tenant.name} to forget"
     )
@@ -163,14 +171,14 @@ def forget(tenant: TenantKey, yes: bool, wait: float, stores: StoreLocations) ->
 @options.tenant_ids
 @click.argument("file")
 @click.option("--replace", is_flag=True, help="Replace the tenant's ledger if it has one.")
-@options.wait
+@options.if_held
 @options.application_code
 @options.stores
 def import_(
     tenant: TenantKey,
     file: str,
     replace: bool,
-    wait: float,
+    if_held: IfHeld,
     code: ConnectionSetup,
     stores: StoreLocations,
 ) -> None:
@@ -191,7 +199,7 @@ def import_(
                 tenant.tenant_id,
                 source,
                 replace=replace,
-                wait=wait,
+                **if_held,
                 progress=meter,
             )
     except TenantExistsError:

@@ -68,13 +68,16 @@ class Storage:
         self.runtime = runtime
         self.fetches = Pool(runtime, _FETCHES)
         self.collector = Collector(runtime)
+        self.last_store_id = ""
+        """What `store_id` last gave, for a caller that need not ask again."""
 
     def read_row(self, key: TenantKey) -> LeaseRecord:
         return call_store_retrying(self.leases.read, key.name)
 
     def store_id(self) -> str:
         """The lease store's id. Every base names it, so that a swapped store is noticed."""
-        return call_store_retrying(self.leases.identity)
+        self.last_store_id = call_store_retrying(self.leases.identity)
+        return self.last_store_id
 
     def objects(self, key: TenantKey) -> TenantObjects:
         return TenantObjects(self.copies, key, self.archive)

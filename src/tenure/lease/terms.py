@@ -1,10 +1,10 @@
 """The terms on which a lease is asked for, checked once."""
 
 import math
-import secrets
 from typing import NamedTuple
 
 from tenure.errors import UsageError
+from tenure.owners import new_owner_id
 
 MIN_TTL_S = 0.1
 MAX_TTL_S = 600.0
@@ -12,8 +12,6 @@ DEFAULT_TTL_S = 10.0
 MIN_MARGIN_S = 0.001  # the store rounds its clock down to this
 MAX_OWNER_BYTES = 255
 MAX_ADDRESS_BYTES = 1024
-
-_OWNER_RANDOM_BYTES = 16
 
 
 class Terms(NamedTuple):
@@ -30,7 +28,7 @@ class Terms(NamedTuple):
 
 
 def make_terms(owner: str | None, address: str | None, ttl: float, margin: float | None) -> Terms:
-    """Check the settings. By default the owner id is random, and `margin` is a fifth of `ttl`."""
+    """Check the settings. By default the owner id is a new one, and `margin` is a fifth of `ttl`."""
     check_seconds("ttl", ttl, MIN_TTL_S, MAX_TTL_S)
     if margin is None:
         margin = ttl / 5
@@ -38,7 +36,7 @@ def make_terms(owner: str | None, address: str | None, ttl: float, margin: float
     if margin >= ttl:
         raise UsageError("margin must be less than ttl, or nothing could ever be acknowledged")
     if owner is None:
-        owner = secrets.token_hex(_OWNER_RANDOM_BYTES)
+        owner = new_owner_id()
     _check_text("owner", owner, MAX_OWNER_BYTES)
     if address is not None:
         _check_text("address", address, MAX_ADDRESS_BYTES)

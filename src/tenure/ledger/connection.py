@@ -141,3 +141,18 @@ class Connection:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._session.exit(failed=kind is not None)
+
+
+class PortableConnection(Connection):
+    """A `TenantRef`'s. It refuses what would work only while the tenant is local (REMOTE-8)."""
+
+    __slots__ = ()
+
+    create_function = create_aggregate = create_window_function = create_collation = _unsupported(
+        "its own functions and collations when it comes from router.tenant(), as its statements may"
+        " run in another process; define them in Router(setup=...)"
+    )
+
+    @classmethod
+    def of(cls, db: Connection) -> Self:
+        return cls(db._session)

@@ -4,20 +4,20 @@ import sqlite3
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, Self
 
 from tenure.forking import ForkSafeConnection
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session import BaseSession
-from tenure.ledger.statements import quoted, split
+from tenure.ledger.statements import quoted
 
 RowFactory = Callable[[Any, Any], Any]
 
 ROWS_AHEAD = 32
 """How many rows a long loop in a read takes from SQLite at once, to share the cost of the lock."""
 
-_FETCH_ONE = sqlite3.Cursor.fetchone
-_SCRIPT_BATCH = 100
+_FETCH_ONE = methodcaller("fetchone")
 _CLOSED = "this cursor is closed"
 _BUSY = "a cursor cannot be used inside its own statement; make another"
 
@@ -74,11 +74,7 @@ class Cursor:
     def executescript(self, script: str, /) -> Self:
         """Run each statement as `execute` would. Unlike `sqlite3`, it does not commit first."""
         self._reset(script)
-        for sql in split(script):
-            rows = self._session.execute(sql, ())
-            # A query runs only as far as it is read, so read its rows and drop them.
-            while rows.cursor:
-                self._session.fetch(rows, _SCRIPT_BATCH)
+        self._session.execute_script(script)
         return self
 
     def fetchone(self) -> Any:

@@ -1,9 +1,9 @@
 """A statement's result, read from SQLite's cursor or, if it must outlive that, from memory."""
 
-import sqlite3
 from collections import deque
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Protocol
 
 from tenure.calls import is_interrupt
 from tenure.errors import LimitError
@@ -13,6 +13,19 @@ MAX_KEPT_ROWS = 100_000
 _TOO_MANY = f"a cursor keeps {MAX_KEPT_ROWS:,} unread rows across a commit; fetch them before it"
 
 
+class OpenStatement(Protocol):
+    """What gives the rows: SQLite's cursor, or one that fetches them from another replica."""
+
+    @property
+    def rowcount(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+
 class Rows:
     """The rows of one statement that have not been fetched yet: first `kept`, then the cursor's.
 
@@ -20,7 +33,7 @@ class Rows:
     it. Before that transaction ends, the rows are either kept in memory or cut off.
     """
 
-    def __init__(self, cursor: sqlite3.Cursor | None = None) -> None:
+    def __init__(self, cursor: OpenStatement | None = None) -> None:
         self.cursor = cursor
         self.description: Any = None
         self.rowcount = -1

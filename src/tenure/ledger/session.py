@@ -25,8 +25,8 @@ from tenure.ledger.foreign_keys import WITH_SAVEPOINT
 from tenure.ledger.functions import Definition
 from tenure.ledger.rows import NO_ROWS, Rows
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.statements import StatementKind, kind_of
-from tenure.ledger.transaction import ENDED, Transaction
+from tenure.ledger.statements import StatementKind, kind_of, split
+from tenure.ledger.transaction import ENDED, BaseTransaction
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ _PASSED_THROUGH = (
     StatementKind.SAVEPOINT_END,
     StatementKind.FOREIGN_KEYS,
 )
+_SCRIPT_BATCH = 100
 _CLOSED = "this connection is closed, or its block has ended"
 
 
@@ -48,7 +49,10 @@ class BaseSession(ABC):
     autocommit = False
 
     def __init__(
-        self, state: SessionState, check_fence: Callable[[], None], transaction: Transaction | None
+        self,
+        state: SessionState,
+        check_fence: Callable[[], None],
+        transaction: BaseTransaction | None,
     ) -> None:
         self.state = state
         self.transaction = transaction
@@ -57,7 +61,7 @@ class BaseSession(ABC):
     def check(self) -> None:
         """Check the fence, and raise too if the session is closed or its transaction has failed."""
         if self.transaction:
-            self._on_transaction(Transaction.check)
+            self._on_transaction(lambda t: t.check())
         else:
             self._check_fence()
         if self.state.closed:
@@ -94,6 +98,13 @@ class BaseSession(ABC):
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
         return self._statement(lambda t: t.execute_many(sql, parameters))
 
+    def execute_script(self, script: str) -> None:
+        for sql in split(script):
+            rows = self.execute(sql, ())
+            # A query runs only as far as it is read, so read its rows and drop them.
+            while rows.cursor:
+                self.fetch(rows, _SCRIPT_BATCH)
+
     def fetch(self, rows: Rows, count: int | None) -> list[Any]:
         if rows.cursor:
             return self._on_transaction(lambda t: t.fetch(rows, count))
@@ -122,7 +133,7 @@ class BaseSession(ABC):
         """Whether a SAVEPOINT may run. With autocommit it needs an open transaction."""
         return not self.autocommit or self.in_transaction()
 
-    def _on_transaction(self, call: Callable[[Transaction], T]) -> T:
+    def _on_transaction(self, call: Callable[[BaseTransaction], T]) -> T:
         """Apply `call` to the open transaction, or raise if there is none."""
         if transaction := self.transaction:
             try:
@@ -155,7 +166,7 @@ class BaseSession(ABC):
     def _vacuum(self) -> None: ...
 
     @abstractmethod
-    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows: ...
+    def _statement(self, call: Callable[[BaseTransaction], Rows]) -> Rows: ...
 
 
 _SAVE = f"SAVEPOINT {WITH_SAVEPOINT}"
@@ -222,7 +233,7 @@ class BlockSession(BaseSession):
     def _vacuum(self) -> None:
         raise sqlite3.OperationalError(VACUUM_IN_TRANSACTION)
 
-    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
+    def _statement(self, call: Callable[[BaseTransaction], Rows]) -> Rows:
         return self._on_transaction(call)
 
 
@@ -232,7 +243,7 @@ class CommitSteps(Protocol):
     def admit(self) -> None:
         """Count the transaction as in flight, or refuse it."""
 
-    def begin(self, state: SessionState) -> Transaction:
+    def begin(self, state: SessionState) -> BaseTransaction:
         """Wait for the transaction lock or a reader, and start a transaction."""
 
     def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
@@ -343,20 +354,20 @@ class ConnectionSession(BaseSession):
             raise sqlite3.OperationalError(VACUUM_IN_TRANSACTION)
         self._as_own_transaction(lambda t: t.vacuum())
 
-    def _statement(self, call: Callable[[Transaction], Rows]) -> Rows:
+    def _statement(self, call: Callable[[BaseTransaction], Rows]) -> Rows:
         """Run a statement in the open transaction, in a new one, or with autocommit in its own."""
         if self.transaction or not self.autocommit:
             self._start()
             return self._on_transaction(call)
 
-        def run(transaction: Transaction) -> Rows:
+        def run(transaction: BaseTransaction) -> Rows:
             rows = call(transaction)
             transaction.commit(Rows.buffer_all)
             return rows
 
         return self._as_own_transaction(run)
 
-    def _as_own_transaction(self, call: Callable[[Transaction], T]) -> T:
+    def _as_own_transaction(self, call: Callable[[BaseTransaction], T]) -> T:
         """Run one statement as a transaction, and return only once that is acknowledged."""
         self.check()
         try:
@@ -366,7 +377,7 @@ class ConnectionSession(BaseSession):
             self.rollback()
             raise
 
-    def _commit_and_wait(self, call: Callable[[Transaction], T]) -> T:
+    def _commit_and_wait(self, call: Callable[[BaseTransaction], T]) -> T:
         """Make a call that commits, and wait for the acknowledgement."""
         try:
             result = self._on_transaction(call)

@@ -90,7 +90,7 @@ class StateSwitcher:
                 shared.install(raw.db)
         if not raw.has_state:
             return
-        state.pragmas = dict(_read_pragmas(raw).items() - self._default_pragmas.items())
+        state.pragmas = self.changed_pragmas()
         _set_pragmas(raw, {name: self._default_pragmas[name] for name in state.pragmas})
         if raw.read_only:
             return  # a reader has no temporary objects
@@ -99,6 +99,9 @@ class StateSwitcher:
         state.temporary = raw.execute_internal(_READ_TEMPORARY)
         _set_temporary_schema(raw, [])
         self._with_state.add(state)
+
+    def changed_pragmas(self) -> dict[str, int]:
+        return dict(_read_pragmas(self.raw).items() - self._default_pragmas.items())
 
     def _free_temporary(self) -> None:
         """Free the temporary database's space, once no open connection has an object in it."""

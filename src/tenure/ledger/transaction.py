@@ -27,7 +27,7 @@ from tenure.errors import FencedError, LimitError, TenureError
 from tenure.ledger.file import Ledger, is_out_of_room
 from tenure.ledger.foreign_keys import ForeignKeySwitch
 from tenure.ledger.functions import Definition
-from tenure.ledger.rows import Rows
+from tenure.ledger.rows import OpenStatement, Rows
 from tenure.ledger.session_state import SessionState, StateSwitcher
 from tenure.ledger.statements import StatementKind
 from tenure.pages import Changes
@@ -70,14 +70,89 @@ class TransactionHooks(Protocol):
         """Report that the ledger or its disk is full."""
 
 
-class Transaction(ABC):
-    """What transactions and reads share. Making one does nothing, so it can always be finished."""
+class BaseTransaction(ABC):
+    """A transaction as a session sees it. Its SQL may run at another replica (remote/caller.py)."""
 
     reads_ahead_after = sys.maxsize
     """After how many single fetches a loop's next rows may be read before it asks for them.
 
     On the writer they may not, because a write in the loop could change them.
     """
+    begun = False
+    """Whether BEGIN has run, and no commit or rollback of tenure's has followed."""
+    wrote = False
+    """Whether the log may hold its commit. From then on, any failure is an unknown outcome."""
+    failure: Exception | None = None
+    """Why the rest of the transaction is refused, if it is."""
+    open_rows: dict[ref[Rows], OpenStatement]
+    """The statements that may be open, each under a weak reference to its result.
+
+    Dropping the result drops the cursor too, which ends the statement.
+    """
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Run a BEGIN that the caller wrote, as opposed to the one that tenure sends by itself."""
+
+    @abstractmethod
+    def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows: ...
+
+    @abstractmethod
+    def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows: ...
+
+    def fetch(self, rows: Rows, count: int | None) -> list[Any]:
+        return self.guarded(rows.take, count)
+
+    def define(self, definition: Definition) -> None:
+        raise sqlite3.NotSupportedError("define it in Router(setup=...)")
+
+    @abstractmethod
+    def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
+        """Commit locally. If it fails and `failure` is not set, the transaction is still open.
+
+        `keep` is called on each open result, to save its rows. Without it they are cut off.
+        """
+
+    @abstractmethod
+    def vacuum(self) -> None: ...
+
+    @abstractmethod
+    def rollback(self) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def is_running(self) -> bool: ...
+
+    @abstractmethod
+    def interrupt(self) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
+    def is_clear(self) -> bool: ...
+
+    @abstractmethod
+    def guarded(self, step: Callable[[A], T], argument: A) -> T: ...
+
+    def for_open_rows(self, step: Callable[[Rows], None]) -> None:
+        # Walk a copy, because a step may run a user function that opens or drops results.
+        for reference in self.open_rows.copy():
+            if rows := reference():
+                step(rows)
+
+    def finish_statements(self) -> None:
+        """Cut off every open result, so that no statement outlives the transaction."""
+        self.for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
+        # A traceback or the garbage collector may hold a cursor whose result has let go of it.
+        for cursor in self.open_rows.copy().values():
+            cursor.close()
+
+
+class Transaction(BaseTransaction):
+    """What transactions and reads share. Making one does nothing, so it can always be finished."""
 
     def __init__(
         self, ledger: Ledger, switcher: StateSwitcher, state: SessionState, hooks: TransactionHooks
@@ -88,25 +163,13 @@ class Transaction(ABC):
         self._state = state
         self._hooks = hooks
         self._is_inside_fence = hooks.is_inside_fence
-        # The statements that may be open in SQLite, each under a weak reference to its result.
-        # Dropping the result drops the cursor too, which ends the statement.
-        self._open_rows: dict[ref[Rows], sqlite3.Cursor] = {}
+        self.open_rows = {}
         self._finished = False
         self._refusal: TenureError | None = None
-        self.begun = False
-        """Whether BEGIN has run, and no commit or rollback of tenure's has followed."""
-        self.wrote = False
-        """Whether the log may hold its commit. From then on, any failure is an unknown outcome."""
-        self.failure: Exception | None = None
-        """Why the rest of the transaction is refused, if it is."""
 
     def start(self) -> None:
         """Put the session state on the raw connection, unless another thread has finished this."""
         self._switch_state(self._enter)
-
-    @abstractmethod
-    def begin(self) -> None:
-        """Run a BEGIN that the caller wrote, as opposed to the one that tenure sends by itself."""
 
     def execute(self, sql: str, parameters: Any, kind: StatementKind) -> Rows:
         return self.guarded(self._execute, (_EXECUTE, sql, parameters, kind))
@@ -120,21 +183,12 @@ class Transaction(ABC):
 
         return self.guarded(self._execute, (_EXECUTE_MANY, sql, checked(), StatementKind.OTHER))
 
-    def fetch(self, rows: Rows, count: int | None) -> list[Any]:
-        return self.guarded(rows.take, count)
-
     def define(self, definition: Definition) -> None:
         self.guarded(definition.install, self._raw.db)
 
-    @abstractmethod
-    def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
-        """Commit locally. If it fails and `failure` is not set, the transaction is still open.
-
-        `keep` is called on each open result, to save its rows. Without it they are cut off.
-        """
-
-    @abstractmethod
-    def vacuum(self) -> None: ...
+    def pragmas(self) -> dict[str, int]:
+        """What `finish` would now save in the session state."""
+        return self.guarded(StateSwitcher.changed_pragmas, self._switcher)
 
     def rollback(self) -> None:
         """Undo the work and clear `failure`. A later statement begins anew, under the same lock."""
@@ -255,7 +309,7 @@ class Transaction(ABC):
         method, sql, parameters, kind = statement
         # Listed before it runs, so that no exception can leave a statement open and unlisted.
         rows = Rows(cursor := self._raw.db.cursor())
-        self._open_rows[ref(rows, self._open_rows.pop)] = cursor
+        self.open_rows[ref(rows, self.open_rows.pop)] = cursor
         method(cursor, sql, parameters)
         rows.description, rows.lastrowid = cursor.description, cursor.lastrowid
         # A write's rows are read at once, so that its errors are raised here and not lost.
@@ -267,24 +321,11 @@ class Transaction(ABC):
         """Whether SQLite has ended the transaction by itself."""
         return False
 
-    def _for_open_rows(self, step: Callable[[Rows], None]) -> None:
-        # Walk a copy, because a step may run a user function that opens or drops results.
-        for reference in self._open_rows.copy():
-            if rows := reference():
-                step(rows)
-
-    def _finish_statements(self) -> None:
-        """Cut off every open result, so that no statement outlives the transaction."""
-        self._for_open_rows(lambda rows: rows.cut_off(sqlite3.ProgrammingError(ENDED)))
-        # A traceback or the garbage collector may hold a cursor whose result has let go of it.
-        for cursor in self._open_rows.copy().values():
-            cursor.close()
-
     def _undo(self, refusal: TenureError | None = None) -> None:
         self.begun = False
         self.failure = None
-        if self._open_rows:
-            self._finish_statements()
+        if self.open_rows:
+            self.finish_statements()
         if refusal:
             self._raw.outwait_interrupt()
         if self._raw.db.in_transaction:
@@ -308,7 +349,7 @@ class Transaction(ABC):
             if self._finished:
                 return
             if raw.running:
-                raise _nested_error()
+                raise nested_error()
             try:
                 if not raw.stopped:
                     step()
@@ -330,9 +371,9 @@ class WriteTransaction(Transaction):
 
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         if self.is_running():
-            raise _nested_error()
+            raise nested_error()
         if keep:
-            self.guarded(self._for_open_rows, keep)
+            self.guarded(self.for_open_rows, keep)
         self.guarded(self._commit, "COMMIT")
 
     def vacuum(self) -> None:
@@ -382,8 +423,8 @@ class WriteTransaction(Transaction):
         return self.begun and not self._raw.db.in_transaction and not self.wrote
 
     def _commit(self, sql: str) -> None:
-        if self._open_rows:
-            self._finish_statements()
+        if self.open_rows:
+            self.finish_statements()
         if self.begun and self._keys:
             may_write = self._keys.may_have_written()
             if may_write:
@@ -444,8 +485,8 @@ class ReadTransaction(Transaction):
     def commit(self, keep: Callable[[Rows], None] | None = None) -> None:
         if keep:
             if self.is_running():
-                raise _nested_error()
-            self.guarded(self._for_open_rows, keep)
+                raise nested_error()
+            self.guarded(self.for_open_rows, keep)
         # The fence is left to the acknowledgement, as nothing is committed here.
         if self._refusal or self.failure or self._raw.stopped:
             self.check()
@@ -473,5 +514,5 @@ class ReadTransaction(Transaction):
             self._switcher.leave(self._state)
 
 
-def _nested_error() -> sqlite3.ProgrammingError:
+def nested_error() -> sqlite3.ProgrammingError:
     return sqlite3.ProgrammingError("a transaction cannot end inside its own statement")

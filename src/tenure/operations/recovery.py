@@ -32,7 +32,7 @@ from tenure.operations.when import Point
 from tenure.pages import Progress, user_progress
 from tenure.replica.epoch import Epoch
 from tenure.replica.replica import Replica
-from tenure.router import Router, replica_of
+from tenure.router import Router, peers_of, replica_of
 
 MAX_EPOCH_STEPS = 1_000_000
 
@@ -90,6 +90,7 @@ def recover(
     *,
     accept: Diagnosis | None = None,
     wait: float = 0,
+    request_handoff: bool = False,
     progress: Progress | None = None,
     epoch_progress: Progress | None = None,
 ) -> Diagnosis | None:
@@ -100,6 +101,7 @@ def recover(
     Replicas that use another lease store on these copies must have been stopped.
     """
     replica, key = replica_of(router), TenantKey(organization, tenant_id)
+    ask = peers_of(router).asker(key, request_handoff)
 
     def attempt(problem: str) -> Diagnosis:
         _catch_up(replica, key, report_epochs)
@@ -108,7 +110,7 @@ def recover(
 
     with user_progress(progress) as report, user_progress(epoch_progress) as report_epochs:
         problem = replica.read_consistently(key, lambda view: _problem(replica, view, report), bool)
-        return replica.run_alone(key, wait, partial(attempt, problem)) if problem else None
+        return replica.run_alone(key, wait, partial(attempt, problem), ask) if problem else None
 
 
 def stored_tenants(

@@ -19,9 +19,9 @@ from tenure.ids import TenantKey
 from tenure.lease import rules
 from tenure.lease.terms import check_seconds
 from tenure.operations.selection import TenantSelection
-from tenure.replica.replica import Replica
+from tenure.replica.replica import Ask, Replica
 from tenure.replica.settings import MAX_WAIT_S
-from tenure.router import Router, replica_of
+from tenure.router import Router, peers_of, replica_of
 
 MAX_ROUNDS = 4
 """Two rounds write new bases, one makes up for a failed sweep, and one sees that all is done."""
@@ -44,9 +44,11 @@ def rekey(
     tenant_id: str | None = None,
     *,
     wait: float = 0,
+    request_handoff: bool = False,
 ) -> Iterator[Rekeyed]:
     """Rekey one tenant, an organization's or all. The work is done as the result is iterated."""
     replica, selection = replica_of(router), TenantSelection(organization, tenant_id)
+    peers = peers_of(router)
     check_seconds("wait", wait, 0, MAX_WAIT_S)
     if selection.one:
         require_existing(selection.one, replica.storage.read_row(selection.one))
@@ -54,7 +56,7 @@ def rekey(
     def each() -> Iterator[Rekeyed]:
         for key in selection.in_either_store(replica.storage):
             try:
-                changed = _rekey(replica, key, wait)
+                changed = _rekey(replica, key, wait, peers.asker(key, request_handoff))
             except TenureError as error:
                 if isinstance(error, CopyDamagedError):
                     replica.note_damage(key)
@@ -66,7 +68,7 @@ def rekey(
     return each()
 
 
-def _rekey(replica: Replica, key: TenantKey, wait: float) -> bool | None:
+def _rekey(replica: Replica, key: TenantKey, wait: float, ask: Ask | None) -> bool | None:
     """Whether there was anything to do; None if there is no such tenant either."""
     for rounds in range(MAX_ROUNDS):
         view = replica.view(key)
@@ -84,7 +86,7 @@ def _rekey(replica: Replica, key: TenantKey, wait: float) -> bool | None:
         if unused := _deletable(view, stale):
             view.objects.delete(unused)
         else:
-            replica.run_alone(key, wait, partial(_write_new_base, replica, key))
+            replica.run_alone(key, wait, partial(_write_new_base, replica, key), ask)
     raise BusyError("bases under an older key remain; check every replica's TENURE_KEY, and retry")
 
 

@@ -13,7 +13,7 @@ from tenure.lease.rules import Position
 from tenure.operations.looking import locate
 from tenure.operations.when import Point
 from tenure.pages import Progress, user_progress
-from tenure.router import Router, replica_of
+from tenure.router import Router, peers_of, replica_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ def rollback(
     to: When,
     *,
     wait: float = 0,
+    request_handoff: bool = False,
     progress: Progress | None = None,
 ) -> Rollback:
     """Make the ledger what it was at `to`. What came after is kept for `retain`."""
@@ -63,4 +64,4 @@ def rollback(
         return Rollback(point, points.end(base.history.timeline) if base.retain_ms else None)
 
     with user_progress(progress) as report:
-        return replica.run_alone(key, wait, roll_back)
+        return replica.run_alone(key, wait, roll_back, peers_of(router).asker(key, request_handoff))

@@ -35,6 +35,7 @@ So after any exception a driver also calls `discard`, which frees whatever is st
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
@@ -56,6 +57,7 @@ from tenure.ledger.session import BlockSession
 from tenure.ledger.session_state import SessionState
 from tenure.ledger.transaction import Transaction, WriteTransaction
 from tenure.pages import Changes
+from tenure.replica.dropped import DropWatch
 from tenure.replica.handle import Handle
 from tenure.runtime import Signal
 from tenure.waiting import Once, with_cleanup
@@ -73,7 +75,44 @@ class _AsyncWorkError(UsageError, TypeError):
     """Async work was given to `run` or `read`. Callers may expect either kind of error for that."""
 
 
-class Commit:
+class BlockSteps(ABC):
+    """The steps as the blocking drivers see them. A `TenantRef` may take them at another replica."""
+
+    def run(self, work: Callable[[Connection], T]) -> T:
+        """The blocking driver behind `tenant.run` and `tenant.read`: all the steps, in order."""
+        try:
+            try:
+                self.admit()
+                result = work(self.begin_block())
+                if hasattr(type(result), "__await__") or type(result) in GENERATORS:
+                    raise _not_run_error(result)
+                self.commit_locally()
+            except BaseException as error:
+                self.end(error, acknowledge=False)
+                raise
+            self.end(None, acknowledge=True)
+        except BaseException:
+            self.discard()
+            raise
+        return result
+
+    @abstractmethod
+    def admit(self) -> None: ...
+
+    @abstractmethod
+    def begin_block(self) -> Connection: ...
+
+    @abstractmethod
+    def commit_locally(self) -> None: ...
+
+    @abstractmethod
+    def end(self, error: BaseException | None, *, acknowledge: bool) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+
+class Commit(BlockSteps):
     """One transaction's way through the protocol, whether it writes, only reads or rolls back."""
 
     waits_for = "the tenant's transaction lock"
@@ -95,24 +134,6 @@ class Commit:
         self._newest_segment_seen = 0
         self._earlier_failure: TenureError | None = None
         self._must_confirm = False
-
-    def run(self, work: Callable[[Connection], T]) -> T:
-        """The blocking driver behind `tenant.run` and `tenant.read`: all the steps, in order."""
-        try:
-            try:
-                self.admit()
-                result = work(self.begin_block())
-                if hasattr(type(result), "__await__") or type(result) in GENERATORS:
-                    raise _not_run_error(result)
-                self.commit_locally()
-            except BaseException as error:
-                self.end(error, acknowledge=False)
-                raise
-            self.end(None, acknowledge=True)
-        except BaseException:
-            self.discard()
-            raise
-        return result
 
     # Steps 1 and 2: admit, and lock.
 
@@ -276,6 +297,11 @@ class Commit:
         """Whether `wait_durable` would call a store."""
         return self._must_confirm or self.must_flush()
 
+    def is_settled(self) -> bool:
+        """During step 3: whether a rollback now would have nothing to wait for."""
+        self._note_what_it_saw()
+        return not (self._strict or self.must_flush())
+
     def wait_durable(self, *, acknowledge: bool) -> None:
         """Wait until all that the transaction could see is flushed, unless `rpo` excuses that."""
         try:
@@ -341,7 +367,7 @@ class Commit:
         return self.deadline - self.handle.services.runtime.monotonic()
 
     def time_limit_error(self) -> TimeLimitError:
-        return TimeLimitError(f"the call did not end within its timeout of {self._timeout:g} s")
+        return time_limit_error(self._timeout)
 
     def _check_deadline(self) -> None:
         if self.time_left() <= 0:
@@ -408,6 +434,10 @@ def _not_run_error(result: object) -> UsageError:
     return generator_error()
 
 
+def time_limit_error(timeout: float | None) -> TimeLimitError:
+    return TimeLimitError(f"the call did not end within its timeout of {timeout:g} s")
+
+
 def generator_error() -> UsageError:
     return UsageError("work returned a generator, which would run after the transaction")
 
@@ -415,9 +445,9 @@ def generator_error() -> UsageError:
 class TransactionBlock:
     """The driver behind `with tenant.transaction()`."""
 
-    def __init__(self, handle: Handle, strict: bool, timeout: float | None = None) -> None:
-        self._dropped = handle.dropped
-        self._new_commit = partial(Commit, handle, strict, timeout)
+    def __init__(self, dropped: DropWatch, new_commit: Callable[[], BlockSteps]) -> None:
+        self._dropped = dropped
+        self._new_commit = new_commit
 
     def __enter__(self) -> Connection:
         commit = self._new_commit()

@@ -40,10 +40,10 @@ from tenure.errors import CopyDamagedError, LeaseHeldError, StoreMismatchError, 
 from tenure.forking import ForkSafeConnection
 from tenure.ids import TenantKey
 from tenure.lease.holder import TenantLease, free_unused_grant
-from tenure.lease.rules import ORIGIN, Position, exists
+from tenure.lease.rules import ORIGIN, Holder, Position, exists
 from tenure.ledger.file import Ledger
 from tenure.pages import Image, Progress, no_progress
-from tenure.replica.commit import TransactionBlock
+from tenure.replica.commit import Commit, TransactionBlock
 from tenure.replica.handle import Handle
 from tenure.replica.migrations import migrate
 from tenure.replica.registry import Registry
@@ -72,6 +72,8 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
             folder = services.workdir.new_folder(key)
             registry.defer(key, partial(remove, folder))
             start = epoch.find_history()  # step 2
+            holder = Holder(epoch.lease.owner, epoch.lease.epoch)
+            services.workdir.note_lease(folder, services.storage.last_store_id, key, holder)
             ledger, restored = epoch.restore(start, folder)  # step 3
             registry.defer(key, ledger.close)
             history, cost = start.base.history, restored.log_cost
@@ -85,7 +87,7 @@ def open_tenant(services: Services, registry: Registry, key: TenantKey, create: 
         skipped = tuple(key.prefix + names.snapshot_name(*each) for each in restored.skipped)
         services.events.emit("restored", key, epoch.lease.epoch, None, skipped)
         if settings.migrations:  # step 7
-            with TransactionBlock(handle, strict=False) as db:
+            with TransactionBlock(handle.dropped, partial(Commit, handle, strict=False)) as db:
                 migrate(settings.migrations, settings.foreign_keys, db, key.name)
         epoch.keeps_lease = True
     return handle
@@ -186,11 +188,13 @@ class Epoch:
         try:
             self.row = self.lease.acquire()
         except LeaseHeldError as held:
-            if held.record.owner != self.lease.owner:
+            name, owner = self.key.name, self.lease.owner
+            if held.record.owner == owner:
+                # HOLD-3: the lease is this replica's own, from a grant that it has abandoned, or
+                # that landed after its call had timed out. Nobody uses that grant, so free it.
+                free_unused_grant(self._storage.leases, name, owner, held.record)
+            elif not self._services.release_for_dead_owners(name):
                 raise
-            # HOLD-3: the lease is this replica's own, from a grant that it has abandoned, or
-            # that landed after its call had timed out. Nobody uses that grant, so free it.
-            free_unused_grant(self._storage.leases, self.key.name, self.lease.owner, held.record)
             self.row = self.lease.acquire()
         # A restore may outlast the lease's term. If a renewal is refused, step 5 finds that out.
         self._services.renewer.watch(self.lease, lambda failure: None)

@@ -117,7 +117,9 @@ class Handle:
             services, ledger, self.log, snapshotter, self._on_copying
         )
         self.state = SERVING
-        self.last_used = runtime.monotonic()
+        self.opened_at = self.last_used = runtime.monotonic()
+        self.is_given_out = False
+        """Whether `open_tenant` has returned it. Unlike a `TenantRef`, that fails after a move."""
         self._mutex = runtime.lock()
         self._in_flight: set[object] = set()
         self._users: set[object] = set()
@@ -174,9 +176,12 @@ class Handle:
             self._users.discard(user)
             self._mark_used()
 
+    def users(self) -> set[object]:
+        return self._users.copy()
+
     def abort_connections(self, reason: TenureError) -> None:
         """At exit, nobody may be left to end a connection's transaction (STALL-5)."""
-        for user in self._users.copy():
+        for user in self.users():
             if isinstance(user, ConnectionSession):
                 user.abort(reason)
 

@@ -74,6 +74,9 @@ class Registry:
         with self._lock:
             return [entry.handle for entry in self._open.values()]
 
+    def count(self) -> int:
+        return len(self._open)
+
     def flushed(self, key: TenantKey) -> Position:
         """How far this replica has stored the tenant, if it has it open."""
         entry = self._open.get(key)

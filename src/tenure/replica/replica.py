@@ -49,7 +49,7 @@ from tenure.replica.registry import Registry
 from tenure.replica.services import Services
 from tenure.replica.settings import MAX_WAIT_S, Settings
 from tenure.replica.workdir import Workdir, open_image, write_export
-from tenure.runtime import Runtime
+from tenure.runtime import Runtime, Signal
 from tenure.stores.urls import (
     Location,
     copies_beside,
@@ -61,6 +61,9 @@ from tenure.tenant import Tenant
 from tenure.waiting import FairLock, Once, with_cleanup
 
 T = TypeVar("T")
+
+Ask = Callable[[LeaseHeldError], bool]
+"""Asks a lease's owner for a handoff (MOVE-1), and returns whether to try again at once."""
 
 _WORK = "work"
 _STILL_CLOSING = "another caller is still closing this router"
@@ -101,14 +104,22 @@ class Replica:
                 self.storage, folders, terms, settings, on_event, on_connect, runtime
             )
             stack.callback(self._services.close)
+            if folders.has_found_notes:
+                self._services.release_for_dead_owners()
+            self.after_drain = stack.enter_context(ExitStack())
+            """What `close` undoes once the tenants have been handed off."""
             self._registry = stack.enter_context(closing(Registry(self._services)))
             stack.callback(runtime.at_exit(self._close_at_exit))
             self._resources = stack.pop_all()
         self.runtime = runtime
+        self.services = self._services
         self.scratch = folders.scratch
         self.connection_setup = settings.connection_setup
         self.find = self._registry.find
         self.handles = self._registry.handles
+        self.count = self._registry.count
+        self.holds: dict[TenantKey, Signal] = {}
+        """MOVE-2: the tenants that are on their way to another replica, until the signal is set."""
         self.note_damage = self._registry.note_damage
         self._async_opens = SingleFlight(self._services)
         self._closing = FairLock(runtime)
@@ -134,7 +145,12 @@ class Replica:
 
     def open(self, key: TenantKey, create: bool) -> Tenant:
         """The tenant, opened now unless it is open here already. It tries the lease once."""
-        load = partial(open_tenant, self._services, self._registry, key, create)
+
+        def load() -> Handle:
+            if hold := self.holds.get(key):
+                hold.wait(self._services.settings.handoff_wait())
+            return open_tenant(self._services, self._registry, key, create)
+
         return self._registry.find_or_load(key, create, load)
 
     async def open_async(self, key: TenantKey, create: bool) -> Tenant:
@@ -151,7 +167,13 @@ class Replica:
         )
 
     def import_ledger(
-        self, key: TenantKey, source: Path, replace: bool, wait: float, progress: Progress
+        self,
+        key: TenantKey,
+        source: Path,
+        replace: bool,
+        wait: float,
+        ask: Ask | None,
+        progress: Progress,
     ) -> None:
         """Build and check the ledger first, so that a bad file disturbs no owner."""
         check_seconds("wait", wait, 0, MAX_WAIT_S)
@@ -170,15 +192,17 @@ class Replica:
             )
             with open_image(built) as image:
                 store = partial(import_image, self._services, self._registry, key, image)
-                self.run_alone(key, wait, partial(store, replace, progress))
+                self.run_alone(key, wait, partial(store, replace, progress), ask)
 
-    def run_alone(self, key: TenantKey, wait: float, work: Callable[[], T]) -> T:
+    def run_alone(
+        self, key: TenantKey, wait: float, work: Callable[[], T], ask: Ask | None = None
+    ) -> T:
         """Hand the tenant off if it is open here, and do `work`, which may use `new_epoch`.
 
         While another owner has the lease, `work` is tried again for up to `wait` seconds.
         """
         attempt = partial(self._registry.run_alone, key, self._check_copies_and_release, work)
-        return self.retry_while_held(wait, attempt)
+        return self.retry_while_held(wait, attempt, ask)
 
     def new_epoch(self, key: TenantKey) -> Epoch:
         """Use it in a `with`, and only inside `run_alone`."""
@@ -193,27 +217,36 @@ class Replica:
             handle.snapshots.note_damage()
         handle.release()
 
-    def retry_while_held(self, wait: float, attempt: Callable[[], T]) -> T:
+    def retry_while_held(self, wait: float, attempt: Callable[[], T], ask: Ask | None = None) -> T:
         """Repeat `attempt` while another owner holds the lease, for up to `wait` seconds."""
         next_pause = self._pauses(wait)
         while True:
             try:
                 return attempt()
-            except LeaseHeldError:
+            except LeaseHeldError as held:
+                if ask and ask(held):
+                    continue
                 if (pause := next_pause()) <= 0:
                     raise
             self.runtime.sleep(pause)
 
-    async def retry_while_held_async(self, wait: float, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry_while_held_async(
+        self, wait: float, attempt: Callable[[], Awaitable[T]], ask: Ask | None = None
+    ) -> T:
         """The same, with no thread kept busy during the pauses."""
         next_pause = self._pauses(wait)
         while True:
             try:
                 return await attempt()
-            except LeaseHeldError:
+            except LeaseHeldError as held:
+                if ask and await self._ask_on_a_thread(ask, held):
+                    continue
                 if (pause := next_pause()) <= 0:
                     raise
             await asyncio.sleep(pause)
+
+    async def _ask_on_a_thread(self, ask: Ask, held: LeaseHeldError) -> bool:
+        return await self.offload(partial(ask, held), ask)
 
     def _pauses(self, wait: float) -> Callable[[], float]:
         """A function that gives the pause before the next try, or 0 or less once time is up."""

@@ -2,11 +2,13 @@
 
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from tenure.copies.log import BatchCalls
 from tenure.copies.storage import Storage
 from tenure.copies.store import BatchCopyStore
+from tenure.errors import TenureError
 from tenure.events import Dispatcher, Event
 from tenure.forking import ForkGuard
 from tenure.lease.renewer import Renewer
@@ -15,6 +17,7 @@ from tenure.lease.terms import Terms
 from tenure.ledger.readers import MAX_READERS
 from tenure.replica.batcher import FlushBatcher
 from tenure.replica.crowd import CrowdLimit
+from tenure.replica.dead_owners import DeadOwnerRelease
 from tenure.replica.settings import Settings, spare_readers
 from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
@@ -74,6 +77,13 @@ class Services:
         leases, copies = storage.leases, storage.copies
         if isinstance(leases, BatchLeaseStore) and isinstance(copies, BatchCopyStore):
             self.batcher = FlushBatcher(runtime, self.flushes, BatchCalls(leases, copies).flush)
+
+    def release_for_dead_owners(self, wanted: str | None = None) -> bool:
+        """DEAD-3. Returns whether the lease named `wanted` was a dead owner's."""
+        release = DeadOwnerRelease(self.storage)
+        with suppress(TenureError):  # the notes stay for the next look
+            self.workdir.remove_dead_folders(release, wanted)
+        return wanted in release.released
 
     def close(self) -> None:
         self.renewer.close()

@@ -8,7 +8,11 @@ from tenure.errors import BusyError
 from tenure.runtime import Runtime, Signal
 from tenure.waiting import FairLock
 
-_OWN_WAIT = "this caller would wait for its own open transaction on the tenant; end that first"
+
+def own_wait_error() -> BusyError:
+    return BusyError(
+        "this caller would wait for its own open transaction on the tenant; end that first"
+    )
 
 
 class TransactionLock:
@@ -48,12 +52,12 @@ class TransactionLock:
     def refuse_own_wait(self) -> None:
         """Raise if the caller, which is about to block its thread, would wait for itself."""
         if (owner := self._owner()) and owner.is_blocked_by_caller():
-            raise BusyError(_OWN_WAIT)
+            raise own_wait_error()
 
     def refuse_own_await(self) -> None:
         """The same for a caller that is about to await, and so stops only its own task."""
         if (owner := self._owner()) and owner.is_current_task():
-            raise BusyError(_OWN_WAIT)
+            raise own_wait_error()
 
     def _owner(self) -> "LockOwner | None":
         with self._lock.lock:

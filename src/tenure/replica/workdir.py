@@ -1,6 +1,7 @@
 """Local files: the private folder for live ledgers, and the files of an import or an export.
 
 Ledgers lie here unencrypted, so a folder is private, and is removed once its maker dies (ROUTE-13).
+Its leases are then released too (dead_owners.py).
 """
 
 import fcntl
@@ -18,9 +19,12 @@ from tenure.disk import make_folders, sync
 from tenure.errors import LimitError, TenantClosedError, UsageError
 from tenure.forking import ForkSafeConnection, LockDescriptor
 from tenure.ids import TenantKey
+from tenure.lease.rules import Holder
+from tenure.lease.terms import MAX_TTL_S
 from tenure.ledger.file import leave_wal_mode
 from tenure.ledger.wal import TamperedError
 from tenure.pages import Image, file_checksum
+from tenure.replica.dead_owners import LeaseNote, folder_identity, read_notes, write_note
 from tenure.runtime import Runtime
 
 _PREFIX = "tenure-replica-"
@@ -43,7 +47,9 @@ class Workdir:
         self._parent = parent
         self._prefix = prefix
         self._lock = runtime.lock()
+        self._wall_ms = runtime.wall_ms
         self._is_open = True
+        self._moved: list[LockDescriptor] = []
         try:
             self._path, self._descriptor = self._claim()
         except OSError as error:
@@ -52,7 +58,7 @@ class Workdir:
                 f"nothing can be written in {parent}, as a workdir or an export needs:"
                 f" {error.strerror}"
             ) from error
-        self.remove_dead_folders()
+        self.has_found_notes = self.remove_dead_folders()
 
     def _claim(self) -> tuple[Path, LockDescriptor]:
         make_folders(self._parent)
@@ -63,7 +69,7 @@ class Workdir:
                 return path, descriptor
         raise UsageError(f"no folder in {self._parent} can be locked; put workdir on a local disk")
 
-    def new_folder(self, key: TenantKey) -> Path:
+    def new_folder(self, key: TenantKey | None) -> Path:
         """A folder that was never used: a stale WAL beside a restored file would show old rows."""
         with self._lock:
             if not self._is_open:
@@ -73,12 +79,21 @@ class Workdir:
             if not self._descriptor.is_at(self._path):
                 stale = self._descriptor
                 self._path, self._descriptor = self._claim()
-                stale.close()
-            return Path(tempfile.mkdtemp(prefix=key.stem, dir=self._path))
+                if os.fstat(stale.fileno()).st_nlink:
+                    self._moved.append(stale)  # DEAD-2: its free lock would pass for our death
+                else:
+                    stale.close()
+            return Path(tempfile.mkdtemp(prefix=key.stem if key else None, dir=self._path))
+
+    def note_lease(self, folder: Path, store_id: str, key: TenantKey, holder: Holder) -> None:
+        """DEAD-1. `folder` is from `new_folder`, and the note goes when that is removed."""
+        with self._lock:
+            identity = folder_identity(self._descriptor.fileno()) if self._is_open else None
+        write_note(folder, LeaseNote(store_id, key.name, *holder, identity))
 
     @contextmanager
-    def scratch(self, key: TenantKey) -> Iterator[Path]:
-        """A path for one ledger, which is removed after the block."""
+    def scratch(self, key: TenantKey | None = None) -> Iterator[Path]:
+        """A path for one file, which is removed after the block."""
         with local_file_errors():
             folder = self.new_folder(key)
             try:
@@ -86,17 +101,51 @@ class Workdir:
             finally:
                 remove(folder)
 
-    def remove_dead_folders(self) -> None:
+    def remove_dead_folders(
+        self, release: Callable[[LeaseNote], bool] | None = None, first: str | None = None
+    ) -> bool:
+        """Remove dead replicas' ledgers, and then each note for which `release` returns True.
+
+        The lease named `first` does not wait for the others. Returns whether any note is left.
+        """
+        are_notes_left = False
         for path in self._parent.glob(f"{self._prefix}*"):
             if (descriptor := _lock(path)) is not None:
-                remove(path)
-                descriptor.close()
+                with closing(descriptor):
+                    notes = read_notes(path, folder_identity(descriptor.fileno()))
+                    self._remove_all_but(path, notes)
+                    for file in sorted(notes, key=lambda file: notes[file].name != first):
+                        if release and (release(notes[file]) or self._has_run_out(file)):
+                            remove(file.parent)
+                            del notes[file]
+                    if notes:
+                        are_notes_left = True
+                    else:
+                        remove(path)
+        return are_notes_left
+
+    def _remove_all_but(self, path: Path, notes: dict[Path, LeaseNote]) -> None:
+        now_s = self._wall_ms() / 1000
+        for note in notes:
+            for ledger in set(note.parent.glob("*")) - {note}:
+                remove(ledger)
+                with suppress_failure(OSError):
+                    os.utime(note, (now_s, now_s))  # its owner was dead by this time
+        for folder in set(path.glob("*")) - {note.parent for note in notes}:
+            remove(folder)
+
+    def _has_run_out(self, note: Path) -> bool:
+        """Another store's note is kept for that store's replicas, for as long as any lease lasts."""
+        with suppress_failure(OSError):
+            return self._wall_ms() / 1000 - note.stat().st_mtime > MAX_TTL_S
+        return True
 
     def close(self) -> None:
         with self._lock:
             self._is_open = False
         remove(self._path)
-        self._descriptor.close()
+        for descriptor in self._descriptor, *self._moved:
+            descriptor.close()
 
 
 @contextmanager
