@@ -8,6 +8,14 @@ from tenure import Runtime
 from tests.fleet import Fleet
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--remote",
+        choices=("virtual", "process"),
+        help="run tests/ledger through a TenantRef, with the owner in virtual time or in a process",
+    )
+
+
 @pytest.hookimpl(wrapper=True)  # before pytest-xdist reads these options
 def pytest_cmdline_main(config):
     """With no path, use every core. A few tests are over before the workers would have started."""

@@ -13,15 +13,17 @@ ROOT = Path(__file__).parent.parent
 # From the bottom up. A part of tenure may import itself and those on earlier lines.
 LAYERS = (
     "lease.rules",
+    "owners",
     "errors",
     "calls",
     "runtime pages",
     "disk forking ids waiting",
     "events keys",
     "lease",
-    "copies ledger",
+    "copies ledger link",
     "importing listing stores",
     "replica+tenant",
+    "remote",
     "router",
     "operations",
     "__init__",
@@ -36,6 +38,7 @@ NOT_OURS = {
     *("_asdict", "_fields", "_make", "_replace", "_exit", "_getframe"),
     *("_get_running_loop", "_set_running_loop"),  # exported by asyncio
     *("_basetemp", "_tmp_path_factory"),  # pytest has no public way to move a running session's
+    "_shutdown",  # threading has no public way to wait for threads as an exit does
     "_sock",  # PyMySQL has no public way to its socket
 }
 # Where a module reaches into an instance of its own class, by a name that another module has too.
@@ -48,7 +51,8 @@ OWN_ACCESSES = {
         "lease._name",
         "lease._runtime",
     },
-    "tenure.router": {"router._replica"},
+    "tenure.ledger.connection": {"db._session"},
+    "tenure.router": {"router._peers", "router._replica"},
     "tenure.tenant": {"tenant._handle"},
 }
 

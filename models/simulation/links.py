@@ -221,7 +221,9 @@ class SceneRun:
         for replica, task in self._calls:
             if not replica.is_dead:
                 task.result()
-        self.world.sleep(0 if all(not r.is_paused or r.is_dead for r in self.replicas.values()) else 2 * TTL)
+        self.world.sleep(
+            0 if all(not r.is_paused or r.is_dead for r in self.replicas.values()) else 2 * TTL
+        )
         self._check_ledger()
         for error in self.world.crashes:
             raise error
@@ -300,7 +302,8 @@ def _beside_a_slow_flush(*, raises: bool) -> Callable[[SceneRun], None]:
 
 
 def _write_then_read(run: SceneRun) -> None:
-    run.start(run.caller, lambda: (run.write(run.owner), run.read(run.caller)))
+    run.start(run.owner, partial(run.write, run.owner))
+    run.start(run.caller, partial(run.read, run.caller))
 
 
 def _requested_handoff(run: SceneRun) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.benchmarks import growth, history, litestream, many_tenants, plot, transactions
+from tests.benchmarks import growth, history, litestream, many_tenants, plot, remote, transactions
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -20,6 +20,8 @@ BENCHMARKS = {
         transactions.shared_flush,
         transactions.postgresql,
         transactions.one_tenant,
+        remote.remote,
+        remote.forwarding,
         litestream.opening,
         litestream.loss,
         history.long_history,

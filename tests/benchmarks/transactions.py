@@ -3,7 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import product
 
@@ -206,27 +206,35 @@ def one_tenant(folder, scale):
         )
 
 
-def postgresql(folder, scale):
+def five_reads_and_inserts(db):
+    for _ in range(5):
+        point_read(db)
+        insert(db)
+
+
+@contextmanager
+def with_postgresql():
+    """A durable server's URL, and a connection to it with one row in the table."""
     import psycopg
-
-    def work(db):
-        for _ in range(5):
-            db.execute(POINT_READ).fetchone()
-            insert(db)
-
-    def directly():
-        work(plain)
-        plain.commit()
 
     with running(Postgresql) as server:
         server.restart("-c", "fsync=on", "-c", "synchronous_commit=on")
         url = f"{server.new_url()}?sslmode=disable"
-        with tenure.Router(url, key=KEY, workdir=folder) as router, psycopg.connect(url) as plain:
-            tenant = ready(router)
+        with psycopg.connect(url) as plain:
             plain.execute("create table t (id bigserial primary key, v text)")
             insert(plain)
             plain.commit()
-            ours, theirs = alternate(lambda: tenant.run(work), directly, scale(20), 100)
+            yield url, plain
+
+
+def postgresql(folder, scale):
+    def directly():
+        five_reads_and_inserts(plain)
+        plain.commit()
+
+    with with_postgresql() as (url, plain), tenure.Router(url, key=KEY, workdir=folder) as router:
+        run = partial(ready(router).run, five_reads_and_inserts)
+        ours, theirs = alternate(run, directly, scale(20), 100)
     yield Figure(
         "Five reads and five inserts on PostgreSQL, speed against PostgreSQL's own",
         p50(theirs) / p50(ours),

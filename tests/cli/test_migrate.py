@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -98,7 +99,7 @@ def test_it_goes_on_past_held_and_failed_tenants_and_names_them(shop, store):
         done = tenure(*MIGRATE, code=1)
 
     held, failed, summary = done.stdout.splitlines()
-    assert held.startswith(f"acme/{TENANT} held: the tenant is held by {service.owner}")
+    assert held.startswith(f"acme/{TENANT} held: the tenant is held by process {os.getpid()} on ")
     assert failed.startswith(
         f"acme/{OTHER} failed: migration 2 (2_price.sql) failed: no such table"
     )

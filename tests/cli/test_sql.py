@@ -1,10 +1,12 @@
 import math
+import os
 import sqlite3
 
 import pytest
 
 from tenure import Router
 from tenure.cli import sql as sql_module
+from tenure.owners import this_machine
 from tenure.stores.sqlite import SqliteCopyStore
 from tests.cli.calls import OTHER, TENANT, failure, parse, seats, sql, status, tenure
 
@@ -159,6 +161,7 @@ def test_sql_that_writes_creates_the_tenant(text):
     assert [row["tenant"] for row in status()] == [TENANT, OTHER]
 
 
+@pytest.mark.spec("CLI-8")
 def test_a_held_lease_names_its_owner(store):
     with Router(store, address="http://10.0.0.5:8000") as router:
         router.open_tenant("acme", TENANT)
@@ -166,7 +169,10 @@ def test_a_held_lease_names_its_owner(store):
 
         line = failure("sql", "acme", TENANT, "select 1")
 
-    assert f"{held['owner']} at http://10.0.0.5:8000" in line
+    where = f"process {os.getpid()} on {this_machine()}"
+    assert held["where"] == f"{where}, which takes no calls"
+    assert f"{where} at http://10.0.0.5:8000" in line
+    assert "listen=" in line
 
 
 @pytest.mark.realtime

@@ -146,6 +146,7 @@ def test_status_judges_leases_on_the_stores_clock(shop, store, monkeypatch):
             "watermark": {"epoch": 1, "sequence": 1},
             "owner": "web-1",
             "address": "http://\x1b[2J",
+            "where": "web-1, which takes no calls",
         }
     ]
     _, row = tenure("status").stdout.splitlines()

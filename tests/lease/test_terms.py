@@ -1,4 +1,5 @@
 import math
+import os
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from tenure.errors import UsageError
 from tenure.lease.terms import Terms, make_terms
 
 pytestmark = pytest.mark.spec("ROUTE-14")
+from tenure.owners import this_machine
 
 
 def terms(owner="me", address=None, ttl=10, margin=None):
@@ -26,7 +28,7 @@ def test_the_margin_is_a_fifth_unless_given():
 def test_each_owner_that_is_not_named_is_new():
     first, second = terms(owner=None).owner, terms(owner=None).owner
     assert first != second
-    assert re.fullmatch("[0-9a-f]{32}", first)
+    assert re.fullmatch(f"{this_machine()}-{os.getpid()}-[0-9a-f]{{32}}", first)
 
 
 @pytest.mark.spec("HOLD-2")

@@ -4,6 +4,8 @@ import pytest
 
 from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 from tests import fleet as fleets
+from tests.ledger import remotely
+from tests.ledger.remotely import owner_process, pytest_collection_modifyitems  # noqa: F401
 
 
 class _ClosableLeases(MemoryLeaseStore):
@@ -31,9 +33,12 @@ def fleet(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def tenant(replica):
+def tenant(request):
     """With a table `t` that holds 1, 2 and 3."""
-    tenant = replica.open()
+    is_remote = request.config.getoption("remote")
+    tenant = (
+        remotely.open_tenant(request) if is_remote else request.getfixturevalue("replica").open()
+    )
     with tenant.transaction() as db:
         db.execute("create table t (x unique)")
         db.execute("insert into t values (1), (2), (3)")

@@ -135,12 +135,16 @@ def scripts(db):
     yield cursor.executescript(script) is cursor, cursor.fetchall()
     yield db.execute("select * from log").fetchall()
     yield attempt(db.executescript, "insert into t values (6); selec; insert into t values (7)")
+    yield xs(db)
+
+
+def a_script_reads_its_queries_to_the_end(db):
     seen = []
     db.create_function("see", 1, seen.append)
     db.executescript(
         "with n(i) as (select 1 union select i + 1 from n limit 250) select see(i) from n"
     )
-    yield xs(db), seen
+    yield seen
 
 
 def row_factories(db):
@@ -307,18 +311,22 @@ def a_closed_connection(db):
     yield db.close(), db.close()
     for call in db.cursor, db.commit, db.__enter__, cursor.fetchone, lambda: db.execute(ALL):
         yield attempt(call)
-    yield attempt(db.execute, ""), attempt(db.create_function, "f", 1, len)
+    yield attempt(db.execute, "")
+
+
+def a_function_on_a_closed_connection(db):
+    yield db.close(), attempt(db.create_function, "f", 1, len)
 
 
 EITHER_WAY = [
     *(a_fresh_cursor, fetching, writing, counting_changes, parameters, errors, nothing_to_run),
     *(exception_attributes, a_closed_cursor, a_half_read_cursor, a_cursor_inside_its_own_statement),
     *(scripts, row_factories, sqlite3_rows, text_factories, functions, aggregates, collations),
-    *(with_blocks, savepoints, extensions),
+    *(with_blocks, savepoints, extensions, a_script_reads_its_queries_to_the_end),
 ]
 OUTSIDE_A_BLOCK = [
     *(commits_and_rollbacks, a_failed_commit, a_loop_that_commits),
-    *(a_read_that_fails_after_a_commit, a_closed_connection),
+    *(a_read_that_fails_after_a_commit, a_closed_connection, a_function_on_a_closed_connection),
 ]
 
 

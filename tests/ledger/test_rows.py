@@ -21,4 +21,4 @@ def test_a_long_transaction_keeps_nothing_of_the_cursors_it_dropped(tenant):
         for _ in range(3):
             db.execute("select 1 union all select 2").fetchone()
 
-        assert db._session.transaction._open_rows == {}
+        assert db._session.transaction.open_rows == {}

@@ -27,7 +27,13 @@ from tenure.testing import MemoryCopyStore, MemoryLeaseStore
 SOURCE = Path(tenure.__file__).parent
 
 # Their constructors take private objects, so no program can call them.
-MADE_BY_TENURE = (tenure.Connection, tenure.Cursor, tenure.SetupConnection, tenure.Tenant)
+MADE_BY_TENURE = (
+    tenure.Connection,
+    tenure.Cursor,
+    tenure.SetupConnection,
+    tenure.Tenant,
+    tenure.TenantRef,
+)
 _PUBLIC = re.compile(r"[A-Za-z]\w*|__(?:a?enter|a?exit|a?iter|a?next|call)__")
 _VARIABLE = re.compile(r'"(TENURE_[A-Z_]+|MYSQL_PWD)"')
 

@@ -3,8 +3,6 @@
 import asyncio
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -102,7 +100,7 @@ async def test_the_listener_takes_the_first_free_port_and_leases_name_it(site):
 
     assert "all of ports are in use" in stuck.lifespan.sent[0]["message"]
     assert site.fleet.row().address == worker.router.address
-    assert worker.router.address.startswith("ws://127.0.0.1:")
+    assert worker.router.address.startswith("tenure://127.0.0.1:")
 
 
 @pytest.mark.spec("WEB-1")
@@ -124,12 +122,15 @@ async def test_without_a_lifespan_it_says_so(site):
         )
 
 
-@pytest.mark.spec("WEB-1")
-def test_a_missing_library_names_the_extra():
-    script = "import sys; sys.modules['msgpack'] = None; import tenure.asgi"
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+@pytest.mark.spec("WEB-1", "LINK-1")
+@on_a_loop
+async def test_the_routers_listen_is_used_unless_the_middleware_names_its_own(site):
+    usual = await site.worker(listen="127.0.0.2")
+    named = await site.worker(listen="127.0.0.2", wrap=partial(TenantMiddleware, host="127.0.0.3"))
+    replaced = await site.worker(address="http://10.0.0.5:8000")
 
-    assert "needs msgpack; install tenure[asgi]" in run.stderr
+    hosts = [each.router.address.rpartition(":")[0] for each in (usual, named, replaced)]
+    assert hosts == [f"tenure://127.0.0.{number}" for number in (2, 3, 1)]
 
 
 @pytest.fixture

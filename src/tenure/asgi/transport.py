@@ -19,7 +19,7 @@ class AsyncLink(asyncio.Protocol):
     def __init__(self, link: Link) -> None:
         self.owner = link.owner
         self.is_open = True
-        self._stream = cast(TlsStream, link.stream)
+        self._tls = cast(TlsStream, link.stream).session
         self._frames = link.frames
         self._inbox: deque[Fields] = deque()
         self._arrived = asyncio.Event()
@@ -29,10 +29,9 @@ class AsyncLink(asyncio.Protocol):
     @classmethod
     async def take_over(cls, link: Link) -> "AsyncLink":
         """`link` must be between two frames, and no thread may use it any more."""
-        taken = cls(link)
+        taken, socket = cls(link), cast(TlsStream, link.stream).socket
         try:
-            loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(lambda: taken, taken._stream.socket)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: taken, socket)
         except BaseException:
             link.close()
             raise
@@ -41,7 +40,7 @@ class AsyncLink(asyncio.Protocol):
     async def write(self, timeout: float, kind: int, value: object = None) -> None:
         data = encode(kind, value)
         if self.is_open:
-            self._transport.write(self._stream.session.encrypt(data))
+            self._transport.write(self._tls.encrypt(data))
         if not self._has_room.is_set() and not await _is_set_within(self._has_room, timeout):
             self.abort()
         if not self.is_open:
@@ -77,7 +76,7 @@ class AsyncLink(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            self._inbox += self._frames.feed(self._stream.session.decrypt(data))
+            self._inbox += self._frames.feed(self._tls.decrypt(data))
         except (ssl.SSLError, LinkLostError):
             self.abort()
         if self._inbox:

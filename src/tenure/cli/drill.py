@@ -163,6 +163,7 @@ class _DrillProgress(ProgressLine):
 def _table(figures: Figures) -> Iterator[str]:
     rows = [
         ("acknowledged", figures.acknowledged, f"writes, beside {figures.reads:,} reads"),
+        ("remote", figures.remote, "of those writes went through a replica that was not the owner"),
         ("lost", figures.lost, ""),
         ("unknown", figures.unknown, f"of which {figures.unknown_kept:,} survived"),
         ("refused", figures.refused, ""),

@@ -114,7 +114,7 @@ def _an_epoch_has_one_owner(history: DrillHistory) -> Iterator[DrillViolation]:
             yield DrillViolation(ViolationKind.TWO_OWNERS, grant.tenant, grant.observed_at, text)
         owners[grant.tenant, grant.epoch] = grant.replica
     granted = {(grant.tenant, grant.epoch, grant.replica) for grant in history.grants}
-    for done in history.select(CallOutcome.ACKNOWLEDGED, *_TRANSACTIONS):
+    for done in history.select_local(*_TRANSACTIONS):
         if (done.tenant, done.epoch, done.replica) not in granted:
             text = "was served without a grant of that epoch"
             yield _violation(ViolationKind.TWO_OWNERS, done, text)
@@ -122,7 +122,7 @@ def _an_epoch_has_one_owner(history: DrillHistory) -> Iterator[DrillViolation]:
 
 def _there_are_never_two_writers(history: DrillHistory) -> Iterator[DrillViolation]:
     newest = _highest_before((each.tenant, each.observed_at, each.epoch) for each in history.grants)
-    for write in history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
+    for write in history.select_local(CallKind.WRITE):
         if write.epoch < (epoch := newest(write.tenant, write.sent_at)):
             text = f"was acknowledged, though sent after epoch {epoch} was granted"
             yield _violation(ViolationKind.TWO_WRITERS, write, text)
@@ -153,5 +153,7 @@ def _highest_before(marks: Iterable[tuple[int, float, int]]) -> Callable[[int, f
 
 def _violation(breach: ViolationKind, call: CallRecord, text: str) -> DrillViolation:
     who = f"by replica {call.replica} in epoch {call.epoch}"
+    if call.is_remote:
+        who = f"through replica {call.replica}"
     text = f"{call.kind} {call.number} {who} {text}"
     return DrillViolation(breach, call.tenant, call.ended_at, text)

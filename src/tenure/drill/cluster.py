@@ -34,6 +34,7 @@ _STDERR_TAIL_BYTES = 4096
 _MAX_REPORTS_AT_ONCE = 10_000  # more than a pipe holds
 
 PAUSE_S = 0.08
+REMOTE_PAUSE_S = 0.3
 
 _SECOND_CALLS = CallKind.WRITE, CallKind.READ, CallKind.STRICT_READ
 
@@ -128,6 +129,8 @@ class DrillClient:
     Every replica has a client for every tenant, so a rival is always waiting for each lease.
     """
 
+    is_remote = False
+
     def __init__(
         self,
         tenant: int,
@@ -160,7 +163,7 @@ class DrillClient:
     def request(self, kind: CallKind) -> None:
         number = next(self._numbers)
         self.in_flight[number] = kind, self._now()
-        self._send(CallRequest(number, kind, self.tenant))
+        self._send(CallRequest(number, kind, self.tenant, self.is_remote))
 
     def record_reply(self, reply: CallReply) -> CallRecord:
         kind, sent_at = self.in_flight.pop(reply.number)
@@ -181,12 +184,29 @@ class DrillClient:
             outcome=reply.outcome,
             epoch=reply.epoch,
             tail=reply.tail,
+            is_remote=self.is_remote,
         )
 
     def abandon_calls(self) -> list[CallRecord]:
         """End the unanswered calls as unknown, because their replica has died (DRILL-4)."""
         replies = [CallReply(number, CallOutcome.UNKNOWN) for number in self.in_flight]
         return [self.record_reply(reply) for reply in replies]
+
+
+class RemoteClient(DrillClient):
+    """A caller that works through a replica's `TenantRef`, while its `rival` waits for the lease."""
+
+    is_remote = True
+    rival: DrillClient
+    _due_at = 0.0
+
+    def due_at(self) -> float:
+        return math.inf if self.rival.is_open else max(super().due_at(), self._due_at)
+
+    def send_next(self) -> None:
+        self._due_at = self._now() + REMOTE_PAUSE_S
+        self.request(CallKind.WRITE)
+        self.request(CallKind.STRICT_READ)
 
 
 class Cluster:
@@ -218,10 +238,12 @@ class Cluster:
         for _ in range(REPLICAS - len(self.children)):
             number = next(self._replica_numbers)
             child = self.children[number] = ReplicaProcess(number, self._setup)
-            self._clients[number] = [
-                DrillClient(tenant, number, child.send, self._request_numbers, self.now)
-                for tenant in TENANTS
-            ]
+            self._clients[number] = []
+            for tenant in TENANTS:
+                arguments = tenant, number, child.send, self._request_numbers, self.now
+                remote = RemoteClient(*arguments)
+                remote.rival = DrillClient(*arguments)
+                self._clients[number] += remote.rival, remote
 
     def kill(self, child: ReplicaProcess) -> None:
         child.kill()
@@ -294,9 +316,11 @@ class Cluster:
                     self._alarm(child, tenant, text)
 
     def _record(self, call: CallRecord, cause: str | None) -> None:
+        self.history.calls.append(call)
+        if call.is_remote:
+            return
         answer = f"{call.kind} {call.outcome.value}" + (f" ({cause})" if cause else "")
         self.last_answers.setdefault(call.tenant, {})[call.replica] = answer
-        self.history.calls.append(call)
         is_write = call.kind is CallKind.WRITE and call.outcome is CallOutcome.ACKNOWLEDGED
         if is_write and call.epoch >= self.last_writes.get(call.tenant, call).epoch:
             self.last_writes[call.tenant] = call

@@ -65,6 +65,11 @@ class CallRecord:
     outcome: CallOutcome
     epoch: int
     tail: LedgerTail
+    is_remote: bool = False
+    """Whether it went through the `TenantRef` of a replica that was not the owner (DRILL-15).
+
+    Such a call does not learn in which epoch it ran.
+    """
 
 
 class ObservedGrant(NamedTuple):
@@ -123,10 +128,15 @@ class DrillHistory:
     def select(self, outcome: CallOutcome, *kinds: CallKind) -> list[CallRecord]:
         return [each for each in self.calls if each.outcome is outcome and each.kind in kinds]
 
+    def select_local(self, *kinds: CallKind) -> list[CallRecord]:
+        """Return the acknowledged calls whose epoch is known."""
+        calls = self.select(CallOutcome.ACKNOWLEDGED, *kinds)
+        return [each for each in calls if not each.is_remote]
+
     def writes_by_epoch(self) -> dict[tuple[int, int], list[CallRecord]]:
         """Return the acknowledged writes, grouped and sorted by (tenant, epoch)."""
         writes_by_epoch: dict[tuple[int, int], list[CallRecord]] = {}
-        for write in self.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE):
+        for write in self.select_local(CallKind.WRITE):
             writes_by_epoch.setdefault((write.tenant, write.epoch), []).append(write)
         return dict(sorted(writes_by_epoch.items()))
 

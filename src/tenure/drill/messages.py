@@ -56,6 +56,7 @@ class CallRequest(NamedTuple):
     number: int
     kind: CallKind
     tenant: int
+    is_remote: bool = False
 
 
 class CallReply(NamedTuple):

@@ -32,6 +32,7 @@ from tenure import (
     StoreUnavailableError,
     Tenant,
     TenantClosedError,
+    TenantRef,
     TenureError,
 )
 from tenure.copies import packs
@@ -41,6 +42,7 @@ from tenure.drill.messages import CallReply, CallRequest, FromReplica, LinkState
 from tenure.drill.workload import REFUSALS, STORE_OUTAGE_S, id_of, retry_store_errors, tenant_of
 from tenure.lease.rules import Holder, Position
 from tenure.lease.store import Renewal
+from tenure.link.network import LOOPBACK
 from tenure.runtime import Signal
 from tenure.stores import open_copy_store, open_lease_store
 
@@ -80,6 +82,7 @@ class DrillReplica:
             copies=open_copies(setup.copies),
             archive=None if setup.archive is None else open_copies(setup.archive),
             key=setup.key,
+            listen=LOOPBACK,
             ttl=setup.ttl,
             # Frequent snapshots and no retention make faults also hit snapshots, prunes and sweeps.
             snapshot_interval=setup.ttl,
@@ -116,8 +119,10 @@ class DrillReplica:
             return CallReply(request.number, CallOutcome.UNKNOWN)
 
     def _serve(self, request: CallRequest) -> tuple[int, LedgerTail]:
+        ids = self._setup.organization, id_of(request.tenant)
+        if request.is_remote:
+            return 0, self._serve_remote(self._router.tenant(*ids, create=False), request)
         if request.kind is CallKind.OPEN:
-            ids = self._setup.organization, id_of(request.tenant)
             opened = self._router.open_tenant(*ids, wait=self._setup.ttl, create=False)
             self._tenants[request.tenant] = opened
         # The tenant is used until it raises, even after a takeover, as a careless caller would.
@@ -132,6 +137,11 @@ class DrillReplica:
             case CallKind.RELEASE:
                 tenant.release()
         return tenant.epoch, tail
+
+    def _serve_remote(self, tenant: TenantRef, request: CallRequest) -> LedgerTail:
+        if request.kind is CallKind.WRITE:
+            return tenant.run(partial(workload.write, number=request.number))
+        return random.choice([tenant.read, tenant.run])(workload.read, strict=True)
 
 
 def _error_report(
@@ -233,6 +243,7 @@ class LeaseStoreProxy:
         self._store = store
         self._call = link.call
         self._report = report
+        self._owner: str | None = None
 
     def identity(self) -> str:
         return self._call(self._store.identity)
@@ -247,6 +258,8 @@ class LeaseStoreProxy:
         return self._call(lambda: self._store.list(prefix, after, limit))
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
+        self._owner = owner
+
         def call() -> LeaseRecord:
             record = self._store.acquire(name, owner, address, ttl_ms)
             self._report(messages.Granted(tenant_of(name), record.epoch))
@@ -259,7 +272,8 @@ class LeaseStoreProxy:
 
     def release(self, name: str, holder: Holder, watermark: Position) -> bool:
         def call() -> bool:
-            self._report(messages.Releasing(tenant_of(name), holder.epoch))
+            if holder.owner == self._owner:  # a release for a dead owner is no handoff
+                self._report(messages.Releasing(tenant_of(name), holder.epoch))
             return self._store.release(name, holder, watermark)
 
         return self._call(call)

@@ -53,6 +53,7 @@ class Figures:
     """A drill's totals. The names of the fields are keys in the output of `--json`."""
 
     acknowledged: int
+    remote: int
     lost: int
     unknown: int
     unknown_kept: int
@@ -71,8 +72,10 @@ def summarize(history: DrillHistory, violations: Sequence[DrillViolation], ttl: 
     unknown = history.select(CallOutcome.UNKNOWN, CallKind.WRITE)
     kept = {number for ledger in history.ledgers.values() for number in ledger.entries}
     takeovers, handoffs = count_changes_of_owner(history)
+    acknowledged = history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE)
     return Figures(
-        acknowledged=len(history.select(CallOutcome.ACKNOWLEDGED, CallKind.WRITE)),
+        acknowledged=len(acknowledged),
+        remote=sum(write.is_remote for write in acknowledged),
         lost=sum(violation.breach is ViolationKind.LOST for violation in violations),
         unknown=len(unknown),
         unknown_kept=sum(write.number in kept for write in unknown),

@@ -104,6 +104,7 @@ class DrillAuditor:
             copies=setup.copies,
             archive=setup.archive,
             key=setup.key,
+            address="tenure drill",  # so that it never listens (CLI-7)
             workdir=setup.workdir,
         )
 

@@ -213,6 +213,11 @@ def is_inside_fence(lease: TenantLease) -> bool:
     )
 
 
+def time_to_fence(lease: TenantLease) -> float:
+    """The seconds for which `check` passes if nothing renews the lease or ends it."""
+    return lease._deadline - lease._runtime.monotonic()
+
+
 def free_unused_grant(store: LeaseStore, name: str, owner: str, record: LeaseRecord) -> None:
     """Release the grant in `record`, if it is `owner`'s. The store refuses if it is another's.
 

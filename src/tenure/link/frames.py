@@ -44,6 +44,7 @@ class Frame:
     DONE: Final = 21
     FINISHED: Final = 22
     HANDOFF: Final = 23
+    CHECK: Final = 24
     # Forwarded web requests (asgi/protocol.py).
     OFFER: Final = 30
     ACCEPT: Final = 31

@@ -7,6 +7,7 @@ next key if the listener lacks that one. So replicas in a key rotation need only
 TLS runs on memory buffers and not on the socket, so that an event loop can take a connection over.
 """
 
+import os
 import secrets
 import select
 import socket
@@ -32,6 +33,9 @@ from tenure.runtime import Runtime
 Scratch = Callable[[], AbstractContextManager[Path]]
 """Gives a private path for one file, which is removed after the block."""
 
+BUSY_POLL_S = 0.00015
+
+_MAX_BUSY_POLLS = 1000  # in case the clock stands still
 _PURPOSE = b"tenure link 1"
 _SEED_BYTES = 32
 # Fixed, so that every replica makes the same certificate whatever its clock says.
@@ -121,7 +125,9 @@ class TlsSession:
 class TlsStream:
     """A `Stream` on a socket."""
 
-    def __init__(self, connected: socket.socket, session: TlsSession) -> None:
+    def __init__(self, connected: socket.socket, session: TlsSession, runtime: Runtime) -> None:
+        self._now = runtime.monotonic
+        self._is_quick = False
         self.socket = connected
         self.session = session
         close_in_forked_children(connected)
@@ -150,7 +156,7 @@ class TlsStream:
 
     def receive(self, timeout: float, /) -> bytes:
         try:
-            if not self._readable.poll(max(timeout, 0) * 1000):
+            if not self._becomes_readable(timeout):
                 return b""
             if not (data := self.socket.recv(_PIECE_BYTES)):
                 raise LinkLostError("it has closed the connection")
@@ -161,6 +167,24 @@ class TlsStream:
                     self.send_raw(self.session.outgoing.read(), 0)
         except OSError as error:
             _raise_lost(error)
+
+    def _becomes_readable(self, timeout: float) -> bool:
+        """Poll briefly before sleeping, while the other end keeps answering that fast.
+
+        On loopback, to sleep and be woken costs more time and more CPU than the answer takes.
+        """
+        if timeout <= 0:
+            return bool(self._readable.poll(0))
+        began = self._now()
+        for _ in range(_MAX_BUSY_POLLS if self._is_quick else 0):
+            if self._readable.poll(0):
+                return True
+            if self._now() - began >= BUSY_POLL_S:
+                break
+            os.sched_yield()
+        is_readable = bool(self._readable.poll(timeout * 1000))
+        self._is_quick = self._now() - began < 2 * BUSY_POLL_S
+        return is_readable
 
     def cut(self) -> None:
         with suppress_failure(OSError):
@@ -213,7 +237,9 @@ class TlsNetwork(Network):
         try:
             connected = socket.create_connection((host, port), time_left())
             try:
-                stream = TlsStream(connected, TlsSession(identity.client, identity.name))
+                stream = TlsStream(
+                    connected, TlsSession(identity.client, identity.name), self._runtime
+                )
                 while not stream.session.shake_hands():
                     stream.send_raw(stream.session.outgoing.read(), time_left())
                     stream.receive(time_left())
@@ -249,13 +275,16 @@ class _TlsAcceptor:
         self.port: int = listening.getsockname()[1]
         self._socket = listening
         self._context = context
+        self._runtime = runtime
         self._closed = runtime.signal()
 
     def accept(self) -> TlsStream | None:
         pause = 0.0
         while not self._closed.wait(pause):
             try:
-                return TlsStream(self._socket.accept()[0], TlsSession(self._context, None))
+                return TlsStream(
+                    self._socket.accept()[0], TlsSession(self._context, None), self._runtime
+                )
             except TimeoutError:
                 pause = 0
             except OSError:  # as for want of descriptors, which may come free

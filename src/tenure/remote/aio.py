@@ -27,7 +27,7 @@ async def run_routed(
     owner = None if call.is_read else peers.lock_owners.get(call.key)
     if owner and owner.is_current_task():
         raise own_wait_error()
-    commit = RoutedCommit(peers, call, is_patient, wake=replica.runtime.signal())
+    commit = RoutedCommit(peers, call, is_patient)
     block = TransactionBlock(peers.dropped, lambda: commit)
     pending: list[Any] = []
 

@@ -66,7 +66,7 @@ class RemoteCommit:
         self._fork_guard = services.fork_guard
         self._put_idle = put_idle
         self._on_start = on_start
-        self._refusal: TenureError | None = None
+        self._refusal: Exception | None = None
         self._is_started = False
         self._is_committing = False
         self._is_finished = False
@@ -74,6 +74,9 @@ class RemoteCommit:
         self._is_settled = True
         """Whether all that the work has seen is durable, by the owner's latest answer."""
         self._outcome: Exception | None = None
+        self._sent_at = 0.0
+        self._clear_until = call.deadline
+        """The time limit, or if that is later the owner's fence as last heard of (LEDGER-3)."""
         self.wants_interrupt = False
         self._transaction: RemoteTransaction | None = RemoteTransaction(self, state)
 
@@ -98,12 +101,14 @@ class RemoteCommit:
             match reply := self._exchange(data):
                 case (Frame.STARTED, int(open_tenants), size, tuple(answer)):
                     self._on_start(open_tenants, size)
-                    self._is_settled = answer[-1] is True
+                    if statement is None:
+                        self._value_of(answer)
                     return answer
                 case (Frame.DECLINE,):
                     self._is_finished = True
                     raise NotStartedError("its owner does not have it open")
-            raise self._note_finish(reply) or unexpected_error()
+            self._refusal = self._note_finish(reply)
+            raise self._refusal or unexpected_error()
         except LinkLostError as error:
             raise self._lost(error, NotStartedError) from None
 
@@ -173,7 +178,8 @@ class RemoteCommit:
             self._is_finished = True
             return
         try:
-            self.check()
+            if self._refusal:
+                raise self._refusal
             self._outcome = self._note_finish(self._exchange(_FINISH))
         except (LinkLostError, FencedError, TimeLimitError) as error:
             if is_interrupt(error):
@@ -211,13 +217,15 @@ class RemoteCommit:
             self._fork_guard.check()
             if self._now() >= self._call.deadline:
                 self.refuse(time_limit_error(self._call.timeout))
-            raise self._refusal or self._lost(LinkLostError(self._open_link().loss))
+            if self._refusal or self._open_link().loss:
+                raise self._refusal or self._lost(LinkLostError(self._open_link().loss))
+            self.call(Frame.CHECK)  # the lease has most likely been renewed
 
     def is_clear(self) -> bool:
         link = self._link
         if self._refusal or link is None or link.loss or not self._fork_guard.is_here():
             return False
-        return self._call.timeout is None or self._now() < self._call.deadline
+        return self._now() < self._clear_until
 
     def _open_link(self) -> Link:
         if self._link is None:
@@ -231,6 +239,7 @@ class RemoteCommit:
 
     def _exchange(self, data: bytes) -> Fields:
         link = self._open_link()
+        self._sent_at = self._now()
         try:
             link.send(data)
             return link.receive(self._call.deadline, self._while_waiting)
@@ -244,7 +253,7 @@ class RemoteCommit:
         if self.wants_interrupt:  # it is repeated, as it may arrive before the statement runs
             self._open_link().send(_INTERRUPT)
 
-    def _lost(self, error: LinkLostError, kind: type[FencedError] = FencedError) -> TenureError:
+    def _lost(self, error: LinkLostError, kind: type[FencedError] = FencedError) -> Exception:
         """Refuse the rest of the work, and return the reason."""
         self._open_link().close()
         if self._now() >= self._call.deadline:
@@ -256,7 +265,8 @@ class RemoteCommit:
 
     def _value_of(self, reply: Fields) -> Any:
         match reply:
-            case (Frame.DONE, value, error, failure, begun, total_changes, is_settled):
+            case (Frame.DONE, value, error, failure, begun, total_changes, fence_s, is_settled):
+                self._clear_until = min(self._sent_at + fence_s, self._call.deadline)
                 transaction = self.open_transaction()
                 transaction.begun = begun
                 self._state.total_changes, self._is_settled = total_changes, is_settled
@@ -271,7 +281,7 @@ class RemoteCommit:
         """Take in what the owner's transaction has left in the session, and return its error."""
         match reply:
             case (Frame.FINISHED, error, bool(wrote), dict(pragmas), bool(has_temporary)):
-                self._is_finished = True
+                self._is_finished, self._clear_until = True, self._call.deadline
                 self.open_transaction().wrote = wrote
                 self._state.pragmas = pragmas
                 self._state.home = self._link if has_temporary else None

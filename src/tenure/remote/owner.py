@@ -4,7 +4,7 @@
     START, perhaps with an EXECUTE  ──────▶
                                     ◀──────  STARTED, DECLINE (it is not open here) or FINISHED
     EXECUTE, EXECUTE_MANY,
-    FETCH or BEGIN                  ──────▶
+    FETCH, BEGIN or CHECK           ──────▶
                                     ◀──────  DONE, with a value or an error
     ROLLBACK                        ──────▶  (no answer; the transaction goes on)
     COMMIT, VACUUM or FINISH        ──────▶
@@ -27,6 +27,7 @@ from typing import Any
 
 from tenure.errors import FencedError, InvalidIdError, TenureError
 from tenure.ids import TenantKey
+from tenure.lease.holder import time_to_fence
 from tenure.ledger.authorizer import SESSION_PRAGMAS
 from tenure.ledger.rows import Rows
 from tenure.ledger.statements import StatementKind, kind_of
@@ -87,6 +88,8 @@ class _RemoteWork:
                 step = partial(self._execute_many, sql, batch)
             case (Frame.BEGIN,):
                 step = self.transaction.begin
+            case (Frame.CHECK,):
+                step = self.transaction.check
             case _:
                 raise unexpected_error()
         try:
@@ -96,7 +99,8 @@ class _RemoteWork:
 
     def done(self, value: object, error: Exception | None) -> Fields:
         transaction = self.transaction
-        status = transaction.begun, self.state.total_changes, self.commit.is_settled()
+        fence_s = time_to_fence(self.commit.handle.lease)
+        status = transaction.begun, self.state.total_changes, fence_s, self.commit.is_settled()
         return Frame.DONE, value, pack_error(error), pack_error(transaction.failure), *status
 
     def _keep_only(self, numbers: Fields) -> None:
@@ -157,7 +161,8 @@ class TransactionServer:
         self._work: _RemoteWork | None = None
         self._temporary: tuple[Handle, RefState] | None = None
         """A state with temporary tables. Its connection keeps this link to itself."""
-        self._lost = self._runtime.signal()
+        self._wake = self._runtime.signal()
+        """Ends the wait of the transaction that is starting."""
         link.on_interrupt, link.on_loss = self._on_interrupt, self._on_loss
 
     def serve(self) -> None:
@@ -183,7 +188,7 @@ class TransactionServer:
         """REMOTE-6: stop the statement or the wait for the lock, which `serve` may be in."""
         if commit := self._commit:
             commit.refuse(FencedError(_CALLER_LOST))
-        self._lost.set()
+        self._wake.set()
 
     def _start(self, frame: Fields) -> Fields | None:
         self._link.activate()
@@ -226,7 +231,10 @@ class TransactionServer:
             commit.deadline = self._runtime.monotonic() + time_left
         try:
             commit.admit()
-            transaction = commit.begin(state, None, self._lost)
+            self._wake = wake = self._runtime.signal()
+            if self._link.loss:
+                self._on_loss()
+            transaction = commit.begin(state, None, wake)
         except Exception as error:
             self._discard()
             if isinstance(error, FencedError):

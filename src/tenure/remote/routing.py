@@ -37,7 +37,7 @@ from tenure.tenant import handle_of
 class RoutedCommit(BlockSteps):
     """One transaction of a `TenantRef`. Once started, it is a `Commit` or a `RemoteCommit`.
 
-    `session` is given for a long-lived connection's. Setting `wake` ends any wait to start.
+    `session` is given for a long-lived connection's.
     """
 
     def __init__(
@@ -46,14 +46,14 @@ class RoutedCommit(BlockSteps):
         call: RefCall,
         is_patient: bool,
         session: RefSession | None = None,
-        wake: Signal | None = None,
     ) -> None:
         self._peers = peers
         self._replica = peers.replica
         self._call = call
         self._is_patient = is_patient
         self._session = session
-        self._wake = wake
+        self._wake: Signal | None = None
+        """Ends the current wait to start."""
         self._search: OwnerSearch | None = None
         self._commit: Commit | RemoteCommit | None = None
         self._transaction: BaseTransaction | None = None
@@ -103,7 +103,7 @@ class RoutedCommit(BlockSteps):
                     self._note_failure(error, unreached=place)
                 else:
                     self._note_failure(error)
-            self._searching().pause()
+            self._searching().pause(self._new_wake())
             place, may_be_lazy = None, False
 
     def _begin_here(self, handle: Handle, state: RefState) -> BaseTransaction:
@@ -117,7 +117,7 @@ class RoutedCommit(BlockSteps):
         commit.admit()
         if self._session:
             handle.add_user(self._session)  # so that the process's exit can end its transaction
-        return commit.begin(state, None, self._wake)
+        return commit.begin(state, None, self._new_wake())
 
     def _begin_at(self, lease: LeaseRecord, state: RefState, is_lazy: bool) -> BaseTransaction:
         peers, call, services = self._peers, self._call, self._replica.services
@@ -152,10 +152,15 @@ class RoutedCommit(BlockSteps):
         self._peers.routes.pop(self._call.key, None)
         self._searching().note_failure(str(error), unreached)
 
+    def _new_wake(self) -> Signal:
+        self._wake = wake = self._replica.runtime.signal()
+        if self._refusal:
+            wake.set()
+        return wake
+
     def _searching(self) -> OwnerSearch:
         if self._search is None:
-            wake = self._wake or self._replica.runtime.signal()
-            self._search = OwnerSearch(self._replica, self._call, self._is_patient, wake)
+            self._search = OwnerSearch(self._replica, self._call, self._is_patient)
         return self._search
 
     def take_ownership(self) -> None:

@@ -63,16 +63,12 @@ class Routes(dict[TenantKey, LeaseRecord]):
 
 
 class OwnerSearch:
-    """One call's search. Unless `is_patient`, it does not wait for a lease to run out.
+    """One call's search. Unless `is_patient`, it does not wait for a lease to run out."""
 
-    Setting `wake` ends its pause early.
-    """
-
-    def __init__(self, replica: Replica, call: RefCall, is_patient: bool, wake: Signal) -> None:
+    def __init__(self, replica: Replica, call: RefCall, is_patient: bool) -> None:
         self._replica = replica
         self._call = call
         self._is_patient = is_patient
-        self._wake = wake
         self._now = replica.runtime.monotonic
         patience = replica.terms.ttl + replica.services.settings.busy_timeout
         self._deadline = self._now() + patience if call.timeout is None else call.deadline
@@ -136,11 +132,11 @@ class OwnerSearch:
         self._why, self._has_failed = why, True
         self._unreached_epoch = unreached.epoch if unreached else 0
 
-    def pause(self) -> None:
-        """Wait before the next try, or raise if the time is up."""
+    def pause(self, wake: Signal) -> None:
+        """Wait before the next try or until `wake` is set, or raise if the time is up."""
         if (time_left := self._deadline - self._now()) <= 0:
             raise self._too_late_error()
-        self._wake.wait(min(self._backoff.next_pause(), time_left))
+        wake.wait(min(self._backoff.next_pause(), time_left))
 
     def _too_late_error(self) -> TenureError:
         if self._call.timeout is not None:
