@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from typing import ClassVar
 
-from tenure.link.network import LinkLostError, Network
+from tenure.link.network import LinkLostError, PeerNetwork
 
 
 class VirtualStream:
@@ -89,7 +89,7 @@ class VirtualAcceptor:
         self._wake.set()
 
 
-class VirtualNetwork(Network):
+class VirtualNetwork(PeerNetwork):
     """The part of a machine's runtime that stands in for its sockets."""
 
     streams: list[VirtualStream]

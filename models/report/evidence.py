@@ -31,6 +31,7 @@ _KIND_BY_CALLS = {
         "_walks",
         "_take",
         "try_each_stop",
+        "try_each_point",
         "try_batch_order",
     },
 }

@@ -53,6 +53,7 @@ def test_embedded(tmp_path):
         result = passes(drill, takeovers=SECONDS / 3)
 
     assert result["packs"] >= result["packs_read"] > 0
+    assert result["acknowledged"] > result["remote"] > 0
     title = ElementTree.parse(report).getroot()[0].text
     assert f"{result['takeovers']:,} takeovers" in title
 

@@ -15,7 +15,9 @@ import pytest
 import tenure
 from models.defaults import ACME, ALICE
 
-_DEFINES_CODE = re.compile(r"create_(function|aggregate|window_function|collation)|inside_a_statement\(")
+_DEFINES_CODE = re.compile(
+    r"create_(function|aggregate|window_function|collation)|inside_a_statement\("
+)
 """REMOTE-8: a TenantRef refuses these."""
 _NEEDS = {
     "virtual": re.compile("ThreadPoolExecutor"),
@@ -123,8 +125,13 @@ def _applies(item, mode):
     different = {name for names in DIFFERENCES.values() for name in names}
     if mode == "process" and "replica" in item.fixturenames:
         return False
-    if "tenant" not in item.fixturenames or {item.name, item.originalname, item.path.stem} & different:
+    if (
+        "tenant" not in item.fixturenames
+        or {item.name, item.originalname, item.path.stem} & different
+    ):
         return False
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    source = "".join(map(inspect.getsource, filter(inspect.isfunction, [item.function, *parameters])))
+    source = "".join(
+        map(inspect.getsource, filter(inspect.isfunction, [item.function, *parameters]))
+    )
     return not (_DEFINES_CODE.search(source) or _NEEDS[mode].search(source))

@@ -5,12 +5,12 @@ import socket
 from contextlib import asynccontextmanager
 
 import pytest
-from websockets.asyncio.server import serve
 
-from models.defaults import KEY
 from tenure import OutcomeUnknownError
-from tenure.asgi.protocol import Frame, PeerLink, Signer
 from tenure.asgi.routing import MAX_OWNERS
+from tenure.asgi.transport import AsyncLink
+from tenure.link.frames import Frame
+from tenure.router import peers_of
 from tests.fleet import book
 from tests.web.harness import on_a_loop, respond
 
@@ -26,19 +26,22 @@ def now():
 
 
 @asynccontextmanager
-async def scripted_owner(script):
-    """Greets as "somebody", reads an offer, and leaves the rest to `script(link)`."""
+async def scripted_owner(site, script):
+    """Reads an offer, and leaves the rest to `script(link)`. Yields the terms of its leases."""
+    loop, router = asyncio.get_running_loop(), site.fleet.replica()
 
-    async def host(connection):
-        link = PeerLink(connection)
-        _, challenge = await link.read(5, Frame.HELLO)
-        proof = Signer([KEY]).sign("greeting", "somebody", challenge)
-        await link.write(5, Frame.GREETING, (proof, b""))
-        await link.read(5, Frame.OFFER)
-        await script(link)
+    async def host(made):
+        link = await AsyncLink.take_over(made)
+        try:
+            await link.read(5, Frame.OFFER)
+            await script(link)
+        finally:
+            link.close()
 
-    async with serve(host, "127.0.0.1", 0) as server:
-        yield f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    peers_of(router).serve_requests(
+        lambda link: asyncio.run_coroutine_threadsafe(host(link), loop), None
+    )
+    yield {"address": router.address, "owner": router.owner}
 
 
 @pytest.mark.spec("WEB-8")
@@ -51,7 +54,7 @@ async def test_a_lost_owner_costs_one_lease_term(site, owner):
         port.bind(("127.0.0.1", 0))
         if owner == "frozen":
             port.listen()
-        address = f"ws://127.0.0.1:{port.getsockname()[1]}"
+        address = f"tenure://127.0.0.1:{port.getsockname()[1]}"
         site.lease_to(None if owner == "without an address" else address, ttl=TTL)
         started = now()
 
@@ -81,15 +84,15 @@ async def test_a_request_is_never_sent_again_after_the_go(site, fate):
     over = asyncio.Event()
 
     async def script(link):
-        await link.write(5, Frame.ACCEPT)
+        await link.write(5, Frame.ACCEPT, (1, None))
         await link.read(5, Frame.GO)
         lease.release()  # so that nothing but the rule stops the front from running it
         if fate == "freezes":
             await over.wait()
 
     front = await site.worker(ttl=1)
-    async with scripted_owner(script) as address:
-        lease = site.lease_to(address)
+    async with scripted_owner(site, script) as terms:
+        lease = site.lease_to(**terms)
         started = now()
         call = await front.request("/1A")
         over.set()
@@ -106,8 +109,8 @@ async def test_a_request_goes_elsewhere_if_the_owner_dies_before_accepting(site)
         lease.release()
 
     front = await site.worker()
-    async with scripted_owner(script) as address:
-        lease = site.lease_to(address)
+    async with scripted_owner(site, script) as terms:
+        lease = site.lease_to(**terms)
 
         assert (await front.request("/1A")).status == 200
     assert site.seats() == ["1A"]
@@ -119,14 +122,14 @@ async def test_a_response_that_the_owner_did_not_finish_is_broken_off(site):
     part = {"type": "http.response.body", "body": b"half", "more_body": True}
 
     async def script(link):
-        await link.write(5, Frame.ACCEPT)
+        await link.write(5, Frame.ACCEPT, (1, None))
         await link.read(5, Frame.GO)
         await link.write(5, Frame.MESSAGE, {"type": "http.response.start", "status": 200})
         await link.write(5, Frame.MESSAGE, part)
 
     front = await site.worker()
-    async with scripted_owner(script) as address:
-        site.lease_to(address)
+    async with scripted_owner(site, script) as terms:
+        site.lease_to(**terms)
         call = front.request()
         with pytest.raises(OutcomeUnknownError):
             await call
@@ -139,11 +142,11 @@ async def test_a_request_follows_only_so_many_owners(site):
     async def move_on(link):
         leases[-1].release()
         if len(leases) < 2 * MAX_OWNERS:
-            leases.append(site.lease_to(address))
+            leases.append(site.lease_to(**terms))
 
     front = await site.worker(ttl=2)
-    async with scripted_owner(move_on) as address:
-        leases = [site.lease_to(address)]
+    async with scripted_owner(site, move_on) as terms:
+        leases = [site.lease_to(**terms)]
 
         assert (await front.request("/1A")).status == 503
     assert len(leases) == MAX_OWNERS + 1

@@ -3,7 +3,7 @@
 from tenure.lease.rules import LeaseRecord
 from tenure.link.frames import VERSION, Frame, encode, unexpected_error
 from tenure.link.link import Link
-from tenure.link.network import LinkLostError, Network, parse_address
+from tenure.link.network import LinkLostError, PeerNetwork, parse_address
 from tenure.runtime import Runtime
 from tenure.waiting import Timers
 
@@ -15,7 +15,7 @@ KEEP_IDLE_S = 30.0
 class Dialer:
     """Links to the owners that leases name."""
 
-    def __init__(self, network: Network, runtime: Runtime, timers: Timers) -> None:
+    def __init__(self, network: PeerNetwork, runtime: Runtime, timers: Timers) -> None:
         self._network = network
         self._runtime = runtime
         self._timers = timers

@@ -13,7 +13,7 @@ from tenure.calls import raise_if_interrupt
 from tenure.errors import UsageError
 from tenure.link.frames import VERSION, Frame, encode
 from tenure.link.link import GREETING_S, Link
-from tenure.link.network import Acceptor, Endpoint, LinkLostError, Network, format_address
+from tenure.link.network import Acceptor, Endpoint, LinkLostError, PeerNetwork, format_address
 from tenure.runtime import Runtime, Signal
 from tenure.waiting import Timers, run_and_report
 
@@ -26,12 +26,12 @@ CLOSE_S = 1.0
 _POLL_S = 0.005
 
 
-class Listener:
+class LinkListener:
     """Greets each new link as `owner`, and passes it to `serve` or to the `application`."""
 
     def __init__(
         self,
-        network: Network,
+        network: PeerNetwork,
         runtime: Runtime,
         timers: Timers,
         owner: str,

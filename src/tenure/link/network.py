@@ -49,7 +49,7 @@ class Acceptor(Protocol):
     def close(self) -> None: ...
 
 
-class Network(ABC):
+class PeerNetwork(ABC):
     """A simulation's `Runtime` also inherits from this, and so stands in for the real network."""
 
     @abstractmethod

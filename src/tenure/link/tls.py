@@ -27,7 +27,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from tenure.calls import raise_if_interrupt, suppress_failure
 from tenure.forking import close_in_forked_children
-from tenure.link.network import LinkLostError, Network
+from tenure.link.network import LinkLostError, PeerNetwork
 from tenure.runtime import Runtime
 
 Scratch = Callable[[], AbstractContextManager[Path]]
@@ -207,7 +207,7 @@ def _raise_lost(error: OSError) -> NoReturn:
     raise LinkLostError((error.strerror or "it does not answer").lower()) from None
 
 
-class TlsNetwork(Network):
+class TlsNetwork(PeerNetwork):
     """Sockets for one router. Its certificates are made at their first use."""
 
     def __init__(self, keys: Sequence[bytes], scratch: Scratch, runtime: Runtime) -> None:

@@ -7,8 +7,8 @@ from tenure.errors import UsageError
 from tenure.ids import TenantKey
 from tenure.link.dialer import Dialer
 from tenure.link.link import Link, silence_limit
-from tenure.link.listener import Listener
-from tenure.link.network import LOOPBACK, Endpoint, Network, parse_listen
+from tenure.link.listener import LinkListener
+from tenure.link.network import LOOPBACK, Endpoint, PeerNetwork, parse_listen
 from tenure.link.tls import TlsNetwork
 from tenure.remote.asking import HandoffAsker
 from tenure.remote.balance import ROUNDS_PER_TERM, Balancer
@@ -45,7 +45,7 @@ class Peers:
     def __init__(self, replica: Replica, listen: Endpoint | None, balance: bool | None) -> None:
         runtime, timers = replica.runtime, replica.services.timers
         network = TlsNetwork(replica.storage.keys, replica.scratch, runtime)
-        chosen = runtime if isinstance(runtime, Network) else network
+        chosen = runtime if isinstance(runtime, PeerNetwork) else network
         self.replica = replica
         self.dialer = Dialer(chosen, runtime, timers)
         self.routes = Routes()
@@ -58,7 +58,7 @@ class Peers:
         # Two pools, or callers that wait for a lock could take the thread that would free it.
         self.async_starts, self.async_ends = Pool(runtime, ASYNC_CALLS), Pool(runtime, ASYNC_CALLS)
         silence_s = silence_limit(replica.terms.ttl)
-        self._listener = Listener(
+        self._listener = LinkListener(
             chosen, runtime, timers, replica.terms.owner, silence_s, self._serve
         )
         self._starting = FairLock(runtime)
