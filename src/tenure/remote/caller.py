@@ -95,9 +95,9 @@ class RemoteCommit:
             *(call.timeout, time_left, state.is_long_lived, state.pragmas, state.total_changes),
             statement,
         )
+        self._open_link().activate()
         self._is_started = True
         try:
-            self._open_link().activate()
             match reply := self._exchange(data):
                 case (Frame.STARTED, int(open_tenants), size, tuple(answer)):
                     self._on_start(open_tenants, size)
@@ -106,7 +106,8 @@ class RemoteCommit:
                     return answer
                 case (Frame.DECLINE,):
                     self._is_finished = True
-                    raise NotStartedError("its owner does not have it open")
+                    self._refusal = NotStartedError("its owner does not have it open")
+                    raise self._refusal
             self._refusal = self._note_finish(reply)
             raise self._refusal or unexpected_error()
         except LinkLostError as error:
@@ -122,6 +123,7 @@ class RemoteCommit:
 
     def tell(self, data: bytes) -> None:
         """Send a frame that has no answer. A lost link is left for `check` to find."""
+        self._fork_guard.check()
         link = self._link
         if link and self._is_started and not self._is_finished:
             try:

@@ -210,7 +210,7 @@ class TransactionServer:
                 dict(pragmas),
                 int(total_changes),
                 tuple() | None as statement,
-            ] if not pragmas or _are_session_pragmas(pragmas):
+            ] if (timeout is None) == (time_left is None) and _are_session_pragmas(pragmas):
                 pass
             case _:
                 raise unexpected_error()

@@ -15,7 +15,6 @@ from tenure.remote.balance import ROUNDS_PER_TERM, Balancer
 from tenure.remote.giving import Giver
 from tenure.remote.owner import TransactionServer
 from tenure.remote.search import Routes
-from tenure.replica.dropped import DropWatch
 from tenure.replica.replica import Ask, Replica
 from tenure.replica.transaction_lock import LockOwner
 from tenure.stores.sqlite import SqliteLeaseStore
@@ -51,8 +50,7 @@ class Peers:
         self.routes = Routes()
         self.giver = Giver(replica, balance)
         self.balancer = Balancer(replica, self.dialer, bool(balance))
-        self.dropped = DropWatch()
-        """The blocks and connections of its `TenantRef`s, which belong to no one handle."""
+        self.dropped = replica.services.dropped
         self.lock_owners: dict[TenantKey, LockOwner] = {}
         """Who here holds a tenant's transaction lock at another replica (ROUTE-3)."""
         # Two pools, or callers that wait for a lock could take the thread that would free it.

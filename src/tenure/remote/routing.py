@@ -140,11 +140,13 @@ class RoutedCommit(BlockSteps):
 
     def _start_over(self, error: NotStartedError) -> BaseTransaction:
         """For a read whose first statement has found that its owner did not start it."""
+        if self._refusal:
+            raise self._refusal
         self._note_failure(error)
         try:
             return self._begin(self._state, False)
-        except BaseException:
-            self._let_go()
+        except TenureError as failure:
+            self._refusal = failure  # so that the read fails even if its work hides this
             raise
 
     def _note_failure(self, error: Exception, unreached: LeaseRecord | None = None) -> None:
@@ -180,7 +182,7 @@ class RoutedCommit(BlockSteps):
             self._lock_owner = None
 
     def commit_locally(self) -> None:
-        if self._commit is None:  # a read could not start over
+        if self._refusal or self._commit is None:
             raise self._refusal or FencedError("the read could not be started")
         self._commit.commit_locally()
 
@@ -246,22 +248,13 @@ class _RoutedBlock(BlockSession):
         try:
             return super().execute(sql, parameters)
         except NotStartedError as error:
-            self._restart(error)
+            self.transaction = self._start_over(error)
         return super().execute(sql, parameters)
 
     def execute_many(self, sql: str, parameters: Iterable[Any]) -> Rows:
         try:
             return super().execute_many(sql, parameters)
         except NotStartedError as error:
-            self._restart(error)
+            self.transaction = self._start_over(error)
         return super().execute_many(sql, parameters)
 
-    def _restart(self, error: NotStartedError) -> None:
-        failed = self.transaction
-        if failed is None or failed.is_running():
-            raise error
-        try:
-            self.transaction = self._start_over(error)
-        except Exception as failure:
-            failed.failure = failure
-            raise

@@ -13,9 +13,13 @@ Cleanup = Callable[[], None]
 
 
 class DropWatch:
-    """One tenant's open connections and blocks, each under the call that ends it."""
+    """One tenant's open connections and blocks, each under the call that ends it.
 
-    def __init__(self) -> None:
+    Those of a `TenantRef` belong to no one handle, so they are in one watch that all handles share.
+    """
+
+    def __init__(self, shared: "DropWatch | None" = None) -> None:
+        self._shared = shared
         self.watched: dict[Cleanup, ref[object]] = {}
         self.queued: dict[Cleanup, ref[object]] = {}
 
@@ -28,6 +32,8 @@ class DropWatch:
 
     def discard(self) -> None:
         """Run what is queued. Each is taken off only when done, so that an interrupt loses none."""
+        if self._shared:
+            self._shared.discard()
         for cleanup in self.queued.copy():
             cleanup()
             self.unwatch(cleanup)

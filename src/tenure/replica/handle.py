@@ -109,7 +109,7 @@ class Handle:
         self.check_fence = lease.check
         self.is_inside_fence: Callable[[], bool] = MethodType(is_inside_fence, lease)
         self.transaction_lock = TransactionLock(runtime)
-        self.dropped = DropWatch()
+        self.dropped = DropWatch(services.dropped)
         reports = partial(self._on_copying, "flush_failed"), services.events.flushed
         self.log = Log(snapshotter.sealed, snapshotter.packer, lease, runtime, tip, *reports)
         self.background_flush = CoalescingTask(runtime, services.flushes, self.log.flush_all, self)

@@ -18,6 +18,7 @@ from tenure.ledger.readers import MAX_READERS
 from tenure.replica.batcher import FlushBatcher
 from tenure.replica.crowd import CrowdLimit
 from tenure.replica.dead_owners import DeadOwnerRelease
+from tenure.replica.dropped import DropWatch
 from tenure.replica.settings import Settings, spare_readers
 from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
@@ -61,6 +62,7 @@ class Services:
         self.renewer = Renewer(storage.leases, terms, runtime)
         self.events = Dispatcher(runtime, on_event)
         self.fork_guard = ForkGuard()
+        self.dropped = DropWatch()
         self.async_calls = Pool(runtime, _ASYNC_CALLS)
         self.async_work = Pool(runtime, _ASYNC_WORK)
         self.async_reads = Pool(runtime, MAX_READERS)

@@ -1,0 +1,191 @@
+"""Releasing the leases of an owner that has provably died, and of no other."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from models.defaults import BOB, CAROL, TTL
+from tenure import LeaseHeldError
+from tenure.lease.terms import MAX_TTL_S
+from tenure.replica import dead_owners
+from tenure.router import replica_of
+from tests.fleet import Fleet, book, descriptors, seats
+
+pytestmark = pytest.mark.skipif(not dead_owners._boot_id(), reason="this system has no boot id")
+
+
+@pytest.fixture
+def contender(fleet):
+    return fleet.replica()
+
+
+@pytest.fixture
+def owner(fleet, contender):
+    owner = fleet.replica()
+    owner.open().run(book("1A"))
+    return owner
+
+
+def folder_of(replica):
+    return replica_of(replica).services.workdir._path
+
+
+def kill(replica):
+    """Its stores hear no more of it, and the kernel frees its lock."""
+    replica.leases.down = replica.copies.down = True
+    replica_of(replica).services.workdir._descriptor.close()
+
+
+def notes(fleet):
+    return sorted(fleet.workdir.rglob("lease.json"))
+
+
+@pytest.mark.spec("DEAD-1", "DEAD-3")
+def test_a_contender_releases_all_of_a_dead_owners_leases_and_its_own_tenant_first(
+    fleet, owner, contender
+):
+    for tenant_id in BOB, CAROL:
+        owner.open(tenant_id).run(book("1B"))
+    fleet.sleep(TTL / 4)
+    watermark, folder = fleet.row(CAROL).watermark, folder_of(owner)
+    kill(owner)
+    contender.calls.clear()
+
+    assert contender.open(BOB).run(seats) == ["1B"]
+
+    releases = [call.args[0] for call in contender.calls if call.method == "release"]
+    assert (len(releases), releases[0].endswith(BOB)) == (3, True)
+    assert contender.methods()[:6] == ["acquire", "identity", *["release"] * 3, "acquire"]
+    assert (fleet.row(CAROL).owner, fleet.row(CAROL).watermark) == (None, watermark)
+    assert (folder.exists(), fleet.world.now) == (False, TTL / 4)
+
+
+@pytest.mark.spec("DEAD-3")
+def test_a_replica_that_starts_releases_them_too_and_otherwise_calls_no_store(fleet, owner):
+    assert fleet.replica().methods() == []
+    kill(owner)
+
+    assert fleet.replica().methods() == ["identity", "release"]
+    assert (fleet.row().owner, notes(fleet)) == (None, [])
+
+
+@pytest.mark.spec("DEAD-3")
+def test_the_ledgers_go_first_and_a_note_stays_until_its_release(fleet, owner, contender):
+    (folder_of(owner) / "scratch").mkdir()
+    (folder_of(owner) / "scratch" / "export.db").touch()
+    kill(owner)
+    before = descriptors()
+    contender.leases.fail("release")
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+
+    assert (fleet.live_ledgers(), len(notes(fleet)), descriptors()) == ([], 1, before)
+    assert contender.open().epoch == 2
+
+
+@pytest.mark.spec("DEAD-3")
+def test_a_stale_note_frees_no_later_grant(fleet, owner, contender):
+    owner.leases.down = True
+    successor = fleet.take_over()
+    kill(owner)
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+    successor.run(book("1B"))
+
+
+@pytest.mark.spec("DEAD-3")
+def test_a_live_owners_lease_is_not_tried_again_for_anothers_death(fleet, owner, contender):
+    other = fleet.replica()
+    other.open(BOB)
+    kill(other)
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+    assert contender.methods() == ["acquire", "identity", "release"]
+
+
+@pytest.mark.spec("DEAD-2")
+@pytest.mark.parametrize(
+    "sign", ["silence", "a missing folder", "a copied folder", "a moved folder"]
+)
+def test_nothing_else_passes_for_death(fleet, owner, contender, sign):
+    folder = folder_of(owner)
+    elsewhere = folder.with_name(f"{folder.name}-2")
+    if sign == "a missing folder":
+        shutil.rmtree(folder)
+    elif sign == "a copied folder":
+        shutil.copytree(folder, elsewhere)
+    elif sign == "a moved folder":
+        folder.rename(elsewhere)
+        owner.open(BOB)  # for which it makes a new folder
+    owner.leases.down = True
+    fleet.sleep(TTL / 2)
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+
+    assert "release" not in contender.methods()
+    assert elsewhere.exists() == (sign == "a moved folder")
+
+
+@pytest.mark.spec("DEAD-2", "FILE-3")
+@pytest.mark.parametrize("fate", [os.rmdir, lambda path: path.rename(path.with_name("moved"))])
+def test_the_lock_of_a_folder_that_is_gone_is_not_kept_for_ever(fleet, fate):
+    before, replica = descriptors(), fleet.replica()
+    fate(folder_of(replica))
+    replica.open().release()
+    assert descriptors() == before + (1 if fate is os.rmdir else 2)
+
+    replica.close()
+    assert descriptors() == before
+
+
+@pytest.mark.spec("DEAD-2")
+@pytest.mark.parametrize("why", ["another boot", "no boot id", "a torn note", "a foreign note"])
+def test_a_note_that_proves_nothing_is_only_removed(fleet, contender, monkeypatch, why):
+    if why == "no boot id":
+        monkeypatch.setattr(dead_owners, "_boot_id", lambda: None)
+    owner = fleet.replica()
+    owner.open()
+    [note] = notes(fleet)
+    if why == "another boot":
+        monkeypatch.setattr(dead_owners, "_boot_id", lambda: "another")
+    elif why != "no boot id":
+        note.write_text(note.read_text()[:20] if why == "a torn note" else json.dumps([1]))
+    kill(owner)
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+    assert (notes(fleet), fleet.live_ledgers()) == ([], [])
+
+
+@pytest.mark.spec("DEAD-3")
+def test_another_stores_replica_leaves_the_notes_for_as_long_as_a_lease_can_last(
+    fleet, owner, tmp_path
+):
+    other = Fleet(tmp_path / "other")
+    other.workdir = fleet.workdir
+    kill(owner)
+
+    for seconds, left in (0, 1), (MAX_TTL_S, 1), (1, 0):
+        other.sleep(seconds)
+        assert other.replica().methods() == ["identity"]
+        assert (len(notes(fleet)), fleet.live_ledgers()) == (left, [])
+    other.close()
+
+
+@pytest.mark.spec("DEAD-1")
+def test_an_owner_that_dies_during_its_restore_is_released_too(fleet, owner, contender):
+    owner.open().release()
+    opener = fleet.replica()
+    hold = opener.copies.hold("get", naming="segment")
+    fleet.start(opener.open)
+    assert hold.reached.is_set
+    kill(opener)
+
+    assert contender.open().epoch == 3
+    hold.release()
