@@ -5,8 +5,8 @@ arbitrary replica through any number of grants. All other replicas, and this one
 after it gave up on them, are the `stray_` actions, which send any request at any moment.
 
 Another replica may release this one's lease if it finds its work folder's lock free (DEAD-2).
-`_may_find` is ASSUME-8, and `release_for_the_dead` is the test that workdir.py makes. Both are written
-by hand, and named guards hold the shipped code to that test.
+`_may_find` is ASSUME-8, and `release_for_the_dead` is the test that workdir.py makes. Both are
+written by hand, and named guards hold the shipped code to that test.
 
 Every decision is a shipped rule. The order in which `TenantLease` makes them is written by hand
 here, so HOLD-1's order of steps and HOLD-6 are premises, and lease_machine.py holds the real one to

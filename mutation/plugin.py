@@ -39,7 +39,8 @@ from mutation.verdict import RunResult, RunVerdict, run_mutant, scratch_folder
 Area = str | tuple[str, ...]
 """The paths of the tests that a mutant meets."""
 
-_PROTOCOL_TESTS = "tests/router/", "tests/copies/", "tests/operations/"
+_ROUTER_TESTS = "tests/router/", "tests/remote/"
+_PROTOCOL_TESTS = *_ROUTER_TESTS, "tests/copies/", "tests/operations/"
 AREAS = {
     "tenure.ids.": "tests/test_ids.py",
     "tenure.lease.renewer.": "tests/router/",
@@ -51,9 +52,11 @@ AREAS = {
     "tenure.replica.compact.": "tests/operations/",
     "tenure.replica.epoch.": _PROTOCOL_TESTS,
     "tenure.replica.replica.": _PROTOCOL_TESTS,
-    "tenure.operations.": "tests/operations/",
+    "tenure.link.": ("tests/link/", "tests/remote/"),
+    "tenure.remote.": "tests/remote/",
+    "tenure.operations.": ("tests/operations/", "tests/remote/test_moves.py"),
     "tenure.stores.": "tests/stores/",
-    "tenure.": "tests/router/",
+    "tenure.": _ROUTER_TESTS,
 }
 HINTS = Path(__file__).with_name("killers.tsv")
 """For each mutant that was slow to kill or hung in an earlier run, the test to try first."""

@@ -347,7 +347,7 @@ def run_scene(name: str, fault: str | None = None, at: int = 0) -> SceneRun:
 
 
 def try_each_point(name: str, fault: str) -> Counter[str]:
-    """Returns how often each outcome came up, so that a test can see that the fault had an effect."""
+    """Returns how often each outcome came up, so that a test can see the fault's effect."""
     outcomes: Counter[str] = Counter()
     for at in range(len(run_scene(name).points)):
         outcomes.update(run_scene(name, fault, at).outcomes.values())

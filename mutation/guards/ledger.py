@@ -51,7 +51,7 @@ _FENCE_GUARDS = [
     _guard(
         "guard: a fetch of several rows does not prove the lease",
         3,
-        "Transaction.fetch",
+        "BaseTransaction.fetch",
         "self.guarded(rows.take, count)",
         "rows.take(count)",
         "test_fetch_fence.py::test_each_kind_of_fetch_meets_the_fence_by_itself",
@@ -142,9 +142,9 @@ _TRANSACTION_GUARDS = [
     _guard(
         "transaction: open statements outlive it",
         5,
-        "Transaction._finish_statements",
-        "self._for_open_rows(",
-        "return\nself._for_open_rows(",
+        "BaseTransaction.finish_statements",
+        "self.for_open_rows(",
+        "return\nself.for_open_rows(",
         "test_blocks.py::test_open_statements_end_with_the_transaction",
     ),
     _guard(

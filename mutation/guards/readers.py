@@ -78,7 +78,7 @@ GUARDS = [
     Guard(
         "readers: a statement that lost its cursor keeps the view",
         "READ-2",
-        "Transaction._finish_statements",
+        "BaseTransaction.finish_statements",
         "cursor.close()",
         "pass",
         _LEDGER + "a_statement_that_lost_its_cursor_keeps_no_old_view",

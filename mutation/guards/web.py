@@ -6,80 +6,40 @@ _OFFERS = "tests/web/test_listener.py::"
 _OWNERS = "tests/web/test_owners.py::"
 _OUTCOMES = "tests/web/test_outcomes.py::"
 _WATCHDOG = "tests/web/test_watchdog.py::"
-_ONCE = _OFFERS + "test_an_offer_is_good_once_on_one_connection"
+_MOVES = "tests/web/test_moves.py::"
 
 GUARDS = [
     Guard(
-        "web: an offer's signature is not checked",
-        "WEB-4",
-        "OfferSigner.verify",
-        "if not self._signer.verify(signatures, *self._next_fields(payload)):",
-        "if False:",
-        _OFFERS + "test_an_offer_needs_the_key_and_this_destination",
-    ),
-    Guard(
-        "web: the signature leaves out the request and its headers",
-        "WEB-4",
-        "OfferSigner._next_fields",
-        "self._offers, payload",
-        "self._offers",
-        _OFFERS + "test_no_part_of_an_offer_can_be_changed",
-    ),
-    Guard(
-        "web: the signature leaves out the destination",
-        "WEB-4",
-        "OfferSigner._next_fields",
-        '"offer", self._owner,',
-        '"offer",',
-        _OFFERS + "test_an_offer_needs_the_key_and_this_destination",
-    ),
-    Guard(
-        "web: an offer is good twice",
-        "WEB-4",
-        "OfferSigner._next_fields",
-        "self._offers += 1",
-        "pass",
-        _ONCE,
-    ),
-    Guard(
-        "web: an offer is good on another connection",
-        "WEB-4",
-        "OfferSigner._next_fields",
-        "self._challenge, self._offers",
-        "self._offers",
-        _ONCE,
-    ),
-    Guard(
-        "web: an offer never expires",
-        "WEB-4",
-        "PeerListener._serve_link",
-        "if offer.expires_ms <=",
-        "if 1e99 <=",
-        _OFFERS + "test_an_expired_offer_is_refused",
-    ),
-    Guard(
-        "web: the front trusts whoever listens",
-        "WEB-4",
-        "PeerClient._handshake",
-        'if self._signer.verify(proof, "greeting", owner, challenge):',
-        "if True:",
-        _OFFERS + "test_a_stranger_on_a_dead_owners_port_is_told_nothing",
-    ),
-    Guard(
         "web: the owner takes the front's word for the tenant",
         "WEB-5",
-        "PeerListener._serve_offer",
+        "OfferServer._serve_offer",
         "if not await self._resolves_to(key, scope):",
         "if False:",
         _OFFERS + "test_the_owner_must_resolve_the_same_tenant",
     ),
     Guard(
-        "web: a proxy from the environment is used",
-        "WEB-5",
+        "web: a front may send without credit",
+        "LINK-4",
+        "MessageChannel._read",
+        "if self._inbox.qsize() >= WINDOW:",
+        "if False:",
+        _OFFERS + "test_a_front_that_sends_without_credit_is_cut_off",
+    ),
+    Guard(
+        "web: a job keeps its tenant from the front",
+        "WEB-15",
         "PeerClient._connect",
-        "host=uri.host, port=uri.port, proxy=None, ",
+        "ask_for_handoff(replica, dialer, key, lease, timeout=time_left)",
+        "pass",
+        _MOVES + "test_a_front_asks_a_job_for_its_tenant_and_the_job_goes_on_at_the_front",
+    ),
+    Guard(
+        "web: new requests are admitted during a requested handoff",
+        "WEB-15",
+        "RequestTracker.admit",
+        " or handle.key in self._replica.holds",
         "",
-        "tests/web/test_forwarding.py::test_proxy_settings_are_ignored",
+        _MOVES + "test_a_requested_handoff_lets_a_request_end_and_holds_new_ones_for_the_asker",
     ),
     Guard(
         "web: no limit on the owners tried",
@@ -92,7 +52,7 @@ GUARDS = [
     Guard(
         "web: the owner does not wait for the go",
         "WEB-7",
-        "PeerListener._serve_offer",
+        "OfferServer._serve_offer",
         "await link.read(offer.silence_s, Frame.GO)",
         "pass",
         _OFFERS + "test_an_accepted_offer_runs_only_on_the_go",
@@ -103,7 +63,7 @@ GUARDS = [
         "RequestDispatcher.dispatch",
         "return await self._peers.relay(target, key, receive, ResponseSender(scope, send))",
         "await self._peers.relay(target, key, receive, ResponseSender(scope, send))\n"
-        "target.link.is_open or await self.dispatch(key, scope, receive, send)",
+        "target.is_open or await self.dispatch(key, scope, receive, send)",
         _OWNERS + "test_a_request_is_never_sent_again_after_the_go",
     ),
     Guard(

@@ -18,7 +18,7 @@ ESSENTIAL = (
     *("Commit.wait_durable", "Commit.end", "Commit.conclude", "Commit.discard"),
     *("Log.append", "Log.flush", "Log.flush_all", "Log._flush_next", "Log._mark_flushed"),
     *("SingleCalls.upload", "SingleCalls.confirm"),
-    *("Commit.run", "TransactionBlock.__enter__", "TransactionBlock.__exit__"),
+    *("BlockSteps.run", "TransactionBlock.__enter__", "TransactionBlock.__exit__"),
     *("AsyncCommitQueue.run", "AsyncCommitQueue._end", "AsyncCommitQueue._wait_durable"),
     *("_commit_result", "ConnectionSession._statement", "ConnectionSession._commit_and_wait"),
     "ConnectionSession._end",

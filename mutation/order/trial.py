@@ -26,7 +26,14 @@ MODELS = (
     "models/test_steps.py",
 )
 """The checks in models/ that run the shipped router or holder."""
-TESTS = "tests/lease", "tests/ledger", "tests/copies", "tests/router", "tests/operations"
+TESTS = (
+    "tests/lease",
+    "tests/ledger",
+    "tests/copies",
+    "tests/router",
+    "tests/operations",
+    "tests/remote",
+)
 
 _PROBE = "_reached"
 _USUAL_S = 1

@@ -22,6 +22,8 @@ BENCHMARKS = {
         transactions.one_tenant,
         remote.remote,
         remote.forwarding,
+        remote.failover,
+        remote.balance,
         litestream.opening,
         litestream.loss,
         history.long_history,

@@ -12,8 +12,16 @@ import pytest
 
 import tenure
 from models.defaults import ACME
-from tests.benchmarks.measure import Figure, alternate, p50, show, tenant_id, time_ratio
-from tests.benchmarks.transactions import five_reads_and_inserts, point_read, ready, with_postgresql
+from tenure.lease.terms import DEFAULT_TTL_S
+from tests.benchmarks.measure import Figure, alternate, p50, show, tenant_id, time_ratio, timed
+from tests.benchmarks.transactions import (
+    five_reads_and_inserts,
+    insert,
+    point_read,
+    ready,
+    with_postgresql,
+)
+from tests.web.deployment import SECRET, Deployment, scale_out
 
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "58ffcb4"
@@ -26,7 +34,7 @@ def owner_process(folder):
         command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as owner:
         assert owner.stdout.readline()
-        yield
+        yield owner
 
 
 def remote(folder, scale):
@@ -67,6 +75,35 @@ def forwarding(folder, scale):
     ours, theirs = map(p50, zip(*rounds, strict=True))
     work = "A forwarded web request, CPU against the first release's unencrypted forwarding"
     yield Figure(work, ours / theirs, f"{show(ours)} / {show(theirs)}", must=1)
+
+
+def failover(folder, scale):
+    times = []
+    with tenure.Router(folder) as router:
+        tenant = router.tenant(ACME, tenant_id(0))
+        for _ in range(scale(20)):
+            with owner_process(folder) as owner:
+                tenant.run(insert)
+                times.append(timed(lambda: (owner.kill(), owner.wait(), tenant.run(insert))))
+            router.open_tenant(ACME, tenant_id(0)).release()
+    work = "Seconds from `kill -9` of an owner on this machine to the next write"
+    yield Figure(work, p50(times), f"the slowest of {len(times)}: {show(max(times))}", must=0.5)
+
+
+def balance(folder, scale):
+    if scale(100) < 100:
+        pytest.skip("its small run is a test in tests/web/test_servers.py")
+    os.environ["BOOKING_SECRET"] = SECRET
+    deployment = Deployment("gunicorn", folder, DEFAULT_TTL_S)
+    try:
+        deployment.wait_for_workers()
+        seconds, counts, requests = scale_out(deployment)
+    finally:
+        deployment.end()
+    work = "Seconds from two workers to four until 40 busy tenants are within a third of even"
+    yield Figure(
+        work, seconds, f"they stay at {counts}; none of {requests:,} requests failed", must=60
+    )
 
 
 if __name__ == "__main__":

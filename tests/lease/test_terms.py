@@ -6,9 +6,9 @@ import pytest
 
 from tenure.errors import UsageError
 from tenure.lease.terms import Terms, make_terms
+from tenure.owners import this_machine
 
 pytestmark = pytest.mark.spec("ROUTE-14")
-from tenure.owners import this_machine
 
 
 def terms(owner="me", address=None, ttl=10, margin=None):

@@ -74,7 +74,7 @@ DIFFERENCES = {
 
 
 class TenantOverLink:
-    """Makes its calls through a `TenantRef`. All else is the owner's `Tenant`, if that is at hand."""
+    """Makes its calls through a `TenantRef`. All else is the owner's `Tenant`, if at hand."""
 
     def __init__(self, ref, at_the_owner):
         self._at_the_owner = at_the_owner

@@ -24,7 +24,9 @@ CASES = [
 
 @pytest.mark.parametrize(("call", "where"), CASES)
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_an_interrupt_at_any_point_arrives_and_leaves_the_tenant_usable(tmp_path, monkeypatch, call, where):
+def test_an_interrupt_at_any_point_arrives_and_leaves_the_tenant_usable(
+    tmp_path, monkeypatch, call, where
+):
     dropped = []
     monkeypatch.setattr(sys, "unraisablehook", lambda each: dropped.append(each.exc_value))
     leases, limits = MemoryLeaseStore(), {"busy_timeout": PATIENCE_S, "drain_timeout": PATIENCE_S}

@@ -1,7 +1,9 @@
 """The booking service under real uvicorn and gunicorn workers."""
 
+import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +13,18 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+import tenure
 from tenure.stores import open_lease_store
-from tests.web.deployment import COMMANDS, PATIENCE_S, SECRET, Deployment, Load, wait_for
+from tests.web.deployment import (
+    COMMANDS,
+    PATIENCE_S,
+    SECRET,
+    Deployment,
+    Load,
+    ids_of,
+    scale_out,
+    wait_for,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.realtime, pytest.mark.timeout(300)]
 
@@ -80,6 +92,52 @@ def test_kill_9_loses_no_booking_and_doubles_none(deploy, server):
     print(f"{len(load.statuses)} requests, answered with {set(load.statuses)}")
     assert deployment.owner_of("globe") != killed
     load.check_against_the_ledgers()
+
+
+@pytest.mark.spec("CLI-7", "MOVE-1", "MOVE-2", "REMOTE-1")
+def test_jobs_and_operators_reach_a_busy_tenant_and_no_other_request_fails(deploy):
+    deployment, ids = deploy("gunicorn", 10), ids_of("fortune")
+    insert = "insert into booking (show, seat, clerk) values ('lear', {}, 'job')"
+
+    def command(verb, *arguments):
+        line = [sys.executable, "-m", "tenure", verb, *ids, *arguments, "--store", deployment.store]
+        return subprocess.check_output(line, text=True)
+
+    def seats():
+        found = command("sql", "select seat from booking where show = 'lear'", "--json")
+        return [row["seat"] for row in json.loads(found)]
+
+    with (
+        Load(deployment, tries=1) as others,
+        Load(deployment, tries=30, theatres=["fortune"]) as its_own,
+        tenure.Router(deployment.store) as job,
+    ):
+        its_own.wait_for_progress()
+        job.tenant(*ids).run(lambda db: db.execute(insert.format(1)))
+        good = "{}:{}".format(*tenure.operations.locate(job, *ids).position)
+        command("sql", insert.format(2))
+        assert (seats(), {epoch for epoch, _ in deployment.owners()} <= {1, 2}) == ([1, 2], True)
+
+        command("rollback", "--to", good, "--yes", "--request-handoff")
+        its_own.wait_for_progress()
+        assert seats() == [1]
+
+        command("forget", "--yes", "--request-handoff")
+        its_own.wait_for_progress()
+        assert seats() == []
+
+    print(f"{len(others.statuses)} other requests; its own got {set(its_own.statuses)}")
+    assert set(others.statuses) == {201}
+    others.check_against_the_ledgers()
+
+
+@pytest.mark.spec("MOVE-4", "MOVE-5")
+def test_new_workers_take_their_share_and_fail_no_request(deploy):
+    """`python -m tests.benchmarks balance` times this at the default `ttl`."""
+    seconds, counts, _ = scale_out(deploy("gunicorn", SHORT_TTL))
+
+    print(f"{counts} after {seconds:.0f} s")
+    assert sum(counts) == 40
 
 
 @pytest.mark.spec("WEB-3", "WEB-7", "WEB-8")

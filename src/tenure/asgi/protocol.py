@@ -7,8 +7,8 @@
     MESSAGE, CREDIT, HEARTBEAT  in both directions
     END                         from each end
 
-The application starts only on GO. Until then the front may give up and try elsewhere, and afterwards
-it never sends the request again (WEB-7). A link carries one request after another.
+The application starts only on GO. Until then the front may give up and try elsewhere, and
+afterwards it never sends the request again (WEB-7). A link carries one request after another.
 """
 
 import asyncio

@@ -159,7 +159,7 @@ def _run_on_tenant(
     statements: list[str],
     if_held: IfHeld,
 ) -> list[ResultSet]:
-    """Run the statements here or at the tenant's owner. Only a write creates a tenant or a store."""
+    """Run the statements here or at the owner. Only a write creates a tenant or a store."""
     is_new = stores.missing_path() is not None
     if is_new and not _would_write(code, key, statements):
         stores.require_existing()

@@ -194,7 +194,7 @@ class DrillClient:
 
 
 class RemoteClient(DrillClient):
-    """A caller that works through a replica's `TenantRef`, while its `rival` waits for the lease."""
+    """A caller that uses a replica's `TenantRef`, while its `rival` waits for the lease."""
 
     is_remote = True
     rival: DrillClient

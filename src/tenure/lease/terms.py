@@ -28,7 +28,7 @@ class Terms(NamedTuple):
 
 
 def make_terms(owner: str | None, address: str | None, ttl: float, margin: float | None) -> Terms:
-    """Check the settings. By default the owner id is a new one, and `margin` is a fifth of `ttl`."""
+    """Check the settings. By default the owner id is new, and `margin` is a fifth of `ttl`."""
     check_seconds("ttl", ttl, MIN_TTL_S, MAX_TTL_S)
     if margin is None:
         margin = ttl / 5

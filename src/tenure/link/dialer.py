@@ -35,7 +35,7 @@ class Dialer:
             link.send(encode(Frame.HELLO, VERSION, for_requests))
             match link.receive(deadline):
                 case (Frame.WELCOME, str(owner), float(silence_s), bool(has_application)):
-                    # LINK-3: another replica may have a dead owner's port, or the same loopback one.
+                    # LINK-3: another replica may have taken a dead owner's port.
                     if owner != lease.owner:
                         raise LinkLostError("another replica listens there")
                     link.owner, link.silence_s = owner, silence_s

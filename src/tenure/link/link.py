@@ -1,12 +1,12 @@
 """One end of a link, for a thread that may block.
 
 The two ends take turns: one sends a frame, and the other answers it. Either may take as long as it
-likes, so slowness must be told from death. While a transaction or a handoff is under way the link is
-*active*: both ends send heartbeats, and each gives the other up after `silence_s` without one.
+likes, so slowness must be told from death. While a transaction or a handoff is under way the link
+is *active*: both ends send heartbeats, and each gives the other up after `silence_s` without one.
 
-Only one thread is on the stream at a time. While the link's user is away, running a statement or the
-application's work, a timer stands in for it. So an owner hears of an interrupt or of a lost caller
-even during a statement (REMOTE-6).
+Only one thread is on the stream at a time. While the link's user is away, running a statement or
+the application's work, a timer stands in for it. So an owner hears of an interrupt or of a lost
+caller even during a statement (REMOTE-6).
 """
 
 from collections import deque

@@ -1,7 +1,8 @@
 """The owner's side of making links: it accepts connections, and serves each on a thread (LINK-5).
 
-Anybody may connect, so a connection counts for little until its handshake has proved a key. Few such
-are kept, and only briefly. A flood of them delays a new link, and harms none that exists (LINK-4).
+Anybody may connect, so a connection counts for little until its handshake has proved a key. Few
+such are kept, and only briefly. A flood of them delays a new link, and harms none that exists
+(LINK-4).
 """
 
 import errno

@@ -39,7 +39,7 @@ def listen_setting(listen: str | None, address: str | None) -> Endpoint | None:
 
 
 class Peers:
-    """The listener, the links and the moves of one replica. It starts no thread until it is used."""
+    """The listener, the links and the moves of one replica. It starts no thread until used."""
 
     def __init__(self, replica: Replica, listen: Endpoint | None, balance: bool | None) -> None:
         runtime, timers = replica.runtime, replica.services.timers

@@ -4,9 +4,9 @@ A transaction goes to the local handle, or else to the owner that took the last 
 search.py finds. This is the only loop that tries again, and it ends once the transaction has
 started. The work runs after that, so it runs at most once (REMOTE-2).
 
-A plain read at a known owner is the exception, to save a round trip: it is started together with its
-first statement. If the owner does not start it, the loop goes on inside that statement, which has
-had no effect. The work itself is still not run again.
+A plain read at a known owner is the exception, to save a round trip: it is started together with
+its first statement. If the owner does not start it, the loop goes on inside that statement, which
+has had no effect. The work itself is still not run again.
 """
 
 from collections.abc import Callable, Iterable
@@ -257,4 +257,3 @@ class _RoutedBlock(BlockSession):
         except NotStartedError as error:
             self.transaction = self._start_over(error)
         return super().execute_many(sql, parameters)
-

@@ -53,7 +53,7 @@ class Backoff:
 
 
 class Routes(dict[TenantKey, LeaseRecord]):
-    """The leases whose owners last took work. It saves a store call, and a stale one costs a try."""
+    """The leases whose owners last took work. Each saves a store call; a stale one costs a try."""
 
     def remember(self, key: TenantKey, lease: LeaseRecord) -> None:
         self[key] = lease
@@ -113,7 +113,7 @@ class OwnerSearch:
             return False
         if not self._is_patient:
             return True
-        # Until its first watermark it is opening the tenant, or is an operator's verb that will end.
+        # Until its first watermark it is opening the tenant, or is a verb that will end.
         if lease.watermark.epoch < lease.epoch:
             return False
         first, since = self._watched = self._watched or (lease, self._now())

@@ -76,7 +76,7 @@ class _AsyncWorkError(UsageError, TypeError):
 
 
 class BlockSteps(ABC):
-    """The steps as the blocking drivers see them. A `TenantRef` may take them at another replica."""
+    """The steps as the blocking drivers see them. A `TenantRef` may take them remotely."""
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """The blocking driver behind `tenant.run` and `tenant.read`: all the steps, in order."""

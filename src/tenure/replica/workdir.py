@@ -135,7 +135,7 @@ class Workdir:
             remove(folder)
 
     def _has_run_out(self, note: Path) -> bool:
-        """Another store's note is kept for that store's replicas, for as long as any lease lasts."""
+        """Another store's note is kept for its replicas, for as long as any lease lasts."""
         with suppress_failure(OSError):
             return self._wall_ms() / 1000 - note.stat().st_mtime > MAX_TTL_S
         return True
