@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import count
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
@@ -237,7 +238,9 @@ class Cluster:
         """Start replicas until there are enough."""
         for _ in range(REPLICAS - len(self.children)):
             number = next(self._replica_numbers)
-            child = self.children[number] = ReplicaProcess(number, self._setup)
+            # Each stands for a machine, so a killed one's leases must run out (DEAD-2).
+            setup = replace(self._setup, workdir=self._setup.workdir / str(number))
+            child = self.children[number] = ReplicaProcess(number, setup)
             self._clients[number] = []
             for tenant in TENANTS:
                 arguments = tenant, number, child.send, self._request_numbers, self.now

@@ -243,7 +243,6 @@ class LeaseStoreProxy:
         self._store = store
         self._call = link.call
         self._report = report
-        self._owner: str | None = None
 
     def identity(self) -> str:
         return self._call(self._store.identity)
@@ -258,8 +257,6 @@ class LeaseStoreProxy:
         return self._call(lambda: self._store.list(prefix, after, limit))
 
     def acquire(self, name: str, owner: str, address: str | None, ttl_ms: int) -> LeaseRecord:
-        self._owner = owner
-
         def call() -> LeaseRecord:
             record = self._store.acquire(name, owner, address, ttl_ms)
             self._report(messages.Granted(tenant_of(name), record.epoch))
@@ -272,8 +269,7 @@ class LeaseStoreProxy:
 
     def release(self, name: str, holder: Holder, watermark: Position) -> bool:
         def call() -> bool:
-            if holder.owner == self._owner:  # a release for a dead owner is no handoff
-                self._report(messages.Releasing(tenant_of(name), holder.epoch))
+            self._report(messages.Releasing(tenant_of(name), holder.epoch))
             return self._store.release(name, holder, watermark)
 
         return self._call(call)
