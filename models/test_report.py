@@ -87,7 +87,7 @@ def test_the_specification_is_read_whole():
 
     assert next(iter(statements)) == "ID-1"
     assert statements["LEASE-2"].endswith("A lease is over when `expiry <= now`.")
-    assert {"OPS-L1", "LIMIT-WEB-1"} <= statements.keys()
+    assert {"OPS-L1", "LIMIT-WEB-2"} <= statements.keys()
     assert statements["ASSUME-5"].endswith("as its file format document says.")
 
 

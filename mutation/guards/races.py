@@ -239,6 +239,7 @@ _LAGGING = [
         "ROUTE-4",
         "Handle._hand_off",
         "if self.state is not ENDED and not drained.wait(time_left):\n"
+        "if is_optional: raise _NotQuickError\n"
         'late = BusyError("work was still in flight after drain_timeout; the tenant is kept")\n'
         'self.emit("drain_timeout", late)\n'
         "raise late\n"

@@ -127,7 +127,7 @@ GUARDS = [
         "a live replica's folder is swept",
         "ROUTE-13",
         "_lock",
-        "fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "fcntl.flock(descriptor, mode | fcntl.LOCK_NB)",
         "",
         "tests/router/test_setup.py::test_dead_replicas_folders_are_swept_and_live_ones_are_left",
     ),

@@ -26,7 +26,7 @@ MODELS = (
     "models/test_steps.py",
 )
 """The checks in models/ that run the shipped router or holder."""
-TESTS = tuple(f"tests/{area}" for area in ("lease", "ledger", "copies", "router", "operations", "remote"))
+TESTS = (
     "tests/lease",
     "tests/ledger",
     "tests/copies",

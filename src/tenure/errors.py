@@ -1,7 +1,7 @@
 """Every error, sorted by what the caller does next. None holds a key, password, claim or row."""
 
 from tenure.lease.rules import LeaseRecord
-from tenure.owners import describe_owner, listens
+from tenure.owners import describe_owner, listens, machine_of
 
 
 class TenureError(Exception):
@@ -51,7 +51,9 @@ class LeaseHeldError(TenureError):
     def __str__(self) -> str:
         record = self.record
         where = f" at {record.address}" if record.address else ""
+        its_id = f" (owner {record.owner})" if machine_of(record) else ""
         held = f"the tenant is held by {describe_owner(record)}{where}, in epoch {record.epoch}"
+        held += its_id
         if not listens(record):
             return (
                 f"{held}; it takes no calls, not even --request-handoff, so give its router"

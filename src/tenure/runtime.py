@@ -106,8 +106,8 @@ class Runtime:
 
     def at_exit(self, task: Callable[[], object]) -> Callable[[], None]:
         """Run `task` when the process exits normally. Returns the call that cancels this."""
-        if multiprocessing.parent_process():
-            # Such a child may end in `os._exit`, which skips `atexit`.
+        if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+            # A forked child may end in `os._exit`, which skips `atexit`.
             return multiprocessing.util.Finalize(
                 None, _after_threads, [task], exitpriority=0
             ).cancel

@@ -150,7 +150,8 @@ def test_status_judges_leases_on_the_stores_clock(shop, store, monkeypatch):
         }
     ]
     _, row = tenure("status").stdout.splitlines()
-    assert " ".join(row.split()) == rf"acme {TENANT} held 2.5 s 2 1:1 web-1 http://\x1b[2J"
+    lease = rf"acme {TENANT} held 2.5 s 2 1:1 web-1 http://\x1b[2J"
+    assert " ".join(row.split()) == f"{lease} web-1, which takes no calls"
 
     monkeypatch.setattr(SqliteLeaseStore, "now_ms", lambda _: record.expires_ms)
     assert [(row["lease"], row["seconds_left"]) for row in status()] == [("expired", None)]

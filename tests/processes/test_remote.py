@@ -196,6 +196,23 @@ def test_a_forked_job_that_exits_normally_gives_its_leases_back(spawn, data, how
         assert router.open_tenant(ACME, ALICE).run(seats) == ["1A", "1B"]
 
 
+@pytest.mark.spec("ROUTE-11")
+def test_in_a_spawned_process_the_router_outlasts_later_exit_tasks(spawn, data):
+    job = f"""if True:
+        import atexit, tenure, tests.fleet
+        tenant = tenure.Router({str(data)!r}).open_tenant({ACME!r}, {ALICE!r})
+        atexit.register(tenant.run, tests.fleet.book("1A"))
+    """
+    script = """
+        import multiprocessing
+        multiprocessing.get_context("spawn").Process(target=exec, args=sys.argv[2:]).start()
+    """
+    assert spawn(script, job).wait() == 0
+
+    with tenure.Router(data) as router:
+        assert router.open_tenant(ACME, ALICE).run(seats) == ["1A"]
+
+
 @pytest.mark.slow
 @pytest.mark.spec("REMOTE-7", "REMOTE-8")
 @pytest.mark.parametrize(("owner", "least"), [("virtual", 250), ("process", 150)])

@@ -177,3 +177,14 @@ def test_a_call_that_is_cancelled_after_its_commit_waits_for_the_flush(
     with pytest.raises(CancelledError):
         call.result()
     assert (ref.read(seats), wire.kinds()[0]) == (["1A", "1B"], "START")
+
+
+def test_a_read_looks_for_the_owner_before_its_work_runs_on_the_loop(fleet, owner, loop, ref):
+    async def started_at(db):
+        return watch.seconds, seats(db)
+
+    ref.read(seats)
+    cut_off(owner)
+    watch = Stopwatch(fleet)
+
+    assert loop.call(ref.read_async(started_at)) == (pytest.approx(TTL, abs=0.2), ["1A"])

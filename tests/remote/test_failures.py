@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from models.defaults import ACME, ALICE, FENCE, TTL
+from models.defaults import ACME, ALICE, BOB, FENCE, TTL
 from tenure import (
     FencedError,
     OutcomeUnknownError,
@@ -360,6 +360,50 @@ def test_an_owner_that_closes_lets_a_remote_transaction_end_and_answers_it(
     assert watch.seconds == pytest.approx(2.5, abs=0.02)
     writing.result()
     assert (owner.runtime.streams, ref.run(seats)) == ([], ["1A", "1B"])
+
+
+@pytest.mark.spec("REMOTE-6")
+@pytest.mark.parametrize("sql", ["insert into booking values ('1B')", "create temp table t (x)"])
+def test_a_caller_that_closes_its_router_keeps_nothing_at_the_owner(fleet, owner, caller, ref, sql):
+    db, watch = ref.connect(), Stopwatch(fleet)
+    db.execute(sql)
+    dialer = peers_of(caller).dialer
+
+    caller.close()
+
+    assert (owner.open().run(seats), watch.seconds) == (["1A"], 0)
+    with pytest.raises(LinkLostError, match="this router is closed"):
+        dialer.connect(fleet.row(), 1)
+    fleet.world.settle()
+    assert owner.runtime.streams == []
+    db.close()
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_only_one_idle_link_to_a_silent_owner_is_tried(fleet, owner, caller, ref):
+    listening(fleet).open(BOB)
+    other, wire = caller.tenant(ACME, BOB), Wire(caller)
+    for task in [fleet.start(ref.read, lambda db: caller.runtime.sleep(1)) for _ in range(3)]:
+        task.result()
+    other.read(seats)
+    stall_links(owner)
+    watch, _ = Stopwatch(fleet), wire.kinds()
+
+    assert (ref.run(seats), other.run(seats)) == (["1A"], [])
+
+    assert watch.seconds == pytest.approx(SILENCE, abs=0.11)
+    assert wire.kinds().count("HELLO") == 1
+
+
+@pytest.mark.spec("ROUTE-6", "REMOTE-9")
+def test_a_close_lets_a_refs_local_transaction_end(fleet, owner, caller):
+    ref = owner.tenant(ACME, ALICE)
+    writing = fleet.start(ref.run, lambda db: (owner.runtime.sleep(2), seats(db), book("1B")(db)))
+
+    owner.close()
+
+    writing.result()
+    assert caller.open().run(seats) == ["1A", "1B"]
 
 
 def _start(**changes):

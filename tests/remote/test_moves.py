@@ -417,6 +417,24 @@ def test_a_tenant_that_a_move_would_disturb_stays_and_the_next_is_asked_for(flee
     assert (taken_by(asker), tenant.run(seats)) == ([2], [])
 
 
+@pytest.mark.spec("MOVE-5", "ROUTE-6")
+@pytest.mark.parametrize("how", ["close", "drain"])
+def test_a_move_for_balance_does_not_shorten_a_drain(fleet, crowded, how):
+    events = []
+    owner, asker = crowded(on_event=events.append), listening(fleet, balance=True)
+    tenant = owner.open(ids(2)[1])
+    work = fleet.start(tenant.run, lambda db: (owner.runtime.sleep(4), book("1A")(db)))
+    asker.tenant(ACME, ids(2)[1]).read(seats)
+    fleet.sleep(0.5)
+    assert handle_of(tenant).state.name == "HANDING_OFF"
+
+    getattr(owner, how)()
+
+    work.result()
+    assert fleet.row(ids(2)[1]).owner != owner.owner
+    assert "drain_timeout" not in [event.kind for event in events]
+
+
 @pytest.mark.spec("MOVE-5")
 def test_a_refs_connection_follows_a_move_for_balance(fleet, crowded):
     owner, asker = crowded(), listening(fleet, balance=True)

@@ -13,7 +13,8 @@ from models.defaults import ACME, ALICE
 from tenure import FencedError, LimitError, MigrationError, TenureError
 from tenure.link import frames
 from tenure.link.values import pack_error, unpack_error
-from tenure.remote.owner import BATCH_BYTES
+from tenure.remote.owner import BATCH_BYTES, TransactionServer
+from tenure.remote.sessions import RefState
 from tests.fleet import book, seats, sleep_in_a_user_function
 from tests.remote.support import COUNT, Wire, drop_links, listening, query
 
@@ -349,3 +350,34 @@ def test_temporary_tables_that_are_gone_tie_up_no_link(fleet, owner, caller, ref
     assert owner.runtime.streams == []
     owner.open().run(seats)
     assert not owner.open()._handle.ledger.writer._with_state
+
+
+@pytest.mark.spec("REMOTE-8")
+def test_temporary_tables_outlast_whatever_runs_as_their_commit_ends(owner, ref, monkeypatch):
+    def discard_and_let_others_in(server):
+        monkeypatch.undo()
+        server._discard()
+        owner.open().run(query("create temp table other (x)"))
+        owner.open().run(seats)
+
+    with closing(ref.connect(autocommit=True)) as db:
+        monkeypatch.setattr(TransactionServer, "_discard", discard_and_let_others_in)
+        db.execute("create temp table scratch as select 7")
+
+        assert query("select * from scratch")(db) == [(7,)]
+
+
+@pytest.mark.spec("REMOTE-8", "STALL-3")
+def test_an_interrupt_gives_no_other_call_a_connections_temporary_tables(ref, monkeypatch):
+    def interrupt_once_there_are_some(state, name, value):
+        if name == "home" and value:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        vars(state)[name] = value
+
+    with closing(ref.connect(autocommit=True)) as db:
+        monkeypatch.setattr(RefState, "__setattr__", interrupt_once_there_are_some)
+        with pytest.raises(KeyboardInterrupt):
+            db.execute("create temp table booking as select 'temporary' seat")
+
+        assert ref.run(query("select * from booking")) == [("1A",)]

@@ -54,12 +54,27 @@ def test_a_contender_releases_all_of_a_dead_owners_leases_and_its_own_tenant_fir
     contender.calls.clear()
 
     assert contender.open(BOB).run(seats) == ["1B"]
+    fleet.world.settle()
 
-    releases = [call.args[0] for call in contender.calls if call.method == "release"]
-    assert (len(releases), releases[0].endswith(BOB)) == (3, True)
-    assert contender.methods()[:6] == ["acquire", "identity", *["release"] * 3, "acquire"]
+    assert contender.methods()[:3] == ["acquire", "identity", "release"]
     assert (fleet.row(CAROL).owner, fleet.row(CAROL).watermark) == (None, watermark)
     assert (folder.exists(), fleet.world.now) == (False, TTL / 4)
+
+
+@pytest.mark.spec("DEAD-3")
+def test_no_contender_waits_for_the_release_of_other_tenants(fleet, owner, contender):
+    for tenant_id in BOB, CAROL:
+        owner.open(tenant_id)
+    second = fleet.replica()
+    kill(owner)
+    contender.leases.on("release", lambda: contender.runtime.sleep(1), times=3)
+
+    assert (contender.open().epoch, fleet.world.now) == (2, 1)
+    fleet.sleep(0.1)  # the contender is in the folder, at the first of the others
+    assert [second.open(each).epoch for each in (BOB, CAROL)] == [2, 2]
+    assert fleet.world.now == 1.1
+    fleet.sleep(3)
+    assert len(notes(fleet)) == 3
 
 
 @pytest.mark.spec("DEAD-3")
@@ -77,10 +92,11 @@ def test_the_ledgers_go_first_and_a_note_stays_until_its_release(fleet, owner, c
     (folder_of(owner) / "scratch" / "export.db").touch()
     kill(owner)
     before = descriptors()
-    contender.leases.fail("release")
+    contender.leases.fail("release", times=2)
 
     with pytest.raises(LeaseHeldError):
         contender.open()
+    fleet.world.settle()
 
     assert (fleet.live_ledgers(), len(notes(fleet)), descriptors()) == ([], 1, before)
     assert contender.open().epoch == 2
@@ -105,6 +121,7 @@ def test_a_live_owners_lease_is_not_tried_again_for_anothers_death(fleet, owner,
 
     with pytest.raises(LeaseHeldError):
         contender.open()
+    fleet.world.settle()
     assert contender.methods() == ["acquire", "identity", "release"]
 
 
@@ -127,6 +144,7 @@ def test_nothing_else_passes_for_death(fleet, owner, contender, sign):
 
     with pytest.raises(LeaseHeldError):
         contender.open()
+    fleet.world.settle()
 
     assert "release" not in contender.methods()
     assert elsewhere.exists() == (sign == "a moved folder")
@@ -134,11 +152,12 @@ def test_nothing_else_passes_for_death(fleet, owner, contender, sign):
 
 @pytest.mark.spec("DEAD-2", "FILE-3")
 @pytest.mark.parametrize("fate", [os.rmdir, lambda path: path.rename(path.with_name("moved"))])
-def test_the_lock_of_a_folder_that_is_gone_is_not_kept_for_ever(fleet, fate):
+def test_a_folder_that_is_gone_keeps_its_lock_and_its_inode_until_the_close(fleet, fate):
     before, replica = descriptors(), fleet.replica()
+    replica.open().release()
     fate(folder_of(replica))
     replica.open().release()
-    assert descriptors() == before + (1 if fate is os.rmdir else 2)
+    assert descriptors() == before + 2
 
     replica.close()
     assert descriptors() == before
@@ -160,6 +179,7 @@ def test_a_note_that_proves_nothing_is_only_removed(fleet, contender, monkeypatc
 
     with pytest.raises(LeaseHeldError):
         contender.open()
+    fleet.world.settle()
     assert (notes(fleet), fleet.live_ledgers()) == ([], [])
 
 

@@ -1,5 +1,7 @@
 """The caller's side of making links, and the idle ones that it keeps for reuse."""
 
+from weakref import WeakKeyDictionary
+
 from tenure.lease.rules import LeaseRecord
 from tenure.link.frames import VERSION, Frame, encode, unexpected_error
 from tenure.link.link import Link
@@ -22,6 +24,8 @@ class Dialer:
         self._lock = runtime.lock()
         self._idle: dict[Link, float] = {}
         """When each became idle, the oldest first."""
+        self._all: WeakKeyDictionary[Link, None] = WeakKeyDictionary()
+        """Those in use too, but not the middleware's, which it closes itself."""
         self._is_closed = False
 
     def connect(self, lease: LeaseRecord, timeout: float, *, for_requests: bool = False) -> Link:
@@ -32,6 +36,8 @@ class Dialer:
         stream = self._network.connect(endpoint.host, endpoint.ports[0], timeout)
         link = Link(stream, self._runtime, self._timers)
         try:
+            if not for_requests:
+                self._add(link)
             link.send(encode(Frame.HELLO, VERSION, for_requests))
             match link.receive(deadline):
                 case (Frame.WELCOME, str(owner), float(silence_s), bool(has_application)):
@@ -46,6 +52,12 @@ class Dialer:
             link.close()
             raise
 
+    def _add(self, link: Link) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise LinkLostError("this router is closed")
+            self._all[link] = None
+
     def take_idle(self, lease: LeaseRecord) -> Link | None:
         with self._lock:
             for link in reversed(self._idle):
@@ -54,11 +66,15 @@ class Dialer:
                     return link
         return None
 
-    def put_idle(self, link: Link) -> None:
+    def put_back(self, link: Link) -> None:
+        """Keep it for reuse. If it is lost, drop its owner's others: each may cost a long wait."""
         link.is_active = False
         with self._lock:
             self._idle[link] = self._runtime.monotonic()
-            if len(self._idle) > MAX_IDLE_LINKS or self._is_closed:
+            if link.loss:
+                for each in [each for each in self._idle if each.owner == link.owner]:
+                    self._close(each)
+            elif len(self._idle) > MAX_IDLE_LINKS:
                 self._close(next(iter(self._idle)))
 
     def close_stale(self) -> None:
@@ -70,10 +86,11 @@ class Dialer:
                     self._close(link)
 
     def close(self) -> None:
+        """End every link. An open transaction's heartbeats would keep its tenant locked."""
         with self._lock:
             self._is_closed = True
-            for link in self._idle.copy():
-                self._close(link)
+            for link in [*self._all]:
+                link.cut()
 
     def _close(self, link: Link) -> None:
         link.close()

@@ -28,6 +28,7 @@ async def run_routed(
     if owner and owner.is_current_task():
         raise own_wait_error()
     commit = RoutedCommit(peers, call, is_patient)
+    commit.may_be_lazy = False  # or the search could run in a statement, on the event loop
     block = TransactionBlock(peers.dropped, lambda: commit)
     pending: list[Any] = []
 

@@ -45,7 +45,7 @@ _FINISH, _DISCARD = encode(Frame.FINISH), encode(Frame.DISCARD)
 
 
 class RemoteCommit:
-    """One transaction's use of a link, which it gives to `put_idle` if it ends in good order.
+    """One transaction's use of a link, which it gives to `put_back` at the end.
 
     `on_start` hears how many tenants the owner has, and the size of this one if it may be moved.
     """
@@ -56,7 +56,7 @@ class RemoteCommit:
         state: RefState,
         link: Link,
         services: Services,
-        put_idle: Callable[[Link], None],
+        put_back: Callable[[Link], None],
         on_start: Callable[[int, int | None], None],
     ) -> None:
         self._call = call
@@ -64,7 +64,7 @@ class RemoteCommit:
         self._state = state
         self._now = services.runtime.monotonic
         self._fork_guard = services.fork_guard
-        self._put_idle = put_idle
+        self._put_back = put_back
         self._on_start = on_start
         self._refusal: Exception | None = None
         self._is_started = False
@@ -205,10 +205,10 @@ class RemoteCommit:
         link, self._link = self._link, None
         if link is None:
             return
-        if link.loss or (self._is_started and not self._is_finished):
+        if self._is_started and not self._is_finished:
             link.cut()
-        elif link is not self._state.home:
-            self._put_idle(link)
+        if link.loss or link is not self._state.home:
+            self._put_back(link)
 
     def refuse(self, reason: TenureError) -> None:
         """From any thread: refuse the rest of the work. A commit that was sent goes on."""
@@ -283,10 +283,11 @@ class RemoteCommit:
         """Take in what the owner's transaction has left in the session, and return its error."""
         match reply:
             case (Frame.FINISHED, error, bool(wrote), dict(pragmas), bool(has_temporary)):
-                self._is_finished, self._clear_until = True, self._call.deadline
                 self.open_transaction().wrote = wrote
                 self._state.pragmas = pragmas
                 self._state.home = self._link if has_temporary else None
+                # Last, so that no interrupt can give these temporary tables to the link's next use.
+                self._is_finished, self._clear_until = True, self._call.deadline
                 return unpack_error(error)
         raise unexpected_error()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tenure.errors import BusyError, TenureError
+from tenure.errors import TenureError
 from tenure.remote.sessions import RefSession
 from tenure.replica.handle import SERVING, Handle
 from tenure.replica.replica import Replica
@@ -85,11 +85,9 @@ class Giver:
         return is_movable and is_clearly_fewer(their_count, staying)
 
     def _release_if_quick(self, handle: Handle) -> bool:
-        if not _has_lasting_user(handle):  # a request may have left a connection behind
-            with suppress(BusyError):
-                handle.release(self._runtime.monotonic() + pause_for_requests(self._ttl))
-                return True
-        return False
+        if _has_lasting_user(handle):  # a request may have left a connection behind
+            return False
+        return handle.release_if_quick(pause_for_requests(self._ttl))
 
     def _wait_for_requests(self, handle: Handle) -> bool:
         def have_ended() -> bool:

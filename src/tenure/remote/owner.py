@@ -281,8 +281,10 @@ class TransactionServer:
             work.commit.end(error, acknowledge=acknowledge)
         except Exception as failure:
             error = failure
+        # In this order, or the state would pass for closed and could lose its temporary tables.
+        reply = self._finished(error, work.transaction.wrote, work.commit.handle, work.state)
         self._discard()
-        return self._finished(error, work.transaction.wrote, work.commit.handle, work.state)
+        return reply
 
     def _finished(
         self, error: Exception | None, wrote: bool, handle: Handle, state: RefState

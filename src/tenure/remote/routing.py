@@ -60,6 +60,8 @@ class RoutedCommit(BlockSteps):
         self._block: BlockSession | None = None
         self._lock_owner: LockOwner | None = None
         self._refusal: TenureError | None = None
+        self.may_be_lazy = call.is_read and not call.strict
+        """Whether a block may leave its start to its first statement."""
 
     def admit(self) -> None:
         self._replica.check_open()
@@ -70,7 +72,7 @@ class RoutedCommit(BlockSteps):
 
     def begin_block(self) -> Connection:
         state = RefState(self._replica.connection_setup)
-        transaction = self._begin(state, self._call.is_read and not self._call.strict)
+        transaction = self._begin(state, self.may_be_lazy)
         self._block = _RoutedBlock(state, self._replica.check_open, transaction, self._start_over)
         return PortableConnection(self._block)
 
@@ -130,7 +132,7 @@ class RoutedCommit(BlockSteps):
             peers.balancer.note(call.key, lease, open_tenants, size)
 
         self._commit = commit = RemoteCommit(
-            call, state, link, services, peers.dialer.put_idle, on_start
+            call, state, link, services, peers.dialer.put_back, on_start
         )
         self._pass_refusal_on()
         if not is_lazy:

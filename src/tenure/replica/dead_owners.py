@@ -52,10 +52,10 @@ def write_note(ledger_folder: Path, note: LeaseNote) -> None:
     (ledger_folder / NOTE_FILE).write_text(json.dumps(note))
 
 
-def read_notes(folder: Path, identity: str | None) -> dict[Path, LeaseNote]:
-    """The notes that were written in this very folder, by their files."""
+def read_notes(folder: Path, identity: str | None, stem: str = "") -> dict[Path, LeaseNote]:
+    """The notes that were written in this very folder, by their files. `stem` picks a tenant's."""
     notes = {}
-    for path in folder.glob(f"*/{NOTE_FILE}"):
+    for path in folder.glob(f"{stem}*/{NOTE_FILE}"):
         with suppress_failure(OSError, ValueError, TypeError):  # its writer died before the end
             note = LeaseNote(*json.loads(path.read_bytes()))
             if identity is not None and note.folder == identity:
@@ -69,8 +69,6 @@ class DeadOwnerRelease:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._store_id: str | None = None
-        self.released: set[str] = set()
-        """The names of the leases that are no longer a dead owner's."""
 
     def __call__(self, note: LeaseNote) -> bool:
         """Release the lease. Returns False if it is another store's, whose replicas must do so."""
@@ -78,5 +76,4 @@ class DeadOwnerRelease:
         if note.store_id != self._store_id:
             return False
         call_store(self._storage.leases.release, note.name, Holder(note.owner, note.epoch), ORIGIN)
-        self.released.add(note.name)
         return True

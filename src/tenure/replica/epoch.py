@@ -193,7 +193,7 @@ class Epoch:
                 # HOLD-3: the lease is this replica's own, from a grant that it has abandoned, or
                 # that landed after its call had timed out. Nobody uses that grant, so free it.
                 free_unused_grant(self._storage.leases, name, owner, held.record)
-            elif not self._services.release_for_dead_owners(name):
+            elif not self._services.release_if_owner_is_dead(self.key):
                 raise
             self.row = self.lease.acquire()
         # A restore may outlast the lease's term. If a renewal is refused, step 5 finds that out.

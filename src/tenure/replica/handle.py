@@ -83,6 +83,10 @@ SERVING, HANDING_OFF, ENDED = HandleState
 TRANSITIONS = {SERVING: (HANDING_OFF, ENDED), HANDING_OFF: (SERVING, ENDED), ENDED: ()}
 
 
+class _NotQuickError(BusyError):
+    """An optional handoff has given up. That is no fault, so it is not reported."""
+
+
 class Handle:
     """All that a replica has of one tenant in one epoch: the lease, the live ledger and the log.
 
@@ -238,7 +242,18 @@ class Handle:
 
     def release(self, deadline: float | None = None) -> None:
         """Hand off on this thread, or wait for the handoff that is already under way."""
-        self.finish_handoff(self.start_release(deadline))
+        try:
+            self.finish_handoff(self.start_release(deadline))
+        except _NotQuickError:
+            self.release(deadline)  # the one under way was less patient than this caller
+
+    def release_if_quick(self, limit_s: float) -> bool:
+        """MOVE-5: hand off, unless the work in flight takes longer than this. Returns which."""
+        deadline = self.services.runtime.monotonic() + limit_s
+        with suppress(BusyError):
+            self.finish_handoff(self._start_handoff(deadline, is_optional=True))
+            return True
+        return False
 
     def release_or_abandon(self, deadline: float | None = None) -> None:
         """For a close or a forget: the handle ends, and a failed handoff still raises."""
@@ -287,7 +302,9 @@ class Handle:
         """Whether a handoff would only have to release the lease."""
         return self.handoff_key() == _RELEASES
 
-    def _start_handoff(self, deadline: float | None = None) -> Once[None]:
+    def _start_handoff(
+        self, deadline: float | None = None, is_optional: bool = False
+    ) -> Once[None]:
         """Step 1. Returns the other steps, which all who ask for this handoff share."""
         runtime = self.services.runtime
         if deadline is None:
@@ -298,7 +315,9 @@ class Handle:
                 self._drained = drained = runtime.signal()
                 if not self._in_flight:
                     drained.set()
-                self._handoff = Once(runtime, partial(self._hand_off, drained, deadline))
+                self._handoff = Once(
+                    runtime, partial(self._hand_off, drained, deadline, is_optional)
+                )
             return self._handoff
 
     def _unfinished_handoff(self) -> Once[None] | None:
@@ -313,12 +332,14 @@ class Handle:
             self.services.handoffs.submit(handoff.run, self.handoff_key())
             self._queued = handoff
 
-    def _hand_off(self, drained: Signal, deadline: float) -> None:
+    def _hand_off(self, drained: Signal, deadline: float, is_optional: bool) -> None:
         """Steps 2 to 6. The handle may have ended before this, or may end at any time during it."""
         settings = self.services.settings
         try:
             time_left = deadline - self.services.runtime.monotonic()
             if self.state is not ENDED and not drained.wait(time_left):
+                if is_optional:
+                    raise _NotQuickError
                 late = BusyError("work was still in flight after drain_timeout; the tenant is kept")
                 self.emit("drain_timeout", late)
                 raise late

@@ -11,6 +11,7 @@ from tenure.copies.store import BatchCopyStore
 from tenure.errors import TenureError
 from tenure.events import Dispatcher, Event
 from tenure.forking import ForkGuard
+from tenure.ids import TenantKey
 from tenure.lease.renewer import Renewer
 from tenure.lease.store import BatchLeaseStore
 from tenure.lease.terms import Terms
@@ -22,7 +23,7 @@ from tenure.replica.dropped import DropWatch
 from tenure.replica.settings import Settings, spare_readers
 from tenure.replica.workdir import Workdir
 from tenure.runtime import Runtime
-from tenure.waiting import FairSemaphore, Pool, Timers
+from tenure.waiting import CoalescingTask, FairSemaphore, Pool, Timers
 
 # Background snapshots are bulk work for which no call waits, so all tenants share these threads.
 _SNAPSHOTS = 2
@@ -71,6 +72,9 @@ class Services:
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = [each for each in vars(self).values() if isinstance(each, Pool)]
+        self._dead_owners = CoalescingTask(
+            runtime, self.handoffs, self.release_for_dead_owners, DeadOwnerRelease
+        )
         self.crowds: WeakKeyDictionary[AbstractEventLoop, CrowdLimit] = WeakKeyDictionary()
         self.timers = Timers(runtime, self.expiries)
         self.reader_budget = FairSemaphore(runtime, spare_readers())
@@ -80,12 +84,20 @@ class Services:
         if isinstance(leases, BatchLeaseStore) and isinstance(copies, BatchCopyStore):
             self.batcher = FlushBatcher(runtime, self.flushes, BatchCalls(leases, copies).flush)
 
-    def release_for_dead_owners(self, wanted: str | None = None) -> bool:
-        """DEAD-3. Returns whether the lease named `wanted` was a dead owner's."""
-        release = DeadOwnerRelease(self.storage)
+    def release_for_dead_owners(self) -> None:
+        """DEAD-3: release all their leases, and remove their folders."""
         with suppress(TenureError):  # the notes stay for the next look
-            self.workdir.remove_dead_folders(release, wanted)
-        return wanted in release.released
+            self.workdir.remove_dead_folders(DeadOwnerRelease(self.storage))
+
+    def release_if_owner_is_dead(self, key: TenantKey) -> bool:
+        """Returns whether it was. A dead owner may have thousands more, which must not delay it."""
+        if (notes := self.workdir.find_dead_notes(key)) is None:
+            return False
+        is_released = False
+        with suppress(TenureError):
+            is_released = any([*map(DeadOwnerRelease(self.storage), notes)])
+        self._dead_owners.request()
+        return is_released
 
     def close(self) -> None:
         self.renewer.close()

@@ -49,7 +49,7 @@ class Workdir:
         self._lock = runtime.lock()
         self._wall_ms = runtime.wall_ms
         self._is_open = True
-        self._moved: list[LockDescriptor] = []
+        self._with_notes: set[LockDescriptor] = set()
         try:
             self._path, self._descriptor = self._claim()
         except OSError as error:
@@ -65,7 +65,7 @@ class Workdir:
         for _ in range(_TRIES):
             path = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent))
             # Another replica may take it for a dead one's in the moment before it is locked.
-            if (descriptor := _lock(path)) is not None:
+            if (descriptor := _lock(path, fcntl.LOCK_EX)) is not None:
                 return path, descriptor
         raise UsageError(f"no folder in {self._parent} can be locked; put workdir on a local disk")
 
@@ -79,15 +79,16 @@ class Workdir:
             if not self._descriptor.is_at(self._path):
                 stale = self._descriptor
                 self._path, self._descriptor = self._claim()
-                if os.fstat(stale.fileno()).st_nlink:
-                    self._moved.append(stale)  # DEAD-2: its free lock would pass for our death
-                else:
+                # DEAD-2: if it was moved, a free lock would pass for our death. If it was deleted,
+                # a copy that is put back could be given its inode.
+                if stale not in self._with_notes:
                     stale.close()
             return Path(tempfile.mkdtemp(prefix=key.stem if key else None, dir=self._path))
 
     def note_lease(self, folder: Path, store_id: str, key: TenantKey, holder: Holder) -> None:
         """DEAD-1. `folder` is from `new_folder`, and the note goes when that is removed."""
         with self._lock:
+            self._with_notes.add(self._descriptor)
             identity = folder_identity(self._descriptor.fileno()) if self._is_open else None
         write_note(folder, LeaseNote(store_id, key.name, *holder, identity))
 
@@ -101,28 +102,41 @@ class Workdir:
             finally:
                 remove(folder)
 
-    def remove_dead_folders(
-        self, release: Callable[[LeaseNote], bool] | None = None, first: str | None = None
-    ) -> bool:
+    def remove_dead_folders(self, release: Callable[[LeaseNote], bool] | None = None) -> bool:
         """Remove dead replicas' ledgers, and then each note for which `release` returns True.
 
-        The lease named `first` does not wait for the others. Returns whether any note is left.
+        Returns whether any note is left.
         """
         are_notes_left = False
-        for path in self._parent.glob(f"{self._prefix}*"):
-            if (descriptor := _lock(path)) is not None:
-                with closing(descriptor):
-                    notes = read_notes(path, folder_identity(descriptor.fileno()))
-                    self._remove_all_but(path, notes)
-                    for file in sorted(notes, key=lambda file: notes[file].name != first):
-                        if release and (release(notes[file]) or self._has_run_out(file)):
-                            remove(file.parent)
-                            del notes[file]
-                    if notes:
-                        are_notes_left = True
-                    else:
-                        remove(path)
+
+        def clear(path: Path, identity: str | None) -> None:
+            nonlocal are_notes_left
+            notes = read_notes(path, identity)
+            self._remove_all_but(path, notes)
+            for file, note in notes.copy().items():
+                if release and (release(note) or self._has_run_out(file)):
+                    remove(file.parent)
+                    del notes[file]
+            if notes:
+                are_notes_left = True
+            else:
+                remove(path)
+
+        self._for_dead_folders(clear)
         return are_notes_left
+
+    def find_dead_notes(self, key: TenantKey) -> list[LeaseNote] | None:
+        """Dead replicas' notes of this tenant, or None if there is no dead replica's folder."""
+        found: list[dict[Path, LeaseNote]] = []
+        self._for_dead_folders(lambda path, its: found.append(read_notes(path, its, key.stem)))
+        return [note for notes in found for note in notes.values()] if found else None
+
+    def _for_dead_folders(self, visit: Callable[[Path, str | None], None]) -> None:
+        for path in self._parent.glob(f"{self._prefix}*"):
+            # Shared, so that a replica which clears a folder does not make it look alive.
+            if (descriptor := _lock(path, fcntl.LOCK_SH)) is not None:
+                with closing(descriptor), suppress_failure(FileNotFoundError):  # another was first
+                    visit(path, folder_identity(descriptor.fileno()))
 
     def _remove_all_but(self, path: Path, notes: dict[Path, LeaseNote]) -> None:
         now_s = self._wall_ms() / 1000
@@ -144,7 +158,7 @@ class Workdir:
         with self._lock:
             self._is_open = False
         remove(self._path)
-        for descriptor in self._descriptor, *self._moved:
+        for descriptor in self._descriptor, *self._with_notes:
             descriptor.close()
 
 
@@ -165,12 +179,12 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder, onerror=lambda _call, _path, info: raise_if_interrupt(info[1]))
 
 
-def _lock(path: Path) -> LockDescriptor | None:
+def _lock(path: Path, mode: int) -> LockDescriptor | None:
     """Lock the folder, unless a live process has it locked or it is another user's."""
     with suppress_failure(OSError):
         descriptor = LockDescriptor(path, _OPEN_FOLDER)
         with suppress_failure(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             if path.stat().st_uid == os.geteuid():
                 return descriptor
         descriptor.close()
