@@ -52,7 +52,7 @@ def short(name):
     """`2/base`, `2/segment-5`, `2/snapshot-5`, and `2/snapshot-5.0` for a chunk."""
     name = re.sub(r"merge-9{16}.*", "notice", name)
     timeless = re.sub(r"(snapshot-\d+)-\d+", r"\1", name.removeprefix(f"{PREFIX}e"))
-    return re.sub(r"\b0+(?=\d)", "", timeless)
+    return re.sub(r"\b(?<!archive-)0+(?=\d)", "", timeless)
 
 
 def stored(fleet):

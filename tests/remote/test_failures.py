@@ -1,6 +1,5 @@
 """What a caller is told, and what the owner keeps, when a remote transaction goes wrong."""
 
-import gc
 import sqlite3
 
 import pytest
@@ -312,7 +311,6 @@ def test_what_is_dropped_while_open_is_rolled_back(fleet, owner, caller, what, w
         kept = ref.connect() if what == "connection" else ref.transaction()
         book("1B")(kept if what == "connection" else kept.__enter__())
         del kept
-        gc.collect(0)
         watch = Stopwatch(fleet)
 
         assert then() == ["1A"]

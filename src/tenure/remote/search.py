@@ -92,6 +92,8 @@ class OwnerSearch:
         except LeaseHeldError as held:
             if self._is_beyond_reach(held.record):
                 raise note_unreachable(held, self._why) from None
+            # Its frames form a cycle, which would keep a dropped connection alive (STALL-5).
+            held.__traceback__ = None
             return held.record
 
     def _open(self) -> Tenant:
