@@ -63,7 +63,8 @@ def raise_if_interrupt(error: BaseException) -> None:
 def _unwrapped(error: BaseException) -> Iterator[BaseException]:
     """`error`, what it was raised in place of, and so on."""
     # One that a caller further out has caught is not wrapped. That caller is cleaning up after it.
-    further_out = {frame for frame, _ in traceback.walk_stack(sys._getframe())} - {*_frames(error)}
+    # This frame is left out: the cycle would keep every caller's locals until a collection.
+    further_out = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))} - {*_frames(error)}
     each: BaseException | None = error
     for _ in range(_MAX_WRAPPERS):
         if each is None or further_out.intersection(_frames(each)):

@@ -230,7 +230,7 @@ def test_a_port_in_use_or_a_foreign_address_is_refused_and_leaves_nothing(tmp_pa
     with Router(tmp_path, listen="127.0.0.1") as first:
         _, port = place_of(first)
         before = descriptors()
-        with pytest.raises(UsageError, match="all of ports are in use"):
+        with pytest.raises(UsageError, match="every port given is in use"):
             Router(tmp_path, listen=f"127.0.0.1:{port}")
         with pytest.raises(UsageError, match=r"cannot listen on 192\.0\.2\.1"):
             Router(tmp_path, listen="192.0.2.1")  # binding sends nothing

@@ -1,5 +1,6 @@
 """What a caller is told, and what the owner keeps, when a remote transaction goes wrong."""
 
+import gc
 import sqlite3
 
 import pytest
@@ -305,7 +306,9 @@ def test_a_silent_owner_keeps_no_caller_past_its_timeout(fleet, caller, ref, fra
 @pytest.mark.spec("REMOTE-9", "STALL-5")
 @pytest.mark.parametrize("what", ["connection", "block"])
 @pytest.mark.parametrize("where", ["here", "at the owner"])
-def test_what_is_dropped_while_open_is_rolled_back(fleet, owner, caller, what, where):
+def test_what_is_dropped_while_open_is_rolled_back(fleet, owner, caller, request, what, where):
+    request.addfinalizer(gc.enable)
+    gc.disable()  # no cycle may keep it
     ref = (owner if where == "here" else caller).tenant(ACME, ALICE)
     for then in lambda: owner.open().run(seats), lambda: ref.run(seats):
         kept = ref.connect() if what == "connection" else ref.transaction()

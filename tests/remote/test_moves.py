@@ -479,7 +479,7 @@ def test_listen_becomes_the_address_and_is_reached_there(fleet, listen, addresse
     assert [router.address for router in routers] == [f"tenure://{each}" for each in addresses]
     assert fleet.replica().tenant(*IDS).read(seats) == ["1A"]
     if ":" in listen:
-        with pytest.raises(UsageError, match="all of ports are in use"):
+        with pytest.raises(UsageError, match="every port given is in use"):
             fleet.replica(listen=listen)
         assert len(list(fleet.workdir.iterdir())) == len(routers) + 1
 

@@ -98,7 +98,7 @@ async def test_the_listener_takes_the_first_free_port_and_leases_name_it(site):
         worker = await site.worker(wrap=partial(TenantMiddleware, ports=[port, 0]))
     await worker.request("/1A")
 
-    assert "all of ports are in use" in stuck.lifespan.sent[0]["message"]
+    assert "every port given is in use" in stuck.lifespan.sent[0]["message"]
     assert site.fleet.row().address == worker.router.address
     assert worker.router.address.startswith("tenure://127.0.0.1:")
 
