@@ -384,7 +384,10 @@ def test_a_listener_serves_only_so_many_links_for_so_long(fleet, owner, caller, 
 @pytest.mark.spec("LINK-4")
 def test_connections_that_do_not_greet_are_few_and_short_lived(fleet, owner, caller, ref):
     host, port = next(iter(fleet.world.acceptors))
-    crowd = [caller.runtime.connect(host, port, 1) for _ in range(listener.MAX_HANDSHAKES)]
+    crowd = []
+    for _ in range(listener.MAX_HANDSHAKES):
+        crowd.append(caller.runtime.connect(host, port, 1))
+        fleet.world.settle()  # a greenlet starts as deep in the stack as the one before it
     watch = Stopwatch(fleet)
 
     assert ref.read(seats) == ["1A"]
