@@ -9,6 +9,12 @@ from tests.ledger.conftest import fleet  # noqa: F401
 from tests.remote.support import listening
 
 
+@pytest.fixture(autouse=True)
+def _not_at_time_zero(fleet):  # noqa: F811
+    """Or a time could pass for a length of time."""
+    fleet.sleep(64)
+
+
 @pytest.fixture
 def owner(fleet):  # noqa: F811
     owner = listening(fleet)

@@ -1,11 +1,12 @@
 """A `TenantRef`'s async calls, on an event loop in virtual time."""
 
 import asyncio
+import inspect
 from concurrent.futures import CancelledError
 
 import pytest
 
-from models.defaults import ACME, ALICE, TTL
+from models.defaults import ACME, ALICE, BOB, TTL
 from tenure import BusyError, FencedError, TimeLimitError, UsageError
 from tenure.remote.peers import ASYNC_CALLS
 from tests.fleet import book, seats
@@ -177,6 +178,52 @@ def test_a_call_that_is_cancelled_after_its_commit_waits_for_the_flush(
     with pytest.raises(CancelledError):
         call.result()
     assert (ref.read(seats), wire.kinds()[0]) == (["1A", "1B"], "START")
+
+
+def test_a_call_that_is_cancelled_in_its_wait_for_the_lock_here_ends_at_once(fleet, caller, loop):
+    ref = caller.tenant(ACME, ALICE)
+    caller.copies.on("list", lambda: caller.runtime.sleep(1))
+    fleet.start(ref.run, lambda db: caller.runtime.sleep(5))
+    call, watch = fleet.start(loop.call, ref.run_async(pytest.fail)), Stopwatch(fleet)
+    fleet.sleep(2)
+
+    loop.cancel(0)
+
+    with pytest.raises(CancelledError):
+        call.result()
+    assert watch.seconds == 2
+    fleet.sleep(5)
+
+
+def test_work_that_is_cancelled_hears_why_and_its_coroutine_is_closed(fleet, caller, loop, ref):
+    def work(db):
+        caller.runtime.sleep(1)
+        with pytest.raises(FencedError, match=r"^the call was cancelled$"):
+            seats(db)
+        made.append(asyncio.sleep(1))
+        return made[0]
+
+    made = []
+    call = fleet.start(loop.call, ref.run_async(work))
+    loop.cancel(0)
+
+    with pytest.raises(CancelledError):
+        call.result()
+    assert inspect.getcoroutinestate(made[0]) == "CORO_CLOSED"
+
+
+def test_commits_that_wait_for_a_flush_hold_up_no_other_tenants(fleet, owner, caller, loop, ref):
+    async def crowd():
+        writes = asyncio.gather(*(ref.run_async(on_the_loop(book(f"2{n}"))) for n in range(9)))
+        await asyncio.sleep(1)
+        await caller.tenant(ACME, BOB).run_async(on_the_loop(book("1A")))
+        hold.release()
+        await writes
+
+    hold, watch = owner.copies.hold("put_if_absent"), Stopwatch(fleet)
+
+    loop.call(crowd())
+    assert watch.seconds == 1
 
 
 def test_a_read_looks_for_the_owner_before_its_work_runs_on_the_loop(fleet, owner, loop, ref):

@@ -13,6 +13,7 @@ from tenure import (
     TimeLimitError,
     UsageError,
 )
+from tenure.ledger.transaction import WriteTransaction
 from tenure.link.frames import Frame, encode
 from tenure.link.network import LinkLostError
 from tenure.router import peers_of
@@ -325,8 +326,13 @@ def test_at_exit_a_connections_local_transaction_holds_no_handoff_up(fleet, call
     db, watch = caller.tenant(ACME, ALICE).connect(), Stopwatch(fleet)
     book("1A")(db)
 
-    for task in caller.runtime.exit_tasks[::-1]:
-        task()
+    last, first = caller.runtime.exit_tasks
+
+    first()
+    assert caller.open().run(seats) == []
+    with pytest.raises(FencedError, match="exiting"):
+        seats(db)
+    last()
 
     assert (watch.seconds, fleet.row().owner) == (0, None)
     with pytest.raises(FencedError):
@@ -405,6 +411,113 @@ def test_a_close_lets_a_refs_local_transaction_end(fleet, owner, caller):
 
     writing.result()
     assert caller.open().run(seats) == ["1A", "1B"]
+
+
+@pytest.mark.spec("REMOTE-3", "COPY-24")
+@pytest.mark.parametrize("where", ["here", "at the owner"])
+def test_a_failure_right_after_the_local_commit_is_an_unknown_outcome(
+    owner, caller, monkeypatch, where
+):
+    def commit_and_fail(transaction, keep=None):
+        monkeypatch.undo()
+        transaction.commit(keep)
+        raise MemoryError
+
+    monkeypatch.setattr(WriteTransaction, "commit", commit_and_fail)
+
+    with pytest.raises(OutcomeUnknownError, match="out of memory"):
+        (owner if where == "here" else caller).tenant(ACME, ALICE).run(book("1B"))
+
+
+@pytest.mark.spec("REMOTE-3", "COPY-5")
+@pytest.mark.parametrize("where", ["here", "at the owner"])
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_only_a_rollback_says_that_what_was_read_may_not_last(owner, caller, where, end):
+    ref = (owner if where == "here" else caller).tenant(ACME, ALICE)
+    db = ref.connect(strict=True, read_only=True)
+    seats(db)
+    owner.leases.down = True
+
+    with pytest.raises(StoreUnavailableError) as raised:
+        getattr(db, end)()
+    assert ("may not last" in str(raised.value)) == (end == "rollback")
+
+
+@pytest.mark.spec("REMOTE-3", "COPY-5")
+@pytest.mark.parametrize("error", [FencedError("of another tenant"), KeyboardInterrupt(), None])
+def test_what_quotes_no_rows_is_not_hidden_by_a_failed_confirm(owner, caller, ref, error):
+    def work(db):
+        seats(db)
+        owner.leases.down = True
+        caller.runtime.sleep(0 if error else 2)
+        raise error or db.cursor()
+
+    with pytest.raises(type(error) if error else TimeLimitError):
+        ref.read(work, strict=True, timeout=1)
+
+
+@pytest.mark.spec("REMOTE-3", "TIME-1")
+@pytest.mark.parametrize("where", ["here", "at the owner"])
+def test_a_block_has_its_time_limit_and_confirms_only_if_strict(owner, caller, where):
+    ref = (owner if where == "here" else caller).tenant(ACME, ALICE)
+    owner.methods()
+    with ref.transaction() as db:
+        seats(db)
+    assert owner.methods() == []
+    with ref.transaction(strict=True) as db:
+        seats(db)
+    assert owner.methods() == ["read"]
+    with pytest.raises(sqlite3.ProgrammingError, match="its block has ended"):
+        seats(db)
+
+    with pytest.raises(TimeLimitError, match="of 1 s"), ref.transaction(timeout=1):
+        caller.runtime.sleep(1)
+
+
+@pytest.mark.spec("REMOTE-4")
+@pytest.mark.parametrize("when", ["work", "COMMIT"])
+def test_a_lost_link_is_reported_with_its_cause(caller, ref, when):
+    def work(db):
+        seats(db)
+        if when == "work":
+            drop_links(caller)
+            caller.runtime.sleep(0.1)
+            db.cursor()
+
+    Wire(caller).on("before", when, drop)
+
+    with pytest.raises(FencedError, match="lost, as it has closed the connection"):
+        ref.read(work, strict=True)
+
+
+@pytest.mark.spec("REMOTE-4")
+def test_a_connection_whose_transaction_lost_its_link_frees_the_tenant_for_its_thread(caller, ref):
+    db = ref.connect()
+    book("1B")(db)
+    Wire(caller).on("before", "EXECUTE", drop)
+    with pytest.raises(FencedError):
+        seats(db)
+
+    assert ref.run(seats) == ["1A"]
+    db.close()
+
+
+@pytest.mark.spec("REMOTE-6")
+def test_a_lost_callers_wait_for_the_lock_starts_no_transaction(fleet, owner, caller, ref):
+    fleet.start(owner.open().run, lambda db: owner.runtime.sleep(1))
+    fleet.start(ref.run, seats)
+    caller.runtime.connect = lambda *_: caller.runtime.sleep(1000)
+    handle = owner.open()._handle
+    [waiting] = [each for each in handle._in_flight if not each._permit]
+
+    drop_links(caller)
+    fleet.sleep(0.1)
+
+    assert (type(waiting._refusal), str(waiting._refusal)) == (
+        FencedError,
+        "the link to the caller was lost",
+    )
+    fleet.sleep(1)
 
 
 def _start(**changes):

@@ -6,7 +6,9 @@ import pytest
 
 from models.defaults import ACME, ALICE, BOB, KEY, TTL
 from tenure import BusyError, LeaseHeldError, Router, TenantClosedError, UsageError, operations
-from tenure.remote.giving import WebRequest, is_clearly_fewer
+from tenure.link.network import Endpoint
+from tenure.remote.asking import ask_for_handoff
+from tenure.remote.giving import WebRequest, is_clearly_fewer, pause_for_requests
 from tenure.router import peers_of, replica_of
 from tenure.tenant import handle_of
 from tests.fleet import book, seats
@@ -86,13 +88,14 @@ def test_the_handoff_waits_for_work_in_flight_and_its_failure_is_the_askers(flee
 
 
 @pytest.mark.spec("MOVE-2")
-@pytest.mark.parametrize("who", ["its ref", "its open", "another's ref"])
+@pytest.mark.parametrize("who", ["its ref", "its open", "another's ref", "another asker"])
 def test_the_old_owner_holds_the_tenants_callers_until_the_asker_has_the_lease(
     fleet, owner, caller, who
 ):
     other = listening(fleet)
     ref = (other if who == "another's ref" else owner).tenant(*IDS)
     ref.run(seats)
+    key, lease = handle_of(owner.open()).key, fleet.row()
     slow_acquire = lambda _: caller.leases.on("acquire", lambda: caller.runtime.sleep(0.3))  # noqa: E731
     Wire(owner).on("before", "FINISHED", slow_acquire)
     asking, watch = fleet.start(caller.open, request_handoff=True), Stopwatch(fleet)
@@ -102,11 +105,32 @@ def test_the_old_owner_holds_the_tenants_callers_until_the_asker_has_the_lease(
     if who == "its open":
         with pytest.raises(LeaseHeldError):
             owner.open()
+    elif who == "another asker":
+        assert not ask_for_handoff(replica_of(other), peers_of(other).dialer, key, lease)
     else:
         assert ref.run(seats) == ["1A"]
 
     assert (asking.result().epoch, fleet.row().owner) == (2, caller.owner)
     assert 0.3 <= watch.seconds < 0.45
+
+
+@pytest.mark.spec("MOVE-2")
+def test_the_hold_ends_if_the_old_owner_cannot_read_the_lease(fleet, owner, caller):
+    Wire(owner).on("before", "FINISHED", lambda _: owner.leases.fail("read", times=2))
+
+    assert caller.open(request_handoff=True).epoch == 2
+    fleet.world.settle()
+    assert replica_of(owner).holds == {}
+
+
+@pytest.mark.spec("MOVE-1")
+def test_a_handoff_is_answered_once(fleet, owner, caller):
+    wire = Wire(owner)
+
+    caller.open(request_handoff=True)
+    fleet.sleep(1)
+
+    assert wire.kinds() == ["WELCOME", "FINISHED"]
 
 
 @pytest.mark.spec("MOVE-2")
@@ -196,6 +220,10 @@ def test_web_requests_under_way_get_a_short_pause(fleet, owner, caller, request_
     assert watch.seconds == pytest.approx(waited_s, abs=0.011)
 
 
+def test_with_a_short_term_the_pause_is_a_quarter_of_it():
+    assert pause_for_requests(2) == 0.5
+
+
 # Borrowing.
 
 
@@ -255,6 +283,19 @@ def test_a_busy_job_lets_a_waiting_replica_in_within_a_term_and_fails_nothing(fl
     assert 6 <= watch.seconds < 6.2
     working.result()
     assert (len(caller.open().run(seats)), fleet.row().epoch) == (8, 2)
+
+
+@pytest.mark.spec("MOVE-3")
+def test_a_slow_return_holds_up_no_other(fleet):
+    job = fleet.replica(address="a job")
+    for tenant_id in ids(40):
+        fleet.start(job.tenant(ACME, tenant_id).run, lambda db: job.runtime.sleep(8))
+    fleet.start(job.tenant(*IDS).run, lambda db: job.runtime.sleep(5.5))
+
+    fleet.sleep(5.6)
+
+    assert fleet.row().owner is None
+    fleet.sleep(3)
 
 
 @pytest.mark.spec("MOVE-3")
@@ -460,7 +501,93 @@ def test_a_request_for_balance_that_fails_is_only_tried_later(fleet, crowded):
     assert taken_by(asker) == [0]
 
 
+@pytest.mark.spec("MOVE-4")
+def test_a_replica_asks_once_in_a_tenth_of_its_term(fleet, crowded):
+    crowded()
+    asker = listening(fleet, balance=True, ttl=1)
+    slow = listening(fleet, balance=True, ttl=30)
+    wires = Wire(asker), Wire(slow)
+    for wire in wires:
+        wire.on("before", "HANDOFF", drop)
+
+    asker.tenant(ACME, ids(1)[0]).read(seats)
+    fleet.sleep(0.11)
+    keep_busy(fleet, [slow], ids(3), 3)
+
+    assert [wire.kinds().count("HANDOFF") for wire in wires] == [1, 1]
+
+
+@pytest.mark.spec("MOVE-4")
+def test_a_tenant_that_is_forgotten_as_it_moves_is_not_made_again(fleet, crowded):
+    owner, asker, [tenant_id] = crowded(), listening(fleet, balance=True), ids(1)
+    Wire(owner).on("before", "FINISHED", lambda _: fleet.replica().forget(ACME, tenant_id))
+
+    keep_busy(fleet, [asker], [tenant_id], 1)
+
+    assert (taken_by(asker), fleet.objects(tenant_id)) == ([], [])
+
+
+@pytest.mark.spec("MOVE-5")
+def test_an_owner_that_is_asked_for_balance_judges_for_itself(fleet, crowded):
+    owner, asker, [tenant_id] = crowded(balance=False), listening(fleet), ids(1)
+    key, dialer = handle_of(owner.open(tenant_id)).key, peers_of(asker).dialer
+
+    lease = fleet.row(tenant_id)
+    assert not ask_for_handoff(replica_of(asker), dialer, key, lease, for_balance=True)
+
+
 # Settings.
+
+
+@pytest.mark.spec("LINK-1", "MOVE-4")
+@pytest.mark.parametrize(
+    ("settings", "where", "address"),
+    [
+        ({}, None, "127.0.0.1:7400"),
+        ({"listen": "10.0.0.1", "balance": False}, None, "10.0.0.1:7401"),
+        ({"listen": "10.0.0.1", "balance": True}, Endpoint("10.0.0.2"), "10.0.0.2:7400"),
+        ({"address": "its own"}, None, "127.0.0.1:7400"),
+    ],
+)
+def test_a_middleware_uses_the_routers_listener_and_turns_balance_on(
+    fleet, caller, settings, where, address
+):
+    router = fleet.replica(**settings)
+    peers, tasks = peers_of(router), []
+
+    peers.serve_requests(pytest.fail, where)
+    router.open()
+
+    assert router.address == f"tenure://{address}"
+    assert peers.balancer.is_on is peers.giver.balance is settings.get("balance", True)
+    assert peers_of(caller).dialer.connect(fleet.row(), 1).has_application
+    router.runtime.spawn = tasks.append
+    router.tenant(*IDS)
+    del router.runtime.spawn
+    assert tasks == []
+
+
+@pytest.mark.spec("LINK-1")
+def test_a_ref_waits_only_so_long_for_another_callers_listener(fleet):
+    router = fleet.replica()
+    listen = router.runtime.listen
+    router.runtime.listen = lambda *where: (router.runtime.sleep(61), listen(*where))[1]
+    first, watch = fleet.start(router.tenant, *IDS), Stopwatch(fleet)
+
+    with pytest.raises(BusyError, match="still starting"):
+        router.tenant(*IDS)
+
+    assert watch.seconds == 60
+    first.result()
+
+
+def test_a_crash_in_the_upkeep_is_reported_and_the_upkeep_goes_on(fleet, caller):
+    caller.runtime.report_crash = (crashes := []).append
+    peers_of(caller).dialer.close_stale = lambda: 1 / 0
+
+    fleet.sleep(0.6)
+
+    assert len(crashes) == 2
 
 
 @pytest.mark.spec("LINK-1")
@@ -468,6 +595,7 @@ def test_a_request_for_balance_that_fails_is_only_tried_later(fleet, crowded):
     ("listen", "addresses"),
     [
         ("10.0.0.5", ["10.0.0.5:7400", "10.0.0.5:7401"]),
+        ("X", ["X:7400"]),
         ("db-1.internal:80-81", ["db-1.internal:80", "db-1.internal:81"]),
         ("[::1]:65535", ["[::1]:65535"]),
     ],
@@ -492,11 +620,11 @@ def test_listen_becomes_the_address_and_is_reached_there(fleet, listen, addresse
         *(({"listen": each}, "must be like") for each in ("::1", "http://a", "a:1\n", "a:٨٠")),
         *(({"listen": each}, "not all of them") for each in ("0.0.0.0:80", "[::]", "0")),
         ({"listen": "10.0.0.5", "address": "http://a"}, "exclude each other"),
-        ({"balance": 1}, "balance must be"),
+        ({"balance": 1}, "must be"),
     ],
 )
 def test_a_wrong_setting_is_refused_by_name(fleet, wrong, why):
-    with pytest.raises(UsageError, match=why):
+    with pytest.raises(UsageError, match=f"^{next(iter(wrong))} .*{why}"):
         fleet.replica(**wrong)
 
 

@@ -10,6 +10,7 @@ from tenure import (
     StoreUnavailableError,
     TenantClosedError,
     TenantLease,
+    TenantRef,
     TimeLimitError,
     UnknownTenantError,
     UsageError,
@@ -18,13 +19,14 @@ from tenure.lease.rules import LeaseRecord
 from tenure.link import dialer, listener
 from tenure.remote import search
 from tenure.remote.owner import IDLE_S
-from tenure.router import peers_of
+from tenure.router import peers_of, replica_of
 from tests.fleet import book, seats
 from tests.remote.support import (
     SILENCE,
     Stopwatch,
     Wire,
     cut_off,
+    drop,
     drop_links,
     ids,
     listening,
@@ -396,6 +398,79 @@ def test_connections_that_do_not_greet_are_few_and_short_lived(fleet, owner, cal
     assert [each.other.is_closed for each in crowd] == [True] + [False] * (len(crowd) - 1)
     fleet.sleep(listener.GREETING_S)
     assert len(owner.runtime.streams) == 1
+
+
+def test_the_pauses_between_tries_double_up_to_a_limit():
+    backoff = search.Backoff()
+
+    assert [backoff.next_pause() for _ in range(7)] == [0.005, 0.01, 0.02, 0.04, 0.08, 0.1, 0.1]
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_a_try_to_connect_ends_with_the_calls_time(fleet, owner, ref):
+    owner.runtime.is_firewalled, watch = True, Stopwatch(fleet)
+
+    with pytest.raises(TimeLimitError):
+        ref.run(pytest.fail, timeout=1)
+    assert watch.seconds == 1
+
+
+@pytest.mark.spec("CLI-7")
+@pytest.mark.parametrize("how", ["run", "connect"])
+def test_a_ref_that_is_not_patient_waits_for_no_lease(fleet, owner, caller, how):
+    key = owner.open()._handle.key
+    ref, watch = TenantRef(peers_of(caller), key, True, is_patient=False), Stopwatch(fleet)
+    cut_off(owner)
+
+    with pytest.raises(LeaseHeldError, match="connection refused"):
+        ref.run(seats) if how == "run" else seats(ref.connect())
+    assert watch.seconds < SOON_S
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_a_connection_waits_out_a_dead_owners_term(fleet, owner, ref):
+    cut_off(owner)
+
+    assert seats(ref.connect(autocommit=True)) == ["1A"]
+
+
+@pytest.mark.spec("REMOTE-5")
+@pytest.mark.parametrize("first", ["execute", "executemany"])
+def test_a_read_that_finds_no_owner_says_how_its_first_try_failed(owner, caller, ref, first):
+    ref.read(seats)
+    replica_of(caller).holds[owner.open()._handle.key] = caller.runtime.signal()
+    Wire(caller).on("before", "START", drop)
+
+    with pytest.raises(BusyError, match="lost, as it has closed the connection"):
+        ref.read(lambda db: getattr(db, first)("select 1", ()))
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_a_hold_that_lasts_is_named(fleet, owner):
+    replica_of(owner).holds[owner.open()._handle.key] = owner.runtime.signal()
+    owner.open().release()
+
+    with pytest.raises(BusyError, match=r"busy_timeout: it is being handed off$"):
+        owner.tenant(ACME, ALICE).run(pytest.fail)
+
+
+@pytest.mark.spec("REMOTE-1")
+@pytest.mark.parametrize("first", ["execute", "executemany"])
+def test_an_owner_that_has_declined_is_forgotten_and_its_link_is_kept(
+    fleet, owner, caller, ref, first
+):
+    ref.read(seats)
+    owner.open().release()
+    opener = fleet.replica()
+    hold, wire = opener.copies.hold("list"), Wire(caller)
+    fleet.start(opener.open)
+
+    for _ in range(2):
+        with pytest.raises(TimeLimitError):
+            ref.read(lambda db: getattr(db, first)("select 1", ()), timeout=0.1)
+
+    assert (wire.kinds(), len(caller.runtime.streams)) == (["START"], 1)
+    hold.release()
 
 
 def test_only_so_many_owners_are_remembered(monkeypatch):

@@ -10,11 +10,12 @@ from decimal import Decimal
 import pytest
 
 from models.defaults import ACME, ALICE
-from tenure import FencedError, LimitError, MigrationError, TenureError
+from tenure import BusyError, FencedError, LimitError, MigrationError, TenureError
 from tenure.link import frames
 from tenure.link.values import pack_error, unpack_error
 from tenure.remote.owner import BATCH_BYTES, TransactionServer
 from tenure.remote.sessions import RefState
+from tenure.router import peers_of
 from tests.fleet import book, seats, sleep_in_a_user_function
 from tests.remote.support import COUNT, Wire, drop_links, listening, query
 
@@ -94,7 +95,8 @@ def test_the_text_factory_is_the_one_at_the_time_of_the_fetch(ref):
         db.text_factory = str
         found += [rows.fetchone(), outcome(rows.fetchone)[0]]
         db.text_factory = len
-        return [*found, db.execute("select cast(x'ffff' as text)").fetchone()]
+        rows = db.execute(COUNT.format(40, "cast(x'ffff' as text)"))
+        return [*found, *set(rows.fetchall())]
 
     text = "é".encode()
     expected = [(text, b"\0", 1), (text, b"\0", 40), ("é", 1), sqlite3.OperationalError, (2,)]
@@ -185,6 +187,7 @@ def test_executemany_sends_batches_and_applies_the_rows_before_a_failure(caller,
         ] * 2
         assert outcome(lambda: db.executemany("nonsense", []))[0] is sqlite3.OperationalError
         assert db.executemany(f"with x as (select 1) {insert}", [("a",)]).rowcount in (-1, 1)
+        assert db.executemany("delete from booking where seat = :s", [{"s": "?"}]).rowcount == 0
         return len(seats(db))
 
     wire = Wire(caller)
@@ -198,7 +201,62 @@ def test_executemany_sends_batches_and_applies_the_rows_before_a_failure(caller,
         1,
         0,
         1,
+        1,
     ]
+
+
+def test_a_loop_ends_after_its_last_row_and_gets_none_once_its_transaction_has_failed(ref):
+    with closing(ref.connect()) as db:
+        assert [*db.execute(COUNT.format(2, "i"))] == [(1,), (2,)]
+        rows = db.execute("insert into booking values ('1B') returning seat")
+        outcome(lambda: db.execute("insert or rollback into booking values ('1A')"))
+        assert "rolled this transaction back" in outcome(lambda: next(rows))[1]
+    with pytest.raises(sqlite3.OperationalError), ref.transaction() as db:  # noqa: PT012
+        rows = db.execute("insert into booking values ('1B') returning seat")
+        outcome(lambda: db.execute("insert or rollback into booking values ('1A')"))
+        pytest.fail(next(rows))
+
+
+def test_a_failure_inside_an_executemany_ends_the_transaction_only_after_it(owner, ref):
+    def rows(db):
+        assert outcome(lambda: db.execute("insert or rollback into booking values ('1A')"))
+        assert "inside its own statement" in outcome(db.rollback)[1]
+        yield ("1B",)
+
+    with closing(ref.connect()) as db:
+        failure = outcome(lambda: db.executemany("insert into booking values (?)", rows(db)))
+
+        assert "rolled this transaction back" in failure[1]
+        assert owner.open().run(seats) == ["1A"]
+
+
+def test_a_statement_inside_an_executemany_leaves_it_running(ref):
+    def rows(db):
+        yield (seats(db)[0] + "!",)
+        assert "inside its own statement" in outcome(db.rollback)[1]
+
+    ref.run(lambda db: db.executemany("insert into booking values (?)", rows(db)))
+
+    assert ref.read(seats) == ["1A", "1A!"]
+
+
+def test_vacuum_runs_at_the_owner(ref):
+    with closing(ref.connect(autocommit=True)) as db:
+        db.executescript("create table t as select zeroblob(99999); drop table t; vacuum")
+
+        assert query("pragma freelist_count")(db) == [(0,)]
+
+
+def test_text_and_pragmas_travel_only_in_the_form_that_is_needed(owner, ref):
+    wire = Wire(owner)
+    ref.run(query("pragma recursive_triggers"))
+    with closing(ref.connect()) as db:
+        db.execute("insert into booking values ('pragma')")
+        db.execute("select 'text'")
+
+    values = [frame[1] for frame in wire.frames if frame[0] == "DONE"]
+    assert [value[3] for value in values] == [None] * 3
+    assert values[-1][-1][0] == (("text",),)
 
 
 def test_a_transaction_cannot_end_inside_its_own_executemany(ref):
@@ -265,6 +323,7 @@ def test_an_error_arrives_as_its_nearest_known_type(error, kind, text):
     [(_, packed)] = frames.FrameReader().feed(frames.encode(0, pack_error(error)))
 
     assert (type(arrived := unpack_error(packed)), str(arrived)) == (kind, text)
+    assert getattr(arrived, "step", None) == getattr(error, "step", None)
     assert type(unpack_error(("SystemExit", (), ()))) is TenureError
 
 
@@ -348,6 +407,7 @@ def test_temporary_tables_that_are_gone_tie_up_no_link(fleet, owner, caller, ref
     fleet.sleep(35)
 
     assert owner.runtime.streams == []
+    assert len(peers_of(caller).dropped.watched) == (how != "closed")
     owner.open().run(seats)
     assert not owner.open()._handle.ledger.writer._with_state
 
@@ -381,3 +441,19 @@ def test_an_interrupt_gives_no_other_call_a_connections_temporary_tables(ref, mo
             db.execute("create temp table booking as select 'temporary' seat")
 
         assert ref.run(query("select * from booking")) == [("1A",)]
+
+
+@pytest.mark.spec("REMOTE-8")
+def test_temporary_tables_outlast_a_start_that_failed_and_no_block(fleet, caller):
+    tenant = listening(fleet, busy_timeout=1).open()
+    ref = caller.tenant(ACME, ALICE)
+    ref.run(query("create temp table gone (x)"))
+    tenant.run(seats)
+    assert not tenant._handle.ledger.writer._with_state
+
+    with closing(ref.connect(autocommit=True)) as db:
+        db.execute("create temp table scratch as select 7")
+        fleet.start(tenant.run, lambda _: caller.runtime.sleep(1.5))
+        assert outcome(lambda: seats(db))[0] is BusyError
+
+        assert query("select * from scratch")(db) == [(7,)]

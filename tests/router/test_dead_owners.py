@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -209,3 +210,25 @@ def test_an_owner_that_dies_during_its_restore_is_released_too(fleet, owner, con
 
     assert contender.open().epoch == 3
     hold.release()
+
+
+@pytest.mark.spec("DEAD-3")
+@pytest.mark.parametrize("step", ["read_bytes", "utime", "stat", "glob"])
+def test_another_replica_may_clear_the_folder_at_any_step(
+    fleet, owner, contender, monkeypatch, step
+):
+    def clear_first(path, *args, **kwargs):
+        if folder in Path(path).parents and (step == "glob" or Path(path) == note):
+            monkeypatch.undo()
+            shutil.rmtree(folder)
+            raise FileNotFoundError
+        return usual(path, *args, **kwargs)
+
+    folder, [note] = folder_of(owner), notes(fleet)
+    kill(owner)
+    holder = os if step == "utime" else Path
+    usual = getattr(holder, step)
+    monkeypatch.setattr(holder, step, clear_first)
+
+    assert not replica_of(contender).services.workdir.remove_dead_folders(lambda note: False)
+    assert not folder.exists()

@@ -70,8 +70,8 @@ class LinkListener:
                 self._runtime.spawn(partial(self._accept, acceptor, ended))
                 return format_address(endpoint.host, acceptor.port)
         raise UsageError(
-            f"cannot listen on {endpoint.host}, as every port given is in use; give a range with two"
-            " for each process, an old and a new one"
+            f"cannot listen on {endpoint.host}, as every port given is in use; give a range with"
+            " two for each process, an old and a new one"
         )
 
     def close(self) -> None:

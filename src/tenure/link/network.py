@@ -81,10 +81,7 @@ def parse_listen(text: object, name: str = "listen") -> Endpoint:
             f"{name} must be like 10.0.0.5, 10.0.0.5:7400 or 10.0.0.5:7400-7415,"
             " with an IPv6 address in brackets"
         )
-    with suppress(ValueError):
-        if not ipaddress.ip_address(endpoint.host).is_unspecified:
-            return endpoint
-    if set(endpoint.host) <= set("0.:"):
+    if not endpoint.host.strip("0.:"):  # 0.0.0.0 or ::, however it is spelled
         raise UsageError(
             f"{name} must name one address of this machine and not all of them,"
             " because other replicas read it from the leases"

@@ -72,7 +72,7 @@ def unpack_parameters(parameters: Any) -> object:
     if type(parameters) is dict:
         return {name: _unpack_value(value) for name, value in parameters.items()}
     if type(parameters) is tuple:
-        return [*map(_unpack_value, parameters)] if parameters else parameters
+        return [*map(_unpack_value, parameters)]
     return _unpack_value(parameters)
 
 

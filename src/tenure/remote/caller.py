@@ -335,7 +335,7 @@ class RemoteTransaction(BaseTransaction):
             rows.description, rowcount = self._commit.call(
                 Frame.EXECUTE_MANY, sql, sent, self._open_numbers()
             )
-            rows.rowcount = max(rows.rowcount, 0) + rowcount if rowcount >= 0 else rowcount
+            rows.rowcount = max(rows.rowcount, 0) + rowcount  # it is -1 in every batch or in none
 
         def send_all(_: None) -> None:
             self._commit.start()  # before the iterator is used, in case the read starts over

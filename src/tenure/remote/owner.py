@@ -217,7 +217,7 @@ class TransactionServer:
         if (tenant := self._replica.find(key)) is None:
             return self._decline(key)
         handle = handle_of(tenant)
-        state = RefState(self._replica.connection_setup)
+        state = RefState()
         state.is_long_lived = is_long_lived
         state.pragmas, state.total_changes = pragmas, total_changes
         if self._temporary:

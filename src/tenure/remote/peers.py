@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 
-from tenure.errors import UsageError
+from tenure.errors import BusyError, UsageError
 from tenure.ids import TenantKey
 from tenure.link.dialer import Dialer
 from tenure.link.link import Link, silence_limit
@@ -25,6 +26,7 @@ ASYNC_CALLS = 8
 
 _VARIABLE = "TENURE_LISTEN"
 _START_WAIT_S = 60.0
+_STILL_STARTING = "another caller is still starting this router's listener"
 
 
 def listen_setting(listen: str | None, address: str | None) -> Endpoint | None:
@@ -88,7 +90,7 @@ class Peers:
         """For a middleware. With no `where`, it uses the router's listener if there is one."""
 
         def attach() -> None:
-            if where or self.replica.terms.address != self._address or not self._address:
+            if where or not self._address or self.replica.terms.address != self._address:
                 self._listen(where or Endpoint(LOOPBACK))
             self._listener.application = application
             self._is_known_reachable = True
@@ -97,7 +99,7 @@ class Peers:
         self._one_at_a_time(attach)
 
     def _one_at_a_time(self, step: Callable[[], None]) -> None:
-        self._starting.run(step, _START_WAIT_S, lambda: UsageError("the listener does not start"))
+        self._starting.run(step, _START_WAIT_S, partial(BusyError, _STILL_STARTING))
 
     def _listen(self, endpoint: Endpoint) -> None:
         self._address = self._listener.open(endpoint)

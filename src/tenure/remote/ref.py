@@ -119,7 +119,7 @@ class TenantRef:
         """
         peers, replica = self._peers, self._peers.replica
         replica.check_open()
-        state = RefState(replica.connection_setup)
+        state = RefState()
         state.is_long_lived = True
 
         def new_commit() -> RoutedCommit:

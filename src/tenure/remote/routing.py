@@ -9,6 +9,7 @@ its first statement. If the owner does not start it, the loop goes on inside tha
 has had no effect. The work itself is still not run again.
 """
 
+import sqlite3
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ from tenure.ledger.connection import Connection, PortableConnection
 from tenure.ledger.rows import Rows
 from tenure.ledger.session import BlockSession
 from tenure.ledger.session_state import SessionState
-from tenure.ledger.transaction import BaseTransaction
+from tenure.ledger.transaction import ENDED, BaseTransaction
 from tenure.link.link import Link
 from tenure.link.network import LinkLostError
 from tenure.remote.caller import RemoteCommit
@@ -71,7 +72,7 @@ class RoutedCommit(BlockSteps):
             raise own_wait_error()
 
     def begin_block(self) -> Connection:
-        state = RefState(self._replica.connection_setup)
+        state = RefState()
         transaction = self._begin(state, self.may_be_lazy)
         self._block = _RoutedBlock(state, self._replica.check_open, transaction, self._start_over)
         return PortableConnection(self._block)
@@ -185,7 +186,7 @@ class RoutedCommit(BlockSteps):
 
     def commit_locally(self) -> None:
         if self._refusal or self._commit is None:
-            raise self._refusal or FencedError("the read could not be started")
+            raise self._refusal or sqlite3.ProgrammingError(ENDED)
         self._commit.commit_locally()
 
     def end(self, error: BaseException | None, *, acknowledge: bool) -> None:
