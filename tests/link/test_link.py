@@ -131,6 +131,14 @@ def test_a_stream_that_another_thread_is_on_is_cut_and_not_closed(world, link):
     world.sleep(2)
 
 
+def test_a_closed_link_is_looked_after_no_more(world, link):
+    link.activate()
+
+    link.close()
+
+    assert (link.is_active, link.loss) == (False, "it was closed at this end")
+
+
 @pytest.fixture
 def listener(world, runtime, timers):
     listener = LinkListener(runtime, runtime, timers, "the owner", 7.5, lambda _: runtime.sleep(9))

@@ -473,6 +473,63 @@ def test_an_owner_that_has_declined_is_forgotten_and_its_link_is_kept(
     hold.release()
 
 
+@pytest.mark.spec("REMOTE-1", "REMOTE-8")
+def test_a_tenant_that_has_come_here_is_used_here_and_a_connection_does_not_keep_it(fleet, owner):
+    caller = listening(fleet, idle_timeout=5)
+    db = caller.tenant(ACME, ALICE).connect(autocommit=True)
+    seats(db)
+    owner.open().release()
+    caller.open()
+    wire = Wire(caller)
+
+    assert (seats(db), wire.kinds()) == (["1A"], [])
+    fleet.sleep(7)
+    assert fleet.row().owner is None
+
+
+@pytest.mark.spec("TIME-1", "STALL-1")
+def test_opens_that_time_out_neither_pile_up_nor_hold_up_another_tenant(fleet, monkeypatch):
+    monkeypatch.setattr("tenure.replica.services._ASYNC_CALLS", 1)
+    caller = listening(fleet)
+    hold, ref = caller.copies.hold("list"), caller.tenant(ACME, ALICE)
+    for _ in range(2):
+        with pytest.raises(TimeLimitError):
+            ref.run(pytest.fail, timeout=1)
+
+    assert caller.tenant(ACME, BOB).run(seats, timeout=1) == []
+    assert replica_of(caller).services.async_calls._queued == {}
+    hold.release()
+
+
+@pytest.mark.spec("MOVE-2", "TIME-1")
+def test_a_held_tenant_keeps_no_caller_past_its_timeout(fleet, owner):
+    replica_of(owner).holds[owner.open()._handle.key] = owner.runtime.signal()
+    owner.open().release()
+    watch = Stopwatch(fleet)
+
+    with pytest.raises(TimeLimitError):
+        owner.tenant(ACME, ALICE).run(pytest.fail, timeout=0.02)
+    assert watch.seconds == pytest.approx(0.02)
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_an_owner_that_keeps_declining_is_named(fleet, caller):
+    opener = listening(fleet)
+    hold = opener.copies.hold("list")
+    fleet.start(opener.open)
+
+    with pytest.raises(BusyError, match="its owner does not have it open"):
+        listening(fleet, ttl=1, busy_timeout=1).tenant(ACME, ALICE).run(pytest.fail)
+    hold.release()
+
+
+@pytest.mark.spec("ROUTE-3")
+def test_a_transaction_that_has_ended_counts_as_holding_no_lock(caller, ref):
+    [lock_owner] = ref.run(lambda db: [*peers_of(caller).lock_owners.values()])
+
+    assert lock_owner.holds_lock is False
+
+
 def test_only_so_many_owners_are_remembered(monkeypatch):
     monkeypatch.setattr(search, "MAX_ROUTES", 20)
     routes = search.Routes()

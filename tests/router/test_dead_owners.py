@@ -99,8 +99,18 @@ def test_the_ledgers_go_first_and_a_note_stays_until_its_release(fleet, owner, c
         contender.open()
     fleet.world.settle()
 
+    assert contender.methods().count("acquire") == 1
     assert (fleet.live_ledgers(), len(notes(fleet)), descriptors()) == ([], 1, before)
     assert contender.open().epoch == 2
+
+
+@pytest.mark.spec("DEAD-3")
+def test_a_live_owners_lease_starts_no_background_work(owner, contender, monkeypatch):
+    monkeypatch.setattr(contender.runtime, "spawn", pytest.fail)
+
+    with pytest.raises(LeaseHeldError):
+        contender.open()
+    monkeypatch.undo()
 
 
 @pytest.mark.spec("DEAD-3")
