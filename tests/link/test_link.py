@@ -14,6 +14,7 @@ from tenure.link.link import GREETING_S, TICK_S, Link
 from tenure.link.listener import HANDSHAKE_GRACE_S, LinkListener
 from tenure.link.network import Endpoint, LinkLostError
 from tenure.waiting import Pool, Timers
+from tests.remote.support import Contested
 
 pytestmark = pytest.mark.spec("LINK-4")
 
@@ -188,6 +189,30 @@ def test_only_connections_that_have_yet_to_greet_count_as_handshakes(
     other.connect(HOST, 1, 1)
     dial()
     assert world.now - began == pytest.approx(HANDSHAKE_GRACE_S, abs=0.03)
+
+
+def test_a_handshake_may_end_just_as_it_is_to_make_room(world, listener, dial, monkeypatch):
+    monkeypatch.setattr(listening, "MAX_HANDSHAKES", 1)
+    listener._handshakes = Contested()
+    silent = VirtualRuntime(world).connect(HOST, 1, 1)
+
+    assert (dial().owner, silent.other.is_closed) == ("the owner", False)
+
+
+@pytest.mark.parametrize("what", ["an answer", "the acceptor"])
+def test_a_close_waits_only_a_moment_for(world, runtime, listener, dial, what):
+    dial()
+    [link], [acceptor] = listener._links, listener._acceptors
+    if what == "an answer":
+        link.is_active = True
+    else:
+        acceptor.close = lambda: None
+    began = world.now
+
+    listener.close()
+
+    assert (world.now - began, runtime.streams) == (pytest.approx(listening.CLOSE_S, abs=0.01), [])
+    vars(acceptor).pop("close", None)
 
 
 def test_a_connection_that_gets_no_thread_is_closed_and_takes_no_room(

@@ -5,6 +5,7 @@ import socket
 import ssl
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,7 +91,7 @@ def test_a_caller_needs_one_of_the_owners_keys(fleet, owner, keys):
 
 def _client(owner, certificate_of=None, version=ssl.TLSVersion.TLSv1_3):
     """It names the owner's key, which anybody can overhear, and takes any certificate."""
-    scratch = replica_of(owner).scratch
+    scratch = partial(replica_of(owner).scratch, "link.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if certificate_of:
         context = tls._identity(certificate_of, scratch).client

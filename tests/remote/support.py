@@ -83,3 +83,11 @@ class Stopwatch:
     @property
     def seconds(self):
         return self._world.now - self._began
+
+
+class Contested(dict):
+    """A table from which another thread takes each entry just before it is popped."""
+
+    def pop(self, key, *default):
+        super().pop(key, None)
+        return super().pop(key, *default)

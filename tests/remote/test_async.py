@@ -212,6 +212,17 @@ def test_work_that_is_cancelled_hears_why_and_its_coroutine_is_closed(fleet, cal
     assert inspect.getcoroutinestate(made[0]) == "CORO_CLOSED"
 
 
+def test_work_may_return_any_awaitable(loop, ref):
+    class Failing:
+        """An awaitable that is no coroutine."""
+
+        def __await__(self):
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        loop.call(ref.run_async(lambda db: Failing()))
+
+
 def test_commits_that_wait_for_a_flush_hold_up_no_other_tenants(fleet, owner, caller, loop, ref):
     async def crowd():
         writes = asyncio.gather(*(ref.run_async(on_the_loop(book(f"2{n}"))) for n in range(9)))

@@ -520,6 +520,39 @@ def test_a_lost_callers_wait_for_the_lock_starts_no_transaction(fleet, owner, ca
     fleet.sleep(1)
 
 
+@pytest.mark.spec("TIME-2", "TIME-3")
+def test_at_the_deadline_the_owner_ends_open_results_and_the_caller_sends_no_check(
+    fleet, owner, caller, ref
+):
+    def work(db):
+        rows = db.execute("select * from t")
+        caller.runtime.sleep(1)
+        with pytest.raises(TimeLimitError):
+            rows.fetchone()
+        caller.runtime.sleep(1)
+
+    owner.open().run(query(f"create table t as {COUNT.format(100, 'i')}"))
+    wire, late = Wire(caller), fleet.start(ref.run, work, timeout=1)
+
+    owner.open().run(query("drop table t"))
+
+    with pytest.raises(TimeLimitError):
+        late.result()
+    assert wire.kinds() == ["HELLO", "START", "EXECUTE"]
+
+
+@pytest.mark.spec("REMOTE-9", "STALL-5")
+def test_at_exit_a_connection_that_waits_for_the_lock_tries_no_more(fleet, owner):
+    db = owner.tenant(ACME, ALICE).connect()
+    fleet.start(owner.open().run, lambda _: owner.runtime.sleep(1))
+    waiting = fleet.start(seats, db)
+
+    owner.runtime.exit_tasks[-1]()
+
+    with pytest.raises(FencedError, match="exiting"):
+        waiting.result()
+
+
 def _start(**changes):
     usual = {"organization": ACME, "tenant": ALICE, "is_read": False, "strict": False}
     usual |= {"timeout": None, "time_left": None, "is_long_lived": False}

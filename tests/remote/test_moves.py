@@ -7,6 +7,7 @@ import pytest
 from models.defaults import ACME, ALICE, BOB, KEY, TTL
 from tenure import BusyError, LeaseHeldError, Router, TenantClosedError, UsageError, operations
 from tenure.link.network import Endpoint
+from tenure.link.tls import TlsNetwork
 from tenure.remote.asking import ask_for_handoff
 from tenure.remote.giving import WebRequest, is_clearly_fewer, pause_for_requests
 from tenure.router import peers_of, replica_of
@@ -299,6 +300,43 @@ def test_a_slow_return_holds_up_no_other(fleet, monkeypatch):
 
 
 @pytest.mark.spec("MOVE-3")
+def test_a_return_that_waits_for_a_request_is_started_once(fleet):
+    job = fleet.replica(address="a job")
+    job.tenant(*IDS).run(seats)
+    replica_of(job).handles()[0].add_user(WebRequest())
+
+    fleet.sleep(TTL / 2 + 1.3)
+
+    assert (fleet.row().owner, fleet.world.crashes) == (None, [])
+
+
+@pytest.mark.spec("MOVE-3", "STALL-1")
+def test_an_idle_tenant_whose_flush_is_slow_holds_up_no_other(fleet, monkeypatch):
+    monkeypatch.setattr("tenure.replica.services._HANDOFFS", 1)
+    job = fleet.replica(address="a job", rpo=5)
+    hold = job.copies.hold("put_if_absent", naming="segment")
+    job.tenant(ACME, BOB).run(book("1A"))
+    job.tenant(*IDS).run(seats)
+
+    fleet.sleep(1.3)
+
+    assert fleet.row().owner is None
+    hold.release()
+
+
+@pytest.mark.spec("MOVE-1", "STALL-1")
+def test_an_async_asker_holds_up_no_other(fleet, owner, loop, monkeypatch):
+    monkeypatch.setattr("tenure.replica.services._ASYNC_CALLS", 1)
+    asker, watch = fleet.replica(), Stopwatch(fleet)
+    fleet.start(owner.open(BOB).run, lambda db: owner.runtime.sleep(2))
+    slow = fleet.start(loop.call, asker.open_tenant_async(ACME, BOB, request_handoff=True))
+
+    loop.call(asker.open_tenant_async(*IDS, request_handoff=True))
+
+    assert (watch.seconds, slow.result().epoch) == (0, 2)
+
+
+@pytest.mark.spec("MOVE-3")
 def test_a_return_that_fails_is_tried_again(fleet):
     job = fleet.replica(address="a job", drain_timeout=1)
     job.tenant(*IDS).run(lambda db: job.runtime.sleep(TTL))
@@ -476,6 +514,18 @@ def test_a_move_for_balance_does_not_shorten_a_drain(fleet, crowded, how):
     assert "drain_timeout" not in [event.kind for event in events]
 
 
+@pytest.mark.spec("MOVE-5", "STALL-2")
+def test_a_move_for_balance_does_not_lengthen_a_drain(fleet, crowded):
+    owner = crowded(drain_timeout=2)
+    fleet.start(owner.open(ids(2)[1]).run, lambda db: owner.runtime.sleep(5))
+    keep_busy(fleet, [listening(fleet, balance=True)], ids(2), 1)
+    watch = Stopwatch(fleet)
+
+    with pytest.raises(BusyError, match="drain_timeout"):
+        owner.drain()
+    assert watch.seconds == pytest.approx(2)
+
+
 @pytest.mark.spec("MOVE-5")
 def test_a_refs_connection_follows_a_move_for_balance(fleet, crowded):
     owner, asker = crowded(), listening(fleet, balance=True)
@@ -528,8 +578,10 @@ def test_a_tenant_that_is_forgotten_as_it_moves_is_not_made_again(fleet, crowded
 
 
 @pytest.mark.spec("MOVE-5")
-def test_an_owner_that_is_asked_for_balance_judges_for_itself(fleet, crowded):
-    owner, asker, [tenant_id] = crowded(balance=False), listening(fleet), ids(1)
+@pytest.mark.parametrize("balance", [False, True])
+def test_an_owner_that_is_unwilling_or_busy_declines(fleet, crowded, balance):
+    owner, asker, [tenant_id] = crowded(balance=balance), listening(fleet), ids(1)
+    fleet.start(owner.open(tenant_id).run, lambda db: owner.runtime.sleep(2 * balance))
     key, dialer = handle_of(owner.open(tenant_id)).key, peers_of(asker).dialer
 
     lease = fleet.row(tenant_id)
@@ -581,13 +633,28 @@ def test_a_ref_waits_only_so_long_for_another_callers_listener(fleet):
     first.result()
 
 
-def test_a_crash_in_the_upkeep_is_reported_and_the_upkeep_goes_on(fleet, caller):
+@pytest.mark.spec("LINK-2")
+def test_outside_a_simulation_the_network_is_tls_under_the_routers_keys(fleet, monkeypatch):
+    monkeypatch.setattr("tenure.remote.peers.PeerNetwork", TlsNetwork)
+    monkeypatch.setattr("tenure.remote.peers.TlsNetwork", lambda *arguments: arguments)
+    router = fleet.replica()
+
+    keys, scratch, runtime = peers_of(router).dialer._network
+
+    with scratch() as path:
+        assert ([*keys], runtime, fleet.workdir in path.parents) == ([KEY], router.runtime, True)
+        assert path.parent.name.startswith("link.")
+
+
+@pytest.mark.parametrize(("ttl", "rounds"), [(TTL, 2), (1, 5)])
+def test_a_crash_in_the_upkeep_is_reported_and_the_upkeep_goes_on(fleet, ttl, rounds):
+    caller = listening(fleet, ttl=ttl)
     caller.runtime.report_crash = (crashes := []).append
     peers_of(caller).dialer.close_stale = lambda: 1 / 0
 
-    fleet.sleep(0.6)
+    fleet.sleep(0.55)
 
-    assert len(crashes) == 2
+    assert len(crashes) == rounds
 
 
 @pytest.mark.spec("LINK-1")

@@ -1,5 +1,7 @@
 """Where a `TenantRef`'s transaction runs, and how long it waits for an owner."""
 
+from sqlite3 import ProgrammingError
+
 import pytest
 
 from models.defaults import ACME, ALICE, BOB, TTL
@@ -23,6 +25,7 @@ from tenure.router import peers_of, replica_of
 from tests.fleet import book, seats
 from tests.remote.support import (
     SILENCE,
+    Contested,
     Stopwatch,
     Wire,
     cut_off,
@@ -528,6 +531,62 @@ def test_a_transaction_that_has_ended_counts_as_holding_no_lock(caller, ref):
     [lock_owner] = ref.run(lambda db: [*peers_of(caller).lock_owners.values()])
 
     assert lock_owner.holds_lock is False
+
+
+@pytest.mark.spec("REMOTE-2", "REMOTE-5")
+@pytest.mark.parametrize("error", [BusyError, KeyboardInterrupt])
+def test_a_read_that_fails_to_start_here_fails_even_if_its_work_hides_that(fleet, owner, error):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def work(db):
+        owner.open().release()
+        if error is BusyError:
+            for _ in range(8):
+                fleet.start(caller.open().read, lambda _: caller.runtime.sleep(2))
+        else:
+            caller.leases.on("acquire", interrupt)
+        with pytest.raises(error):
+            seats(db)
+
+    caller = listening(fleet, busy_timeout=1)
+    ref = caller.tenant(ACME, ALICE)
+    ref.read(seats)
+
+    with pytest.raises(BusyError if error is BusyError else ProgrammingError, match=r"busy|ended"):
+        ref.read(work)
+    fleet.sleep(2)
+
+
+@pytest.mark.spec("REMOTE-5")
+def test_other_threads_may_change_the_callers_tables_at_any_time(owner, caller, ref, monkeypatch):
+    peers = peers_of(caller)
+    peers.lock_owners = Contested()
+    ref.run(seats)
+    peers.routes.pop = lambda *_: None  # as if another call had just put the route back
+    owner.open().release()
+    assert ref.read(seats) == ["1A"]
+
+    monkeypatch.setattr(search, "MAX_ROUTES", 10)
+    routes = Contested.fromkeys(ids(10))
+    search.Routes.remember(routes, "one more", LeaseRecord())
+    assert len(routes) == 10
+
+
+@pytest.mark.spec("MOVE-2")
+def test_a_caller_that_loses_its_place_in_the_queue_is_held_too(fleet, owner, ref):
+    tenant, wire = owner.open(), Wire(owner)
+    fleet.start(tenant.run, lambda db: owner.runtime.sleep(1))
+    waiting = fleet.start(ref.run, seats)
+    replica_of(owner).holds[tenant._handle.key] = hold = owner.runtime.signal()
+
+    tenant.abandon()
+    fleet.sleep(2)
+
+    assert wire.kinds() == ["WELCOME"]
+    replica_of(owner).holds.clear()
+    hold.set()
+    assert waiting.result() == ["1A"]
 
 
 def test_only_so_many_owners_are_remembered(monkeypatch):

@@ -208,6 +208,7 @@ def test_executemany_sends_batches_and_applies_the_rows_before_a_failure(caller,
 def test_a_loop_ends_after_its_last_row_and_gets_none_once_its_transaction_has_failed(ref):
     with closing(ref.connect()) as db:
         assert [*db.execute(COUNT.format(2, "i"))] == [(1,), (2,)]
+        assert db._session.execute("select 1 where 0", ()).cursor.fetchone() is None
         rows = db.execute("insert into booking values ('1B') returning seat")
         outcome(lambda: db.execute("insert or rollback into booking values ('1A')"))
         assert "rolled this transaction back" in outcome(lambda: next(rows))[1]
@@ -238,6 +239,26 @@ def test_a_statement_inside_an_executemany_leaves_it_running(ref):
     ref.run(lambda db: db.executemany("insert into booking values (?)", rows(db)))
 
     assert ref.read(seats) == ["1A", "1A!"]
+
+
+def test_a_writes_rows_come_as_text_unless_a_factory_needs_their_bytes(owner, ref):
+    def work(db):
+        db.execute("insert into booking values ('1B') returning seat")
+        db.text_factory = bytes
+        return query("insert into booking values (cast(x'ff' as text)) returning seat")(db)
+
+    wire = Wire(owner)
+
+    assert ref.run(work) == [(b"\xff",)]
+    assert next(each[1][-1][0] for each in wire.frames if each[0] == "DONE") == (("1B",),)
+
+
+def test_a_transaction_that_has_ended_takes_no_call(ref):
+    transaction = ref.run(lambda db: db._session.transaction)
+
+    for call in transaction.check, transaction._commit.open_transaction:
+        with pytest.raises(sqlite3.ProgrammingError, match="has ended"):
+            call()
 
 
 def test_vacuum_runs_at_the_owner(ref):

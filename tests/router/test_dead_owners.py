@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from models.defaults import BOB, CAROL, TTL
-from tenure import LeaseHeldError
+from tenure import LeaseHeldError, TenureError
 from tenure.lease.terms import MAX_TTL_S
 from tenure.replica import dead_owners
 from tenure.router import replica_of
@@ -175,7 +175,9 @@ def test_a_folder_that_is_gone_keeps_its_lock_and_its_inode_until_the_close(flee
 
 
 @pytest.mark.spec("DEAD-2")
-@pytest.mark.parametrize("why", ["another boot", "no boot id", "a torn note", "a foreign note"])
+@pytest.mark.parametrize(
+    "why", ["another boot", "no boot id", "a torn note", "a foreign note", "an unreadable note"]
+)
 def test_a_note_that_proves_nothing_is_only_removed(fleet, contender, monkeypatch, why):
     if why == "no boot id":
         monkeypatch.setattr(dead_owners, "_boot_id", lambda: None)
@@ -184,6 +186,9 @@ def test_a_note_that_proves_nothing_is_only_removed(fleet, contender, monkeypatc
     [note] = notes(fleet)
     if why == "another boot":
         monkeypatch.setattr(dead_owners, "_boot_id", lambda: "another")
+    elif why == "an unreadable note":
+        note.unlink()
+        note.mkdir()
     elif why != "no boot id":
         note.write_text(note.read_text()[:20] if why == "a torn note" else json.dumps([1]))
     kill(owner)
@@ -242,3 +247,22 @@ def test_another_replica_may_clear_the_folder_at_any_step(
 
     assert not replica_of(contender).services.workdir.remove_dead_folders(lambda note: False)
     assert not folder.exists()
+
+
+@pytest.mark.spec("DEAD-3")
+def test_a_note_goes_as_soon_as_its_lease_is_released(fleet, owner, contender):
+    owner.open(BOB)
+    kill(owner)
+
+    workdir = replica_of(contender).services.workdir
+    assert workdir.remove_dead_folders(lambda note: note.name.endswith(BOB))
+
+    assert [BOB in str(note) for note in notes(fleet)] == [False]
+
+
+@pytest.mark.spec("DEAD-1", "FILE-3")
+def test_an_open_that_outlives_its_workdir_fails_with_a_tenure_error(contender):
+    contender.copies.on("list", replica_of(contender).services.workdir.close)
+
+    with pytest.raises(TenureError):
+        contender.open()

@@ -51,7 +51,6 @@ class LinkListener:
         self._handshakes: dict[Link, float] = {}
         """When each began, the oldest first."""
         self._links: set[Link] = set()
-        self._is_closed = False
         self.application: Callable[[Link], None] | None = None
         """Takes over each link that is meant for web requests."""
 
@@ -76,7 +75,6 @@ class LinkListener:
 
     def close(self) -> None:
         """Stop listening, and end every link. An answer that is on its way gets a moment."""
-        self._is_closed = True
         deadline = self._runtime.monotonic() + CLOSE_S
         for acceptor, ended in self._acceptors.items():
             acceptor.close()
@@ -138,7 +136,7 @@ class LinkListener:
         match link.receive(self._runtime.monotonic() + GREETING_S):
             case (Frame.HELLO, version, bool(for_requests)) if version == VERSION:
                 with self._lock:
-                    if len(self._links) < MAX_LINKS and not self._is_closed:
+                    if len(self._links) < MAX_LINKS:
                         self._links.add(link)
                         self._handshakes.pop(link, None)
                         link.silence_s = self._silence_s

@@ -4,9 +4,9 @@ Each answer to a forwarded call says how many tenants its owner has open. So a r
 the owners that it has work for, and about just the tenants that it is being sent.
 """
 
+import math
 from contextlib import suppress
 
-from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.lease.rules import LeaseRecord
 from tenure.link.dialer import Dialer
@@ -30,8 +30,8 @@ class Balancer:
         self._candidates: dict[TenantKey, tuple[int, LeaseRecord]] = {}
         """The tenants heard of since the last round, with their sizes and leases."""
         self._asked_at: dict[TenantKey, float] = {}
-        self._next_round_at = 0.0
-        self._round = CoalescingTask(replica.runtime, replica.services.handoffs, self._ask, self)
+        self._next_round_at = -math.inf
+        self._round = CoalescingTask(replica.runtime, replica.services.handoffs, self._ask)
 
     def note(self, key: TenantKey, lease: LeaseRecord, open_tenants: int, size: int | None) -> None:
         """An owner has taken work for `key`. `size` is None if it would not give the tenant up."""
@@ -57,6 +57,6 @@ class Balancer:
         if keys and self.is_on and replica.count() < replica.services.settings.max_open:
             key = min(keys, key=lambda key: heard[key][0])
             asked_at[key] = now
-            with suppress(LinkLostError, TenureError):
+            with suppress(LinkLostError):
                 if ask_for_handoff(replica, self._dialer, key, heard[key][1], for_balance=True):
                     replica.open(key, create=False)

@@ -291,7 +291,6 @@ class TransactionServer:
     ) -> Fields:
         has_temporary = bool(state.temporary) and state.is_long_lived
         self._temporary = (handle, state) if has_temporary else None
-        state.closed = not has_temporary
         return Frame.FINISHED, pack_error(error), wrote, state.pragmas, has_temporary
 
     def _discard(self) -> None:

@@ -25,6 +25,7 @@ MAINTENANCE_S = 0.25
 ASYNC_CALLS = 8
 
 _VARIABLE = "TENURE_LISTEN"
+_SCRATCH = "link."
 _START_WAIT_S = 60.0
 _STILL_STARTING = "another caller is still starting this router's listener"
 
@@ -45,7 +46,7 @@ class Peers:
 
     def __init__(self, replica: Replica, listen: Endpoint | None, balance: bool | None) -> None:
         runtime, timers = replica.runtime, replica.services.timers
-        network = TlsNetwork(replica.storage.keys, replica.scratch, runtime)
+        network = TlsNetwork(replica.storage.keys, partial(replica.scratch, _SCRATCH), runtime)
         chosen = runtime if isinstance(runtime, PeerNetwork) else network
         self.replica = replica
         self.dialer = Dialer(chosen, runtime, timers)

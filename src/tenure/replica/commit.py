@@ -151,7 +151,7 @@ class Commit(BlockSteps):
             self._permit = self._wait_for_lock(busy_timeout if patience is None else patience, wake)
             self.check_fence()
             if not self._permit:
-                raise self.lock_wait_error()
+                raise self._refusal or self.lock_wait_error()
         self._transaction = transaction = self._new_transaction(state)
         if self._timeout is not None:
             self._check_deadline()

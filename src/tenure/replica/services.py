@@ -72,9 +72,7 @@ class Services:
         self.handoffs = Pool(runtime, _HANDOFFS)
         self.snapshots = Pool(runtime, _SNAPSHOTS)
         self.pools = [each for each in vars(self).values() if isinstance(each, Pool)]
-        self._dead_owners = CoalescingTask(
-            runtime, self.handoffs, self.release_for_dead_owners, DeadOwnerRelease
-        )
+        self._dead_owners = CoalescingTask(runtime, self.handoffs, self.release_for_dead_owners)
         self.crowds: WeakKeyDictionary[AbstractEventLoop, CrowdLimit] = WeakKeyDictionary()
         self.timers = Timers(runtime, self.expiries)
         self.reader_budget = FairSemaphore(runtime, spare_readers())

@@ -69,8 +69,12 @@ class Workdir:
                 return path, descriptor
         raise UsageError(f"no folder in {self._parent} can be locked; put workdir on a local disk")
 
-    def new_folder(self, key: TenantKey | None) -> Path:
-        """A folder that was never used: a stale WAL beside a restored file would show old rows."""
+    def new_folder(self, key: TenantKey | str) -> Path:
+        """A folder that was never used: a stale WAL beside a restored file would show old rows.
+
+        It is named after its tenant, or after a text if it belongs to none.
+        """
+        prefix = key if isinstance(key, str) else key.stem
         with self._lock:
             if not self._is_open:
                 raise TenantClosedError("this router is closed; make a new one")
@@ -83,7 +87,7 @@ class Workdir:
                 # a copy that is put back could be given its inode.
                 if stale not in self._with_notes:
                     stale.close()
-            return Path(tempfile.mkdtemp(prefix=key.stem if key else None, dir=self._path))
+            return Path(tempfile.mkdtemp(prefix=prefix, dir=self._path))
 
     def note_lease(self, folder: Path, store_id: str, key: TenantKey, holder: Holder) -> None:
         """DEAD-1. `folder` is from `new_folder`, and the note goes when that is removed."""
@@ -93,7 +97,7 @@ class Workdir:
         write_note(folder, LeaseNote(store_id, key.name, *holder, identity))
 
     @contextmanager
-    def scratch(self, key: TenantKey | None = None) -> Iterator[Path]:
+    def scratch(self, key: TenantKey | str) -> Iterator[Path]:
         """A path for one file, which is removed after the block."""
         with local_file_errors():
             folder = self.new_folder(key)
