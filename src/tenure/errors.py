@@ -1,7 +1,7 @@
 """Every error, sorted by what the caller does next. None holds a key, password, claim or row."""
 
 from tenure.lease.rules import LeaseRecord
-from tenure.owners import describe_owner, listens, machine_of
+from tenure.owners import COMMAND_ADDRESS, describe_owner, listens, machine_of
 
 
 class TenureError(Exception):
@@ -54,6 +54,8 @@ class LeaseHeldError(TenureError):
         its_id = f" (owner {record.owner})" if machine_of(record) else ""
         held = f"the tenant is held by {describe_owner(record)}{where}, in epoch {record.epoch}"
         held += its_id
+        if record.address == COMMAND_ADDRESS:
+            return f"{held}; wait for that command to end, or stop it"
         if not listens(record):
             return (
                 f"{held}; it takes no calls, not even --request-handoff, so give its router"
@@ -61,8 +63,8 @@ class LeaseHeldError(TenureError):
             )
         if self._unreachable:
             return (
-                f"{held}, but {self._unreachable}; give its router the same key and a listen= that"
-                " this process can reach, or wait for the lease to end"
+                f"{held}, but {self._unreachable}; unless it is dead or frozen, give its router the"
+                " same key and a listen= that this process can reach, or wait for the lease to end"
             )
         return (
             f"{held}; reach it with router.tenant(), ask for it with request_handoff=True or"

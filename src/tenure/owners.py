@@ -8,6 +8,8 @@ from tenure.lease.rules import LeaseRecord
 
 LINK_SCHEME = "tenure://"
 """What starts the address of an owner that listens. Any other address is the user's own."""
+COMMAND_ADDRESS = "the tenure command"
+"""With an address of its own, a command never listens, even where TENURE_LISTEN is set (CLI-7)."""
 
 _RANDOM_BYTES = 16
 _OWNER_ID = re.compile(r"(?P<machine>.+)-(?P<process>\d+)-[0-9a-f]{32}")

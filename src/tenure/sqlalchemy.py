@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 
 from tenure.ledger.connection import Connection
 from tenure.orm import new_engine, wrap_connection
+from tenure.remote.ref import TenantRef
 from tenure.tenant import Tenant
 
 __all__ = ["create_engine", "read", "read_async", "run", "run_async"]
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 
 def run(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], T],
     *,
     strict: bool = False,
@@ -43,7 +44,7 @@ def run(
 
 
 def read(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], T],
     *,
     strict: bool = False,
@@ -60,7 +61,7 @@ def read(
 
 @overload
 async def run_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], Awaitable[T]],
     *,
     strict: bool = False,
@@ -70,7 +71,7 @@ async def run_async(
 
 @overload
 async def run_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], T],
     *,
     strict: bool = False,
@@ -79,7 +80,7 @@ async def run_async(
 
 
 async def run_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], Any],
     *,
     strict: bool = False,
@@ -92,7 +93,7 @@ async def run_async(
 
 @overload
 async def read_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], Awaitable[T]],
     *,
     strict: bool = False,
@@ -102,7 +103,7 @@ async def read_async(
 
 @overload
 async def read_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], T],
     *,
     strict: bool = False,
@@ -111,7 +112,7 @@ async def read_async(
 
 
 async def read_async(
-    tenant: Tenant,
+    tenant: Tenant | TenantRef,
     work: Callable[[Session], Any],
     *,
     strict: bool = False,
@@ -123,7 +124,10 @@ async def read_async(
 
 
 def create_engine(
-    tenant: Tenant | Callable[[], Tenant], *, strict: bool = False, read_only: bool = False
+    tenant: Tenant | TenantRef | Callable[[], Tenant],
+    *,
+    strict: bool = False,
+    read_only: bool = False,
 ) -> Engine:
     """An engine over `tenant.connect()`, cheap enough to make for each request.
 

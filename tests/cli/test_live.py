@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tenure import Router, TenantClosedError
-from tenure.owners import this_machine
+from tenure.owners import COMMAND_ADDRESS, this_machine
 from tests.cli.calls import TENANT, failure, seats, sql, status, tenure
 
 pytestmark = [pytest.mark.realtime, pytest.mark.spec("CLI-7")]
@@ -68,6 +68,13 @@ def test_an_owner_with_another_key_is_a_quick_error_that_names_listen(live, monk
     monkeypatch.setenv("TENURE_KEY", "ab" * 32)
 
     assert "listen=" in failure("sql", *IDS, "select 1")
+
+
+def test_a_command_that_has_the_lease_is_not_told_to_listen(shop, store):
+    with Router(store, address=COMMAND_ADDRESS) as command:
+        command.open_tenant(*IDS)
+
+        assert "wait for that command to end" in failure("sql", *IDS, "select 1")
 
 
 def test_no_command_listens(shop, monkeypatch):

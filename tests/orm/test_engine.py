@@ -1,13 +1,13 @@
 from contextlib import closing
 
 import pytest
-from sqlalchemy import exc, inspect
+from sqlalchemy import exc, inspect, select
 from sqlalchemy.orm import Session
 
 import tenure
-from models.defaults import BOB
+from models.defaults import ACME, ALICE, BOB
 from tenure.sqlalchemy import create_engine, run
-from tests.orm.shop import Bag, book, seats
+from tests.orm.shop import Bag, Booking, book, create_tables, seats
 
 pytestmark = pytest.mark.spec("ORM-6")
 
@@ -100,3 +100,22 @@ def test_pandas_reads_and_writes(shop):
             assert pandas.read_sql("select * from fare where price > ?", db, params=[0]).equals(
                 fares
             )
+
+
+@pytest.mark.spec("REMOTE-7", "REMOTE-8")
+def test_through_a_ref_it_follows_the_tenant_and_uses_the_owners_regexp(fleet):
+    def setup(db):
+        db.create_function("regexp", 2, lambda pattern, text: text.startswith(pattern))
+
+    owner, caller = (fleet.replica(listen="10.0.0.1", setup=setup) for _ in range(2))
+    create_tables(owner.open())
+    ref = caller.tenant(ACME, ALICE)
+    engine, query = create_engine(ref), select(Booking.seat).where(Booking.seat.regexp_match("12"))
+    run(ref, book("12A"))
+
+    for seat in "12B", "13A":
+        with Session(engine) as session:
+            book(seat)(session)
+            session.commit()
+            assert session.scalars(query).all() == ["12A", "12B"]
+        caller.open(request_handoff=True)

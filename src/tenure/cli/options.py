@@ -24,13 +24,12 @@ from tenure.replica.migrations import Migration
 from tenure.stores.urls import COPIES_FILE, LEASES_FILE, copies_beside, local_path
 
 Verb = Callable[..., None]
+from tenure.owners import COMMAND_ADDRESS
 
 DEFAULT_WAIT_S = 30
 MAX_WAIT_S = 86_400
 
 _MAX_ANSWER_CHARS = 80
-# With an address of its own, a command never listens, even where TENURE_LISTEN is set (CLI-7).
-ADDRESS = "the tenure command"
 
 
 class IfHeld(TypedDict):
@@ -82,7 +81,7 @@ class StoreLocations:
             copies=self.copies,
             archive=self.archive,
             key=key,
-            address=ADDRESS,
+            address=COMMAND_ADDRESS,
             retain=None,
             foreign_keys=foreign_keys,
             migrations=migrations,

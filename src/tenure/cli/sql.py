@@ -34,6 +34,7 @@ from tenure.ledger.authorizer import refusal
 from tenure.ledger.callbacks import CatchingConnection, interruptible
 from tenure.ledger.setup import ConnectionSetup
 from tenure.ledger.statements import StatementKind, kind_of, split
+from tenure.owners import COMMAND_ADDRESS
 from tenure.replica.workdir import Workdir
 from tenure.router import peers_of, replica_of
 
@@ -196,7 +197,7 @@ def _would_write(code: ConnectionSetup, key: TenantKey, statements: list[str]) -
         Router(
             workdir.new_folder(key),
             key=secrets.token_bytes(MIN_KEY_BYTES),
-            address=options.ADDRESS,
+            address=COMMAND_ADDRESS,
             setup=code.setup,
             extensions=code.extensions,
         ) as router,
