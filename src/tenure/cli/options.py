@@ -20,11 +20,11 @@ from tenure.errors import TenureError
 from tenure.ids import TenantKey
 from tenure.ledger.setup import NO_SETUP, ConnectionSetup, Setup, cause_of
 from tenure.operations.selection import TenantSelection
+from tenure.owners import COMMAND_ADDRESS
 from tenure.replica.migrations import Migration
 from tenure.stores.urls import COPIES_FILE, LEASES_FILE, copies_beside, local_path
 
 Verb = Callable[..., None]
-from tenure.owners import COMMAND_ADDRESS
 
 DEFAULT_WAIT_S = 30
 MAX_WAIT_S = 86_400
