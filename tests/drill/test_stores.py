@@ -46,6 +46,7 @@ def passes(drill, takeovers):
 
 
 @pytest.mark.spec("DRILL-11", "DRILL-14")
+@pytest.mark.spec("DRILL-15")
 def test_embedded(tmp_path):
     report = tmp_path / "drill.svg"
 

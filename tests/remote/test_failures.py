@@ -318,6 +318,7 @@ def test_what_is_dropped_while_open_is_rolled_back(fleet, owner, caller, request
         watch = Stopwatch(fleet)
 
         assert then() == ["1A"]
+        assert watch.seconds <= (0 if where == "here" else 1)
     assert watch.seconds == 0
 
 
