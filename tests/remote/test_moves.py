@@ -163,8 +163,10 @@ def test_two_askers_both_get_their_turn(fleet, owner):
     request = WebRequest()
     handle_of(owner.open()).add_user(request)
     askers = [fleet.start(listening(fleet).open, request_handoff=True) for _ in range(2)]
+    watch = Stopwatch(fleet)
 
     assert sorted(asker.result().epoch for asker in askers) == [2, 3]
+    assert watch.seconds < 1.1
 
 
 @pytest.mark.spec("MOVE-1")
@@ -305,7 +307,7 @@ def test_a_return_that_waits_for_a_request_is_started_once(fleet):
     job.tenant(*IDS).run(seats)
     replica_of(job).handles()[0].add_user(WebRequest())
 
-    fleet.sleep(TTL / 2 + 1.3)
+    fleet.sleep(TTL / 2 + 2)
 
     assert (fleet.row().owner, fleet.world.crashes) == (None, [])
 
