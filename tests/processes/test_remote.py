@@ -13,6 +13,8 @@ import pytest
 
 import tenure
 from models.defaults import ACME, ALICE
+from tenure.lease.rules import ORIGIN, Holder
+from tenure.router import replica_of
 from tests.fleet import book, seats
 from tests.remote.support import COUNT, ids
 
@@ -76,6 +78,15 @@ def test_four_processes_lose_and_double_no_update_while_owners_are_killed_and_ha
         assert child.poll() is None, "it has ended by itself"
         child.kill()
         lines.extend(child.stdout)
+        child.wait()
+        # LIMIT-58: an open that was cut short may have left no note. Stand in for the term's end.
+        for each in router.tenants():
+            lease = each.record
+            if f"-{child.pid}-" in str(lease.owner) and lease.watermark.epoch < lease.epoch:
+                holder = Holder(lease.owner, lease.epoch)
+                replica_of(router).storage.leases.release(
+                    f"{ACME}/{each.tenant_id}", holder, ORIGIN
+                )
 
     with tenure.Router(data, address="the test") as router:
         for _ in range(8):
